@@ -1,0 +1,30 @@
+"""dynvm compiles a tensor model once and runs it at any size. The names here are its whole public interface."""
+
+from dynvm.api import compile
+from dynvm.bytecode.executable import Executable, load
+from dynvm.errors import (
+    DataError,
+    DynvmError,
+    FileError,
+    InputError,
+    ModelError,
+    ResourceError,
+    ShapeError,
+    UnsupportedError,
+)
+from dynvm.vm.machine import VirtualMachine
+
+__all__ = [
+    "DataError",
+    "DynvmError",
+    "Executable",
+    "FileError",
+    "InputError",
+    "ModelError",
+    "ResourceError",
+    "ShapeError",
+    "UnsupportedError",
+    "VirtualMachine",
+    "compile",
+    "load",
+]

@@ -1,0 +1,3 @@
+from dynvm.cli import main
+
+main()

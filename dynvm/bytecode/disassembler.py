@@ -1,0 +1,37 @@
+"""Bytecode as text. Constant registers are shown as their values."""
+
+from dynvm.bytecode.opcodes import Many, Operand, decode
+from dynvm.bytecode.program import Program
+from dynvm.ir import dtypes
+
+
+def disassemble(program: Program) -> str:
+    bytecode = program.bytecode
+    origins = dict(bytecode.origins)
+
+    def show(kind: Operand | Many, operand: int) -> str:
+        if isinstance(kind, Many):
+            assert isinstance(operand, tuple)
+            groups = zip(*[iter(operand)] * len(kind.group))
+            return f"[{', '.join('+'.join(map(show, kind.group, group)).removesuffix('+0') for group in groups)}]"
+        match kind.space:
+            case "int":
+                return str(bytecode.constants[operand]) if operand < len(bytecode.constants) else f"r{operand}"
+            case "ref":
+                return f"s{operand}"
+            case "label":
+                return f"@{operand}"
+            case "kernel":
+                return f"k{operand}:{program.kernels[operand].title}"
+            case "message":
+                return repr("{}".join(bytecode.messages[operand]).split("\n")[0])
+            case "dtype":
+                return dtypes.BY_CODE[operand].name
+        return str(operand)
+
+    lines = []
+    for pc, instruction in decode(bytecode.code).items():
+        operands = ", ".join(map(show, instruction.opcode.operands.values(), instruction.operands))
+        places = [origin for origin in origins.get(pc, ()) if origin]
+        lines.append(f"{pc:6}  {instruction.opcode.name:12}{operands}{'  # ' + places[-1] if places else ''}")
+    return "\n".join(lines)

@@ -1,0 +1,133 @@
+"""Reads and writes `.dvm` files, as `docs/format.md` specifies them."""
+
+import json
+import mmap
+import struct
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+import xxhash
+
+from dynvm.bytecode.program import Bytecode, Kernel, Program, TensorSpec
+from dynvm.bytecode.verifier import verify_program
+from dynvm.cache import write_atomically
+from dynvm.errors import FileError
+
+MAGIC = b"\x89DVM\r\n\x1a\n"
+VERSION = 1
+ALIGNMENT = 64
+_HEADER = struct.Struct("<8sII")  # magic, version, number of sections
+_SECTION = struct.Struct("<16sQQ")  # name, length, checksum of the section with its padding
+_CHECKSUM = struct.Struct("<Q")  # of the header and the table
+
+
+def _padding(length: int) -> bytes:
+    return bytes(-length % ALIGNMENT)
+
+
+def _json(item: Any) -> bytes:
+    return json.dumps(item, separators=(",", ":")).encode()
+
+
+def _sections(program: Program) -> dict[str, bytes | memoryview]:
+    bytecode = attrs.asdict(program.bytecode)
+    code, origins = bytecode.pop("code"), bytecode.pop("origins")
+    kernels = [
+        attrs.asdict(kernel) | {"machine_code": len(kernel.machine_code), "bitcode": len(kernel.bitcode)}
+        for kernel in program.kernels
+    ]
+    return {
+        "signature": _json({side: list(map(attrs.asdict, getattr(program, side))) for side in ("inputs", "outputs")}),
+        "code": np.array(code, "<i4").tobytes(),
+        "tables": _json(bytecode),
+        "origins": _json(origins),
+        "kernels": _json({"target": "cpu", "machine": program.machine, "kernels": kernels}),
+        "machine_code": b"".join(kernel.machine_code for kernel in program.kernels),
+        "bitcode": b"".join(kernel.bitcode for kernel in program.kernels),
+        "weights": program.weights,
+    }
+
+
+def write(program: Program, path: Path) -> None:
+    sections = _sections(program)
+    head = _HEADER.pack(MAGIC, VERSION, len(sections))
+    pieces: list[bytes | memoryview] = []
+    for name, data in sections.items():
+        checksum = xxhash.xxh3_64(data)
+        checksum.update(_padding(len(data)))
+        head += _SECTION.pack(name.encode(), len(data), checksum.intdigest())
+        pieces += [data, _padding(len(data))]
+    head += _padding(len(head) + _CHECKSUM.size)
+    try:
+        write_atomically(path, [head, _CHECKSUM.pack(xxhash.xxh3_64_intdigest(head)), *pieces])
+    except OSError as error:
+        raise FileError(f"cannot write {path}: {error.strerror}") from None
+
+
+def read(path: Path) -> Program:
+    """The weights stay mapped. Saving replaces a file rather than changing it, so that is safe."""
+    try:
+        with open(path, "rb") as file:
+            if file.read(len(MAGIC)) != MAGIC:
+                raise FileError(f"{path} is not a .dvm file\n  hint: an ONNX model must be compiled first")
+            data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}") from None
+    try:
+        program = _program(_split(data, path))
+        verify_program(program)
+    except (ValueError, TypeError, KeyError, IndexError, AttributeError) as error:
+        cause = str(error) if type(error) is ValueError else f"its contents are malformed ({error!r})"
+        raise FileError(f"{path} is damaged: {cause}") from None
+    return program
+
+
+def _split(data: memoryview, path: Path) -> dict[str, memoryview]:
+    if len(data) < _HEADER.size:
+        raise ValueError("it is truncated")
+    _, version, count = _HEADER.unpack_from(data)
+    if version > VERSION:
+        raise FileError(f"{path} has format version {version}, but this dynvm reads up to {VERSION}\n  hint: upgrade dynvm")
+    table_end = _HEADER.size + count * _SECTION.size
+    position = table_end + _CHECKSUM.size + len(_padding(table_end + _CHECKSUM.size))
+    if position > len(data):
+        raise ValueError("it is truncated")
+    head, checksum = data[: position - _CHECKSUM.size], data[position - _CHECKSUM.size : position]
+    if (xxhash.xxh3_64_intdigest(head),) != _CHECKSUM.unpack(checksum):
+        raise ValueError("its header fails its checksum")
+    sections = {}
+    for raw_name, length, expected in _SECTION.iter_unpack(data[_HEADER.size : table_end]):
+        name, end = raw_name.rstrip(b"\0").decode(), position + length + len(_padding(length))
+        if end > len(data):
+            raise ValueError(f"it is truncated in its {name} section")
+        if xxhash.xxh3_64_intdigest(data[position:end]) != expected:
+            raise ValueError(f"its {name} section fails its checksum")
+        sections[name], position = data[position : position + length], end
+    if position != len(data):
+        raise ValueError("it has extra bytes at its end")
+    return sections
+
+
+def _frozen(item: Any) -> Any:
+    if isinstance(item, dict):
+        return {key: _frozen(value) for key, value in item.items()}
+    return tuple(map(_frozen, item)) if isinstance(item, list) else item
+
+
+def _program(sections: dict[str, memoryview]) -> Program:
+    signature, tables, origins, listing = (
+        _frozen(json.loads(bytes(sections[name]))) for name in ("signature", "tables", "origins", "kernels")
+    )
+    if listing["target"] != "cpu":
+        raise FileError(f"the file is for the target {listing['target']!r}, which this dynvm lacks\n  hint: upgrade dynvm")
+    rest = {name: sections[name] for name in ("machine_code", "bitcode")}
+    kernels = []
+    for fields in listing["kernels"]:
+        for name, blob in rest.items():
+            fields[name], rest[name] = bytes(blob[: fields[name]]), blob[fields[name] :]
+        kernels.append(Kernel(**fields))
+    inputs, outputs = (tuple(TensorSpec(**fields) for fields in signature[side]) for side in ("inputs", "outputs"))
+    bytecode = Bytecode(tuple(np.frombuffer(sections["code"], "<i4").tolist()), origins=origins, **tables)
+    return Program(inputs, outputs, bytecode, tuple(kernels), listing["machine"], sections["weights"])

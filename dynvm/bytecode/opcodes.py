@@ -1,0 +1,130 @@
+"""The instruction set. Saved files depend on it: a number is never reused, and a row never changes.
+
+There are two banks of registers. `r` holds 64-bit integers, and starts as a copy of the program's constants.
+`s` holds counted references, to storage or tensors; writing one releases what it held.
+An instruction is its opcode and its operands, an int32 each; a list is its length and then its items.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import attrs
+
+
+@attrs.frozen
+class Operand:
+    """What one operand may be. The encoder, verifier, disassembler and VM know these, never particular opcodes."""
+
+    space: Literal["int", "ref", "label", "kernel", "message", "dtype", "number"]
+    access: Literal["read", "write", "clear"] = "read"
+    holds: Literal["storage", "tensor", "any"] = "any"
+
+
+@attrs.frozen
+class Many:
+    """A list whose items are groups of operands."""
+
+    group: tuple[Operand, ...]
+
+
+Int, IntOut = Operand("int"), Operand("int", "write")
+Storage, StorageOut = Operand("ref", "read", "storage"), Operand("ref", "write", "storage")
+Tensor, TensorOut = Operand("ref", "read", "tensor"), Operand("ref", "write", "tensor")
+Ref, RefOut, RefCleared = Operand("ref"), Operand("ref", "write"), Operand("ref", "clear")
+Label, Kernel, Message, DType, Number = map(Operand, ("label", "kernel", "message", "dtype", "number"))  # type: ignore[arg-type]
+Ints, Tensors, Buffers = Many((Int,)), Many((Tensor,)), Many((Storage, Int))
+
+
+@attrs.frozen(eq=False)
+class Opcode:
+    number: int
+    name: str
+    meaning: str
+    operands: dict[str, Operand | Many]
+    falls_through: bool
+
+
+OPCODES: dict[int, Opcode] = {}
+
+
+def opcode(number: int, name: str, meaning: str, falls_through: bool = True, **operands: Operand | Many) -> Opcode:
+    assert number not in OPCODES
+    OPCODES[number] = Opcode(number, name, meaning, operands, falls_through)
+    return OPCODES[number]
+
+
+MOVE = opcode(0x01, "move", "r[out] = r[a]", out=IntOut, a=Int)
+ADD = opcode(0x02, "add", "r[out] = r[a] + r[b], failing on overflow", out=IntOut, a=Int, b=Int)
+MULTIPLY = opcode(0x03, "multiply", "r[out] = r[a] * r[b], failing on overflow", out=IntOut, a=Int, b=Int)
+DIVIDE = opcode(0x04, "divide", "r[out] = r[a] // r[b], or 0 if r[b] is 0", out=IntOut, a=Int, b=Int)
+MIN = opcode(0x05, "min", "r[out] = min(r[a], r[b])", out=IntOut, a=Int, b=Int)
+MAX = opcode(0x06, "max", "r[out] = max(r[a], r[b])", out=IntOut, a=Int, b=Int)
+EQUAL = opcode(0x07, "equal", "r[out] = r[a] == r[b]", out=IntOut, a=Int, b=Int)
+LESS_EQUAL = opcode(0x08, "less_equal", "r[out] = r[a] <= r[b]", out=IntOut, a=Int, b=Int)
+SELECT = opcode(0x09, "select", "r[out] = r[a] if r[condition] else r[b]", out=IntOut, condition=Int, a=Int, b=Int)
+
+JUMP = opcode(0x10, "jump", "pc = target", False, target=Label)
+JUMP_UNLESS = opcode(0x11, "jump_unless", "if not r[condition]: pc = target", condition=Int, target=Label)
+CHECK = opcode(0x12, "check", "if not r[condition]: fail, showing r[values]", condition=Int, message=Message, values=Ints)
+RETURN = opcode(0x13, "return", "stop, giving s[results] to the caller", False, results=Tensors)
+
+ALLOCATE = opcode(0x20, "allocate", "s[out] = new storage of r[size] bytes", out=StorageOut, size=Int)
+SHARE = opcode(0x21, "share", "s[out] = s[source]", out=RefOut, source=Ref)
+RELEASE = opcode(0x22, "release", "s[target] = nothing", target=RefCleared)
+COPY = opcode(
+    0x23, "copy", "copy r[size] bytes from s[source] at r[start] to s[target] at r[at]",
+    target=Storage, at=Int, source=Storage, start=Int, size=Int,
+)  # fmt: skip
+READ = opcode(
+    0x24, "read", "r[out] = the integer in s[source] at r[at], saturated to ±2**61",
+    out=IntOut, source=Storage, at=Int, dtype=DType,
+)  # fmt: skip
+
+MAKE_TENSOR = opcode(
+    0x30, "make_tensor", "s[out] = the tensor of r[shape] in s[source] at r[at]",
+    out=TensorOut, source=Storage, at=Int, dtype=DType, shape=Ints,
+)  # fmt: skip
+LOCATE = opcode(0x31, "locate", "s[out], r[at] = where s[tensor] is stored", out=StorageOut, at=IntOut, tensor=Tensor)
+SIZE = opcode(0x32, "size", "r[out] = s[tensor].shape[axis]", out=IntOut, tensor=Tensor, axis=Number)
+
+INVOKE = opcode(0x40, "invoke", "launch a kernel on buffers and r[sizes]", kernel=Kernel, buffers=Buffers, sizes=Ints)
+
+
+@attrs.frozen
+class Instruction:
+    """`operands` follow the opcode's row. A list is a flat tuple of its groups."""
+
+    opcode: Opcode
+    operands: tuple[Any, ...]
+
+    def encode(self) -> list[int]:
+        words = [self.opcode.number]
+        for kind, operand in zip(self.opcode.operands.values(), self.operands, strict=True):
+            words += [len(operand) // len(kind.group), *operand] if isinstance(kind, Many) else [operand]
+        return words
+
+    def flat(self) -> Iterator[tuple[Operand, int]]:
+        """Each single operand with its kind."""
+        for kind, operand in zip(self.opcode.operands.values(), self.operands):
+            if isinstance(kind, Many):
+                yield from zip(kind.group * (len(operand) // len(kind.group)), operand)
+            else:
+                yield kind, operand
+
+
+def decode(code: Sequence[int]) -> dict[int, Instruction]:
+    """The instructions, by position. Raises `ValueError` if `code` is not a sequence of whole ones."""
+    instructions, pc = {}, 0
+    while pc < len(code):
+        if (row := OPCODES.get(code[pc])) is None:
+            raise ValueError(f"opcode {code[pc]:#x} at {pc} is unknown")
+        operands: list[Any] = []
+        end = pc + 1
+        for kind in row.operands.values():
+            length = code[end] * len(kind.group) if isinstance(kind, Many) and end < len(code) else 0
+            if length < 0 or end + length >= len(code):
+                raise ValueError(f"the instruction at {pc} is cut short")
+            operands.append(tuple(code[end + 1 : end + 1 + length]) if isinstance(kind, Many) else code[end])
+            end += 1 + length
+        instructions[pc], pc = Instruction(row, tuple(operands)), end
+    return instructions

@@ -1,0 +1,60 @@
+"""The cache of compiled code on disk, and atomic writing of files.
+
+The cache only ever saves time: an entry that is damaged, or a folder that cannot be written, counts as a miss.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import xxhash
+
+_DIGEST_BYTES = 16
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("DYNVM_CACHE_DIR"):
+        return Path(chosen)
+    import platformdirs
+
+    return platformdirs.user_cache_path("dynvm")
+
+
+def digest(*parts: str | bytes) -> str:
+    """A key that changes with any of `parts`."""
+    state = xxhash.xxh3_128()
+    for part in parts:
+        data = part.encode() if isinstance(part, str) else part
+        state.update(len(data).to_bytes(8, "little"))
+        state.update(data)
+    return state.hexdigest()
+
+
+def cached(key: str, build: Callable[[], bytes]) -> bytes:
+    """The entry under `key`, made by `build` if there is none."""
+    path = folder() / key[:2] / key[2:]
+    with contextlib.suppress(OSError):
+        entry = path.read_bytes()
+        if entry[:_DIGEST_BYTES] == xxhash.xxh3_128_digest(entry[_DIGEST_BYTES:]):
+            return entry[_DIGEST_BYTES:]
+    data = build()
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, [xxhash.xxh3_128_digest(data), data], durable=False)
+    return data
+
+
+def write_atomically(path: Path, pieces: Iterable[bytes | memoryview], durable: bool = True) -> None:
+    """Replace `path` in one step, so that a reader or a crash sees the old file or the new one, whole."""
+    partial = path.parent / f".{os.urandom(8).hex()}.partial"
+    try:
+        with open(partial, "xb") as file:
+            for piece in pieces:
+                file.write(piece)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,121 @@
+"""The `dynvm` command."""
+
+import io
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+import dynvm
+from dynvm.bytecode.executable import program_of
+from dynvm.bytecode.file_format import MAGIC
+from dynvm.cache import write_atomically
+from dynvm.errors import DynvmError, FileError, InputError
+from dynvm.report import describe
+
+_FILE = click.Path(path_type=Path)
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except DynvmError as error:
+            click.echo(f"{type(error).__name__}: {error}", err=True)
+            ctx.exit(1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="dynvm", prog_name="dynvm")
+def main() -> None:
+    """Compile a tensor model once, and run it at any size."""
+
+
+@main.command("compile")
+@click.argument("model", type=_FILE)
+@click.option("-o", "--output", type=_FILE, help="The file to write. By default, MODEL with the suffix .dvm.")
+@click.option("--target", default="cpu", show_default=True, help="What to compile for.")
+def compile_(model: Path, output: Path | None, target: str) -> None:
+    """Compile an ONNX MODEL into a .dvm file."""
+    executable = dynvm.compile(model, target)
+    executable.save(_spare(output or model.with_suffix(".dvm"), [model]))
+
+
+@main.command()
+@click.argument("file", type=_FILE)
+@click.option("-i", "--input", "inputs", multiple=True, metavar="FEED.npz|NAME=X.npy", help="Inputs; may be repeated.")
+@click.option("-o", "--output", type=_FILE, help="An .npz file to write the outputs to, by name.")
+@click.option("--threads", type=int, help="By default, one for each processor.")
+def run(file: Path, inputs: tuple[str, ...], output: Path | None, threads: int | None) -> None:
+    """Run a .dvm or ONNX FILE, and list its outputs."""
+    executable = _open(file)
+    feed: dict[str, np.ndarray] = {}
+    for given in inputs:
+        arrays = _read_input(given, [spec.name for spec in executable.inputs])
+        if twice := sorted(arrays.keys() & feed.keys()):
+            raise InputError(f"input {twice[0]!r} is given twice")
+        feed |= arrays
+    results = dynvm.VirtualMachine(executable, threads=threads).run(feed)
+    named = {spec.name: result for spec, result in zip(executable.outputs, results)}
+    if output:
+        _write_outputs(_spare(output, [file]), named)
+    for name, result in named.items():
+        click.echo(f"{name}: {result.dtype}{list(result.shape)}")
+
+
+@main.command()
+@click.argument("file", type=_FILE)
+@click.option("--loops", is_flag=True, help="Show each kernel's loops too.")
+def inspect(file: Path, loops: bool) -> None:
+    """Show the signature, sizes, kernels and bytecode of a .dvm or ONNX FILE."""
+    click.echo(describe(program_of(_open(file)), loops))
+
+
+def _open(path: Path) -> dynvm.Executable:
+    try:
+        with open(path, "rb") as file:
+            compiled = path.suffix == ".dvm" or file.read(len(MAGIC)) == MAGIC
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}") from None
+    return dynvm.load(path) if compiled else dynvm.compile(path)
+
+
+def _spare(output: Path, sources: list[Path]) -> Path:
+    if output.exists() and any(output.samefile(source) for source in sources):
+        raise InputError(f"{output} is the model itself\n  hint: choose another output file")
+    return output
+
+
+def _read_input(given: str, names: list[str]) -> dict[str, np.ndarray]:
+    """Names and paths may both hold `=`, so the model's own names are tried first."""
+    name = max((name for name in names if given.startswith(f"{name}=")), key=len, default=None)
+    if name is None and "=" in given and not Path(given).exists():
+        name = given.partition("=")[0]
+    path = given if name is None else given[len(name) + 1 :]
+    try:
+        loaded = np.load(path)
+        if isinstance(loaded, np.ndarray) != (name is not None):
+            raise InputError(f"cannot use {given!r}\n  hint: give NAME=X.npy for one input, or FEED.npz for several")
+        if name is not None:
+            return {name: loaded}
+        with loaded:
+            return dict(loaded)
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror or error}") from None
+    except (ValueError, EOFError, zipfile.BadZipFile):
+        raise FileError(f"{path} is not an .npy or .npz file of numbers, or is damaged") from None
+
+
+def _write_outputs(path: Path, arrays: dict[str, np.ndarray]) -> None:
+    # Not `np.savez`, whose own parameters would clash with outputs named "file" or "allow_pickle".
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
+    try:
+        write_atomically(path, [content.getbuffer()])
+    except OSError as error:
+        raise FileError(f"cannot write {path}: {error.strerror}") from None

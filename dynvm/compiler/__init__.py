@@ -1,0 +1,1 @@
+"""The passes from graph IR to bytecode. `pipeline` lists them."""

@@ -1,0 +1,133 @@
+"""Turns fused blocks into machine code. Blocks that differ only in the names of their sizes share one kernel."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import attrs
+
+from dynvm import cache
+from dynvm.bytecode.program import Kernel
+from dynvm.cpu import machine_code
+from dynvm.cpu.codegen import kernel_module
+from dynvm.cpu.target import Target
+from dynvm.hybrid.lowering import lower_script
+from dynvm.hybrid.tensors import Tensor, buffer
+from dynvm.ir import loops, sizes
+from dynvm.ir.dtypes import pointer_to
+from dynvm.ir.exprs import Const, Expr, Var, var_of
+from dynvm.ir.graph import Block, Constant, TensorType, Value, map_sizes
+from dynvm.ir.loop_text import format_procedure
+from dynvm.ir.loop_verifier import verify_procedure
+from dynvm.ir.sizes import Shape, SizeExpr, Symbol
+from dynvm.te.compute import compute
+from dynvm.te.lower import lower
+from dynvm.tuning.schedules import default_schedule
+
+_PLACEHOLDER = "dynvm_kernel"
+
+
+@attrs.frozen
+class _Step:
+    op: Any
+    inputs: tuple[int, ...]  # positions among the parameters and the outputs of earlier steps
+    outputs: tuple[TensorType, ...]
+
+
+@attrs.frozen
+class _Recipe:
+    """A fused block, with each atom of its sizes replaced by a parameter. Equal recipes make equal kernels."""
+
+    params: tuple[TensorType, ...]
+    steps: tuple[_Step, ...]
+    sizes: tuple[Symbol, ...]
+
+
+class KernelTable:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.kernels: list[Kernel] = []
+        self._numbers: dict[_Recipe, int] = {}
+        self._parameter = functools.cache(_parameter)
+
+    def add(self, block: Block) -> tuple[int, Shape]:
+        """The number of the kernel for `block`, and the sizes to pass it."""
+        atoms: dict[SizeExpr, Symbol] = {}
+
+        def parameter(atom: SizeExpr) -> Symbol:
+            return atoms.setdefault(atom, self._parameter(len(atoms), atom.lo >= 0))
+
+        def abstract(item: Any) -> Any:
+            return map_sizes(item, lambda size: sizes.map_atoms(size, parameter))
+
+        positions: dict[Value, int] = {param: position for position, param in enumerate(block.params)}
+        params, steps = abstract(tuple(param.type for param in block.params)), []
+        for node in block.nodes:
+            inputs = tuple(positions[value] for value in node.inputs)
+            steps.append(_Step(abstract(node.op), inputs, abstract(tuple(value.type for value in node.outputs))))
+            for output in node.outputs:
+                positions[output] = len(positions)
+        recipe = _Recipe(params, tuple(steps), tuple(atoms.values()))
+        if recipe not in self._numbers:
+            self._numbers[recipe] = len(self.kernels)
+            self.kernels.append(_compile(recipe, self.target))
+        return self._numbers[recipe], tuple(atoms)
+
+
+def _parameter(position: int, natural: bool) -> Symbol:
+    return Symbol(f"n{position}", 0 if natural else -(1 << 63), (1 << 63) - 1)
+
+
+def _compile(recipe: _Recipe, target: Target) -> Kernel:
+    procedure = _procedure(recipe)
+    verify_procedure(procedure)
+    source, messages = kernel_module(procedure, target)
+    symbol = f"kernel_{cache.digest(source)[:24]}"
+    bitcode = machine_code.to_bitcode(source.replace(_PLACEHOLDER, symbol))
+    titles = [step.op.title for step in recipe.steps if step.inputs] or [recipe.steps[-1].op.title]
+    title = "+".join(titles if len(titles) <= 6 else [*titles[:3], "...", *titles[-2:]])
+    buffers, code = len(procedure.params) - len(recipe.sizes), machine_code.cached_object(bitcode, target)
+    text = format_procedure(attrs.evolve(procedure, name="kernel"))
+    return Kernel(symbol, title, buffers, len(recipe.sizes), tuple(messages), text, code, bitcode)
+
+
+def _procedure(recipe: _Recipe) -> loops.Procedure:
+    results = recipe.steps[-1].outputs
+    sources = [Var(f"in{position}", pointer_to(kind.dtype)) for position, kind in enumerate(recipe.params)]
+    targets = [Var(f"out{position}", pointer_to(kind.dtype)) for position, kind in enumerate(results)]
+    inputs = [buffer(pointer, kind.shape, writable=False) for pointer, kind in zip(sources, recipe.params)]
+    outputs = [buffer(pointer, kind.shape) for pointer, kind in zip(targets, results)]
+    scripted = next((step for step in recipe.steps if not _is_formula(step)), None)
+
+    def formulas(given: Expr | None = None) -> list[Tensor]:
+        """Every value of the block, with `given` standing for the element that the scripted step has computed."""
+        values = list(inputs)
+        for number, step in enumerate(recipe.steps):
+            out = step.outputs[0]
+            if step is scripted:
+                element = _always(given)
+            elif isinstance(step.op, Constant):
+                element = _always(Const(step.op.array.data.item(), out.dtype))
+            else:
+                element = step.op.compute(out, *(values[position] for position in step.inputs))
+            values.append(compute(out.shape, out.dtype, element, number))
+        return values
+
+    values = formulas()
+    if scripted is None:
+        body = lower(values[-1], outputs[0], default_schedule(values[-1]))
+    else:
+        if scripted is not recipe.steps[-1]:
+            (stored,), (own,) = outputs, scripted.outputs
+            outputs = [Tensor(own.shape, own.dtype, None, lambda at, value: stored.store(at, formulas(value)[-1][at]))]
+        body = lower_script(scripted.op.kernel, *(values[position] for position in scripted.inputs), *outputs)
+    return loops.Procedure(_PLACEHOLDER, (*sources, *targets, *map(var_of, recipe.sizes)), body)
+
+
+def _is_formula(step: _Step) -> bool:
+    return isinstance(step.op, Constant) or hasattr(step.op, "compute")
+
+
+def _always(value: Expr | None) -> Any:
+    return lambda *index: value

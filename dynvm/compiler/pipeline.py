@@ -1,0 +1,62 @@
+"""The compiler, from graph IR to an executable."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dynvm.bytecode.executable import Executable
+from dynvm.bytecode.verifier import verify_program
+from dynvm.compiler.constants import choose_tuned, fold_constants
+from dynvm.compiler.counting import separate_counts
+from dynvm.compiler.emit import emit_program
+from dynvm.compiler.fusion import fuse
+from dynvm.compiler.simplify import hoist_checks, remove_dead_code, share_common
+from dynvm.cpu.target import Target, host
+from dynvm.ir.graph import Function
+from dynvm.ir.graph_verifier import verify_function
+from dynvm.vm.machine import VirtualMachine
+
+Pass = Callable[[Function], Function]
+
+
+def passes(target: Target) -> list[Pass]:
+    return [
+        hoist_checks,
+        remove_dead_code,
+        separate_counts,
+        functools.partial(choose_tuned, target=target),
+        share_common,
+        functools.partial(fold_constants, run=evaluate),
+        remove_dead_code,
+        fuse,
+        remove_dead_code,
+    ]
+
+
+def compile_function(function: Function, target: Target | None = None) -> Executable:
+    target = target or host()
+    return _compile(function, passes(target), target)
+
+
+def evaluate(function: Function) -> list[np.ndarray]:
+    """The results of a function that takes no inputs and has no size that depends on data."""
+    return VirtualMachine(_compile(function, [remove_dead_code, share_common, fuse, remove_dead_code], host())).run({})
+
+
+def _compile(function: Function, steps: list[Any], target: Target) -> Executable:
+    verifying = bool(os.environ.get("DYNVM_VERIFY"))
+    if verifying:
+        verify_function(function, "the front end")
+    for step in steps:
+        function = step(function)
+        if verifying:
+            verify_function(function, getattr(step, "func", step).__name__)
+    program = emit_program(function, target)
+    try:
+        verify_program(program)
+    except ValueError as fault:
+        raise AssertionError(f"invalid bytecode: {fault}") from None
+    return Executable(program)

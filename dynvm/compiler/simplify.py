@@ -1,0 +1,90 @@
+"""Passes that only tidy: entry checks, common subexpressions and dead code."""
+
+from collections import ChainMap
+from typing import Any
+
+import attrs
+
+from dynvm.ir import sizes
+from dynvm.ir.facts import Facts
+from dynvm.ir.graph import (
+    Block,
+    Check,
+    Function,
+    Node,
+    Value,
+    map_sizes,
+    sizes_in,
+    symbols_used,
+)
+from dynvm.ops.sources import Reshape
+
+
+def hoist_checks(function: Function) -> Function:
+    """Move checks that always run and depend only on input sizes to the entry, and use what they prove throughout."""
+    body, facts = function.body, Facts()
+    given = frozenset(body.defines)
+    entry = dict.fromkeys(node for node in body.nodes if isinstance(node.op, Check) and symbols_used(node) <= given)
+    for node in entry:
+        facts.assume(node.op.condition)
+    renamed: dict[Value, Value] = {}
+
+    def retyped(value: Value) -> Value:
+        if value not in renamed:
+            kind = map_sizes(value.type, facts.simplify)
+            renamed[value] = value if kind == value.type else Value(kind, value.name)
+        return renamed[value]
+
+    def rewrite(block: Block) -> Block:
+        nodes = []
+        for node in block.nodes:
+            op = map_sizes(node.op, facts.simplify)
+            if node not in entry and not (isinstance(op, Check) and op.condition == 1):
+                inputs, outputs = tuple(map(retyped, node.inputs)), tuple(map(retyped, node.outputs))
+                nodes.append(Node(op, inputs, outputs, node.defines, tuple(map(rewrite, node.blocks)), node.origin))
+        return Block(tuple(map(retyped, block.params)), tuple(nodes), tuple(map(retyped, block.results)), block.defines)
+
+    rest = rewrite(body)
+    views = [Node(Reshape(new.type.shape), (old,), (new,)) for old, new in zip(body.params, rest.params) if old is not new]
+    return attrs.evolve(function, body=attrs.evolve(rest, params=body.params, nodes=(*entry, *views, *rest.nodes)))
+
+
+def share_common(function: Function) -> Function:
+    """Drop each node that repeats one already computed."""
+    same: dict[Value, Value] = {}
+
+    def rewrite(block: Block, seen: ChainMap[Any, Node]) -> Block:
+        nodes = []
+        for node in block.nodes:
+            inputs = tuple(same.get(value, value) for value in node.inputs)
+            blocks = tuple(rewrite(inner, seen.new_child()) for inner in node.blocks)
+            key = node.op, inputs, tuple(output.type for output in node.outputs), node.defines, blocks
+            if key in seen:
+                same.update(zip(node.outputs, seen[key].outputs))
+            else:
+                seen[key] = node
+                nodes.append(attrs.evolve(node, inputs=inputs, blocks=blocks))
+        return attrs.evolve(block, nodes=tuple(nodes), results=tuple(same.get(value, value) for value in block.results))
+
+    return attrs.evolve(function, body=rewrite(function.body, ChainMap()))
+
+
+def remove_dead_code(function: Function) -> Function:
+    """Drop nodes that neither reach a result nor have an effect."""
+    return attrs.evolve(function, body=_live_part(function.body, set())[0])
+
+
+def _live_part(block: Block, live: set[Any]) -> tuple[Block, bool]:
+    """The part of `block` to keep, and whether it has an effect. What it needs is added to `live`."""
+    live.update(block.results, sizes.symbols_of(sizes_in(tuple(result.type for result in block.results))))
+    kept, has_effect = [], False
+    for node in reversed(block.nodes):
+        needed: set[Any] = set()
+        inner = [_live_part(each, needed) for each in node.blocks]
+        # A check has no users, yet dropping it would admit bad input.
+        effect = node.op.has_effect or any(effect for _, effect in inner)
+        if effect or not live.isdisjoint(node.outputs + node.defines):
+            live.update(needed, node.inputs, symbols_used(node), sizes.symbols_of(s.upper for s in node.defines))
+            kept.append(attrs.evolve(node, blocks=tuple(each for each, _ in inner)) if inner else node)
+            has_effect |= effect
+    return attrs.evolve(block, nodes=tuple(reversed(kept))), has_effect

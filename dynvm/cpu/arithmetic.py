@@ -1,0 +1,235 @@
+"""The loop IR's operations as LLVM instructions, on uniform, linear and varying values."""
+
+from __future__ import annotations
+
+import operator
+
+import attrs
+
+from dynvm.cpu.writer import Value, Writer, constant, type_of
+from dynvm.ir.dtypes import DType, bool_, int32, int64
+from dynvm.ir.exprs import COMPARISONS
+
+_INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "roundeven", "abs": "fabs", "fma": "fmuladd"}
+_FOLDS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
+
+
+class Arithmetic(Writer):
+    def __init__(self, declarations: dict[str, str]) -> None:
+        super().__init__()
+        self.declarations = declarations  # of the C functions that the module calls
+        self.width = 1  # of the vectorized loop that is being written
+        self.mask: Value | None = None  # the active lanes, if not all. At least one always is.
+
+    # Lanes
+
+    def iota(self, dtype: DType = int64) -> Value:
+        return Value(f"<{', '.join(f'{type_of(dtype)} {lane}' for lane in range(self.width))}>", dtype, self.width)
+
+    def widen(self, value: Value) -> Value:
+        """`value` as a vector, if a vectorized loop is being written."""
+        width = self.width
+        if value.lanes == width:
+            return value
+        if value.stride:
+            steps = self.instruction("mul", self.iota(), self.widen(value.stride))
+            return self.instruction("add", self.widen(value.base), steps)
+        if value.known is not None:
+            return Value(f"splat ({value})", value.dtype, width, known=value.known)
+        kind = type_of(value.dtype, width)
+        one = self.pure(f"insertelement {kind} poison, {value}, i64 0", value.dtype, width, value)
+        return self.pure(f"shufflevector {one}, {kind} poison, <{width} x i32> zeroinitializer", value.dtype, width, one)
+
+    def lane(self, value: Value, lane: Value) -> Value:
+        if value.stride:
+            return self.apply("add", value.base, self.apply("mul", lane, value.stride))
+        return value if value.lanes == 1 else self.pure(f"extractelement {value}, {lane}", value.dtype, 1, value, lane)
+
+    def active(self, condition: Value) -> Value:
+        """The lanes that are active and meet `condition`."""
+        return self.widen(condition) if self.mask is None else self.apply("and", self.mask, condition)
+
+    def bits(self, mask: Value) -> Value:
+        """A mask as an int64, lane 0 lowest."""
+        packed = self.pure(f"bitcast {mask} to i{mask.lanes}", int64, 1, mask)
+        return self.pure(f"zext i{mask.lanes} {packed.ref} to i64", int64, 1, packed)
+
+    def lanes_below(self, count: Value) -> Value:
+        return self.apply("lt", self.iota(int32), self.cast(count, int32))
+
+    def across_lanes(self, name: str, vector: Value) -> Value:
+        """Fold the lanes with an associative operation, by halves."""
+        while vector.lanes > 1:
+            half = vector.lanes // 2
+            if half == 1:
+                parts = [self.lane(vector, constant(lane)) for lane in (0, 1)]
+            else:
+                picks = (", ".join(f"i32 {start + i}" for i in range(half)) for start in (0, half))
+                shuffles = (f"shufflevector {vector}, {vector.type} poison, <{half} x i32> <{pick}>" for pick in picks)
+                parts = [self.pure(shuffle, vector.dtype, half, vector) for shuffle in shuffles]
+            vector = self._same_lanes(name, parts)
+        return vector
+
+    # Operations
+
+    def instruction(self, name: str, a: Value, b: Value, dtype: DType | None = None) -> Value:
+        return self.pure(f"{name} {a}, {b.ref}", dtype or a.dtype, a.lanes, a, b)
+
+    def intrinsic(self, name: str, *args: Value, extra: str = "") -> Value:
+        first = args[0]
+        return self.pure(f"call {first.type} @llvm.{name}({', '.join(map(str, args))}{extra})", first.dtype, first.lanes, *args)
+
+    def apply(self, name: str, *args: Value) -> Value:
+        if name in _FOLDS and args[0].dtype.is_integer:
+            if (simpler := self._fold(name, *args)) is not None:
+                return simpler
+        if all(arg.is_uniform for arg in args):
+            return self._same_lanes(name, list(args))
+        return self._same_lanes(name, [self.widen(arg) for arg in args])
+
+    def _fold(self, name: str, a: Value, b: Value) -> Value | None:
+        if a.lanes > 1 or b.lanes > 1 or (name == "mul" and a.stride and b.stride):
+            return None
+        if a.stride or b.stride:
+            if name == "mul":
+                stride = self.apply(name, a.stride or a, b.stride or b)
+            else:
+                stride = self.apply(name, a.stride or constant(0), b.stride or constant(0))
+            return attrs.evolve(self.apply(name, a.base, b.base), stride=None if stride.known == 0 else stride)
+        if a.known is not None and b.known is not None:
+            return constant(_FOLDS[name](a.known, b.known), a.dtype)
+        neutral = int(name == "mul")
+        if b.known == neutral or (name == "mul" and a.known == 0):
+            return a
+        if (a.known == neutral and name != "sub") or (name == "mul" and b.known == 0):
+            return b
+        return None
+
+    def _same_lanes(self, name: str, args: list[Value]) -> Value:
+        a = args[0]
+        if name == "select":
+            return self.pure(f"select {', '.join(map(str, args))}", args[1].dtype, a.lanes, *args)
+        if name in COMPARISONS:
+            if a.dtype.is_float:
+                return self.instruction("fcmp " + ("une" if name == "ne" else "o" + name), a, args[1], bool_)
+            sign = "" if name in ("eq", "ne") else "s" if a.dtype.kind == "int" else "u"
+            return self.instruction(f"icmp {sign}{name}", a, args[1], bool_)
+        return self._on_floats(name, args) if a.dtype.is_float else self._on_integers(name, args)
+
+    def _like(self, number: float, other: Value) -> Value:
+        value = constant(number, other.dtype)
+        return value if other.lanes == 1 else Value(f"splat ({value})", other.dtype, other.lanes, known=value.known)
+
+    def _on_floats(self, name: str, args: list[Value]) -> Value:
+        a, b = args[0], args[-1]
+
+        def do(name: str, *args: Value) -> Value:
+            return self._same_lanes(name, list(args))
+
+        match name:
+            case "add" | "sub" | "mul" | "div" | "rem":
+                return self.instruction("f" + name, a, b)
+            case "neg":
+                return self.pure(f"fneg {a}", a.dtype, a.lanes, a)
+            case "larger":
+                return do("select", do("lt", a, b), b, a)
+            case "min" | "max":
+                a, b = (a, b) if b.known is None else (b, a)
+                if a.known is not None and a.known == a.known:  # a comparison with NaN fails, and so keeps `b`
+                    return do("select", do("lt", b, a) if name == "max" else do("lt", a, b), a, b)
+                best = do("select", do("lt", a, b) if name == "max" else do("lt", b, a), b, a)
+                return do("select", do("ne", b, b), b, best)
+            case "floordiv":
+                return do("floor", do("div", a, b))
+            case "mod":
+                rest, zero = do("rem", a, b), self._like(0, a)
+                wrong_sign = do("and", do("ne", rest, zero), do("ne", do("lt", rest, zero), do("lt", b, zero)))
+                return do("select", wrong_sign, do("add", rest, b), rest)
+        return self.intrinsic(_INTRINSICS[name], *args) if name in _INTRINSICS else self._library(name, args)
+
+    def _library(self, name: str, args: list[Value]) -> Value:
+        """Call C's function of this name, for each lane."""
+        first, scalar = args[0], type_of(args[0].dtype)
+        name += "f" * (first.dtype.bits == 32)
+        self.declarations[name] = f"declare {scalar} @{name}({', '.join([scalar] * len(args))}) nounwind memory(none)"
+        result = Value("poison", first.dtype, first.lanes)
+        for lane in range(first.lanes):
+            picked = [self.lane(arg, constant(lane)) for arg in args]
+            one = self.pure(f"call {scalar} @{name}({', '.join(map(str, picked))})", first.dtype, 1, *picked)
+            if first.lanes == 1:
+                return one
+            result = self.pure(f"insertelement {result}, {one}, i64 {lane}", first.dtype, first.lanes, result, one)
+        return result
+
+    def _on_integers(self, name: str, args: list[Value]) -> Value:
+        a, b = args[0], args[-1]
+        sign = "s" if a.dtype.kind == "int" else "u"
+
+        def do(name: str, *args: Value) -> Value:
+            return self._same_lanes(name, list(args))
+
+        match name:
+            case "neg":
+                return self.instruction("sub", self._like(0, a), a)
+            case "not":
+                return self.instruction("xor", a, self._like(-1, a))
+            case "abs":
+                return self.intrinsic("abs", a, extra=", i1 false") if sign == "s" else a
+            case "min" | "max" | "larger":
+                return self.intrinsic(sign + ("min" if name == "min" else "max"), a, b)
+            case "fma":
+                return do("add", do("mul", a, args[1]), b)
+            case "shl" | "shr":
+                amount = b if b.known is not None and 0 <= b.known < a.dtype.bits else do("and", b, self._like(a.dtype.bits - 1, a))
+                return self.instruction("shl" if name == "shl" else "ashr" if sign == "s" else "lshr", a, amount)
+            case "popcount":
+                return self.intrinsic("ctpop", a)
+            case "ctz" | "clz":
+                return self.intrinsic("cttz" if name == "ctz" else "ctlz", a, extra=", i1 false")
+            case "div":
+                if b.known is not None and b.known > 0:
+                    return self.instruction(sign + "div", a, b)
+                # Neither 0 nor, if signed, -1 may reach the instruction: they can trap.
+                zero, one = self._like(0, a), self._like(1, a)
+                by_zero = do("eq", b, zero)
+                special = do("or", by_zero, do("eq", b, self._like(-1, a))) if sign == "s" else by_zero
+                quotient = self.instruction(sign + "div", a, do("select", special, one, b))
+                return do("select", special, do("mul", a, b), quotient)
+            case "floordiv" if sign == "s":
+                zero, quotient = self._like(0, a), do("div", a, b)
+                inexact = do("and", do("ne", do("mul", quotient, b), a), do("ne", b, zero))
+                rounded_up = do("and", inexact, do("lt", do("xor", a, b), zero))
+                return do("select", rounded_up, do("sub", quotient, self._like(1, a)), quotient)
+            case "floordiv":
+                return do("div", a, b)
+            case "rem" | "mod":
+                return do("sub", a, do("mul", do("div" if name == "rem" else "floordiv", a, b), b))
+        return self.instruction(name, a, b)
+
+    def cast(self, value: Value, dtype: DType) -> Value:
+        source = value.dtype
+        if source is dtype:
+            return value
+        if value.known is not None and value.lanes == 1 and not source.is_float:
+            return constant(value.known, dtype)
+        value = self.widen(value) if value.stride else value
+        if dtype is bool_:
+            return self._same_lanes("ne", [value, self._like(0, value)])
+        target, signed = type_of(dtype, value.lanes), source.kind == "int"
+        if value.type == target:
+            return attrs.evolve(value, dtype=dtype)
+        if source.is_float and not dtype.is_float:
+            name = "fptosi" if dtype.kind == "int" else "fptoui"
+            return self.pure(f"call {target} @llvm.{name}.sat({value})", dtype, value.lanes, value)
+        if "pointer" in (source.kind, dtype.kind):
+            name = "ptrtoint" if source.kind == "pointer" else "inttoptr"
+        elif dtype.is_float:
+            name = ("fpext" if dtype.bits > source.bits else "fptrunc") if source.is_float else "sitofp" if signed else "uitofp"
+        else:
+            name = "trunc" if dtype.bits < source.bits else "sext" if signed else "zext"
+        result = self.pure(f"{name} {value} to {target}", dtype, value.lanes, value)
+        return attrs.evolve(result, is_flag=True) if source is bool_ else result
+
+    def bitcast(self, value: Value, dtype: DType) -> Value:
+        value = self.widen(value) if value.stride else value
+        return self.pure(f"bitcast {value} to {type_of(dtype, value.lanes)}", dtype, value.lanes, value)

@@ -1,0 +1,252 @@
+"""Turns the loop IR's statements and procedures into LLVM IR.
+
+The IR for a kernel names no processor and uses no intrinsic of one: only its vector width comes from the target.
+So any machine can generate code from it.
+"""
+
+from __future__ import annotations
+
+import attrs
+
+from dynvm.cpu.expressions import CONTEXT, WORDS, Expressions, Module
+from dynvm.cpu.memory import stored_as
+from dynvm.cpu.target import Target
+from dynvm.cpu.vector_plan import VectorPlan, ballot, contribution, plan_vector_loop
+from dynvm.cpu.writer import Slot, Value, constant, type_of
+from dynvm.ir import exprs, loops
+from dynvm.ir.dtypes import bool_, int64, pointer_to, uint8
+from dynvm.ir.exprs import Var
+
+_STACK_BYTES = 32 << 10  # the most scratch of a fixed size that one allocation takes from the stack
+_SMALL_BYTES = 4 << 10  # what the stack holds ready for scratch whose size varies
+
+
+def kernel_module(kernel: loops.Procedure, target: Target) -> tuple[str, list[tuple[tuple[str, ...], int | None]]]:
+    """The module that defines `kernel` with the calling convention of `abi`, and its messages."""
+    module = Module(target)
+    function = _Function(module)
+    arguments, position = Value("%arguments", WORDS), 0
+    for param in kernel.params:
+        value = function.load(arguments, constant(position))
+        if param.dtype.kind == "pointer":
+            position += 1
+            start = function.cast(value, pointer_to(uint8))
+            value = function.cast(function.address(start, function.load(arguments, constant(position))), param.dtype)
+        function.names[param], position = value, position + 1
+    function.block(kernel.body)
+    function.finish(f"define i64 @{kernel.name}({CONTEXT}, {arguments})")
+    return _text(module), module.messages
+
+
+def runtime_module(procedures: list[loops.Procedure], exported: set[str], target: Target) -> str:
+    """The module that defines `procedures` as C functions."""
+    module = Module(target)
+    for procedure in procedures:
+        assert procedure.result is not None
+        function = _Function(module)
+        params = [Value(f"%p{position}", param.dtype) for position, param in enumerate(procedure.params)]
+        function.names.update(zip(procedure.params, params))
+        function.block(procedure.body)
+        head = f"{'' if procedure.name in exported else 'internal '}{type_of(procedure.result)} @{procedure.name}"
+        function.do("unreachable")
+        module.functions.append(function.text(f"define {head}({', '.join(map(str, params))})"))
+    for procedure in procedures:
+        module.declarations.pop(procedure.name, None)
+    return _text(module)
+
+
+def _text(module: Module) -> str:
+    return "\n".join([*module.declarations.values(), *module.functions])
+
+
+class _Function(Expressions):
+    def __init__(self, module: Module, in_task: bool = False) -> None:
+        super().__init__(module)
+        self.in_task = in_task
+        self.scratch: list[tuple[Slot, Slot]] = []  # pointers and capacities, freed on exit
+        self.accumulators: dict[Var, Slot] = {}
+        self.index: Var | None = None  # of the vectorized loop
+
+    def finish(self, header: str) -> None:
+        self.do("br label %exit\nexit:")
+        for pointer, capacity in self.scratch:
+            self.free(pointer, capacity)
+        self.do(f"ret {self.get(self.status)}")
+        self.module.functions.append(self.text(header))
+
+    def block(self, body: loops.Body) -> None:
+        for stmt in body:
+            self.statement(stmt)
+
+    def statement(self, stmt: loops.Stmt) -> None:
+        match stmt:
+            case loops.Let(var, value) if var.mutable:
+                self.names[var] = slot = self.slot(var.dtype, self.width)
+                self.set(slot, self.widen(self.value(value)))
+            case loops.Let(var, value):
+                self.names[var] = self.value(value)
+            case loops.Assign(var) if var in self.accumulators:
+                self.accumulate(stmt)
+            case loops.Assign(var, value):
+                self.assign(self.slot_of(var), self.value(value))
+            case loops.Store():
+                seen: dict[exprs.Expr, Value] = {}
+                self.store(*(self.value(operand, seen) for operand in stmt.operands))
+            case loops.If(condition, then, otherwise):
+                other = (lambda: self.block(otherwise)) if otherwise else None
+                self.when(self.value(condition), lambda: self.block(then), other)
+            case loops.For(kind="parallel") if not self.in_task and self.width == 1:
+                self.parallel_loop(stmt)
+            case loops.For(kind="vectorize") if self.width == 1 and (plan := plan_vector_loop(stmt)):
+                self.vector_loop(stmt, plan)
+            case loops.For():
+                self.serial_loop(stmt, constant(0), self.value(stmt.extent))
+            case loops.Forever(body):
+                self.forever(lambda: self.block(body))
+            case loops.Break() | loops.Continue():
+                self.leave(f"br label %{self.loops[-1][isinstance(stmt, loops.Break)]}")
+            case loops.Return(value):
+                self.exit(constant(0)) if value is None else self.leave(f"ret {self.value(value)}")
+            case loops.Allocate(var, count):
+                self.names[var] = self.allocate(var, self.value(count))
+            case loops.Prefetch(pointer):
+                if (address := self.value(pointer)).lanes == 1:
+                    self.do(f"call void @llvm.prefetch({address}, i32 0, i32 3, i32 1)")
+
+    def slot_of(self, var: Var) -> Slot:
+        slot = self.names[var]
+        assert isinstance(slot, Slot)
+        return slot
+
+    def serial_loop(self, loop: loops.For, start: Value, stop: Value) -> None:
+        def iteration(index: Value) -> None:
+            self.names[loop.var] = index
+            self.block(loop.body)
+
+        if start.known == 0 and stop.known == 1 and not any(isinstance(s, (loops.Break, loops.Continue)) for s in loops.statements(loop.body)):
+            return iteration(start)
+        self.count(start, stop, 1, iteration)
+
+    # Scratch
+
+    def allocate(self, var: Var, count: Value) -> Value:
+        element = stored_as(var.dtype.target)
+        if count.known is not None and count.known * element.itemsize <= _STACK_BYTES:
+            return Value(self.stack(type_of(element), max(count.known, 0), 64), var.dtype)
+        # The scratch only grows, and is kept until the function ends: allocating in a loop costs a comparison.
+        pointer, capacity = self.slot(var.dtype), self.slot(int64)
+        self.first(f"store ptr {self.stack('i8', _SMALL_BYTES, 64)}, ptr {pointer.ref}")
+        self.first(f"store i64 {_SMALL_BYTES}, ptr {capacity.ref}")
+        self.scratch.append((pointer, capacity))
+        needed = self.apply("mul", self.apply("min", count, constant(1 << 59)), constant(element.itemsize))
+
+        def grow() -> None:
+            self.free(pointer, capacity)
+            self.set(capacity, constant(0))
+            larger = self.call_runtime("allocate", needed)
+            self.branch(self.apply("not", self.cast(larger, bool_)), lambda: self.exit(constant(1)))
+            self.set(pointer, larger)
+            self.set(capacity, needed)
+
+        self.branch(self.apply("lt", self.get(capacity), needed), grow, rare=True)
+        return self.get(pointer)
+
+    def free(self, pointer: Slot, capacity: Slot) -> None:
+        on_heap = self.apply("lt", constant(_SMALL_BYTES), self.get(capacity))
+        self.branch(on_heap, lambda: self.call_runtime("free", self.get(pointer)))
+
+    # Threads
+
+    def parallel_loop(self, loop: loops.For) -> None:
+        """Move the body to a task function, and hand that to the runtime."""
+        task, closure = _Function(self.module, in_task=True), Value("%closure", WORDS)
+        captured: list[Value] = []
+        inner = loops.variables_bound([loop])
+        for var in loops.variables_read(loop.body):
+            if var not in inner:
+                value = self.value(var)
+                if value.known is None:
+                    place = task.address(closure, constant(len(captured)))
+                    captured.append(value)
+                    value = attrs.evolve(task.effect(f"load {value.type}, {place}", value.dtype), is_flag=value.is_flag)
+                task.names[var] = value
+        begin, end = Value("%begin", int64), Value("%end", int64)
+        task.serial_loop(loop, begin, end)
+        name = Value(f"@task{len(self.module.functions)}", WORDS)
+        task.finish(f"define internal i64 {name.ref}({CONTEXT}, {closure}, {begin}, {end})")
+        cost = constant(1) if loop.cost is None else self.value(loop.cost)
+        status = self.call_runtime("parallel_for", name, self.pack(captured), self.value(loop.extent), cost)
+        self.branch(self.cast(status, bool_), lambda: self.exit(status), rare=True)
+
+    # Vectors
+
+    def vector_loop(self, loop: loops.For, plan: VectorPlan) -> None:
+        extent, width = self.value(loop.extent), self.module.target.lanes
+        if extent.known is not None:
+            if extent.known <= 1:
+                return self.serial_loop(loop, constant(0), extent)
+            width = min(width, 1 << (extent.known - 1).bit_length())
+        accumulators = {var: self.slot(var.dtype, width) for var in plan.reductions}
+        with self.lanes(width, None):
+            for var, operation in plan.reductions.items():
+                self.set(accumulators[var], self.widen(self.value(exprs.identity(operation, var.dtype))))
+
+        def step(start: Value, count: Value | None = None) -> None:
+            self.names[loop.var] = attrs.evolve(start, stride=constant(1))
+            self.accumulators, self.index = accumulators, loop.var
+            with self.lanes(width, None):
+                self.mask = count and self.lanes_below(count)
+                self.block(plan.body)
+                self.accumulators = {}
+                if plan.serial:
+                    self.lane_by_lane(plan.serial)
+
+        if extent.known is None:
+            whole = self.apply("and", extent, constant(-width))
+        else:
+            whole = constant(extent.known - extent.known % width)
+        if whole.known == width:
+            step(constant(0))
+        elif whole.known != 0:
+            self.count(constant(0), whole, width, step)
+        rest = self.apply("sub", extent, whole)
+        if rest.known != 0:
+            some = self.apply("and", self.cast(rest, bool_), self.apply("lt", constant(0), extent))
+            self.branch(constant(True, bool_) if rest.known else some, lambda: step(whole, rest))
+        for var, operation in plan.reductions.items():
+            slot = self.slot_of(var)
+            self.set(slot, self.apply(operation, self.get(slot), self.across_lanes(operation, self.get(accumulators[var]))))
+
+    def accumulate(self, stmt: loops.Assign) -> None:
+        found = contribution(stmt)
+        assert found and self.index is not None
+        operation, operand = found
+        if (condition := ballot(operation, operand, self.index)) is not None:
+            slot, bits = self.slot_of(stmt.var), self.bits(self.active(self.value(condition)))
+            self.set(slot, self.apply("or", self.get(slot), self.apply("shl", bits, self.value(self.index).base)))
+        else:
+            slot = self.accumulators[stmt.var]
+            self.assign(slot, self.apply(operation, self.get(slot), self.value(operand)))
+
+    def lane_by_lane(self, stmt: loops.If) -> None:
+        """Run the body as scalar code, for each lane that takes it."""
+        inner = loops.variables_bound(stmt.then)
+        wide = {
+            var: self.value(var)
+            for var in loops.variables_read(stmt.then)
+            if var not in inner and (self.names[var].lanes > 1 or getattr(self.names[var], "stride", None))
+        }
+        pending, vectors = self.slot(int64), dict(self.names)
+        self.set(pending, self.bits(self.active(self.value(stmt.condition))))
+
+        def next_lane() -> None:
+            bits = self.get(pending)
+            self.branch(self.apply("eq", bits, constant(0)), lambda: self.statement(loops.Break()))
+            self.set(pending, self.apply("and", bits, self.apply("sub", bits, constant(1))))
+            lane = self.apply("ctz", bits)
+            self.names.update((var, self.lane(value, lane)) for var, value in wide.items())
+            self.block(stmt.then)
+
+        with self.lanes(1, None):
+            self.forever(next_lane)
+        self.names = vectors

@@ -1,0 +1,181 @@
+"""Evaluates the loop IR's expressions, in scalar code or under the lanes of a vectorized loop."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+
+from dynvm.cpu import mathlib
+from dynvm.cpu.abi import Context
+from dynvm.cpu.memory import Memory
+from dynvm.cpu.target import Target
+from dynvm.cpu.writer import Slot, Value, constant, type_of
+from dynvm.ir.dtypes import bool_, float32, int64, pointer_to, uint8
+from dynvm.ir.exprs import Address, Call, Choose, Const, Expr, Guard, Load, Op, Var
+from dynvm.ir.structs import Signature, layout
+
+CONTEXT = Value("%context", pointer_to(uint8))
+WORDS = pointer_to(int64)
+
+
+@attrs.define
+class Module:
+    """What the functions of one LLVM module share."""
+
+    target: Target
+    functions: list[str] = attrs.Factory(list)
+    declarations: dict[str, str] = attrs.Factory(dict)
+    messages: list[tuple[tuple[str, ...], int | None]] = attrs.Factory(list)  # each guard's text and culprit
+
+
+class Expressions(Memory):
+    def __init__(self, module: Module) -> None:
+        super().__init__(module.declarations)
+        self.module = module
+        self.names: dict[Var, Value | Slot] = {}
+        self.status = self.slot(int64)
+        self.first(f"store i64 0, ptr {self.status.ref}")
+
+    def exit(self, status: Value) -> None:
+        self.set(self.status, status)
+        self.leave("br label %exit")
+
+    def call(self, callee: str, result: Any, *args: Value) -> Value:
+        return self.effect(f"call {type_of(result)} {callee}({', '.join(map(str, args))})", result)
+
+    def call_runtime(self, name: str, *args: Value) -> Value:
+        field = layout(Context)[name]
+        place = attrs.evolve(self.address(CONTEXT, constant(field.offset)), dtype=pointer_to(field.dtype))
+        return self.call(self.effect(f"load ptr, {place}", field.dtype).ref, field.dtype.target.result, CONTEXT, *args)
+
+    def pack(self, values: list[Value]) -> Value:
+        """`values` on the stack, a word each."""
+        words = Value(self.stack("i64", max(len(values), 1)), WORDS)
+        for position, value in enumerate(values):
+            self.do(f"store {value}, {self.address(words, constant(position))}")
+        return words
+
+    @contextlib.contextmanager
+    def lanes(self, width: int, mask: Value | None) -> Iterator[None]:
+        outer = self.width, self.mask
+        self.width, self.mask = width, mask
+        yield
+        self.width, self.mask = outer
+
+    def when(self, condition: Value, then: Callable[[], Any], otherwise: Callable[[], Any] | None) -> None:
+        """Branch. If lanes disagree, each path runs with its own, unless it has none."""
+        if condition.is_uniform:
+            return self.branch(condition, then, otherwise)
+        for taken, action in (condition, then), (self.apply("not", condition), otherwise):
+            if action:
+                mask = self.active(taken)
+                with self.lanes(self.width, mask):
+                    self.branch(self.cast(self.bits(mask), bool_), action)
+
+    def assign(self, slot: Slot, value: Value) -> None:
+        value = self.widen(value) if slot.lanes > 1 else value
+        self.set(slot, self.apply("select", self.mask, value, self.get(slot)) if self.mask else value)
+
+    def value(self, expr: Expr, seen: dict[Expr, Value] | None = None) -> Value:
+        seen = {} if seen is None else seen
+        if expr not in seen:
+            seen[expr] = self._evaluate(expr, seen)
+        return seen[expr]
+
+    def _evaluate(self, expr: Expr, seen: dict[Expr, Value]) -> Value:
+        if isinstance(expr, Var):
+            bound = self.names[expr]
+            return self.get(bound) if isinstance(bound, Slot) else bound
+        if isinstance(expr, Const):
+            return constant(expr.value, expr.dtype)
+        if isinstance(expr, Choose):
+            return self._choose(expr, seen)
+        args = [self.value(arg, seen) for arg in expr.args]
+        match expr:
+            case Op(name="cast"):
+                return self.cast(args[0], expr.dtype)
+            case Op(name="bitcast"):
+                return self.bitcast(args[0], expr.dtype)
+            case Op(name="offset"):
+                return self.address(*args)
+            case Op() if expr.name in mathlib.FLOAT32 and expr.dtype is float32:
+                operand = Var("x", float32)
+                return self.value(mathlib.FLOAT32[expr.name](operand), {operand: args[0]})
+            case Op():
+                return self.apply(expr.name, *args)
+            case Load():
+                return self.load(*args)
+            case Guard():
+                self._guard(expr, args[0], args[2:])
+                return args[1]
+            case Address():
+                self._declare(expr.name, expr.dtype.target)
+                return Value(f"@{expr.name}", expr.dtype)
+        assert isinstance(expr, Call)
+        if expr.callee is None:
+            return self.call(args[0].ref, expr.dtype, *args[1:])
+        if expr.callee.startswith("primitive."):
+            return self._primitive(expr.callee.removeprefix("primitive."), args)
+        self._declare(expr.callee, Signature(tuple(arg.dtype for arg in args), expr.dtype))
+        return self.call(f"@{expr.callee}", expr.dtype, *args)
+
+    def _declare(self, name: str, kind: Any) -> None:
+        if isinstance(kind, Signature):
+            self.declarations[name] = f"declare {type_of(kind.result)} @{name}({', '.join(map(type_of, kind.params))})"
+        else:
+            self.declarations[name] = f"@{name} = external global i8"
+
+    def _choose(self, expr: Choose, seen: dict[Expr, Value]) -> Value:
+        condition = self.value(expr.args[0], seen)
+        slot = self.slot(expr.dtype, self.width)
+        self.set(slot, self.widen(constant(0, expr.dtype)))
+        results: list[Value] = []
+
+        def path(arg: Expr) -> None:
+            results.append(self.value(arg, dict(seen)))
+            self.assign(slot, results[-1])
+
+        self.when(condition, lambda: path(expr.args[1]), lambda: path(expr.args[2]))
+        if self.width > 1 and all(value.is_uniform for value in (condition, *results)):
+            first = self.apply("ctz", self.bits(self.mask)) if self.mask else constant(0)
+            return self.lane(self.get(slot), first)
+        return self.get(slot)
+
+    def _guard(self, expr: Guard, condition: Value, shown: list[Value]) -> None:
+        if (message := (expr.pieces, expr.culprit)) not in self.module.messages:
+            self.module.messages.append(message)
+        failing = self.apply("not", condition)
+        if all(value.is_uniform for value in (condition, *shown)):
+            lanes = self.cast(failing, int64)
+        else:
+            lanes = self.bits(self.active(failing))
+
+        def fail() -> None:
+            # Pinned here, so that picking the lane is not hoisted into the path that succeeds.
+            lane = self.effect(f"call i64 @llvm.cttz({lanes}, i1 false)", int64)
+            values = self.pack([self.lane(value, lane) for value in shown])
+            self.call_runtime("fail", constant(self.module.messages.index(message)), values, constant(len(shown)))
+            self.exit(constant(1))
+
+        self.branch(self.cast(lanes, bool_), fail, rare=True)
+
+    def _primitive(self, name: str, args: list[Value]) -> Value:
+        match name:
+            case "atomic_load":
+                return self.effect(f"load atomic i64, {args[0]} seq_cst, align 8", int64)
+            case "atomic_store":
+                self.do(f"store atomic {args[1]}, {args[0]} release, align 8")
+            case "atomic_add":
+                return self.effect(f"atomicrmw add {args[0]}, {args[1]} seq_cst", int64)
+            case "compare_and_swap":
+                pair = self.effect(f"cmpxchg {', '.join(map(str, args))} seq_cst seq_cst", int64)
+                return self.effect(f"extractvalue {{i64, i1}} {pair.ref}, 1", bool_)
+            case "product_overflows":
+                pair = self.effect(f"call {{i64, i1}} @llvm.smul.with.overflow({args[0]}, {args[1]})", int64)
+                return self.effect(f"extractvalue {{i64, i1}} {pair.ref}, 1", bool_)
+            case "pause" if self.module.target.is_x86:
+                self.do("call void @llvm.x86.sse2.pause()")
+        return constant(0)

@@ -1,0 +1,83 @@
+"""float32 functions written in the loop IR's own arithmetic, so that they vectorize.
+
+The polynomials are minimax fits on the stated ranges. Each function is within 3 units in the last place, gives the
+same bits in every lane and in scalar code, and treats NaN and infinity as C's library does.
+"""
+
+import math
+from collections.abc import Callable
+
+from dynvm.ir.dtypes import float32, int32
+from dynvm.ir.exprs import Expr, bitcast, cast, op, select
+
+_ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which is left in the low bits
+_LN2_HIGH = 0.693359375  # short enough that its multiples are exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+
+def _horner(x: Expr, *coefficients: float) -> Expr:
+    """The polynomial with these coefficients, the constant one first."""
+    total = cast(coefficients[-1], float32)
+    for coefficient in reversed(coefficients[:-1]):
+        total = op("fma", total, x, coefficient)
+    return total
+
+
+def _with_sign(magnitude: Expr, source: Expr) -> Expr:
+    return bitcast(bitcast(magnitude, int32) | bitcast(source, int32) & -(1 << 31), float32)
+
+
+def _reduced_exp(x: Expr) -> tuple[Expr, Expr]:
+    """`m` and `n` with `exp(x) == m * 2**n`."""
+    shifted = op("fma", x, 1 / math.log(2), _ROUNDER)
+    n = shifted - _ROUNDER
+    r = op("fma", n, -_LN2_LOW, op("fma", n, -_LN2_HIGH, x))  # within ±ln(2)/2
+    m = _horner(r, 1.0, 1.0, 0.49999994, 0.16666521, 0.04166839, 0.008368716, 0.0013814534)
+    return m, bitcast(shifted, int32) - 0x4B400000
+
+
+def _power_of_two(n: Expr) -> Expr:
+    return bitcast((n + 127) << 23, float32)
+
+
+def _moderate_exp(x: Expr) -> Expr:
+    """For arguments whose result is a normal number."""
+    m, n = _reduced_exp(x)
+    return m * _power_of_two(n)
+
+
+def exp(x: Expr) -> Expr:
+    # Masked scores land far below the range: keep them away from denormal arithmetic, which can be slow.
+    vanishes = x < -104.0
+    m, n = _reduced_exp(select(vanishes, 0.0, select(x > 89.0, 89.0, x)))
+    half = n >> 1  # two steps reach both the denormals and infinity
+    return select(vanishes, 0.0, m * _power_of_two(half) * _power_of_two(n - half))
+
+
+def tanh(x: Expr) -> Expr:
+    size = select(abs(x) > 10.0, 10.0, abs(x))
+    square = size * size
+    near = op("fma", size * square, _horner(square, -0.33333284, 0.13331494, -0.053743664, 0.02065105, -0.0057175024), size)
+    far = 1.0 - 2.0 / (_moderate_exp(size + size) + 1.0)
+    return _with_sign(select(size < 0.625, near, far), x)
+
+
+def erf(x: Expr) -> Expr:
+    size = select(abs(x) > 4.0, 4.0, abs(x))
+    ratio = _horner(size * size, 0.12837915, -0.37612557, 0.112825245, -0.026793955, 0.005035872, -0.0006222423)
+    log_erfc = _horner(size, -0.00014421094, -1.1278894, -0.6368207, -0.1042502, 0.02238103, -0.0030819958, 0.00019990136)
+    return _with_sign(select(size < 0.875, op("fma", size, ratio, size), 1.0 - _moderate_exp(log_erfc)), x)
+
+
+def log(x: Expr) -> Expr:
+    tiny = x < 2.0**-126
+    bits = bitcast(select(tiny, x * 2.0**23, x), int32)
+    exponent = (bits - 0x3F3504F3) >> 23  # which leaves a mantissa between sqrt(1/2) and sqrt(2)
+    f = bitcast(bits - (exponent << 23), float32) - 1.0
+    n = cast(exponent, float32) - select(tiny, 23.0, 0.0)
+    series = _horner(f, -0.5, 0.33333316, -0.2500081, 0.20002288, -0.16624549, 0.14181153, -0.13128777, 0.12881944, -0.07859911)
+    result = op("fma", n, _LN2_HIGH, op("fma", f * f, series, n * _LN2_LOW) + f)
+    return select((x > 0.0) & (x < math.inf), result, select(x == 0.0, -math.inf, select(x < 0.0, math.nan, x)))
+
+
+FLOAT32: dict[str, Callable[[Expr], Expr]] = {"exp": exp, "tanh": tanh, "erf": erf, "log": log}

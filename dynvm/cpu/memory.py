@@ -1,0 +1,65 @@
+"""Loads and stores. A vector access touches only its active lanes, so tails never read past a buffer."""
+
+from collections.abc import Callable
+
+from dynvm.cpu.arithmetic import Arithmetic
+from dynvm.cpu.writer import Value, constant, type_of
+from dynvm.ir.dtypes import DType, bool_, uint8
+
+
+def stored_as(dtype: DType) -> DType:
+    return uint8 if dtype is bool_ else dtype
+
+
+class Memory(Arithmetic):
+    def address(self, pointer: Value, index: Value) -> Value:
+        """Where `pointer[index]` is; for a linear index, in lane 0."""
+        if index.known == 0 and index.lanes == 1:
+            return pointer
+        element = type_of(stored_as(pointer.dtype.target))
+        return self.pure(f"getelementptr {element}, {pointer}, {index.base}", pointer.dtype, index.lanes, pointer, index)
+
+    def _lanes(self) -> Value:
+        return self.mask or self.widen(constant(True, bool_))
+
+    def load(self, pointer: Value, index: Value) -> Value:
+        dtype, width = stored_as(pointer.dtype.target), self.width
+        kind, aligned = type_of(dtype, width), f"align {dtype.itemsize}"
+
+        def single() -> Value:
+            return self.effect(f"load {type_of(dtype)}, {self.address(pointer, index)}, {aligned}", dtype)
+
+        def masked(name: str, address: Value) -> Value:
+            operands = f"{address.type} {aligned} {address.ref}, {self._lanes()}, {kind} zeroinitializer"
+            return self.effect(f"call {kind} @llvm.masked.{name}({operands})", dtype, width)
+
+        def contiguous() -> Value:
+            address = self.address(pointer, index)
+            return masked("load", address) if self.mask else self.effect(f"load {kind}, {address}, {aligned}", dtype, width)
+
+        def scattered() -> Value:
+            return masked("gather", self.address(pointer, self.widen(index)))
+
+        stride = index.stride
+        if index.is_uniform:
+            value = single()
+        elif stride is None or stride.known is not None:
+            value = contiguous() if stride and stride.known == 1 else scattered()
+        else:
+            slot = self.slot(dtype, width)
+            otherwise: Callable[[], Value] = (lambda: self.widen(single())) if stride.is_flag else scattered
+            unit = self.apply("eq", stride, constant(1))
+            self.branch(unit, lambda: self.set(slot, contiguous()), lambda: self.set(slot, otherwise()))
+            value = self.get(slot)
+        return self.cast(value, pointer.dtype.target)
+
+    def store(self, pointer: Value, index: Value, value: Value) -> None:
+        value = self.widen(self.cast(value, stored_as(value.dtype)))
+        aligned = f"align {value.dtype.itemsize}"
+        contiguous = self.width == 1 or (index.stride is not None and index.stride.known == 1)
+        address = self.address(pointer, index if contiguous else self.widen(index))
+        if contiguous and self.mask is None:
+            self.do(f"store {value}, {address}, {aligned}")
+        else:
+            name = "store" if contiguous else "scatter"
+            self.do(f"call void @llvm.masked.{name}({value}, {address.type} {aligned} {address.ref}, {self._lanes()})")

@@ -1,0 +1,1 @@
+"""The ONNX importer: `reader` checks a file, `importer` walks it, and the other modules convert its operators."""

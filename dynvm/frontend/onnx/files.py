@@ -1,0 +1,66 @@
+"""Reads ONNX files and the tensors in them."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from dynvm.errors import InputError, ModelError
+from dynvm.frontend.onnx.registry import dtype_for
+from dynvm.ir.graph import Array
+
+
+def open_model(source: Any) -> tuple[onnx.ModelProto, Path | None]:
+    """The model, and the folder that holds its external data."""
+    folder, label = None, "the data given"
+    if isinstance(source, (str, os.PathLike)):
+        path = Path(source)
+        try:
+            source, folder, label = path.read_bytes(), path.parent, str(path)
+        except (OSError, ValueError) as error:
+            raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    if isinstance(source, (bytes, bytearray, memoryview)):
+        if bytes(source[:4]) == b"\x89DVM":
+            raise ModelError(f"{label} is compiled already\n  hint: open it with dynvm.load")
+        try:
+            source = onnx.ModelProto.FromString(bytes(source))
+        except DecodeError:
+            raise ModelError(f"{label} is not an ONNX model, or is truncated") from None
+    if not isinstance(source, onnx.ModelProto):
+        raise InputError(f"a model must be a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
+    if not source.HasField("graph") or not source.opset_import:
+        raise ModelError(f"{label} is not an ONNX model, or is truncated: it lacks a graph or an opset")
+    return source, folder
+
+
+def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
+    dtype = dtype_for(tensor.data_type).numpy
+    try:
+        if any(size < 0 for size in tensor.dims):
+            raise ValueError("a size is negative")
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            data = np.frombuffer(_external_bytes(tensor, folder), dtype).reshape(tensor.dims)
+        else:
+            data = onnx.numpy_helper.to_array(tensor)
+    except (ValueError, TypeError) as error:
+        raise ModelError(f"the data of tensor {tensor.name!r} does not fit its shape {list(tensor.dims)}: {error}") from None
+    return Array(data)
+
+
+def _external_bytes(tensor: onnx.TensorProto, folder: Path | None) -> bytes:
+    fields = {entry.key: entry.value for entry in tensor.external_data}
+    name = fields.get("location", "")
+    if folder is None:
+        raise ModelError(f"tensor {tensor.name!r} is stored in the file {name!r}\n  hint: give the model's path")
+    # Judged by the name alone: model caches fill a folder with links to files elsewhere.
+    if Path(name).is_absolute() or Path(os.path.normpath(name)).parts[:1] == ("..",):
+        raise ModelError(f"tensor {tensor.name!r} is stored in {name!r}, which is outside the model's folder")
+    try:
+        with open(folder / name, "rb") as file:
+            file.seek(int(fields.get("offset", 0)))
+            return file.read(min(int(fields.get("length", -1)), os.fstat(file.fileno()).st_size))
+    except OSError as error:
+        raise ModelError(f"cannot read {folder / name}, which holds tensor {tensor.name!r}: {error.strerror}") from None

@@ -1,0 +1,202 @@
+"""Checks an ONNX model and restates it as plain records, in which every name is resolved to its one definition.
+
+Declared shapes are kept only for the inputs of a graph: elsewhere real files get them wrong.
+"""
+
+from __future__ import annotations
+
+import json
+from collections import ChainMap, defaultdict
+from pathlib import Path
+from typing import Any
+
+import attrs
+import onnx
+
+from dynvm.errors import ModelError, UnsupportedError, located
+from dynvm.frontend.onnx.files import read_tensor
+from dynvm.frontend.onnx.registry import CONVERTERS, Converter
+from dynvm.ir.graph import Array
+
+OLDEST_OPSET = 7
+_MOST_NESTING = 32
+_Kind = onnx.AttributeProto
+
+
+@attrs.define(eq=False)
+class Name:
+    """One definition of a name. `array` is its initializer; `declared` its type, if it is a graph's input."""
+
+    text: str
+    array: Array | None = None
+    declared: Any = None
+
+
+@attrs.frozen(eq=False)
+class Call:
+    converter: Converter
+    inputs: tuple[Name | None, ...]
+    outputs: tuple[Name, ...]
+    attributes: dict[str, Any]
+    origin: str
+    reads: frozenset[Name]  # its inputs, and what its subgraphs capture
+
+
+@attrs.frozen(eq=False)
+class Graph:
+    inputs: tuple[Name, ...]
+    calls: tuple[Call, ...]
+    outputs: tuple[Name, ...]
+    own: frozenset[Name]  # all that it defines
+
+    @property
+    def captures(self) -> set[Name]:
+        return set(self.outputs).union(*(call.reads for call in self.calls)) - self.own
+
+
+def read_model(model: onnx.ModelProto, folder: Path | None) -> Graph:
+    opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None)
+    newest = onnx.defs.onnx_opset_version()
+    if opset is not None and not OLDEST_OPSET <= opset <= newest:
+        raise UnsupportedError(f"the model uses opset {opset}, but only {OLDEST_OPSET} to {newest} are supported")
+    reader = _Reader(folder, opset or newest)
+    graph = reader.graph(model.graph, ChainMap())
+    if reader.unsupported:
+        lines = (f"\n  {what}: {_listed(nodes)}" for what, nodes in reader.unsupported.items())
+        raise UnsupportedError("the model needs what dynvm does not support:" + "".join(lines))
+    return graph
+
+
+def _listed(nodes: list[str]) -> str:
+    return ", ".join(nodes[:8]) + (f", and {len(nodes) - 8} more" if len(nodes) > 8 else "")
+
+
+def _label(node: onnx.NodeProto) -> str:
+    name = node.name or next(iter(node.output), "")
+    return f"{'node' if node.name else 'the node that gives'} {json.dumps(str(name), ensure_ascii=False)}"
+
+
+@attrs.define
+class _Reader:
+    folder: Path | None
+    opset: int
+    unsupported: defaultdict[str, list[str]] = attrs.Factory(lambda: defaultdict(list))
+
+    def graph(self, proto: onnx.GraphProto, outer: ChainMap[str, Name]) -> Graph:
+        if len(outer.maps) > _MOST_NESTING:
+            raise UnsupportedError(f"graphs are nested more than {_MOST_NESTING} deep")
+        if proto.sparse_initializer:
+            raise UnsupportedError("sparse initializers are not supported")
+        scope = outer.new_child()
+        for tensor in proto.initializer:
+            try:
+                scope[tensor.name] = Name(tensor.name, read_tensor(tensor, self.folder))
+            except UnsupportedError as error:
+                scope[tensor.name] = Name(tensor.name)
+                self.unsupported[str(error)].append(f"tensor {tensor.name!r}")
+        inputs = tuple(scope.maps[0].setdefault(info.name, Name(info.name)) for info in proto.input)
+        if len(set(inputs)) < len(inputs):
+            raise ModelError("two inputs of a graph have the same name")
+        for name, info in zip(inputs, proto.input):
+            name.declared = info.type
+        calls = tuple(call for node in _in_order(proto, scope) if (call := self.call(node, scope)))
+        outputs = tuple(_resolve(info.name, scope, "an output of the graph") for info in proto.output)
+        return Graph(inputs, calls, outputs, frozenset(scope.maps[0].values()).union(*(c.outputs for c in calls)))
+
+    def call(self, node: onnx.NodeProto, scope: ChainMap[str, Name]) -> Call | None:
+        origin = f"{_label(node)} ({node.op_type})"
+        inputs = [_resolve(name, scope, origin) if name else None for name in node.input]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        converter = self.converter(node, inputs, origin)
+        attributes = {}
+        for attribute in node.attribute:
+            try:
+                attributes[attribute.name] = self.attribute(attribute, scope)
+            except UnsupportedError as error:
+                self.unsupported[str(error)].append(_label(node))
+        outputs = tuple(map(Name, node.output))
+        for output in filter(lambda name: name.text, outputs):
+            if scope.maps[0].setdefault(output.text, output) is not output:
+                raise ModelError(located(f"{output.text!r} is defined twice", origin))
+        while outputs and not outputs[-1].text and "outputs" not in getattr(converter, "parameters", ()):
+            outputs = outputs[:-1]
+        if converter is None:
+            return None
+        context = {"opset": self.opset, "outputs": len(outputs)}
+        attributes |= {key: value for key, value in context.items() if key in converter.parameters}
+        captured = (value.captures for value in attributes.values() if isinstance(value, Graph))
+        return Call(converter, tuple(inputs), outputs, attributes, origin, frozenset(filter(None, inputs)).union(*captured))
+
+    def converter(self, node: onnx.NodeProto, inputs: list[Name | None], origin: str) -> Converter | None:
+        """The node's converter, once the node has been checked against ONNX's schema for it."""
+        standard = node.domain in ("", "ai.onnx")
+        if not standard or node.op_type not in CONVERTERS:
+            self.unsupported[f"operator {node.op_type if standard else f'{node.domain}.{node.op_type}'}"].append(_label(node))
+            return None
+        if not onnx.defs.has(node.op_type, self.opset):
+            raise ModelError(located(f"opset {self.opset} has no {node.op_type}", origin))
+        converter, schema = CONVERTERS[node.op_type], onnx.defs.get_schema(node.op_type, self.opset)
+        optional = onnx.defs.OpSchema.FormalParameterOption.Optional
+        absent = [position for position, name in enumerate(inputs) if name is None]
+        if not schema.min_input <= len(inputs) <= schema.max_input or any(
+            schema.inputs[min(position, len(schema.inputs) - 1)].option != optional for position in absent
+        ):
+            raise ModelError(located("an input is missing, or there are too many", origin))
+        given, known = {attribute.name: attribute.type for attribute in node.attribute}, schema.attributes
+        for name, kind in given.items():
+            if name not in known or name not in converter.parameters:
+                self.unsupported[f"attribute {name} of {node.op_type}"].append(_label(node))
+            elif kind != int(known[name].type):
+                raise ModelError(located(f"attribute {name} has the wrong type", origin))
+        if missing := [name for name, attribute in known.items() if attribute.required and name not in given]:
+            raise ModelError(located(f"attribute {missing[0]} is missing", origin))
+        return converter
+
+    def attribute(self, attribute: onnx.AttributeProto, scope: ChainMap[str, Name]) -> Any:
+        match attribute.type:
+            case _Kind.GRAPH:
+                return self.graph(attribute.g, scope)
+            case _Kind.TENSOR:
+                return read_tensor(attribute.t, self.folder)
+            case _Kind.STRING:
+                return attribute.s.decode(errors="replace")
+            case _Kind.STRINGS:
+                return [text.decode(errors="replace") for text in attribute.strings]
+        return None if attribute.ref_attr_name else onnx.helper.get_attribute_value(attribute)
+
+
+def _resolve(name: str, scope: ChainMap[str, Name], origin: str) -> Name:
+    if name not in scope:
+        raise ModelError(located(f"{name!r} is used but never defined", origin))
+    return scope[name]
+
+
+def _names_read(node: onnx.NodeProto) -> set[str]:
+    """Including, in subgraphs, those that the subgraphs do not define."""
+    names = set(node.input)
+    for graph in (attribute.g for attribute in node.attribute if attribute.type == _Kind.GRAPH):
+        own = {value.name for value in (*graph.input, *graph.initializer)}.union(*(inner.output for inner in graph.node))
+        names |= {value.name for value in graph.output}.union(*map(_names_read, graph.node)) - own
+    return names - {""}
+
+
+def _in_order(graph: onnx.GraphProto, scope: ChainMap[str, Name]) -> list[onnx.NodeProto]:
+    """The nodes as listed, but for those that some exporters list before what they read."""
+    nodes = list(graph.node)
+    undefined = {name for node in nodes for name in node.output if name not in scope}
+    waiting: defaultdict[str, list[int]] = defaultdict(list)
+    ordered = []
+    for first in range(len(nodes)):
+        ready = [first]
+        for position in ready:
+            node = nodes[position]
+            if missing := _names_read(node) & undefined:
+                waiting[min(missing)].append(position)
+            else:
+                ordered.append(node)
+                undefined.difference_update(node.output)
+                ready.extend(later for name in node.output for later in waiting.pop(name, ()))
+    if waiting:
+        raise ModelError(located("the graph has a cycle", _label(nodes[min(map(min, waiting.values()))])))
+    return ordered

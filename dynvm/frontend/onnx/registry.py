@@ -1,0 +1,63 @@
+"""The table of converters, and what they share.
+
+A converter takes a node's inputs by position, None for an absent one, and its attributes by name. An attribute that
+is not among its parameters is refused. It may also ask for `opset`, and for `outputs`, the number that the node has.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import onnx
+
+from dynvm.errors import UnsupportedError
+from dynvm.ir import dtypes
+from dynvm.ir.dtypes import DType
+from dynvm.ir.sizes import Shape
+from dynvm.ops.builder import Tensor, current
+
+
+@attrs.frozen
+class Converter:
+    function: Callable[..., Any]
+    parameters: frozenset[str]
+
+
+CONVERTERS: dict[str, Converter] = {}
+
+
+def converts(*op_types: str) -> Callable[[Callable[..., Any]], Any]:
+    def register(function: Callable[..., Any]) -> Any:
+        for op_type in op_types:
+            assert op_type not in CONVERTERS, op_type
+            CONVERTERS[op_type] = Converter(function, frozenset(inspect.signature(function).parameters))
+        return function
+
+    return register
+
+
+def dtype_for(code: int) -> DType:
+    if code not in dtypes.BY_CODE:
+        known = code in onnx.TensorProto.DataType.values()
+        raise UnsupportedError(f"the dtype {onnx.TensorProto.DataType.Name(code).lower() if known else code} is not supported")
+    return dtypes.BY_CODE[code]
+
+
+def sizes_from(given: Tensor | list[int]) -> Shape:
+    """A list of sizes, which older opsets give as an attribute and newer ones as an input."""
+    return current().elements(given if isinstance(given, Tensor) else current().from_sizes(tuple(given), (len(given),)))
+
+
+def fixed(given: Tensor | list[int], what: str) -> list[int]:
+    """As `sizes_from`, for numbers that decide a rank or a kernel."""
+    values = sizes_from(given)
+    if not all(isinstance(value, int) for value in values):
+        raise UnsupportedError(f"{what} must be constant")
+    return list(values)  # type: ignore[arg-type]
+
+
+def one_of(value: Any, what: str, *allowed: Any) -> Any:
+    if value not in allowed:
+        raise UnsupportedError(f"{what} = {value!r} is not supported\n  hint: it can be {', '.join(map(repr, allowed))}")
+    return value

@@ -1,0 +1,76 @@
+"""Converters for operators that pick elements, or whose output's size depends on the data."""
+
+from typing import Any
+
+from dynvm.errors import ShapeError, UnsupportedError
+from dynvm.frontend.onnx.registry import converts, one_of
+from dynvm.ops import compaction, indexing, sorting, views
+from dynvm.ops.builder import Tensor, apply, constant, only_element
+from dynvm.ops.detection import NonMaxSuppression
+from dynvm.ops.primitive import axis_of
+
+_COMBINE = {"none": "set", "add": "add", "mul": "mul", "min": "min", "max": "max"}
+
+
+def _depth(indices: Tensor) -> int:
+    if not indices.ndim:
+        raise ShapeError("the indices need at least rank 1")
+    if not isinstance(depth := indices.shape[-1], int):
+        raise UnsupportedError("the last axis of the indices must have a fixed size")
+    return depth
+
+
+@converts("Gather")
+def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return indexing.take(x, indices, axis)
+
+
+@converts("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return apply(indexing.TakeAlong(axis_of(axis, x.ndim)), x, indices)
+
+
+@converts("GatherND")
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    if batch_dims < 0:
+        raise ShapeError(f"batch_dims is {batch_dims}, but cannot be negative")
+    return apply(indexing.GatherND(_depth(indices), batch_dims), x, indices)
+
+
+@converts("ScatterND")
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    return apply(indexing.ScatterND(_depth(indices), _COMBINE[one_of(reduction, "reduction", *_COMBINE)]), x, indices, updates)
+
+
+@converts("ScatterElements", "Scatter")
+def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
+    combine = _COMBINE[one_of(reduction, "reduction", *_COMBINE)]
+    return apply(indexing.ScatterAlong(axis_of(axis, x.ndim), combine), x, indices, updates)
+
+
+@converts("NonZero")
+def non_zero(x: Tensor) -> Tensor:
+    return compaction.argwhere(x, by_axis=True)
+
+
+@converts("Compress")
+def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    if condition.ndim != 1:
+        raise ShapeError(f"the condition of Compress must be a vector, not {list(condition.shape)}")
+    return compaction.compress(views.with_shape(x, [x.size]) if axis is None else x, condition, axis or 0)
+
+
+@converts("TopK")
+def top_k(x: Tensor, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
+    """The result is always sorted, which `sorted=0` allows."""
+    return sorting.top_k(x, k if isinstance(k, int) else only_element(k), axis, bool(largest))
+
+
+@converts("NonMaxSuppression")
+def non_max_suppression(
+    boxes: Tensor, scores: Tensor, limit: Any = None, overlap: Any = None, floor: Any = None, *, center_point_box: int = 0
+) -> Tensor:
+    centred = bool(one_of(center_point_box, "center_point_box", 0, 1))
+    op = NonMaxSuppression(0 if limit is None else only_element(limit), floor is not None, centred)
+    thresholds = (constant(0, boxes.dtype) if x is None else views.reshape(x, ()) for x in (overlap, floor))
+    return apply(op, boxes, scores, *thresholds)

@@ -1,0 +1,131 @@
+"""Builds a graph whose ranks may depend on run-time sizes, though the IR's ranks are static.
+
+When what to build depends on a condition, the path forks, and what follows is built on both sides. The sides merge
+into an `If` as soon as the names still in use have the same ranks on both. A side that cannot be typed is dropped,
+and a check takes the place of the fork. An ordinary conditional is the case in which they merge at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from dynvm.errors import ModelError, ShapeError, UnsupportedError, located
+from dynvm.ir import sizes
+from dynvm.ir.graph import Box, BoxType, If, TensorType
+from dynvm.ir.sizes import Size, Symbol
+from dynvm.ops.builder import Builder, Tensor, UndecidedError
+
+MOST_PATHS = 32
+
+
+class Path:
+    """A block under construction and the names bound in it. Once it has forked, its `sides` carry on for it."""
+
+    def __init__(self, builder: Builder, names: dict[Hashable, Any], root: Path | None = None) -> None:
+        self.builder, self.names, self.root = builder, names, root or self
+        self.sides: tuple[Path, ...] = ()
+        self.condition: Size = 1
+        self.origin = ""
+        self.failure: str | None = None
+
+    def leaves(self) -> Iterator[Path]:
+        if self.failure is None and not self.sides:
+            yield self
+        for side in self.sides:
+            yield from side.leaves()
+
+    def build(self, step: Callable[[Path], None], origin: str) -> None:
+        """Take `step` on every path, with its builder active. A step that is undecided is taken again on each side."""
+        for path in list(self.leaves()):
+            try:
+                with path.builder.active(origin):
+                    step(path)
+            except UndecidedError as undecided:
+                path._fork(undecided.condition, origin)
+                path.build(step, origin)
+            except ShapeError as error:
+                path.failure = located(str(error), origin)
+            except (ModelError, UnsupportedError) as error:
+                raise type(error)(str(error) if "\n  at " in str(error) else located(str(error), origin)) from None
+
+    def _fork(self, condition: Size, origin: str) -> None:
+        if sum(1 for _ in self.root.leaves()) >= MOST_PATHS:
+            problem = f"the ranks of tensors depend on run-time sizes in more than {MOST_PATHS} combinations"
+            raise UnsupportedError(located(f"{problem}\n  hint: give Squeeze its axes, or fix some input sizes", origin))
+        self.condition, self.origin = condition, origin
+        self.sides = tuple(Path(self.builder.branch(c), dict(self.names), self.root) for c in (condition, 1 - condition))
+
+    def merge(self, finally_: bool = False) -> None:
+        """Merge the sides that can be. `finally_`, tensors that still differ in rank are boxed."""
+        for side in self.sides:
+            side.merge(finally_)
+        alive = [side for side in self.sides if side.failure is None]
+        if self.sides and not alive:
+            self.failure, self.sides = self.sides[0].failure, ()
+        elif len(alive) == 1:
+            self._continue_with(alive[0])
+        elif alive and not any(side.sides for side in alive):
+            then, otherwise = alive
+            changed = [name for name in then.names if then.names[name] is not otherwise.names[name]]
+            if finally_ or all(_agree(then.names[name], otherwise.names[name]) for name in changed):
+                with self.builder.active(self.origin):
+                    self._join(changed)
+
+    def _continue_with(self, side: Path) -> None:
+        other = self.sides[side is self.sides[0]]
+        with self.builder.active(""):
+            self.builder.require(self.condition if side is self.sides[0] else 1 - self.condition, other.failure)
+        self.builder.adopt(side.builder)
+        self.names, self.sides, self.condition, self.origin = side.names, side.sides, side.condition, side.origin
+
+    def _join(self, changed: list[Hashable]) -> None:
+        then, otherwise = self.sides
+        local = {symbol for side in self.sides for node in side.builder.nodes for symbol in node.defines}
+        fresh: dict[tuple[Size, Size], Symbol] = {}
+
+        def common(a: Size, b: Size) -> Size:
+            a, b = then.builder.facts.simplify(a), otherwise.builder.facts.simplify(b)
+            for size, side, other in (a, otherwise, b), (b, then, a):
+                if local.isdisjoint(sizes.symbols_of([size])) and side.builder.facts.simplify(size) == other:
+                    return size
+            return fresh.setdefault((a, b), Symbol("merged"))
+
+        merged: dict[Hashable, Any] = {}
+        passed: dict[Hashable, tuple[Any, Tensor, Tensor]] = {}
+        for name in changed:
+            a, b = then.names[name], otherwise.names[name]
+            if a.dtype is not b.dtype:
+                raise ModelError(located(f"the branches give {a.dtype} and {b.dtype} for one result", self.origin))
+            if not _same_rank(a, b):
+                passed[name] = BoxType(a.dtype), _box(then, a), _box(otherwise, b)
+            elif (values := self._choice(a, b, local)) is not None:
+                merged[name] = self.builder.from_sizes(values, a.value.type.shape, a.dtype)
+            else:
+                passed[name] = TensorType(a.dtype, tuple(map(common, a.value.type.shape, b.value.type.shape))), a, b
+        blocks = [side.builder.block([row[n] for row in passed.values()]) for n, side in enumerate(self.sides, 1)]
+        outputs = self.builder.add(If(self.condition), (), [row[0] for row in passed.values()], fresh.values(), blocks)
+        self.names, self.sides = then.names | merged | dict(zip(passed, outputs)), ()
+
+    def _choice(self, a: Tensor, b: Tensor, local: set[Symbol]) -> tuple[Size, ...] | None:
+        """The merged elements as sizes, if both sides have sizes that mean something outside them."""
+        these, those = a.known, b.known
+        if these is None or those is None or a.value.type != b.value.type or a.dtype.name == "uint64":
+            return None
+        if not local.isdisjoint(sizes.symbols_of(these + those)):
+            return None
+        return tuple(sizes.select(self.condition, x, y) for x, y in zip(these, those))
+
+
+def _same_rank(a: Tensor, b: Tensor) -> bool:
+    return isinstance(a.value.type, TensorType) and isinstance(b.value.type, TensorType) and a.ndim == b.ndim
+
+
+def _agree(a: Tensor, b: Tensor) -> bool:
+    """Lists of sizes must agree in length too, since their length may become a rank."""
+    lists = a.holds_sizes and b.holds_sizes
+    return _same_rank(a, b) and not (lists and a.value.type.shape != b.value.type.shape)
+
+
+def _box(path: Path, x: Tensor) -> Tensor:
+    return x if isinstance(x.value.type, BoxType) else path.builder.add(Box(), [x], [BoxType(x.dtype)])[0]

@@ -1,0 +1,100 @@
+"""The functions that hybrid script adds to Python. Each also works when a script runs as plain Python."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+import numpy as np
+
+from dynvm.ir import exprs
+from dynvm.ir.dtypes import dtype_of
+from dynvm.ir.exprs import Expr
+from dynvm.ir.loops import LoopKind
+from dynvm.ir.sizes import SizeExpr
+
+
+@attrs.frozen(eq=False)
+class Loop:
+    """What a `for` statement runs over at run time."""
+
+    kind: LoopKind
+    start: Any
+    stop: Any
+    step: Any = 1
+    cost: Any = None
+
+    @staticmethod
+    def over(kind: LoopKind, *limits: Any, cost: Any = None) -> "Loop":
+        start, stop, step = (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]
+        return Loop(kind, start, stop, step, cost)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(self.start, self.stop, self.step))
+
+
+def parallel(*limits: Any, cost: Any) -> Any:
+    """A range whose iterations are independent and may run on several threads. One takes about `cost` cycles."""
+    return Loop.over("parallel", *limits, cost=cost)
+
+
+def vectorize(*limits: Any) -> Any:
+    """A range whose iterations may run in the lanes of a vector.
+
+    They may share variables only to accumulate into them, and may not depend on each other through memory. The
+    exception is the body of a final `if`, which runs in order, for the lanes that take it, and may do anything.
+    """
+    return Loop.over("vectorize", *limits)
+
+
+def const_range(*limits: int) -> tuple[int, ...]:
+    """A range that is unrolled at compile time, so that its variable can index tuples."""
+    return tuple(range(*limits))
+
+
+def allocate(shape: tuple[Any, ...], dtype: Any) -> Any:
+    """Uninitialised scratch, which lasts until the end of the enclosing block."""
+    return np.empty(shape, dtype_of(dtype).numpy)
+
+
+def prefetch(tensor: Any, *index: Any) -> None:
+    """Hint that an element will be read soon. `index` need not be in range."""
+
+
+@attrs.frozen
+class AtMost:
+    bound: Any
+
+
+def at_most(bound: Any) -> Any:
+    """In the result of a shape function: a size that only the data decides, from 0 to `bound`."""
+    return AtMost(bound)
+
+
+def cast(value: Any, dtype: Any) -> Any:
+    return exprs.cast(value, dtype_of(dtype)) if _is_lowered(value) else np.array(value).astype(dtype_of(dtype).numpy)[()]
+
+
+def bitcast(value: Any, dtype: Any) -> Any:
+    return exprs.bitcast(value, dtype_of(dtype)) if _is_lowered(value) else value.view(dtype_of(dtype).numpy)
+
+
+def _is_lowered(*values: Any) -> bool:
+    return any(isinstance(value, (Expr, SizeExpr)) for value in values)
+
+
+def _operation(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: exprs.op(name, *args) if _is_lowered(*args) else plain(*args)
+
+
+sqrt = _operation("sqrt", np.sqrt)
+exp = _operation("exp", np.exp)
+log = _operation("log", np.log)
+tanh = _operation("tanh", np.tanh)
+erf = _operation("erf", math.erf)
+floor = _operation("floor", np.floor)
+ceil = _operation("ceil", np.ceil)
+fma = _operation("fma", lambda a, b, c: a * b + c)
+popcount = _operation("popcount", lambda bits: int(bits).bit_count())
+trailing_zeros = _operation("ctz", lambda bits: (int(bits) & -int(bits)).bit_length() - 1)
+leading_zeros = _operation("clz", lambda bits: 64 - int(bits).bit_length())

@@ -1,0 +1,245 @@
+"""Lowers hybrid script to the loop IR.
+
+A name normally stands for the value last assigned to it. While a run-time loop that assigns it is being lowered, it
+is a mutable variable instead, and keeps its type.
+"""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from dynvm.hybrid import intrinsics
+from dynvm.hybrid.evaluator import (
+    GONE,
+    ON_SIZES,
+    UNDEFINED,
+    UNREACHABLE,
+    Evaluator,
+    Exit,
+    assigned_names,
+    is_dynamic,
+)
+from dynvm.hybrid.intrinsics import Loop
+from dynvm.hybrid.tensors import Tensor, buffer
+from dynvm.ir import exprs, loops, sizes
+from dynvm.ir.dtypes import DType, bool_, dtype_of, int64, pointer_to
+from dynvm.ir.exprs import Choose, Const, Expr, Load, Op, Var, as_expr, cast, var_of
+from dynvm.ir.messages import Message
+from dynvm.ir.sizes import Symbol
+
+_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+_NAMED: dict[Any, str] = {min: "min", max: "max", abs: "abs"}
+
+
+def lower_script(kernel: Any, *args: Any) -> loops.Body:
+    """The statements of `kernel` called with `args`: tensors, sizes, and any Python values."""
+    lowering = Lowering()
+    lowering.call(kernel, *args)
+    return tuple(lowering.body)
+
+
+def _is_number(value: Any) -> bool:
+    return is_dynamic(value) or isinstance(value, (int, float))
+
+
+def _is_cell(value: Any) -> bool:
+    return isinstance(value, Var) and value.mutable
+
+
+class Lowering(Evaluator):
+    def __init__(self) -> None:
+        super().__init__()
+        self.body: list[loops.Stmt] = []
+        self.loop_depths: list[int] = []  # for each open loop, the depth of the call that it is in
+        self.special |= {intrinsics.allocate: self.allocate, intrinsics.prefetch: self.prefetch}
+        self.special[intrinsics.cast] = lambda value, dtype: cast(value, dtype_of(dtype))
+        self.special[int] = lambda value: cast(value, int64) if isinstance(value, Expr) else value * 1
+
+    def capture(self, action: Callable[[], Any]) -> tuple[list[loops.Stmt], Any]:
+        """What `action` emits, and what it gives."""
+        outer, self.body = self.body, []
+        result = action()
+        inner, self.body = self.body, outer
+        return inner, result
+
+    def let(self, name: str, value: Expr, mutable: bool = False) -> Var:
+        var = Var(name, value.dtype, mutable)
+        self.body.append(loops.Let(var, value))
+        return var
+
+    def convert(self, value: Any, dtype: DType, what: str) -> Expr:
+        """`value` as a `dtype`, where that loses nothing that the author did not ask to lose."""
+        literal = isinstance(value, int) or (isinstance(value, float) and dtype.is_float)
+        if not literal and exprs.unify(value, Var("", dtype))[0].dtype is not dtype:
+            raise TypeError(f"{what} is {dtype} but is given {as_expr(value).dtype}: cast it")
+        return cast(value, dtype)
+
+    # Values
+
+    def compute(self, operation: Callable[..., Any], *operands: Any) -> Any:
+        if operation in ON_SIZES and all(map(sizes.is_size, operands)):
+            result = ON_SIZES[operation](*operands)
+            if operation not in _COMPARISONS:
+                return result
+            if isinstance(result, int):
+                return bool(result)
+        first, last = operands[0], operands[-1]
+        if operation is operator.ne and isinstance(first, Expr) and isinstance(last, int) and last == 0:
+            result = cast(first, bool_)
+        elif operation in _NAMED:
+            result = exprs.op(_NAMED[operation], *operands)
+        else:
+            result = operation(*(as_expr(operand) if is_dynamic(operand) else operand for operand in operands))
+        return result.value if isinstance(result, Const) and result.dtype is bool_ else result
+
+    def keep(self, name: str, value: Any) -> Any:
+        if isinstance(value, tuple) and type(value) is tuple:
+            return tuple(self.keep(name, item) for item in value)
+        settled = not isinstance(value, Expr) or (isinstance(value, (Const, Var)) and not _is_cell(value))
+        return value if settled else self.let(name, value)
+
+    def assign(self, name: str, value: Any) -> None:
+        cell = self.frame.names.get(name)
+        if _is_cell(cell):
+            assert isinstance(cell, Var)
+            self.body.append(loops.Assign(cell, self.convert(value, cell.dtype, f"`{name}`")))
+        else:
+            super().assign(name, value)
+
+    def get(self, owner: Any, key: Any, attribute: bool) -> Any:
+        if isinstance(owner, Tensor) and not attribute and len(key if isinstance(key, tuple) else (key,)) < owner.ndim:
+            key = self.keep("index", key)
+        return super().get(owner, key, attribute)
+
+    def put(self, owner: Any, key: Any, value: Any, attribute: bool) -> None:
+        if attribute or not isinstance(owner, Tensor):
+            return super().put(owner, key, value, attribute)
+        self.body.append(owner.store(key, self.convert(value, owner.dtype, "the tensor")))
+
+    def allocate(self, shape: tuple[Any, ...], dtype: Any) -> Tensor:
+        extents = tuple(self.size(extent, "extent") for extent in shape)
+        pointer = Var("scratch", pointer_to(dtype_of(dtype)))
+        self.body.append(loops.Allocate(pointer, cast(sizes.product(extents), int64)))
+        return buffer(pointer, extents)
+
+    def prefetch(self, tensor: Tensor, *index: Any) -> None:
+        if isinstance(element := tensor[index], Load):
+            self.body.append(loops.Prefetch(element.args[0] + element.args[1]))
+
+    def size(self, value: Any, name: str) -> sizes.Size:
+        """The present value of a count, as a size."""
+        if sizes.is_size(value):
+            return value
+        symbol = Symbol(name)
+        self.body.append(loops.Let(var_of(symbol), self.convert(value, int64, "a size")))
+        return symbol
+
+    # Control flow
+
+    def require(self, condition: Any, message: Message) -> None:
+        self.let("checked", exprs.guard(condition, 0, message))
+
+    def fork(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        (first, a), (second, b) = self.capture(then), self.capture(otherwise)
+        test, straight = cast(condition, bool_), not first and not second
+
+        def merge(a: Any, b: Any) -> Any:
+            if a is b:
+                return a
+            if a is UNDEFINED or b is UNDEFINED:
+                return UNDEFINED
+            live = [(body, value) for body, value in ((first, a), (second, b)) if value is not UNREACHABLE]
+            values = [value for _, value in live]
+            if all(isinstance(value, tuple) and len(value) == len(values[0]) for value in values):
+                sides = [side if side is not UNREACHABLE else (side,) * len(values[0]) for side in (a, b)]
+                return tuple(map(merge, *sides))
+            if len(live) == 1 and (not is_dynamic(values[0]) or self._is_visible(values[0], live[0][0])):
+                return values[0]
+            if not all(map(_is_number, values)):
+                return UNDEFINED
+            typed = exprs.unify(*values)
+            if straight:
+                lazy = any(not isinstance(part, (Const, Var, Op)) for part in exprs.walk(typed))
+                return Choose(test, *typed) if lazy else exprs.select(test, *typed)
+            cell = self.let("chosen", Const(0, typed[0].dtype), mutable=True)
+            for (body, _), value in zip(live, typed):
+                body.append(loops.Assign(cell, value))
+            frozen.append(loops.Let(Var("chosen", cell.dtype), cell))
+            return frozen[-1].var
+
+        frozen: list[loops.Let] = []
+        if straight and isinstance(a, tuple):
+            test = self.keep("condition", test)  # the merged values may outlive this statement
+        merged = merge(a, b)
+        if not straight:
+            self.body += [loops.If(test, tuple(first), tuple(second)), *frozen]
+        return merged
+
+    @staticmethod
+    def _is_visible(value: Any, body: list[loops.Stmt]) -> bool:
+        return loops.variables_bound(body).isdisjoint(exprs.walk([as_expr(value)]))
+
+    def jump(self, how: str, value: Any = None) -> Exit:
+        if how != "return":
+            self.body.append(loops.Break() if how == "break" else loops.Continue())
+        elif self.frame.depth == 0:
+            self.emit_return(value)
+        elif self.frame.depth in self.loop_depths:
+            raise self.refuse("a helper cannot return from inside a loop: set a variable and `break`")
+        else:
+            return Exit(how, self.keep("result", value))
+        return GONE
+
+    def emit_return(self, value: Any) -> None:
+        if value is not None:
+            raise self.refuse("a kernel writes its outputs and returns nothing")
+        self.body.append(loops.Return())
+
+    def loop(self, node: ast.For | ast.While, over: Loop | None) -> Exit | None:
+        frame, names = self.frame, self.frame.names
+        counter = assigned_names([ast.Expr(node.target)]) if isinstance(node, ast.For) else []
+        changed = [name for name in assigned_names(node.body) if name not in counter]
+        if over:
+            start, stop, step = self.keep("limit", (over.start, over.stop, over.step))
+            cost = None if over.cost is None else cast(over.cost, int64)
+            span = self.operate(operator.sub, stop, start)
+            extent = span if isinstance(step, int) and step == 1 else self._trips(span, step)
+        carried = [name for name in changed if name in names and not _is_cell(names[name])]
+        for name in carried:
+            if not _is_number(names[name]):
+                raise self.refuse(f"`{name}` is assigned in a loop, so it must be a number")
+            if over and over.kind == "parallel":
+                raise self.refuse(f"a parallel loop cannot assign `{name}`, which is defined outside it")
+            names[name] = self.let(name, as_expr(names[name]), mutable=True)
+        for name in counter:
+            names.pop(name, None)
+        frame.names, unrolling, frame.unrolling = dict(names), frame.unrolling, False
+        self.loop_depths.append(frame.depth)
+        if over and isinstance(node, ast.For):
+            index = Symbol("".join(counter), upper=extent - 1 if sizes.is_size(extent) else sizes.MAX_DIM)
+
+            def iteration() -> None:
+                self.store(node.target, self.operate(operator.add, start, self.operate(operator.mul, index, step)))
+                self.block(node.body)
+
+            body = tuple(self.capture(iteration)[0])
+            self.body.append(loops.For(var_of(index), cast(extent, int64), body, over.kind, cost))
+        else:
+            assert isinstance(node, ast.While)
+            leave = ast.If(node.test, [], [ast.copy_location(ast.Break(), node)])
+            body = tuple(self.capture(lambda: self.block([ast.copy_location(leave, node), *node.body]))[0])
+            self.body.append(loops.Forever(body))
+        self.loop_depths.pop()
+        frame.names, frame.unrolling = names, unrolling
+        for name in carried:
+            names[name] = self.keep(name, names[name])
+        return None
+
+    def _trips(self, span: Any, step: Any) -> Any:
+        """`ceil(span / step)`, which is negative or zero if the step points away."""
+        if sizes.is_size(span) and sizes.is_size(step) and sizes.provably_le(0, step):
+            return sizes.ceildiv(span, step)
+        return self.operate(operator.neg, self.operate(operator.floordiv, self.operate(operator.neg, span), step))

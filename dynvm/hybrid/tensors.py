@@ -1,0 +1,95 @@
+"""Tensors as kernels see them: a shape, and a way to read or write the element at an index.
+
+A kernel cannot tell a buffer from a computation that was fused into it. That is all there is to fusion.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from dynvm.ir import loops, sizes
+from dynvm.ir.dtypes import DType, int64
+from dynvm.ir.exprs import Expr, Load, cast
+from dynvm.ir.indexing import as_index, ravel, unravel
+from dynvm.ir.sizes import Shape, Size
+
+
+class Tensor:
+    """Indexing follows NumPy, for integers only: fewer indices than axes give a tensor of the rest."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: DType,
+        read: Callable[..., Any] | None,
+        write: Callable[[Shape, Expr], loops.Stmt] | None = None,
+    ) -> None:
+        self.shape, self.dtype, self._read, self._write = shape, dtype, read, write
+        self._elements: dict[Shape, Expr] = {}
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Size:
+        return sizes.product(self.shape)
+
+    def _index(self, key: Any) -> Shape:
+        key = key if isinstance(key, tuple) else (key,)
+        if len(key) > self.ndim:
+            raise IndexError(f"{len(key)} indices for a tensor of rank {self.ndim}")
+        return tuple(as_index(at, extent) for at, extent in zip(key, self.shape))
+
+    def __getitem__(self, key: Any) -> Any:
+        index = self._index(key)
+        if len(index) < self.ndim:
+            return self.view(self.shape[len(index) :], lambda rest: index + rest)
+        if self._read is None:
+            raise TypeError("this output can only be written")
+        if index not in self._elements:  # one node per element, so that its readers share the work
+            self._elements[index] = cast(self._read(*index), self.dtype)
+        return self._elements[index]
+
+    def store(self, key: Any, value: Any) -> loops.Stmt:
+        index = self._index(key)
+        if self._write is None:
+            raise TypeError("an input can only be read")
+        if len(index) < self.ndim:
+            raise IndexError(f"{len(index)} indices for a tensor of rank {self.ndim}")
+        return self._write(index, cast(value, self.dtype))
+
+    def view(self, shape: Shape, locate: Callable[[Shape], Shape]) -> Tensor:
+        """The tensor whose element at an index is this one's at `locate(index)`."""
+        return Tensor(shape, self.dtype, lambda *at: self[locate(at)], lambda at, value: self.store(locate(at), value))
+
+    def reshape(self, *shape: Size) -> Tensor:
+        groups = axis_groups(self.shape, shape)
+
+        def locate(index: Shape) -> Shape:
+            return tuple(at for old, new in groups for at in unravel(ravel(index[new], shape[new]), self.shape[old]))
+
+        return self.view(shape, locate)
+
+
+def axis_groups(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
+    """Cut two shapes of equal size into the shortest runs of axes that provably hold the same elements."""
+    cuts = [(0, 0)]
+    for i in range(1, len(old)):
+        for j in range(cuts[-1][1], len(new) + 1):
+            if sizes.product(old[:i]) == sizes.product(new[:j]) or sizes.product(old[i:]) == sizes.product(new[j:]):
+                cuts.append((i, j))
+                break
+    cuts.append((len(old), len(new)))
+    return [(slice(a[0], b[0]), slice(a[1], b[1])) for a, b in itertools.pairwise(cuts)]
+
+
+def buffer(pointer: Expr, shape: Shape, writable: bool = True) -> Tensor:
+    """The tensor stored at `pointer` in row-major order."""
+
+    def write(index: Shape, value: Expr) -> loops.Stmt:
+        return loops.Store(pointer, cast(ravel(index, shape), int64), value)
+
+    return Tensor(shape, pointer.dtype.target, lambda *at: Load(pointer, ravel(at, shape)), write if writable else None)

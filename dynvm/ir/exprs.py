@@ -1,0 +1,342 @@
+"""The expressions of the loop IR: typed, scalar and free of effects, bar `Guard` and `Call`.
+
+Expressions form a graph, in which a shared node is evaluated once per statement. Python's operators build them, so
+`==` gives an expression too: compare nodes with `is`. A Python number takes the type of the other operand.
+Integer arithmetic wraps, and division by zero gives 0.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from dynvm.ir import sizes
+from dynvm.ir.dtypes import DType, bool_, float32, int64, uint64
+from dynvm.ir.messages import Message
+from dynvm.ir.sizes import Apply, SizeExpr, Symbol
+
+COMPARISONS = {"eq", "ne", "lt", "le"}
+ASSOCIATIVE = {"add", "mul", "min", "max", "larger", "and", "or", "xor"}
+FLOAT_FUNCTIONS = {
+    *("sqrt", "exp", "log", "tanh", "erf", "sin", "cos", "floor", "ceil", "round", "pow"),
+    *("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "log1p", "expm1"),
+}
+OPERATIONS = {
+    *("add", "sub", "mul", "neg", "abs", "fma"),
+    *("div", "rem"),  # of integers, these round toward zero
+    *("floordiv", "mod"),
+    *("min", "max"),  # these give NaN if either operand is NaN
+    "larger",  # a cheaper max, for where it does not matter what NaN gives
+    *("and", "or", "xor", "not", "shl", "shr", "popcount", "ctz", "clz"),
+    *("select", "cast", "bitcast", "offset"),
+    *COMPARISONS,
+    *FLOAT_FUNCTIONS,
+}
+
+
+def _binary(name: str, swap: bool = False) -> Callable[[Expr, Any], Expr]:
+    return (lambda a, b: op(name, b, a)) if swap else (lambda a, b: op(name, a, b))
+
+
+class Expr:
+    """`size` is the symbolic size that the expression was made from or stands for, if any."""
+
+    __slots__ = ("args", "dtype", "size")
+    __array_ufunc__ = None
+
+    def __init__(self, dtype: DType, args: tuple[Expr, ...] = ()) -> None:
+        self.dtype, self.args = dtype, args
+        self.size: SizeExpr | None = None
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        raise NotImplementedError
+
+    __add__, __radd__ = _binary("add"), _binary("add", True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", True)
+    __floordiv__, __rfloordiv__ = _binary("floordiv"), _binary("floordiv", True)
+    __mod__, __rmod__ = _binary("mod"), _binary("mod", True)
+    __and__, __rand__ = _binary("and"), _binary("and", True)
+    __or__, __ror__ = _binary("or"), _binary("or", True)
+    __xor__, __rxor__ = _binary("xor"), _binary("xor", True)
+    __lshift__, __rlshift__ = _binary("shl"), _binary("shl", True)
+    __rshift__, __rrshift__ = _binary("shr"), _binary("shr", True)
+    __lt__, __gt__ = _binary("lt"), _binary("lt", True)
+    __le__, __ge__ = _binary("le"), _binary("le", True)
+    __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    def __truediv__(self, other: Any) -> Expr:
+        return _true_divide(self, other)
+
+    def __rtruediv__(self, other: Any) -> Expr:
+        return _true_divide(other, self)
+
+    def __neg__(self) -> Expr:
+        return op("neg", self)
+
+    def __abs__(self) -> Expr:
+        return op("abs", self)
+
+    def __invert__(self) -> Expr:
+        return op("not", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("the value of an expression is not known until run time")
+
+
+class Const(Expr):
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any, dtype: DType) -> None:
+        super().__init__(dtype)
+        self.value = dtype.convert(value)
+
+
+class Var(Expr):
+    """A name, bound once by a statement; only a `mutable` one may be assigned again."""
+
+    __slots__ = ("mutable", "name")
+
+    def __init__(self, name: str, dtype: DType, mutable: bool = False) -> None:
+        super().__init__(dtype)
+        self.name, self.mutable = name, mutable
+
+
+class Op(Expr):
+    """One of `OPERATIONS`. All its operands are evaluated."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str, dtype: DType, args: tuple[Expr, ...]) -> None:
+        super().__init__(dtype, args)
+        self.name = name
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        return Op(self.name, self.dtype, args)
+
+
+class Load(Expr):
+    """`pointer[index]`"""
+
+    __slots__ = ()
+
+    def __init__(self, pointer: Expr, index: Any) -> None:
+        super().__init__(pointer.dtype.target, (pointer, cast(index, int64)))
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        return Load(*args)
+
+
+class Choose(Expr):
+    """`a if condition else b`, evaluating only the one that is chosen."""
+
+    __slots__ = ()
+
+    def __init__(self, condition: Expr, a: Expr, b: Expr) -> None:
+        super().__init__(a.dtype, (condition, a, b))
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        return Choose(*args)
+
+
+class Guard(Expr):
+    """`value`, unless `condition` is false: then the kernel stops with a message that shows the other operands.
+
+    `culprit` tells apart the operators that share a fused kernel.
+    """
+
+    __slots__ = ("culprit", "pieces")
+
+    def __init__(self, args: tuple[Expr, ...], pieces: tuple[str, ...], culprit: int | None = None) -> None:
+        super().__init__(args[1].dtype, args)
+        self.pieces, self.culprit = pieces, culprit
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        return Guard(args, self.pieces, self.culprit)
+
+
+class Call(Expr):
+    """A call by name, or through the first operand if there is no name. Only the runtime's own code has these."""
+
+    __slots__ = ("callee",)
+
+    def __init__(self, callee: str | None, dtype: DType, args: tuple[Expr, ...]) -> None:
+        super().__init__(dtype, args)
+        self.callee = callee
+
+
+class Address(Expr):
+    """Where the function or variable of this name is."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str, dtype: DType) -> None:
+        super().__init__(dtype)
+        self.name = name
+
+
+# Building
+
+
+def as_expr(value: Any) -> Expr:
+    if isinstance(value, Expr):
+        return value
+    if isinstance(value, SizeExpr):
+        if value.lowered is None:
+            value.lowered = _lower_size(value)
+            value.lowered.size = value
+        return value.lowered
+    if isinstance(value, (bool, int, float)):
+        return Const(value, bool_ if isinstance(value, bool) else int64 if isinstance(value, int) else float32)
+    raise TypeError(f"expected a number, found {type(value).__name__}")
+
+
+def var_of(symbol: Symbol) -> Var:
+    """The variable that holds `symbol`."""
+    var = as_expr(symbol)
+    assert isinstance(var, Var)
+    return var
+
+
+def _lower_size(size: SizeExpr) -> Expr:
+    if isinstance(size, Symbol):
+        return Var(size.name, int64)
+    if isinstance(size, Apply):
+        args = tuple(map(as_expr, size.args))
+        match size.function:
+            case "floordiv" if all(sizes.bounds(arg)[0] >= 0 for arg in size.args):
+                return cast(op("div", *(cast(arg, uint64) for arg in args)), int64)
+            case "le" | "eq":
+                return cast(op(size.function, *args), int64)
+            case "select":
+                return select(*args)
+        total = args[0]
+        for arg in args[1:]:
+            total = select(total == 1, arg, total) if size.function == "broadcast" else op(size.function, total, arg)
+        # As a widened bool, a stride of 0 or 1 is recognised by the back end.
+        return cast(cast(total, bool_), int64) if sizes.bounds(size) == (0, 1) else total
+    total = as_expr(0)
+    # Older atoms belong to outer loops: adding them first leaves partial sums that can be hoisted.
+    for monomial, factor in sorted(sizes.terms_of(size).items(), key=lambda term: _age(term[0])):
+        term = as_expr(factor)
+        for atom in sorted(monomial, key=lambda atom: _age((atom,))):
+            term = term * atom
+        total = total + term
+    return total
+
+
+def _age(monomial: tuple[SizeExpr, ...]) -> int:
+    return max((symbol.key[1] for symbol in sizes.symbols_of(monomial)), default=-1)
+
+
+def unify(*values: Any) -> tuple[Expr, ...]:
+    """Bring `values` to one type: the widest, with floats above integers above bool."""
+    typed = [as_expr(value).dtype for value in values if not isinstance(value, (int, float))]
+    if not typed or not any(dtype.is_float or dtype.kind == "pointer" for dtype in typed):
+        literals = [as_expr(value).dtype for value in values if isinstance(value, (int, float))]
+        weak = typed and any(dtype.is_integer for dtype in typed)
+        typed += [dtype for dtype in literals if dtype.is_float or not weak]
+    common = max(typed, key=lambda dtype: (dtype.kind == "pointer", dtype.is_float, dtype.bits, dtype.kind))
+    return tuple(cast(value, common) for value in values)
+
+
+_FOLDS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "xor", *COMPARISONS)},
+    **{"and": operator.and_, "or": operator.or_, "min": min, "max": max},
+}
+
+
+def op(name: str, *operands: Any) -> Expr:
+    """Apply an operation whose operands share one type."""
+    first = operands[0]
+    if name == "add" and isinstance(first, Expr) and first.dtype.kind == "pointer":
+        return Op("offset", first.dtype, (first, cast(operands[1], int64)))
+    args = unify(*operands)
+    if name in FLOAT_FUNCTIONS and not args[0].dtype.is_float:
+        args = tuple(cast(arg, float32) for arg in args)
+    if name in ("add", "sub", "mul", "neg") and args[0].dtype is bool_:
+        args = tuple(cast(arg, int64) for arg in args)
+    dtype = bool_ if name in COMPARISONS else args[0].dtype
+    if not args[0].dtype.is_float:
+        known = [arg.value if isinstance(arg, Const) else None for arg in args]
+        if name in _FOLDS and None not in known:
+            return Const(_FOLDS[name](*known), dtype)
+        neutral = {"add": 0, "sub": 0, "mul": 1}.get(name)
+        if neutral is not None and known[1] == neutral:
+            return args[0]
+        if neutral is not None and known[0] == neutral and name != "sub":
+            return args[1]
+    return Op(name, dtype, args)
+
+
+def _true_divide(a: Any, b: Any) -> Expr:
+    a, b = unify(a, b)
+    if not a.dtype.is_float:
+        raise TypeError("`/` needs floats: cast its operands, or use `//`")
+    return op("div", a, b)
+
+
+def cast(value: Any, dtype: DType) -> Expr:
+    """Convert by value. Floats round toward zero and saturate, NaN gives 0, and integers wrap."""
+    if isinstance(value, int) or (isinstance(value, float) and dtype.is_float):
+        return Const(value, dtype)
+    expr = as_expr(value)
+    if expr.dtype is dtype:
+        return expr
+    if isinstance(expr, Const) and (dtype.is_float or not expr.dtype.is_float):
+        return Const(expr.value, dtype)
+    if isinstance(expr, Op) and expr.name == "cast" and expr.args[0].dtype is bool_:
+        return cast(expr.args[0], dtype)
+    return Op("cast", dtype, (expr,))
+
+
+def bitcast(value: Expr, dtype: DType) -> Expr:
+    if value.dtype.bits != dtype.bits:
+        raise TypeError(f"cannot read the bits of {value.dtype} as {dtype}")
+    return value if value.dtype is dtype else Op("bitcast", dtype, (value,))
+
+
+def select(condition: Any, a: Any, b: Any) -> Expr:
+    """`a if condition else b`, evaluating both."""
+    test, (a, b) = cast(condition, bool_), unify(a, b)
+    if isinstance(test, Const):
+        return a if test.value else b
+    return Op("select", a.dtype, (test, a, b))
+
+
+def choose(condition: Any, a: Callable[[], Any], b: Callable[[], Any]) -> Expr:
+    """`a() if condition else b()`. Neither is built, let alone evaluated, where it is known not to be needed."""
+    test = cast(condition, bool_)
+    if isinstance(test, Const):
+        return as_expr(a() if test.value else b())
+    return Choose(test, *unify(a(), b()))
+
+
+def guard(condition: Any, value: Any, message: Message) -> Expr:
+    test = cast(condition, bool_)
+    if isinstance(test, Const) and test.value:
+        return as_expr(value)
+    return Guard((test, as_expr(value), *(cast(shown, int64) for shown in message.values)), message.pieces)
+
+
+def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda expr: True) -> Iterator[Expr]:
+    """Each node under `roots` once, operands first. Nodes that `enter` rejects are skipped with their operands."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        expr, finished = stack.pop()
+        if finished:
+            yield expr
+        elif expr not in seen:
+            seen.add(expr)
+            if enter(expr):
+                stack.append((expr, True))
+                stack.extend((arg, False) for arg in reversed(expr.args))
+
+
+def identity(name: str, dtype: DType) -> Const:
+    """The value that leaves the other operand of the associative operation `name` as it is."""
+    neutral = {"add": 0, "or": 0, "xor": 0, "mul": 1, "and": -1, "min": dtype.highest}
+    return Const(dtype.lowest if name in ("max", "larger") else neutral[name], dtype)

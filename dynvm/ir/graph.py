@@ -1,0 +1,205 @@
+"""The graph IR: a model as blocks of nodes over tensors whose ranks are static and whose sizes are symbolic.
+
+A value is defined once, by a block's parameter list or a node, and is visible to the later nodes of that block and
+the blocks inside them. So is a symbol, which a block or node lists in `defines`. An operator is a frozen `attrs`
+instance; its attributes may hold sizes. The operators here give a program its structure; those that compute are
+in `dynvm.ops`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, TypeAlias
+
+import attrs
+import numpy as np
+
+from dynvm.ir import sizes
+from dynvm.ir.dtypes import DType, dtype_of
+from dynvm.ir.messages import Message
+from dynvm.ir.sizes import Shape, Size, SizeExpr, Symbol
+
+
+@attrs.frozen
+class TensorType:
+    dtype: DType
+    shape: Shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Size:
+        return sizes.product(self.shape)
+
+    @property
+    def nbytes(self) -> Size:
+        return self.size * self.dtype.itemsize
+
+
+@attrs.frozen
+class BoxType:
+    """A tensor that carries its own rank and shape. It can be passed on and returned, but not computed with."""
+
+    dtype: DType
+
+
+Type: TypeAlias = "TensorType | BoxType"
+
+
+@attrs.frozen(eq=False)
+class Value:
+    type: Any  # a `Type`; most code knows which
+    name: str = ""
+
+
+class Operator:
+    has_effect: ClassVar[bool] = False  # whether a node must run even if nothing uses its outputs
+
+
+@attrs.frozen(eq=False)
+class Node:
+    op: Any
+    inputs: tuple[Value, ...] = ()
+    outputs: tuple[Value, ...] = ()
+    defines: tuple[Symbol, ...] = ()
+    blocks: tuple[Block, ...] = ()
+    origin: str = ""  # the place in the user's model, for errors
+
+
+@attrs.frozen(eq=False)
+class Block:
+    params: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    results: tuple[Value, ...]
+    defines: tuple[Symbol, ...] = ()
+
+
+@attrs.frozen(eq=False)
+class Function:
+    """Each symbol that `body` defines is one axis of one parameter. `defaults` are for inputs that may be left out."""
+
+    body: Block
+    output_names: tuple[str, ...]
+    defaults: dict[str, Array] = attrs.Factory(dict)
+
+
+class Array:
+    """Constant data. Small arrays are equal if their contents are; large ones only if they are the same array."""
+
+    def __init__(self, data: np.ndarray) -> None:
+        self.data = np.asarray(data, order="C")
+        self.type = TensorType(dtype_of(data.dtype), data.shape)
+        self._key = (self.type, self.data.tobytes() if data.nbytes <= 1024 else id(self.data))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Array) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+OPERATORS: dict[str, type] = {}
+
+
+def register(cls: type) -> Any:
+    """Make an operator class known to the text form, by its name."""
+    assert OPERATORS.setdefault(cls.__name__, cls) is cls, f"two operators are named {cls.__name__}"
+    return cls
+
+
+@register
+@attrs.frozen
+class Constant(Operator):
+    array: Array
+
+
+@register
+@attrs.frozen
+class Check(Operator):
+    """Stop with a `ShapeError` unless `condition` holds. Later nodes may rely on it."""
+
+    has_effect = True
+    condition: Size
+    message: Message
+
+
+@register
+@attrs.frozen
+class Read(Operator):
+    """Define one symbol for each element of a small integer tensor. Values saturate at `sizes.MAX_VALUE`."""
+
+
+@register
+@attrs.frozen
+class If(Operator):
+    """Run the first block or the second. Each symbol defined is an axis of an output on which the two differ."""
+
+    condition: Size
+
+
+@register
+@attrs.frozen
+class Box(Operator):
+    """Turn a tensor into a `BoxType`, so that branches can return tensors of different ranks."""
+
+
+@register
+@attrs.frozen
+class Fused(Operator):
+    """Compute the block, whose parameters stand for the inputs, as one kernel."""
+
+
+def map_sizes(item: Any, change: Callable[[Size], Size]) -> Any:
+    """An operator, type or attribute with `change` applied to each symbolic size in it."""
+    if isinstance(item, SizeExpr):
+        return change(item)
+    if isinstance(item, tuple):
+        return tuple(map_sizes(part, change) for part in item)
+    if isinstance(item, Message):
+        return item.map(change)
+    if isinstance(item, (Operator, TensorType)):
+        return type(item)(*(map_sizes(getattr(item, name), change) for name in field_names(type(item))))
+    return item
+
+
+@functools.cache
+def field_names(cls: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in attrs.fields(cls))
+
+
+def sizes_in(item: Any) -> Iterator[SizeExpr]:
+    """The symbolic sizes in an operator, type or attribute."""
+    if isinstance(item, SizeExpr):
+        yield item
+    elif isinstance(item, (tuple, Message)):
+        for part in item.values if isinstance(item, Message) else item:
+            yield from sizes_in(part)
+    elif isinstance(item, (Operator, TensorType)):
+        for name in field_names(type(item)):
+            yield from sizes_in(getattr(item, name))
+
+
+def symbols_used(node: Node) -> frozenset[Symbol]:
+    """The symbols in the attributes and types of `node`, leaving out its blocks."""
+    return sizes.symbols_of(sizes_in((node.op, *(value.type for value in node.inputs + node.outputs))))
+
+
+def all_nodes(block: Block) -> Iterator[Node]:
+    """Every node of `block`, at any depth, in order."""
+    for node in block.nodes:
+        yield node
+        for inner in node.blocks:
+            yield from all_nodes(inner)
+
+
+def values_used(node: Node) -> tuple[Value, ...]:
+    """The inputs of `node`, and the outer values that its blocks capture."""
+    used = dict.fromkeys(node.inputs)
+    for block in node.blocks:
+        own = {*block.params, *(output for inner in block.nodes for output in inner.outputs)}
+        wanted = [*(value for inner in block.nodes for value in values_used(inner)), *block.results]
+        used.update(dict.fromkeys(value for value in wanted if value not in own))
+    return tuple(used)

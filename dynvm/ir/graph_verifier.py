@@ -1,0 +1,90 @@
+"""The graph IR's verifier. In a well-formed function:
+
+- every value and symbol is defined once in its scope, and used only there, after its definition;
+- each symbol of the function is an axis of a parameter;
+- blocks take and give values of the types that their node does;
+- a symbol that an `If` defines is an axis of one of its outputs.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from dynvm.ir import sizes
+from dynvm.ir.graph import (
+    Block,
+    Constant,
+    Function,
+    Fused,
+    If,
+    Node,
+    Read,
+    TensorType,
+    Value,
+    sizes_in,
+    symbols_used,
+)
+
+
+def verify_function(function: Function, after: str = "") -> None:
+    """Raise `AssertionError` on the first fault. `after` names the pass to blame."""
+    body = function.body
+    try:
+        assert len(function.output_names) == len(body.results), "results and their names differ in number"
+        assert set(body.defines) <= _axes(body.params), "a symbol of the function is no axis of a parameter"
+        _block(body, set())
+    except AssertionError as fault:
+        raise AssertionError(f"invalid graph IR{after and ' after ' + after}: {fault}") from None
+
+
+def _axes(values: Iterable[Value]) -> set[Any]:
+    return {size for value in values if isinstance(value.type, TensorType) for size in value.type.shape}
+
+
+def _define(things: Iterable[Any], scope: set[Any]) -> None:
+    for thing in things:
+        assert thing not in scope, f"{thing.name or 'a value'} is defined twice"
+        scope.add(thing)
+
+
+def _use(things: Iterable[Any], scope: set[Any], user: str) -> None:
+    for thing in things:
+        assert thing in scope, f"{user} uses {thing.name or 'a value'} outside its scope"
+
+
+def _block(block: Block, outer: set[Any]) -> None:
+    scope = set(outer)
+    _define(block.defines + block.params, scope)
+    _use(sizes.symbols_of(sizes_in(tuple(param.type for param in block.params))), scope, "a parameter")
+    for node in block.nodes:
+        user = f"{type(node.op).__name__} {node.origin}".strip()
+        _use(node.inputs, scope, user)
+        for inner in node.blocks:
+            _block(inner, scope)
+        _define(node.defines, scope)
+        _use(symbols_used(node), scope, user)
+        _define(node.outputs, scope)
+        _structure(node, user)
+    _use(block.results, scope, "a block's result")
+
+
+def _alike(these: Iterable[Value], those: Iterable[Value]) -> bool:
+    def outline(value: Value) -> Any:
+        return type(value.type), value.type.dtype, getattr(value.type, "ndim", None)
+
+    return list(map(outline, these)) == list(map(outline, those))
+
+
+def _structure(node: Node, user: str) -> None:
+    match node.op:
+        case Constant(array):
+            assert [output.type for output in node.outputs] == [array.type], f"{user} differs from its data"
+        case Read():
+            assert node.inputs[0].type.size == len(node.defines), f"{user} needs one symbol per element"
+            assert not node.inputs[0].type.dtype.is_float, f"{user} reads floats"
+        case If():
+            assert len(node.blocks) == 2, f"{user} needs two blocks"
+            assert all(_alike(block.results, node.outputs) for block in node.blocks), f"the branches of {user} differ"
+            assert set(node.defines) <= _axes(node.outputs), f"{user} defines a symbol that is no axis"
+        case Fused():
+            (block,) = node.blocks
+            assert _alike(block.params, node.inputs) and _alike(block.results, node.outputs), f"{user} is mistyped"

@@ -1,0 +1,123 @@
+"""Index arithmetic, done on symbolic sizes so that it simplifies, and the way back from expressions to sizes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dynvm.ir import sizes
+from dynvm.ir.dtypes import bool_, int32, int64, uint64
+from dynvm.ir.exprs import Choose, Const, Expr, Guard, Op, cast, walk
+from dynvm.ir.messages import Message
+from dynvm.ir.sizes import Shape, Size, Symbol
+
+
+def ravel(index: Sequence[Size], shape: Shape) -> Size:
+    """The position of `index` in row-major order."""
+    flat: Size = 0
+    for at, extent in zip(index, shape, strict=True):
+        flat = flat * extent + at
+    return flat
+
+
+def unravel(flat: Size, shape: Shape) -> Shape:
+    """The index at row-major position `flat`, which must be in range."""
+    index = []
+    for axis in reversed(range(len(shape))):
+        outermost = all(extent == 1 for extent in shape[:axis])
+        rest = 0 if outermost else sizes.floordiv(flat, shape[axis])
+        index.append(0 if shape[axis] == 1 else flat - rest * shape[axis])
+        flat = rest
+    return tuple(reversed(index))
+
+
+def as_index(value: Any, extent: Size) -> Size:
+    """`value`, which is known to lie in `range(extent)`, as a size."""
+    if sizes.is_size(value):
+        return value
+    expr = cast(value, int64)
+    if isinstance(expr, Const):
+        return expr.value
+    if expr.size is not None:
+        return expr.size
+    symbol = Symbol("index", upper=extent - 1)
+    symbol.lowered = expr
+    return symbol
+
+
+class NotSymbolicError(Exception):
+    """An expression needs more than arithmetic on sizes."""
+
+
+_LARGE = 1 << 32
+
+
+def as_size(expr: Expr, require: Callable[[Size, Message], None]) -> Size:
+    """The size that `expr` equals, provided that all that is passed to `require` holds."""
+    known: dict[Expr, Size] = {}
+    for node in walk([expr], lambda node: node.size is None):
+        args = [known[arg] if arg.size is None else arg.size for arg in node.args]
+        if node.dtype.is_float or node.dtype is uint64:
+            raise NotSymbolicError
+        if isinstance(node, Const):
+            known[node] = int(node.value)
+        elif isinstance(node, Choose) and not any(isinstance(part, Guard) for part in walk(node.args[1:])):
+            known[node] = sizes.select(*args)
+        elif isinstance(node, Guard):
+            require(args[0], Message.of(Message(node.pieces, tuple(args[2:]))))
+            known[node] = args[1]
+        elif isinstance(node, Op):
+            known[node] = _narrowed(_operate(node, args), node, require)
+        else:
+            raise NotSymbolicError
+    return known[expr] if expr.size is None else expr.size
+
+
+def _operate(node: Op, args: list[Size]) -> Size:
+    a, b = args[0], args[-1]
+    constant = all(isinstance(arg, int) for arg in args)
+    if node.name in ("add", "sub", "mul") and not constant and any(isinstance(x, int) and abs(x) > _LARGE for x in args):
+        raise NotSymbolicError  # this may be meant to wrap, which sizes never do
+    match node.name:
+        case "add" | "sub":
+            return a + b if node.name == "add" else a - b
+        case "mul":
+            return a * b
+        case "neg":
+            return -a
+        case "abs":
+            return sizes.maximum(a, -a)
+        case "floordiv" | "mod":
+            quotient = sizes.floordiv(a, b)
+            return quotient if node.name == "floordiv" else a - b * quotient
+        case "div" | "rem":
+            same_sign = sizes.equal(sizes.less(a, 0), sizes.less(b, 0))
+            quotient = sizes.select(same_sign, sizes.floordiv(a, b), -sizes.floordiv(-a, b))
+            return quotient if node.name == "div" else a - b * quotient
+        case "min" | "max" | "le" | "eq" | "select":
+            return sizes.FUNCTIONS[node.name](*args)
+        case "lt":
+            return sizes.less(a, b)
+        case "ne":
+            return 1 - sizes.equal(a, b)
+        case "cast":
+            return sizes.truth(a) if node.dtype is bool_ else a
+        case "and" | "or" if node.dtype is bool_:
+            return sizes.minimum(a, b) if node.name == "and" else sizes.maximum(a, b)
+        case "not" if node.dtype is bool_:
+            return 1 - a
+    raise NotSymbolicError
+
+
+def _narrowed(size: Size, node: Op, require: Callable[[Size, Message], None]) -> Size:
+    dtype = node.dtype
+    if isinstance(size, int):
+        return int(dtype.convert(size))
+    if dtype is int64 or dtype is bool_ or (dtype.lowest <= size.lo and size.hi <= dtype.highest):
+        return size
+    if dtype is not int32:
+        raise NotSymbolicError
+    # Some exporters compute shapes in int32. Refusing the rare size that would wrap keeps the rest symbolic.
+    fits = sizes.minimum(sizes.less_equal(dtype.lowest, size), sizes.less_equal(size, dtype.highest))
+    require(fits, Message.of("the model computes the size ", size, " in int32, which cannot hold it"))
+    return size
+
+

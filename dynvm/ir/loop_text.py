@@ -1,0 +1,98 @@
+"""The loop IR as text that reads like Python."""
+
+from collections import Counter
+
+from dynvm.ir import loops
+from dynvm.ir.exprs import Address, Call, Choose, Const, Expr, Guard, Load, Op, Var, walk
+from dynvm.ir.names import Names
+
+_INFIX = {
+    **{"add": "+", "offset": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%"},
+    **{"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>", "eq": "==", "ne": "!=", "lt": "<", "le": "<="},
+}
+_SHORT = 24  # a shared expression that prints longer than this gets a name
+
+
+def format_procedure(procedure: loops.Procedure) -> str:
+    printer = _Printer()
+    params = ", ".join(f"{printer.name(param)}: {param.dtype}" for param in procedure.params)
+    printer.block(f"def {procedure.name}({params})", procedure.body, "")
+    return "\n".join(printer.lines)
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.names = Names()
+
+    def name(self, var: Var) -> str:
+        return self.names(var, var.name)
+
+    def block(self, header: str, body: loops.Body, indent: str) -> None:
+        self.lines.append(f"{indent}{header}:")
+        for stmt in body:
+            self.statement(stmt, indent + "    ")
+        if not body:
+            self.lines.append(f"{indent}    pass")
+
+    def statement(self, stmt: loops.Stmt, indent: str) -> None:
+        args = self.operands(stmt.operands, indent)
+        match stmt:
+            case loops.For(var, _, body, kind):
+                call = f"{'range' if kind == 'serial' else kind}({', cost='.join(args)})"
+                return self.block(f"for {self.name(var)} in {call}", body, indent)
+            case loops.Forever(body):
+                return self.block("while True", body, indent)
+            case loops.If(_, then, otherwise):
+                self.block(f"if {args[0]}", then, indent)
+                return self.block("else", otherwise, indent) if otherwise else None
+            case loops.Let(var) | loops.Assign(var):
+                line = f"{self.name(var)} = {args[0]}"
+            case loops.Allocate(var):
+                line = f"{self.name(var)} = allocate({args[0]}, {var.dtype.target})"
+            case loops.Store():
+                line = "{}[{}] = {}".format(*args)
+            case _:
+                line = " ".join([type(stmt).__name__.lower(), *args])
+        self.lines.append(indent + line)
+
+    def operands(self, roots: list[Expr], indent: str) -> list[str]:
+        nodes = list(walk(roots))
+        uses = Counter(id(arg) for node in nodes for arg in node.args)
+        texts: dict[Expr, str] = {}
+        for node in nodes:
+            text = self.expr(node, [texts[arg] for arg in node.args])
+            if uses[id(node)] > 1 and len(text) > _SHORT and node.args:
+                name = self.names(object(), "shared")
+                self.lines.append(f"{indent}{name} = {_bare(node, text)}")
+                text = name
+            texts[node] = text
+        return [_bare(root, texts[root]) for root in roots]
+
+    def expr(self, node: Expr, args: list[str]) -> str:
+        bare = [_bare(arg, text) for arg, text in zip(node.args, args)]
+        match node:
+            case Const():
+                return str(node.dtype.numpy.type(node.value)) if node.dtype.is_float else str(node.value)
+            case Var():
+                return self.name(node)
+            case Address():
+                return f"&{node.name}"
+            case Load():
+                return f"{args[0]}[{bare[1]}]"
+            case Choose():
+                return f"({args[1]} if {args[0]} else {args[2]})"
+            case Guard():
+                return f"guard({bare[0]}, {bare[1]}, {'{}'.join(node.pieces)!r})"
+            case Op() if node.name in _INFIX:
+                return f"({args[0]} {_INFIX[node.name]} {args[1]})"
+            case Op():
+                name = {"cast": str(node.dtype), "bitcast": f"bits_as_{node.dtype}"}.get(node.name, node.name)
+                return f"{name}({', '.join(bare)})"
+        assert isinstance(node, Call)
+        return f"{node.callee or 'call'}({', '.join(bare)})"
+
+
+def _bare(node: Expr, text: str) -> str:
+    bracketed = isinstance(node, Choose) or (isinstance(node, Op) and node.name in _INFIX)
+    return text[1:-1] if bracketed and text.startswith("(") else text

@@ -1,0 +1,140 @@
+"""The statements of the loop IR, in which kernels and the runtime are written for every target.
+
+A loop's kind never changes what it computes: each means the same as running its iterations in order, provided
+that those of a parallel or vectorized loop do not depend on each other through memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Literal, TypeAlias
+
+import attrs
+
+from dynvm.ir.dtypes import DType
+from dynvm.ir.exprs import Expr, Var, walk
+
+Body: TypeAlias = "tuple[Stmt, ...]"
+LoopKind: TypeAlias = Literal["serial", "parallel", "vectorize"]
+
+
+@attrs.frozen(eq=False)
+class Stmt:
+    """Fields hold expressions, bodies or plain data; `var` is a name that the statement binds or assigns."""
+
+    def _fields(self) -> list[object]:
+        return [getattr(self, field.name) for field in attrs.fields(type(self)) if field.name != "var"]
+
+    @property
+    def operands(self) -> list[Expr]:
+        return [value for value in self._fields() if isinstance(value, Expr)]
+
+    @property
+    def bodies(self) -> list[Body]:
+        return [value for value in self._fields() if isinstance(value, tuple)]
+
+
+@attrs.frozen(eq=False)
+class Let(Stmt):
+    """Bind `var` until the end of the enclosing body."""
+
+    var: Var
+    value: Expr
+
+
+@attrs.frozen(eq=False)
+class Assign(Stmt):
+    var: Var
+    value: Expr
+
+
+@attrs.frozen(eq=False)
+class Store(Stmt):
+    pointer: Expr
+    index: Expr
+    value: Expr
+
+
+@attrs.frozen(eq=False)
+class Allocate(Stmt):
+    """Bind `var` to uninitialised scratch for `count` elements, until the end of the enclosing body."""
+
+    var: Var
+    count: Expr
+
+
+@attrs.frozen(eq=False)
+class Prefetch(Stmt):
+    """A hint that `pointer` will be read soon. It may point anywhere."""
+
+    pointer: Expr
+
+
+@attrs.frozen(eq=False)
+class For(Stmt):
+    """Run `body` for `var` in `range(extent)`. `cost` estimates one iteration in cycles, to size parallel tasks."""
+
+    var: Var
+    extent: Expr
+    body: Body
+    kind: LoopKind = "serial"
+    cost: Expr | None = None
+
+
+@attrs.frozen(eq=False)
+class Forever(Stmt):
+    body: Body
+
+
+@attrs.frozen(eq=False)
+class If(Stmt):
+    condition: Expr
+    then: Body
+    otherwise: Body = ()
+
+
+@attrs.frozen(eq=False)
+class Break(Stmt):
+    pass
+
+
+@attrs.frozen(eq=False)
+class Continue(Stmt):
+    pass
+
+
+@attrs.frozen(eq=False)
+class Return(Stmt):
+    value: Expr | None = None
+
+
+@attrs.frozen(eq=False)
+class Procedure:
+    """A kernel, whose parameters are buffers and then sizes, or a function of the runtime, which has a `result`."""
+
+    name: str
+    params: tuple[Var, ...]
+    body: Body
+    result: DType | None = None
+
+
+def statements(body: Iterable[Stmt]) -> Iterator[Stmt]:
+    """Every statement of `body`, at any depth, in order."""
+    for stmt in body:
+        yield stmt
+        for inner in stmt.bodies:
+            yield from statements(inner)
+
+
+def variables_read(body: Iterable[Stmt]) -> list[Var]:
+    return [node for node in walk(e for stmt in statements(body) for e in stmt.operands) if isinstance(node, Var)]
+
+
+def variables_bound(body: Iterable[Stmt]) -> set[Var]:
+    return {stmt.var for stmt in statements(body) if isinstance(stmt, (Let, Allocate, For))}
+
+
+def outer_assignments(body: Body) -> list[Assign]:
+    """The assignments in `body` to variables bound outside it."""
+    inner = variables_bound(body)
+    return [stmt for stmt in statements(body) if isinstance(stmt, Assign) and stmt.var not in inner]

@@ -1,0 +1,287 @@
+"""Builds graph IR, typing each node as it is added.
+
+Small integer tensors whose contents are sizes are computed on the spot, by the operators' own formulas, so a
+model's shape arithmetic leaves no kernels. Nodes go to the builder that is `active`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import itertools
+from collections import ChainMap
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import numpy as np
+
+from dynvm.errors import ShapeError, UnsupportedError
+from dynvm.hybrid import tensors
+from dynvm.hybrid.intrinsics import AtMost
+from dynvm.ir import sizes
+from dynvm.ir.dtypes import DType, int64, uint64
+from dynvm.ir.facts import Facts
+from dynvm.ir.graph import Array, Block, Check, Constant, Node, Read, TensorType, Value, map_sizes
+from dynvm.ir.indexing import NotSymbolicError, as_size
+from dynvm.ir.messages import Message
+from dynvm.ir.sizes import Shape, Size, Symbol
+from dynvm.ops.primitive import Primitive
+from dynvm.ops.sources import Reshape, ScanShape, Sizes
+from dynvm.shape_funcs.scanning import scanned_rank
+from dynvm.shape_funcs.symbolic import NeedsDataError, Operand, evaluate
+
+MOST_ELEMENTS = 64  # in a tensor that is held in registers
+_active: contextvars.ContextVar[Builder] = contextvars.ContextVar("builder")
+
+
+def current() -> Builder:
+    return _active.get()
+
+
+@attrs.frozen(eq=False)
+class Tensor:
+    """A value of the graph that is being built, and the operator that gave it, if any."""
+
+    value: Value
+    op: Any = None
+    inputs: tuple[Tensor, ...] = ()
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return current().facts.simplify_shape(self.value.type.shape)
+
+    @property
+    def ndim(self) -> int:
+        return self.value.type.ndim
+
+    @property
+    def size(self) -> Size:
+        return sizes.product(self.shape)
+
+    @property
+    def data(self) -> np.ndarray | None:
+        """The contents, if they are constant."""
+        return self.op.array.data if isinstance(self.op, Constant) else None
+
+    @property
+    def holds_sizes(self) -> bool:
+        """Whether the elements are known as sizes, without reading them from memory."""
+        small = self.data is not None and self.data.size <= MOST_ELEMENTS and not self.dtype.is_float
+        return small or isinstance(self.op, Sizes)
+
+    @property
+    def known(self) -> Shape | None:
+        """The elements, if it `holds_sizes`."""
+        if not self.holds_sizes:
+            return None
+        return current().facts.simplify_shape(self.op.values) if self.data is None else tuple(map(int, self.data.flat))
+
+
+class UndecidedError(Exception):
+    """What to build depends on `condition`: build both ways, each in a branch that knows it."""
+
+    def __init__(self, condition: Size) -> None:
+        self.condition = condition
+
+
+class Builder:
+    """One block. It sees what its `parent` built before it was made."""
+
+    def __init__(self, parent: Builder | None = None) -> None:
+        self.nodes: list[Node] = []
+        self.facts: Facts = Facts(parent and parent.facts)
+        self.origin: str = parent.origin if parent else ""
+        self._built: ChainMap[Any, Any] = parent._built.new_child() if parent else ChainMap()
+
+    @contextlib.contextmanager
+    def active(self, origin: str = "") -> Iterator[Builder]:
+        self.origin, token = origin, _active.set(self)
+        try:
+            yield self
+        finally:
+            _active.reset(token)
+
+    def branch(self, condition: Size) -> Builder:
+        """A builder for a block that runs only if `condition` holds."""
+        inner = Builder(self)
+        inner.learn(condition)
+        return inner
+
+    def adopt(self, inner: Builder) -> None:
+        """Continue with a branch that has turned out to be the only one."""
+        self.nodes += inner.nodes
+        self.facts = inner.facts
+        self._built.update(inner._built.maps[0])
+
+    def block(self, results: list[Tensor], params: tuple[Value, ...] = (), defines: tuple[Symbol, ...] = ()) -> Block:
+        return Block(params, tuple(self.nodes), tuple(result.value for result in results), defines)
+
+    def add(self, op: Any, inputs: Any, types: Any, defines: Any = (), blocks: Any = ()) -> tuple[Tensor, ...]:
+        """Append a node as it is given."""
+        outputs = tuple(Value(kind, getattr(op, "title", type(op).__name__.lower())) for kind in types)
+        self.nodes.append(Node(op, tuple(x.value for x in inputs), outputs, tuple(defines), tuple(blocks), self.origin))
+        return tuple(Tensor(output, op, tuple(inputs)) for output in outputs)
+
+    def _once(self, key: Any, build: Any) -> Any:
+        if key not in self._built:
+            self._built[key] = build()
+        return self._built[key]
+
+    # Conditions
+
+    def learn(self, condition: Size) -> None:
+        self.facts.assume(condition)
+        if not isinstance(left := self.facts.simplify(condition), int):
+            self._built[left], self._built[1 - left] = True, False
+
+    def truth(self, condition: Size) -> bool | None:
+        condition = self.facts.simplify(condition)
+        return bool(condition) if isinstance(condition, int) else self._built.get(condition)
+
+    def decide(self, condition: Size) -> bool:
+        if (known := self.truth(condition)) is None:
+            raise UndecidedError(self.facts.simplify(condition))
+        return known
+
+    def require(self, condition: Size, *message: Any) -> None:
+        """Fail now if `condition` cannot hold, or else at run time if it does not."""
+        if (known := self.truth(condition)) is not True:
+            text = Message.of(*message).map(self.facts.simplify)
+            if known is False:
+                raise ShapeError(str(text))
+            self.add(Check(self.facts.simplify(condition), text), (), ())
+            self.learn(condition)
+
+    # Sizes
+
+    def constant(self, array: Array) -> Tensor:
+        return self._once(Constant(array), lambda: self.add(Constant(array), (), [array.type])[0])
+
+    def from_sizes(self, values: Shape, shape: tuple[int, ...], dtype: DType = int64) -> Tensor:
+        values = self.facts.simplify_shape(values)
+        if all(isinstance(value, int) for value in values):
+            return self.constant(Array(np.array(values, dtype.numpy).reshape(shape)))
+        op = Sizes(values, shape, dtype)
+        return self._once(op, lambda: self.add(op, (), [TensorType(dtype, shape)])[0])
+
+    def elements(self, x: Tensor) -> Shape:
+        """The elements of a small integer tensor as sizes, read at run time if need be. They saturate."""
+        if x.dtype.is_float:
+            raise ShapeError(f"sizes and indices must be integers, not {x.dtype}")
+        if x.data is not None:
+            return tuple(max(-sizes.MAX_VALUE, min(int(element), sizes.MAX_VALUE)) for element in x.data.flat)
+        if (known := x.known) is not None:
+            return known
+        count = x.size
+        if not isinstance(count, int) or count > MOST_ELEMENTS:
+            raise UnsupportedError(f"a list of sizes or axes needs a fixed length up to {MOST_ELEMENTS}, not {count}")
+
+        def read() -> Shape:
+            lo, hi = max(x.dtype.lowest, -sizes.MAX_VALUE), min(x.dtype.highest, sizes.MAX_VALUE)
+            symbols = tuple(Symbol(x.value.name or "read", lo, hi) for _ in range(count))
+            fixed = x if x.value.type.size == count else self.apply(Reshape(x.shape), x)
+            self.add(Read(), [fixed], (), symbols)
+            return symbols
+
+        return self.facts.simplify_shape(self._once((Read, x.value), read))
+
+    def infer(self, function: Any, *args: Any) -> Any:
+        """What a script gives for symbolic arguments. Its assertions become checks."""
+        result, checks = evaluate(function, *args)
+        for condition, message in checks:
+            self.require(condition, message)
+        return map_sizes(result, self.facts.simplify)
+
+    # Operators
+
+    def apply(self, op: Primitive, *inputs: Tensor) -> Any:
+        """The output of `op`, or a tuple if it has several. An equal node is built only once."""
+        op = map_sizes(op, self.facts.simplify)
+        return self._once((op, *(x.value for x in inputs)), lambda: self._apply(op, inputs))
+
+    def _apply(self, op: Primitive, inputs: tuple[Tensor, ...]) -> Any:
+        dtypes = op.dtype(*inputs)
+        try:
+            shapes = self.infer(op.shape, *(Operand(x.shape, x.dtype, functools.partial(self._contents, x)) for x in inputs))
+        except NeedsDataError:
+            rank = scanned_rank(op.shape, [TensorType(x.dtype, x.shape) for x in inputs])
+            shapes = tuple(Symbol(op.title) for _ in range(rank))
+            self.add(Read(), [self.apply(ScanShape(op, rank), *inputs)], (), shapes)
+        several = isinstance(dtypes, tuple)
+        counts: dict[AtMost, Symbol] = {}
+
+        def size(given: Any) -> Size:
+            if not isinstance(given, AtMost):
+                return given * 1
+            return counts.setdefault(given, Symbol(op.title, upper=self.facts.simplify(given.bound)))
+
+        pairs: Any = zip(dtypes, shapes, strict=True) if isinstance(dtypes, tuple) else [(dtypes, shapes)]
+        types = [TensorType(dtype, tuple(map(size, shape))) for dtype, shape in pairs]
+        if not several and (folded := self._fold(op, inputs, types[0])) is not None:
+            return folded
+        outputs = self.add(op, inputs, types, counts.values())
+        return outputs if several else outputs[0]
+
+    def _contents(self, x: Tensor) -> Any:
+        if x.dtype.is_float and x.data is not None and x.data.size <= MOST_ELEMENTS:
+            return tuple(x.data.ravel().tolist())
+        if x.dtype.is_float or not isinstance(x.size, int) or x.size > MOST_ELEMENTS:
+            raise NeedsDataError
+        return self.elements(x)
+
+    def _fold(self, op: Any, inputs: tuple[Tensor, ...], out: TensorType) -> Tensor | None:
+        """The output as sizes, if the inputs are sizes and the formula is arithmetic."""
+        shape: Any = out.shape
+        if not hasattr(op, "compute") or out.dtype.is_float or out.dtype is uint64:
+            return None
+        if not all(isinstance(size, int) for size in shape) or out.size > MOST_ELEMENTS:  # type: ignore[operator]
+            return None
+        operands = []
+        for x in inputs:
+            if (known := x.known) is None or x.dtype is uint64:
+                return None
+            source = Sizes(known, x.value.type.shape, x.dtype)
+            operands.append(tensors.Tensor(x.value.type.shape, x.dtype, source.compute(x.value.type) if known else lambda *at: 0))
+        checks: list[tuple[Size, Message]] = []
+        result = tensors.Tensor(shape, out.dtype, op.compute(out, *operands))
+        try:
+            indices = itertools.product(*map(range, shape))
+            values = tuple(as_size(result[index], lambda *check: checks.append(check)) for index in indices)
+        except NotSymbolicError:
+            return None
+        for condition, message in checks:
+            self.require(condition, message)
+        return self.from_sizes(values, shape, out.dtype)
+
+
+def constant(value: Any, dtype: DType | None = None) -> Tensor:
+    return current().constant(Array(np.array(value, dtype and dtype.numpy)))
+
+
+def scalar(value: Size, dtype: DType = int64) -> Tensor:
+    """A size as a tensor of rank 0."""
+    return current().from_sizes((value,), (), dtype)
+
+
+def apply(op: Primitive, *inputs: Tensor) -> Any:
+    return current().apply(op, *inputs)
+
+
+def require(condition: Size, *message: Any) -> None:
+    current().require(condition, *message)
+
+
+def condition_of(x: Tensor) -> Size:
+    """Whether a tensor of one element is true."""
+    return sizes.truth(only_element(x))
+
+
+def only_element(x: Tensor) -> Size:
+    require(sizes.equal(x.size, 1), "expected a single number, but its shape is ", x.shape)
+    return current().elements(x if x.size == 1 else apply(Reshape(()), x))[0]

@@ -1,0 +1,123 @@
+"""argwhere, in two steps: mark and count, then fill.
+
+The predicate is evaluated once, into a bit mask. Evaluated twice, it could round differently and overrun the output.
+"""
+
+from typing import Any
+
+from dynvm.hybrid.intrinsics import allocate, at_most, cast, const_range, parallel, popcount, trailing_zeros, vectorize
+from dynvm.hybrid.script import script
+from dynvm.ir.dtypes import DType, int64, uint64
+from dynvm.ir.graph import TensorType
+from dynvm.ir.sizes import Shape, ceildiv, product
+from dynvm.ops.builder import Tensor, apply
+from dynvm.ops.indexing import take
+from dynvm.ops.primitive import Access, Primitive, operator
+from dynvm.ops.views import with_shape
+
+_BITS = 64  # elements per word of the mask
+_WORDS = 64  # words per chunk, the unit of parallel work
+
+
+@operator
+class ArgWhere(Primitive):
+    """The indices of the elements that are not zero, in row-major order: a row each, or a column each if `by_axis`."""
+
+    by_axis: bool = False
+
+    def dtype(self, *inputs: Any) -> DType:
+        return int64
+
+    @script
+    def shape(self, x: Any) -> Any:
+        return (x.ndim, at_most(x.size)) if self.by_axis else (at_most(x.size), x.ndim)
+
+    def steps(self, out: TensorType, x: TensorType) -> tuple[Primitive, Primitive]:
+        return MarkNonzero(), FillIndices(x.shape, out.shape, self.by_axis)
+
+
+@operator
+class MarkNonzero(Primitive):
+    """A bit for each element; for each chunk, how many are set before it; and how many are set in all."""
+
+    def dtype(self, *inputs: Any) -> tuple[DType, ...]:
+        return int64, int64, int64
+
+    @script
+    def shape(self, x: Any) -> Any:
+        return (ceildiv(x.size, _BITS),), (ceildiv(x.size, _BITS * _WORDS),), ()
+
+    def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
+        return Access.ONCE
+
+    @script
+    def kernel(self, x: Any, mask: Any, starts: Any, count: Any) -> None:
+        flat = x.reshape(x.size)
+        for chunk in parallel(starts.size, cost=_BITS * _WORDS // 4):
+            found = 0
+            for word in range(chunk * _WORDS, min((chunk + 1) * _WORDS, mask.size)):
+                bits = 0
+                for bit in vectorize(min(_BITS, x.size - word * _BITS)):
+                    bits |= int(flat[word * _BITS + bit] != 0) << bit
+                mask[word] = bits
+                found += popcount(bits)
+            starts[chunk] = found
+        total = 0
+        for chunk in range(starts.size):
+            starts[chunk], total = total, total + starts[chunk]
+        count[()] = total
+
+
+@script
+def _locate(position: Any, shape: Any) -> Any:
+    """The index at a row-major position."""
+    index: Any = ()
+    for size in reversed(shape[1:]):
+        index, position = (position % size, *index), position // size
+    return (position, *index)
+
+
+@operator
+class FillIndices(Primitive):
+    """The indices, into a tensor of shape `source`, of the bits that `MarkNonzero` set."""
+
+    source: Shape
+    extents: Shape
+    by_axis: bool
+
+    @script
+    def shape(self, mask: Any, starts: Any) -> Any:
+        return self.extents
+
+    @script
+    def kernel(self, mask: Any, starts: Any, out: Any) -> None:
+        if not self.source or out.size == 0:
+            return
+        rank, width = len(self.source), self.source[-1]
+        for chunk in parallel(starts.size, cost=2 * _WORDS + 3 * out.size // starts.size):
+            # Dividing is slow, so the other coordinates are found only when the row changes.
+            slot, row_start, row = starts[chunk], -width, allocate((rank,), int64)
+            for word in range(chunk * _WORDS, min((chunk + 1) * _WORDS, mask.size)):
+                bits = mask[word]
+                while bits:
+                    position = word * _BITS + trailing_zeros(bits)
+                    bits &= bits - 1
+                    if position >= row_start + width:
+                        index = _locate(cast(position, uint64), tuple(cast(size, uint64) for size in self.source))
+                        row_start = position - int(index[-1])
+                        for axis in const_range(rank - 1):
+                            row[axis] = int(index[axis])
+                    for axis in const_range(rank):
+                        at = (axis, slot) if self.by_axis else (slot, axis)
+                        out[at] = row[axis] if axis < rank - 1 else position - row_start
+                    slot += 1
+
+
+def argwhere(x: Tensor, by_axis: bool = False) -> Tensor:
+    return apply(ArgWhere(by_axis), x)
+
+
+def compress(x: Tensor, condition: Tensor, axis: int) -> Tensor:
+    """The entries along `axis` where the vector `condition` holds. If it is short, the rest counts as false."""
+    found = argwhere(condition)
+    return take(x, with_shape(found, [product(found.shape)]), axis)

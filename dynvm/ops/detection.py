@@ -1,0 +1,77 @@
+"""Non-maximum suppression."""
+
+from typing import Any
+
+from dynvm.hybrid.intrinsics import allocate, at_most, const_range, vectorize
+from dynvm.hybrid.script import script
+from dynvm.ir.dtypes import DType, int64
+from dynvm.ir.sizes import Size
+from dynvm.ops.primitive import Primitive, common_dtype, operator
+from dynvm.ops.sorting import key_type, sort_descending, sort_key
+
+
+@operator
+class NonMaxSuppression(Primitive):
+    """Rows of (batch, class, box). For each batch and class, boxes are kept by falling score, up to `limit`.
+
+    A box is dropped if its intersection over union with a kept one exceeds `overlap`, or, if `filtered`, unless its
+    score exceeds `floor`. A box is two opposite corners in either order, or if `centred` a centre and a size.
+    """
+
+    limit: Size
+    filtered: bool
+    centred: bool = False
+
+    def dtype(self, *inputs: Any) -> DType:
+        common_dtype("non-maximum suppression", *inputs, kinds="float")
+        return int64
+
+    @script
+    def shape(self, boxes: Any, scores: Any, overlap: Any, floor: Any) -> Any:
+        assert boxes.ndim == 3 and scores.ndim == 3 and boxes.shape == (scores.shape[0], scores.shape[2], 4), (
+            f"the boxes {boxes.shape} and the scores {scores.shape} do not fit"
+            "\n  hint: they must be [batch, count, 4] and [batch, classes, count]"
+        )
+        batches, classes, count = scores.shape
+        return at_most(batches * classes * min(max(self.limit, 0), count)), 3
+
+    @script
+    def corners(self, box: Any) -> Any:
+        a, b, c, d = (box[i] for i in const_range(4))
+        if self.centred:
+            return a - c / 2, b - d / 2, a + c / 2, b + d / 2
+        return min(a, c), min(b, d), max(a, c), max(b, d)
+
+    @script
+    def kernel(self, boxes: Any, scores: Any, overlap: Any, floor: Any, out: Any, total: Any) -> None:
+        assert 0 <= overlap[()] <= 1, "the threshold on intersection over union must lie between 0 and 1"
+        batches, classes, n = scores.shape
+        limit, rows = min(max(self.limit, 0), n), 0
+        keys, order = allocate((2, n), key_type(scores.dtype)), allocate((2, n), int64)
+        chosen = allocate((5, limit), boxes.dtype)  # the corners and area of the boxes kept
+        for batch in range(batches if limit else 0):
+            for label in range(classes):
+                count, kept = 0, 0
+                for j in vectorize(n):
+                    score = scores[batch, label, j]
+                    if not self.filtered or score > floor[()]:
+                        keys[0, count], order[0, count] = sort_key(score), j
+                        count += 1
+                side = sort_descending(keys, order, count)
+                for rank in range(count):
+                    box = order[side, rank]
+                    top, left, bottom, right = self.corners(boxes[batch, box])
+                    area, suppressed = (bottom - top) * (right - left), False
+                    for j in vectorize(kept):
+                        height = min(bottom, chosen[2, j]) - max(top, chosen[0, j])
+                        width = min(right, chosen[3, j]) - max(left, chosen[1, j])
+                        shared = height * width
+                        suppressed |= (height > 0) & (width > 0) & (shared / (area + chosen[4, j] - shared) > overlap[()])
+                    if not suppressed:
+                        for field, value in enumerate((top, left, bottom, right, area)):
+                            chosen[field, kept] = value
+                        out[rows, 0], out[rows, 1], out[rows, 2] = batch, label, box
+                        rows, kept = rows + 1, kept + 1
+                        if kept == limit:
+                            break
+        total[()] = rows

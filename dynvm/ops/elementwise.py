@@ -1,0 +1,174 @@
+"""Operators that work on each element alone, with NumPy's broadcasting."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from dynvm.errors import ModelError
+from dynvm.hybrid import tensors
+from dynvm.hybrid.script import script
+from dynvm.ir import exprs
+from dynvm.ir.dtypes import DType, bool_, float64, int64
+from dynvm.ir.exprs import Expr, select
+from dynvm.ir.graph import TensorType
+from dynvm.ops.builder import Tensor, apply, constant
+from dynvm.ops.primitive import Access, Primitive, common_dtype, operator
+from dynvm.shape_funcs.common import broadcast_shapes
+from dynvm.te.compute import broadcast_to, checked
+
+NUMBERS, FLOATS, BITS, ANY = "int uint float", "float", "bool int uint", "bool int uint float"
+
+
+@attrs.frozen
+class _Formula:
+    element: Callable[..., Expr]
+    kinds: str  # of the dtypes that it takes
+    result: DType | None  # if not the operands' own
+
+
+_FORMULAS: dict[str, _Formula] = {}
+
+
+@operator
+class Map(Primitive):
+    """Apply the formula of this name to inputs of one dtype."""
+
+    function: str
+
+    @property
+    def title(self) -> str:
+        return self.function
+
+    def dtype(self, *inputs: Any) -> DType:
+        formula = _FORMULAS[self.function]
+        if self.function == "where" and inputs[0].dtype is not bool_:
+            raise ModelError(f"a condition must be bool, not {inputs[0].dtype}")
+        dtype = common_dtype(self.function, *inputs[self.function == "where" :], kinds=formula.kinds)
+        return formula.result or dtype
+
+    @script
+    def shape(self, *inputs: Any) -> Any:
+        return broadcast_shapes(*(x.shape for x in inputs))
+
+    def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
+        return Access.ELEMENTWISE
+
+    def compute(self, out: TensorType, *inputs: tensors.Tensor) -> Any:
+        stretched = [broadcast_to(x, out.shape) for x in inputs]
+        return lambda *index: _FORMULAS[self.function].element(*(x[index] for x in stretched))
+
+
+@operator
+class Cast(Primitive):
+    """Floats round toward zero and saturate, NaN gives 0, and integers wrap."""
+
+    to: DType
+
+    def dtype(self, *inputs: Any) -> DType:
+        return self.to
+
+    @script
+    def shape(self, x: Any) -> Any:
+        return x.shape
+
+    def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
+        return Access.ELEMENTWISE
+
+    def compute(self, out: TensorType, x: tensors.Tensor) -> Any:
+        return lambda *index: exprs.cast(x[index], self.to)
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype is dtype else apply(Cast(dtype), x)
+
+
+def _define(name: str, kinds: str, element: Any = None, result: DType | None = None) -> Callable[..., Tensor]:
+    """The function that builds a `Map`. A Python number among its operands takes the dtype of the last tensor."""
+    _FORMULAS[name] = _Formula(element or functools.partial(exprs.op, name), kinds, result)
+
+    def build(*operands: Any) -> Tensor:
+        dtype = next(x.dtype for x in reversed(operands) if isinstance(x, Tensor))
+        return apply(Map(name), *(x if isinstance(x, Tensor) else constant(x, dtype) for x in operands))
+
+    return build
+
+
+def _dividing(name: str) -> Callable[[Expr, Expr], Expr]:
+    return lambda a, b: exprs.op(name, a, b if b.dtype.is_float else checked(b != 0, b, "integer division by zero"))
+
+
+def _shifting(name: str) -> Callable[[Expr, Expr], Expr]:
+    def shift(a: Expr, b: Expr) -> Expr:
+        gone = exprs.op("shr", a, a.dtype.bits - 1) if name == "shr" and a.dtype.kind == "int" else 0
+        return select((b >= 0) & (b < a.dtype.bits), exprs.op(name, a, b), gone)
+
+    return shift
+
+
+def _power(base: Expr, exponent: Expr) -> Expr:
+    if base.dtype.is_float:
+        return exprs.op("pow", base, exponent)
+    result = exprs.cast(1, base.dtype)
+    square, magnitude = base, abs(exponent)
+    for bit in range(6):  # beyond this, the result overflows unless the base is 0 or ±1
+        result, square = select(magnitude >> bit & 1, result * square, result), square * square
+    return select((exponent < 0) & (abs(base) != 1), 0, select((base == 0) & (exponent != 0), 0, result))
+
+
+def _softplus(x: Expr) -> Expr:
+    """`log(1 + u)` is corrected for the rounding of `1 + u`, which keeps a tiny result accurate."""
+    u = exprs.op("exp", -abs(x))
+    rounded = 1.0 + u
+    return exprs.op("max", x, 0.0) + (exprs.op("log", rounded) + (u - (rounded - 1.0)) / rounded)
+
+
+add, subtract, multiply = _define("add", NUMBERS), _define("sub", NUMBERS), _define("mul", NUMBERS)
+divide = _define("div", NUMBERS, _dividing("div"))  # of integers, toward zero
+remainder = _define("rem", NUMBERS, _dividing("rem"))  # with the sign of the dividend
+modulo = _define("mod", NUMBERS, _dividing("mod"))  # with the sign of the divisor
+minimum, maximum = _define("min", ANY), _define("max", ANY)
+negative, absolute = _define("neg", NUMBERS), _define("abs", NUMBERS)
+sign = _define("sign", NUMBERS, lambda x: select(x > 0, 1, select(x < 0, -1, x)))
+equal = _define("eq", ANY, result=bool_)
+less, less_equal = _define("lt", NUMBERS, result=bool_), _define("le", NUMBERS, result=bool_)
+is_nan = _define("is_nan", FLOATS, lambda x: x != x, bool_)
+bit_and, bit_or, bit_xor, bit_not = (_define(name, BITS) for name in ("and", "or", "xor", "not"))
+shift_left, shift_right = _define("shl", "int uint", _shifting("shl")), _define("shr", "int uint", _shifting("shr"))
+where = _define("where", ANY, select)
+sigmoid = _define("sigmoid", FLOATS, lambda x: 1.0 / (1.0 + exprs.op("exp", -x)))
+softplus = _define("softplus", FLOATS, _softplus)
+_raise = _define("pow", NUMBERS, _power)
+MATH = {name: _define(name, FLOATS) for name in sorted(exprs.FLOAT_FUNCTIONS - {"pow"})}
+sqrt, exp, log, tanh, erf, floor = (MATH[name] for name in ("sqrt", "exp", "log", "tanh", "erf", "floor"))
+
+
+def power(base: Tensor, exponent: Tensor) -> Tensor:
+    """The result has the dtype of `base`, whatever that of `exponent`."""
+    if exponent.data is not None and exponent.size == 1 and exponent.ndim <= base.ndim:
+        if (times := exponent.data.item()) in (1, 2, 3):
+            return functools.reduce(multiply, [base] * int(times))
+    if exponent.dtype is base.dtype:
+        return _raise(base, exponent)
+    wide = float64 if base.dtype.is_float or exponent.dtype.is_float else int64
+    return cast(_raise(cast(base, wide), cast(exponent, wide)), base.dtype)
+
+
+def clip(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
+
+
+def leaky_relu(x: Tensor, slope: Any) -> Tensor:
+    return where(less(x, 0), multiply(x, slope), x)
+
+
+def gelu(x: Tensor, approximate: bool = False) -> Tensor:
+    if approximate:
+        cubic = add(x, multiply(multiply(multiply(x, x), x), 0.044715))
+        step = tanh(multiply(cubic, math.sqrt(2 / math.pi)))
+    else:
+        step = erf(multiply(x, math.sqrt(0.5)))
+    return multiply(multiply(x, 0.5), add(step, 1))

@@ -1,0 +1,173 @@
+"""Gather and scatter. Every index is checked, and a negative one counts from the end."""
+
+from typing import Any
+
+from dynvm.errors import ModelError
+from dynvm.hybrid import tensors
+from dynvm.hybrid.intrinsics import const_range, vectorize
+from dynvm.hybrid.script import script
+from dynvm.ir import exprs, sizes
+from dynvm.ir.dtypes import DType
+from dynvm.ir.graph import TensorType
+from dynvm.ir.indexing import unravel
+from dynvm.ir.sizes import Size, product
+from dynvm.ops.builder import Tensor, apply, require
+from dynvm.ops.primitive import Access, Primitive, axis_of, common_dtype, operator
+from dynvm.ops.views import narrow, with_shape
+from dynvm.shape_funcs.common import with_axis
+from dynvm.te.compute import checked_index
+
+
+class Indexed(Primitive):
+    """An operator whose inputs are data, indices, and perhaps updates."""
+
+    def dtype(self, *inputs: Any) -> DType:
+        data, indices, *updates = inputs
+        if indices.dtype.kind != "int":
+            raise ModelError(f"indices must be signed integers, not {indices.dtype}")
+        return common_dtype(self.title, data, *updates)
+
+
+class Gather(Indexed):
+    def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
+        """Data is worth computing only where it is picked, if no more is picked than there is."""
+        return Access.ONCE if sizes.provably_le(out.size, inputs[position].size) else Access.REPEATED
+
+
+@operator
+class Take(Gather):
+    """Pick entries along `axis`."""
+
+    axis: int
+
+    @script
+    def shape(self, x: Any, indices: Any) -> Any:
+        return x.shape[: self.axis] + indices.shape + x.shape[self.axis + 1 :]
+
+    def compute(self, out: TensorType, x: tensors.Tensor, indices: tensors.Tensor) -> Any:
+        def element(*index: Size) -> Any:
+            end = self.axis + indices.ndim
+            picked = checked_index(indices[index[self.axis : end]], x.shape[self.axis])
+            return x[*index[: self.axis], picked, *index[end:]]
+
+        return element
+
+
+@script
+def _along_axis(x: Any, indices: Any, axis: int) -> None:
+    assert x.ndim == indices.ndim, f"the data {x.shape} and the indices {indices.shape} differ in rank"
+    for other, (have, want) in enumerate(zip(x.shape, indices.shape)):
+        assert other == axis or want <= have, f"the indices {indices.shape} exceed the data {x.shape} on axis {other}"
+
+
+@operator
+class TakeAlong(Gather):
+    """Each element is the data's at the same index, but for `axis`, where `indices` says which."""
+
+    axis: int
+
+    @script
+    def shape(self, x: Any, indices: Any) -> Any:
+        _along_axis(x, indices, self.axis)
+        return indices.shape
+
+    def compute(self, out: TensorType, x: tensors.Tensor, indices: tensors.Tensor) -> Any:
+        return lambda *index: x[with_axis(index, self.axis, checked_index(indices[index], x.shape[self.axis]))]
+
+
+@operator
+class GatherND(Gather):
+    """The last axis of `indices`, of size `depth`, addresses the axes that follow the `batch` shared ones."""
+
+    depth: int
+    batch: int = 0
+
+    @script
+    def shape(self, x: Any, indices: Any) -> Any:
+        assert self.batch < indices.ndim and self.batch + self.depth <= x.ndim, (
+            f"the indices {indices.shape} address more axes than the data {x.shape} has"
+        )
+        assert x.shape[: self.batch] == indices.shape[: self.batch], (
+            f"the data {x.shape} and the indices {indices.shape} differ in their batch axes"
+        )
+        return indices.shape[:-1] + x.shape[self.batch + self.depth :]
+
+    def compute(self, out: TensorType, x: tensors.Tensor, indices: tensors.Tensor) -> Any:
+        def element(*index: Size) -> Any:
+            row, rest = index[: indices.ndim - 1], index[indices.ndim - 1 :]
+            picked = (checked_index(indices[*row, d], x.shape[self.batch + d]) for d in range(self.depth))
+            return x[*row[: self.batch], *picked, *rest]
+
+        return element
+
+
+class Scatter(Indexed):
+    """Updates are applied in order. `combine` is an associative operation, or "set"."""
+
+    updates_first = True
+
+    def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
+        return Access.ONCE if position else Access.STORED
+
+
+def _combined(combine: str, old: exprs.Expr, new: exprs.Expr) -> exprs.Expr:
+    return new if combine == "set" else exprs.cast(exprs.op(combine, old, new), old.dtype)
+
+
+@operator
+class ScatterND(Scatter):
+    """The inverse of `GatherND`."""
+
+    depth: int
+    combine: str = "set"
+
+    @script
+    def shape(self, x: Any, indices: Any, updates: Any) -> Any:
+        assert self.depth <= x.ndim, f"the indices {indices.shape} address more axes than the data {x.shape} has"
+        expected = indices.shape[:-1] + x.shape[self.depth :]
+        assert updates.shape == expected, f"the updates are {updates.shape}, but these indices need {expected}"
+        return x.shape
+
+    @script
+    def kernel(self, x: Any, indices: Any, updates: Any, out: Any) -> None:
+        count, width = product(indices.shape[:-1]), product(x.shape[self.depth :])
+        addresses, rows = indices.reshape(count, self.depth), updates.reshape(count, width)
+        targets = out.reshape(*x.shape[: self.depth], width)
+        for i in range(count):
+            at = tuple(checked_index(addresses[i, d], x.shape[d]) for d in const_range(self.depth))
+            for j in vectorize(width):
+                targets[*at, j] = _combined(self.combine, targets[*at, j], rows[i, j])
+
+
+@operator
+class ScatterAlong(Scatter):
+    """The inverse of `TakeAlong`."""
+
+    axis: int
+    combine: str = "set"
+
+    @script
+    def shape(self, x: Any, indices: Any, updates: Any) -> Any:
+        _along_axis(x, indices, self.axis)
+        assert updates.shape == indices.shape, f"the updates {updates.shape} and the indices {indices.shape} differ"
+        return x.shape
+
+    @script
+    def kernel(self, x: Any, indices: Any, updates: Any, out: Any) -> None:
+        for row in range(product(indices.shape[:-1])):
+            for j in range(indices.shape[-1]):
+                source = (*unravel(row, indices.shape[:-1]), j)
+                at = with_axis(source, self.axis, checked_index(indices[source], x.shape[self.axis]))
+                out[at] = _combined(self.combine, out[at], updates[source])
+
+
+def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    axis = axis_of(axis, x.ndim)
+    if (known := indices.known) is None or len(known) != 1 or indices.dtype.kind != "int":
+        return apply(Take(axis), x, indices)
+    # One index that is already in a register needs no kernel.
+    (at,), shape = known, x.shape
+    inside = sizes.minimum(sizes.less_equal(-shape[axis], at), sizes.less(at, shape[axis]))
+    require(inside, "index ", at, " is out of range for an axis of size ", shape[axis])
+    picked = narrow(x, axis, sizes.select(sizes.less(at, 0), at + shape[axis], at), 1)
+    return with_shape(picked, shape[:axis] + indices.shape + shape[axis + 1 :])

@@ -1,0 +1,47 @@
+"""The matrix product. `dynvm.tuning` replaces it for floats."""
+
+from typing import Any
+
+from dynvm.errors import ShapeError
+from dynvm.hybrid import tensors
+from dynvm.hybrid.script import script
+from dynvm.ir.dtypes import DType
+from dynvm.ir.graph import TensorType
+from dynvm.ir.sizes import Size
+from dynvm.ops.builder import Tensor, apply
+from dynvm.ops.elementwise import NUMBERS
+from dynvm.ops.primitive import Primitive, common_dtype, operator
+from dynvm.ops.views import squeeze, unsqueeze
+from dynvm.shape_funcs.common import matmul_shape
+from dynvm.te import compute as te
+
+
+@operator
+class MatMul(Primitive):
+    """Multiply stacks of matrices, broadcasting the axes before the last two."""
+
+    has_loops = True
+
+    def dtype(self, *inputs: Any) -> DType:
+        return common_dtype("matmul", *inputs, kinds=NUMBERS)
+
+    @script
+    def shape(self, a: Any, b: Any) -> Any:
+        return matmul_shape(a.shape, b.shape)
+
+    def compute(self, out: TensorType, a: tensors.Tensor, b: tensors.Tensor) -> Any:
+        left, right = (te.broadcast_to(x, out.shape[:-2] + x.shape[-2:]) for x in (a, b))
+
+        def element(*index: Size) -> Any:
+            *batch, i, j = index
+            return te.reduce("add", a.shape[-1:], lambda k: left[*batch, i, k] * right[*batch, k, j])
+
+        return element
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """As NumPy's: a vector counts as one row on the left, and as one column on the right."""
+    if not a.ndim or not b.ndim:
+        raise ShapeError(f"cannot multiply {list(a.shape)} by {list(b.shape)}: matmul needs at least rank 1")
+    result = apply(MatMul(), unsqueeze(a, [0] * (a.ndim == 1)), unsqueeze(b, [1] * (b.ndim == 1)))
+    return squeeze(result, [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1))

@@ -1,0 +1,94 @@
+"""What an operator that computes has to say about itself."""
+
+from __future__ import annotations
+
+import enum
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, dataclass_transform
+
+import attrs
+
+from dynvm.errors import ModelError, ShapeError
+from dynvm.ir.dtypes import DType
+from dynvm.ir.graph import Operator, TensorType, register
+from dynvm.ir.sizes import Size
+
+T = TypeVar("T")
+
+
+class Access(enum.Enum):
+    """How an operator reads an input, which decides what may be fused into it."""
+
+    ELEMENTWISE = enum.auto()  # at the output's index, with broadcasting
+    ROWS = enum.auto()  # the whole last axis, for the output's one element in that row
+    ONCE = enum.auto()  # no more elements than it has
+    REPEATED = enum.auto()  # any element, many times
+    STORED = enum.auto()  # it must be in memory
+
+
+class Primitive(Operator):
+    """An operator defines `shape`, and one of `compute`, `kernel` and `steps`.
+
+    `shape(self, *inputs)` is hybrid script and gives the output's shape, or a tuple of them if `dtype` does.
+    `compute(self, out, *inputs)` gives the function from an index to that element of the output, of type `out`.
+    `kernel(self, *inputs, *outputs)` is hybrid script and fills the outputs.
+
+    If the shape holds `at_most`, a `kernel` gets outputs as long as the bound on their first axis, and after them a
+    scalar in which to store the true length. Or else `steps(self, out)` gives two operators: one that finds the
+    count, as its last output, and one that fills the output from the first one's other outputs.
+    """
+
+    takes_epilogue: ClassVar[bool] = False  # whether its kernel stores each element once, and never reads it back
+    updates_first: ClassVar[bool] = False  # whether its kernel's output starts as a copy of its first input
+    has_loops: ClassVar[bool] = False  # whether `compute` reduces
+
+    if TYPE_CHECKING:
+        shape: ClassVar[Any]
+        kernel: ClassVar[Any]
+
+    @property
+    def title(self) -> str:
+        return "".join("_" * letter.isupper() + letter.lower() for letter in type(self).__name__).lstrip("_")
+
+    def dtype(self, *inputs: Any) -> DType | tuple[DType, ...]:
+        return inputs[0].dtype
+
+    def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
+        return Access.REPEATED
+
+    def is_free(self, out: TensorType, *inputs: TensorType) -> bool:
+        """Whether an element costs only index arithmetic, so that every reader may as well compute it."""
+        return False
+
+    def view(self, out: TensorType, *inputs: TensorType) -> Size | None:
+        """The position in the first input from which the output already lies in memory, if it does."""
+        return None
+
+
+@dataclass_transform(frozen_default=True)
+def operator(cls: type[T]) -> type[T]:
+    """Declare an operator. Its annotated names are its attributes."""
+    return register(attrs.frozen(cls))
+
+
+def common_dtype(what: str, *inputs: Any, kinds: str = "bool int uint float") -> DType:
+    """The one dtype of `inputs`, which must be of one of `kinds`."""
+    dtype = inputs[0].dtype
+    if any(other.dtype is not dtype for other in inputs):
+        raise ModelError(f"{what} needs inputs of one dtype, but has {', '.join(str(x.dtype) for x in inputs)}")
+    if dtype.kind not in kinds.split():
+        raise ModelError(f"{what} cannot take {dtype}")
+    return dtype
+
+
+def axis_of(axis: int, rank: int) -> int:
+    """`axis`, counted from the end if negative."""
+    if not -rank <= axis < rank:
+        raise ShapeError(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def axes_of(axes: Any, rank: int) -> tuple[int, ...]:
+    found = tuple(axis_of(axis, rank) for axis in axes)
+    if len(set(found)) < len(found):
+        raise ShapeError(f"the axes {list(axes)} name one axis twice")
+    return found

@@ -1,0 +1,139 @@
+"""Reductions and scans, and what is composed of them. Fusion makes each composition one kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dynvm.hybrid import tensors
+from dynvm.hybrid.intrinsics import cast, parallel, vectorize
+from dynvm.hybrid.script import script
+from dynvm.ir import sizes
+from dynvm.ir.dtypes import DType, int32, int64
+from dynvm.ir.graph import TensorType
+from dynvm.ir.sizes import Size, product
+from dynvm.ops import elementwise as ew
+from dynvm.ops.builder import Tensor, apply, require, scalar
+from dynvm.ops.creation import positions
+from dynvm.ops.primitive import Access, Primitive, axes_of, axis_of, common_dtype, operator
+from dynvm.ops.views import with_shape
+from dynvm.te import compute as te
+
+
+@operator
+class Reduce(Primitive):
+    """Fold `axes`, which stay with size 1, with an associative operation. An empty axis gives its identity."""
+
+    combine: str
+    axes: tuple[int, ...]
+    has_loops = True
+
+    @property
+    def title(self) -> str:
+        return f"reduce_{self.combine}"
+
+    def dtype(self, *inputs: Any) -> DType:
+        return common_dtype(self.title, *inputs, kinds=ew.NUMBERS if self.combine in ("add", "mul") else ew.ANY)
+
+    @script
+    def shape(self, x: Any) -> Any:
+        return tuple(1 if axis in self.axes else size for axis, size in enumerate(x.shape))
+
+    def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
+        return Access.ROWS if self.axes == (out.ndim - 1,) else Access.ONCE
+
+    def compute(self, out: TensorType, x: tensors.Tensor) -> Any:
+        def element(*index: Size) -> Any:
+            def term(*inner: Size) -> Any:
+                moving = dict(zip(self.axes, inner))
+                return x[tuple(moving.get(axis, at) for axis, at in enumerate(index))]
+
+            return te.reduce(self.combine, tuple(x.shape[axis] for axis in self.axes), term)
+
+        return element
+
+
+@operator
+class CumSum(Primitive):
+    """Running sums along `axis`. An `exclusive` sum leaves out its own element."""
+
+    axis: int
+    exclusive: bool = False
+    reverse: bool = False
+
+    def dtype(self, *inputs: Any) -> DType:
+        return common_dtype("cumsum", *inputs, kinds=ew.NUMBERS)
+
+    @script
+    def shape(self, x: Any) -> Any:
+        return x.shape
+
+    def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
+        return Access.ONCE
+
+    @script
+    def kernel(self, x: Any, out: Any) -> None:
+        outer, length, inner = product(x.shape[: self.axis]), x.shape[self.axis], product(x.shape[self.axis + 1 :])
+        terms, sums = x.reshape(outer, length, inner), out.reshape(outer, length, inner)
+        for i in parallel(outer, cost=length * (inner // 4 + 3)):
+            for j in vectorize(inner):
+                total = cast(0, x.dtype)
+                for step in range(length):
+                    at = length - 1 - step if self.reverse else step
+                    before = total
+                    total += terms[i, at, j]
+                    sums[i, at, j] = before if self.exclusive else total
+
+
+def reduce(combine: str, x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
+    axes, shape = tuple(sorted(axes_of(axes, x.ndim))), x.shape
+    if len(axes) > 1 and axes[0] == x.ndim - len(axes):  # one long row vectorizes better than several short ones
+        x = apply(Reduce(combine, axes[:1]), with_shape(x, (*shape[: axes[0]], product(shape[axes[0] :]))))
+    elif axes:
+        x = apply(Reduce(combine, axes), x)
+    return with_shape(x, [1 if axis in axes else size for axis, size in enumerate(shape) if keep or axis not in axes])
+
+
+def mean(x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
+    count = product(x.shape[axis] for axis in axes_of(axes, x.ndim))
+    return ew.divide(reduce("add", x, axes, keep), ew.cast(scalar(count), x.dtype))
+
+
+def arg_extreme(combine: str, x: Tensor, axis: int, keep: bool = True, last: bool = False) -> Tensor:
+    """Where the "max" or "min" is, the first such place unless `last`. As in NumPy, NaN beats every number."""
+    axis = axis_of(axis, x.ndim)
+    length = x.shape[axis]
+    require(sizes.less(0, length), f"an empty axis has no arg{combine}: axis {axis} of ", x.shape)
+    found = ew.equal(x, reduce(combine, x, [axis]))
+    found = ew.bit_or(found, ew.is_nan(x)) if x.dtype.is_float else found
+    dtype = int32 if sizes.provably_le(length, int32.highest) else int64
+    places = ew.where(found, positions(x.shape, axis, dtype), -1 if last else dtype.highest)
+    return ew.cast(reduce("max" if last else "min", places, [axis], keep), int64)
+
+
+def _below_peak(x: Tensor, axis: int) -> Tensor:
+    # A NaN reaches the result through the subtraction, so the peak need not notice it.
+    return ew.subtract(x, reduce("larger", x, [axis]))
+
+
+def softmax(x: Tensor, axis: int) -> Tensor:
+    weights = ew.exp(_below_peak(x, axis))
+    return ew.multiply(weights, ew.divide(1, reduce("add", weights, [axis])))
+
+
+def log_softmax(x: Tensor, axis: int) -> Tensor:
+    shifted = _below_peak(x, axis)
+    return ew.subtract(shifted, ew.log(reduce("add", ew.exp(shifted), [axis])))
+
+
+def log_sum_exp(x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
+    peak = reduce("max", x, axes)
+    peak = ew.where(ew.less(ew.absolute(peak), float("inf")), peak, 0)
+    total = reduce("add", ew.exp(ew.subtract(x, peak)), axes, keep)
+    return ew.add(ew.log(total), with_shape(peak, total.shape))
+
+
+def standardise(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` with mean 0 and variance 1 over `axes`; the mean that it had; and the inverse of its deviation."""
+    centre = mean(x, axes)
+    centred = ew.subtract(x, centre)
+    inverse = ew.divide(1, ew.sqrt(ew.add(mean(ew.multiply(centred, centred), axes), epsilon)))
+    return ew.multiply(centred, inverse), centre, inverse

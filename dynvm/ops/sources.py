@@ -1,0 +1,86 @@
+"""The operators that the builder itself needs: tensors made of sizes, reshaping, and compiled shape functions."""
+
+from typing import Any
+
+from dynvm.hybrid.script import script
+from dynvm.hybrid.tensors import Tensor, axis_groups
+from dynvm.ir import exprs, sizes
+from dynvm.ir.dtypes import DType, int64
+from dynvm.ir.graph import TensorType
+from dynvm.ir.indexing import ravel
+from dynvm.ir.sizes import Shape, Size
+from dynvm.ops.primitive import Access, Primitive, operator
+from dynvm.shape_funcs.scanning import store_shape
+
+
+@operator
+class Sizes(Primitive):
+    """A small tensor whose elements are sizes. It lives in registers, and a kernel that reads it gets those."""
+
+    values: Shape
+    extents: tuple[int, ...]
+    element: DType
+
+    def dtype(self) -> DType:
+        return self.element
+
+    @script
+    def shape(self) -> Any:
+        return self.extents
+
+    def is_free(self, out: TensorType, *inputs: TensorType) -> bool:
+        return True
+
+    def compute(self, out: TensorType) -> Any:
+        def element(*index: Size) -> Any:
+            at, picked = ravel(index, self.extents), exprs.cast(self.values[-1], int64)
+            for position, value in enumerate(self.values[:-1]):
+                picked = exprs.select(sizes.equal(at, position), exprs.cast(value, int64), picked)
+            return picked
+
+        return element
+
+
+@operator
+class Reshape(Primitive):
+    """The same elements, in the same order, under a shape that is known to hold as many."""
+
+    extents: Shape
+
+    @script
+    def shape(self, x: Any) -> Any:
+        return self.extents
+
+    def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
+        return Access.ONCE
+
+    def is_free(self, out: TensorType, *inputs: TensorType) -> bool:
+        """Splitting an axis costs a multiplication, but merging two would cost a division."""
+        old = inputs[0].shape
+        return all(sum(size != 1 for size in old[group]) <= 1 for group, _ in axis_groups(old, out.shape))
+
+    def view(self, out: TensorType, *inputs: TensorType) -> Size | None:
+        return 0
+
+    def compute(self, out: TensorType, x: Tensor) -> Any:
+        reshaped = x.reshape(*out.shape)
+        return lambda *index: reshaped[index]
+
+
+@operator
+class ScanShape(Primitive):
+    """The shape that `of` gives, found by running its shape function on the data."""
+
+    of: Primitive
+    rank: int
+
+    def dtype(self, *inputs: Any) -> DType:
+        return int64
+
+    @script
+    def shape(self, *inputs: Any) -> Any:
+        return (self.rank,)
+
+    @script
+    def kernel(self, *tensors: Any) -> None:
+        store_shape(self.of.shape, tensors[:-1], tensors[-1])

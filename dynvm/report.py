@@ -1,0 +1,35 @@
+"""What `dynvm inspect` shows."""
+
+from collections import Counter
+
+from dynvm.bytecode import opcodes
+from dynvm.bytecode.disassembler import disassemble
+from dynvm.bytecode.program import Program
+
+
+def _bytes(count: float) -> str:
+    for unit in ("bytes", "kB", "MB"):
+        if count < 1000:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} GB"
+
+
+def describe(program: Program, loops: bool = False) -> str:
+    """The signature, sizes, kernels and bytecode; with `loops`, each kernel's loop IR too."""
+    instructions = opcodes.decode(program.bytecode.code).values()
+    launches = Counter(each.operands[0] for each in instructions if each.opcode is opcodes.INVOKE)
+    lines = ["inputs", *(f"  {spec}" for spec in program.inputs), "outputs", *(f"  {spec}" for spec in program.outputs)]
+    lines += [
+        "sizes",
+        f"  weights       {_bytes(len(program.weights))}",
+        f"  bytecode      {_bytes(4 * len(program.bytecode.code))}, {len(instructions)} instructions",
+        f"  machine code  {_bytes(sum(len(k.machine_code) for k in program.kernels))}, for {program.machine[1]}",
+        f"  bitcode       {_bytes(sum(len(k.bitcode) for k in program.kernels))}",
+        "kernels",
+    ]
+    for number, kernel in enumerate(program.kernels):
+        lines.append(f"  k{number:<4}{kernel.title}  ({_bytes(len(kernel.machine_code))}, {launches[number]} in the bytecode)")
+        if loops:
+            lines += [f"        {line}" for line in kernel.loops.split("\n")]
+    return "\n".join([*lines, "bytecode", disassemble(program)])

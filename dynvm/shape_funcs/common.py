@@ -1,0 +1,47 @@
+"""Shape functions that several operators share."""
+
+from typing import Any
+
+from dynvm.hybrid.script import script
+from dynvm.ir.sizes import broadcast, broadcastable
+
+
+@script
+def broadcast_shapes(*shapes: Any) -> Any:
+    """NumPy's rule. Two unknown sizes may be equal, or either may be 1."""
+    result: Any = ()
+    for shape in shapes:
+        rank = max(len(result), len(shape))
+        pairs = tuple(zip((1,) * (rank - len(result)) + result, (1,) * (rank - len(shape)) + shape))
+        for a, b in pairs:
+            assert broadcastable(a, b), (
+                f"shapes {result} and {shape} cannot be broadcast: {a} versus {b}"
+                "\n  hint: on each axis, counted from the last, the sizes must be equal or one of them 1"
+            )
+        result = tuple(broadcast(a, b) for a, b in pairs)
+    return result
+
+
+@script
+def matmul_shape(a: Any, b: Any) -> Any:
+    """For stacks of matrices of shapes `a` and `b`."""
+    assert a[-1] == b[-2], f"cannot multiply {a} by {b}: the inner sizes are {a[-1]} and {b[-2]}"
+    return broadcast_shapes(a[:-2], b[:-2]) + (a[-2], b[-1])
+
+
+@script
+def with_axis(shape: Any, axis: int, size: Any) -> Any:
+    return shape[:axis] + (size,) + shape[axis + 1 :]
+
+
+@script
+def slice_span(size: Any, start: Any, stop: Any, step: Any) -> Any:
+    """The first position and the length of a slice. Limits count from the end if negative, and are clamped."""
+    assert step != 0, "the step of a slice cannot be 0"
+    start = start + size if start < 0 else start
+    stop = stop + size if stop < 0 else stop
+    if step > 0:
+        start = min(max(start, 0), size)
+        return start, (max(min(stop, size) - start, 0) + step - 1) // step
+    start = min(max(start, 0), size - 1)
+    return start, (max(start - max(stop, -1), 0) - step - 1) // -step

@@ -1,0 +1,126 @@
+"""Evaluates a shape function on symbolic sizes, which makes it a type rule.
+
+An undecided `if` becomes a select and an undecided `assert` a check. Both are left for the VM to compute.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+
+from dynvm.errors import ShapeError
+from dynvm.hybrid.evaluator import ON_SIZES, UNDEFINED, UNREACHABLE, Evaluator, Exit, is_dynamic
+from dynvm.hybrid.intrinsics import AtMost, Loop
+from dynvm.ir import sizes
+from dynvm.ir.dtypes import DType
+from dynvm.ir.indexing import ravel
+from dynvm.ir.messages import Message
+from dynvm.ir.sizes import Shape, Size
+
+
+class NeedsDataError(Exception):
+    """The shape function reads more of a tensor than symbols can stand for: it must be compiled and run."""
+
+
+@attrs.frozen
+class Operand:
+    """A tensor as a shape function sees it. `elements` gives its contents as sizes, or raises `NeedsDataError`."""
+
+    shape: Shape
+    dtype: DType
+    elements: Callable[[], Shape] = attrs.field(eq=False)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Size:
+        return sizes.product(self.shape)
+
+    def __getitem__(self, key: Any) -> Size:
+        elements = self.elements()
+        position = ravel(key if isinstance(key, tuple) else (key,), self.shape)
+        if not isinstance(position, int):
+            raise NeedsDataError
+        return elements[position]
+
+    def __iter__(self) -> Iterator[Size]:
+        return iter(self.elements())
+
+
+def evaluate(function: Any, *args: Any) -> tuple[Any, list[tuple[Size, Message]]]:
+    """What the script `function` returns, and the conditions that must hold, in order, with their messages."""
+    evaluator = _Symbolic()
+    result = evaluator.call(function, *args)
+    if result is UNDEFINED:
+        raise ShapeError("the rank of the result depends on sizes that are known only at run time")
+    return result, evaluator.checks
+
+
+class _Symbolic(Evaluator):
+    def __init__(self) -> None:
+        super().__init__()
+        self.checks: list[tuple[Size, Message]] = []
+        self.path: Size = 1  # the condition under which the present statement runs
+        self.special[int] = lambda value: value if is_dynamic(value) else int(value)
+
+    def compute(self, operation: Callable[..., Any], *operands: Any) -> Any:
+        if operation not in ON_SIZES or not all(map(sizes.is_size, operands)):
+            raise NeedsDataError
+        return ON_SIZES[operation](*operands)
+
+    def require(self, condition: Any, message: Message) -> None:
+        condition = sizes.maximum(1 - self.path, condition * 1)
+        if condition == 0:
+            raise ShapeError(str(message))
+        if condition != 1:
+            self.checks.append((condition, message))
+
+    def fork(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        outer, results = self.path, []
+        for taken, path in (condition, then), (1 - condition, otherwise):
+            self.path = sizes.minimum(outer, taken)
+            results.append(path())
+        self.path = outer
+        return _merge(condition, *results)
+
+    def loop(self, node: ast.For | ast.While, over: Loop | None) -> Exit | None:
+        if over is None:
+            assert isinstance(node, ast.While)
+            return self.unroll(node, iter(functools.partial(self._continues, node), False))
+        if any(map(is_dynamic, (over.start, over.stop, over.step))):
+            raise NeedsDataError
+        return self.unroll(node, iter(over))
+
+    def _continues(self, node: ast.While) -> bool:
+        if is_dynamic(again := self.truth(self.value(node.test))):
+            raise NeedsDataError
+        return again
+
+    def uneven_exit(self) -> Exception:
+        return NeedsDataError()
+
+
+def _merge(condition: Size, a: Any, b: Any) -> Any:
+    if a is b or b is UNREACHABLE:
+        return a
+    if a is UNREACHABLE:
+        return b
+    if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
+        return tuple(map(functools.partial(_merge, condition), a, b))
+    if isinstance(a, AtMost) and isinstance(b, AtMost):
+        return AtMost(_merge(condition, a.bound, b.bound))
+    if not (sizes.is_size(a) and sizes.is_size(b)):
+        return UNDEFINED
+    a, b = operator.mul(a, 1), operator.mul(b, 1)
+    if all(lo >= 0 and hi <= 1 for lo, hi in map(sizes.bounds, (a, b))) and {a, b} & {0, 1}:
+        # `and` and `or` keep the form from which facts are learnt.
+        condition, a, b = (condition, a, b) if isinstance(b, int) else (1 - condition, b, a)
+        return sizes.maximum(1 - condition, a) if b else sizes.minimum(condition, a)
+    return sizes.select(condition, a, b)

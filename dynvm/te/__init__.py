@@ -1,0 +1,1 @@
+"""Tensor expressions: what each element is (`compute`), in which order to visit them (`schedule`), and the loops."""

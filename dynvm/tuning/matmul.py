@@ -1,0 +1,156 @@
+"""The CPU's matrix product: a tile of sums in registers, against panels of the right operand.
+
+A panel is a few vectors' worth of columns, stored row after row, so the inner loop reads it in order. Weights are
+packed into panels at compile time, and any other right operand panel by panel as it is needed. The left operand is
+read where it lies, through any view. Each sum is taken in the order of the inner axis, whatever the tiling or threads.
+"""
+
+from typing import Any
+
+from dynvm.cpu.target import Target
+from dynvm.hybrid import tensors
+from dynvm.hybrid.intrinsics import allocate, const_range, fma, parallel, prefetch, vectorize
+from dynvm.hybrid.script import script
+from dynvm.ir import exprs, sizes
+from dynvm.ir.graph import Node, TensorType, Value
+from dynvm.ir.sizes import Size, ceildiv, product
+from dynvm.ops.primitive import Primitive, operator
+from dynvm.shape_funcs.common import matmul_shape
+from dynvm.te.compute import broadcast_to
+
+_BLOCK_ELEMENTS = 1 << 16  # of the left operand, which stay in the second-level cache while the panels go by
+
+
+@operator
+class Tile(Primitive):
+    """The sums that registers hold: `height` rows of `width` columns, in vectors of `lanes`."""
+
+    height: int
+    width: int
+    lanes: int
+
+    @script
+    def multiply(self, a: Any, panel: Any, out: Any, rows: Any, column: Any, ahead: Any = None) -> None:
+        """Fill one panel's columns of the `rows` of `out`. Meanwhile, fetch the next panel, `ahead`."""
+        (start, stop), sums = rows, allocate((self.height, self.width), a.dtype)
+        for row in range(start, stop, self.height):
+            height, turn = min(self.height, stop - row), (row - start) // self.height
+            if height == self.height:
+                self.accumulate(a, panel, sums, row, 0, self.height, ahead, turn)
+            else:
+                for part in (8, 4, 2, 1):
+                    if part < self.height and height // part % 2:
+                        self.accumulate(a, panel, sums, row, height // (2 * part) * 2 * part, part, ahead, turn)
+            for i in range(height):
+                for j in vectorize(min(self.width, out.shape[1] - column)):
+                    out[row + i, column + j] = sums[i, j]
+
+    @script
+    def accumulate(self, a: Any, panel: Any, sums: Any, row: Any, skip: Any, height: int, ahead: Any, turn: Any) -> None:
+        tile = allocate((height, self.width), a.dtype)
+        places = tuple((i, v) for i in const_range(height) for v in const_range(0, self.width, self.lanes))
+        for j in vectorize(self.lanes):
+            for i, v in places:
+                tile[i, v + j] = 0
+            for k in range(a.shape[1]):
+                if ahead is not None:
+                    prefetch(ahead, (min(turn, self.width // self.lanes - 1) * a.shape[1] + k) * self.lanes)
+                for i, v in places:
+                    tile[i, v + j] = fma(a[row + skip + i, k], panel[k, v + j], tile[i, v + j])
+            for i, v in places:
+                sums[skip + i, v + j] = tile[i, v + j]
+
+    def cycles(self, rows: Size, depth: Size) -> Size:
+        return (rows + 2) * (depth + 16) * self.width // self.lanes
+
+
+def tile_for(columns: Size, element_bits: int, target: Target) -> Tile:
+    lanes = target.lanes * 32 // element_bits
+    if isinstance(columns, int) and columns <= lanes:
+        lanes = max(1 << (columns - 1).bit_length(), 2)
+        return Tile(8, lanes, lanes)
+    return Tile(8 if target.vector_registers == 32 else 6, 2 * lanes, lanes)
+
+
+@operator
+class PackPanels(Primitive):
+    """A matrix as panels of `width` columns, the last one padded with zeros."""
+
+    width: int
+
+    @script
+    def shape(self, b: Any) -> Any:
+        return ceildiv(b.shape[1], self.width), b.shape[0], self.width
+
+    def compute(self, out: TensorType, b: tensors.Tensor) -> Any:
+        def element(panel: Size, k: Size, j: Size) -> Any:
+            column = panel * self.width + j
+            return exprs.choose(sizes.less(column, b.shape[1]), lambda: b[k, column], lambda: exprs.cast(0, b.dtype))
+
+        return element
+
+
+@operator
+class PackedMatMul(Primitive):
+    """Rows times a matrix of so many `columns` that `PackPanels` packed."""
+
+    tile: Tile
+    columns: int
+    takes_epilogue = True
+
+    @script
+    def shape(self, a: Any, panels: Any) -> Any:
+        return a.shape[:-1] + (self.columns,)
+
+    @script
+    def kernel(self, a: Any, panels: Any, out: Any) -> None:
+        count, depth, width = panels.shape
+        rows = product(a.shape[:-1])
+        left, result, flat = a.reshape(rows, depth), out.reshape(rows, self.columns), panels.reshape(count, depth * width)
+        block = self.tile.height * min(max(_BLOCK_ELEMENTS // max(depth, 1) // self.tile.height, 4), 16)
+        for task in parallel(ceildiv(rows, block) * count, cost=self.tile.cycles(min(rows, block), depth)):
+            start, panel = task // count * block, task % count
+            ahead = flat[min(panel + 1, count - 1)]
+            self.tile.multiply(left, panels[panel], result, (start, min(start + block, rows)), panel * width, ahead)
+
+
+@operator
+class TiledMatMul(Primitive):
+    """`MatMul` for operands that both vary."""
+
+    tile: Tile
+    takes_epilogue = True
+
+    @script
+    def shape(self, a: Any, b: Any) -> Any:
+        return matmul_shape(a.shape, b.shape)
+
+    @script
+    def kernel(self, a: Any, b: Any, out: Any) -> None:
+        *batch, rows, columns = out.shape
+        depth, stack, width, block = a.shape[-1], product(batch), self.tile.width, 32 * self.tile.height
+        left = broadcast_to(a, (*batch, *a.shape[-2:])).reshape(stack, *a.shape[-2:])
+        right = broadcast_to(b, (*batch, *b.shape[-2:])).reshape(stack, *b.shape[-2:])
+        result, panels, blocks = out.reshape(stack, rows, columns), ceildiv(columns, width), ceildiv(rows, block)
+        for task in parallel(stack * blocks * panels, cost=self.tile.cycles(min(rows, block) + 8, depth)):
+            matrix, start, column = task // panels // blocks, task // panels % blocks * block, task % panels * width
+            panel = allocate((depth, width), a.dtype)
+            for k in range(depth):
+                for j in vectorize(width):
+                    panel[k, j] = right[matrix, k, column + j] if column + j < columns else 0
+            self.tile.multiply(left[matrix], panel, result[matrix], (start, min(start + block, rows)), column)
+
+
+def tune_matmul(node: Node, constant: list[bool], target: Target) -> list[Node]:
+    (a, b), dtype = node.inputs, node.outputs[0].type.dtype
+    if not dtype.is_float or 0 in b.type.shape:
+        return [node]
+    tile = tile_for(b.type.shape[-1], dtype.bits, target)
+    if not constant[1] or b.type.ndim > 2:
+        return [Node(TiledMatMul(tile), node.inputs, node.outputs, origin=node.origin)]
+    pack = PackPanels(tile.width)
+    panels = Value(TensorType(dtype, pack.shape(b.type)), "panels")
+    return [
+        Node(pack, (b,), (panels,), origin=node.origin),
+        Node(PackedMatMul(tile, b.type.shape[-1]), (a, panels), node.outputs, origin=node.origin),
+    ]

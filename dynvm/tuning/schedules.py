@@ -1,0 +1,55 @@
+"""The default CPU schedule for a fused tensor expression, which suits every size."""
+
+from dynvm.hybrid.tensors import Tensor
+from dynvm.ir import sizes
+from dynvm.ir.exprs import Load, walk
+from dynvm.ir.sizes import Apply, Symbol
+from dynvm.te.compute import Sweep
+from dynvm.te.lower import own_sweeps
+from dynvm.te.schedule import Schedule
+
+_CHUNK = 1024  # elements, into which a lone loop is cut for the threads
+
+
+def default_schedule(tensor: Tensor) -> Schedule:
+    """One parallel loop outside, and a vectorized loop inside that is as long as it can be without dividing."""
+    schedule = Schedule.row_major(tensor.shape)
+    if not schedule.axes:
+        return schedule
+    schedule = _longest_run(tensor, schedule, len(schedule.axes) - 1)
+    last = len(schedule.axes) - 1
+    if any(map(_is_contiguous, own_sweeps(tensor[schedule.index], schedule))):
+        return schedule.fuse(0, last).parallel(0)  # the reduction is what gets vectorized
+    if last == 0:
+        if sizes.provably_le(schedule.axes[0].extent, _CHUNK):
+            return schedule.vectorize(0)
+        return schedule.split(0, _CHUNK).parallel(0).vectorize(1)
+    schedule = _longest_run(tensor, schedule, last - 1)
+    last = len(schedule.axes) - 1
+    schedule = schedule.fuse(0, last - 2 if last > 2 else last - 1)  # short rows are not worth a division each
+    return schedule.parallel(0).vectorize(len(schedule.axes) - 1)
+
+
+def _longest_run(tensor: Tensor, schedule: Schedule, last: int) -> Schedule:
+    """Fuse as many loops ending at `last` as the elements' addresses allow."""
+    for first in range(last):
+        fused = schedule.fuse(first, last)
+        if not _divides(tensor, fused, fused.axes[first].var):
+            return fused
+    return schedule
+
+
+def _divides(tensor: Tensor, schedule: Schedule, var: Symbol) -> bool:
+    found = (node.size for node in walk([tensor[schedule.index]]))
+    return any(isinstance(size, Apply) and size.function == "floordiv" and var in size.symbols for size in found)
+
+
+def _is_contiguous(sweep: Sweep) -> bool:
+    """Whether an innermost loop is long enough for a vector and reads along memory."""
+    if any(isinstance(node, Sweep) and sweep.var in set(walk([node])) for node in walk(sweep.args[1:])):
+        return False
+    if getattr(sweep.args[0], "value", 8) < 8:
+        return False
+    indices = (node.args[1].size for node in walk(sweep.args[1:]) if isinstance(node, Load))
+    steps = [{m: c for m, c in sizes.terms_of(index).items() if sweep.var.size in m} for index in indices if index is not None]
+    return all(step in ({}, {(sweep.var.size,): 1}) for step in steps)

@@ -1,0 +1,48 @@
+"""The dispatch loop, derived from the opcode table. It trusts the verifier and checks no operand."""
+
+from typing import Any
+
+from dynvm.bytecode.opcodes import OPCODES, Many
+from dynvm.hybrid.native import native
+from dynvm.hybrid.script import script
+from dynvm.ir.structs import Int32, Pointer
+from dynvm.vm.handlers import HANDLERS
+from dynvm.vm.state import RUNNING, Call
+
+assert set(HANDLERS) == set(OPCODES.values()), "every opcode needs a handler"
+
+
+@script
+def _step(call: Call, code: Pointer[Int32], pc: int, row: Any) -> None:
+    operands: Any = ()
+    pc += 1
+    for kind in row.operands.values():
+        if isinstance(kind, Many):
+            operands += (code + pc,)
+            pc += code[pc] * len(kind.group)
+        else:
+            operands += (int(code[pc]),)
+        pc += 1
+    call.pc = pc
+    HANDLERS[row](call, *operands)
+
+
+@script
+def _switch(call: Call, code: Pointer[Int32], pc: int, number: int, rows: Any) -> None:
+    """A chain of comparisons, which LLVM turns into one jump table."""
+    if len(rows) == 1:
+        _step(call, code, pc, rows[0])
+    elif number == rows[0].number:
+        _step(call, code, pc, rows[0])
+    else:
+        _switch(call, code, pc, number, rows[1:])
+
+
+@native
+def execute(call: Call) -> None:
+    """Run until the call returns or fails."""
+    code, outcome, pc = call.machine.code, call.outcome, 0
+    while outcome.status == RUNNING:
+        pc = call.pc
+        _switch(call, code, pc, code[pc], tuple(OPCODES.values()))
+    outcome.pc = pc

@@ -1,0 +1,181 @@
+"""What each opcode does. A handler takes the call and its row's operands; a list is its length, then its items."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from dynvm.bytecode import opcodes
+from dynvm.hybrid.intrinsics import allocate, cast
+from dynvm.hybrid.native import pointer_into, product_overflows, reinterpret
+from dynvm.hybrid.script import script
+from dynvm.ir import dtypes
+from dynvm.ir.dtypes import int64, pointer_to, uint64
+from dynvm.ir.sizes import MAX_VALUE
+from dynvm.ir.structs import Int32, Pointer, size_of
+from dynvm.vm.objects import borrow, fail, fail_with, new_storage, new_tensor, put
+from dynvm.vm.state import CHECK_FAILED, OVERFLOWED, RETURNED, Call, Storage, Tensor
+
+List: TypeAlias = Pointer[Int32]
+HANDLERS: dict[opcodes.Opcode, Any] = {}
+_READABLE = tuple(dtype for dtype in dtypes.ALL if not dtype.is_float)
+
+
+def handles(row: opcodes.Opcode) -> Callable[[Callable[..., None]], Any]:
+    return lambda handler: HANDLERS.setdefault(row, script(handler))
+
+
+@script
+def storage_in(call: Call, register: int) -> Storage:
+    return reinterpret(Storage, call.s[register])
+
+
+@script
+def tensor_in(call: Call, register: int) -> Tensor:
+    return reinterpret(Tensor, call.s[register])
+
+
+@script
+def collect(call: Call, registers: List, values: Pointer[int]) -> None:
+    for position in range(registers[0]):
+        values[position] = call.r[registers[position + 1]]
+
+
+@handles(opcodes.MOVE)
+def move(call: Call, out: int, a: int) -> None:
+    call.r[out] = call.r[a]
+
+
+@handles(opcodes.ADD)
+def add(call: Call, out: int, a: int, b: int) -> None:
+    x, y = call.r[a], call.r[b]
+    call.r[out] = total = x + y
+    if (total ^ x) & (total ^ y) < 0:
+        fail_with(call, OVERFLOWED)
+
+
+@handles(opcodes.MULTIPLY)
+def multiply(call: Call, out: int, a: int, b: int) -> None:
+    x, y = call.r[a], call.r[b]
+    call.r[out] = x * y
+    if product_overflows(x, y):
+        fail_with(call, OVERFLOWED)
+
+
+@handles(opcodes.DIVIDE)
+def divide(call: Call, out: int, a: int, b: int) -> None:
+    call.r[out] = call.r[a] // call.r[b]
+
+
+@handles(opcodes.MIN)
+def least(call: Call, out: int, a: int, b: int) -> None:
+    call.r[out] = min(call.r[a], call.r[b])
+
+
+@handles(opcodes.MAX)
+def greatest(call: Call, out: int, a: int, b: int) -> None:
+    call.r[out] = max(call.r[a], call.r[b])
+
+
+@handles(opcodes.EQUAL)
+def equal(call: Call, out: int, a: int, b: int) -> None:
+    call.r[out] = call.r[a] == call.r[b]
+
+
+@handles(opcodes.LESS_EQUAL)
+def less_equal(call: Call, out: int, a: int, b: int) -> None:
+    call.r[out] = call.r[a] <= call.r[b]
+
+
+@handles(opcodes.SELECT)
+def select(call: Call, out: int, condition: int, a: int, b: int) -> None:
+    call.r[out] = call.r[a if call.r[condition] else b]
+
+
+@handles(opcodes.JUMP)
+def jump(call: Call, target: int) -> None:
+    call.pc = target
+
+
+@handles(opcodes.JUMP_UNLESS)
+def jump_unless(call: Call, condition: int, target: int) -> None:
+    if not call.r[condition]:
+        call.pc = target
+
+
+@handles(opcodes.CHECK)
+def check(call: Call, condition: int, message: int, values: List) -> None:
+    if not call.r[condition]:
+        collect(call, values, call.outcome.values)
+        fail(call, CHECK_FAILED, message, call.outcome.values, values[0])
+
+
+@handles(opcodes.RETURN)
+def return_(call: Call, results: List) -> None:
+    device = call.machine.device
+    device.synchronise(device)
+    call.results, call.outcome.status = results, RETURNED
+
+
+@handles(opcodes.ALLOCATE)
+def allocate_storage(call: Call, out: int, size: int) -> None:
+    put(call, out, new_storage(call, call.r[size]))
+
+
+@handles(opcodes.SHARE)
+def share(call: Call, out: int, source: int) -> None:
+    call.s[source].references += 1
+    put(call, out, call.s[source])
+
+
+@handles(opcodes.RELEASE)
+def release(call: Call, target: int) -> None:
+    put(call, target, 0)
+
+
+@handles(opcodes.COPY)
+def copy(call: Call, target: int, at: int, source: int, start: int, size: int) -> None:
+    device = call.machine.device
+    device.copy(device, storage_in(call, target), call.r[at], storage_in(call, source), call.r[start], call.r[size])
+
+
+@handles(opcodes.READ)
+def read(call: Call, out: int, source: int, at: int, dtype: int) -> None:
+    device, word = call.machine.device, pointer_into(allocate((1,), int64))
+    here = borrow(reinterpret(Storage, pointer_into(allocate((size_of(Storage) // 8,), int64))), word)
+    for kind in _READABLE:
+        if dtype == kind.code:
+            device.copy(device, here, 0, storage_in(call, source), call.r[at], kind.itemsize)
+            value = cast(word, pointer_to(kind))[0]
+            value = cast(min(value, MAX_VALUE) if kind is uint64 else value, int64)
+            call.r[out] = max(-MAX_VALUE, min(value, MAX_VALUE))
+
+
+@handles(opcodes.MAKE_TENSOR)
+def make_tensor(call: Call, out: int, source: int, at: int, dtype: int, shape: List) -> None:
+    tensor = new_tensor(call, storage_in(call, source), call.r[at], dtype, shape[0])
+    if tensor:
+        collect(call, shape, tensor.shape)
+    put(call, out, tensor)
+
+
+@handles(opcodes.LOCATE)
+def locate(call: Call, out: int, at: int, tensor: int) -> None:
+    found = tensor_in(call, tensor)
+    found.storage.references += 1
+    call.r[at] = found.offset
+    put(call, out, found.storage)
+
+
+@handles(opcodes.SIZE)
+def size(call: Call, out: int, tensor: int, axis: int) -> None:
+    found = tensor_in(call, tensor)
+    call.r[out] = found.shape[axis] if axis < found.rank else 0
+
+
+@handles(opcodes.INVOKE)
+def invoke(call: Call, kernel: int, buffers: List, sizes: List) -> None:
+    machine, arguments = call.machine, call.arguments
+    for position in range(0, 2 * buffers[0], 2):
+        arguments[position] = storage_in(call, buffers[position + 1]).handle
+        arguments[position + 1] = call.r[buffers[position + 2]]
+    collect(call, sizes, arguments + 2 * buffers[0])
+    machine.device.launch(machine.device, machine.kernels[kernel], call, arguments)

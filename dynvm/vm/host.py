@@ -1,0 +1,72 @@
+"""The CPU as a device, and the services that its kernels call."""
+
+from typing import Any
+
+from dynvm.cpu.abi import Context, Kernel
+from dynvm.hybrid.native import address_of, native, reinterpret
+from dynvm.hybrid.script import script
+from dynvm.ir.structs import Byte, Pointer
+from dynvm.vm import libc, threads
+from dynvm.vm.objects import fail, new_storage, release
+from dynvm.vm.state import KERNEL_FAILED, Call, Device, Storage
+
+_LINE = 64
+
+
+@native
+def host_allocate(device: Device, size: int) -> int:
+    return reinterpret(int, libc.aligned_alloc(_LINE, size))
+
+
+@native
+def host_free(device: Device, handle: int) -> None:
+    libc.free(handle)
+
+
+@native
+def host_copy(device: Device, target: Storage, at: int, source: Storage, start: int, size: int) -> None:
+    libc.memcpy(target.handle + at, source.handle + start, size)
+
+
+@native
+def host_launch(device: Device, kernel: int, context: Context, arguments: Pointer[int]) -> int:
+    return reinterpret(Kernel, kernel)(context, arguments)
+
+
+@native
+def host_synchronise(device: Device) -> None:
+    """A launch has finished by the time it returns."""
+
+
+@native
+def open_host(device: Device) -> None:
+    """Fill in the table. This is also what a forked child needs, where a thread that is gone may hold the lock."""
+    device.allocate, device.free = address_of(host_allocate), address_of(host_free)
+    device.copy, device.launch = address_of(host_copy), address_of(host_launch)
+    device.synchronise, device.lock = address_of(host_synchronise), 0
+
+
+@native
+def allocate_scratch(call: Call, size: int) -> Pointer[Byte]:
+    """The line before the scratch remembers its storage."""
+    storage = new_storage(call, size + _LINE)
+    if not storage:
+        return reinterpret(Any, 0)
+    reinterpret(Pointer[Storage], storage.handle)[0] = storage
+    return reinterpret(Any, storage.handle + _LINE)
+
+
+@native
+def free_scratch(call: Call, scratch: Pointer[Byte]) -> None:
+    release(call, reinterpret(Pointer[Storage], scratch + -_LINE)[0])
+
+
+@native
+def fail_kernel(call: Call, message: int, values: Pointer[int], count: int) -> None:
+    fail(call, KERNEL_FAILED, message, values, count)
+
+
+@script
+def offer_services(context: Context) -> None:
+    context.parallel_for, context.fail = address_of(threads.parallel_for), address_of(fail_kernel)
+    context.allocate, context.free = address_of(allocate_scratch), address_of(free_scratch)

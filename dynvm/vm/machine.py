@@ -1,0 +1,131 @@
+"""The VM as users hold it: it links an executable's kernels, calls the native entry and explains failures."""
+
+import ctypes
+import operator
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from dynvm.bytecode import opcodes
+from dynvm.bytecode.executable import Executable, program_of
+from dynvm.bytecode.program import Program
+from dynvm.cpu import machine_code
+from dynvm.cpu.target import Target, host
+from dynvm.errors import DataError, DynvmError, InputError, ResourceError, ShapeError, UnsupportedError, located
+from dynvm.ir import dtypes
+from dynvm.ir.messages import Message
+from dynvm.ir.structs import ctype
+from dynvm.vm import feeds, state
+from dynvm.vm.runtime import runtime
+
+_MOST_THREADS = 1024
+
+
+class VirtualMachine:
+    """Runs an executable on inputs of any size. Python threads may share one.
+
+    `threads` defaults to the processors that this process may use. `memory_limit` caps, in bytes, the working
+    memory and outputs of one run.
+    """
+
+    def __init__(
+        self,
+        executable: Executable,
+        *,
+        threads: int | None = None,
+        device: str | None = None,
+        memory_limit: int | None = None,
+    ) -> None:
+        if not isinstance(executable, Executable):
+            raise InputError(f"expected what dynvm.compile or dynvm.load gives, not {type(executable).__name__}")
+        if device not in (None, "cpu"):
+            raise UnsupportedError(f"device {device!r} cannot run this executable, which is for 'cpu'")
+        self._program = program = program_of(executable)
+        self._kept: list[Any] = []  # all that the native machine points at
+        self._memory_limit = 0 if memory_limit is None else _positive("memory_limit", memory_limit, 1 << 62)
+        bytecode = program.bytecode
+        self._machine = ctype(state.Machine)(
+            code=self._table(bytecode.code, np.int32),
+            constants=self._table(bytecode.constants),
+            constant_count=len(bytecode.constants),
+            int_count=bytecode.int_count,
+            ref_count=len(bytecode.ref_kinds),
+            most_arguments=max((2 * kernel.buffers + kernel.sizes for kernel in program.kernels), default=0),
+            kernels=self._table(self._link()),
+            weights=np.frombuffer(program.weights, np.uint8).ctypes.data,
+            device=runtime().host,
+            threads=_positive("threads", _processors() if threads is None else threads, _MOST_THREADS),
+            memory_limit=self._memory_limit,
+            input_count=len(program.inputs),
+            inputs=self._table([self._port(position) for position in range(len(program.inputs))]),
+            descriptors=self._table([id(_DESCRIPTORS.get(code)) for code in range(max(_DESCRIPTORS) + 1)]),
+        )
+        self._enter = runtime().entry(ctypes.addressof(self._machine))
+
+    def run(self, feed: Mapping[str, Any]) -> list[np.ndarray]:
+        """The outputs, in the model's order, for inputs given by name. They belong to the caller."""
+        result = self._enter(feed) if type(feed) is dict else False
+        if type(result) is not list:
+            result = result or self._enter(feeds.normalise(feed, self._program))
+            if type(result) is not list:
+                raise self._explain(ctype(state.Failure).from_buffer_copy(result))
+        return result
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """`run` as a Python call. A single output comes bare, and several as a tuple."""
+        outputs = self.run(feeds.by_name(args, kwargs, self._program))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _table(self, items: Any, dtype: Any = np.int64) -> int:
+        self._kept.append(np.array(items, dtype))
+        return self._kept[-1].ctypes.data
+
+    def _link(self) -> list[int]:
+        kernels = self._program.kernels
+        if not kernels:
+            return []
+        native = Target(*self._program.machine).runs_on(host())
+        code = {k.symbol: k.machine_code if native else machine_code.cached_object(k.bitcode, host()) for k in kernels}
+        self._kept.append(library := machine_code.Library(code.values(), code))
+        return [library[kernel.symbol] for kernel in kernels]
+
+    def _port(self, position: int) -> int:
+        spec = self._program.inputs[position]
+        assert spec.shape is not None
+        dtype, shape = dtypes.BY_NAME[spec.dtype], [size if isinstance(size, int) else -1 for size in spec.shape]
+        port = ctype(state.Port)(id(spec.name), id(dtype.numpy.type), dtype.code, len(shape), self._table(shape))
+        self._kept.append(port)
+        return ctypes.addressof(port)
+
+    def _explain(self, failure: Any) -> DynvmError:
+        program: Program = self._program
+        origins = dict(program.bytecode.origins).get(failure.pc, ("",))
+        place, values = origins[-1], tuple(failure.values[: failure.count])
+        match failure.status:
+            case state.CHECK_FAILED:
+                return ShapeError(located(str(Message(program.bytecode.messages[failure.message], values)), place))
+            case state.KERNEL_FAILED:
+                kernel = program.kernels[opcodes.decode(program.bytecode.code)[failure.pc].operands[0]]
+                pieces, culprit = kernel.messages[failure.message]
+                return DataError(located(str(Message(pieces, values)), place if culprit is None else origins[culprit]))
+            case state.OVERFLOWED:
+                return ShapeError(located("a size is too large: its arithmetic overflows 64 bits", place))
+            case state.OVER_LIMIT:
+                problem = f"{failure.message:,} more bytes would exceed the memory_limit of {self._memory_limit:,}"
+                return ResourceError(located(problem, place))
+        return ResourceError(located(f"out of memory: cannot allocate {failure.message:,} bytes", place))
+
+
+_DESCRIPTORS = {dtype.code: dtype.numpy for dtype in dtypes.ALL}
+
+
+def _processors() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _positive(name: str, value: Any, most: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+        raise InputError(f"{name} must be a positive integer, not {value!r}")
+    return min(operator.index(value), most)

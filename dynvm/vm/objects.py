@@ -1,0 +1,94 @@
+"""Making and releasing the objects that reference registers hold, and recording a call's failure."""
+
+from typing import Any
+
+from dynvm.hybrid.native import atomic_add, compare_and_swap, field_address, native, reinterpret
+from dynvm.hybrid.script import script
+from dynvm.ir.structs import Pointer, size_of
+from dynvm.vm import libc, pool
+from dynvm.vm.state import (
+    BORROWED,
+    OUT_OF_MEMORY,
+    OVER_LIMIT,
+    POOLED,
+    RUNNING,
+    TENSOR,
+    Call,
+    Object,
+    Storage,
+    Tensor,
+)
+
+
+@native
+def fail(call: Call, status: int, message: int, values: Pointer[int], count: int) -> None:
+    """Stop the call. Of several threads that fail together, the first is heard."""
+    outcome = call.outcome
+    if compare_and_swap(field_address(outcome, "status"), RUNNING, status):
+        outcome.message, outcome.count = message, count
+        for position in range(count):
+            outcome.values[position] = values[position]
+
+
+@script
+def fail_with(call: Call, status: int, number: int = 0) -> None:
+    fail(call, status, number, reinterpret(Pointer[int], 0), 0)
+
+
+@native
+def new_storage(call: Call, size: int) -> Storage:
+    """Null if the call has failed for want of memory."""
+    machine, used = call.machine, field_address(call, "bytes_used")
+    storage: Storage = reinterpret(Storage, 0)
+    if 0 <= size <= pool.LARGEST:
+        rounded = pool.classify(size)[1]
+        if machine.memory_limit and atomic_add(used, rounded) + rounded > machine.memory_limit:
+            fail_with(call, OVER_LIMIT, size)
+            return storage
+        storage = pool.take(machine.device, size)
+    if not storage:
+        fail_with(call, OUT_OF_MEMORY, size)
+    return storage
+
+
+@script
+def borrow(storage: Storage, handle: Any) -> Storage:
+    storage.references, storage.kind, storage.handle = 1, BORROWED, handle
+    return storage
+
+
+@native
+def new_tensor(call: Call, storage: Storage, offset: int, dtype: int, rank: int) -> Tensor:
+    """A tensor whose shape is still to be filled in. Null if the call has failed."""
+    tensor: Tensor = reinterpret(Tensor, libc.malloc(size_of(Tensor) + 8 * rank))
+    if tensor:
+        tensor.references, tensor.kind = 1, TENSOR
+        tensor.storage, tensor.offset, tensor.dtype, tensor.rank = storage, offset, dtype, rank
+        storage.references += 1
+    else:
+        fail_with(call, OUT_OF_MEMORY, size_of(Tensor))
+    return tensor
+
+
+@native
+def release(call: Call, thing: Object) -> None:
+    thing.references -= 1
+    if thing.references:
+        return
+    if thing.kind == POOLED:
+        storage: Storage = reinterpret(Storage, thing)
+        if call.machine.memory_limit:
+            atomic_add(field_address(call, "bytes_used"), -storage.size)
+        pool.give_back(storage)
+    elif thing.kind == TENSOR:
+        release(call, reinterpret(Tensor, thing).storage)
+        libc.free(thing)
+
+
+@script
+def put(call: Call, register: int, thing: Any) -> None:
+    """Hand one reference to `thing`, which may be null, over to a register."""
+    old = call.s[register]
+    call.s[register] = thing
+    if old:
+        release(call, old)

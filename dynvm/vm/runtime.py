@@ -1,0 +1,91 @@
+"""Builds the native runtime, or takes it from the cache, and links it into this process for good."""
+
+import ctypes
+import importlib
+import os
+import sys
+import sysconfig
+import threading
+from pathlib import Path
+from typing import Any
+
+from dynvm import cache
+from dynvm.cpu import machine_code
+from dynvm.cpu.target import host
+from dynvm.errors import UnsupportedError
+from dynvm.ir.structs import ctype
+from dynvm.vm import python_api
+from dynvm.vm.state import Device
+
+_EXPORTS = ("dynvm_enter", "dynvm_open_host", "dynvm_reset_workers")
+_PACKAGES = ("ir", "hybrid", "cpu", "bytecode", "vm")  # whose source decides the runtime's code
+_WORKERS_BYTES = 4096
+_METH_O = 0x8
+_lock = threading.Lock()
+_runtime: "Runtime | None" = None
+
+
+def _build() -> bytes:
+    from dynvm.cpu.codegen import runtime_module
+    from dynvm.hybrid.native import lower_natives
+    from dynvm.ir.loop_verifier import verify_procedure
+    from dynvm.ir.structs import size_of
+    from dynvm.vm import entry, threads
+    from dynvm.vm.host import open_host
+
+    assert size_of(threads.Workers) <= _WORKERS_BYTES
+    procedures = lower_natives([entry.enter, open_host, threads.reset_workers])
+    for procedure in procedures:
+        verify_procedure(procedure)
+    bitcode = machine_code.to_bitcode(runtime_module(procedures, set(_EXPORTS), host()))
+    return machine_code.to_object(bitcode, host(), optimise=True)
+
+
+def _c_function(name: str, result: Any, *params: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *params)((name, ctypes.pythonapi))
+
+
+def _numpy_symbols() -> dict[str, int]:
+    capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
+    address = _c_function("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(capsule, None)
+    table = ctypes.cast(address, ctypes.POINTER(ctypes.c_size_t))
+    return {name: table[slot] for name, slot in python_api.NUMPY_SLOTS.items()}
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
+
+
+class Runtime:
+    def __init__(self) -> None:
+        if os.name != "posix" or sys.maxsize < 1 << 32 or sysconfig.get_config_var("Py_GIL_DISABLED"):
+            raise UnsupportedError("dynvm needs a 64-bit POSIX system, and a build of CPython that has the GIL")
+        root = Path(__file__).parent.parent
+        sources = (path.read_bytes() for package in _PACKAGES for path in sorted((root / package).glob("*.py")))
+        code = cache.cached(cache.digest("runtime", machine_code.TOOLCHAIN, repr(host()), *sources), _build)
+        self._workers = ctypes.create_string_buffer(_WORKERS_BYTES + 64)
+        self._host = ctype(Device)()
+        self.host = ctypes.addressof(self._host)
+        imports = _numpy_symbols() | {"Workers": ctypes.addressof(self._workers) + 63 & -64}
+        self._library = machine_code.Library([code], _EXPORTS, imports)
+        self._method = _MethodDefinition(b"run", self._library["dynvm_enter"], _METH_O, None)
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+        # Workers and output arrays may use this code until the process ends, after Python has finalised.
+        _c_function("Py_IncRef", None, ctypes.py_object)(self)
+
+    def _reset(self) -> None:
+        ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(self._library["dynvm_open_host"])(self.host)
+        ctypes.PYFUNCTYPE(None)(self._library["dynvm_reset_workers"])()
+
+    def entry(self, machine: int) -> Any:
+        """The builtin function that runs the `Machine` at this address."""
+        make = _c_function("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+        return make(ctypes.addressof(self._method), machine, None)
+
+
+def runtime() -> Runtime:
+    global _runtime
+    with _lock:
+        _runtime = _runtime or Runtime()
+        return _runtime

@@ -1,0 +1,159 @@
+"""The thread pool, of which a process has one.
+
+A parallel loop is cut into tasks that threads claim atomically. The caller claims too, so it never waits for a
+worker to start: the loop finishes even if workers are slow to wake, are descheduled, or were lost in a `fork`.
+The caller claims from the front and workers from the back, so each tends to meet the data that it last touched.
+While one call uses the workers, other calls run their loops alone.
+"""
+
+from __future__ import annotations
+
+import time
+from typing import Annotated
+
+from dynvm.cpu.abi import Task
+from dynvm.hybrid.intrinsics import allocate
+from dynvm.hybrid.native import (
+    address_of,
+    atomic_add,
+    atomic_load,
+    atomic_store,
+    compare_and_swap,
+    field_address,
+    global_struct,
+    native,
+    pause,
+    pointer_into,
+)
+from dynvm.hybrid.script import script
+from dynvm.ir.dtypes import int64
+from dynvm.ir.structs import Pointer, Struct
+from dynvm.vm import libc
+from dynvm.vm.state import Call
+
+_TASK_CYCLES = 4000  # less work than this is not worth a task
+_WAKE_CYCLES = 100_000  # nor is less than this worth waking a worker for, unless such loops keep coming
+_TASKS_PER_THREAD = 8
+_SPIN_NANOSECONDS = 300_000
+_FRONT = 1 << 32
+
+
+class Workers(Struct):
+    unclaimed: int  # the first task times `_FRONT`, plus the end
+    helpers: int  # how many workers may take part
+    task: Task
+    call: Call
+    closure: Pointer[int]
+    count: int
+    tasks: int
+    unfinished: int
+    failed: int
+    apart: Annotated[Pointer[int], 15]  # the fields above share cache lines with nothing else
+    in_use: int
+    started: int
+    sleeping: int
+    missed_cycles: int
+    mutex: Annotated[Pointer[int], 16]
+    wake: Annotated[Pointer[int], 16]
+
+
+@native
+def reset_workers() -> None:
+    """Start with no workers: at first, and in a forked child."""
+    workers = global_struct(Workers)
+    workers.unclaimed, workers.in_use, workers.started, workers.sleeping = 0, 0, 0, 0
+    libc.pthread_mutex_init(workers.mutex, 0)
+    libc.pthread_cond_init(workers.wake, 0)
+
+
+@script
+def now() -> int:
+    clock = allocate((2,), int64)
+    libc.clock_gettime(time.CLOCK_MONOTONIC, pointer_into(clock))
+    return clock[0] * 1_000_000_000 + clock[1]
+
+
+@script
+def _any_left(unclaimed: int) -> bool:
+    return unclaimed >> 32 < unclaimed & _FRONT - 1
+
+
+@native
+def _work(number: int) -> bool:
+    """Run tasks until none is left, as the caller if `number` is 0. Tells whether there were any."""
+    workers, worked = global_struct(Workers), False
+    word = field_address(workers, "unclaimed")
+    while True:
+        unclaimed = atomic_load(word)
+        if not _any_left(unclaimed) or number > workers.helpers:
+            break
+        if compare_and_swap(word, unclaimed, unclaimed - 1 if number else unclaimed + _FRONT):
+            # The loop cannot end before this task does, so from here its description is stable.
+            index = (unclaimed & _FRONT - 1) - 1 if number else unclaimed >> 32
+            count, tasks = workers.count, workers.tasks
+            if workers.task(workers.call, workers.closure, count * index // tasks, count * (index + 1) // tasks):
+                workers.failed = 1
+            atomic_add(field_address(workers, "unfinished"), -1)
+            worked = True
+    return worked
+
+
+@native
+def _serve(number: int) -> int:
+    workers, idle_since = global_struct(Workers), now()
+    while True:
+        worked = False
+        for _ in range(64):
+            worked = _work(number) or worked
+            pause()
+        if worked:
+            idle_since = now()
+        elif now() - idle_since < _SPIN_NANOSECONDS:
+            libc.sched_yield()
+        else:
+            # A wake-up that is missed here costs the caller its help for one loop, and nothing else.
+            libc.pthread_mutex_lock(workers.mutex)
+            atomic_add(field_address(workers, "sleeping"), 1)
+            libc.pthread_cond_wait(workers.wake, workers.mutex)
+            atomic_add(field_address(workers, "sleeping"), -1)
+            libc.pthread_mutex_unlock(workers.mutex)
+            idle_since = now()
+    return 0
+
+
+@script
+def _summon(workers: Workers, helpers: int, cycles: int) -> None:
+    if workers.started - atomic_load(field_address(workers, "sleeping")) < helpers:
+        workers.missed_cycles += cycles
+        if workers.missed_cycles >= _WAKE_CYCLES:
+            workers.missed_cycles = 0
+            thread = pointer_into(allocate((1,), int64))
+            while workers.started < helpers:
+                if libc.pthread_create(thread, 0, address_of(_serve), workers.started + 1):
+                    break
+                workers.started += 1
+            libc.pthread_cond_broadcast(workers.wake)
+
+
+@native
+def parallel_for(call: Call, task: Task, closure: Pointer[int], count: int, cost: int) -> int:
+    workers, threads = global_struct(Workers), call.machine.threads
+    cycles = min(count, 1 << 30) * min(cost, 1 << 30)
+    tasks = min(count, cycles // _TASK_CYCLES, threads * _TASKS_PER_THREAD)
+    if threads == 1 or tasks < 2 or not compare_and_swap(field_address(workers, "in_use"), 0, 1):
+        return task(call, closure, 0, count)
+    workers.task, workers.call, workers.closure, workers.count = task, call, closure, count
+    workers.tasks, workers.unfinished, workers.failed, workers.helpers = tasks, tasks, 0, threads - 1
+    atomic_store(field_address(workers, "unclaimed"), tasks)
+    _summon(workers, threads - 1, cycles)
+    _work(0)
+    spins = 0
+    while atomic_load(field_address(workers, "unfinished")):
+        spins += 1
+        if spins & 255:
+            pause()
+        else:
+            libc.sched_yield()
+    failed = workers.failed
+    atomic_store(field_address(workers, "in_use"), 0)
+    return failed
