@@ -29,7 +29,9 @@ def describe(program: Program, loops: bool = False) -> str:
         "kernels",
     ]
     for number, kernel in enumerate(program.kernels):
-        lines.append(f"  k{number:<4}{kernel.title}  ({_bytes(len(kernel.machine_code))}, {launches[number]} in the bytecode)")
+        lines.append(
+            f"  k{number:<4}{kernel.title}  ({_bytes(len(kernel.machine_code))}, {launches[number]} in the bytecode)"
+        )
         if loops:
             lines += [f"        {line}" for line in kernel.loops.split("\n")]
     return "\n".join([*lines, "bytecode", disassemble(program)])

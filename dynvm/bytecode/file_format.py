@@ -89,7 +89,9 @@ def _split(data: memoryview, path: Path) -> dict[str, memoryview]:
         raise ValueError("it is truncated")
     _, version, count = _HEADER.unpack_from(data)
     if version > VERSION:
-        raise FileError(f"{path} has format version {version}, but this dynvm reads up to {VERSION}\n  hint: upgrade dynvm")
+        raise FileError(
+            f"{path} has format version {version}, but this dynvm reads up to {VERSION}\n  hint: upgrade dynvm"
+        )
     table_end = _HEADER.size + count * _SECTION.size
     position = table_end + _CHECKSUM.size + len(_padding(table_end + _CHECKSUM.size))
     if position > len(data):
@@ -121,7 +123,9 @@ def _program(sections: dict[str, memoryview]) -> Program:
         _frozen(json.loads(bytes(sections[name]))) for name in ("signature", "tables", "origins", "kernels")
     )
     if listing["target"] != "cpu":
-        raise FileError(f"the file is for the target {listing['target']!r}, which this dynvm lacks\n  hint: upgrade dynvm")
+        raise FileError(
+            f"the file is for the target {listing['target']!r}, which this dynvm lacks\n  hint: upgrade dynvm"
+        )
     rest = {name: sections[name] for name in ("machine_code", "bitcode")}
     kernels = []
     for fields in listing["kernels"]:

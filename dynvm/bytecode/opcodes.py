@@ -65,7 +65,9 @@ SELECT = opcode(0x09, "select", "r[out] = r[a] if r[condition] else r[b]", out=I
 
 JUMP = opcode(0x10, "jump", "pc = target", False, target=Label)
 JUMP_UNLESS = opcode(0x11, "jump_unless", "if not r[condition]: pc = target", condition=Int, target=Label)
-CHECK = opcode(0x12, "check", "if not r[condition]: fail, showing r[values]", condition=Int, message=Message, values=Ints)
+CHECK = opcode(
+    0x12, "check", "if not r[condition]: fail, showing r[values]", condition=Int, message=Message, values=Ints
+)
 RETURN = opcode(0x13, "return", "stop, giving s[results] to the caller", False, results=Tensors)
 
 ALLOCATE = opcode(0x20, "allocate", "s[out] = new storage of r[size] bytes", out=StorageOut, size=Int)

@@ -40,7 +40,7 @@ def verify_program(program: Program) -> None:
     }
     for pc, instruction in instructions.items():
         for kind, operand in instruction.flat():
-            if operand not in limits[kind.space]:  # type: ignore[operator]
+            if operand not in limits[kind.space]:
                 raise ValueError(f"the instruction at {pc} names {kind.space} {operand}, which does not exist")
             if kind is opcodes.IntOut and operand < len(program.bytecode.constants):
                 raise ValueError(f"the instruction at {pc} writes a constant")

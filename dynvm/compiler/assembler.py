@@ -105,7 +105,9 @@ class Assembler:
                 return self._operate(opcodes.SELECT, *args)
             for arg in rest:
                 if size.function == "broadcast":
-                    total = self._operate(opcodes.SELECT, self._operate(opcodes.EQUAL, total, self.register(1)), arg, total)
+                    total = self._operate(
+                        opcodes.SELECT, self._operate(opcodes.EQUAL, total, self.register(1)), arg, total
+                    )
                 else:
                     total = self._operate(_BINARY[size.function], total, arg)
             return total
@@ -133,7 +135,9 @@ class Assembler:
                 words += item[0].encode()
         code = tuple(word.number if isinstance(word, Pending) else word for word in words)
         count = len(self._constants) + len(self._ints)
-        bytecode = Bytecode(code, tuple(self._constants), count, tuple(self._refs), tuple(self._messages), tuple(origins))
+        bytecode = Bytecode(
+            code, tuple(self._constants), count, tuple(self._refs), tuple(self._messages), tuple(origins)
+        )
         room = np.zeros(self._weight_bytes + ALIGNMENT, np.uint8)
         weights = room[-room.ctypes.data % ALIGNMENT :][: self._weight_bytes]
         for array, offset in self._offsets.items():

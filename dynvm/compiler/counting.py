@@ -11,7 +11,9 @@ from dynvm.shape_funcs.symbolic import evaluate
 
 def separate_counts(function: Function) -> Function:
     """Count, read the count, then fill; or fill to the bound, read the count, and keep that many rows."""
-    return rewrite_nodes(function, lambda node: _steps(node) if node.defines and isinstance(node.op, Primitive) else [node])
+    return rewrite_nodes(
+        function, lambda node: _steps(node) if node.defines and isinstance(node.op, Primitive) else [node]
+    )
 
 
 def _steps(node: Node) -> list[Node]:
@@ -30,6 +32,8 @@ def _steps(node: Node) -> list[Node]:
             assert symbol not in sizes.symbols_of(shape[1:]), "a kernel can report the length of the first axis only"
             kind = map_sizes(output.type, lambda size: sizes.substitute(size, {symbol: symbol.upper}))
             roomy.append(Value(kind, output.name))
-            last.append(Node(Window((0,) * len(shape), (1,) * len(shape), shape), (roomy[-1],), (output,), origin=origin))
+            last.append(
+                Node(Window((0,) * len(shape), (1,) * len(shape), shape), (roomy[-1],), (output,), origin=origin)
+            )
         first = Node(node.op, node.inputs, (*roomy, count), origin=origin)
     return [first, Node(Read(), (count,), (), (symbol,), origin=origin), *last]

@@ -44,8 +44,12 @@ def emit_program(function: Function, target: Target) -> Program:
     def spec(name: str, value: Value, default: Any = None) -> TensorSpec:
         if isinstance(value.type, BoxType):
             return TensorSpec(name, value.type.dtype.name, None)
-        shape = (n if isinstance(n, int) else sizes.format_size(n, lambda s: names(s, s.name)) for n in value.type.shape)
-        return TensorSpec(name, value.type.dtype.name, tuple(shape), default and (emitter.weight(default), default.data.shape))
+        shape = (
+            n if isinstance(n, int) else sizes.format_size(n, lambda s: names(s, s.name)) for n in value.type.shape
+        )
+        return TensorSpec(
+            name, value.type.dtype.name, tuple(shape), default and (emitter.weight(default), default.data.shape)
+        )
 
     inputs = tuple(spec(param.name, param, function.defaults.get(param.name)) for param in body.params)
     outputs = tuple(map(spec, function.output_names, body.results))
@@ -92,7 +96,9 @@ class _Emitter(Assembler):
         if isinstance(value.type, BoxType):
             return self.places[value].register
         out = self.new_ref("tensor")
-        self.emit(opcodes.MAKE_TENSOR, out, *self.locate(value), value.type.dtype.code, self.registers(value.type.shape))
+        self.emit(
+            opcodes.MAKE_TENSOR, out, *self.locate(value), value.type.dtype.code, self.registers(value.type.shape)
+        )
         return out
 
     def release(self, owners: list[Value]) -> None:
@@ -126,7 +132,9 @@ class _Emitter(Assembler):
                 self.invoke(node, plan)
             case _:
                 source, (view,) = self.places[node.inputs[0]], node.outputs
-                self.places[view] = _Place(source.register, source.offset + view_offset(node) * view.type.dtype.itemsize)
+                self.places[view] = _Place(
+                    source.register, source.offset + view_offset(node) * view.type.dtype.itemsize
+                )
 
     def check(self, condition: Size, message: Message) -> None:
         """The sizes that the message shows are computed only if it is to be shown."""

@@ -92,7 +92,11 @@ def _fuse_block(block: Block, outer_leaves: dict[Value, Node]) -> Block:
             node = attrs.evolve(node, blocks=tuple(_fuse_block(inner, leaves) for inner in node.blocks))
             stored.update(values_used(node))
             kept.append(node)
-        elif len(node.outputs) == 1 and node.outputs[0] not in stored and (node.outputs[0] in leaves or _joins(node, uses)):
+        elif (
+            len(node.outputs) == 1
+            and node.outputs[0] not in stored
+            and (node.outputs[0] in leaves or _joins(node, uses))
+        ):
             if node.outputs[0] not in leaves:
                 _join(node, uses, reads, stored)
         elif view_offset(node) is not None:

@@ -45,7 +45,9 @@ def hoist_checks(function: Function) -> Function:
         return Block(tuple(map(retyped, block.params)), tuple(nodes), tuple(map(retyped, block.results)), block.defines)
 
     rest = rewrite(body)
-    views = [Node(Reshape(new.type.shape), (old,), (new,)) for old, new in zip(body.params, rest.params) if old is not new]
+    views = [
+        Node(Reshape(new.type.shape), (old,), (new,)) for old, new in zip(body.params, rest.params) if old is not new
+    ]
     return attrs.evolve(function, body=attrs.evolve(rest, params=body.params, nodes=(*entry, *views, *rest.nodes)))
 
 

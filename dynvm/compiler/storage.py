@@ -51,8 +51,12 @@ def plan_storage(block: Block) -> StoragePlan:
             spare = []
         elif isinstance(node.op, Fused):
             source = updated_input(node)
-            owner = owners.get(source) if source else None
-            if owner in private and owner in releases[node] and _may_overwrite(node, owners):
+            if (
+                source in owners
+                and (owner := owners[source]) in private
+                and owner in releases[node]
+                and _may_overwrite(node, owners)
+            ):
                 releases[node].remove(owner)
                 reuses[node.outputs[0]] = owner
             for output in node.outputs:

@@ -6,7 +6,7 @@ import operator
 
 import attrs
 
-from dynvm.cpu.writer import Value, Writer, constant, type_of
+from dynvm.cpu.writer import Value, Writer, constant, linear, type_of
 from dynvm.ir.dtypes import DType, bool_, int32, int64
 from dynvm.ir.exprs import COMPARISONS
 
@@ -38,7 +38,9 @@ class Arithmetic(Writer):
             return Value(f"splat ({value})", value.dtype, width, known=value.known)
         kind = type_of(value.dtype, width)
         one = self.pure(f"insertelement {kind} poison, {value}, i64 0", value.dtype, width, value)
-        return self.pure(f"shufflevector {one}, {kind} poison, <{width} x i32> zeroinitializer", value.dtype, width, one)
+        return self.pure(
+            f"shufflevector {one}, {kind} poison, <{width} x i32> zeroinitializer", value.dtype, width, one
+        )
 
     def lane(self, value: Value, lane: Value) -> Value:
         if value.stride:
@@ -77,7 +79,9 @@ class Arithmetic(Writer):
 
     def intrinsic(self, name: str, *args: Value, extra: str = "") -> Value:
         first = args[0]
-        return self.pure(f"call {first.type} @llvm.{name}({', '.join(map(str, args))}{extra})", first.dtype, first.lanes, *args)
+        return self.pure(
+            f"call {first.type} @llvm.{name}({', '.join(map(str, args))}{extra})", first.dtype, first.lanes, *args
+        )
 
     def apply(self, name: str, *args: Value) -> Value:
         if name in _FOLDS and args[0].dtype.is_integer:
@@ -95,7 +99,7 @@ class Arithmetic(Writer):
                 stride = self.apply(name, a.stride or a, b.stride or b)
             else:
                 stride = self.apply(name, a.stride or constant(0), b.stride or constant(0))
-            return attrs.evolve(self.apply(name, a.base, b.base), stride=None if stride.known == 0 else stride)
+            return linear(self.apply(name, a.base, b.base), stride)
         if a.known is not None and b.known is not None:
             return constant(_FOLDS[name](a.known, b.known), a.dtype)
         neutral = int(name == "mul")
@@ -180,7 +184,11 @@ class Arithmetic(Writer):
             case "fma":
                 return do("add", do("mul", a, args[1]), b)
             case "shl" | "shr":
-                amount = b if b.known is not None and 0 <= b.known < a.dtype.bits else do("and", b, self._like(a.dtype.bits - 1, a))
+                amount = (
+                    b
+                    if b.known is not None and 0 <= b.known < a.dtype.bits
+                    else do("and", b, self._like(a.dtype.bits - 1, a))
+                )
                 return self.instruction("shl" if name == "shl" else "ashr" if sign == "s" else "lshr", a, amount)
             case "popcount":
                 return self.intrinsic("ctpop", a)
@@ -224,7 +232,13 @@ class Arithmetic(Writer):
         if "pointer" in (source.kind, dtype.kind):
             name = "ptrtoint" if source.kind == "pointer" else "inttoptr"
         elif dtype.is_float:
-            name = ("fpext" if dtype.bits > source.bits else "fptrunc") if source.is_float else "sitofp" if signed else "uitofp"
+            name = (
+                ("fpext" if dtype.bits > source.bits else "fptrunc")
+                if source.is_float
+                else "sitofp"
+                if signed
+                else "uitofp"
+            )
         else:
             name = "trunc" if dtype.bits < source.bits else "sext" if signed else "zext"
         result = self.pure(f"{name} {value} to {target}", dtype, value.lanes, value)

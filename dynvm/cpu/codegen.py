@@ -12,7 +12,7 @@ from dynvm.cpu.expressions import CONTEXT, WORDS, Expressions, Module
 from dynvm.cpu.memory import stored_as
 from dynvm.cpu.target import Target
 from dynvm.cpu.vector_plan import VectorPlan, ballot, contribution, plan_vector_loop
-from dynvm.cpu.writer import Slot, Value, constant, type_of
+from dynvm.cpu.writer import Slot, Value, constant, linear, type_of
 from dynvm.ir import exprs, loops
 from dynvm.ir.dtypes import bool_, int64, pointer_to, uint8
 from dynvm.ir.exprs import Var
@@ -123,7 +123,11 @@ class _Function(Expressions):
             self.names[loop.var] = index
             self.block(loop.body)
 
-        if start.known == 0 and stop.known == 1 and not any(isinstance(s, (loops.Break, loops.Continue)) for s in loops.statements(loop.body)):
+        if (
+            start.known == 0
+            and stop.known == 1
+            and not any(isinstance(s, (loops.Break, loops.Continue)) for s in loops.statements(loop.body))
+        ):
             return iteration(start)
         self.count(start, stop, 1, iteration)
 
@@ -192,7 +196,7 @@ class _Function(Expressions):
                 self.set(accumulators[var], self.widen(self.value(exprs.identity(operation, var.dtype))))
 
         def step(start: Value, count: Value | None = None) -> None:
-            self.names[loop.var] = attrs.evolve(start, stride=constant(1))
+            self.names[loop.var] = linear(start, constant(1))
             self.accumulators, self.index = accumulators, loop.var
             with self.lanes(width, None):
                 self.mask = count and self.lanes_below(count)
@@ -215,7 +219,9 @@ class _Function(Expressions):
             self.branch(constant(True, bool_) if rest.known else some, lambda: step(whole, rest))
         for var, operation in plan.reductions.items():
             slot = self.slot_of(var)
-            self.set(slot, self.apply(operation, self.get(slot), self.across_lanes(operation, self.get(accumulators[var]))))
+            self.set(
+                slot, self.apply(operation, self.get(slot), self.across_lanes(operation, self.get(accumulators[var])))
+            )
 
     def accumulate(self, stmt: loops.Assign) -> None:
         found = contribution(stmt)

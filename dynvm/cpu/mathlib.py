@@ -57,7 +57,9 @@ def exp(x: Expr) -> Expr:
 def tanh(x: Expr) -> Expr:
     size = select(abs(x) > 10.0, 10.0, abs(x))
     square = size * size
-    near = op("fma", size * square, _horner(square, -0.33333284, 0.13331494, -0.053743664, 0.02065105, -0.0057175024), size)
+    near = op(
+        "fma", size * square, _horner(square, -0.33333284, 0.13331494, -0.053743664, 0.02065105, -0.0057175024), size
+    )
     far = 1.0 - 2.0 / (_moderate_exp(size + size) + 1.0)
     return _with_sign(select(size < 0.625, near, far), x)
 
@@ -65,7 +67,9 @@ def tanh(x: Expr) -> Expr:
 def erf(x: Expr) -> Expr:
     size = select(abs(x) > 4.0, 4.0, abs(x))
     ratio = _horner(size * size, 0.12837915, -0.37612557, 0.112825245, -0.026793955, 0.005035872, -0.0006222423)
-    log_erfc = _horner(size, -0.00014421094, -1.1278894, -0.6368207, -0.1042502, 0.02238103, -0.0030819958, 0.00019990136)
+    log_erfc = _horner(
+        size, -0.00014421094, -1.1278894, -0.6368207, -0.1042502, 0.02238103, -0.0030819958, 0.00019990136
+    )
     return _with_sign(select(size < 0.875, op("fma", size, ratio, size), 1.0 - _moderate_exp(log_erfc)), x)
 
 
@@ -75,7 +79,9 @@ def log(x: Expr) -> Expr:
     exponent = (bits - 0x3F3504F3) >> 23  # which leaves a mantissa between sqrt(1/2) and sqrt(2)
     f = bitcast(bits - (exponent << 23), float32) - 1.0
     n = cast(exponent, float32) - select(tiny, 23.0, 0.0)
-    series = _horner(f, -0.5, 0.33333316, -0.2500081, 0.20002288, -0.16624549, 0.14181153, -0.13128777, 0.12881944, -0.07859911)
+    series = _horner(
+        f, -0.5, 0.33333316, -0.2500081, 0.20002288, -0.16624549, 0.14181153, -0.13128777, 0.12881944, -0.07859911
+    )
     result = op("fma", n, _LN2_HIGH, op("fma", f * f, series, n * _LN2_LOW) + f)
     return select((x > 0.0) & (x < math.inf), result, select(x == 0.0, -math.inf, select(x < 0.0, math.nan, x)))
 

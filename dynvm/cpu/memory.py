@@ -14,10 +14,12 @@ def stored_as(dtype: DType) -> DType:
 class Memory(Arithmetic):
     def address(self, pointer: Value, index: Value) -> Value:
         """Where `pointer[index]` is; for a linear index, in lane 0."""
-        if index.known == 0 and index.lanes == 1:
+        if index.base.known == 0 and index.lanes == 1:
             return pointer
         element = type_of(stored_as(pointer.dtype.target))
-        return self.pure(f"getelementptr {element}, {pointer}, {index.base}", pointer.dtype, index.lanes, pointer, index)
+        return self.pure(
+            f"getelementptr {element}, {pointer}, {index.base}", pointer.dtype, index.lanes, pointer, index
+        )
 
     def _lanes(self) -> Value:
         return self.mask or self.widen(constant(True, bool_))
@@ -35,7 +37,11 @@ class Memory(Arithmetic):
 
         def contiguous() -> Value:
             address = self.address(pointer, index)
-            return masked("load", address) if self.mask else self.effect(f"load {kind}, {address}, {aligned}", dtype, width)
+            return (
+                masked("load", address)
+                if self.mask
+                else self.effect(f"load {kind}, {address}, {aligned}", dtype, width)
+            )
 
         def scattered() -> Value:
             return masked("gather", self.address(pointer, self.widen(index)))

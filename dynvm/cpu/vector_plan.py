@@ -27,7 +27,9 @@ def plan_vector_loop(loop: loops.For) -> VectorPlan | None:
     changed = {stmt.var for stmt in loops.outer_assignments(last.then)}
     if (reductions := _reductions(loop, lanes)) is None or not changed.isdisjoint(loops.variables_bound(head)):
         return None
-    if changed.isdisjoint(loops.variables_read(lanes)) and reductions.keys().isdisjoint(loops.variables_read(last.then)):
+    if changed.isdisjoint(loops.variables_read(lanes)) and reductions.keys().isdisjoint(
+        loops.variables_read(last.then)
+    ):
         return VectorPlan(tuple(head), reductions, last)
     return None
 

@@ -27,7 +27,7 @@ def type_of(dtype: DType, lanes: int = 1) -> str:
 class Value:
     """An LLVM value. In a vectorized loop it is one of three kinds:
 
-    uniform, a scalar that holds for every lane; linear, a scalar for lane 0 with a `stride` from lane to lane; or
+    uniform, a scalar that holds for every lane; linear, a `start` for lane 0 with a `stride` from lane to lane; or
     varying, a vector of `lanes` elements.
     """
 
@@ -36,6 +36,7 @@ class Value:
     lanes: int = 1
     depth: int = 0  # of the region where it is computed
     known: Any = None  # its value, if it is a constant
+    start: Value | None = None
     stride: Value | None = None
     is_flag: bool = False  # whether it is known to be 0 or 1
 
@@ -49,10 +50,14 @@ class Value:
 
     @property
     def base(self) -> Value:
-        return attrs.evolve(self, stride=None) if self.stride else self
+        return self.start or self
 
     def __str__(self) -> str:
         return f"{self.type} {self.ref}"
+
+
+def linear(start: Value, stride: Value) -> Value:
+    return start if stride.known == 0 else Value(start.ref, start.dtype, depth=start.depth, start=start, stride=stride)
 
 
 def constant(value: Any, dtype: DType = int64) -> Value:
@@ -153,6 +158,12 @@ class Writer:
         yield
         self._regions.pop()
 
+    def _mark(self) -> list[str]:
+        """A place here, where instructions can be added later."""
+        lines: list[str] = []
+        self._lines.append(lines)
+        return lines
+
     def branch(
         self, condition: Value, then: Callable[[], Any], otherwise: Callable[[], Any] | None = None, rare: bool = False
     ) -> None:
@@ -173,7 +184,7 @@ class Writer:
 
     def forever(self, body: Callable[[], Any]) -> None:
         again, done = self.fresh("loop"), self.fresh("done")
-        self._lines.append(preheader := [])
+        preheader = self._mark()
         self.do(f"br label %{again}\n{again}:")
         self.loops.append((again, done))
         with self._region(preheader):
@@ -187,7 +198,7 @@ class Writer:
         counter = self.slot(int64)
         self.set(counter, start)
         enter = self.effect(f"icmp slt {start}, {stop.ref}", bool_)
-        self._lines.append(preheader := [])
+        preheader = self._mark()
         self.do(f"br {enter}, label %{again}, label %{done}\n{again}:")
         self.loops.append((advance, done))
         with self._region(preheader):

@@ -52,9 +52,13 @@ class Path:
     def _fork(self, condition: Size, origin: str) -> None:
         if sum(1 for _ in self.root.leaves()) >= MOST_PATHS:
             problem = f"the ranks of tensors depend on run-time sizes in more than {MOST_PATHS} combinations"
-            raise UnsupportedError(located(f"{problem}\n  hint: give Squeeze its axes, or fix some input sizes", origin))
+            raise UnsupportedError(
+                located(f"{problem}\n  hint: give Squeeze its axes, or fix some input sizes", origin)
+            )
         self.condition, self.origin = condition, origin
-        self.sides = tuple(Path(self.builder.branch(c), dict(self.names), self.root) for c in (condition, 1 - condition))
+        self.sides = tuple(
+            Path(self.builder.branch(c), dict(self.names), self.root) for c in (condition, 1 - condition)
+        )
 
     def merge(self, finally_: bool = False) -> None:
         """Merge the sides that can be. `finally_`, tensors that still differ in rank are boxed."""

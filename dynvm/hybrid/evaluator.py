@@ -27,7 +27,9 @@ OPERATORS: dict[type, Callable[..., Any]] = {
     **{ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.LShift: operator.lshift},
     **{ast.RShift: operator.rshift, ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor},
     **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le},
-    **{ast.Gt: operator.gt, ast.GtE: operator.ge, ast.USub: operator.neg, ast.Invert: operator.invert},
+    **{ast.Gt: operator.gt, ast.GtE: operator.ge},
+    ast.USub: operator.neg,
+    ast.Invert: operator.invert,
 }
 ON_SIZES: dict[Callable[..., Any], Callable[..., Any]] = {
     **{plain: plain for plain in (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod)},
@@ -187,7 +189,9 @@ class Evaluator:
             case ast.Assert(test, message):
                 holds = self.truth(self.value(test))
                 if holds is not True:
-                    self.require(holds, Message.of(self.value(message) if message else f"`{ast.unparse(test)}` is false"))
+                    self.require(
+                        holds, Message.of(self.value(message) if message else f"`{ast.unparse(test)}` is false")
+                    )
                 return GONE if holds is False else None
             case ast.Return(value):
                 return self.jump("return", self.value(value) if value else None)
@@ -199,6 +203,7 @@ class Evaluator:
     def unroll(self, node: ast.For | ast.While, items: Iterator[Any]) -> Exit | None:
         frame, outer = self.frame, self.frame.unrolling
         frame.unrolling = True
+        self.forget_counter(node)
         try:
             for item in items:
                 if isinstance(node, ast.For):
@@ -208,6 +213,15 @@ class Evaluator:
             return None
         finally:
             frame.unrolling = outer
+            self.forget_counter(node)
+
+    def forget_counter(self, node: ast.For | ast.While) -> list[str]:
+        """A loop's variable belongs to that loop alone."""
+        counter = assigned_names([ast.Expr(node.target)]) if isinstance(node, ast.For) else []
+        for name in counter:
+            if getattr(self.frame.names.pop(name, None), "mutable", False):
+                raise self.refuse(f"`{name}` cannot both count this loop and be carried by an outer one")
+        return counter
 
     def branch(self, node: ast.If, rest: list[ast.stmt]) -> Exit | None:
         condition = self.truth(self.value(node.test))
@@ -290,9 +304,9 @@ class Evaluator:
                 return slice(*(part and self.value(part) for part in (start, stop, step)))
             case ast.GeneratorExp(item, clauses):
                 outer, self.frame.names = self.frame.names, dict(self.frame.names)
-                items = tuple(self._generate(item, clauses))
+                generated = tuple(self._generate(item, clauses))
                 self.frame.names = outer
-                return items
+                return generated
             case ast.FormattedValue(shown):
                 return self.value(shown)
         return Message.of(*map(self.value, node.values))  # an f-string

@@ -72,7 +72,9 @@ def at_most(bound: Any) -> Any:
 
 
 def cast(value: Any, dtype: Any) -> Any:
-    return exprs.cast(value, dtype_of(dtype)) if _is_lowered(value) else np.array(value).astype(dtype_of(dtype).numpy)[()]
+    return (
+        exprs.cast(value, dtype_of(dtype)) if _is_lowered(value) else np.array(value).astype(dtype_of(dtype).numpy)[()]
+    )
 
 
 def bitcast(value: Any, dtype: Any) -> Any:

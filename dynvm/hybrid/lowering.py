@@ -200,7 +200,7 @@ class Lowering(Evaluator):
 
     def loop(self, node: ast.For | ast.While, over: Loop | None) -> Exit | None:
         frame, names = self.frame, self.frame.names
-        counter = assigned_names([ast.Expr(node.target)]) if isinstance(node, ast.For) else []
+        counter = self.forget_counter(node)
         changed = [name for name in assigned_names(node.body) if name not in counter]
         if over:
             start, stop, step = self.keep("limit", (over.start, over.stop, over.step))
@@ -214,8 +214,6 @@ class Lowering(Evaluator):
             if over and over.kind == "parallel":
                 raise self.refuse(f"a parallel loop cannot assign `{name}`, which is defined outside it")
             names[name] = self.let(name, as_expr(names[name]), mutable=True)
-        for name in counter:
-            names.pop(name, None)
         frame.names, unrolling, frame.unrolling = dict(names), frame.unrolling, False
         self.loop_depths.append(frame.depth)
         if over and isinstance(node, ast.For):

@@ -105,7 +105,8 @@ def address_of(function: Any) -> Any:
 
 def global_struct(kind: type[T]) -> T:
     """The one instance of a struct that the linker provides, under the struct's name."""
-    return typing.cast(T, Address(kind.__name__, pointer_to(kind)))
+    target: type = kind
+    return typing.cast(T, Address(kind.__name__, pointer_to(target)))
 
 
 def lower_natives(roots: list[Any]) -> list[loops.Procedure]:

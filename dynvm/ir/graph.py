@@ -8,7 +8,6 @@ in `dynvm.ops`.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, TypeAlias
 
@@ -161,13 +160,12 @@ def map_sizes(item: Any, change: Callable[[Size], Size]) -> Any:
     if isinstance(item, Message):
         return item.map(change)
     if isinstance(item, (Operator, TensorType)):
-        return type(item)(*(map_sizes(getattr(item, name), change) for name in field_names(type(item))))
+        return type(item)(*(map_sizes(part, change) for part in attributes_of(item).values()))
     return item
 
 
-@functools.cache
-def field_names(cls: Any) -> tuple[str, ...]:
-    return tuple(field.name for field in attrs.fields(cls))
+def attributes_of(item: Any) -> dict[str, Any]:
+    return {field.name: getattr(item, field.name) for field in attrs.fields(type(item))}
 
 
 def sizes_in(item: Any) -> Iterator[SizeExpr]:
@@ -178,8 +176,8 @@ def sizes_in(item: Any) -> Iterator[SizeExpr]:
         for part in item.values if isinstance(item, Message) else item:
             yield from sizes_in(part)
     elif isinstance(item, (Operator, TensorType)):
-        for name in field_names(type(item)):
-            yield from sizes_in(getattr(item, name))
+        for part in attributes_of(item).values():
+            yield from sizes_in(part)
 
 
 def symbols_used(node: Node) -> frozenset[Symbol]:

@@ -60,7 +60,8 @@ def _call_to(name: str, node: Any) -> ast.Call | None:
 class _Parser:
     def __init__(self) -> None:
         self.scope: dict[str, Any] = {**dtypes.BY_NAME, "inf": math.inf, "nan": math.nan}
-        self.functions = {**sizes.FUNCTIONS, **OPERATORS, "array": _array, "message": Message.of, "BoxType": BoxType}
+        self.functions: dict[str, Any] = {**sizes.FUNCTIONS, **OPERATORS, "array": _array, "message": Message.of}
+        self.functions["BoxType"] = BoxType
         self.output_names: tuple[str, ...] = ()
         self.defaults: dict[str, Array] = {}
         self.line = 1
@@ -104,12 +105,14 @@ class _Parser:
                 blocks = getattr(statement, "body", [])
             case _:
                 raise ValueError("expected a node")
-        keywords = {keyword.arg: keyword.value for keyword in call.keywords}
+        if not isinstance(call, ast.Call):
+            raise ValueError("expected an operator")
+        keywords: dict[Any, Any] = {keyword.arg: keyword.value for keyword in call.keywords}
         inner = tuple(map(self.block, blocks))
         defines = self.define(keywords.pop("define").elts) if "define" in keywords else ()
         attributes = {name: self.item(value) for name, value in keywords.items()}
         origin = attributes.pop("at", "")
-        op, inputs = OPERATORS[call.func.id](**attributes), tuple(map(self.item, call.args))
+        op, inputs = OPERATORS[ast.unparse(call.func)](**attributes), tuple(map(self.item, call.args))
         outputs = tuple(self.bind(target.id, annotations[target.id]) for target in targets)
         return [Node(op, inputs, outputs, defines, inner, origin)]
 

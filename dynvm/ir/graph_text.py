@@ -16,7 +16,7 @@ import attrs
 import numpy as np
 
 from dynvm.ir import dtypes, sizes
-from dynvm.ir.graph import OPERATORS, Array, Block, Function, Node, Operator, TensorType, Value, field_names
+from dynvm.ir.graph import OPERATORS, Array, Block, Function, Node, Operator, TensorType, Value, attributes_of
 from dynvm.ir.messages import Message
 from dynvm.ir.names import Names
 from dynvm.ir.sizes import SizeExpr, Symbol
@@ -91,7 +91,7 @@ class _Printer:
         return name if symbol.upper == sizes.MAX_DIM else f"at_most({name}, {upper})"
 
     def attributes(self, op: Operator) -> list[str]:
-        return [f"{name}={self.item(getattr(op, name))}" for name in field_names(type(op))]
+        return [f"{name}={self.item(value)}" for name, value in attributes_of(op).items()]
 
     def item(self, item: Any) -> str:
         match item:

@@ -74,7 +74,11 @@ def as_size(expr: Expr, require: Callable[[Size, Message], None]) -> Size:
 def _operate(node: Op, args: list[Size]) -> Size:
     a, b = args[0], args[-1]
     constant = all(isinstance(arg, int) for arg in args)
-    if node.name in ("add", "sub", "mul") and not constant and any(isinstance(x, int) and abs(x) > _LARGE for x in args):
+    if (
+        node.name in ("add", "sub", "mul")
+        and not constant
+        and any(isinstance(x, int) and abs(x) > _LARGE for x in args)
+    ):
         raise NotSymbolicError  # this may be meant to wrap, which sizes never do
     match node.name:
         case "add" | "sub":
@@ -119,5 +123,3 @@ def _narrowed(size: Size, node: Op, require: Callable[[Size, Message], None]) ->
     fits = sizes.minimum(sizes.less_equal(dtype.lowest, size), sizes.less_equal(size, dtype.highest))
     require(fits, Message.of("the model computes the size ", size, " in int32, which cannot hold it"))
     return size
-
-

@@ -38,7 +38,9 @@ def _body(body: loops.Body, outer: set[Var], loop: str | None, in_parallel: bool
                 _body(otherwise, scope, loop, in_parallel)
             case loops.For(var, extent, inner, kind):
                 assert extent.dtype is int64 and var not in scope, f"the loop over {var.name} is malformed"
-                assert kind != "parallel" or not loops.outer_assignments(inner), "a parallel loop assigns outside itself"
+                assert kind != "parallel" or not loops.outer_assignments(inner), (
+                    "a parallel loop assigns outside itself"
+                )
                 _body(inner, scope | {var}, kind, in_parallel or kind == "parallel")
             case loops.Forever(inner):
                 _body(inner, scope, "serial", in_parallel)

@@ -22,7 +22,8 @@ class Message:
     @staticmethod
     def of(*parts: Any) -> Message:
         """Join text, numbers, shapes, other messages and run-time values."""
-        pieces, values = [""], []
+        pieces = [""]
+        values: list[Any] = []
         for part in _flatten(parts):
             if isinstance(part, (str, int, float, DType)):
                 pieces[-1] += str(part)

@@ -13,7 +13,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 MAX_DIM = 1 << 48  # no axis is longer; inputs are checked against it
 MAX_VALUE = 1 << 61  # integers read from tensors saturate here, so that adding a few cannot overflow
@@ -65,6 +65,14 @@ class SizeExpr:
 
     def __repr__(self) -> str:
         return format_size(self)
+
+    if TYPE_CHECKING:  # hybrid script compares and counts with sizes as with integers
+
+        def __index__(self) -> int: ...
+        def __lt__(self, other: Size) -> bool: ...
+        def __le__(self, other: Size) -> bool: ...
+        def __gt__(self, other: Size) -> bool: ...
+        def __ge__(self, other: Size) -> bool: ...
 
 
 Size: TypeAlias = int | SizeExpr
@@ -296,7 +304,7 @@ def operands(function: str, size: Size) -> tuple[Size, ...]:
 
 def _extreme(function: str, sizes: tuple[Size, ...], beats: Callable[[Size, Size], bool], pick: Any) -> Size:
     kept: list[Size] = []
-    for size in sorted({arg for size in sizes for arg in operands(function, size)}, key=order):
+    for size in sorted({arg for given in sizes for arg in operands(function, given)}, key=order):
         if not any(beats(other, size) for other in kept):
             kept = [other for other in kept if not beats(size, other)] + [size]
     if len(kept) == 1:

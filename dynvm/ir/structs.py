@@ -65,7 +65,7 @@ def native_type(annotation: Any) -> DType:
 
 
 @functools.cache
-def layout(struct: type[Struct]) -> dict[str, Field]:
+def layout(struct: type) -> dict[str, Field]:
     fields, end = {}, 0
     for name, annotation in typing.get_type_hints(struct, include_extras=True).items():
         count, args = None, typing.get_args(annotation)
@@ -79,16 +79,18 @@ def layout(struct: type[Struct]) -> dict[str, Field]:
 
 
 @functools.cache
-def ctype(struct: type[Struct]) -> Any:
+def ctype(struct: type) -> Any:
     """The same struct for ctypes, with every pointer as a plain address."""
 
     def member(field: Field) -> Any:
-        element: Any = ctypes.c_uint64 if field.dtype.kind == "pointer" else np.ctypeslib.as_ctypes_type(field.dtype.numpy)
+        element: Any = (
+            ctypes.c_uint64 if field.dtype.kind == "pointer" else np.ctypeslib.as_ctypes_type(field.dtype.numpy)
+        )
         return element if field.count is None else element * field.count
 
     members = [(name, member(field)) for name, field in layout(struct).items()]
     return type(struct.__name__, (ctypes.Structure,), {"_fields_": members})
 
 
-def size_of(struct: type[Struct]) -> int:
+def size_of(struct: type) -> int:
     return ctypes.sizeof(ctype(struct))

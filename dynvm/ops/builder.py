@@ -95,7 +95,7 @@ class Builder:
 
     def __init__(self, parent: Builder | None = None) -> None:
         self.nodes: list[Node] = []
-        self.facts: Facts = Facts(parent and parent.facts)
+        self.facts: Facts = Facts(parent.facts if parent else None)
         self.origin: str = parent.origin if parent else ""
         self._built: ChainMap[Any, Any] = parent._built.new_child() if parent else ChainMap()
 
@@ -208,7 +208,9 @@ class Builder:
     def _apply(self, op: Primitive, inputs: tuple[Tensor, ...]) -> Any:
         dtypes = op.dtype(*inputs)
         try:
-            shapes = self.infer(op.shape, *(Operand(x.shape, x.dtype, functools.partial(self._contents, x)) for x in inputs))
+            shapes = self.infer(
+                op.shape, *(Operand(x.shape, x.dtype, functools.partial(self._contents, x)) for x in inputs)
+            )
         except NeedsDataError:
             rank = scanned_rank(op.shape, [TensorType(x.dtype, x.shape) for x in inputs])
             shapes = tuple(Symbol(op.title) for _ in range(rank))
@@ -240,14 +242,16 @@ class Builder:
         shape: Any = out.shape
         if not hasattr(op, "compute") or out.dtype.is_float or out.dtype is uint64:
             return None
-        if not all(isinstance(size, int) for size in shape) or out.size > MOST_ELEMENTS:  # type: ignore[operator]
+        if not all(isinstance(size, int) for size in shape) or out.size > MOST_ELEMENTS:
             return None
         operands = []
         for x in inputs:
             if (known := x.known) is None or x.dtype is uint64:
                 return None
             source = Sizes(known, x.value.type.shape, x.dtype)
-            operands.append(tensors.Tensor(x.value.type.shape, x.dtype, source.compute(x.value.type) if known else lambda *at: 0))
+            operands.append(
+                tensors.Tensor(x.value.type.shape, x.dtype, source.compute(x.value.type) if known else lambda *at: 0)
+            )
         checks: list[tuple[Size, Message]] = []
         result = tensors.Tensor(shape, out.dtype, op.compute(out, *operands))
         try:
@@ -261,7 +265,7 @@ class Builder:
 
 
 def constant(value: Any, dtype: DType | None = None) -> Tensor:
-    return current().constant(Array(np.array(value, dtype and dtype.numpy)))
+    return current().constant(Array(np.array(value, dtype.numpy if dtype else None)))
 
 
 def scalar(value: Size, dtype: DType = int64) -> Tensor:

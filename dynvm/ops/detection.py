@@ -66,7 +66,9 @@ class NonMaxSuppression(Primitive):
                         height = min(bottom, chosen[2, j]) - max(top, chosen[0, j])
                         width = min(right, chosen[3, j]) - max(left, chosen[1, j])
                         shared = height * width
-                        suppressed |= (height > 0) & (width > 0) & (shared / (area + chosen[4, j] - shared) > overlap[()])
+                        suppressed |= (
+                            (height > 0) & (width > 0) & (shared / (area + chosen[4, j] - shared) > overlap[()])
+                        )
                     if not suppressed:
                         for field, value in enumerate((top, left, bottom, right, area)):
                             chosen[field, kept] = value

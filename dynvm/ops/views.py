@@ -178,7 +178,9 @@ def move_axis(x: Tensor, source: int, target: int) -> Tensor:
 
 def window(x: Tensor, spans: dict[int, tuple[Size, Size, Size]]) -> Tensor:
     """For each axis in `spans`, the elements at a (start, step, count) that is known to be in range."""
-    starts, steps, extents = zip(*(spans.get(axis, (0, 1, size)) for axis, size in enumerate(x.shape))) if spans else ((), (), x.shape)
+    starts, steps, extents = (
+        zip(*(spans.get(axis, (0, 1, size)) for axis, size in enumerate(x.shape))) if spans else ((), (), x.shape)
+    )
     if extents == x.shape and all(step == 1 for step in steps):
         return x
     return apply(Window(starts, steps, extents), x)
@@ -214,7 +216,12 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
 def tile(x: Tensor, repeats: Sequence[Size]) -> Tensor:
     if len(repeats) != x.ndim:
         raise ShapeError(f"cannot tile {list(x.shape)} by {list(repeats)}: the ranks differ")
-    require(sizes.minimum(1, *(sizes.less_equal(0, n) for n in repeats)), "cannot tile by ", repeats, ": a count is negative")
+    require(
+        sizes.minimum(1, *(sizes.less_equal(0, n) for n in repeats)),
+        "cannot tile by ",
+        repeats,
+        ": a count is negative",
+    )
     paired = [size for pair in zip(repeats, x.shape) for size in pair]
     copies = expand(unsqueeze(x, range(0, 2 * x.ndim, 2)), paired)
     return with_shape(copies, [count * size for count, size in zip(repeats, x.shape)])

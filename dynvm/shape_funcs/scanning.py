@@ -4,14 +4,14 @@ from typing import Any
 
 from dynvm.hybrid.lowering import Lowering
 from dynvm.hybrid.script import script
-from dynvm.hybrid.tensors import Tensor, buffer
+from dynvm.hybrid.tensors import buffer
 from dynvm.ir.dtypes import pointer_to
 from dynvm.ir.exprs import Var
 from dynvm.ir.graph import TensorType
 
 
 @script
-def store_shape(function: Any, operands: tuple[Any, ...], out: Tensor) -> None:
+def store_shape(function: Any, operands: tuple[Any, ...], out: Any) -> None:
     """A kernel that writes the sizes that `function` gives into `out`."""
     for axis, size in enumerate(function(*operands)):
         assert size >= 0, f"the shape function gives a size of {size} for axis {axis}"

@@ -46,7 +46,9 @@ class Tile(Primitive):
                     out[row + i, column + j] = sums[i, j]
 
     @script
-    def accumulate(self, a: Any, panel: Any, sums: Any, row: Any, skip: Any, height: int, ahead: Any, turn: Any) -> None:
+    def accumulate(
+        self, a: Any, panel: Any, sums: Any, row: Any, skip: Any, height: int, ahead: Any, turn: Any
+    ) -> None:
         tile = allocate((height, self.width), a.dtype)
         places = tuple((i, v) for i in const_range(height) for v in const_range(0, self.width, self.lanes))
         for j in vectorize(self.lanes):
@@ -106,7 +108,11 @@ class PackedMatMul(Primitive):
     def kernel(self, a: Any, panels: Any, out: Any) -> None:
         count, depth, width = panels.shape
         rows = product(a.shape[:-1])
-        left, result, flat = a.reshape(rows, depth), out.reshape(rows, self.columns), panels.reshape(count, depth * width)
+        left, result, flat = (
+            a.reshape(rows, depth),
+            out.reshape(rows, self.columns),
+            panels.reshape(count, depth * width),
+        )
         block = self.tile.height * min(max(_BLOCK_ELEMENTS // max(depth, 1) // self.tile.height, 4), 16)
         for task in parallel(ceildiv(rows, block) * count, cost=self.tile.cycles(min(rows, block), depth)):
             start, panel = task // count * block, task % count

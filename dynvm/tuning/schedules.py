@@ -51,5 +51,9 @@ def _is_contiguous(sweep: Sweep) -> bool:
     if getattr(sweep.args[0], "value", 8) < 8:
         return False
     indices = (node.args[1].size for node in walk(sweep.args[1:]) if isinstance(node, Load))
-    steps = [{m: c for m, c in sizes.terms_of(index).items() if sweep.var.size in m} for index in indices if index is not None]
+    steps = [
+        {m: c for m, c in sizes.terms_of(index).items() if sweep.var.size in m}
+        for index in indices
+        if index is not None
+    ]
     return all(step in ({}, {(sweep.var.size,): 1}) for step in steps)

@@ -46,7 +46,9 @@ def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
         else:
             data = onnx.numpy_helper.to_array(tensor)
     except (ValueError, TypeError) as error:
-        raise ModelError(f"the data of tensor {tensor.name!r} does not fit its shape {list(tensor.dims)}: {error}") from None
+        raise ModelError(
+            f"the data of tensor {tensor.name!r} does not fit its shape {list(tensor.dims)}: {error}"
+        ) from None
     return Array(data)
 
 

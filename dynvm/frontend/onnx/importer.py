@@ -48,7 +48,9 @@ def _input_type(name: Name) -> TensorType:
     if not declared.HasField("shape"):
         if name.array:
             return name.array.type
-        raise UnsupportedError(f"input {name.text!r} has no declared rank\n  hint: give it a shape; its sizes may be unknown")
+        raise UnsupportedError(
+            f"input {name.text!r} has no declared rank\n  hint: give it a shape; its sizes may be unknown"
+        )
 
     def size(axis: int, dim: Any) -> Size:
         if dim.HasField("dim_value") and dim.dim_value > sizes.MAX_DIM:

@@ -26,7 +26,11 @@ def _rounding(name: str) -> Callable[[Tensor], Tensor]:
 
 _DIRECT: dict[str, Callable[..., Tensor]] = {
     **{name.capitalize(): ew.MATH[name] for name in ("sqrt", "exp", "log", "erf")},
-    **{name.capitalize(): ew.MATH[name] for stem in ("sin", "cos", "tan") for name in (stem, f"a{stem}", f"{stem}h", f"a{stem}h")},
+    **{
+        name.capitalize(): ew.MATH[name]
+        for stem in ("sin", "cos", "tan")
+        for name in (stem, f"a{stem}", f"{stem}h", f"a{stem}h")
+    },
     **{name.capitalize(): _rounding(name) for name in ("floor", "ceil", "round")},
     **{"Add": ew.add, "Sub": ew.subtract, "Mul": ew.multiply, "Div": ew.divide, "Pow": ew.power},
     **{"Neg": ew.negative, "Abs": ew.absolute, "Sign": ew.sign, "IsNaN": ew.is_nan, "Where": ew.where},
@@ -40,7 +44,6 @@ _DIRECT: dict[str, Callable[..., Tensor]] = {
     "Reciprocal": lambda x: ew.divide(1, x),
     "Relu": lambda x: ew.maximum(x, 0),
     "Softsign": lambda x: ew.divide(x, ew.add(ew.absolute(x), 1)),
-    "HardSwish": lambda x: ew.multiply(x, hard_sigmoid(x, alpha=1 / 6)),
     "Mish": lambda x: ew.multiply(x, ew.tanh(ew.softplus(x))),
 }
 for _op_type, _function in _DIRECT.items():
@@ -99,6 +102,11 @@ def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return ew.clip(ew.add(ew.multiply(x, alpha), beta), 0, 1)
 
 
+@converts("HardSwish")
+def hard_swish(x: Tensor) -> Tensor:
+    return ew.multiply(x, hard_sigmoid(x, alpha=1 / 6))
+
+
 @converts("ThresholdedRelu")
 def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return ew.where(ew.less(alpha, x), x, 0)
@@ -111,7 +119,14 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
 
 @converts("Gemm")
 def gemm(
-    a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1,
+    beta: float = 1,
+    transA: int = 0,
+    transB: int = 0,
 ) -> Tensor:
     if a.ndim != 2 or b.ndim != 2:
         raise ShapeError(f"Gemm multiplies matrices, not {list(a.shape)} by {list(b.shape)}")
@@ -126,7 +141,9 @@ def gemm(
 
 def _stretched(x: Tensor, like: Tensor) -> Tensor:
     """`x`, checked to broadcast to the shape of `like` without enlarging it."""
-    fits = (sizes.maximum(sizes.equal(own, full), sizes.equal(own, 1)) for own, full in zip(x.shape[::-1], like.shape[::-1]))
+    fits = (
+        sizes.maximum(sizes.equal(own, full), sizes.equal(own, 1)) for own, full in zip(x.shape[::-1], like.shape[::-1])
+    )
     require(sizes.minimum(int(x.ndim <= like.ndim), *fits), "cannot broadcast ", x.shape, " to ", like.shape)
     return x
 
@@ -139,7 +156,9 @@ def _reduction(op_type: str, fold: Callable[[Tensor, list[int], bool], Tensor]) 
 
 
 def _in_floats(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda x, *rest: function(x, *rest) if x.dtype.is_float else ew.cast(function(ew.cast(x, float64), *rest), x.dtype)
+    return lambda x, *rest: (
+        function(x, *rest) if x.dtype.is_float else ew.cast(function(ew.cast(x, float64), *rest), x.dtype)
+    )
 
 
 _sum = functools.partial(reductions.reduce, "add")
@@ -207,7 +226,11 @@ def layer_normalization(
 
 
 @converts("RMSNormalization")
-def rms_normalization(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
+def rms_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
     rows = _stashed(_rows(x, axis), stash_type)
     inverse = ew.divide(1, ew.sqrt(ew.add(reductions.mean(ew.multiply(rows, rows), [-1]), epsilon)))
-    return ew.multiply(ew.cast(views.with_shape(ew.multiply(rows, inverse), x.shape), scale.dtype), _stretched(scale, x))
+    return ew.multiply(
+        ew.cast(views.with_shape(ew.multiply(rows, inverse), x.shape), scale.dtype), _stretched(scale, x)
+    )

@@ -126,13 +126,17 @@ class _Reader:
         context = {"opset": self.opset, "outputs": len(outputs)}
         attributes |= {key: value for key, value in context.items() if key in converter.parameters}
         captured = (value.captures for value in attributes.values() if isinstance(value, Graph))
-        return Call(converter, tuple(inputs), outputs, attributes, origin, frozenset(filter(None, inputs)).union(*captured))
+        return Call(
+            converter, tuple(inputs), outputs, attributes, origin, frozenset(filter(None, inputs)).union(*captured)
+        )
 
     def converter(self, node: onnx.NodeProto, inputs: list[Name | None], origin: str) -> Converter | None:
         """The node's converter, once the node has been checked against ONNX's schema for it."""
         standard = node.domain in ("", "ai.onnx")
         if not standard or node.op_type not in CONVERTERS:
-            self.unsupported[f"operator {node.op_type if standard else f'{node.domain}.{node.op_type}'}"].append(_label(node))
+            self.unsupported[f"operator {node.op_type if standard else f'{node.domain}.{node.op_type}'}"].append(
+                _label(node)
+            )
             return None
         if not onnx.defs.has(node.op_type, self.opset):
             raise ModelError(located(f"opset {self.opset} has no {node.op_type}", origin))
@@ -147,7 +151,7 @@ class _Reader:
         for name, kind in given.items():
             if name not in known or name not in converter.parameters:
                 self.unsupported[f"attribute {name} of {node.op_type}"].append(_label(node))
-            elif kind != int(known[name].type):
+            elif kind != known[name].type.value:
                 raise ModelError(located(f"attribute {name} has the wrong type", origin))
         if missing := [name for name, attribute in known.items() if attribute.required and name not in given]:
             raise ModelError(located(f"attribute {missing[0]} is missing", origin))
@@ -176,7 +180,9 @@ def _names_read(node: onnx.NodeProto) -> set[str]:
     """Including, in subgraphs, those that the subgraphs do not define."""
     names = set(node.input)
     for graph in (attribute.g for attribute in node.attribute if attribute.type == _Kind.GRAPH):
-        own = {value.name for value in (*graph.input, *graph.initializer)}.union(*(inner.output for inner in graph.node))
+        own = {value.name for value in (*graph.input, *graph.initializer)}.union(
+            *(inner.output for inner in graph.node)
+        )
         names |= {value.name for value in graph.output}.union(*map(_names_read, graph.node)) - own
     return names - {""}
 

@@ -40,7 +40,9 @@ def converts(*op_types: str) -> Callable[[Callable[..., Any]], Any]:
 def dtype_for(code: int) -> DType:
     if code not in dtypes.BY_CODE:
         known = code in onnx.TensorProto.DataType.values()
-        raise UnsupportedError(f"the dtype {onnx.TensorProto.DataType.Name(code).lower() if known else code} is not supported")
+        raise UnsupportedError(
+            f"the dtype {onnx.TensorProto.DataType.Name(code).lower() if known else code} is not supported"
+        )
     return dtypes.BY_CODE[code]
 
 
@@ -59,5 +61,7 @@ def fixed(given: Tensor | list[int], what: str) -> list[int]:
 
 def one_of(value: Any, what: str, *allowed: Any) -> Any:
     if value not in allowed:
-        raise UnsupportedError(f"{what} = {value!r} is not supported\n  hint: it can be {', '.join(map(repr, allowed))}")
+        raise UnsupportedError(
+            f"{what} = {value!r} is not supported\n  hint: it can be {', '.join(map(repr, allowed))}"
+        )
     return value

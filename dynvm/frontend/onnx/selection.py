@@ -39,7 +39,9 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 
 @converts("ScatterND")
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    return apply(indexing.ScatterND(_depth(indices), _COMBINE[one_of(reduction, "reduction", *_COMBINE)]), x, indices, updates)
+    return apply(
+        indexing.ScatterND(_depth(indices), _COMBINE[one_of(reduction, "reduction", *_COMBINE)]), x, indices, updates
+    )
 
 
 @converts("ScatterElements", "Scatter")
@@ -68,7 +70,13 @@ def top_k(x: Tensor, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 
 
 @converts("NonMaxSuppression")
 def non_max_suppression(
-    boxes: Tensor, scores: Tensor, limit: Any = None, overlap: Any = None, floor: Any = None, *, center_point_box: int = 0
+    boxes: Tensor,
+    scores: Tensor,
+    limit: Any = None,
+    overlap: Any = None,
+    floor: Any = None,
+    *,
+    center_point_box: int = 0,
 ) -> Tensor:
     centred = bool(one_of(center_point_box, "center_point_box", 0, 1))
     op = NonMaxSuppression(0 if limit is None else only_element(limit), floor is not None, centred)

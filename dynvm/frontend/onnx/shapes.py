@@ -97,7 +97,12 @@ def split(x: Tensor, split: Any = None, *, outputs: int, axis: int = 0, num_outp
         raise ModelError(f"the node's {outputs} outputs are not as many as its parts")
     if not lengths:
         if num_outputs is None:
-            require(sizes.equal(total % outputs, 0), f"cannot split axis {axis} of ", x.shape, f" into {outputs} equal parts")
+            require(
+                sizes.equal(total % outputs, 0),
+                f"cannot split axis {axis} of ",
+                x.shape,
+                f" into {outputs} equal parts",
+            )
         each = sizes.ceildiv(total, outputs)
         lengths = (*[each] * (outputs - 1), total - each * (outputs - 1))
     return views.split(x, axis, lengths)

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+
+.PHONY: demo test lint benchmark clean
+
+demo: .venv-demo/.ready
+	.venv-demo/bin/python examples/expert_gate.py
+
+test: lint
+	.venv/bin/python -m pytest -q -n auto -rs
+
+lint: .venv/.ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+benchmark: .venv-bench/.ready
+	.venv-bench/bin/python -m benchmarks.compare $(WORKLOADS)
+
+.venv-demo/.ready: PACKAGE = .
+.venv/.ready: PACKAGE = .[dev]
+.venv-bench/.ready: PACKAGE = .[bench]
+%/.ready: pyproject.toml
+	$(PYTHON) -m venv $*
+	$*/bin/python -m pip install --quiet --disable-pip-version-check --editable '$(PACKAGE)'
+	touch $@
+
+clean:
+	rm -rf .venv .venv-demo .venv-bench

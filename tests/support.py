@@ -1,0 +1,71 @@
+"""What the tests share: small ONNX models from text, and independent answers for them."""
+
+import functools
+
+import numpy as np
+import onnx
+import onnxruntime
+from hypothesis import strategies as st
+
+import dynvm
+from dynvm.bytecode import opcodes
+from dynvm.bytecode.executable import program_of
+
+# Zero, one, and both sides of each vector and tile width.
+sizes = st.sampled_from([0, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 130])
+small_sizes = st.integers(0, 5)
+
+
+def noise(*shape, dtype=np.float32, seed=0):
+    rng = np.random.default_rng([seed, *shape])
+    if np.dtype(dtype).kind == "f":
+        return np.asarray(rng.standard_normal(shape)).astype(dtype)
+    if np.dtype(dtype).kind == "b":
+        return np.asarray(rng.random(shape) < 0.5)
+    return np.asarray(rng.integers(-20 if np.dtype(dtype).kind == "i" else 0, 20, shape)).astype(dtype)
+
+
+def model(graph, opset=18, **weights):
+    """A model from ONNX's text syntax, such as `g (float[n] x) => (float[n] y) { y = Neg(x) }`."""
+    proto = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]> {graph}')
+    proto.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(w), name) for name, w in weights.items())
+    return proto
+
+
+def machine(proto, **settings):
+    return dynvm.VirtualMachine(dynvm.compile(proto), **{"threads": 2, **settings})
+
+
+@functools.cache
+def compiled(graph, opset=18):
+    """One VM for each text, so that a property compiles once and varies only the shapes."""
+    return machine(model(graph, opset))
+
+
+def oracle(proto):
+    """ONNX Runtime, as a function from a feed to outputs."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    source = proto.SerializeToString() if isinstance(proto, onnx.ModelProto) else str(proto)
+    return functools.partial(onnxruntime.InferenceSession(source, options).run, None)
+
+
+def assert_same(actual, expected, tolerance=1e-5):
+    """Arrays, or lists of them. Shapes, dtypes and integers must be exact; floats close, relative to the largest."""
+    if isinstance(expected, (list, tuple)):
+        assert len(actual) == len(expected)
+        for pair in zip(actual, expected):
+            assert_same(*pair, tolerance)
+    elif np.asarray(expected).dtype.kind == "f":
+        expected = np.asarray(expected)
+        scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-3)
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale, strict=True)
+    else:
+        np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+def launches(executable):
+    """The title of the kernel at each `invoke` in the bytecode."""
+    program = program_of(executable)
+    instructions = opcodes.decode(program.bytecode.code).values()
+    return [program.kernels[each.operands[0]].title for each in instructions if each.opcode is opcodes.INVOKE]
