@@ -43,7 +43,7 @@ def parse_function(text: str) -> Function:
 
 
 def _array(kind: TensorType, data: Any = None) -> Array:
-    dtype, shape = kind.dtype.numpy, tuple(map(operator.index, kind.shape))  # type: ignore[arg-type]
+    dtype, shape = kind.dtype.numpy, tuple(map(operator.index, kind.shape))
     if data is None:
         return Array(np.zeros(shape, dtype))
     flat = np.frombuffer(base64.b64decode(data), dtype) if isinstance(data, str) else np.array(data, dtype)

@@ -56,6 +56,9 @@ class Map(Primitive):
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
         return Access.ELEMENTWISE
 
+    def permuted(self, order: tuple[int, ...]) -> Primitive | None:
+        return self
+
     def compute(self, out: TensorType, *inputs: tensors.Tensor) -> Any:
         stretched = [broadcast_to(x, out.shape) for x in inputs]
         return lambda *index: _FORMULAS[self.function].element(*(x[index] for x in stretched))
@@ -76,6 +79,9 @@ class Cast(Primitive):
 
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
         return Access.ELEMENTWISE
+
+    def permuted(self, order: tuple[int, ...]) -> Primitive | None:
+        return self
 
     def compute(self, out: TensorType, x: tensors.Tensor) -> Any:
         return lambda *index: exprs.cast(x[index], self.to)

@@ -63,6 +63,17 @@ class Primitive(Operator):
         """The position in the first input from which the output already lies in memory, if it does."""
         return None
 
+    def permuted(self, order: tuple[int, ...]) -> Primitive | None:
+        """The same operator for tensors in another layout, whose axis `i` is axis `order[i]` of these, if there is one.
+
+        That goes for the outputs, and for each input that has their rank or is read elementwise.
+        """
+        return None
+
+
+def reordered(items: tuple[T, ...], order: tuple[int, ...]) -> tuple[T, ...]:
+    return tuple(items[axis] for axis in order)
+
 
 @dataclass_transform(frozen_default=True)
 def operator(cls: type[T]) -> type[T]:

@@ -40,6 +40,9 @@ class Reduce(Primitive):
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
         return Access.ROWS if self.axes == (out.ndim - 1,) else Access.ONCE
 
+    def permuted(self, order: tuple[int, ...]) -> Primitive | None:
+        return Reduce(self.combine, tuple(sorted(map(order.index, self.axes))))
+
     def compute(self, out: TensorType, x: tensors.Tensor) -> Any:
         def element(*index: Size) -> Any:
             def term(*inner: Size) -> Any:
@@ -85,9 +88,7 @@ class CumSum(Primitive):
 
 def reduce(combine: str, x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
     axes, shape = tuple(sorted(axes_of(axes, x.ndim))), x.shape
-    if len(axes) > 1 and axes[0] == x.ndim - len(axes):  # one long row vectorizes better than several short ones
-        x = apply(Reduce(combine, axes[:1]), with_shape(x, (*shape[: axes[0]], product(shape[axes[0] :]))))
-    elif axes:
+    if axes:
         x = apply(Reduce(combine, axes), x)
     return with_shape(x, [1 if axis in axes else size for axis, size in enumerate(shape) if keep or axis not in axes])
 

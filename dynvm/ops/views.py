@@ -12,7 +12,7 @@ from dynvm.ir.graph import TensorType
 from dynvm.ir.indexing import ravel
 from dynvm.ir.sizes import Shape, Size, product
 from dynvm.ops.builder import Tensor, apply, current, require
-from dynvm.ops.primitive import Access, Primitive, axes_of, axis_of, common_dtype, operator
+from dynvm.ops.primitive import Access, Primitive, axes_of, axis_of, common_dtype, operator, reordered
 from dynvm.ops.sources import Reshape
 from dynvm.shape_funcs.common import broadcast_shapes, slice_span, with_axis
 from dynvm.te.compute import broadcast_to
@@ -62,6 +62,9 @@ class Window(Remap):
         contiguous = out.shape[cut + 1 :] == whole[cut + 1 :] and all(step == 1 for step in self.steps[cut:])
         return ravel(self.starts, whole) if contiguous else None
 
+    def permuted(self, order: tuple[int, ...]) -> Primitive | None:
+        return Window(*(reordered(each, order) for each in (self.starts, self.steps, self.extents)))
+
     def compute(self, out: TensorType, x: tensors.Tensor) -> Any:
         return lambda *index: x[tuple(start + at * step for start, at, step in zip(self.starts, index, self.steps))]
 
@@ -105,6 +108,9 @@ class Concat(Primitive):
 
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
         return Access.ONCE
+
+    def permuted(self, order: tuple[int, ...]) -> Primitive | None:
+        return Concat(order.index(self.axis))
 
     def compute(self, out: TensorType, *inputs: tensors.Tensor) -> Any:
         def element(parts: Sequence[tensors.Tensor], index: Shape) -> Any:

@@ -151,7 +151,7 @@ class _Reader:
         for name, kind in given.items():
             if name not in known or name not in converter.parameters:
                 self.unsupported[f"attribute {name} of {node.op_type}"].append(_label(node))
-            elif kind != known[name].type.value:
+            elif kind != getattr(_Kind, str(known[name].type).rpartition(".")[2]):
                 raise ModelError(located(f"attribute {name} has the wrong type", origin))
         if missing := [name for name, attribute in known.items() if attribute.required and name not in given]:
             raise ModelError(located(f"attribute {missing[0]} is missing", origin))
