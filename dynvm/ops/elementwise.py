@@ -97,9 +97,15 @@ def _define(name: str, kinds: str, element: Any = None, result: DType | None = N
 
     def build(*operands: Any) -> Tensor:
         dtype = next(x.dtype for x in reversed(operands) if isinstance(x, Tensor))
-        return apply(Map(name), *(x if isinstance(x, Tensor) else constant(x, dtype) for x in operands))
+        return apply(Map(name), *(x if isinstance(x, Tensor) else _number(x, dtype) for x in operands))
 
     return build
+
+
+def _number(value: Any, dtype: DType) -> Tensor:
+    if not dtype.is_float and not (dtype.lowest <= value <= dtype.highest and value == int(value)):
+        raise ModelError(f"the operator needs the number {value:g}, which {dtype} cannot hold")
+    return constant(dtype.convert(value), dtype)
 
 
 def _dividing(name: str) -> Callable[[Expr, Expr], Expr]:

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from dynvm.errors import ShapeError
-from dynvm.frontend.onnx.registry import converts, dtype_for, fixed, one_of
+from dynvm.frontend.onnx.registry import converts, dtype_for, one_of
+from dynvm.frontend.onnx.shape_arguments import checked_axes, listed, named, without
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import float32, float64
 from dynvm.ops import elementwise as ew
 from dynvm.ops import reductions, views
-from dynvm.ops.builder import Tensor, apply, require
+from dynvm.ops.builder import Tensor, apply, only_element, require
 from dynvm.ops.matmul import matmul
 from dynvm.ops.primitive import axis_of
 
@@ -151,8 +152,17 @@ def _stretched(x: Tensor, like: Tensor) -> Tensor:
 def _reduction(op_type: str, fold: Callable[[Tensor, list[int], bool], Tensor]) -> None:
     @converts(op_type)
     def convert(x: Tensor, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
-        chosen = [] if axes is None else fixed(axes, "the axes of a reduction")
-        return fold(x, chosen if chosen or noop_with_empty_axes else list(range(x.ndim)), bool(keepdims))
+        chosen: Any = () if axes is None else checked_axes(listed(axes, "axes", x.ndim), x.ndim)
+        if len(chosen) == x.ndim or not (chosen or noop_with_empty_axes):
+            chosen = range(x.ndim)
+        if all(isinstance(axis, int) for axis in chosen):
+            return fold(x, list(chosen), bool(keepdims))
+        # Each axis is viewed as two, one kept and one reduced, of which one has size 1.
+        pairs = [
+            (sizes.select(gone, 1, n), sizes.select(gone, n, 1)) for gone, n in zip(named(chosen, x.ndim), x.shape)
+        ]
+        folded = fold(views.with_shape(x, sum(pairs, ())), list(range(1, 2 * x.ndim, 2)), False)
+        return folded if keepdims else views.with_shape(folded, without(x.shape, chosen))
 
 
 def _in_floats(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -186,8 +196,16 @@ _arg_extreme("ArgMin", "min")
 
 @converts("CumSum")
 def cumsum(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    (along,) = fixed(views.reshape(axis, (1,)), "the axis of CumSum")
-    return apply(reductions.CumSum(axis_of(along, x.ndim), bool(exclusive), bool(reverse)), x)
+    (along,) = checked_axes((only_element(axis),), x.ndim)
+    if isinstance(along, int):
+        return apply(reductions.CumSum(along, bool(exclusive), bool(reverse)), x)
+    # The axes before it, itself and the axes after it make three, whichever it is.
+    grouped = [
+        sizes.product(sizes.select(belongs(other, along), n, 1) for other, n in enumerate(x.shape))
+        for belongs in (sizes.less, sizes.equal, lambda a, b: sizes.less(b, a))
+    ]
+    sums = apply(reductions.CumSum(1, bool(exclusive), bool(reverse)), views.with_shape(x, grouped))
+    return views.with_shape(sums, x.shape)
 
 
 def _softmax(op_type: str, function: Callable[[Tensor, int], Tensor]) -> None:

@@ -2,22 +2,23 @@
 
 from typing import Any
 
-from dynvm.errors import ShapeError, UnsupportedError
+from dynvm.errors import ShapeError
 from dynvm.frontend.onnx.registry import converts, one_of
+from dynvm.frontend.onnx.shape_arguments import decided
+from dynvm.ir import sizes
+from dynvm.ir.sizes import Size
 from dynvm.ops import compaction, indexing, sorting, views
-from dynvm.ops.builder import Tensor, apply, constant, only_element
+from dynvm.ops.builder import Tensor, apply, constant, only_element, require
 from dynvm.ops.detection import NonMaxSuppression
 from dynvm.ops.primitive import axis_of
 
 _COMBINE = {"none": "set", "add": "add", "mul": "mul", "min": "min", "max": "max"}
 
 
-def _depth(indices: Tensor) -> int:
+def _depth(indices: Tensor) -> Size:
     if not indices.ndim:
         raise ShapeError("the indices need at least rank 1")
-    if not isinstance(depth := indices.shape[-1], int):
-        raise UnsupportedError("the last axis of the indices must have a fixed size")
-    return depth
+    return indices.shape[-1]
 
 
 @converts("Gather")
@@ -34,14 +35,21 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     if batch_dims < 0:
         raise ShapeError(f"batch_dims is {batch_dims}, but cannot be negative")
-    return apply(indexing.GatherND(_depth(indices), batch_dims), x, indices)
+    depth = decided(_depth(indices), max(x.ndim - batch_dims, 0), "the size of the last axis of the indices")
+    return apply(indexing.GatherND(depth, batch_dims), x, views.with_shape(indices, (*indices.shape[:-1], depth)))
 
 
 @converts("ScatterND")
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    return apply(
-        indexing.ScatterND(_depth(indices), _COMBINE[one_of(reduction, "reduction", *_COMBINE)]), x, indices, updates
-    )
+    combine = _COMBINE[one_of(reduction, "reduction", *_COMBINE)]
+    if not isinstance(depth := _depth(indices), int):
+        depth = max(x.ndim + indices.ndim - 1 - updates.ndim, 0)  # the only one that fits the ranks
+        fits = sizes.equal(indices.shape[-1], depth)
+        require(
+            fits, "the indices ", indices.shape, " do not fit the data ", x.shape, " and the updates ", updates.shape
+        )
+        indices = views.with_shape(indices, (*indices.shape[:-1], depth))
+    return apply(indexing.ScatterND(depth, combine), x, indices, updates)
 
 
 @converts("ScatterElements", "Scatter")

@@ -4,19 +4,29 @@ from typing import Any
 
 import numpy as np
 
-from dynvm.errors import ModelError, ShapeError
-from dynvm.frontend.onnx.registry import converts, fixed, sizes_from
+from dynvm.errors import ModelError
+from dynvm.frontend.onnx.registry import converts
+from dynvm.frontend.onnx.shape_arguments import (
+    checked_axes,
+    decided,
+    exactly,
+    listed,
+    named,
+    per_axis,
+    with_ones,
+    without,
+)
 from dynvm.ir import sizes
 from dynvm.ir.graph import Array
 from dynvm.ops import creation, views
 from dynvm.ops.builder import Tensor, constant, current, require, scalar
-from dynvm.ops.primitive import axes_of, axis_of
+from dynvm.ops.primitive import axis_of
 
 converts("Identity")(lambda x: x)
 converts("Range")(lambda start, limit, delta: creation.arange(start, limit, delta))
 converts("Size")(lambda x: scalar(x.size))
-converts("Expand")(lambda x, shape: views.expand(x, sizes_from(shape)))
-converts("Tile")(lambda x, repeats: views.tile(x, sizes_from(repeats)))
+converts("Expand")(lambda x, shape: views.expand(x, listed(shape, "sizes")))
+converts("Tile")(lambda x, repeats: views.tile(x, exactly(repeats, "repeats", x.ndim)))
 
 
 @converts("Constant")
@@ -38,7 +48,7 @@ def constant_(
 @converts("ConstantOfShape")
 def constant_of_shape(shape: Tensor, *, value: Array | None = None) -> Tensor:
     filler = constant(np.float32(0)) if value is None else views.reshape(current().constant(value), ())
-    return views.expand(filler, sizes_from(shape))
+    return views.expand(filler, listed(shape, "sizes"))
 
 
 @converts("Shape")
@@ -49,7 +59,7 @@ def shape_(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
 
 @converts("Reshape")
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    return views.reshape(x, sizes_from(shape), zero_copies=not allowzero)
+    return views.reshape(x, listed(shape, "sizes"), zero_copies=not allowzero)
 
 
 @converts("Flatten")
@@ -60,13 +70,20 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @converts("Squeeze")
 def squeeze(x: Tensor, axes: Any = None) -> Tensor:
-    chosen = [] if axes is None else fixed(axes, "the axes of Squeeze")
-    return views.squeeze(x, chosen or [axis for axis, n in enumerate(x.shape) if current().decide(sizes.equal(n, 1))])
+    chosen = () if axes is None else checked_axes(listed(axes, "axes", x.ndim), x.ndim)
+    if not chosen:
+        return views.squeeze(x, [axis for axis, n in enumerate(x.shape) if current().decide(sizes.equal(n, 1))])
+    shape = x.shape
+    for axis, gone in enumerate(named(chosen, x.ndim)):
+        possible = sizes.maximum(1 - gone, sizes.equal(shape[axis], 1))
+        require(possible, f"cannot squeeze axis {axis} of ", shape, ": its size is not 1")
+    return views.with_shape(x, without(shape, chosen))
 
 
 @converts("Unsqueeze")
 def unsqueeze(x: Tensor, axes: Any) -> Tensor:
-    return views.unsqueeze(x, fixed(axes, "the axes of Unsqueeze"))
+    axes = listed(axes, "axes")
+    return views.with_shape(x, with_ones(x.shape, checked_axes(axes, x.ndim + len(axes))))
 
 
 @converts("Transpose")
@@ -81,21 +98,27 @@ def concat(*inputs: Tensor, axis: int) -> Tensor:
 
 @converts("Slice")
 def slice_(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Tensor:
-    starts, ends = sizes_from(starts), sizes_from(ends)
-    axes = range(len(starts)) if axes is None else fixed(axes, "the axes of Slice")
-    steps = [1] * len(starts) if steps is None else sizes_from(steps)
-    if not len(starts) == len(ends) == len(axes) == len(steps):
-        raise ShapeError("the starts, ends, axes and steps of a slice differ in length")
-    return views.slice_axes(x, dict(zip(axes_of(axes, x.ndim), zip(starts, ends, steps))))
+    lists = [each for each in (starts, ends, axes, steps) if each is not None]
+    lengths = [each.size if isinstance(each, Tensor) else len(each) for each in lists]
+    count = decided(min(lengths, key=sizes.order), x.ndim, "the number of axes to slice")
+    starts, ends = exactly(starts, "starts", count), exactly(ends, "ends", count)
+    axes = checked_axes(tuple(range(count)) if axes is None else exactly(axes, "axes", count), x.ndim)
+    steps = [1] * count if steps is None else exactly(steps, "steps", count)
+    slices = zip(
+        per_axis(axes, starts, [0] * x.ndim), per_axis(axes, ends, x.shape), per_axis(axes, steps, [1] * x.ndim)
+    )
+    return views.slice_axes(x, {axis: limits for axis, limits in enumerate(slices) if limits != (0, x.shape[axis], 1)})
 
 
 @converts("Split")
 def split(x: Tensor, split: Any = None, *, outputs: int, axis: int = 0, num_outputs: int | None = None) -> list[Tensor]:
     axis = axis_of(axis, x.ndim)
-    total, lengths = x.shape[axis], () if split is None else sizes_from(split)
-    if not outputs or num_outputs not in (None, outputs) or len(lengths) not in (0, outputs):
+    total = x.shape[axis]
+    if not outputs or num_outputs not in (None, outputs):
         raise ModelError(f"the node's {outputs} outputs are not as many as its parts")
-    if not lengths:
+    if split is not None and (split.size if isinstance(split, Tensor) else len(split)) != 0:
+        lengths = exactly(split, "parts", outputs)
+    else:
         if num_outputs is None:
             require(
                 sizes.equal(total % outputs, 0),
