@@ -38,8 +38,8 @@ class ScriptError(DynvmError):
 
 
 def located(problem: str, place: str) -> str:
-    """Put `place` under the first line of `problem`, above any hint."""
-    if not place:
+    """Put `place` under the first line of `problem`, above any hint, unless it names a place already."""
+    if not place or "\n  at " in problem:
         return problem
     first, *rest = problem.split("\n")
     return "\n".join([first, f"  at {place}", *rest])

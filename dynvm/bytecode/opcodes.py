@@ -1,7 +1,7 @@
 """The instruction set. Saved files depend on it: a number is never reused, and a row never changes.
 
 There are two banks of registers. `r` holds 64-bit integers, and starts as a copy of the program's constants.
-`s` holds counted references, to storage or tensors; writing one releases what it held.
+`s` holds counted references, to storage, tensors or lists; writing one releases what it held.
 An instruction is its opcode and its operands, an int32 each; a list is its length and then its items.
 """
 
@@ -17,7 +17,7 @@ class Operand:
 
     space: Literal["int", "ref", "label", "kernel", "message", "dtype", "number"]
     access: Literal["read", "write", "clear"] = "read"
-    holds: Literal["storage", "tensor", "any"] = "any"
+    holds: tuple[str, ...] = ("storage", "tensor", "list")
 
 
 @attrs.frozen
@@ -28,11 +28,13 @@ class Many:
 
 
 Int, IntOut = Operand("int"), Operand("int", "write")
-Storage, StorageOut = Operand("ref", "read", "storage"), Operand("ref", "write", "storage")
-Tensor, TensorOut = Operand("ref", "read", "tensor"), Operand("ref", "write", "tensor")
+Storage, StorageOut = Operand("ref", "read", ("storage",)), Operand("ref", "write", ("storage",))
+Tensor, TensorOut = Operand("ref", "read", ("tensor",)), Operand("ref", "write", ("tensor",))
+List, ListOut = Operand("ref", "read", ("list",)), Operand("ref", "write", ("list",))
+Item, ItemOut = Operand("ref", "read", ("tensor", "list")), Operand("ref", "write", ("tensor", "list"))
 Ref, RefOut, RefCleared = Operand("ref"), Operand("ref", "write"), Operand("ref", "clear")
 Label, Kernel, Message, DType, Number = map(Operand, ("label", "kernel", "message", "dtype", "number"))  # type: ignore[arg-type]
-Ints, Tensors, Buffers = Many((Int,)), Many((Tensor,)), Many((Storage, Int))
+Ints, Items, Buffers = Many((Int,)), Many((Item,)), Many((Storage, Int))
 
 
 @attrs.frozen(eq=False)
@@ -62,13 +64,16 @@ MAX = opcode(0x06, "max", "r[out] = max(r[a], r[b])", out=IntOut, a=Int, b=Int)
 EQUAL = opcode(0x07, "equal", "r[out] = r[a] == r[b]", out=IntOut, a=Int, b=Int)
 LESS_EQUAL = opcode(0x08, "less_equal", "r[out] = r[a] <= r[b]", out=IntOut, a=Int, b=Int)
 SELECT = opcode(0x09, "select", "r[out] = r[a] if r[condition] else r[b]", out=IntOut, condition=Int, a=Int, b=Int)
+DRAW = opcode(
+    0x0A, "draw", "r[out] = the VM's next key, offset by its entropy unless seeded", out=IntOut, seeded=Number
+)
 
 JUMP = opcode(0x10, "jump", "pc = target", False, target=Label)
 JUMP_UNLESS = opcode(0x11, "jump_unless", "if not r[condition]: pc = target", condition=Int, target=Label)
 CHECK = opcode(
     0x12, "check", "if not r[condition]: fail, showing r[values]", condition=Int, message=Message, values=Ints
 )
-RETURN = opcode(0x13, "return", "stop, giving s[results] to the caller", False, results=Tensors)
+RETURN = opcode(0x13, "return", "stop, giving s[results] to the caller", False, results=Items)
 
 ALLOCATE = opcode(0x20, "allocate", "s[out] = new storage of r[size] bytes", out=StorageOut, size=Int)
 SHARE = opcode(0x21, "share", "s[out] = s[source]", out=RefOut, source=Ref)
@@ -81,6 +86,10 @@ READ = opcode(
     0x24, "read", "r[out] = the integer in s[source] at r[at], saturated to ±2**61",
     out=IntOut, source=Storage, at=Int, dtype=DType,
 )  # fmt: skip
+RESERVE = opcode(
+    0x25, "reserve", "make s[target] hold r[size] bytes, keeping the first r[kept]; it at least doubles if it grows",
+    target=Storage, kept=Int, size=Int,
+)  # fmt: skip
 
 MAKE_TENSOR = opcode(
     0x30, "make_tensor", "s[out] = the tensor of r[shape] in s[source] at r[at]",
@@ -90,6 +99,13 @@ LOCATE = opcode(0x31, "locate", "s[out], r[at] = where s[tensor] is stored", out
 SIZE = opcode(0x32, "size", "r[out] = s[tensor].shape[axis]", out=IntOut, tensor=Tensor, axis=Number)
 
 INVOKE = opcode(0x40, "invoke", "launch a kernel on buffers and r[sizes]", kernel=Kernel, buffers=Buffers, sizes=Ints)
+
+# Positions are checked by the code before. A list changes in place only if nothing else refers to it.
+MAKE_LIST = opcode(0x50, "make_list", "s[out] = an empty sequence, or optional", out=ListOut, optional=Number)
+LENGTH = opcode(0x51, "length", "r[out] = len(s[items])", out=IntOut, items=List)
+ITEM = opcode(0x52, "item", "s[out] = s[items][r[at]]", out=ItemOut, items=List, at=Int)
+INSERT = opcode(0x53, "insert", "s[items] = s[items] with s[item] put at r[at]", items=List, at=Int, item=Item)
+REMOVE = opcode(0x54, "remove", "s[items] = s[items] without the item at r[at]", items=List, at=Int)
 
 
 @attrs.frozen

@@ -13,11 +13,18 @@ class TensorSpec:
     dtype: str
     shape: tuple[int | str, ...] | None
     default: tuple[int, tuple[int, ...]] | None = attrs.field(default=None, repr=False)  # its offset and shape
+    containers: tuple[str, ...] = ()  # "optional" and "sequence", the outermost first
+
+    @property
+    def kind(self) -> str:
+        """Of the register that holds it."""
+        return "list of " * len(self.containers) + "tensor"
 
     def __str__(self) -> str:
         name = self.name if self.name.isidentifier() else json.dumps(self.name, ensure_ascii=False)
         sizes = "..." if self.shape is None else ", ".join(map(str, self.shape))
-        return f"{name}: {self.dtype}[{sizes}]{' (optional)' if self.default else ''}"
+        inside = "".join(f"{container} of " for container in self.containers)
+        return f"{name}: {inside}{self.dtype}[{sizes}]{' (has a default)' if self.default else ''}"
 
 
 @attrs.frozen

@@ -20,7 +20,7 @@ from dynvm.ir.messages import MAX_VALUES
 def verify_program(program: Program) -> None:
     """Raise `ValueError` on the first fault."""
     instructions = opcodes.decode(program.bytecode.code)
-    start = ("storage", *["tensor"] * len(program.inputs))
+    start = ("storage", *(spec.kind for spec in program.inputs))
     _require(program.bytecode.ref_kinds[: len(start)] == start, "the first registers do not fit the inputs")
     _require(len(program.bytecode.constants) <= program.bytecode.int_count < 1 << 31, "the registers are miscounted")
     for spec in program.inputs + program.outputs:
@@ -44,8 +44,8 @@ def verify_program(program: Program) -> None:
                 raise ValueError(f"the instruction at {pc} names {kind.space} {operand}, which does not exist")
             if kind is opcodes.IntOut and operand < len(program.bytecode.constants):
                 raise ValueError(f"the instruction at {pc} writes a constant")
-            if kind.holds != "any" and program.bytecode.ref_kinds[operand] != kind.holds:
-                raise ValueError(f"the instruction at {pc} needs a {kind.holds} in s{operand}")
+            if kind.space == "ref" and not program.bytecode.ref_kinds[operand].startswith(kind.holds):
+                raise ValueError(f"the instruction at {pc} needs a {' or '.join(kind.holds)} in s{operand}")
         if not _counts_fit(instruction, program):
             raise ValueError(f"the operands of the instruction at {pc} do not fit together")
     _check_flow(instructions, len(start))
@@ -57,7 +57,7 @@ def _require(condition: bool, fault: str) -> None:
 
 
 def _counts_fit(instruction: Instruction, program: Program) -> bool:
-    operands = instruction.operands
+    operands, kinds = instruction.operands, program.bytecode.ref_kinds
     match instruction.opcode:
         case opcodes.INVOKE:
             kernel = program.kernels[operands[0]]
@@ -67,7 +67,11 @@ def _counts_fit(instruction: Instruction, program: Program) -> bool:
         case opcodes.RETURN:
             return len(operands[0]) == len(program.outputs)
         case opcodes.SHARE:
-            return program.bytecode.ref_kinds[operands[0]] == program.bytecode.ref_kinds[operands[1]]
+            return kinds[operands[0]] == kinds[operands[1]]
+        case opcodes.ITEM:
+            return kinds[operands[1]] == f"list of {kinds[operands[0]]}"
+        case opcodes.INSERT:
+            return kinds[operands[0]] == f"list of {kinds[operands[2]]}"
     return True
 
 

@@ -19,7 +19,7 @@ from dynvm.ir import sizes
 from dynvm.ir.graph import Array
 from dynvm.ir.sizes import Apply, Size, SizeExpr
 
-_CAN_FAIL = (opcodes.ADD, opcodes.MULTIPLY, opcodes.CHECK, opcodes.ALLOCATE, opcodes.INVOKE)
+_CAN_FAIL = (opcodes.ADD, opcodes.MULTIPLY, opcodes.CHECK, opcodes.ALLOCATE, opcodes.RESERVE, opcodes.INVOKE)
 _BINARY = {
     "floordiv": opcodes.DIVIDE,
     "min": opcodes.MIN,
@@ -62,6 +62,9 @@ class Assembler:
         self._refs.append(kind)
         return len(self._refs) - 1
 
+    def kind_of(self, ref: int) -> str:
+        return self._refs[ref]
+
     def message(self, pieces: tuple[str, ...]) -> int:
         return self._messages.setdefault(pieces, len(self._messages))
 
@@ -91,7 +94,7 @@ class Assembler:
     def registers(self, many: Any) -> tuple[Any, ...]:
         return tuple(map(self.register, many))
 
-    def _operate(self, opcode: Opcode, *operands: Any) -> Pending:
+    def operate(self, opcode: Opcode, *operands: Any) -> Pending:
         key = (opcode, *operands)
         if key not in self.known:
             self.known[key] = self.new_int()
@@ -102,22 +105,22 @@ class Assembler:
         if isinstance(size, Apply):
             total, *rest = args = self.registers(size.args)
             if size.function == "select":
-                return self._operate(opcodes.SELECT, *args)
+                return self.operate(opcodes.SELECT, *args)
             for arg in rest:
                 if size.function == "broadcast":
-                    total = self._operate(
-                        opcodes.SELECT, self._operate(opcodes.EQUAL, total, self.register(1)), arg, total
+                    total = self.operate(
+                        opcodes.SELECT, self.operate(opcodes.EQUAL, total, self.register(1)), arg, total
                     )
                 else:
-                    total = self._operate(_BINARY[size.function], total, arg)
+                    total = self.operate(_BINARY[size.function], total, arg)
             return total
         assert not isinstance(size, sizes.Symbol), f"{size} has no register"
         total = None
         for monomial, factor in sizes.terms_of(size).items():
             term, *factors = self.registers((*monomial, factor) if factor != 1 or not monomial else monomial)
             for other in factors:
-                term = self._operate(opcodes.MULTIPLY, term, other)
-            total = term if total is None else self._operate(opcodes.ADD, total, term)
+                term = self.operate(opcodes.MULTIPLY, term, other)
+            total = term if total is None else self.operate(opcodes.ADD, total, term)
         return total
 
     def finish(self) -> tuple[Bytecode, memoryview]:

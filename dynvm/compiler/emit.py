@@ -1,8 +1,4 @@
-"""Emits bytecode for a fused function.
-
-A tensor is a storage register and an offset, and its shape is sizes in registers, so a view emits nothing. Tensor
-objects exist only where a shape has to travel with the data: at the entry, at the return, and in boxes.
-"""
+"""Emits bytecode for a fused function."""
 
 from __future__ import annotations
 
@@ -12,24 +8,17 @@ import attrs
 
 from dynvm.bytecode import opcodes
 from dynvm.bytecode.program import Program, TensorSpec
-from dynvm.compiler.assembler import Assembler, Pending
+from dynvm.compiler.assembler import Pending
 from dynvm.compiler.fusion import view_offset
 from dynvm.compiler.kernels import KernelTable
+from dynvm.compiler.places import Place, Places, object_kind
 from dynvm.compiler.storage import StoragePlan, plan_storage, updated_input
 from dynvm.cpu.target import Target
-from dynvm.ir import sizes
-from dynvm.ir.graph import Block, Box, BoxType, Check, Constant, Function, Fused, If, Node, Read, Value
+from dynvm.ir import graph, sizes
+from dynvm.ir.graph import Block, Function, ListType, Node, TensorType, Value
 from dynvm.ir.messages import Message
 from dynvm.ir.names import Names
 from dynvm.ir.sizes import Size, Symbol
-
-
-@attrs.frozen
-class _Place:
-    """Where a tensor's bytes are; for a box, the register of its object."""
-
-    register: int
-    offset: Size = 0
 
 
 def emit_program(function: Function, target: Target) -> Program:
@@ -38,17 +27,20 @@ def emit_program(function: Function, target: Target) -> Program:
     emitter.enter(body)
     plan = emitter.nodes(body)
     results = tuple(map(emitter.boxed, body.results))
-    emitter.release([owner for owner in plan.releases[None] if not isinstance(owner.type, BoxType)])
+    emitter.release([owner for owner in plan.releases[None] if isinstance(owner.type, TensorType)])
     emitter.emit(opcodes.RETURN, results)
 
+    def text(size: Size | None) -> int | str:
+        if size is None:
+            return "?"
+        return size if isinstance(size, int) else sizes.format_size(size, lambda symbol: names(symbol, symbol.name))
+
     def spec(name: str, value: Value, default: Any = None) -> TensorSpec:
-        if isinstance(value.type, BoxType):
-            return TensorSpec(name, value.type.dtype.name, None)
-        shape = (
-            n if isinstance(n, int) else sizes.format_size(n, lambda s: names(s, s.name)) for n in value.type.shape
-        )
+        kind = value.type
+        shape: Any = kind.extents if isinstance(kind, ListType) else getattr(kind, "shape", None)
+        stored = default and (emitter.weight(default), default.data.shape)
         return TensorSpec(
-            name, value.type.dtype.name, tuple(shape), default and (emitter.weight(default), default.data.shape)
+            name, kind.dtype.name, shape and tuple(map(text, shape)), stored, getattr(kind, "containers", ())
         )
 
     inputs = tuple(spec(param.name, param, function.defaults.get(param.name)) for param in body.params)
@@ -57,56 +49,27 @@ def emit_program(function: Function, target: Target) -> Program:
     return Program(inputs, outputs, bytecode, tuple(emitter.table.kernels), attrs.astuple(target), weights)
 
 
-class _Emitter(Assembler):
+class _Emitter(Places):
     def __init__(self, target: Target) -> None:
         super().__init__()
         self.table = KernelTable(target)
         self.weights = self.new_ref()
-        self.places: dict[Value, _Place] = {}
-        self.input_axes: dict[Symbol, str] = {}
-
-    def variable(self) -> Symbol:
-        """A size that instructions set."""
-        symbol = Symbol("offset", upper=(1 << 63) - 1)
-        self.define(symbol)
-        return symbol
-
-    def define(self, symbol: Symbol) -> Pending:
-        self.known[symbol] = self.new_int()
-        return self.known[symbol]
-
-    def locate(self, value: Value) -> tuple[int, Any]:
-        return self.places[value].register, self.register(self.places[value].offset)
 
     def enter(self, body: Block) -> None:
-        for param, tensor in [(param, self.new_ref("tensor")) for param in body.params]:
-            self.places[param] = _Place(self.new_ref(), self.variable())
-            self.emit(opcodes.LOCATE, *self.locate(param), tensor)
-            for axis, size in enumerate(param.type.shape):
+        given = [self.new_ref(object_kind(param.type)) for param in body.params]
+        for param, register in zip(body.params, given):
+            self.unbox(register, param, body.defines)
+        for param, register in zip(body.params, given):
+            for axis, size in enumerate(getattr(param.type, "shape", ())):
+                label = f"axis {axis} of input {param.name!r}"
                 if isinstance(size, Symbol) and size not in self.input_axes:
-                    self.input_axes[size] = f"axis {axis} of input {param.name!r}"
-                    self.emit(opcodes.SIZE, self.define(size), tensor, axis)
+                    self.input_axes[size] = label
                 elif not isinstance(size, int):
-                    self.emit(opcodes.SIZE, self.define(given := Symbol("given")), tensor, axis)
-                    problem = Message.of(f"axis {axis} of input {param.name!r} is ", given, ", but must be ", size)
-                    self.check(sizes.equal(given, size), problem)
+                    self.emit(opcodes.SIZE, self.register(found := self.variable()), register, axis)
+                    self.check(sizes.equal(found, size), Message.of(label, " is ", found, ", but must be ", size))
 
-    def boxed(self, value: Value) -> int:
-        """The register of a tensor object for `value`."""
-        if isinstance(value.type, BoxType):
-            return self.places[value].register
-        out = self.new_ref("tensor")
-        self.emit(
-            opcodes.MAKE_TENSOR, out, *self.locate(value), value.type.dtype.code, self.registers(value.type.shape)
-        )
-        return out
-
-    def release(self, owners: list[Value]) -> None:
-        for owner in owners:
-            self.emit(opcodes.RELEASE, self.places[owner].register)
-
-    def nodes(self, block: Block) -> StoragePlan:
-        plan = plan_storage(block)
+    def nodes(self, block: Block, owned: tuple[Value, ...] = ()) -> StoragePlan:
+        plan = plan_storage(block, owned)
         for node in block.nodes:
             self.origins = (node.origin,)
             self.node(node, plan)
@@ -115,47 +78,40 @@ class _Emitter(Assembler):
 
     def node(self, node: Node, plan: StoragePlan) -> None:
         match node.op:
-            case Constant(array):
-                self.places[node.outputs[0]] = _Place(self.weights, self.weight(array))
-            case Check(condition, message):
+            case graph.Constant(array):
+                self.places[node.outputs[0]] = Place(self.weights, self.weight(array))
+            case graph.Check(condition, message):
                 self.check(condition, message)
-            case Read():
+            case graph.Read():
                 place, dtype = self.places[node.inputs[0]], node.inputs[0].type.dtype
                 for position, symbol in enumerate(node.defines):
                     at = self.register(place.offset + position * dtype.itemsize)
                     self.emit(opcodes.READ, self.define(symbol), place.register, at, dtype.code)
-            case Box():
-                self.places[node.outputs[0]] = _Place(self.boxed(node.inputs[0]))
-            case If(condition):
+            case graph.Draw(seeded):
+                self.emit(opcodes.DRAW, self.define(node.defines[0]), int(seeded))
+            case graph.Box():
+                self.places[node.outputs[0]] = Place(self.boxed(node.inputs[0]))
+            case graph.If(condition):
                 self.branch(node, condition)
-            case Fused():
+            case graph.Loop():
+                self.loop(node)
+            case graph.Iterate():
+                pass  # its loop reads it
+            case graph.Fused():
                 self.invoke(node, plan)
+            case graph.MakeList() | graph.Length() | graph.Item() | graph.Splice():
+                self.on_list(node, plan)
             case _:
                 source, (view,) = self.places[node.inputs[0]], node.outputs
-                self.places[view] = _Place(
-                    source.register, source.offset + view_offset(node) * view.type.dtype.itemsize
-                )
-
-    def check(self, condition: Size, message: Message) -> None:
-        """The sizes that the message shows are computed only if it is to be shown."""
-        involved = sizes.symbols_of([condition])
-        axes = [Message.of(text, " is ", symbol) for symbol, text in self.input_axes.items() if symbol in involved]
-        if axes:
-            message = Message.of(message, "\n  where ", *(part for axis in axes[:6] for part in (axis, "; ")))
-            message = Message((*message.pieces[:-1], message.pieces[-1].removesuffix("; ")), message.values)
-        holds, passed = self.register(condition), Pending()
-        with self.path():
-            if any(value not in self.known for value in message.values):
-                self.emit(opcodes.JUMP_UNLESS, self.register(1 - condition), passed)
-            self.emit(opcodes.CHECK, holds, self.message(message.pieces), self.registers(message.values))
-        self.place(passed)
+                offset = source.offset + view_offset(node) * view.type.dtype.itemsize
+                self.places[view] = Place(source.register, offset)
 
     def invoke(self, node: Node, plan: StoragePlan) -> None:
         for output in node.outputs:
             if output in plan.reuses:
-                self.places[output] = _Place(self.places[plan.reuses[output]].register)
+                self.places[output] = Place(self.places[plan.reuses[output]].register)
             else:
-                self.places[output] = _Place(self.new_ref())
+                self.places[output] = Place(self.new_ref())
                 self.emit(opcodes.ALLOCATE, self.places[output].register, self.register(output.type.nbytes))
         source, first = updated_input(node), node.outputs[0]
         if source and self.places[source].register != self.places[first].register:
@@ -166,30 +122,107 @@ class _Emitter(Assembler):
         self.origins = tuple(member.origin for member in node.blocks[0].nodes)
         self.emit(opcodes.INVOKE, kernel, buffers, registers)
 
+    # Lists
+
+    def on_list(self, node: Node, plan: StoragePlan) -> None:
+        if isinstance(node.op, graph.Length):
+            return self.emit(opcodes.LENGTH, self.define(node.defines[0]), self.places[node.inputs[0]].register)
+        (output,) = node.outputs
+        out = self.new_ref(object_kind(output.type))
+        if isinstance(node.op, graph.MakeList):
+            self.emit(opcodes.MAKE_LIST, out, int(output.type.containers[0] == "optional"))
+            for position, item in enumerate(node.inputs):
+                self.insert(out, position, item)
+            return self.unbox(out, output, ())
+        source, *inserted = node.inputs
+        if isinstance(node.op, graph.Item):
+            self.emit(opcodes.ITEM, out, self.places[source].register, self.register(node.op.position))
+        else:
+            self.emit(opcodes.SHARE, out, self.places[source].register)
+            if source in plan.releases[node]:  # let go first, so that the list can change in place
+                plan.releases[node].remove(source)
+                self.release([source])
+            if inserted:
+                self.insert(out, node.op.position, inserted[0])
+            else:
+                self.emit(opcodes.REMOVE, out, self.register(node.op.position))
+        self.unbox(out, output, node.defines)
+        if isinstance(output.type, TensorType):
+            self.emit(opcodes.RELEASE, out)
+
+    def insert(self, items: int, position: Size, item: Value) -> None:
+        self.emit(opcodes.INSERT, items, self.register(position), boxed := self.boxed(item))
+        if isinstance(item.type, TensorType):
+            self.emit(opcodes.RELEASE, boxed)
+
+    # Control flow
+
     def branch(self, node: Node, condition: Size) -> None:
         otherwise, done = Pending(), Pending()
         self.emit(opcodes.JUMP_UNLESS, self.register(condition), otherwise)
         for symbol in node.defines:
             self.define(symbol)
         for output in node.outputs:
-            boxed = isinstance(output.type, BoxType)
-            self.places[output] = _Place(self.new_ref("tensor")) if boxed else _Place(self.new_ref(), self.variable())
+            self.new_place(output)
         for block in node.blocks:
             with self.path():
-                plan = self.nodes(block)
-                self.hand_over(block.results, node.outputs, node.defines)
-                self.release(plan.releases[None])
+                plan, pairs = self.nodes(block), list(zip(node.outputs, block.results))
+                shapes = (zip(a.type.shape, b.type.shape) for a, b in pairs if isinstance(a.type, TensorType))
+                counts = {size: given for shape in shapes for size, given in shape if size in node.defines}
+                self.hand_over(pairs, counts.items(), plan.releases[None])
             if block is node.blocks[0]:
                 self.emit(opcodes.JUMP, done)
                 self.place(otherwise)
         self.place(done)
 
-    def hand_over(self, sources: Any, targets: Any, defines: tuple[Symbol, ...]) -> None:
-        """Make `targets`, and the symbols among their sizes, stand for `sources`."""
-        for source, target in zip(sources, targets, strict=True):
-            self.emit(opcodes.SHARE, self.places[target].register, self.places[source].register)
-            if not isinstance(target.type, BoxType):
-                self.emit(opcodes.MOVE, self.locate(target)[1], self.locate(source)[1])
-                for size, given in zip(target.type.shape, source.type.shape):
-                    if size in defines:
-                        self.emit(opcodes.MOVE, self.register(size), self.register(given))
+    def loop(self, node: Node) -> None:
+        (block,), state = node.blocks, len(node.inputs)
+        counter, *carried = block.defines
+        repeat, joined = block.nodes[-1].op, list(zip(node.outputs[state:], block.results[state:]))
+        for inner, outer in zip(block.defines, node.defines):  # what is left in these registers is the result
+            self.known[outer] = self.define(inner)
+        decided = node.defines[len(block.defines) :]
+        for symbol in decided:
+            self.define(symbol)
+        for param, output in zip(block.params, node.outputs):
+            self.new_place(param)
+            self.places[output] = self.places[param]
+        filled = [self.variable() for _ in joined]
+        for output, _ in joined:
+            self.places[output] = Place(self.new_ref())
+            self.emit(opcodes.ALLOCATE, self.places[output].register, self.register(0))
+        zeros = [(symbol, 0) for symbol in (counter, *decided, *filled)]
+        self.hand_over(zip(block.params, node.inputs), [*zeros, *zip(carried, node.op.sizes)], [])
+        again, done = Pending(), Pending()
+        last = self.register(node.op.limit - 1)
+        self.place(again)
+        with self.path():
+            # Not a comparison of sizes, which would take the counter's bound for granted.
+            self.emit(opcodes.JUMP_UNLESS, self.operate(opcodes.LESS_EQUAL, self.register(counter), last), done)
+            plan = self.nodes(block, block.params)
+            self.origins = (node.origin,)
+            counts: list[tuple[Size, Size]] = [(counter, counter + 1), *zip(carried, repeat.sizes)]
+            for (output, part), used in zip(joined, filled):
+                counts += self.append(output, part, used, counter, decided)
+            self.emit(opcodes.MOVE, self.register(going := self.variable()), self.register(repeat.condition))
+            self.hand_over(zip(block.params, block.results), counts, plan.releases[None])
+            if repeat.condition != 1:
+                self.emit(opcodes.JUMP_UNLESS, self.register(going), done)
+            self.emit(opcodes.JUMP, again)
+        self.place(done)
+
+    def append(
+        self, output: Value, part: Value, used: Symbol, counter: Symbol, decided: Any
+    ) -> list[tuple[Size, Size]]:
+        """Add one iteration's `part` to a joined output, and give the updates of the sizes that describe that."""
+        (rows, *rest), (added, *given) = output.type.shape, part.type.shape
+        counts = [(used, used + part.type.nbytes)] + [(rows, rows + added)] * (rows in decided)
+        for size, now in zip(rest, given):
+            if size in decided:
+                problem = Message.of("parts of one output differ in shape: a size of ", size, " is now ", now)
+                self.check(sizes.maximum(sizes.equal(counter, 0), sizes.equal(size, now)), problem)
+                counts.append((size, now))
+        target = self.places[output].register
+        self.emit(opcodes.RESERVE, target, *self.registers([used, used + part.type.nbytes]))
+        self.emit(opcodes.COPY, target, self.register(used), *self.locate(part), self.register(part.type.nbytes))
+        return counts

@@ -1,6 +1,6 @@
 """Plans the storage of one block: when each can be released, and which output takes over storage that is free.
 
-A view shares the storage of the value that it views, its *owner*. A block releases only the storage that it made.
+A view shares the storage of the value that it views, its *owner*. A block releases only the storage that it owns.
 """
 
 from collections import defaultdict
@@ -26,9 +26,10 @@ def updated_input(node: Node) -> Value | None:
     return node.inputs[block.params.index(last.inputs[0])] if last.op.updates_first else None
 
 
-def plan_storage(block: Block) -> StoragePlan:
-    owners: dict[Value, Value] = {}
-    last_use: dict[Value, Node | None] = {}
+def plan_storage(block: Block, owned: tuple[Value, ...] = ()) -> StoragePlan:
+    """`owned` are the parameters that are the block's to release."""
+    owners = dict(zip(owned, owned))
+    last_use: dict[Value, Node | None] = dict.fromkeys(owned)
     for node in block.nodes:
         last_use.update((owners[value], node) for value in values_used(node) if value in owners)
         if view_offset(node) is not None:

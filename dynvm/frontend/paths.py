@@ -12,8 +12,9 @@ from typing import Any
 
 from dynvm.errors import ModelError, ShapeError, UnsupportedError, located
 from dynvm.ir import sizes
-from dynvm.ir.graph import Box, BoxType, If, TensorType
+from dynvm.ir.graph import Box, BoxType, If, ListType, TensorType
 from dynvm.ir.sizes import Size, Symbol
+from dynvm.ops import lists
 from dynvm.ops.builder import Builder, Tensor, UndecidedError
 
 MOST_PATHS = 32
@@ -47,7 +48,7 @@ class Path:
             except ShapeError as error:
                 path.failure = located(str(error), origin)
             except (ModelError, UnsupportedError) as error:
-                raise type(error)(str(error) if "\n  at " in str(error) else located(str(error), origin)) from None
+                raise type(error)(located(str(error), origin)) from None
 
     def _fork(self, condition: Size, origin: str) -> None:
         if sum(1 for _ in self.root.leaves()) >= MOST_PATHS:
@@ -101,7 +102,10 @@ class Path:
             a, b = then.names[name], otherwise.names[name]
             if a.dtype is not b.dtype:
                 raise ModelError(located(f"the branches give {a.dtype} and {b.dtype} for one result", self.origin))
-            if not _same_rank(a, b):
+            if isinstance(a.value.type, ListType) or isinstance(b.value.type, ListType):
+                a, b = self._as_lists(a, b)
+                passed[name] = lists.common_type(a.value.type, b.value.type), a, b
+            elif not _same_rank(a, b):
                 passed[name] = BoxType(a.dtype), _box(then, a), _box(otherwise, b)
             elif (values := self._choice(a, b, local)) is not None:
                 merged[name] = self.builder.from_sizes(values, a.value.type.shape, a.dtype)
@@ -110,6 +114,15 @@ class Path:
         blocks = [side.builder.block([row[n] for row in passed.values()]) for n, side in enumerate(self.sides, 1)]
         outputs = self.builder.add(If(self.condition), (), [row[0] for row in passed.values()], fresh.values(), blocks)
         self.names, self.sides = then.names | merged | dict(zip(passed, outputs)), ()
+
+    def _as_lists(self, *pair: Tensor) -> list[Tensor]:
+        """Where one side has an optional and the other its contents, both get the optional."""
+        both = list(pair)
+        for position, side in enumerate(self.sides):
+            if lists.is_list(pair[1 - position], "optional"):
+                with side.builder.active(self.origin):
+                    both[position] = lists.as_optional(pair[position])
+        return both
 
     def _choice(self, a: Tensor, b: Tensor, local: set[Symbol]) -> tuple[Size, ...] | None:
         """The merged elements as sizes, if both sides have sizes that mean something outside them."""
@@ -127,8 +140,9 @@ def _same_rank(a: Tensor, b: Tensor) -> bool:
 
 def _agree(a: Tensor, b: Tensor) -> bool:
     """Lists of sizes must agree in length too, since their length may become a rank."""
-    lists = a.holds_sizes and b.holds_sizes
-    return _same_rank(a, b) and not (lists and a.value.type.shape != b.value.type.shape)
+    if isinstance(a.value.type, ListType) or isinstance(b.value.type, ListType):
+        return True
+    return _same_rank(a, b) and not (a.holds_sizes and b.holds_sizes and a.value.type.shape != b.value.type.shape)
 
 
 def _box(path: Path, x: Tensor) -> Tensor:

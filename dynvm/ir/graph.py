@@ -45,7 +45,19 @@ class BoxType:
     dtype: DType
 
 
-Type: TypeAlias = "TensorType | BoxType"
+@attrs.frozen
+class ListType:
+    """Tensors of one dtype and rank in a "sequence", an "optional", or both, the outermost of `containers` first.
+
+    `extents` has None on each axis that is not fixed. It is None itself for as long as no tensor can be inside.
+    """
+
+    containers: tuple[str, ...]
+    dtype: DType
+    extents: tuple[int | None, ...] | None
+
+
+Type: TypeAlias = "TensorType | BoxType | ListType"
 
 
 @attrs.frozen(eq=False)
@@ -100,7 +112,7 @@ class Array:
         return hash(self._key)
 
 
-OPERATORS: dict[str, type] = {}
+OPERATORS: dict[str, type] = {"ListType": ListType}
 
 
 def register(cls: type) -> Any:
@@ -137,6 +149,67 @@ class If(Operator):
     """Run the first block or the second. Each symbol defined is an axis of an output on which the two differ."""
 
     condition: Size
+
+
+@register
+@attrs.frozen
+class Loop(Operator):
+    """Run the block up to `limit` times. Its last node is an `Iterate`.
+
+    The inputs are the first state, which the block takes as its parameters and gives anew as its first results. Its
+    other results are each joined along their first axis. The block defines its counter, then a symbol for each of
+    `sizes`, the state that lives in registers. The node defines the number of trips, then the last values of `sizes`,
+    and then the axes of joined outputs that only the iterations decide; those are 0 if there are none.
+    """
+
+    limit: Size
+    sizes: Shape
+
+
+@register
+@attrs.frozen
+class Iterate(Operator):
+    """End an iteration: whether there may be another, and the next values of the loop's sizes."""
+
+    has_effect = True
+    condition: Size
+    sizes: Shape
+
+
+@register
+@attrs.frozen
+class MakeList(Operator):
+    """A list of the inputs."""
+
+
+@register
+@attrs.frozen
+class Length(Operator):
+    """Define the length of a list."""
+
+
+@register
+@attrs.frozen
+class Item(Operator):
+    """The item at a position that is known to be in range. Each symbol defined is one of its axes."""
+
+    position: Size
+
+
+@register
+@attrs.frozen
+class Splice(Operator):
+    """The list with the second input inserted at a position that is in range; if there is none, without that item."""
+
+    position: Size
+
+
+@register
+@attrs.frozen
+class Draw(Operator):
+    """Define a key for random numbers, new each time. If `seeded`, every VM draws the same series of keys."""
+
+    seeded: bool
 
 
 @register

@@ -16,6 +16,8 @@ from dynvm.ir.graph import (
     Function,
     Fused,
     If,
+    Iterate,
+    Loop,
     Node,
     Read,
     TensorType,
@@ -85,6 +87,14 @@ def _structure(node: Node, user: str) -> None:
             assert len(node.blocks) == 2, f"{user} needs two blocks"
             assert all(_alike(block.results, node.outputs) for block in node.blocks), f"the branches of {user} differ"
             assert set(node.defines) <= _axes(node.outputs), f"{user} defines a symbol that is no axis"
+        case Loop():
+            (block,), state = node.blocks, len(node.inputs)
+            assert _alike(block.params, node.inputs) and _alike(block.results, node.outputs), f"{user} is mistyped"
+            assert _alike(block.params, block.results[:state]), f"the state of {user} changes its type"
+            assert isinstance(block.nodes[-1].op, Iterate), f"{user} does not end in Iterate"
+            assert len(block.defines) - 1 == len(node.op.sizes) == len(block.nodes[-1].op.sizes) < len(node.defines), (
+                f"the sizes of {user} are miscounted"
+            )
         case Fused():
             (block,) = node.blocks
             assert _alike(block.params, node.inputs) and _alike(block.results, node.outputs), f"{user} is mistyped"

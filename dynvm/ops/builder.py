@@ -17,13 +17,14 @@ from typing import Any
 import attrs
 import numpy as np
 
-from dynvm.errors import ShapeError, UnsupportedError
+from dynvm import cache
+from dynvm.errors import ModelError, ShapeError, UnsupportedError
 from dynvm.hybrid import tensors
 from dynvm.hybrid.intrinsics import AtMost
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, int64, uint64
 from dynvm.ir.facts import Facts
-from dynvm.ir.graph import Array, Block, Check, Constant, Node, Read, TensorType, Value, map_sizes
+from dynvm.ir.graph import Array, Block, Check, Constant, Draw, Node, Read, TensorType, Value, map_sizes
 from dynvm.ir.indexing import NotSymbolicError, as_size
 from dynvm.ir.messages import Message
 from dynvm.ir.sizes import Shape, Size, Symbol
@@ -53,12 +54,18 @@ class Tensor:
         return self.value.type.dtype
 
     @property
+    def _type(self) -> TensorType:
+        if not isinstance(self.value.type, TensorType):
+            raise ModelError("expected a tensor, but found a sequence or an optional")
+        return self.value.type
+
+    @property
     def shape(self) -> Shape:
-        return current().facts.simplify_shape(self.value.type.shape)
+        return current().facts.simplify_shape(self._type.shape)
 
     @property
     def ndim(self) -> int:
-        return self.value.type.ndim
+        return self._type.ndim
 
     @property
     def size(self) -> Size:
@@ -128,7 +135,8 @@ class Builder:
         self.nodes.append(Node(op, tuple(x.value for x in inputs), outputs, tuple(defines), tuple(blocks), self.origin))
         return tuple(Tensor(output, op, tuple(inputs)) for output in outputs)
 
-    def _once(self, key: Any, build: Any) -> Any:
+    def once(self, key: Any, build: Any) -> Any:
+        """What `build` gives, unless it was already built under this key."""
         if key not in self._built:
             self._built[key] = build()
         return self._built[key]
@@ -161,14 +169,14 @@ class Builder:
     # Sizes
 
     def constant(self, array: Array) -> Tensor:
-        return self._once(Constant(array), lambda: self.add(Constant(array), (), [array.type])[0])
+        return self.once(Constant(array), lambda: self.add(Constant(array), (), [array.type])[0])
 
     def from_sizes(self, values: Shape, shape: tuple[int, ...], dtype: DType = int64) -> Tensor:
         values = self.facts.simplify_shape(values)
         if all(isinstance(value, int) for value in values):
             return self.constant(Array(np.array(values, dtype.numpy).reshape(shape)))
         op = Sizes(values, shape, dtype)
-        return self._once(op, lambda: self.add(op, (), [TensorType(dtype, shape)])[0])
+        return self.once(op, lambda: self.add(op, (), [TensorType(dtype, shape)])[0])
 
     def elements(self, x: Tensor) -> Shape:
         """The elements of a small integer tensor as sizes, read at run time if need be. They saturate."""
@@ -189,7 +197,7 @@ class Builder:
             self.add(Read(), [fixed], (), symbols)
             return symbols
 
-        return self.facts.simplify_shape(self._once((Read, x.value), read))
+        return self.facts.simplify_shape(self.once((Read, x.value), read))
 
     def infer(self, function: Any, *args: Any) -> Any:
         """What a script gives for symbolic arguments. Its assertions become checks."""
@@ -203,7 +211,7 @@ class Builder:
     def apply(self, op: Primitive, *inputs: Tensor) -> Any:
         """The output of `op`, or a tuple if it has several. An equal node is built only once."""
         op = map_sizes(op, self.facts.simplify)
-        return self._once((op, *(x.value for x in inputs)), lambda: self._apply(op, inputs))
+        return self.once((op, *(x.value for x in inputs)), lambda: self._apply(op, inputs))
 
     def _apply(self, op: Primitive, inputs: tuple[Tensor, ...]) -> Any:
         dtypes = op.dtype(*inputs)
@@ -271,6 +279,13 @@ def constant(value: Any, dtype: DType | None = None) -> Tensor:
 def scalar(value: Size, dtype: DType = int64) -> Tensor:
     """A size as a tensor of rank 0."""
     return current().from_sizes((value,), (), dtype)
+
+
+def random_key(seed: float | None) -> Tensor:
+    """An int64 of rank 0 that is new each time that it is computed."""
+    key = Symbol("key", upper=sizes.MAX_VALUE)
+    current().add(Draw(seed is not None), (), (), [key])
+    return scalar(key + int(cache.digest(repr(seed))[:15], 16))
 
 
 def apply(op: Primitive, *inputs: Tensor) -> Any:

@@ -14,16 +14,18 @@ def _listed(names: Any) -> str:
     return ", ".join(map(repr, names)) or "none"
 
 
-def normalise(feed: Any, program: Program) -> dict[str, np.ndarray]:
+def normalise(feed: Any, program: Program) -> dict[str, Any]:
     known = [spec.name for spec in program.inputs]
     if not isinstance(feed, Mapping):
         raise InputError(f"the feed must be a dict from input names to arrays, not {type(feed).__name__}")
     if unknown := [name for name in feed if name not in known]:
         raise InputError(f"unknown input {_listed(unknown)}\n  hint: the model's inputs are {_listed(known)}")
-    if missing := [spec for spec in program.inputs if spec.name not in feed and not spec.default]:
+    if missing := [spec for spec in program.inputs if spec.name not in feed and not _may_be_absent(spec)]:
         raise InputError(f"missing input {', '.join(map(str, missing))}")
     return {
-        spec.name: _array(feed[spec.name], spec) if spec.name in feed else _default(spec, program)
+        spec.name: _default(spec, program)
+        if spec.default and spec.name not in feed
+        else _value(feed.get(spec.name), spec, 0)
         for spec in program.inputs
     }
 
@@ -36,6 +38,21 @@ def by_name(args: tuple[Any, ...], kwargs: dict[str, Any], program: Program) -> 
     if kwargs and (twice := [name for name in kwargs if name in feed]):
         raise InputError(f"input {_listed(twice)} is given both by position and by name")
     return feed | kwargs
+
+
+def _may_be_absent(spec: TensorSpec) -> bool:
+    return spec.default is not None or spec.containers[:1] == ("optional",)
+
+
+def _value(given: Any, spec: TensorSpec, level: int) -> Any:
+    """An array, inside a tuple for each of the input's containers from `level` on."""
+    if level == len(spec.containers):
+        return _array(given, spec)
+    if spec.containers[level] == "optional":
+        return () if given is None else (_value(given, spec, level + 1),)
+    if not isinstance(given, (list, tuple)):
+        raise InputError(f"input {spec.name!r} is a sequence, so it must be a list, not {type(given).__name__}")
+    return tuple(_value(item, spec, level + 1) for item in given)
 
 
 def _default(spec: TensorSpec, program: Program) -> np.ndarray:

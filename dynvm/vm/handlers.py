@@ -5,17 +5,22 @@ from typing import Any, TypeAlias
 
 from dynvm.bytecode import opcodes
 from dynvm.hybrid.intrinsics import allocate, cast
-from dynvm.hybrid.native import pointer_into, product_overflows, reinterpret
+from dynvm.hybrid.native import atomic_add, field_address, native, pointer_into, product_overflows, reinterpret
 from dynvm.hybrid.script import script
 from dynvm.ir import dtypes
 from dynvm.ir.dtypes import int64, pointer_to, uint64
 from dynvm.ir.sizes import MAX_VALUE
 from dynvm.ir.structs import Int32, Pointer, size_of
-from dynvm.vm.objects import borrow, fail, fail_with, new_storage, new_tensor, put
-from dynvm.vm.state import CHECK_FAILED, OVERFLOWED, RETURNED, Call, Storage, Tensor
+from dynvm.vm import libc, objects
+from dynvm.vm import python_api as py
+from dynvm.vm.objects import fail, fail_with, new_list, new_storage, new_tensor, put
+from dynvm.vm.state import BORROWED, CHECK_FAILED, INTERRUPTED, OVERFLOWED, RETURNED, Call, List, Storage, Tensor
+from dynvm.vm.threads import now
 
-List: TypeAlias = Pointer[Int32]
+Operands: TypeAlias = Pointer[Int32]
 HANDLERS: dict[opcodes.Opcode, Any] = {}
+_POLL_NANOSECONDS = 50_000_000
+_SCRAMBLE = 0x2545F4914F6CDD1D  # odd, so that keys never repeat, and large, so that they lie far apart
 _READABLE = tuple(dtype for dtype in dtypes.ALL if not dtype.is_float)
 
 
@@ -34,7 +39,7 @@ def tensor_in(call: Call, register: int) -> Tensor:
 
 
 @script
-def collect(call: Call, registers: List, values: Pointer[int]) -> None:
+def collect(call: Call, registers: Operands, values: Pointer[int]) -> None:
     for position in range(registers[0]):
         values[position] = call.r[registers[position + 1]]
 
@@ -90,9 +95,31 @@ def select(call: Call, out: int, condition: int, a: int, b: int) -> None:
     call.r[out] = call.r[a if call.r[condition] else b]
 
 
+@handles(opcodes.DRAW)
+def draw(call: Call, out: int, seeded: int) -> None:
+    count = atomic_add(field_address(call.machine, "keys_drawn"), 1)
+    call.r[out] = (count + (0 if seeded else call.machine.entropy)) * _SCRAMBLE & MAX_VALUE - 1
+
+
 @handles(opcodes.JUMP)
 def jump(call: Call, target: int) -> None:
     call.pc = target
+    call.jumps += 1
+    if call.jumps % 16 == 0:
+        _heed_signals(call)
+
+
+@native
+def _heed_signals(call: Call) -> None:
+    """Let Python's signal handlers run now and then, so that Ctrl-C stops a loop."""
+    time = now()
+    if call.last_polled == 0:
+        call.last_polled = time
+    elif time - call.last_polled > _POLL_NANOSECONDS:
+        py.PyEval_RestoreThread(call.thread)
+        if py.PyErr_CheckSignals():
+            fail_with(call, INTERRUPTED)
+        call.thread, call.last_polled = py.PyEval_SaveThread(), now()
 
 
 @handles(opcodes.JUMP_UNLESS)
@@ -102,14 +129,14 @@ def jump_unless(call: Call, condition: int, target: int) -> None:
 
 
 @handles(opcodes.CHECK)
-def check(call: Call, condition: int, message: int, values: List) -> None:
+def check(call: Call, condition: int, message: int, values: Operands) -> None:
     if not call.r[condition]:
         collect(call, values, call.outcome.values)
         fail(call, CHECK_FAILED, message, call.outcome.values, values[0])
 
 
 @handles(opcodes.RETURN)
-def return_(call: Call, results: List) -> None:
+def return_(call: Call, results: Operands) -> None:
     device = call.machine.device
     device.synchronise(device)
     call.results, call.outcome.status = results, RETURNED
@@ -140,7 +167,8 @@ def copy(call: Call, target: int, at: int, source: int, start: int, size: int) -
 @handles(opcodes.READ)
 def read(call: Call, out: int, source: int, at: int, dtype: int) -> None:
     device, word = call.machine.device, pointer_into(allocate((1,), int64))
-    here = borrow(reinterpret(Storage, pointer_into(allocate((size_of(Storage) // 8,), int64))), word)
+    here: Storage = reinterpret(Storage, pointer_into(allocate((size_of(Storage) // 8,), int64)))
+    here.kind, here.handle = BORROWED, reinterpret(int, word)
     for kind in _READABLE:
         if dtype == kind.code:
             device.copy(device, here, 0, storage_in(call, source), call.r[at], kind.itemsize)
@@ -149,8 +177,18 @@ def read(call: Call, out: int, source: int, at: int, dtype: int) -> None:
             call.r[out] = max(-MAX_VALUE, min(value, MAX_VALUE))
 
 
+@handles(opcodes.RESERVE)
+def reserve(call: Call, target: int, kept: int, size: int) -> None:
+    device, old = call.machine.device, storage_in(call, target)
+    if call.r[size] > old.size:
+        larger = new_storage(call, max(call.r[size], 2 * old.size))
+        if larger:
+            device.copy(device, larger, 0, old, 0, call.r[kept])
+        put(call, target, larger)
+
+
 @handles(opcodes.MAKE_TENSOR)
-def make_tensor(call: Call, out: int, source: int, at: int, dtype: int, shape: List) -> None:
+def make_tensor(call: Call, out: int, source: int, at: int, dtype: int, shape: Operands) -> None:
     tensor = new_tensor(call, storage_in(call, source), call.r[at], dtype, shape[0])
     if tensor:
         collect(call, shape, tensor.shape)
@@ -172,10 +210,67 @@ def size(call: Call, out: int, tensor: int, axis: int) -> None:
 
 
 @handles(opcodes.INVOKE)
-def invoke(call: Call, kernel: int, buffers: List, sizes: List) -> None:
+def invoke(call: Call, kernel: int, buffers: Operands, sizes: Operands) -> None:
     machine, arguments = call.machine, call.arguments
     for position in range(0, 2 * buffers[0], 2):
         arguments[position] = storage_in(call, buffers[position + 1]).handle
         arguments[position + 1] = call.r[buffers[position + 2]]
     collect(call, sizes, arguments + 2 * buffers[0])
     machine.device.launch(machine.device, machine.kernels[kernel], call, arguments)
+
+
+@script
+def list_in(call: Call, register: int) -> List:
+    return reinterpret(List, call.s[register])
+
+
+@native
+def _own_list(call: Call, register: int) -> List:
+    """Give the register a list that is its alone and has room for one more item. Null if the call has failed."""
+    old = list_in(call, register)
+    if old.references == 1 and old.length < old.capacity:
+        return old
+    new = new_list(call, old.optional, 2 * old.length + 2)
+    if new:
+        new.length = old.length
+        for position in range(old.length):
+            old.items[position].references += 1
+            new.items[position] = old.items[position]
+    put(call, register, new)
+    return new
+
+
+@handles(opcodes.MAKE_LIST)
+def make_list(call: Call, out: int, optional: int) -> None:
+    put(call, out, new_list(call, optional, 4))
+
+
+@handles(opcodes.LENGTH)
+def length(call: Call, out: int, items: int) -> None:
+    call.r[out] = list_in(call, items).length
+
+
+@handles(opcodes.ITEM)
+def item(call: Call, out: int, items: int, at: int) -> None:
+    found = list_in(call, items).items[call.r[at]]
+    found.references += 1
+    put(call, out, found)
+
+
+@handles(opcodes.INSERT)
+def insert(call: Call, items: int, at: int, item: int) -> None:
+    own, position = _own_list(call, items), call.r[at]
+    if own:
+        libc.memmove(own.items + (position + 1), own.items + position, 8 * (own.length - position))
+        call.s[item].references += 1
+        own.items[position] = call.s[item]
+        own.length += 1
+
+
+@handles(opcodes.REMOVE)
+def remove(call: Call, items: int, at: int) -> None:
+    own, position = _own_list(call, items), call.r[at]
+    if own:
+        objects.release(call, own.items[position])
+        own.length -= 1
+        libc.memmove(own.items + position, own.items + (position + 1), 8 * (own.length - position))

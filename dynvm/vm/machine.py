@@ -52,19 +52,20 @@ class VirtualMachine:
             constant_count=len(bytecode.constants),
             int_count=bytecode.int_count,
             ref_count=len(bytecode.ref_kinds),
-            most_arguments=max((2 * kernel.buffers + kernel.sizes for kernel in program.kernels), default=0),
+            most_arguments=max([len(program.outputs), *(2 * k.buffers + k.sizes for k in program.kernels)]),
             kernels=self._table(self._link()),
             weights=np.frombuffer(program.weights, np.uint8).ctypes.data,
             device=runtime().host,
             threads=_positive("threads", _processors() if threads is None else threads, _MOST_THREADS),
             memory_limit=self._memory_limit,
+            entropy=int.from_bytes(os.urandom(7)),
             input_count=len(program.inputs),
             inputs=self._table([self._port(position) for position in range(len(program.inputs))]),
             descriptors=self._table([id(_DESCRIPTORS.get(code)) for code in range(max(_DESCRIPTORS) + 1)]),
         )
         self._enter = runtime().entry(ctypes.addressof(self._machine))
 
-    def run(self, feed: Mapping[str, Any]) -> list[np.ndarray]:
+    def run(self, feed: Mapping[str, Any]) -> list[Any]:
         """The outputs, in the model's order, for inputs given by name. They belong to the caller."""
         result = self._enter(feed) if type(feed) is dict else False
         if type(result) is not list:
@@ -96,6 +97,7 @@ class VirtualMachine:
         assert spec.shape is not None
         dtype, shape = dtypes.BY_NAME[spec.dtype], [size if isinstance(size, int) else -1 for size in spec.shape]
         port = ctype(state.Port)(id(spec.name), id(dtype.numpy.type), dtype.code, len(shape), self._table(shape))
+        port.depth, port.optional = len(spec.containers), spec.containers[:1] == ("optional",)
         self._kept.append(port)
         return ctypes.addressof(port)
 

@@ -8,12 +8,14 @@ from dynvm.ir.structs import Pointer, size_of
 from dynvm.vm import libc, pool
 from dynvm.vm.state import (
     BORROWED,
+    LIST,
     OUT_OF_MEMORY,
     OVER_LIMIT,
     POOLED,
     RUNNING,
     TENSOR,
     Call,
+    List,
     Object,
     Storage,
     Tensor,
@@ -52,21 +54,39 @@ def new_storage(call: Call, size: int) -> Storage:
 
 
 @script
-def borrow(storage: Storage, handle: Any) -> Storage:
-    storage.references, storage.kind, storage.handle = 1, BORROWED, handle
+def _new_object(call: Call, kind: int, size: int) -> Any:
+    """With one reference, or null if the call has failed."""
+    thing: Object = reinterpret(Object, libc.malloc(size))
+    if thing:
+        thing.references, thing.kind = 1, kind
+    else:
+        fail_with(call, OUT_OF_MEMORY, size)
+    return thing
+
+
+@native
+def borrow(call: Call, handle: int) -> Storage:
+    storage: Storage = reinterpret(Storage, _new_object(call, BORROWED, size_of(Storage)))
+    if storage:
+        storage.handle, storage.size = handle, 0
     return storage
+
+
+@native
+def new_list(call: Call, optional: int, capacity: int) -> List:
+    items: List = reinterpret(List, _new_object(call, LIST, size_of(List) + 8 * capacity))
+    if items:
+        items.optional, items.length, items.capacity = optional, 0, capacity
+    return items
 
 
 @native
 def new_tensor(call: Call, storage: Storage, offset: int, dtype: int, rank: int) -> Tensor:
     """A tensor whose shape is still to be filled in. Null if the call has failed."""
-    tensor: Tensor = reinterpret(Tensor, libc.malloc(size_of(Tensor) + 8 * rank))
+    tensor: Tensor = reinterpret(Tensor, _new_object(call, TENSOR, size_of(Tensor) + 8 * rank))
     if tensor:
-        tensor.references, tensor.kind = 1, TENSOR
         tensor.storage, tensor.offset, tensor.dtype, tensor.rank = storage, offset, dtype, rank
         storage.references += 1
-    else:
-        fail_with(call, OUT_OF_MEMORY, size_of(Tensor))
     return tensor
 
 
@@ -80,9 +100,14 @@ def release(call: Call, thing: Object) -> None:
         if call.machine.memory_limit:
             atomic_add(field_address(call, "bytes_used"), -storage.size)
         pool.give_back(storage)
-    elif thing.kind == TENSOR:
+        return
+    if thing.kind == TENSOR:
         release(call, reinterpret(Tensor, thing).storage)
-        libc.free(thing)
+    elif thing.kind == LIST:
+        items: List = reinterpret(List, thing)
+        for position in range(items.length):
+            release(call, items.items[position])
+    libc.free(thing)
 
 
 @script

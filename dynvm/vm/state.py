@@ -1,4 +1,4 @@
-"""The structs of the running VM. A `Machine` never changes; all that a run changes belongs to its `Call`."""
+"""The structs of the running VM. All that a run changes belongs to its `Call`, but for the count of random keys."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from dynvm.ir.structs import Int32, Pointer, Struct
 SIZE_CLASSES = 256
 
 # The kinds of object
-POOLED, BORROWED, TENSOR = range(3)
+POOLED, BORROWED, TENSOR, LIST = range(4)
 
 # How a call stands
-RUNNING, RETURNED, CHECK_FAILED, KERNEL_FAILED, OVERFLOWED, OUT_OF_MEMORY, OVER_LIMIT = range(7)
+RUNNING, RETURNED, CHECK_FAILED, KERNEL_FAILED, OVERFLOWED, OUT_OF_MEMORY, OVER_LIMIT, INTERRUPTED = range(8)
 
 
 class Object(Struct):
@@ -39,6 +39,13 @@ class Tensor(Object):
     dtype: int
     rank: int
     shape: Annotated[Pointer[int], 0]
+
+
+class List(Object):
+    optional: int  # whether Python sees it as None or its one item
+    length: int
+    capacity: int
+    items: Annotated[Pointer[Object], 0]
 
 
 class Device(Struct):
@@ -65,6 +72,8 @@ class Port(Struct):
     dtype: int
     rank: int
     shape: Pointer[int]  # -1 where any size will do
+    depth: int  # of the lists round the tensors
+    optional: int  # whether the outermost is an optional
 
 
 class Machine(Struct):
@@ -73,12 +82,14 @@ class Machine(Struct):
     constant_count: int
     int_count: int
     ref_count: int
-    most_arguments: int  # that any kernel takes
+    most_arguments: int  # that any kernel takes, or results that there are
     kernels: Pointer[int]
     weights: int
     device: Device
     threads: int
     memory_limit: int
+    entropy: int
+    keys_drawn: int
     input_count: int
     inputs: Pointer[Port]  # pointers to them
     descriptors: Pointer[Any]  # NumPy's dtypes, by our dtypes' codes
@@ -100,4 +111,7 @@ class Call(Context):
     pc: int  # of the next instruction
     results: Pointer[Int32]  # the operand of `return`
     bytes_used: int
+    thread: Any  # the state that Python gave for the GIL
+    jumps: int
+    last_polled: int  # for signals, in nanoseconds
     outcome: Failure

@@ -1,9 +1,19 @@
 """Converters for control flow."""
 
-from dynvm.errors import ModelError
-from dynvm.frontend.onnx.reader import Graph
+from collections.abc import Callable, Sequence
+
+from dynvm.errors import ModelError, ShapeError, UnsupportedError
+from dynvm.frontend.onnx.reader import Graph, Name
 from dynvm.frontend.onnx.registry import converts
-from dynvm.ops.builder import Tensor, condition_of, current
+from dynvm.frontend.onnx.walk import build_graph
+from dynvm.frontend.paths import Path
+from dynvm.ir import sizes
+from dynvm.ir.graph import BoxType
+from dynvm.ir.sizes import Size
+from dynvm.ops import lists, views
+from dynvm.ops.builder import Tensor, condition_of, constant, current, only_element, require, scalar
+from dynvm.ops.looping import FOREVER, Step, loop
+from dynvm.ops.primitive import axis_of
 
 
 @converts("If")
@@ -12,3 +22,103 @@ def if_(condition: Tensor, *, then_branch: Graph, else_branch: Graph) -> Graph:
     if then_branch.inputs or else_branch.inputs:
         raise ModelError("the branches of an If take no inputs")
     return then_branch if current().decide(condition_of(condition)) else else_branch
+
+
+def call_graph(graph: Graph, outer: Path, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The outputs of a loop's body, built in the active builder."""
+    if len(graph.inputs) < len(inputs) or any(name.array is None for name in graph.inputs[len(inputs) :]):
+        raise ModelError(f"the body takes {len(graph.inputs)} inputs, but is given {len(inputs)}")
+    origin, results = current().origin, tuple(Name(name.text) for name in graph.outputs)
+    path = Path(current(), outer.names | dict(zip(graph.inputs, inputs)))
+    build_graph(path, graph, results)
+    path.merge(finally_=True)
+    current().origin = origin
+    if path.failure is not None:
+        raise ShapeError(path.failure)
+    outputs = [path.names[name] for name in results]
+    if any(isinstance(x.value.type, BoxType) for x in outputs):
+        raise UnsupportedError("the rank of an output of the body varies from one iteration to the next")
+    return outputs
+
+
+def _as_declared(x: Tensor, name: Name) -> Tensor:
+    """A counter or flag with rank 1 if the body says so, as some exporters do."""
+    return views.with_shape(x, (1,) * min(len(name.declared.tensor_type.shape.dim), 1))
+
+
+@converts("Loop")
+def loop_(
+    limit: Tensor | None = None, go: Tensor | None = None, *state: Tensor, body: Graph, path: Path
+) -> list[Tensor]:
+    """As in ONNX Runtime, the body's condition counts even if the node is given none."""
+    if len(body.inputs) < 2 or len(body.outputs) <= len(state):
+        raise ModelError("the body of a Loop lacks a counter, a condition or some of the state")
+
+    def iteration(counter: Size, carried: list[Tensor]) -> Step:
+        given = map(_as_declared, (scalar(counter), constant(True)), body.inputs)
+        again, *outputs = call_graph(body, path, [*given, *carried])
+        following = [
+            lists.as_optional(new) if lists.is_list(old, "optional") else new for old, new in zip(state, outputs)
+        ]
+        return Step(following, [views.unsqueeze(x, [0]) for x in outputs[len(state) :]], condition_of(again))
+
+    trips = sizes.select(1 if go is None else condition_of(go), FOREVER if limit is None else only_element(limit), 0)
+    last = loop(trips, state, iteration)
+    return [*last.state, *last.parts]
+
+
+def _flipped(x: Tensor, backward: int) -> Tensor:
+    return views.window(x, {0: (x.shape[0] - 1, -1, x.shape[0])}) if backward else x
+
+
+@converts("Scan")
+def scan(
+    *inputs: Tensor,
+    body: Graph,
+    path: Path,
+    opset: int,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+    directions: Sequence[int] = (),
+) -> list[Tensor]:
+    lengths, inputs = (inputs[0], inputs[1:]) if opset < 9 else (None, inputs)
+    carried = len(inputs) - num_scan_inputs
+    made = len(body.outputs) - carried
+    if lengths is not None:
+        raise UnsupportedError("sequence_lens of Scan is not supported")
+    if not 0 <= carried < len(inputs) or made < 0:
+        raise ModelError(f"num_scan_inputs = {num_scan_inputs} does not fit the node and its body")
+    settings = [
+        list(given or [0] * count)
+        for count, *givens in (
+            (num_scan_inputs, scan_input_axes, scan_input_directions or directions),
+            (made, scan_output_axes, scan_output_directions),
+        )
+        for given in givens
+    ]
+    if list(map(len, settings)) != [num_scan_inputs] * 2 + [made] * 2:
+        raise ModelError("the axes or directions of Scan are not as many as its inputs or outputs")
+
+    def along_time(given: Sequence[Tensor]) -> list[Tensor]:
+        series = [_flipped(views.move_axis(x, axis, 0), back) for x, axis, back in zip(given[carried:], *settings[:2])]
+        last = _scan(given[:carried], series, lambda values: call_graph(body, path, values))
+        joined = (views.move_axis(_flipped(x, back), 0, axis) for x, axis, back in zip(last.parts, *settings[2:]))
+        return [*last.state, *joined]
+
+    return along_time(inputs) if opset >= 9 else list(_scan([], inputs, along_time).parts)  # a batch axis came first
+
+
+def _scan(state: Sequence[Tensor], series: Sequence[Tensor], body: Callable[[list[Tensor]], list[Tensor]]) -> Step:
+    lengths = [x.shape[axis_of(0, x.ndim)] for x in series]
+    require(
+        sizes.minimum(*(sizes.equal(n, lengths[0]) for n in lengths)), "the scanned inputs differ in length: ", lengths
+    )
+
+    def iteration(counter: Size, carried: list[Tensor]) -> Step:
+        outputs = body([*carried, *(views.squeeze(views.narrow(x, 0, counter, 1), [0]) for x in series)])
+        return Step(outputs[: len(state)], [views.unsqueeze(x, [0]) for x in outputs[len(state) :]])
+
+    return loop(lengths[0], state, iteration)

@@ -5,6 +5,7 @@ Declared shapes are kept only for the inputs of a graph: elsewhere real files ge
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections import ChainMap, defaultdict
 from pathlib import Path
@@ -21,6 +22,7 @@ from dynvm.ir.graph import Array
 OLDEST_OPSET = 7
 _MOST_NESTING = 32
 _Kind = onnx.AttributeProto
+_INLINE = Converter(lambda *inputs, body: body, frozenset())
 
 
 @attrs.define(eq=False)
@@ -59,7 +61,8 @@ def read_model(model: onnx.ModelProto, folder: Path | None) -> Graph:
     newest = onnx.defs.onnx_opset_version()
     if opset is not None and not OLDEST_OPSET <= opset <= newest:
         raise UnsupportedError(f"the model uses opset {opset}, but only {OLDEST_OPSET} to {newest} are supported")
-    reader = _Reader(folder, opset or newest)
+    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+    reader = _Reader(folder, opset or newest, functions)
     graph = reader.graph(model.graph, ChainMap())
     if reader.unsupported:
         lines = (f"\n  {what}: {_listed(nodes)}" for what, nodes in reader.unsupported.items())
@@ -80,6 +83,9 @@ def _label(node: onnx.NodeProto) -> str:
 class _Reader:
     folder: Path | None
     opset: int
+    functions: dict[tuple[str, str, str], onnx.FunctionProto]
+    callers: tuple[onnx.NodeProto, ...] = ()  # the calls of local functions that are being read, the outermost first
+    arguments: dict[str, onnx.AttributeProto] = attrs.Factory(dict)  # the attributes of the innermost
     unsupported: defaultdict[str, list[str]] = attrs.Factory(lambda: defaultdict(list))
 
     def graph(self, proto: onnx.GraphProto, outer: ChainMap[str, Name]) -> Graph:
@@ -104,13 +110,15 @@ class _Reader:
         return Graph(inputs, calls, outputs, frozenset(scope.maps[0].values()).union(*(c.outputs for c in calls)))
 
     def call(self, node: onnx.NodeProto, scope: ChainMap[str, Name]) -> Call | None:
-        origin = f"{_label(node)} ({node.op_type})"
+        origin = " in ".join(f"{_label(each)} ({each.op_type})" for each in (node, *reversed(self.callers)))
+        node = self.with_arguments(node)
         inputs = [_resolve(name, scope, origin) if name else None for name in node.input]
         while inputs and inputs[-1] is None:
             inputs.pop()
-        converter = self.converter(node, inputs, origin)
-        attributes = {}
-        for attribute in node.attribute:
+        function = self.functions.get((node.domain, node.op_type, node.overload))
+        converter = _INLINE if function else self.converter(node, inputs, origin)
+        attributes: dict[str, Any] = {"body": self.function(function, node, inputs, origin)} if function else {}
+        for attribute in () if function else node.attribute:
             try:
                 attributes[attribute.name] = self.attribute(attribute, scope)
             except UnsupportedError as error:
@@ -123,12 +131,40 @@ class _Reader:
             outputs = outputs[:-1]
         if converter is None:
             return None
+        if function:
+            attributes["body"] = attrs.evolve(attributes["body"], outputs=attributes["body"].outputs[: len(outputs)])
         context = {"opset": self.opset, "outputs": len(outputs)}
         attributes |= {key: value for key, value in context.items() if key in converter.parameters}
         captured = (value.captures for value in attributes.values() if isinstance(value, Graph))
         return Call(
             converter, tuple(inputs), outputs, attributes, origin, frozenset(filter(None, inputs)).union(*captured)
         )
+
+    def function(self, proto: onnx.FunctionProto, call: onnx.NodeProto, inputs: list[Any], origin: str) -> Graph:
+        """The body of a local function, as a graph that captures the call's inputs."""
+        if len(self.callers) == _MOST_NESTING:
+            raise UnsupportedError(f"the function {proto.name} is recursive, or calls nest over {_MOST_NESTING} deep")
+        if len(inputs) > len(proto.input):
+            raise ModelError(located(f"the function takes {len(proto.input)} inputs, not {len(inputs)}", origin))
+        opset = next((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), self.opset)
+        arguments = {attribute.name: attribute for attribute in (*proto.attribute_proto, *call.attribute)}
+        inner = attrs.evolve(self, opset=opset, callers=(*self.callers, call), arguments=arguments)
+        outputs = [onnx.ValueInfoProto(name=name) for name in proto.output]
+        given = dict(itertools.zip_longest(proto.input, inputs))  # None for one that is left out
+        return inner.graph(onnx.GraphProto(node=proto.node, output=outputs), ChainMap(given))
+
+    def with_arguments(self, node: onnx.NodeProto) -> onnx.NodeProto:
+        """`node`, with its references to the attributes of a function replaced, or dropped if they are not given."""
+        if not any(attribute.ref_attr_name for attribute in node.attribute):
+            return node
+        bound = onnx.NodeProto()
+        bound.CopyFrom(node)
+        del bound.attribute[:]
+        for attribute in node.attribute:
+            if source := self.arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute:
+                bound.attribute.append(source)
+                bound.attribute[-1].name = attribute.name
+        return bound
 
     def converter(self, node: onnx.NodeProto, inputs: list[Name | None], origin: str) -> Converter | None:
         """The node's converter, once the node has been checked against ONNX's schema for it."""
@@ -167,7 +203,7 @@ class _Reader:
                 return attribute.s.decode(errors="replace")
             case _Kind.STRINGS:
                 return [text.decode(errors="replace") for text in attribute.strings]
-        return None if attribute.ref_attr_name else onnx.helper.get_attribute_value(attribute)
+        return onnx.helper.get_attribute_value(attribute)
 
 
 def _resolve(name: str, scope: ChainMap[str, Name], origin: str) -> Name:

@@ -1,7 +1,8 @@
 """The table of converters, and what they share.
 
 A converter takes a node's inputs by position, None for an absent one, and its attributes by name. An attribute that
-is not among its parameters is refused. It may also ask for `opset`, and for `outputs`, the number that the node has.
+is not among its parameters is refused. It may also ask for `opset`; for `outputs`, the number that the node has;
+and for the `path` that it is on.
 """
 
 import inspect

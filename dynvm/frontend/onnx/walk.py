@@ -41,7 +41,8 @@ def _forget(path: Path, names: list[Name]) -> None:
 def _convert(call: Call, path: Path) -> None:
     converter = call.converter
     inputs = [name and look_up(path, name) for name in call.inputs]
-    outputs = converter.function(*inputs, **call.attributes)
+    context = {"path": path} if "path" in converter.parameters else {}
+    outputs = converter.function(*inputs, **call.attributes, **context)
     if isinstance(outputs, Graph):
         return build_graph(path, outputs, call.outputs)
     outputs = [outputs] if isinstance(outputs, Tensor) else list(outputs)

@@ -1,0 +1,112 @@
+"""Where each value is, in the bytecode's terms.
+
+A tensor is a storage register and an offset, and its shape is sizes in registers, so a view emits nothing. Tensor
+objects exist only where a shape has to travel with the data: at the entry, at the return, in boxes and in lists.
+"""
+
+from typing import Any
+
+import attrs
+
+from dynvm.bytecode import opcodes
+from dynvm.compiler.assembler import Assembler, Pending
+from dynvm.ir import sizes
+from dynvm.ir.graph import ListType, TensorType, Type, Value
+from dynvm.ir.messages import Message
+from dynvm.ir.sizes import Size, Symbol
+
+
+@attrs.frozen
+class Place:
+    """A tensor's storage and byte offset; for a box or a list, the register of its object."""
+
+    register: int
+    offset: Size = 0
+
+
+def object_kind(kind: Type) -> str:
+    return "list of " * len(kind.containers) + "tensor" if isinstance(kind, ListType) else "tensor"
+
+
+class Places(Assembler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.places: dict[Value, Place] = {}
+        self.input_axes: dict[Symbol, str] = {}
+
+    def define(self, symbol: Symbol) -> Pending:
+        self.known[symbol] = self.new_int()
+        return self.known[symbol]
+
+    def variable(self) -> Symbol:
+        """A size that instructions set."""
+        symbol = Symbol("variable", upper=(1 << 63) - 1)
+        self.define(symbol)
+        return symbol
+
+    def new_place(self, value: Value) -> None:
+        """Give `value` registers of its own, which can be pointed at any other of its type."""
+        if isinstance(value.type, TensorType):
+            self.places[value] = Place(self.new_ref(), self.variable())
+        else:
+            self.places[value] = Place(self.new_ref(object_kind(value.type)))
+
+    def locate(self, value: Value) -> tuple[int, Any]:
+        return self.places[value].register, self.register(self.places[value].offset)
+
+    def boxed(self, value: Value) -> int:
+        """The register of an object for `value`."""
+        if not isinstance(value.type, TensorType):
+            return self.places[value].register
+        out, shape = self.new_ref("tensor"), self.registers(value.type.shape)
+        self.emit(opcodes.MAKE_TENSOR, out, *self.locate(value), value.type.dtype.code, shape)
+        return out
+
+    def unbox(self, source: int, value: Value, defines: tuple[Symbol, ...]) -> None:
+        """Let `value` be the object in `source`. Those of its axes that are among `defines` are read from there."""
+        if not isinstance(value.type, TensorType):
+            self.places[value] = Place(source)
+            return
+        self.new_place(value)
+        self.emit(opcodes.LOCATE, *self.locate(value), source)
+        for axis, size in enumerate(value.type.shape):
+            if size in defines and size not in self.known:
+                self.emit(opcodes.SIZE, self.define(size), source, axis)
+
+    def release(self, owners: list[Value]) -> None:
+        for owner in owners:
+            self.emit(opcodes.RELEASE, self.places[owner].register)
+
+    def hand_over(self, values: Any, counts: Any, done_with: list[Value]) -> None:
+        """For pairs of values and pairs of sizes, make the first stand for the second; then release `done_with`.
+
+        All happen at once: a loop's state may swap places.
+        """
+        values = [(self.places[target], self.places[source]) for target, source in values]
+        ints = [(self.register(a), self.register(b)) for a, b in (*counts, *((a.offset, b.offset) for a, b in values))]
+        refs = [(target.register, source.register) for target, source in values]
+        for opcode, moves in (opcodes.MOVE, ints), (opcodes.SHARE, refs):
+            moves = [(target, source) for target, source in moves if target != source]
+            saved = {}
+            for source in dict.fromkeys(source for _, source in moves if any(source == target for target, _ in moves)):
+                saved[source] = self.new_int() if opcode is opcodes.MOVE else self.new_ref(self.kind_of(source))
+                self.emit(opcode, saved[source], source)
+            for target, source in moves:
+                self.emit(opcode, target, saved.get(source, source))
+        spent = [*saved.values(), *(self.places[owner].register for owner in done_with)]
+        for register in spent:
+            if all(register != target for target, _ in refs):
+                self.emit(opcodes.RELEASE, register)
+
+    def check(self, condition: Size, message: Message) -> None:
+        """The sizes that the message shows are computed only if it is to be shown."""
+        involved = sizes.symbols_of([condition])
+        axes = [(symbol, text) for symbol, text in self.input_axes.items() if symbol in involved]
+        for position, (symbol, text) in enumerate(axes[:6]):
+            message = Message.of(message, "; " if position else "\n  where ", text, " is ", symbol)
+        holds, passed = self.register(condition), Pending()
+        with self.path():
+            if any(value not in self.known for value in message.values):
+                self.emit(opcodes.JUMP_UNLESS, self.operate(opcodes.EQUAL, holds, self.register(0)), passed)
+            self.emit(opcodes.CHECK, holds, self.message(message.pieces), self.registers(message.values))
+        self.place(passed)

@@ -1,0 +1,132 @@
+"""Builds loops.
+
+The body is first built for the state exactly as it starts. Whatever an iteration turns out to change (an axis, the
+tensors that a list holds) is widened to an unknown, and the body is built again, until it keeps its own assumptions.
+A counter or flag in the state stays in a register for as long as the body computes it from sizes alone.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+
+from dynvm.errors import ModelError, UnsupportedError
+from dynvm.ir import sizes
+from dynvm.ir.dtypes import bool_, int32, int64
+from dynvm.ir.graph import Iterate, ListType, Loop, TensorType, Value
+from dynvm.ir.sizes import Size, Symbol
+from dynvm.ops import lists
+from dynvm.ops.builder import Builder, Tensor, current
+
+FOREVER = sizes.MAX_VALUE
+
+
+class Step(NamedTuple):
+    """What an iteration gives. Each of `parts` is joined along its first axis with those of the other iterations."""
+
+    state: Sequence[Tensor]
+    parts: Sequence[Tensor] = ()
+    again: Size = 1
+
+
+@attrs.frozen
+class _Carried:
+    """What is assumed of one item of state: its type, with None on each axis that varies."""
+
+    first: Tensor
+    kind: Any
+    in_register: bool
+
+    @staticmethod
+    def of(first: Tensor) -> "_Carried":
+        if isinstance(first.value.type, ListType):
+            return _Carried(first, first.value.type, False)
+        scalar = first.holds_sizes and first.size == 1 and first.dtype in (int64, int32, bool_)
+        return _Carried(first, TensorType(first.dtype, first.shape), scalar)
+
+    def symbols(self) -> list[Symbol]:
+        """Fresh ones for what it keeps in registers."""
+        if self.in_register:
+            return [Symbol("carried", self.kind.dtype.lowest, self.kind.dtype.highest)]
+        return [Symbol("carried") for size in getattr(self.kind, "shape", ()) if size is None]
+
+    def sizes(self, x: Tensor) -> list[Size]:
+        """What those registers hold when it is `x`."""
+        if self.in_register:
+            return list(x.known or ())
+        return [x.shape[axis] for axis, size in enumerate(getattr(self.kind, "shape", ())) if size is None]
+
+    def type_with(self, symbols: list[Symbol]) -> Any:
+        if isinstance(self.kind, ListType):
+            return self.kind
+        unknown = iter(symbols)
+        return TensorType(self.kind.dtype, tuple(next(unknown) if size is None else size for size in self.kind.shape))
+
+    def widened(self, before: Tensor, after: Tensor) -> "_Carried":
+        if isinstance(self.kind, ListType) or isinstance(after.value.type, ListType):
+            return attrs.evolve(self, kind=lists.common_type(self.kind, after.value.type))
+        if after.dtype is not before.dtype:
+            raise ModelError(f"an iteration turns state of {before.dtype} into {after.dtype}")
+        if not isinstance(after.value.type, TensorType) or after.ndim != before.ndim:
+            raise UnsupportedError("an iteration changes the rank of the loop's state")
+        shape: Any = tuple(size if a == b else None for size, a, b in zip(self.kind.shape, before.shape, after.shape))
+        stays = self.in_register and after.holds_sizes and None not in shape
+        if stays and before.dtype is not bool_:  # anything but counting may be meant to wrap, which registers refuse
+            (old,), (new,) = before.known or (), after.known or ()
+            stays = sizes.symbols_of([new - old]).isdisjoint(sizes.symbols_of([old]))
+        return _Carried(self.first, TensorType(before.dtype, shape), stays)
+
+
+def loop(limit: Size, state: Sequence[Tensor], body: Callable[[Size, list[Tensor]], Step]) -> Step:
+    """Run `body(counter, state)` up to `limit` times, and give the last state and the joined parts."""
+    outer = current()
+    limit = outer.facts.simplify(sizes.maximum(limit, 0))
+    if limit == 1:
+        return body(0, list(state))
+    carried = list(map(_Carried.of, state))
+    while True:
+        inner, counter = Builder(outer), Symbol("counter", upper=limit - 1)
+        symbols = [each.symbols() for each in carried]
+        with inner.active(outer.origin):
+            params = [Tensor(Value(each.type_with(own), "state")) for each, own in zip(carried, symbols)]
+            before = _with_registers(carried, params, symbols)
+            step = body(counter, before)
+            if len(step.state) != len(state):
+                raise ModelError(f"the loop has {len(state)} items of state, but an iteration gives {len(step.state)}")
+            wider = [each.widened(*pair) for each, *pair in zip(carried, before, step.state)]
+            if wider == carried:
+                following = tuple(size for each, x in zip(carried, step.state) for size in each.sizes(x))
+                inner.add(Iterate(inner.facts.simplify(step.again), following), (), ())
+                shapes = [part.shape for part in step.parts]
+                break
+        carried = wider
+
+    in_memory = [position for position, each in enumerate(carried) if not each.in_register]
+    defines = (counter, *(symbol for own in symbols for symbol in own))
+    block = inner.block(
+        [*(step.state[p] for p in in_memory), *step.parts], tuple(params[p].value for p in in_memory), defines
+    )
+    counted, finals = Symbol("trips", upper=limit), [each.symbols() for each in carried]
+    trips = limit if block.nodes[-1].op.condition == 1 else counted
+    local, decided = {*defines, *(symbol for node in inner.nodes for symbol in node.defines)}, []
+
+    def outside(size: Size, times: Size = 1) -> Size:
+        if local.isdisjoint(sizes.symbols_of([size])):
+            return sizes.maximum(size, 0) * times
+        decided.append(Symbol("joined"))
+        return decided[-1]
+
+    types = [carried[p].type_with(finals[p]) for p in in_memory]
+    types += [TensorType(x.dtype, (outside(s[0], trips), *map(outside, s[1:]))) for x, s in zip(step.parts, shapes)]
+    op = Loop(limit, tuple(size for each in carried for size in each.sizes(each.first)))
+    own = (counted, *(symbol for each in finals for symbol in each), *decided)
+    outputs = outer.add(op, [state[p] for p in in_memory], types, own, [block])
+    last = dict(zip(in_memory, outputs))
+    return Step(_with_registers(carried, [last.get(p) for p in range(len(state))], finals), outputs[len(in_memory) :])
+
+
+def _with_registers(carried: list[_Carried], tensors: list[Any], symbols: list[list[Symbol]]) -> list[Tensor]:
+    return [
+        current().from_sizes(tuple(own), each.kind.shape, each.kind.dtype) if each.in_register else tensor
+        for each, tensor, own in zip(carried, tensors, symbols)
+    ]

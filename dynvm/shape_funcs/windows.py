@@ -1,0 +1,27 @@
+"""The geometry of a window that slides along one axis, for convolution and pooling."""
+
+from typing import Any
+
+from dynvm.hybrid.script import script
+
+
+@script
+def window_count(
+    size: Any, window: Any, stride: int, dilation: int, before: Any, after: Any, ceil: bool = False
+) -> Any:
+    """How many places the window takes. With `ceil` the last may overhang, if it starts before the end padding."""
+    reach, padded = dilation * (window - 1) + 1, size + before + after
+    assert padded + (stride - 1 if ceil else 0) >= reach, (
+        f"a window that spans {reach} does not fit an axis of size {size}, padded to {padded}"
+    )
+    if not ceil:
+        return (padded - reach) // stride + 1
+    return min((padded - reach + stride - 1) // stride + 1, (size + before + stride - 1) // stride)
+
+
+@script
+def same_padding(size: Any, window: Any, stride: int, dilation: int, upper: bool) -> Any:
+    """The padding before and after that gives `ceil(size / stride)` places. An odd one out goes after if `upper`."""
+    reach = dilation * (window - 1) + 1
+    total = max(((size + stride - 1) // stride - 1) * stride + reach - size, 0)
+    return (total // 2, total - total // 2) if upper else (total - total // 2, total // 2)

@@ -1,0 +1,111 @@
+"""Python objects to the VM's, and back. All of this runs with the GIL held."""
+
+import sys
+from typing import Any
+
+from dynvm.hybrid.native import address_of, global_struct, native, reinterpret
+from dynvm.ir import dtypes
+from dynvm.ir.sizes import MAX_DIM
+from dynvm.ir.structs import Pointer
+from dynvm.vm import libc, pool
+from dynvm.vm import python_api as py
+from dynvm.vm.objects import borrow, new_list, new_tensor, release
+from dynvm.vm.state import POOLED, TENSOR, Call, List, Object, Port, Storage, Tensor
+
+_FOREIGN_ORDER = ord(">" if sys.byteorder == "little" else "<")
+_COPIED_BYTES = 4096  # a smaller output is copied, which is quicker than lending it storage
+
+
+@native
+def _fits(array: py.Array, port: Port) -> bool:
+    if array.type != reinterpret(Any, global_struct(py.PyArray_Type)) or array.rank != port.rank:
+        return False
+    descriptor, plain = array.descriptor, py.C_CONTIGUOUS | py.ALIGNED
+    fits = descriptor.scalar_type == port.scalar_type and descriptor.byte_order != _FOREIGN_ORDER
+    for axis in range(port.rank):
+        size, wanted = array.shape[axis], port.shape[axis]
+        fits = fits and (size == wanted or (wanted < 0 and size <= MAX_DIM))
+    return fits and array.flags & plain == plain
+
+
+@native
+def from_python(call: Call, given: py.Array, port: Port, depth: int) -> Object:
+    """What borrows the memory of an array, or of tuples of arrays `depth` deep. Null if `given` is anything else."""
+    nothing: Object = reinterpret(Object, 0)
+    if depth == 0:
+        storage = borrow(call, given.data) if _fits(given, port) else reinterpret(Storage, 0)
+        if not storage:
+            return nothing
+        tensor = new_tensor(call, storage, 0, port.dtype, port.rank)
+        release(call, storage)
+        if tensor:
+            libc.memcpy(tensor.shape, given.shape, 8 * port.rank)
+        return tensor
+    if given.type != reinterpret(Any, global_struct(py.PyTuple_Type)):
+        return nothing
+    length, optional = py.PyTuple_Size(given), port.optional and depth == port.depth
+    items = reinterpret(List, 0) if optional and length > 1 else new_list(call, optional, length)
+    for position in range(length if items else 0):
+        item = from_python(call, py.PyTuple_GetItem(given, position), port, depth - 1)
+        if not item:
+            release(call, items)
+            return nothing
+        items.items[position], items.length = item, position + 1
+    return items
+
+
+@native
+def _return_to_pool(capsule: Any) -> None:
+    pool.give_back(reinterpret(Storage, py.PyCapsule_GetPointer(capsule, 0)))
+
+
+@native
+def _to_array(call: Call, tensor: Tensor) -> py.Array:
+    """An array that belongs to the caller and shares memory with nothing else, or null with a Python error set."""
+    storage, size = tensor.storage, 0
+    for dtype in dtypes.ALL:
+        size = dtype.itemsize if tensor.dtype == dtype.code else size
+    for axis in range(tensor.rank):
+        size *= tensor.shape[axis]
+    alone = storage.kind == POOLED and storage.references == 1 and tensor.references == 1
+    lend = alone and size >= _COPIED_BYTES and 2 * size >= storage.size
+    descriptor, kind = call.machine.descriptors[tensor.dtype], global_struct(py.PyArray_Type)
+    py.Py_IncRef(descriptor)
+    data, flags = (storage.handle + tensor.offset, py.WRITEABLE) if lend else (0, 0)
+    array = py.PyArray_NewFromDescr(kind, descriptor, tensor.rank, tensor.shape, 0, data, flags, 0)
+    if array and lend:
+        capsule = py.PyCapsule_New(storage, 0, address_of(_return_to_pool))
+        if capsule:
+            storage.references += 1
+        if not capsule or py.PyArray_SetBaseObject(array, capsule):
+            py.Py_DecRef(array)
+            return reinterpret(py.Array, 0)
+    elif array:
+        libc.memcpy(array.data, storage.handle + tensor.offset, size)
+    return array
+
+
+@native
+def to_python(call: Call, thing: Object) -> Any:
+    """An array, a list or None; or null with a Python error set."""
+    if thing.kind == TENSOR:
+        return _to_array(call, reinterpret(Tensor, thing))
+    items: List = reinterpret(List, thing)
+    if not items.optional:
+        return list_to_python(call, items.items, items.length)
+    if items.length:
+        return to_python(call, items.items[0])
+    py.Py_IncRef(global_struct(py._Py_NoneStruct))
+    return global_struct(py._Py_NoneStruct)
+
+
+@native
+def list_to_python(call: Call, things: Pointer[Object], count: int) -> Any:
+    converted = py.PyList_New(count)
+    for position in range(count if converted else 0):
+        item = to_python(call, things[position])
+        if not item:
+            py.Py_DecRef(converted)
+            return item
+        py.PyList_SetItem(converted, position, item)
+    return converted
