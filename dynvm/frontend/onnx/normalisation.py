@@ -1,0 +1,98 @@
+"""Converters for normalisation by channel, by group of channels, and by norm."""
+
+from dynvm.errors import ModelError, ShapeError, UnsupportedError
+from dynvm.frontend.onnx.registry import converts, dtype_for, one_of
+from dynvm.ir import sizes
+from dynvm.ir.dtypes import float32, float64
+from dynvm.ir.sizes import Shape
+from dynvm.ops import elementwise as ew
+from dynvm.ops import reductions, views
+from dynvm.ops.builder import Tensor, require
+from dynvm.ops.primitive import common_dtype
+
+
+def _parameter(what: str, given: Tensor, shape: Shape, x: Tensor) -> Tensor:
+    """`given`, which must have `shape`, lined up with the axes of `x` from the second on."""
+    fits = sizes.minimum(int(given.ndim == len(shape)), *map(sizes.equal, given.shape, shape))
+    require(fits, f"the {what} is ", given.shape, ", but an input of ", x.shape, " needs ", shape)
+    return views.with_shape(ew.cast(given, x.dtype), (*shape, *[1] * (x.ndim - 1 - len(shape))))
+
+
+def _check_channels(x: Tensor, least: int = 2) -> None:
+    common_dtype("normalisation", x, kinds=ew.FLOATS)
+    if x.ndim < least:
+        raise ShapeError(f"the input needs at least {least} axes, but its shape is {list(x.shape)}")
+
+
+@converts("BatchNormalization")
+def batch_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    outputs: int,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> list[Tensor]:
+    """Inference is one product and one sum, which a convolution before it can absorb."""
+    _check_channels(x, 1)
+    if outputs > 1 and not training_mode:
+        raise UnsupportedError("the outputs of BatchNormalization after the first need training_mode = 1")
+    shape = (1,) if x.ndim == 1 else x.shape[1:2] if spatial else x.shape[1:]
+    running = mean, variance
+    named = {"scale": scale, "bias": bias, "mean": mean, "variance": variance}
+    scale, bias, mean, variance = (_parameter(what, given, shape, x) for what, given in named.items())
+    updated = []
+    if training_mode:
+        others = [axis for axis in range(x.ndim) if axis != 1]
+        mean = reductions.mean(x, others)
+        centred = ew.subtract(x, mean)
+        variance = reductions.mean(ew.multiply(centred, centred), others)
+        for old, new in zip(running, (mean, variance)):
+            new = ew.cast(views.with_shape(new, shape), old.dtype)
+            updated.append(ew.add(ew.multiply(old, momentum), ew.multiply(new, 1 - momentum)))
+    scale = ew.divide(scale, ew.sqrt(ew.add(variance, epsilon)))
+    return [ew.add(ew.multiply(x, scale), ew.subtract(bias, ew.multiply(mean, scale))), *updated]
+
+
+def _affine(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    scale, bias = _parameter("scale", scale, x.shape[1:2], x), _parameter("bias", bias, x.shape[1:2], x)
+    return ew.add(ew.multiply(x, scale), bias)
+
+
+@converts("InstanceNormalization")
+def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    _check_channels(x, 3)
+    return _affine(reductions.standardise(x, range(2, x.ndim), epsilon)[0], scale, bias)
+
+
+@converts("GroupNormalization")
+def group_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, *, opset: int, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    """Before opset 21, the scale and bias are per group."""
+    _check_channels(x)
+    if num_groups < 1:
+        raise ModelError(f"num_groups is {num_groups}, but must be at least 1")
+    require(sizes.equal(x.shape[1] % num_groups, 0), "the channels of ", x.shape, f" do not make {num_groups} groups")
+    groups = views.with_shape(x, (x.shape[0], num_groups, x.shape[1] // num_groups * sizes.product(x.shape[2:])))
+    stashed = dtype_for(one_of(stash_type, "stash_type", float32.code, float64.code))
+    wide = max(x.dtype, stashed, key=lambda dtype: dtype.bits)
+    normal = ew.cast(reductions.standardise(ew.cast(groups, wide), [2], epsilon)[0], x.dtype)
+    if opset < 21:
+        return views.with_shape(_affine(normal, scale, bias), x.shape)
+    return _affine(views.with_shape(normal, x.shape), scale, bias)
+
+
+@converts("LpNormalization")
+def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    _check_channels(x, 1)
+    if one_of(p, "p", 1, 2) == 1:
+        norm = reductions.reduce("add", ew.absolute(x), [axis])
+    else:
+        norm = ew.sqrt(reductions.reduce("add", ew.multiply(x, x), [axis]))
+    return ew.where(ew.equal(norm, 0), 0, ew.divide(x, norm))

@@ -1,0 +1,83 @@
+"""Converters for linear quantisation."""
+
+from dynvm.errors import ModelError, UnsupportedError
+from dynvm.frontend.onnx.registry import converts, dtype_for
+from dynvm.ir import sizes
+from dynvm.ir.dtypes import DType, uint8
+from dynvm.ops import elementwise as ew
+from dynvm.ops import quantisation, views
+from dynvm.ops.builder import Tensor, apply, constant, require
+from dynvm.ops.primitive import axis_of, common_dtype
+from dynvm.ops.resampling import Magnify
+from dynvm.shape_funcs.common import with_axis
+
+
+def _spread(what: str, given: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
+    """A scale or zero point for the whole of `x`, for each slice or for each block, made to broadcast against it."""
+    if block_size < 0:
+        raise ModelError(f"block_size is {block_size}, but cannot be negative")
+    if given.ndim <= 1 and given.size == 1:
+        return views.with_shape(given, ())
+    if not block_size and given.ndim == 1 and not -x.ndim <= axis < x.ndim:
+        require(sizes.equal(given.size, 1), f"axis {axis} is out of range for rank {x.ndim}")
+        return views.with_shape(given, ())
+    axis = axis_of(axis, x.ndim)
+    length, problem = x.shape[axis], (f"the {what} is ", given.shape, ", but an input of ", x.shape, " needs ")
+    if not block_size:
+        fits = sizes.maximum(sizes.equal(given.size, length), sizes.equal(given.size, 1)) * int(given.ndim == 1)
+        require(fits, *problem, f"one number, or one for each entry of axis {axis}")
+        return views.with_shape(given, (given.size, *[1] * (x.ndim - 1 - axis)))
+    blocks = with_axis(x.shape, axis, sizes.ceildiv(length, block_size))
+    require(sizes.minimum(int(given.ndim == x.ndim), *map(sizes.equal, given.shape, blocks)), *problem, blocks)
+    return views.narrow(apply(Magnify(with_axis((1,) * x.ndim, axis, block_size)), given), axis, 0, length)
+
+
+def _check_quantised(dtype: DType) -> None:
+    if not dtype.is_integer or dtype.bits > 32:
+        raise UnsupportedError(f"quantised numbers must be integers of up to 32 bits, not {dtype}")
+
+
+def _float_type(code: int, scale: Tensor, what: str) -> DType:
+    dtype = dtype_for(code) if code else scale.dtype
+    if not dtype.is_float:
+        raise UnsupportedError(f"{what} must be a float type, not {dtype}")
+    return dtype
+
+
+@converts("QuantizeLinear")
+def quantize_linear(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Tensor:
+    """`saturate` applies only to the 8-bit floats, which are refused."""
+    dtype = dtype_for(output_dtype) if output_dtype else zero.dtype if zero else uint8
+    _check_quantised(dtype)
+    if zero and zero.dtype is not dtype:
+        raise ModelError(f"output_dtype is {dtype}, but the zero point is {zero.dtype}")
+    exact = _float_type(precision, scale, "the precision, or else the scale,")
+    scale = _spread("scale", ew.cast(scale, exact), x, axis, block_size)
+    zero = _spread("zero point", zero, x, axis, block_size) if zero else constant(0, dtype)
+    return views.with_shape(quantisation.quantise(ew.cast(x, exact), scale, zero), x.shape)
+
+
+@converts("DequantizeLinear")
+def dequantize_linear(
+    x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+) -> Tensor:
+    _check_quantised(common_dtype("DequantizeLinear", x, zero or x))
+    scale = ew.cast(scale, _float_type(output_dtype, scale, "output_dtype, or else the scale,"))
+    zero = zero and _spread("zero point", zero, x, axis, block_size)
+    return views.with_shape(quantisation.dequantise(x, _spread("scale", scale, x, axis, block_size), zero), x.shape)
+
+
+@converts("DynamicQuantizeLinear")
+def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, ...]:
+    common_dtype("DynamicQuantizeLinear", x, kinds=ew.FLOATS)
+    return quantisation.quantise_dynamically(x)

@@ -1,0 +1,139 @@
+"""Pooling: a window slides along every axis. On those of the batch and the channels, it has size 1."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from dynvm.hybrid import tensors
+from dynvm.hybrid.script import script
+from dynvm.ir import exprs, sizes
+from dynvm.ir.dtypes import DType, int64
+from dynvm.ir.exprs import Expr
+from dynvm.ir.graph import TensorType
+from dynvm.ir.indexing import as_index, ravel, unravel
+from dynvm.ir.sizes import Shape, Size
+from dynvm.ops.elementwise import FLOATS, NUMBERS
+from dynvm.ops.padding import all_of, within
+from dynvm.ops.primitive import Primitive, common_dtype, operator, reordered
+from dynvm.shape_funcs.windows import window_count
+from dynvm.te import compute as te
+
+_UNROLLED = 9  # elements in a window, up to which it needs no loop
+
+
+@operator
+class Pool(Primitive):
+    """The "max", "sum" or "mean" of each window, leaving out the padding; a "padded_mean" counts it as zeros.
+
+    With `ceil` the last window may overhang the padding. What it overhangs is never counted.
+    """
+
+    statistic: str
+    window: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: Shape
+    after: Shape
+    ceil: bool = False
+    has_loops = True
+
+    @property
+    def title(self) -> str:
+        return f"{self.statistic}_pool"
+
+    def dtype(self, *inputs: Any) -> DType:
+        return common_dtype(self.title, *inputs, kinds=NUMBERS if self.statistic in ("max", "sum") else FLOATS)
+
+    def geometry(self, axis: int) -> tuple[Any, ...]:
+        return self.window[axis], self.strides[axis], self.dilations[axis], self.before[axis], self.after[axis]
+
+    def slides(self, axis: int) -> bool:
+        """False for an axis that is passed through, which may then be empty."""
+        return self.geometry(axis) != (1, 1, self.dilations[axis], 0, 0)
+
+    @script
+    def shape(self, x: Any) -> Any:
+        return tuple(
+            window_count(size, *self.geometry(axis), self.ceil) if self.slides(axis) else size
+            for axis, size in enumerate(x.shape)
+        )
+
+    def permuted(self, order: tuple[int, ...]) -> Primitive | None:
+        window, strides, dilations = (reordered(each, order) for each in (self.window, self.strides, self.dilations))
+        before, after = reordered(self.before, order), reordered(self.after, order)
+        return Pool(self.statistic, window, strides, dilations, before, after, self.ceil)
+
+    def compute(self, out: TensorType, x: tensors.Tensor) -> Any:
+        def element(*index: Size) -> Any:
+            total = self.fold("max" if self.statistic == "max" else "add", out.dtype, x.shape, index, x.__getitem__)
+            if self.statistic in ("max", "sum"):
+                return total
+            counts = (exprs.as_expr(self._count(axis, at, x.shape[axis])) for axis, at in enumerate(index))
+            return total / exprs.cast(math.prod(counts), out.dtype)
+
+        return element
+
+    def fold(self, combine: str, dtype: DType, shape: Shape, index: Shape, term: Callable[[Shape], Expr]) -> Expr:
+        """Combine `term(at)` for each `at` of the window for `index` that lies inside `shape`."""
+
+        def tap(*offsets: Size) -> Expr:
+            steps = zip(index, self.strides, offsets, self.dilations, self.before)
+            source = tuple(at * stride + offset * dilation - before for at, stride, offset, dilation, before in steps)
+            inside = [
+                within(at, shape[axis], not sizes.provably_le(0, at), self._may_overhang(axis))
+                for axis, at in enumerate(source)
+            ]
+            return exprs.choose(all_of(inside), lambda: term(source), lambda: exprs.identity(combine, dtype))
+
+        if math.prod(self.window) > _UNROLLED:
+            return te.reduce(combine, self.window, tap)
+        taps = itertools.starmap(tap, itertools.product(*map(range, self.window)))
+        return functools.reduce(functools.partial(exprs.op, combine), taps)
+
+    def _may_overhang(self, axis: int) -> bool:
+        return self.after[axis] != 0 or (self.ceil and self.strides[axis] > 1)
+
+    def _count(self, axis: int, at: Size, size: Size) -> Size:
+        """What a mean divides by, along one axis. It is 1 for a window that meets nothing."""
+        window, stride, dilation, before, after = self.geometry(axis)
+        start = at * stride - before
+        low, high = (-before, size + after) if self.statistic == "padded_mean" else (0, size)
+        first = sizes.maximum(sizes.ceildiv(low - start, dilation), 0)
+        stop = sizes.minimum(sizes.ceildiv(high - start, dilation), window) if self._may_overhang(axis) else window
+        return sizes.maximum(stop - first, 1)
+
+
+@operator
+class LocatePeaks(Primitive):
+    """Where in the flattened input each result of a max `pool` is first found, or -1 if its window is all padding.
+
+    With `column_major`, the axes after the first two are flattened in reverse order.
+    """
+
+    pool: Pool
+    column_major: bool
+    has_loops = True
+
+    def dtype(self, *inputs: Any) -> DType:
+        return int64
+
+    @script
+    def shape(self, x: Any, peaks: Any) -> Any:
+        return peaks.shape
+
+    def compute(self, out: TensorType, x: tensors.Tensor, peaks: tensors.Tensor) -> Any:
+        def element(*index: Size) -> Any:
+            def place(at: Shape) -> Expr:
+                is_peak = (x[at] == peaks[index]) | (x[at] != x[at])
+                return exprs.select(is_peak, exprs.cast(ravel(at, x.shape), int64), int64.highest)
+
+            first = self.pool.fold("min", int64, x.shape, index, place)
+            found: Any = first
+            if self.column_major:
+                order = (0, 1, *range(x.ndim - 1, 1, -1))
+                found = ravel(reordered(unravel(as_index(first, x.size), x.shape), order), reordered(x.shape, order))
+            return exprs.select(first == int64.highest, -1, found)
+
+        return element

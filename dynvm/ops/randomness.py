@@ -1,0 +1,94 @@
+"""Random tensors. Each element is a hash of a key and its position, so it fuses, and threads do not change it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from dynvm.errors import ModelError
+from dynvm.hybrid import tensors
+from dynvm.hybrid.script import script
+from dynvm.ir import exprs
+from dynvm.ir.dtypes import DType, float32, float64, int32, int64, uint64
+from dynvm.ir.exprs import Expr
+from dynvm.ir.graph import TensorType
+from dynvm.ir.indexing import ravel
+from dynvm.ir.sizes import Shape, Size
+from dynvm.ops import elementwise as ew
+from dynvm.ops.builder import Tensor, apply, constant
+from dynvm.ops.primitive import Primitive, common_dtype, operator
+
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+def _mix(word: Expr) -> Expr:
+    """The finaliser of SplitMix64."""
+    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9
+    word = (word ^ word >> 27) * 0x94D049BB133111EB
+    return word ^ word >> 31
+
+
+@operator
+class Uniform(Primitive):
+    """Floats in [0, 1), decided by a key of rank 0. Different `stream`s of one key are independent."""
+
+    extents: Shape
+    element: DType
+    stream: int = 0
+
+    def dtype(self, *inputs: Any) -> DType:
+        if not self.element.is_float:
+            raise ModelError(f"random numbers must be floats, not {self.element}")
+        return self.element
+
+    @script
+    def shape(self, key: Any) -> Any:
+        assert all(size >= 0 for size in self.extents), f"cannot draw {self.extents} numbers: a size is negative"
+        return self.extents
+
+    def compute(self, out: TensorType, key: tensors.Tensor) -> Any:
+        digits, whole = (24, int32) if out.dtype is float32 else (53, int64)
+
+        def element(*index: Size) -> Any:
+            # The key is hashed first, or else keys that differ by a step would give shifted copies of one sequence.
+            start = _mix(_mix(exprs.cast(key[()], uint64) + _GOLDEN) + self.stream)
+            word = _mix(start + exprs.cast(ravel(index, out.shape), uint64) * _GOLDEN)
+            return exprs.cast(exprs.cast(word >> 64 - digits, whole), out.dtype) * 2.0**-digits
+
+        return element
+
+
+def uniform(key: Tensor, shape: Sequence[Size], dtype: DType, low: float = 0, high: float = 1) -> Tensor:
+    """In [low, high)."""
+    unit = apply(Uniform(tuple(shape), dtype), key)
+    if (low, high) == (0, 1):
+        return unit
+    if not math.isfinite(low) or not math.isfinite(high) or low > high:
+        raise ModelError(f"cannot draw numbers from {low} up to {high}")
+    # Halves, since the width may overflow; and rounding may reach `high`.
+    half = ew.multiply(unit, high / 2 - low / 2)
+    drawn = ew.add(ew.add(half, low), half)
+    return ew.where(ew.less(drawn, high), drawn, low)
+
+
+def _cosine_of_turn(turn: Tensor) -> Tensor:
+    """Distributed as the cosine of a uniform angle, for `turn` uniform in [0, 1)."""
+    angle = ew.multiply(ew.subtract(turn, 0.5), math.pi)
+    if turn.dtype is float64:
+        return ew.MATH["sin"](angle)
+    # The sine's series, which unlike the C library vectorizes. Within a quarter turn it is good to 1e-7.
+    square, total = ew.multiply(angle, angle), constant(0, turn.dtype)
+    for power in range(11, 0, -2):
+        total = ew.subtract(1 / math.factorial(power), ew.multiply(total, square))
+    return ew.multiply(total, angle)
+
+
+def normal(key: Tensor, shape: Sequence[Size], dtype: DType, mean: float = 0, deviation: float = 1) -> Tensor:
+    """By the Box-Muller transform."""
+    level, turn = (apply(Uniform(tuple(shape), dtype, stream), key) for stream in range(2))
+    radius = ew.sqrt(ew.multiply(ew.log(ew.subtract(1, level)), -2))
+    return ew.add(ew.multiply(ew.multiply(radius, _cosine_of_turn(turn)), deviation), mean)
+
+
+def bernoulli(key: Tensor, chance: Tensor) -> Tensor:
+    """True with the probability `chance`."""
+    return ew.less(uniform(key, chance.shape, common_dtype("a probability", chance, kinds=ew.FLOATS)), chance)

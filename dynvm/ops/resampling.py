@@ -1,0 +1,250 @@
+"""Resizing by interpolation, one axis at a time.
+
+Where each output lies in the input, and what its neighbours weigh, are small tables composed of elementwise operators,
+in float32 and in ONNX Runtime's order, so that ties round the same way. The operators here only apply the tables.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from dynvm.errors import UnsupportedError
+from dynvm.hybrid import tensors
+from dynvm.hybrid.script import script
+from dynvm.ir import exprs, sizes
+from dynvm.ir.dtypes import float32, float64, int64
+from dynvm.ir.exprs import Expr
+from dynvm.ir.graph import TensorType
+from dynvm.ir.sizes import Size
+from dynvm.ops import elementwise as ew
+from dynvm.ops.builder import Tensor, apply, constant, only_element, require, scalar
+from dynvm.ops.creation import positions
+from dynvm.ops.primitive import Primitive, operator, reordered
+from dynvm.ops.reductions import reduce
+from dynvm.ops.views import with_shape
+from dynvm.shape_funcs.common import with_axis
+from dynvm.te import compute as te
+
+_UNROLLED = 4  # neighbours, up to which a blend needs no loop
+
+
+@operator
+class Magnify(Primitive):
+    """Each element, `factors[axis]` times in a row along each axis."""
+
+    factors: tuple[int, ...]
+
+    @script
+    def shape(self, x: Any) -> Any:
+        return tuple(size * factor for size, factor in zip(x.shape, self.factors))
+
+    def permuted(self, order: tuple[int, ...]) -> Primitive | None:
+        return Magnify(reordered(self.factors, order))
+
+    def compute(self, out: TensorType, x: tensors.Tensor) -> Any:
+        return lambda *index: x[tuple(at // factor for at, factor in zip(index, self.factors))]
+
+
+def _clamped(at: Expr, size: Size) -> Expr:
+    return exprs.op("min", exprs.op("max", at, 0), size - 1)
+
+
+@script
+def _resampled(shape: Any, axis: int, count: Any) -> Any:
+    assert shape[axis] > 0 or count == 0, f"cannot resize axis {axis} of {shape} to {count}: it has no elements"
+    return with_axis(shape, axis, count)
+
+
+@operator
+class Pick(Primitive):
+    """Along each of `axes`, the entries that its vector of indices names. One beyond an end means that end."""
+
+    axes: tuple[int, ...]
+
+    @script
+    def shape(self, x: Any, *indices: Any) -> Any:
+        shape = x.shape
+        for axis, picks in zip(self.axes, indices):
+            shape = _resampled(shape, axis, picks.size)
+        return shape
+
+    def permuted(self, order: tuple[int, ...]) -> Primitive | None:
+        return Pick(tuple(map(order.index, self.axes)))
+
+    def compute(self, out: TensorType, x: tensors.Tensor, *indices: tensors.Tensor) -> Any:
+        def element(*index: Size) -> Any:
+            moved = {axis: _clamped(picks[index[axis]], x.shape[axis]) for axis, picks in zip(self.axes, indices)}
+            return x[tuple(moved.get(axis, at) for axis, at in enumerate(index))]
+
+        return element
+
+
+@operator
+class Blend(Primitive):
+    """Along `axis`, entry `i` is the sum over `k` of `weights[k, i] * x[starts[i] + k]`, with the ends repeated."""
+
+    axis: int
+    has_loops = True
+
+    @script
+    def shape(self, x: Any, starts: Any, weights: Any) -> Any:
+        return _resampled(x.shape, self.axis, starts.size)
+
+    def permuted(self, order: tuple[int, ...]) -> Primitive | None:
+        # The weights have rank 2 as well, and must stay as they are.
+        return None if len(order) == 2 else Blend(order.index(self.axis))
+
+    def compute(self, out: TensorType, x: tensors.Tensor, starts: tensors.Tensor, weights: tensors.Tensor) -> Any:
+        def element(*index: Size) -> Any:
+            def term(k: Size) -> Expr:
+                at = index[self.axis]
+                neighbour = x[with_axis(index, self.axis, _clamped(starts[at] + k, x.shape[self.axis]))]
+                # Or else a NaN would spread along an axis whose scale turns out to be 1, such as the batch.
+                return exprs.select(weights[k, at] == 0, 0, weights[k, at] * neighbour)
+
+            count = weights.shape[0]
+            if isinstance(count, int) and count <= _UNROLLED:
+                return functools.reduce(functools.partial(exprs.op, "add"), map(term, range(count)))
+            return te.reduce("add", (count,), term)
+
+        return element
+
+
+def as_float(size: Size) -> Tensor:
+    return constant(size, float32) if isinstance(size, int) else ew.cast(scalar(size), float32)
+
+
+@attrs.frozen
+class Stretch:
+    """How `axis` goes from `size` to `count`. `scale` and the ends of `region` are float32 of rank 0."""
+
+    axis: int
+    size: Size
+    count: Size
+    scale: Tensor
+    factor: int | None = None  # the scale, if it is known to be whole
+    region: tuple[Tensor, Tensor] | None = None  # the part to resample, as fractions of the axis
+
+    def coordinates(self, transform: str) -> Tensor:
+        """Where each output lies in the input, under one of ONNX's `coordinate_transformation_mode`s."""
+        at = positions([self.count], 0, float32)
+        span, steps, single = as_float(self.size - 1), as_float(self.count - 1), ew.equal(scalar(self.count), 1)
+        if self.region:
+            start, end = self.region
+            moved = ew.divide(ew.multiply(ew.multiply(at, ew.subtract(end, start)), span), steps)
+            middle = ew.multiply(ew.multiply(ew.add(start, end), 0.5), span)
+            return ew.where(single, middle, ew.add(ew.multiply(start, span), moved))
+        centres = ew.divide(ew.add(at, 0.5), self.scale)
+        match transform:
+            case "asymmetric":
+                found = ew.divide(at, self.scale)
+            case "align_corners":
+                found = ew.where(single, 0, ew.divide(ew.multiply(at, span), steps))
+            case "tf_half_pixel_for_nn":
+                found = centres
+            case "half_pixel":
+                found = ew.subtract(centres, 0.5)
+            case "pytorch_half_pixel":
+                found = ew.where(single, 0, ew.subtract(centres, 0.5))
+            case _:
+                assert transform == "half_pixel_symmetric", transform
+                kept = ew.divide(as_float(self.count), ew.multiply(self.scale, as_float(self.size)))
+                offset = ew.cast(ew.multiply(ew.divide(as_float(self.size), 2), ew.subtract(1, kept)), float64)
+                centres = ew.divide(ew.add(ew.cast(at, float64), 0.5), ew.cast(self.scale, float64))
+                found = ew.cast(ew.subtract(ew.add(offset, centres), 0.5), float32)
+        return ew.where(ew.equal(self.scale, 1), at, found)
+
+    def repeats(self, transform: str, rounding: str) -> bool:
+        """Whether the nearest neighbour of output `i` is `i // factor`."""
+        if self.factor is None or self.region:
+            return False
+        if self.factor == 1 or rounding == "by_direction":
+            return True
+        if transform in ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric"):
+            return rounding.startswith("round")
+        if transform == "asymmetric" and (rounding, self.factor) == ("round_prefer_floor", 2):
+            return True
+        return transform in ("asymmetric", "tf_half_pixel_for_nn") and rounding == "floor"
+
+
+def _rounded(places: Tensor, rounding: str, scale: Tensor) -> Tensor:
+    below, above = ew.floor(places), ew.MATH["ceil"](places)
+    match rounding:
+        case "floor" | "ceil":
+            return below if rounding == "floor" else above
+        case "by_direction":
+            return ew.where(ew.less(scale, 1), above, below)
+    beats = ew.less if rounding == "round_prefer_floor" else ew.less_equal
+    return ew.where(beats(0.5, ew.subtract(places, below)), above, below)
+
+
+def resize_nearest(x: Tensor, stretches: Sequence[Stretch], transform: str, rounding: str) -> Tensor:
+    """`rounding` is one of ONNX's `nearest_mode`s, or "by_direction": up when shrinking, and otherwise down."""
+    factors = {each.axis: each.factor or 1 for each in stretches if each.repeats(transform, rounding)}
+    if others := [each for each in stretches if each.axis not in factors]:
+        indices = (ew.cast(_rounded(each.coordinates(transform), rounding, each.scale), int64) for each in others)
+        x = apply(Pick(tuple(each.axis for each in others)), x, *indices)
+    if any(factor > 1 for factor in factors.values()):
+        x = apply(Magnify(tuple(factors.get(axis, 1) for axis in range(x.ndim))), x)
+    return x
+
+
+def _cubic(distance: Tensor, a: float) -> Tensor:
+    """Keys' kernel, in factors, which makes it exactly 0 at distances of 1 and 2."""
+    near = ew.subtract(ew.multiply(ew.subtract(ew.multiply(distance, a + 2), 1), distance), 1)
+    rest = ew.minimum(ew.subtract(distance, 2), 0)
+    far = ew.multiply(ew.multiply(rest, rest), a)
+    return ew.multiply(ew.subtract(distance, 1), ew.where(ew.less(distance, 1), near, far))
+
+
+def resize_smoothly(
+    x: Tensor,
+    stretches: Sequence[Stretch],
+    transform: str,
+    cubic: float | None = None,
+    exclude_outside: bool = False,
+    antialias: bool = False,
+) -> Tensor:
+    """Linear, or cubic with the coefficient `cubic`. With `antialias`, the kernel widens as much as an axis shrinks."""
+    if not x.dtype.is_float:
+        raise UnsupportedError(f"only the nearest mode can resize {x.dtype}\n  hint: cast it to float32 first")
+    # The last axis needs gathers, so it goes first, while a growing tensor is smallest.
+    for each in sorted(stretches, key=lambda each: -each.axis):
+        if each.factor == 1 and not each.region:
+            continue
+        reach: Size = 1 if cubic is None else 2
+        sharpness = constant(1, float32)
+        if antialias:
+            sharpness = ew.where(ew.equal(scalar(each.count), 0), 1, ew.minimum(each.scale, 1))
+            widened = only_element(ew.cast(ew.MATH["ceil"](ew.divide(reach, sharpness)), int64))
+            require(sizes.less_equal(widened, sizes.MAX_DIM), "the scale is too small for antialiasing")
+            reach = sizes.maximum(widened, 1)
+        places = each.coordinates(transform)
+        starts = ew.subtract(ew.floor(places), as_float(reach - 1))
+        neighbours = ew.add(starts, positions([2 * reach, 1], 0, float32))
+        distance = ew.multiply(ew.absolute(ew.subtract(neighbours, places)), sharpness)
+        weights = ew.maximum(ew.subtract(1, distance), 0) if cubic is None else _cubic(distance, cubic)
+        # Repeating an end already does this for two neighbours.
+        excludes = exclude_outside and (antialias or cubic is not None)
+        if excludes:
+            weights = ew.where(_is_inside(neighbours, each.size), weights, 0)
+        if excludes or antialias:
+            total = reduce("add", weights, [0])
+            weights = ew.divide(weights, ew.where(ew.equal(total, 0), 1, total))
+        x = apply(Blend(each.axis), x, ew.cast(starts, int64), ew.cast(weights, x.dtype))
+    return x
+
+
+def _is_inside(places: Tensor, size: Size) -> Tensor:
+    return ew.bit_and(ew.less_equal(0, places), ew.less_equal(places, as_float(size - 1)))
+
+
+def extrapolate(resized: Tensor, stretches: Sequence[Stretch], value: float) -> Tensor:
+    """`resized`, with `value` wherever a region reaches outside the input."""
+    filler = ew.cast(constant(value, float32), resized.dtype)
+    for each in stretches:
+        inside = _is_inside(each.coordinates("tf_crop_and_resize"), each.size)
+        resized = ew.where(with_shape(inside, with_axis((1,) * resized.ndim, each.axis, each.count)), resized, filler)
+    return resized

@@ -1,0 +1,103 @@
+"""The distinct entries of a tensor, found by sorting. All NaNs count as one value, the largest."""
+
+from typing import Any, NamedTuple
+
+from dynvm.hybrid.intrinsics import allocate
+from dynvm.hybrid.script import script
+from dynvm.ir.dtypes import DType, bool_, int64, uint8
+from dynvm.ir.sizes import product
+from dynvm.ops import elementwise as ew
+from dynvm.ops import views
+from dynvm.ops.builder import Tensor, apply, scalar
+from dynvm.ops.compaction import argwhere
+from dynvm.ops.creation import full, positions
+from dynvm.ops.indexing import ScatterAlong, take
+from dynvm.ops.padding import pad
+from dynvm.ops.primitive import Primitive, axis_of, common_dtype, operator
+from dynvm.ops.reductions import CumSum, reduce
+from dynvm.ops.sorting import sort, sort_key
+
+
+@script
+def _precedes(rows: Any, a: Any, b: Any) -> Any:
+    earlier = False
+    for column in range(rows.shape[1]):
+        own, other = sort_key(rows[a, column]), sort_key(rows[b, column])
+        if own != other:
+            earlier = own < other
+            break
+    return earlier
+
+
+@operator
+class OrderRows(Primitive):
+    """The indices of the rows of a matrix, in dictionary order. Equal rows keep theirs."""
+
+    def dtype(self, *inputs: Any) -> DType:
+        common_dtype(self.title, *inputs, kinds=ew.NUMBERS)
+        return int64
+
+    @script
+    def shape(self, rows: Any) -> Any:
+        return rows.shape[:1]
+
+    @script
+    def kernel(self, rows: Any, out: Any) -> None:
+        """A merge sort, from runs of one up."""
+        count = out.size
+        order, side, run = allocate((2, count), int64), 0, 1
+        for i in range(count):
+            order[0, i] = i
+        while run < count:
+            for pair in range((count + 2 * run - 1) // (2 * run)):
+                start = 2 * run * pair
+                middle, stop = min(start + run, count), min(start + 2 * run, count)
+                left, right = start, middle
+                for i in range(start, stop):
+                    from_right = left == middle
+                    if left < middle and right < stop:
+                        from_right = _precedes(rows, order[side, right], order[side, left])
+                    order[1 - side, i] = order[side, right if from_right else left]
+                    left, right = left + 1 - int(from_right), right + int(from_right)
+            side, run = 1 - side, 2 * run
+        for i in range(count):
+            out[i] = order[side, i]
+
+
+class Distinct(NamedTuple):
+    values: Tensor
+    firsts: Tensor  # where each value first occurs
+    inverse: Tensor  # which value each entry of the input is
+    counts: Tensor
+
+
+def _placed(values: Tensor, places: Tensor) -> Tensor:
+    """The vector that has `values[i]` at `places[i]`, which is a permutation."""
+    return apply(ScatterAlong(0), full(places.shape, 0, int64), places, values)
+
+
+def _opens_run(rows: Tensor) -> Tensor:
+    """For each row, whether it is the first or differs from the one before."""
+    previous = pad(rows, (1, 0), (-1, 0))
+    same = ew.equal(rows, previous)
+    if rows.dtype.is_float:
+        same = ew.bit_or(same, ew.bit_and(ew.is_nan(rows), ew.is_nan(previous)))
+    return ew.bit_or(reduce("max", ew.bit_not(same), [1], keep=False), ew.equal(positions(rows.shape[:1], 0), 0))
+
+
+def unique(x: Tensor, axis: int | None = None, ascending: bool = True) -> Distinct:
+    """The distinct slices along `axis`, or else elements; if not `ascending`, in the order that they first occur."""
+    x, axis = (views.with_shape(x, [x.size]), 0) if axis is None else (x, axis_of(axis, x.ndim))
+    moved = views.move_axis(ew.cast(x, uint8) if x.dtype is bool_ else x, axis, 0)
+    count = x.shape[axis]
+    rows = views.with_shape(moved, (count, product(moved.shape[1:])))
+    order = sort(moved)[1] if x.ndim == 1 else apply(OrderRows(), rows)
+    opens = _opens_run(take(rows, order, 0))
+    found = argwhere(opens)
+    starts = views.with_shape(found, found.shape[:1])
+    firsts, counts = take(order, starts, 0), ew.subtract(pad(starts, [-1], [1], value=scalar(count)), starts)
+    runs = ew.subtract(apply(CumSum(0), ew.cast(opens, int64)), 1)
+    if not ascending:
+        firsts, by_first = sort(firsts)
+        counts, runs = take(counts, by_first, 0), take(_placed(positions(starts.shape, 0), by_first), runs, 0)
+    return Distinct(take(x, firsts, axis), firsts, _placed(runs, order), counts)
