@@ -2,9 +2,9 @@
 
 import attrs
 
-from dynvm.ir import loops
+from dynvm.ir import loops, sizes
 from dynvm.ir.dtypes import bool_, int64
-from dynvm.ir.exprs import ASSOCIATIVE, Call, Expr, Op, Var, walk
+from dynvm.ir.exprs import ASSOCIATIVE, Call, Expr, Load, Op, Var, walk
 
 
 @attrs.frozen
@@ -18,12 +18,20 @@ class VectorPlan:
 
 def plan_vector_loop(loop: loops.For) -> VectorPlan | None:
     """None if the loop has to stay serial."""
-    if (reductions := _reductions(loop, loop.body)) is not None:
-        return VectorPlan(loop.body, reductions, None)
-    *head, last = loop.body
+    last = loop.body[-1] if loop.body else None
     if not isinstance(last, loops.If) or last.otherwise:
-        return None
+        reductions = _reductions(loop, loop.body)
+        return None if reductions is None else VectorPlan(loop.body, reductions, None)
+    ordered = _order_matters(loop, last.then)
+    if not ordered and (reductions := _reductions(loop, loop.body)) is not None:
+        return VectorPlan(loop.body, reductions, None)
+    head = loop.body[:-1]
     lanes = (*head, loops.If(last.condition, ()))
+    # The lanes run ahead of the final `if`, so it must neither change what they use nor end the loop.
+    if any(pointer in ordered for pointer, _ in _accesses(lanes)):
+        return None
+    if any(isinstance(stmt, loops.Return) for stmt in loops.statements(last.then)):
+        return None
     changed = {stmt.var for stmt in loops.outer_assignments(last.then)}
     if (reductions := _reductions(loop, lanes)) is None or not changed.isdisjoint(loops.variables_bound(head)):
         return None
@@ -32,6 +40,35 @@ def plan_vector_loop(loop: loops.For) -> VectorPlan | None:
     ):
         return VectorPlan(tuple(head), reductions, last)
     return None
+
+
+def _accesses(body: loops.Body) -> list[tuple[Expr, Expr]]:
+    """The pointer and index of each load and store."""
+    found = []
+    for stmt in loops.statements(body):
+        found += [(node.args[0], node.args[1]) for node in walk(stmt.operands) if isinstance(node, Load)]
+        if isinstance(stmt, loops.Store):
+            found.append((stmt.pointer, stmt.index))
+    return found
+
+
+def _order_matters(loop: loops.For, final: loops.Body) -> set[Expr]:
+    """The pointers that `final` stores through, and by which iterations may see each other."""
+    accesses, inner = _accesses(loop.body), loops.variables_bound(loop.body)
+    changing = inner | {stmt.var for stmt in loops.outer_assignments(loop.body)}
+
+    def is_private(index: Expr) -> bool:
+        if index.size is None or any(isinstance(node, Load) or node in changing for node in walk([index])):
+            return False
+        return [m for m in sizes.terms_of(index.size) if loop.var.size in sizes.symbols_of(m)] == [(loop.var.size,)]
+
+    found = set()
+    for store in loops.statements(final):
+        if isinstance(store, loops.Store):
+            indices = [index for pointer, index in accesses if pointer is store.pointer]
+            if len(indices) > 1 and not (len(set(indices)) == 1 and is_private(store.index)):
+                found.add(store.pointer)
+    return found
 
 
 def contribution(stmt: loops.Assign) -> tuple[str, Expr] | None:

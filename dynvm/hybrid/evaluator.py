@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import attrs
@@ -18,6 +19,7 @@ from dynvm.errors import ScriptError
 from dynvm.hybrid.intrinsics import Loop
 from dynvm.hybrid.script import Script, unbind
 from dynvm.ir import sizes
+from dynvm.ir.dtypes import bool_
 from dynvm.ir.exprs import Expr
 from dynvm.ir.messages import Message
 from dynvm.ir.sizes import SizeExpr
@@ -121,6 +123,14 @@ class Evaluator:
         """`value` as it is now, fit to be remembered under a name."""
         return value
 
+    def in_order(self, parts: Iterable[Callable[[], Any]]) -> list[Any]:
+        """What each part gives, as it was before the later ones ran."""
+        return [part() for part in parts]
+
+    def is_flag(self, value: Any) -> bool:
+        """Whether a dynamic value is its own truth."""
+        return value.dtype is bool_ if isinstance(value, Expr) else value.lo >= 0 and value.hi <= 1
+
     def assign(self, name: str, value: Any) -> None:
         self.frame.names[name] = self.keep(name, value)
 
@@ -145,8 +155,12 @@ class Evaluator:
         self.frame = frame = Frame(script, names, caller.depth + 1 if caller else 0)
         try:
             ending = self.block(script.body)
-        except (TypeError, ValueError, NameError, AttributeError, IndexError, ZeroDivisionError) as error:
+        except (TypeError, ValueError, NameError, AttributeError, LookupError, ArithmeticError) as error:
             raise script.error(str(error), frame.line) from error
+        except RecursionError:
+            if caller:
+                raise
+            raise script.error("helpers are inlined, so their recursion must end at compile time", frame.line) from None
         finally:
             self.frame = caller  # type: ignore[assignment]
         assert ending is not None
@@ -171,12 +185,20 @@ class Evaluator:
         match node:
             case ast.Assign(targets, value):
                 result = self.value(value)
+                if len(targets) > 1:  # the first store may change what the value is computed from
+                    result = self.keep("value", result)
                 for target in targets:
                     self.store(target, result)
             case ast.AnnAssign(target, _, value) if value:
                 self.store(target, self.value(value))
+            case ast.AugAssign(ast.Subscript(owner, key), sign, value):
+                tensor, index = self.value(owner), self.value(key)
+                index, old, change = self.in_order(
+                    [lambda: index, lambda: self.get(tensor, index, False), lambda: self.value(value)]
+                )
+                self.put(tensor, index, self.operate(OPERATORS[type(sign)], old, change), False)
             case ast.AugAssign(target, sign, value):
-                self.store(target, self.operate(OPERATORS[type(sign)], self.value(target), self.value(value)))
+                self.store(target, self.operate(OPERATORS[type(sign)], *self.values([target, value])))
             case ast.Expr(value):
                 self.value(value)
             case ast.If():
@@ -187,7 +209,7 @@ class Evaluator:
             case ast.While():
                 return self.loop(node, None)
             case ast.Assert(test, message):
-                holds = self.truth(self.value(test))
+                holds = self.condition(test)
                 if holds is not True:
                     self.require(
                         holds, Message.of(self.value(message) if message else f"`{ast.unparse(test)}` is false")
@@ -224,7 +246,7 @@ class Evaluator:
         return counter
 
     def branch(self, node: ast.If, rest: list[ast.stmt]) -> Exit | None:
-        condition = self.truth(self.value(node.test))
+        condition = self.condition(node.test)
         if isinstance(condition, bool):
             return self.block((node.body if condition else node.orelse) + rest)
         frame, before = self.frame, self.frame.names
@@ -284,22 +306,22 @@ class Evaluator:
             case ast.Subscript(owner, key):
                 return self.get(self.value(owner), self.value(key), False)
             case ast.BinOp(left, sign, right):
-                return self.operate(OPERATORS[type(sign)], self.value(left), self.value(right))
+                return self.operate(OPERATORS[type(sign)], *self.values([left, right]))
             case ast.Call(callee, args, keywords):
                 function, positional = self.value(callee), self.values(args)
                 return self.call(function, *positional, **{str(k.arg): self.value(k.value) for k in keywords})
             case ast.Tuple(items):
                 return self.values(items)
             case ast.Compare(left, signs, rights):
-                return self._chain(self.value(left), signs, rights)
+                return self._chain(lambda: self.value(left), signs, rights)
             case ast.UnaryOp(ast.Not(), operand):
-                return self.operate(operator.eq, self.truth(self.value(operand)), False)
+                return self.operate(operator.eq, self.condition(operand), False)
             case ast.UnaryOp(sign, operand):
                 return self.operate(OPERATORS[type(sign)], self.value(operand))
             case ast.BoolOp(sign, parts):
                 return self._short_circuit(isinstance(sign, ast.And), (functools.partial(self.value, p) for p in parts))
             case ast.IfExp(test, then, otherwise):
-                return self.choose(self.value(test), lambda: self.value(then), lambda: self.value(otherwise))
+                return self.choose(self.condition(test), lambda: self.value(then), lambda: self.value(otherwise))
             case ast.Slice(start, stop, step):
                 return slice(*(part and self.value(part) for part in (start, stop, step)))
             case ast.GeneratorExp(item, clauses):
@@ -312,8 +334,17 @@ class Evaluator:
         return Message.of(*map(self.value, node.values))  # an f-string
 
     def values(self, nodes: list[ast.expr]) -> tuple[Any, ...]:
-        groups = (self.value(n.value) if isinstance(n, ast.Starred) else (self.value(n),) for n in nodes)
-        return tuple(item for group in groups for item in group)
+        def group(node: ast.expr) -> tuple[Any, ...]:
+            return tuple(self.value(node.value)) if isinstance(node, ast.Starred) else (self.value(node),)
+
+        return tuple(item for items in self.in_order(functools.partial(group, n) for n in nodes) for item in items)
+
+    def condition(self, node: ast.expr) -> Any:
+        """The truth of an expression. Here the operands of `and` and `or` need not share a type."""
+        if isinstance(node, ast.BoolOp):
+            parts = (functools.partial(self.condition, part) for part in node.values)
+            return self.truth(self._short_circuit(isinstance(node.op, ast.And), parts))
+        return self.truth(self.value(node))
 
     def operate(self, operation: Callable[..., Any], *operands: Any) -> Any:
         if operation in (operator.eq, operator.ne) and all(isinstance(operand, tuple) for operand in operands):
@@ -337,21 +368,29 @@ class Evaluator:
     def _short_circuit(self, conjunction: bool, parts: Iterator[Callable[[], Any]], last: Any = None) -> Any:
         for part in parts:
             last = part()
+            if is_dynamic(last) and not self.is_flag(last):
+                last = self.keep("operand", last)
             condition = self.truth(last)
             if is_dynamic(condition):
-                return self._undecided(conjunction, condition, parts)
+                return self._undecided(conjunction, condition, last, parts)
             if condition != conjunction:
                 break
         return last
 
-    def _undecided(self, conjunction: bool, condition: Any, parts: Iterator[Callable[[], Any]]) -> Any:
+    def _undecided(self, conjunction: bool, condition: Any, last: Any, parts: Iterator[Callable[[], Any]]) -> Any:
+        def stop() -> Any:
+            return not conjunction if self.is_flag(last) else last
+
         def rest() -> Any:
-            return self.truth(self._short_circuit(conjunction, parts, conjunction))
+            return self._short_circuit(conjunction, parts)
 
-        return self.fork(condition, rest, lambda: False) if conjunction else self.fork(condition, lambda: True, rest)
+        if (following := next(parts, None)) is None:
+            return last
+        parts = itertools.chain([following], parts)
+        return self.fork(condition, rest, stop) if conjunction else self.fork(condition, stop, rest)
 
-    def _chain(self, left: Any, signs: list[ast.cmpop], rights: list[ast.expr]) -> Any:
-        sign, right = signs[0], self.value(rights[0])
+    def _chain(self, first: Callable[[], Any], signs: list[ast.cmpop], rights: list[ast.expr]) -> Any:
+        sign, (left, right) = signs[0], self.in_order([first, lambda: self.value(rights[0])])
         if isinstance(sign, (ast.Is, ast.IsNot)):
             result = (left is right) == isinstance(sign, ast.Is)
         elif isinstance(sign, (ast.In, ast.NotIn)):
@@ -361,7 +400,7 @@ class Evaluator:
             result = self.operate(OPERATORS[type(sign)], left, right)
         if len(signs) == 1:
             return result
-        return self.choose(result, lambda: self._chain(right, signs[1:], rights[1:]), lambda: False)
+        return self.choose(result, lambda: self._chain(lambda: right, signs[1:], rights[1:]), lambda: False)
 
     def _generate(self, item: ast.expr, clauses: list[ast.comprehension]) -> Iterator[Any]:
         if not clauses:

@@ -85,6 +85,12 @@ def _is_lowered(*values: Any) -> bool:
     return any(isinstance(value, (Expr, SizeExpr)) for value in values)
 
 
+def _binary(value: Any) -> str:
+    """Every bit of an integer, in two's complement. A Python integer counts as int64."""
+    width = 8 * getattr(value, "itemsize", 8)
+    return format(int(value) % (1 << width), f"0{width}b")
+
+
 def _operation(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: exprs.op(name, *args) if _is_lowered(*args) else plain(*args)
 
@@ -97,6 +103,6 @@ erf = _operation("erf", math.erf)
 floor = _operation("floor", np.floor)
 ceil = _operation("ceil", np.ceil)
 fma = _operation("fma", lambda a, b, c: a * b + c)
-popcount = _operation("popcount", lambda bits: int(bits).bit_count())
-trailing_zeros = _operation("ctz", lambda bits: (int(bits) & -int(bits)).bit_length() - 1)
-leading_zeros = _operation("clz", lambda bits: 64 - int(bits).bit_length())
+popcount = _operation("popcount", lambda bits: _binary(bits).count("1"))
+trailing_zeros = _operation("ctz", lambda bits: (_binary(bits)[::-1] + "1").index("1"))
+leading_zeros = _operation("clz", lambda bits: (_binary(bits) + "1").index("1"))

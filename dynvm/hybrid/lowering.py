@@ -7,8 +7,9 @@ is a mutable variable instead, and keeps its type.
 from __future__ import annotations
 
 import ast
+import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from dynvm.hybrid import intrinsics
@@ -49,14 +50,27 @@ def _is_cell(value: Any) -> bool:
     return isinstance(value, Var) and value.mutable
 
 
+def _to_int(value: Any) -> Any:
+    return cast(value, int64) if isinstance(value, Expr) else value if is_dynamic(value) else int(value)
+
+
+def _limit(value: Any) -> Any:
+    """A range's limit in int64, where the distance to another cannot wrap."""
+    if not sizes.is_size(value) and not (isinstance(value, Expr) and not value.dtype.is_float):
+        raise TypeError("the limits of a range must be integers")
+    return _to_int(value)
+
+
 class Lowering(Evaluator):
     def __init__(self) -> None:
         super().__init__()
         self.body: list[loops.Stmt] = []
-        self.loop_depths: list[int] = []  # for each open loop, the depth of the call that it is in
+        self.open_loops: list[tuple[int, str]] = []  # for each, the depth of the call that it is in, and its kind
         self.special |= {intrinsics.allocate: self.allocate, intrinsics.prefetch: self.prefetch}
         self.special[intrinsics.cast] = lambda value, dtype: cast(value, dtype_of(dtype))
-        self.special[int] = lambda value: cast(value, int64) if isinstance(value, Expr) else value * 1
+        self.special[int] = _to_int
+        for function in (*sizes.FUNCTIONS.values(), sizes.broadcastable):
+            self.special[function] = functools.partial(self.on_sizes, function)
 
     def capture(self, action: Callable[[], Any]) -> tuple[list[loops.Stmt], Any]:
         """What `action` emits, and what it gives."""
@@ -101,6 +115,16 @@ class Lowering(Evaluator):
         settled = not isinstance(value, Expr) or (isinstance(value, (Const, Var)) and not _is_cell(value))
         return value if settled else self.let(name, value)
 
+    def in_order(self, parts: Iterable[Callable[[], Any]]) -> list[Any]:
+        # A load happens with the statement that uses it, which is too late if a later part's helper stores.
+        marked = [(part(), len(self.body)) for part in parts]
+        values = []
+        for value, mark in reversed(marked):
+            if any(isinstance(stmt, loops.Store) for stmt in loops.statements(self.body[mark:])):
+                self.body[mark:mark], value = self.capture(functools.partial(self.keep, "operand", value))
+            values.append(value)
+        return values[::-1]
+
     def assign(self, name: str, value: Any) -> None:
         cell = self.frame.names.get(name)
         if _is_cell(cell):
@@ -129,11 +153,15 @@ class Lowering(Evaluator):
         if isinstance(element := tensor[index], Load):
             self.body.append(loops.Prefetch(element.args[0] + element.args[1]))
 
-    def size(self, value: Any, name: str) -> sizes.Size:
-        """The present value of a count, as a size."""
+    def on_sizes(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Shape functions that scan data give these functions integers that they have read."""
+        return function(*(self.size(arg, "size", int64.lowest, int64.highest) for arg in args))
+
+    def size(self, value: Any, name: str, lo: int = 0, hi: int = sizes.MAX_DIM) -> sizes.Size:
+        """The present value of an integer, as a size."""
         if sizes.is_size(value):
             return value
-        symbol = Symbol(name)
+        symbol = Symbol(name, lo, hi)
         self.body.append(loops.Let(var_of(symbol), self.convert(value, int64, "a size")))
         return symbol
 
@@ -184,10 +212,14 @@ class Lowering(Evaluator):
 
     def jump(self, how: str, value: Any = None) -> Exit:
         if how != "return":
+            if (kind := self.open_loops[-1][1]) != "serial":
+                raise self.refuse(f"a `{kind}` loop has no `{how}`: put the rest of its body under an `if`")
             self.body.append(loops.Break() if how == "break" else loops.Continue())
         elif self.frame.depth == 0:
+            if (0, "parallel") in self.open_loops:
+                raise self.refuse("a kernel cannot return from inside a `parallel` loop")
             self.emit_return(value)
-        elif self.frame.depth in self.loop_depths:
+        elif any(depth == self.frame.depth for depth, _ in self.open_loops):
             raise self.refuse("a helper cannot return from inside a loop: set a variable and `break`")
         else:
             return Exit(how, self.keep("result", value))
@@ -203,19 +235,21 @@ class Lowering(Evaluator):
         counter = self.forget_counter(node)
         changed = [name for name in assigned_names(node.body) if name not in counter]
         if over:
-            start, stop, step = self.keep("limit", (over.start, over.stop, over.step))
+            start, stop, step = self.keep("limit", tuple(map(_limit, (over.start, over.stop, over.step))))
+            if isinstance(step, int) and step == 0:
+                raise self.refuse("the step of a range cannot be 0")
             cost = None if over.cost is None else cast(over.cost, int64)
             span = self.operate(operator.sub, stop, start)
             extent = span if isinstance(step, int) and step == 1 else self._trips(span, step)
+        if over and over.kind == "parallel" and (shared := [name for name in changed if name in names]):
+            raise self.refuse(f"a parallel loop cannot assign `{shared[0]}`, which is defined outside it")
         carried = [name for name in changed if name in names and not _is_cell(names[name])]
         for name in carried:
             if not _is_number(names[name]):
                 raise self.refuse(f"`{name}` is assigned in a loop, so it must be a number")
-            if over and over.kind == "parallel":
-                raise self.refuse(f"a parallel loop cannot assign `{name}`, which is defined outside it")
             names[name] = self.let(name, as_expr(names[name]), mutable=True)
         frame.names, unrolling, frame.unrolling = dict(names), frame.unrolling, False
-        self.loop_depths.append(frame.depth)
+        self.open_loops.append((frame.depth, over.kind if over else "serial"))
         if over and isinstance(node, ast.For):
             index = Symbol("".join(counter), upper=extent - 1 if sizes.is_size(extent) else sizes.MAX_DIM)
 
@@ -230,7 +264,7 @@ class Lowering(Evaluator):
             leave = ast.If(node.test, [], [ast.copy_location(ast.Break(), node)])
             body = tuple(self.capture(lambda: self.block([ast.copy_location(leave, node), *node.body]))[0])
             self.body.append(loops.Forever(body))
-        self.loop_depths.pop()
+        self.open_loops.pop()
         frame.names, frame.unrolling = names, unrolling
         for name in carried:
             names[name] = self.keep(name, names[name])

@@ -6,7 +6,7 @@ A kernel cannot tell a buffer from a computation that was fused into it. That is
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from dynvm.ir import loops, sizes
@@ -17,7 +17,10 @@ from dynvm.ir.sizes import Shape, Size
 
 
 class Tensor:
-    """Indexing follows NumPy, for integers only: fewer indices than axes give a tensor of the rest."""
+    """Indexing follows NumPy, for integers only: fewer indices than axes give a tensor of the rest.
+
+    Only a constant may be negative, and nothing is checked: an index that comes from data needs an `assert`.
+    """
 
     def __init__(
         self,
@@ -41,7 +44,17 @@ class Tensor:
         key = key if isinstance(key, tuple) else (key,)
         if len(key) > self.ndim:
             raise IndexError(f"{len(key)} indices for a tensor of rank {self.ndim}")
-        return tuple(as_index(at, extent) for at, extent in zip(key, self.shape))
+        if any(isinstance(at, float) or (isinstance(at, Expr) and at.dtype.is_float) for at in key):
+            raise TypeError("an index must be an integer")
+        return tuple(
+            at + extent if isinstance(at, int) and at < 0 else as_index(at, extent)
+            for at, extent in zip(key, self.shape)
+        )
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.shape or not isinstance(self.shape[0], int):
+            raise TypeError("only an axis of fixed size can be unrolled: loop over a `range` instead")
+        return (self[position] for position in range(self.shape[0]))
 
     def __getitem__(self, key: Any) -> Any:
         index = self._index(key)

@@ -15,9 +15,10 @@ import attrs
 
 from dynvm.errors import ShapeError
 from dynvm.hybrid.evaluator import ON_SIZES, UNDEFINED, UNREACHABLE, Evaluator, Exit, is_dynamic
-from dynvm.hybrid.intrinsics import AtMost, Loop
+from dynvm.hybrid.intrinsics import AtMost, Loop, allocate
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType
+from dynvm.ir.exprs import Expr
 from dynvm.ir.indexing import ravel
 from dynvm.ir.messages import Message
 from dynvm.ir.sizes import Shape, Size
@@ -44,13 +45,17 @@ class Operand:
         return sizes.product(self.shape)
 
     def __getitem__(self, key: Any) -> Size:
-        elements = self.elements()
-        position = ravel(key if isinstance(key, tuple) else (key,), self.shape)
-        if not isinstance(position, int):
+        elements, index = self.elements(), key if isinstance(key, tuple) else (key,)
+        shape: Any = self.shape
+        if len(index) < self.ndim or any(map(is_dynamic, index + shape)):
             raise NeedsDataError
-        return elements[position]
+        if len(index) > self.ndim or not all(-size <= at < size for at, size in zip(index, shape)):
+            raise IndexError(f"index {list(index)} is out of range for shape {list(shape)}")
+        return elements[operator.index(ravel([at % size for at, size in zip(index, shape)], shape))]
 
     def __iter__(self) -> Iterator[Size]:
+        if self.ndim > 1:
+            raise NeedsDataError
         return iter(self.elements())
 
 
@@ -69,6 +74,12 @@ class _Symbolic(Evaluator):
         self.checks: list[tuple[Size, Message]] = []
         self.path: Size = 1  # the condition under which the present statement runs
         self.special[int] = lambda value: value if is_dynamic(value) else int(value)
+
+    def call(self, callee: Any, *args: Any, **kwargs: Any) -> Any:
+        # Scratch, and intrinsics such as `cast` and `sqrt`, exist only in compiled code.
+        if callee is allocate or isinstance(result := super().call(callee, *args, **kwargs), Expr):
+            raise NeedsDataError
+        return result
 
     def compute(self, operation: Callable[..., Any], *operands: Any) -> Any:
         if operation not in ON_SIZES or not all(map(sizes.is_size, operands)):
@@ -99,7 +110,7 @@ class _Symbolic(Evaluator):
         return self.unroll(node, iter(over))
 
     def _continues(self, node: ast.While) -> bool:
-        if is_dynamic(again := self.truth(self.value(node.test))):
+        if is_dynamic(again := self.condition(node.test)):
             raise NeedsDataError
         return again
 
