@@ -37,7 +37,7 @@ def parse_function(text: str) -> Function:
         raise ScriptError(f"graph text, line {error.lineno}: {error.msg}") from None
     except KeyError as error:
         raise ScriptError(f"graph text, line {parser.line}: {error} is not defined") from None
-    except (AssertionError, AttributeError, IndexError, TypeError, ValueError) as error:
+    except (AssertionError, AttributeError, IndexError, OverflowError, TypeError, ValueError) as error:
         raise ScriptError(f"graph text, line {parser.line}: {error}") from None
     return function
 

@@ -333,6 +333,8 @@ def less_equal(a: Size, b: Size) -> Size:
         return 1
     if provably_le(b + 1, a):
         return 0
+    if bounds(b - a) == (-1, 0):  # as in `1 <= condition`, which must stay that condition for facts to be learnt
+        return b - a + 1
     if next(reversed(terms_of(b - a).values())) < 0:  # so that a condition and its negation share one atom
         return 1 - _apply("le", _sides(b + 1 - a), 0, 1)
     return _apply("le", _sides(a - b), 0, 1)

@@ -12,11 +12,12 @@ import attrs
 from dynvm.hybrid.tensors import Tensor
 from dynvm.ir import exprs, loops
 from dynvm.ir.dtypes import int64
-from dynvm.ir.exprs import Choose, Const, Expr, Op, Var, as_expr, cast, var_of
+from dynvm.ir.exprs import Choose, Const, Expr, Load, Op, Var, as_expr, cast, var_of
 from dynvm.te.compute import Reduce, Sweep
 from dynvm.te.schedule import Schedule
 
 _SLOW = {"div", "floordiv", "mod", "rem", *exprs.FLOAT_FUNCTIONS}
+_TYPICAL_LENGTH = 16
 
 
 def lower(tensor: Tensor, output: Tensor, schedule: Schedule) -> loops.Body:
@@ -50,8 +51,12 @@ def _cost(value: Expr, schedule: Schedule) -> Expr:
     """About how many scalar operations one element takes."""
     nodes = exprs.walk([value], lambda node: node.size is None)
     total = as_expr(2 + sum(8 if isinstance(node, Op) and node.name in _SLOW else bool(node.args) for node in nodes))
+    counters = {var_of(axis.var) for axis in schedule.axes}
+    counters |= {node.var for node in exprs.walk([value]) if isinstance(node, Sweep)}
     for sweep in own_sweeps(value, schedule):
-        total = total + sweep.args[0] * 4 + 64
+        # The estimate is made outside the loops, where a length that varies with them is not known.
+        varies = any(part in counters or isinstance(part, Load) for part in exprs.walk(sweep.args[:1]))
+        total = total + (_TYPICAL_LENGTH if varies else sweep.args[0]) * 4 + 64
     return total
 
 
