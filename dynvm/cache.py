@@ -47,6 +47,11 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
 
 def write_atomically(path: Path, pieces: Iterable[bytes | memoryview], durable: bool = True) -> None:
     """Replace `path` in one step, so that a reader or a crash sees the old file or the new one, whole."""
+    if path.exists() and not path.is_file():  # a device or a pipe must be written to, never replaced
+        with open(path, "wb") as file:
+            file.writelines(pieces)
+        return
+    path = Path(os.path.realpath(path))  # a link stays a link
     partial = path.parent / f".{os.urandom(8).hex()}.partial"
     try:
         with open(partial, "xb") as file:

@@ -1,7 +1,9 @@
 """The `dynvm` command."""
 
 import io
+import tokenize
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -104,7 +106,7 @@ def _read_input(given: str, names: list[str]) -> dict[str, np.ndarray]:
             return dict(loaded)
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror or error}") from None
-    except (ValueError, EOFError, zipfile.BadZipFile):
+    except (ValueError, EOFError, SyntaxError, MemoryError, tokenize.TokenError, zipfile.BadZipFile, zlib.error):
         raise FileError(f"{path} is not an .npy or .npz file of numbers, or is damaged") from None
 
 

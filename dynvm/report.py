@@ -9,7 +9,7 @@ from dynvm.bytecode.program import Program
 
 def _bytes(count: float) -> str:
     for unit in ("bytes", "kB", "MB"):
-        if count < 1000:
+        if count < 999.5:  # anything more would round to 1e+03
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} GB"
