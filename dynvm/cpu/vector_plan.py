@@ -18,13 +18,13 @@ class VectorPlan:
 
 def plan_vector_loop(loop: loops.For) -> VectorPlan | None:
     """None if the loop has to stay serial."""
-    last = loop.body[-1] if loop.body else None
-    if not isinstance(last, loops.If) or last.otherwise:
-        reductions = _reductions(loop, loop.body)
-        return None if reductions is None else VectorPlan(loop.body, reductions, None)
-    ordered = _order_matters(loop, last.then)
+    # The values that an `if` merges are bound after it.
+    last = next((stmt for stmt in reversed(loop.body) if not isinstance(stmt, loops.Let)), None)
+    ordered = _order_matters(loop, (last,)) if isinstance(last, loops.If) else set()
     if not ordered and (reductions := _reductions(loop, loop.body)) is not None:
         return VectorPlan(loop.body, reductions, None)
+    if not isinstance(last, loops.If) or last.otherwise or last is not loop.body[-1]:
+        return None
     head = loop.body[:-1]
     lanes = (*head, loops.If(last.condition, ()))
     # The lanes run ahead of the final `if`, so it must neither change what they use nor end the loop.

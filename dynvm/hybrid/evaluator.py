@@ -113,6 +113,10 @@ class Evaluator:
     def loop(self, node: ast.For | ast.While, over: Loop | None) -> Exit | None:
         raise NotImplementedError
 
+    def decided(self, node: ast.If, body: list[ast.stmt]) -> Exit | None:
+        """Run the path of an `if` whose condition is known now."""
+        return self.block(body)
+
     def jump(self, how: str, value: Any = None) -> Exit:
         return Exit(how, value)
 
@@ -248,7 +252,7 @@ class Evaluator:
     def branch(self, node: ast.If, rest: list[ast.stmt]) -> Exit | None:
         condition = self.condition(node.test)
         if isinstance(condition, bool):
-            return self.block((node.body if condition else node.orelse) + rest)
+            return self.decided(node, (node.body if condition else node.orelse) + rest)
         frame, before = self.frame, self.frame.names
         changed = assigned_names([node, *rest])
         endings = set()

@@ -66,6 +66,7 @@ class Lowering(Evaluator):
         super().__init__()
         self.body: list[loops.Stmt] = []
         self.open_loops: list[tuple[int, str]] = []  # for each, the depth of the call that it is in, and its kind
+        self.final_statements: set[ast.stmt] = set()  # of vectorized loops
         self.special |= {intrinsics.allocate: self.allocate, intrinsics.prefetch: self.prefetch}
         self.special[intrinsics.cast] = lambda value, dtype: cast(value, dtype_of(dtype))
         self.special[int] = _to_int
@@ -206,6 +207,15 @@ class Lowering(Evaluator):
             self.body += [loops.If(test, tuple(first), tuple(second)), *frozen]
         return merged
 
+    def decided(self, node: ast.If, body: list[ast.stmt]) -> Exit | None:
+        if node not in self.final_statements:
+            return self.block(body)
+        # A final `if` promises that its body runs in order, so the back end must still see one.
+        emitted, ending = self.capture(lambda: self.block(body))
+        if emitted:
+            self.body.append(loops.If(as_expr(True), tuple(emitted)))
+        return ending
+
     @staticmethod
     def _is_visible(value: Any, body: list[loops.Stmt]) -> bool:
         return loops.variables_bound(body).isdisjoint(exprs.walk([as_expr(value)]))
@@ -251,6 +261,8 @@ class Lowering(Evaluator):
         frame.names, unrolling, frame.unrolling = dict(names), frame.unrolling, False
         self.open_loops.append((frame.depth, over.kind if over else "serial"))
         if over and isinstance(node, ast.For):
+            if over.kind == "vectorize":
+                self.final_statements.add(node.body[-1])
             index = Symbol("".join(counter), upper=extent - 1 if sizes.is_size(extent) else sizes.MAX_DIM)
 
             def iteration() -> None:

@@ -200,6 +200,22 @@ def final_if_builds_a_histogram(x, out):
 
 
 @case
+def final_if_that_is_decided_at_compile_time(x, out):
+    for i in vectorize(x.size):
+        if x.ndim == 1:
+            out[x[i] % 4] += 1
+
+
+@case
+def final_if_that_assigns_an_earlier_name(x, out):
+    for i in vectorize(x.size):
+        value = x[i]
+        if value > 0:
+            value %= 4
+            out[value] += 1
+
+
+@case
 def final_if_changes_its_own_condition(x, out):
     for i in vectorize(x.size):
         if x[i] > out[0]:
