@@ -28,6 +28,7 @@ from dynvm.shape_funcs.common import with_axis
 from dynvm.te import compute as te
 
 _UNROLLED = 4  # neighbours, up to which a blend needs no loop
+_TIE = 1e-6  # as in ONNX Runtime, a coordinate this close to a half counts as one
 
 
 @operator
@@ -176,8 +177,9 @@ def _rounded(places: Tensor, rounding: str, scale: Tensor) -> Tensor:
             return below if rounding == "floor" else above
         case "by_direction":
             return ew.where(ew.less(scale, 1), above, below)
-    beats = ew.less if rounding == "round_prefer_floor" else ew.less_equal
-    return ew.where(beats(0.5, ew.subtract(places, below)), above, below)
+    past_half = ew.subtract(ew.subtract(places, below), 0.5)
+    rounds_up = ew.less(_TIE, past_half) if rounding == "round_prefer_floor" else ew.less_equal(-_TIE, past_half)
+    return ew.where(rounds_up, above, below)
 
 
 def resize_nearest(x: Tensor, stretches: Sequence[Stretch], transform: str, rounding: str) -> Tensor:

@@ -329,10 +329,9 @@ def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
 @converts("OneHot")
 def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, opset: int, axis: int = -1) -> Tensor:
     axis = axis_of(axis, indices.ndim + 1)
-    is_float_constant = depth.data is not None and depth.size == 1 and depth.dtype.is_float and np.isfinite(depth.data)
-    count = (
-        int(depth.data.item()) if is_float_constant and depth.data is not None else only_element(ew.cast(depth, int64))
-    )
+    if depth.data is not None and depth.dtype.is_float and (abs(depth.data) <= sizes.MAX_DIM).all():
+        depth = constant(depth.data, int64)  # a cast would hide the size until run time
+    count = only_element(ew.cast(depth, int64))
     valid = sizes.minimum(sizes.less_equal(0, count), sizes.less_equal(count, sizes.MAX_DIM))
     require(valid, "the depth of OneHot cannot be ", count)
     count = sizes.maximum(count, 0)
