@@ -1,16 +1,19 @@
 """The passes that depend on what is constant: choosing tuned operators, and folding."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from dynvm.compiler.rewriting import rewrite_nodes
 from dynvm.cpu.target import Target
 from dynvm.errors import DataError
-from dynvm.ir.graph import Array, Block, Constant, Function, Node, Value, all_nodes, symbols_used
+from dynvm.ir.graph import Array, Block, Constant, Function, Node, Value, all_nodes, rewrite_nodes, symbols_used
+from dynvm.ops.convolution import Conv
+from dynvm.ops.elementwise import Map
 from dynvm.ops.primitive import Primitive
 from dynvm.tuning import overrides
+from dynvm.tuning.nodes import Nodes
 
 _GROWTH_BYTES = 1 << 20  # a result that outgrows twice its inputs by more than this is left for run time
 
@@ -38,6 +41,39 @@ def choose_tuned(function: Function, target: Target) -> Function:
     def rule(node: Node) -> list[Node]:
         tune = overrides.CPU.get(type(node.op))
         return tune(node, [value in known for value in node.inputs], target) if tune else [node]
+
+    return rewrite_nodes(function, rule)
+
+
+def fold_scales(function: Function) -> Function:
+    """Move a constant factor for each channel, such as a batch norm's, into the weights and bias of a convolution."""
+    known = {output for node in foldable_nodes(function) for output in node.outputs}
+    readers = Counter(function.body.results)
+    for node in all_nodes(function.body):
+        readers.update([*node.inputs, *(result for block in node.blocks for result in block.results)])
+    sources = {
+        node.outputs[0]: node for node in all_nodes(function.body) if node.outputs and readers[node.outputs[0]] == 1
+    }
+
+    def split(node: Node | None, function: str) -> tuple[Node | None, Value | None]:
+        """If `node` applies `function` to a constant for each channel: what gives its other operand, and that."""
+        if node and node.op == Map(function):
+            for x, given in node.inputs, node.inputs[::-1]:
+                if given in known and x.type == node.outputs[0].type and set(given.type.shape[:-1]) <= {1}:
+                    return sources.get(x), given
+        return None, None
+
+    def rule(node: Node) -> list[Node]:
+        scaled, factor = split(node, "mul")
+        biased, bias = split(scaled, "add")
+        conv, nodes = biased or scaled, Nodes(node)
+        if not (conv and factor and isinstance(conv.op, Conv) and conv.inputs[1] in known):
+            return [node]
+        weights = nodes.add(Map("mul"), conv.inputs[1], factor)
+        if not biased or bias is None:
+            return nodes.finish(conv.op, conv.inputs[0], weights)
+        unbiased = nodes.add(conv.op, conv.inputs[0], weights, kind=node.outputs[0].type)
+        return nodes.finish(Map("add"), unbiased, nodes.add(Map("mul"), bias, factor))
 
     return rewrite_nodes(function, rule)
 

@@ -1,9 +1,8 @@
 """Splits each operator whose size depends on the data into steps whose sizes are all known before they run."""
 
-from dynvm.compiler.rewriting import rewrite_nodes
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import int64
-from dynvm.ir.graph import Function, Node, Read, TensorType, Value, map_sizes
+from dynvm.ir.graph import Function, Node, Read, TensorType, Value, map_sizes, rewrite_nodes
 from dynvm.ops.primitive import Primitive
 from dynvm.ops.views import Window
 from dynvm.shape_funcs.symbolic import evaluate

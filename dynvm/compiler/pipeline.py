@@ -9,7 +9,7 @@ import numpy as np
 
 from dynvm.bytecode.executable import Executable
 from dynvm.bytecode.verifier import verify_program
-from dynvm.compiler.constants import choose_tuned, fold_constants
+from dynvm.compiler.constants import choose_tuned, fold_constants, fold_scales
 from dynvm.compiler.counting import separate_counts
 from dynvm.compiler.emit import emit_program
 from dynvm.compiler.fusion import fuse
@@ -17,6 +17,7 @@ from dynvm.compiler.simplify import hoist_checks, remove_dead_code, share_common
 from dynvm.cpu.target import Target, host
 from dynvm.ir.graph import Function
 from dynvm.ir.graph_verifier import verify_function
+from dynvm.tuning.layout import carry_layout
 from dynvm.vm.machine import VirtualMachine
 
 Pass = Callable[[Function], Function]
@@ -27,6 +28,10 @@ def passes(target: Target) -> list[Pass]:
         hoist_checks,
         remove_dead_code,
         separate_counts,
+        carry_layout,
+        share_common,
+        remove_dead_code,
+        fold_scales,
         functools.partial(choose_tuned, target=target),
         share_common,
         functools.partial(fold_constants, run=evaluate),

@@ -52,7 +52,7 @@ def hoist_checks(function: Function) -> Function:
 
 
 def share_common(function: Function) -> Function:
-    """Drop each node that repeats one already computed."""
+    """Drop each node that repeats one already computed, or changes nothing."""
     same: dict[Value, Value] = {}
 
     def rewrite(block: Block, seen: ChainMap[Any, Node]) -> Block:
@@ -61,7 +61,9 @@ def share_common(function: Function) -> Function:
             inputs = tuple(same.get(value, value) for value in node.inputs)
             blocks = tuple(rewrite(inner, seen.new_child()) for inner in node.blocks)
             key = node.op, inputs, tuple(output.type for output in node.outputs), node.defines, blocks
-            if key in seen:
+            if isinstance(node.op, Reshape) and inputs[0].type == node.outputs[0].type:
+                same[node.outputs[0]] = inputs[0]
+            elif key in seen:
                 same.update(zip(node.outputs, seen[key].outputs))
             else:
                 seen[key] = node

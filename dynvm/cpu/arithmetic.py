@@ -6,6 +6,7 @@ import operator
 
 import attrs
 
+from dynvm.cpu import dot_product
 from dynvm.cpu.writer import Value, Writer, constant, linear, type_of
 from dynvm.ir.dtypes import DType, bool_, int32, int64
 from dynvm.ir.exprs import COMPARISONS
@@ -183,6 +184,11 @@ class Arithmetic(Writer):
                 return self.intrinsic(sign + ("min" if name == "min" else "max"), a, b)
             case "fma":
                 return do("add", do("mul", a, args[1]), b)
+            case "dot4":
+                self.declarations[dot_product.name(a.lanes)] = dot_product.portable(a.lanes)
+                return self.pure(
+                    f"call {a.type} @{dot_product.name(a.lanes)}({b}, {a}, {args[1]})", int32, a.lanes, *args
+                )
             case "shl" | "shr":
                 amount = (
                     b
@@ -227,8 +233,7 @@ class Arithmetic(Writer):
         if value.type == target:
             return attrs.evolve(value, dtype=dtype)
         if source.is_float and not dtype.is_float:
-            name = "fptosi" if dtype.kind == "int" else "fptoui"
-            return self.pure(f"call {target} @llvm.{name}.sat({value})", dtype, value.lanes, value)
+            return self._saturate(value, dtype)
         if "pointer" in (source.kind, dtype.kind):
             name = "ptrtoint" if source.kind == "pointer" else "inttoptr"
         elif dtype.is_float:
@@ -243,6 +248,19 @@ class Arithmetic(Writer):
             name = "trunc" if dtype.bits < source.bits else "sext" if signed else "zext"
         result = self.pure(f"{name} {value} to {target}", dtype, value.lanes, value)
         return attrs.evolve(result, is_flag=True) if source is bool_ else result
+
+    def _saturate(self, value: Value, dtype: DType) -> Value:
+        """A float as an integer. LLVM's own saturating conversion does not vectorize."""
+        wide = int32 if dtype.bits < 32 else dtype
+        name, lanes = "fptosi" if wide.kind == "int" else "fptoui", value.lanes
+        result = self.pure(f"{name} {value} to {type_of(wide, lanes)}", wide, lanes, value)
+        for condition, fallback in (
+            (self._same_lanes("le", [self._like(dtype.highest + 1, value), value]), dtype.highest),
+            (self._same_lanes("le", [value, self._like(dtype.lowest, value)]), dtype.lowest),
+            (self._same_lanes("ne", [value, value]), 0),
+        ):
+            result = self._same_lanes("select", [condition, self._like(fallback, result), result])
+        return self.cast(result, dtype)
 
     def bitcast(self, value: Value, dtype: DType) -> Value:
         value = self.widen(value) if value.stride else value

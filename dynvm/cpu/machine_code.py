@@ -7,6 +7,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from dynvm import cache
+from dynvm.cpu import dot_product
 from dynvm.cpu.target import Target, host
 
 TOOLCHAIN = f"llvmlite {llvmlite.__version__}, LLVM {llvm.llvm_version_info}"
@@ -31,18 +32,32 @@ def to_bitcode(source: str) -> bytes:
 def to_object(bitcode: bytes, target: Target, optimise: bool = False) -> bytes:
     """Machine code. Kernels are written as they should run and need no `optimise`, which is slow."""
     machine = _machine(target)
-    with llvm.parse_bitcode(bitcode, llvm.create_context()) as module:
+    context = llvm.create_context()
+    with llvm.parse_bitcode(bitcode, context) as module:
         module.triple, module.data_layout = target.triple, str(machine.target_data)
+        defined = {function.name for function in module.functions}
+        dots = [lanes for lanes in (2, 4, 8, 16) if dot_product.name(lanes) in defined]
+        for lanes in dots:
+            if dot_product.has_instruction(lanes, target):
+                module.link_in(_specific(dot_product.specific(lanes), module, context))
         module.verify()
         builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2 * optimise))
         if optimise:
             passes = builder.getModulePassManager()
         else:
             passes = llvm.create_new_module_pass_manager()
+            if dots:
+                passes.add_always_inliner_pass()
             passes.add_sroa_pass()
             passes.add_simplify_cfg_pass()
         passes.run(module, builder)
         return machine.emit_object(module)
+
+
+def _specific(source: str, host: llvm.ModuleRef, context: llvm.ContextRef) -> llvm.ModuleRef:
+    module = llvm.parse_assembly(source, context)
+    module.triple, module.data_layout = host.triple, host.data_layout
+    return module
 
 
 def cached_object(bitcode: bytes, target: Target) -> bytes:

@@ -8,7 +8,7 @@ in `dynvm.ops`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, TypeAlias
 
 import attrs
@@ -274,3 +274,13 @@ def values_used(node: Node) -> tuple[Value, ...]:
         wanted = [*(value for inner in block.nodes for value in values_used(inner)), *block.results]
         used.update(dict.fromkeys(value for value in wanted if value not in own))
     return tuple(used)
+
+
+def rewrite_nodes(function: Function, rule: Callable[[Node], Iterable[Node]]) -> Function:
+    """Replace each node, in order and at any depth, by nodes that define the same outputs."""
+
+    def rewrite(block: Block) -> Block:
+        inside = (attrs.evolve(n, blocks=tuple(map(rewrite, n.blocks))) if n.blocks else n for n in block.nodes)
+        return attrs.evolve(block, nodes=tuple(new for node in inside for new in rule(node)))
+
+    return attrs.evolve(function, body=rewrite(function.body))

@@ -18,7 +18,7 @@ def ravel(index: Sequence[Size], shape: Shape) -> Size:
     return flat
 
 
-def unravel(flat: Size, shape: Shape) -> Shape:
+def unravel(flat: Size, shape: Sequence[Size]) -> Shape:
     """The index at row-major position `flat`, which must be in range."""
     index = []
     for axis in reversed(range(len(shape))):

@@ -7,34 +7,40 @@ read where it lies, through any view. Each sum is taken in the order of the inne
 
 from typing import Any
 
+from dynvm.cpu import dot_product
 from dynvm.cpu.target import Target
 from dynvm.hybrid import tensors
-from dynvm.hybrid.intrinsics import allocate, const_range, fma, parallel, prefetch, vectorize
+from dynvm.hybrid.intrinsics import allocate, const_range, parallel, prefetch, vectorize
 from dynvm.hybrid.script import script
 from dynvm.ir import exprs, sizes
-from dynvm.ir.graph import Node, TensorType, Value
+from dynvm.ir.graph import Node, Operator, TensorType, Value
 from dynvm.ir.sizes import Size, ceildiv, product
 from dynvm.ops.primitive import Primitive, operator
 from dynvm.shape_funcs.common import matmul_shape
 from dynvm.te.compute import broadcast_to
+from dynvm.tuning.nodes import Nodes
 
 _BLOCK_ELEMENTS = 1 << 16  # of the left operand, which stay in the second-level cache while the panels go by
 
 
 @operator
-class Tile(Primitive):
+class Tile(Operator):
     """The sums that registers hold: `height` rows of `width` columns, in vectors of `lanes`."""
 
     height: int
     width: int
     lanes: int
+    of_bytes: bool = False  # whether each element of the operands is a word of four bytes
 
     @script
     def multiply(self, a: Any, panel: Any, out: Any, rows: Any, column: Any, ahead: Any = None) -> None:
-        """Fill one panel's columns of the `rows` of `out`. Meanwhile, fetch the next panel, `ahead`."""
-        (start, stop), sums = rows, allocate((self.height, self.width), a.dtype)
-        for row in range(start, stop, self.height):
-            height, turn = min(self.height, stop - row), (row - start) // self.height
+        """Multiply the first rows of `a` into one panel's columns of `rows`, a start and a count, of `out`.
+
+        Meanwhile, fetch the next panel, `ahead`.
+        """
+        (start, count), sums = rows, allocate((self.height, self.width), a.dtype)
+        for row in range(0, count, self.height):
+            height, turn = min(self.height, count - row), row // self.height
             if height == self.height:
                 self.accumulate(a, panel, sums, row, 0, self.height, ahead, turn)
             else:
@@ -43,7 +49,7 @@ class Tile(Primitive):
                         self.accumulate(a, panel, sums, row, height // (2 * part) * 2 * part, part, ahead, turn)
             for i in range(height):
                 for j in vectorize(min(self.width, out.shape[1] - column)):
-                    out[row + i, column + j] = sums[i, j]
+                    out[start + row + i, column + j] = sums[i, j]
 
     @script
     def accumulate(
@@ -58,36 +64,52 @@ class Tile(Primitive):
                 if ahead is not None:
                     prefetch(ahead, (min(turn, self.width // self.lanes - 1) * a.shape[1] + k) * self.lanes)
                 for i, v in places:
-                    tile[i, v + j] = fma(a[row + skip + i, k], panel[k, v + j], tile[i, v + j])
+                    tile[i, v + j] = self.step(a[row + skip + i, k], panel[k, v + j], tile[i, v + j])
             for i, v in places:
                 sums[skip + i, v + j] = tile[i, v + j]
+
+    def step(self, a: Any, b: Any, total: Any) -> Any:
+        return exprs.op("dot4" if self.of_bytes else "fma", a, b, total)
+
+    def block(self, depth: int) -> int:
+        """How many rows to take through the panels at a time."""
+        return self.height * min(max(_BLOCK_ELEMENTS // max(depth, 1) // self.height, 4), 16)
 
     def cycles(self, rows: Size, depth: Size) -> Size:
         return (rows + 2) * (depth + 16) * self.width // self.lanes
 
 
-def tile_for(columns: Size, element_bits: int, target: Target) -> Tile:
-    lanes = target.lanes * 32 // element_bits
+def _from(matrix: tensors.Tensor, start: Size) -> tensors.Tensor:
+    return matrix.view(matrix.shape, lambda at: (start + at[0], at[1]))
+
+
+def tile_for(columns: Size, element_bits: int, target: Target, of_bytes: bool = False) -> Tile:
+    lanes, roomy = target.lanes * 32 // element_bits, target.vector_registers == 32
     if isinstance(columns, int) and columns <= lanes:
         lanes = max(1 << (columns - 1).bit_length(), 2)
-        return Tile(8, lanes, lanes)
-    return Tile(8 if target.vector_registers == 32 else 6, 2 * lanes, lanes)
+        return Tile(8, lanes, lanes, of_bytes)
+    if of_bytes and not dot_product.has_instruction(lanes, target):
+        return Tile(8 if roomy else 4, 2 * lanes, lanes, of_bytes)  # which leaves registers for unpacking
+    choices = (3 * lanes, 2 * lanes) if roomy and isinstance(columns, int) else (2 * lanes,)
+    width = min(choices, key=lambda width: -columns % width) if len(choices) > 1 else choices[0]
+    return Tile(8 if roomy else 6, width, lanes, of_bytes)
 
 
 @operator
 class PackPanels(Primitive):
-    """A matrix as panels of `width` columns, the last one padded with zeros."""
+    """Matrices as panels of `width` columns, the last one padded with zeros."""
 
     width: int
 
     @script
     def shape(self, b: Any) -> Any:
-        return ceildiv(b.shape[1], self.width), b.shape[0], self.width
+        return b.shape[:-2] + (ceildiv(b.shape[-1], self.width), b.shape[-2], self.width)
 
     def compute(self, out: TensorType, b: tensors.Tensor) -> Any:
-        def element(panel: Size, k: Size, j: Size) -> Any:
-            column = panel * self.width + j
-            return exprs.choose(sizes.less(column, b.shape[1]), lambda: b[k, column], lambda: exprs.cast(0, b.dtype))
+        def element(*index: Size) -> Any:
+            *stack, panel, k, j = index
+            column, zero = panel * self.width + j, exprs.cast(0, b.dtype)
+            return exprs.choose(sizes.less(column, b.shape[-1]), lambda: b[*stack, k, column], lambda: zero)
 
         return element
 
@@ -113,11 +135,13 @@ class PackedMatMul(Primitive):
             out.reshape(rows, self.columns),
             panels.reshape(count, depth * width),
         )
-        block = self.tile.height * min(max(_BLOCK_ELEMENTS // max(depth, 1) // self.tile.height, 4), 16)
+        block = self.tile.block(depth)
         for task in parallel(ceildiv(rows, block) * count, cost=self.tile.cycles(min(rows, block), depth)):
             start, panel = task // count * block, task % count
             ahead = flat[min(panel + 1, count - 1)]
-            self.tile.multiply(left, panels[panel], result, (start, min(start + block, rows)), panel * width, ahead)
+            self.tile.multiply(
+                _from(left, start), panels[panel], result, (start, min(block, rows - start)), panel * width, ahead
+            )
 
 
 @operator
@@ -144,19 +168,20 @@ class TiledMatMul(Primitive):
             for k in range(depth):
                 for j in vectorize(width):
                     panel[k, j] = right[matrix, k, column + j] if column + j < columns else 0
-            self.tile.multiply(left[matrix], panel, result[matrix], (start, min(start + block, rows)), column)
+            self.tile.multiply(
+                _from(left[matrix], start), panel, result[matrix], (start, min(block, rows - start)), column
+            )
+
+
+def multiply_tiled(nodes: Nodes, tile: Tile, a: Value, b: Value, packed: bool) -> list[Node]:
+    columns = b.type.shape[-1]
+    if not packed or b.type.ndim > 2:
+        return nodes.finish(TiledMatMul(tile), a, b)
+    return nodes.finish(PackedMatMul(tile, columns), a, nodes.add(PackPanels(tile.width), b))
 
 
 def tune_matmul(node: Node, constant: list[bool], target: Target) -> list[Node]:
     (a, b), dtype = node.inputs, node.outputs[0].type.dtype
     if not dtype.is_float or 0 in b.type.shape:
         return [node]
-    tile = tile_for(b.type.shape[-1], dtype.bits, target)
-    if not constant[1] or b.type.ndim > 2:
-        return [Node(TiledMatMul(tile), node.inputs, node.outputs, origin=node.origin)]
-    pack = PackPanels(tile.width)
-    panels = Value(TensorType(dtype, pack.shape(b.type)), "panels")
-    return [
-        Node(pack, (b,), (panels,), origin=node.origin),
-        Node(PackedMatMul(tile, b.type.shape[-1]), (a, panels), node.outputs, origin=node.origin),
-    ]
+    return multiply_tiled(Nodes(node), tile_for(b.type.shape[-1], dtype.bits, target), a, b, constant[1])

@@ -5,10 +5,13 @@ from typing import Any
 from dynvm.errors import ShapeError
 from dynvm.frontend.onnx import (  # noqa: F401 (they register converters)
     control_flow,
+    convolution,
+    integer_matmul,
     math,
     normalisation,
     quantisation,
     randomness,
+    recurrent,
     selection,
     sequences,
     shapes,

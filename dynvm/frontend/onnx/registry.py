@@ -6,7 +6,7 @@ and for the `path` that it is on.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import attrs
@@ -28,11 +28,13 @@ class Converter:
 CONVERTERS: dict[str, Converter] = {}
 
 
-def converts(*op_types: str) -> Callable[[Callable[..., Any]], Any]:
+def converts(*op_types: str, also: Iterable[str] = ()) -> Callable[[Callable[..., Any]], Any]:
+    """`also` names the attributes that the converter takes as `**keywords`."""
+
     def register(function: Callable[..., Any]) -> Any:
         for op_type in op_types:
             assert op_type not in CONVERTERS, op_type
-            CONVERTERS[op_type] = Converter(function, frozenset(inspect.signature(function).parameters))
+            CONVERTERS[op_type] = Converter(function, frozenset([*inspect.signature(function).parameters, *also]))
         return function
 
     return register

@@ -1,0 +1,55 @@
+"""The exact product of 8-bit matrices, in int32."""
+
+from typing import Any
+
+from dynvm.errors import ModelError
+from dynvm.hybrid import tensors
+from dynvm.ir import exprs
+from dynvm.ir.dtypes import DType, int8, int32, uint8
+from dynvm.ir.graph import TensorType
+from dynvm.ops import elementwise as ew
+from dynvm.ops import views
+from dynvm.ops.builder import Tensor, constant
+from dynvm.ops.matmul import MatMul, matmul
+from dynvm.ops.primitive import operator
+from dynvm.ops.reductions import reduce
+
+
+@operator
+class ByteMatMul(MatMul):
+    """uint8 times int8, the pair that processors have instructions for."""
+
+    def dtype(self, *inputs: Any) -> DType:
+        return int32
+
+    def compute(self, out: TensorType, a: tensors.Tensor, b: tensors.Tensor) -> Any:
+        def widened(x: tensors.Tensor) -> tensors.Tensor:
+            return tensors.Tensor(x.shape, int32, lambda *index: exprs.cast(x[index], int32))
+
+        return MatMul().compute(out, widened(a), widened(b))
+
+
+def _as(dtype: DType, x: Tensor, zero: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The same differences from the zero point, in `dtype`. The zero point is int32, or None if it is 0."""
+    if x.dtype not in (int8, uint8) or (zero is not None and zero.dtype is not x.dtype):
+        raise ModelError(f"an integer matmul takes int8 or uint8, with zero points of the same type, not {x.dtype}")
+    shift = dtype.lowest - x.dtype.lowest
+    x = ew.cast(ew.add(ew.cast(x, int32), shift), dtype) if shift else x
+    if zero is None or (zero.data is not None and (zero.data == -shift).all()):
+        return x, constant(shift, int32) if shift and zero is None else None
+    return x, ew.add(ew.cast(zero, int32), shift) if shift else ew.cast(zero, int32)
+
+
+def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
+    """`(a - a_zero) @ (b - b_zero)`. A vector of zero points goes by the rows of `a`, or the columns of `b`."""
+    (a, a_zero), (b, b_zero) = _as(uint8, a, a_zero), _as(int8, b, b_zero)
+    vectors = [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1)
+    a, b = views.unsqueeze(a, [0] * (a.ndim == 1)), views.unsqueeze(b, [1] * (b.ndim == 1))
+    result, wide = matmul(a, b, ByteMatMul()), ew.cast(b, int32)
+    if b_zero is not None:
+        result = ew.subtract(result, ew.multiply(reduce("add", ew.cast(a, int32), [-1]), b_zero))
+        wide = ew.subtract(wide, b_zero)
+    if a_zero is not None:
+        by_row = views.unsqueeze(a_zero, [1] * (a_zero.ndim == 1))
+        result = ew.subtract(result, ew.multiply(by_row, reduce("add", wide, [-2])))
+    return views.squeeze(result, vectors)

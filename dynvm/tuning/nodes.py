@@ -1,0 +1,22 @@
+"""Builds the nodes that replace one whose inputs are already known to fit."""
+
+from typing import Any
+
+from dynvm.ir.graph import Node, TensorType, Value
+from dynvm.shape_funcs.symbolic import evaluate
+
+
+class Nodes:
+    def __init__(self, replaced: Node) -> None:
+        self.replaced = replaced
+        self.made: list[Node] = []
+
+    def add(self, op: Any, *inputs: Value, kind: TensorType | None = None) -> Value:
+        types = [value.type for value in inputs]
+        output = Value(kind or TensorType(op.dtype(*types), evaluate(op.shape, *types)[0]), op.title)
+        self.made.append(Node(op, inputs, (output,), origin=self.replaced.origin))
+        return output
+
+    def finish(self, op: Any, *inputs: Value) -> list[Node]:
+        """All the nodes, the last of which gives the outputs of the one replaced."""
+        return [*self.made, Node(op, inputs, self.replaced.outputs, origin=self.replaced.origin)]

@@ -1,0 +1,184 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import dynvm
+from tests.support import assert_same, compiled, launches, machine, model, noise, oracle
+
+
+def convolution(op, rank, weights, bias=None, **attributes):
+    """The model for an image of unknown size; the weights are constant."""
+    channels = weights.shape[0] if op == "ConvTranspose" else weights.shape[1] * attributes.get("group", 1)
+    dims, kind = ", ".join("?" * rank), "double" if weights.dtype == np.float64 else "float"
+    spelled = ", ".join(f"{key} = {value!r}".replace("'", '"') for key, value in attributes.items())
+    graph = f"""g ({kind}[?, {channels}, {dims}] x) => ({kind}[?, ?, {dims}] y) {{
+        y = {op}{f"<{spelled}>" if spelled else ""}(x, w{"" if bias is None else ", b"}) }}"""
+    return model(graph, w=weights, **({} if bias is None else {"b": bias}))
+
+
+def transposed_by_hand(x, w, strides, dilations, pads, extra, groups):
+    rank, each = len(strides), x.shape[1] // groups
+    axes = zip(x.shape[2:], w.shape[2:], strides, dilations, extra)
+    y = np.zeros((len(x), w.shape[1] * groups, *(s * (n - 1) + d * (k - 1) + 1 + e for n, k, s, d, e in axes)))
+    for g, tap in itertools.product(range(groups), np.ndindex(w.shape[2:])):
+        places = [slice(t * d, t * d + s * (n - 1) + 1, s) for t, d, s, n in zip(tap, dilations, strides, x.shape[2:])]
+        own = slice(g * each, (g + 1) * each)
+        part = np.einsum("nc...,cm->nm...", x[:, own], w[own, :, *tap])
+        y[:, g * w.shape[1] : (g + 1) * w.shape[1], *places] += part
+    return y[..., *(slice(a, n - b) for a, b, n in zip(pads[:rank], pads[rank:], y.shape[2:]))].astype(x.dtype)
+
+
+@st.composite
+def geometry(draw):
+    rank = draw(st.integers(1, 3))
+
+    def each(low, high, count=rank):
+        return draw(st.lists(st.integers(low, high), min_size=count, max_size=count))
+
+    groups, channels, filters = draw(
+        st.sampled_from([(1, 1, 1), (1, 3, 5), (1, 32, 17), (1, 2, 48), (2, 3, 2), (3, 1, 2), (5, 1, 1), (19, 1, 1)])
+    )
+    return rank, each(1, 4), each(1, 3), each(1, 2), each(0, 2, 2 * rank), groups, channels, filters
+
+
+@settings(max_examples=20)
+@given(geometry(), st.sampled_from(["NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]), st.booleans())
+def test_convolution_serves_every_image_size(shape, auto_pad, biased):
+    rank, window, strides, dilations, pads, groups, channels, filters = shape
+    dilations = [1] * rank if auto_pad.startswith("SAME") else dilations  # which ONNX Runtime insists on
+    padding = {"pads": pads} if auto_pad == "NOTSET" else {"auto_pad": auto_pad}
+    w, bias = noise(groups * filters, channels, *window), noise(groups * filters) if biased else None
+    proto = convolution("Conv", rank, w, bias, strides=strides, dilations=dilations, group=groups, **padding)
+    vm, expected = machine(proto), oracle(proto)
+    for batch, more in (1, 0), (2, 1), (1, 4), (3, [150, 21, 9][rank - 1]):
+        x = noise(batch, groups * channels, *(d * (k - 1) + 1 + more for k, d in zip(window, dilations)))
+        assert_same(vm.run({"x": x}), expected({"x": x}))
+    assert vm(x[:0]).shape == (0, *expected({"x": x})[0].shape[1:])
+
+
+@settings(max_examples=20)
+@given(geometry(), st.data())
+def test_transposed_convolution_sweep(shape, data):
+    rank, window, strides, dilations, pads, groups, channels, filters = shape
+    extra = [data.draw(st.integers(0, stride - 1)) for stride in strides]
+    w, bias = noise(groups * channels, filters, *window), noise(groups * filters)
+    given_as = {"strides": strides, "dilations": dilations, "pads": pads, "output_padding": extra, "group": groups}
+    vm = machine(convolution("ConvTranspose", rank, w, bias, **given_as))
+    for batch, size in (1, 1), (2, 2), (1, 5), (2, [70, 11, 6][rank - 1]):
+        x = noise(batch, groups * channels, *[size] * rank)
+        axes = zip(window, strides, dilations, extra, pads, pads[rank:])
+        if all(s * (size - 1) + d * (k - 1) + 1 + e > a + b for k, s, d, e, a, b in axes):
+            y = transposed_by_hand(x, w, strides, dilations, pads, extra, groups)
+            assert_same(vm(x), y + bias.reshape(-1, *[1] * rank))
+        else:
+            with pytest.raises(dynvm.ShapeError, match="the output would have the sizes"):
+                vm(x)
+
+
+def test_transposed_convolution_with_256_channels():
+    w, x = noise(256, 256, 4, 4) / 16, noise(1, 256, 6, 5)
+    vm = machine(convolution("ConvTranspose", 2, w, strides=[2, 2], pads=[1, 1, 1, 1]))
+    assert_same(vm(x), transposed_by_hand(x, w, [2, 2], [1, 1], [1] * 4, [0, 0], 1))
+
+
+@pytest.mark.parametrize(
+    ("window", "filters"),
+    [*((window, 3) for window in [(2, 2), (3, 3), (4, 4), (5, 5), (2, 3), (3, 2), (1, 2)]), ((1, 1), 1), ((3, 3), 1)],
+)
+def test_transposed_convolution_as_tensorflow_exports_it(window, filters):
+    w, x = noise(*window, filters, 8), noise(1, 16, 16, 8)
+    graph = f"""g (float[?, ?, ?, 8] x, int64[4] shape) => (float[?, ?, ?, ?] y) <int64[4] zeros = {{0, 0, 0, 0}}> {{
+        first = Transpose<perm = [0, 3, 1, 2]>(x)
+        weights = Transpose<perm = [3, 2, 0, 1]>(w)
+        whole = ConvTranspose<strides = {list(window)}>(first, weights)
+        last = Transpose<perm = [0, 2, 3, 1]>(whole)
+        y = Slice(last, zeros, shape)
+    }}"""
+    vm, shape = machine(model(graph, w=w)), [1, 16 * window[0], 16 * window[1], filters]
+    expected = np.einsum("nhwc,ijmc->nhiwjm", x, w).reshape(shape)
+    assert_same(vm(x, shape), expected)
+    assert_same(vm(x, [1, shape[1] - 1, shape[2], filters]), expected[:, :-1])
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"auto_pad": "SAME_UPPER"}, {"auto_pad": "SAME_LOWER"}, {"auto_pad": "VALID"}, {"output_shape": [10, 8]}],
+)
+@pytest.mark.parametrize("window", [(3, 4), (1, 3)])
+def test_transposed_convolution_works_out_its_padding(setting, window):
+    proto = convolution("ConvTranspose", 2, noise(2, 3, *window), strides=[2, 2], **setting)
+    feed = {"x": noise(1, 2, 5, 4)}
+    assert_same(machine(proto).run(feed), oracle(proto)(feed))
+
+
+@settings(max_examples=10)
+@given(st.sampled_from(["Conv", "ConvTranspose"]), *[st.integers(1, 4)] * 3, st.integers(4, 20))
+def test_weights_of_unknown_shape(op, channels, filters, window, size):
+    graph = f"""g (float[?, ?, ?] x, float[?, ?, ?] w, float[?] b) => (float[?, ?, ?] y) {{
+        y = {op}<group = 2, strides = [2], pads = [1, 0]>(x, w, b) }}"""
+    assume(size > window)
+    w = noise(2 * filters, channels, window) if op == "Conv" else noise(2 * channels, filters, window)
+    feed = {"x": noise(2, 2 * channels, size), "w": w, "b": noise(2 * filters)}
+    assert_same(compiled(graph).run(feed), oracle(model(graph))(feed))
+
+
+def test_float64():
+    w, x = noise(3, 9, 3, dtype=np.float64), noise(2, 3, 21, dtype=np.float64)
+    vm = machine(convolution("ConvTranspose", 1, w, strides=[2]))
+    assert_same(vm(x), transposed_by_hand(x, w, [2], [1], [0, 0], [0], 1), 1e-14)
+
+
+def test_infinity_reaches_only_the_places_that_see_it():
+    w, x = np.ones((1, 1, 3), np.float32), np.ones((1, 1, 4), np.float32)
+    x[0, 0, 1] = np.inf
+    vm = machine(convolution("ConvTranspose", 1, w, strides=[2]))
+    assert_same(vm(x), transposed_by_hand(x, w, [2], [1], [0, 0], [0], 1))
+
+
+def test_integer_convolution_is_exact():
+    graph = """g (uint8[?, 4, ?, ?] x, uint8 zero) => (int32[?, ?, ?, ?] y) <uint8 w_zero = {7}> {
+        y = ConvInteger<pads = [1, 0, 1, 2], strides = [1, 2], group = 2>(x, w, zero, w_zero) }"""
+    rng = np.random.default_rng(0)
+    proto = model(graph, w=rng.integers(0, 128, (6, 2, 3, 3), np.uint8))
+    feed = {"x": rng.integers(0, 256, (2, 4, 7, 9), np.uint8), "zero": np.array(131, np.uint8)}
+    assert_same(machine(proto).run(feed), oracle(proto)(feed))
+
+
+def test_sizes_that_do_not_fit_are_explained():
+    vm = machine(convolution("Conv", 2, noise(4, 3, 5, 5)))
+    with pytest.raises(
+        dynvm.ShapeError, match=r"spans 5 does not fit an axis of size 2(?s:.*)axis 3 of input 'x' is 2"
+    ):
+        vm(noise(1, 3, 8, 2))
+    with pytest.raises(dynvm.ShapeError, match="the input has 2 channels, but the weights are for 3"):
+        dynvm.compile(model("g (float[?, 2, ?] x) => (float y) { y = Conv(x, w) }", w=noise(4, 3, 1)))
+    with pytest.raises(dynvm.UnsupportedError, match="auto_pad = 'SAME'"):
+        dynvm.compile(convolution("Conv", 1, noise(4, 3, 1), auto_pad="SAME"))
+
+
+def test_a_residual_network_keeps_one_layout_and_folds_its_batch_norm():
+    graph = """g (float[?, 3, ?, ?] x) => (float[?, 16, 1, 1] y) {
+        a = Conv<pads = [1, 1, 1, 1]>(x, w1, b1)
+        b = BatchNormalization(a, scale, b1, mean, variance)
+        c = Relu(b)
+        d = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(c)
+        e = Conv<pads = [1, 1, 1, 1], group = 16>(d, w2)
+        f = Conv(e, w3, b1)
+        g = Add(f, d)
+        h = Relu(g)
+        y = GlobalAveragePool(h)
+    }"""
+    weights = {"w1": noise(16, 3, 3, 3), "w2": noise(16, 1, 3, 3), "w3": noise(16, 16, 1, 1), "b1": noise(16)}
+    proto = model(
+        graph, **weights, scale=noise(16, seed=1), mean=noise(16, seed=2), variance=noise(16, seed=3) ** 2 + 1
+    )
+    executable = dynvm.compile(proto)
+    titles = launches(executable)
+    assert titles[:2] == ["transpose", "packed_conv+add+add+max"]
+    assert not any("transpose" in title for title in titles[1:])
+    for shape in (1, 3, 2, 2), (2, 3, 37, 20):
+        feed = {"x": noise(*shape)}
+        assert_same(dynvm.VirtualMachine(executable).run(feed), oracle(proto)(feed))

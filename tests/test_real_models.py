@@ -1,0 +1,48 @@
+"""Published models, unmodified, beside ONNX Runtime. They are downloaded on first use."""
+
+import functools
+import subprocess
+
+import numpy as np
+import pytest
+
+import dynvm
+from benchmarks import workloads
+from tests.support import assert_same, oracle
+
+
+@functools.cache
+def opened(name):
+    try:
+        path = workloads.model_path(name)
+    except (OSError, subprocess.CalledProcessError) as error:
+        pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
+    return dynvm.VirtualMachine(dynvm.compile(path), threads=2), oracle(path)
+
+
+@pytest.mark.parametrize(
+    "name", ["router", "argwhere", "topk", "detect", "beam", "lstm", "silero", "minilm", "piper", "ocr_det", "ocr_rec"]
+)
+def test_one_compile_serves_every_feed(name):
+    vm, expected = opened(name)
+    for feed in workloads.feeds(name):
+        assert_same(vm.run(feed), expected(feed), workloads.WORKLOADS[name].tolerance)
+
+
+def test_speech_with_noise_differs_from_run_to_run():
+    feed = workloads.feeds("piper")[0] | {"scales": np.float32([0.667, 1, 0])}
+    (first,), (second,) = (opened("piper")[0].run(feed) for _ in range(2))
+    assert first.shape == second.shape and np.isfinite(first).all() and not np.array_equal(first, second)
+
+
+def test_too_many_tokens_are_explained():
+    ids = np.ones((1, 600), np.int64)
+    with pytest.raises(dynvm.ShapeError) as caught:
+        opened("minilm")[0](ids, ids, ids * 0)
+    for fact in "600 versus 512", '"/embeddings/Add_1"', "axis 1 of input 'input_ids' is 600":
+        assert fact in str(caught.value)
+
+
+def test_an_image_of_an_awkward_size_is_explained():
+    with pytest.raises(dynvm.ShapeError, match=r"versus(?s:.*)at node(?s:.*)axis 2 of input 'x' is 300"):
+        opened("ocr_det")[0](np.zeros((1, 3, 300, 500), np.float32))
