@@ -1,21 +1,26 @@
 """Gather and scatter. Every index is checked, and a negative one counts from the end."""
 
+from collections.abc import Sequence
 from typing import Any
+
+import attrs
 
 from dynvm.errors import ModelError
 from dynvm.hybrid import tensors
 from dynvm.hybrid.intrinsics import const_range, vectorize
 from dynvm.hybrid.script import script
 from dynvm.ir import exprs, sizes
-from dynvm.ir.dtypes import DType
+from dynvm.ir.dtypes import DType, float64, int64, uint64
 from dynvm.ir.graph import TensorType
 from dynvm.ir.indexing import unravel
-from dynvm.ir.sizes import Size, product
+from dynvm.ir.sizes import Shape, Size, product
+from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor, apply, require
+from dynvm.ops.creation import full
 from dynvm.ops.primitive import Access, Primitive, axis_of, common_dtype, operator
 from dynvm.ops.views import narrow, with_shape
 from dynvm.shape_funcs.common import with_axis
-from dynvm.te.compute import checked_index
+from dynvm.te.compute import checked, checked_index
 
 
 class Indexed(Primitive):
@@ -34,6 +39,18 @@ class Gather(Indexed):
         return Access.ONCE if sizes.provably_le(out.size, inputs[position].size) else Access.REPEATED
 
 
+def _picked(x: tensors.Tensor, before: Shape, given: Sequence[exprs.Expr], after: Shape) -> exprs.Expr:
+    """The element of `x` at an index whose middle part comes from data."""
+    middle = list(map(checked_index, given, x.shape[len(before) :]))
+    element = x[*before, *middle, *after]
+    # A formula such as a constant may ignore an index, which would drop the check with it.
+    used = set(exprs.walk([element]))
+    for at, raw, size in zip(middle, given, x.shape[len(before) :]):
+        if isinstance(at, exprs.Guard) and at not in used:
+            element = checked(at.args[0], element, "index ", raw, " is out of range for an axis of size ", size)
+    return element
+
+
 @operator
 class Take(Gather):
     """Pick entries along `axis`."""
@@ -47,8 +64,7 @@ class Take(Gather):
     def compute(self, out: TensorType, x: tensors.Tensor, indices: tensors.Tensor) -> Any:
         def element(*index: Size) -> Any:
             end = self.axis + indices.ndim
-            picked = checked_index(indices[index[self.axis : end]], x.shape[self.axis])
-            return x[*index[: self.axis], picked, *index[end:]]
+            return _picked(x, index[: self.axis], [indices[index[self.axis : end]]], index[end:])
 
         return element
 
@@ -72,7 +88,7 @@ class TakeAlong(Gather):
         return indices.shape
 
     def compute(self, out: TensorType, x: tensors.Tensor, indices: tensors.Tensor) -> Any:
-        return lambda *index: x[with_axis(index, self.axis, checked_index(indices[index], x.shape[self.axis]))]
+        return lambda *index: _picked(x, index[: self.axis], [indices[index]], index[self.axis + 1 :])
 
 
 @operator
@@ -95,8 +111,7 @@ class GatherND(Gather):
     def compute(self, out: TensorType, x: tensors.Tensor, indices: tensors.Tensor) -> Any:
         def element(*index: Size) -> Any:
             row, rest = index[: indices.ndim - 1], index[indices.ndim - 1 :]
-            picked = (checked_index(indices[*row, d], x.shape[self.batch + d]) for d in range(self.depth))
-            return x[*row[: self.batch], *picked, *rest]
+            return _picked(x, row[: self.batch], [indices[*row, d] for d in range(self.depth)], rest)
 
         return element
 
@@ -171,3 +186,21 @@ def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     require(inside, "index ", at, " is out of range for an axis of size ", shape[axis])
     picked = narrow(x, axis, sizes.select(sizes.less(at, 0), at + shape[axis], at), 1)
     return with_shape(picked, shape[:axis] + indices.shape + shape[axis + 1 :])
+
+
+def scatter_mean(op: Any, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    """The mean of each element and the updates that the `Scatter` `op` sends to it. Integers round down."""
+    dtype = common_dtype("the mean of a scatter", x, updates, kinds=ew.NUMBERS)
+    wide = {"float": float64, "int": int64, "uint": uint64}[dtype.kind]
+
+    def total(own: Tensor, sent: Tensor) -> Tensor:
+        return apply(attrs.evolve(op, combine="add"), own, indices, sent)
+
+    x, updates = ew.cast(x, wide), ew.cast(updates, wide)
+    counts = total(full(x.shape, 1, wide), full(updates.shape, 1, wide))
+    if dtype.is_float:
+        return ew.cast(ew.divide(total(x, updates), counts), dtype)
+    # Quotients and remainders are summed apart, since the terms' own sum could overflow.
+    shares = apply(GatherND(op.depth) if isinstance(op, ScatterND) else TakeAlong(op.axis), counts, indices)
+    whole, rest = (total(part(x, counts), part(updates, shares)) for part in (ew.divide, ew.remainder))
+    return ew.cast(ew.add(whole, ew.divide(ew.subtract(rest, ew.modulo(rest, counts)), counts)), dtype)

@@ -7,7 +7,7 @@ from dynvm.hybrid import tensors
 from dynvm.hybrid.intrinsics import cast, parallel, vectorize
 from dynvm.hybrid.script import script
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import DType, int32, int64
+from dynvm.ir.dtypes import DType, int32, int64, uint64
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import Size, product
 from dynvm.ops import elementwise as ew
@@ -95,7 +95,8 @@ def reduce(combine: str, x: Tensor, axes: Sequence[int], keep: bool = True) -> T
 
 def mean(x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
     count = product(x.shape[axis] for axis in axes_of(axes, x.ndim))
-    return ew.divide(reduce("add", x, axes, keep), ew.cast(scalar(count), x.dtype))
+    wide = {"int": int64, "uint": uint64}.get(x.dtype.kind, x.dtype)  # a mean fits where the sum and count may not
+    return ew.cast(ew.divide(reduce("add", ew.cast(x, wide), axes, keep), ew.cast(scalar(count), wide)), x.dtype)
 
 
 def arg_extreme(combine: str, x: Tensor, axis: int, keep: bool = True, last: bool = False) -> Tensor:

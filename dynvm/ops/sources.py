@@ -4,7 +4,7 @@ from typing import Any
 
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import Tensor, axis_groups
-from dynvm.ir import exprs, sizes
+from dynvm.ir import exprs
 from dynvm.ir.dtypes import DType, int64
 from dynvm.ir.graph import TensorType
 from dynvm.ir.indexing import ravel
@@ -32,13 +32,19 @@ class Sizes(Primitive):
         return True
 
     def compute(self, out: TensorType) -> Any:
-        def element(*index: Size) -> Any:
-            at, picked = ravel(index, self.extents), exprs.cast(self.values[-1], int64)
-            for position, value in enumerate(self.values[:-1]):
-                picked = exprs.select(sizes.equal(at, position), exprs.cast(value, int64), picked)
+        def pick(index: Shape, chosen: Shape = ()) -> Any:
+            """An index that comes from data is compared as it is: arithmetic on sizes would hide its check."""
+            if len(chosen) == len(index):
+                return exprs.cast(self.values[ravel(chosen, self.extents)], int64)
+            at, last = index[len(chosen)], self.extents[len(chosen)] - 1
+            if isinstance(at, int):
+                return pick(index, (*chosen, min(max(at, 0), last)))
+            picked = pick(index, (*chosen, last))
+            for position in range(last):
+                picked = exprs.select(exprs.cast(at, int64) == position, pick(index, (*chosen, position)), picked)
             return picked
 
-        return element
+        return lambda *index: pick(index)
 
 
 @operator

@@ -216,7 +216,8 @@ def expand(x: Tensor, shape: Sequence[Size]) -> Tensor:
 
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
-    return apply(Concat(axis_of(axis, parts[0].ndim)), *parts) if len(parts) > 1 else parts[0]
+    axis = axis_of(axis, parts[0].ndim)
+    return apply(Concat(axis), *parts) if len(parts) > 1 else parts[0]
 
 
 def tile(x: Tensor, repeats: Sequence[Size]) -> Tensor:

@@ -11,9 +11,10 @@ from tests.support import assert_same, compiled, machine, model, noise, oracle, 
 
 @functools.cache
 def both(centred, filtered):
-    proto = model(f"""g (float[?, ?, ?] boxes, float[?, ?, ?] scores, int64[1] limit, float[1] overlap, float[1] floor)
-    => (int64[?, 3] kept) {{
-        kept = NonMaxSuppression<center_point_box = {centred}>(boxes, scores, limit, overlap{", floor" * filtered}) }}""")
+    proto = model(f"""g (float[?, ?, ?] boxes, float[?, ?, ?] scores, int64[1] limit, float[1] overlap,
+        float[1] floor) => (int64[?, 3] kept) {{
+        kept = NonMaxSuppression<center_point_box = {centred}>(
+            boxes, scores, limit, overlap{", floor" * filtered}) }}""")
     return machine(proto).run, oracle(proto)
 
 

@@ -134,6 +134,8 @@ def test_constant_integers_wrap_as_they_do_at_run_time(dtype):
 FUNCTIONS = {
     **{name: getattr(np, name.lower()) for name in "Sqrt Exp Log Sin Cos Tan Sinh Cosh Tanh Floor Ceil Round".split()},
     **{f"A{name}": getattr(np, f"arc{name}") for name in "sin cos tan sinh cosh tanh".split()},
+    "Log1p": np.log1p,
+    "Expm1": np.expm1,
     "Erf": np.vectorize(math.erf),
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "Softplus": lambda x: np.logaddexp(x, 0),
@@ -145,7 +147,7 @@ FUNCTIONS = {
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_functions_are_accurate_over_the_whole_range(dtype):
     x = np.concatenate([extremes(dtype), *(noise(40, dtype=dtype) * scale for scale in (1e-6, 1, 10, 100))])
-    results = several(f"{NAMES[dtype]}[n] x", [f"{op}(x)" for op in FUNCTIONS])(x)
+    results = several(f"{NAMES[dtype]}[n] x", [f"{op}(x)" for op in FUNCTIONS], 29)(x)
     for actual, (op, function) in zip(results, FUNCTIONS.items()):
         expected, info = function(x.astype(np.float64)).astype(dtype), np.finfo(dtype)
         np.testing.assert_allclose(actual, expected, 16 * info.eps, 2 * info.tiny, err_msg=op, strict=True)
@@ -153,13 +155,18 @@ def test_functions_are_accurate_over_the_whole_range(dtype):
 
 @pytest.mark.parametrize(
     "call",
-    "LeakyRelu<alpha=0.3>(x) Elu<alpha=2.0>(x) Selu(x) HardSigmoid(x) HardSwish(x) ThresholdedRelu(x) Softsign(x) Mish(x) "
-    'Gelu(x) Gelu<approximate="tanh">(x) PRelu(x,x) Mean(x,x,x) IsNaN(x) IsInf<detect_negative=0>(x)'.split(),
+    "LeakyRelu<alpha=0.3>(x) Elu<alpha=2.0>(x) Selu(x) HardSigmoid(x) HardSwish(x) ThresholdedRelu(x) Softsign(x) "
+    'Mish(x) Gelu(x) Gelu<approximate="tanh">(x) PRelu(x,x) Mean(x,x,x) IsNaN(x) IsInf<detect_negative=0>(x)'.split(),
 )
 def test_activations(call):
     proto = model(f"g (float[n] x) => ({'bool' if call.startswith('Is') else 'float'}[n] y) {{ y = {call} }}", 20)
     feed = {"x": np.append(noise(67) * 4, np.float32([0, np.nan, np.inf, -np.inf] if call.startswith("Is") else [0]))}
     assert_same(machine(proto).run(feed), oracle(proto)(feed))
+
+
+def test_clip_stops_at_the_largest_float_in_old_opsets():
+    vm = several("float[n] x", ["Clip<min = 0.0>(x)"], 7)
+    assert_same(vm(np.float32([-1, np.inf])), np.float32([0, np.finfo(np.float32).max]), 0)
 
 
 def test_clip_takes_either_limit_and_prefers_the_upper():
@@ -191,6 +198,7 @@ def test_float_powers():
     [
         ("Add(x, i)", "add needs inputs of one dtype, but has float32, int32"),
         ("Exp(i)", "exp cannot take int32"),
+        ("Not(i)", "a logical operator cannot take int32"),
         ("Where(i, x, x)", "a condition must be bool, not int32"),
         ("LeakyRelu<alpha = 0.5>(i)", "needs the number 0.5, which int32 cannot hold"),
         ("IsInf(i)", "needs the number -inf, which int32 cannot hold"),

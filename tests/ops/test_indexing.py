@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dynvm.errors import DataError, ModelError, ShapeError
+from dynvm.errors import DataError, DynvmError, ModelError, ShapeError
 from tests.support import assert_same, compiled, machine, model, noise, sizes, small_sizes
 
 filled = st.tuples(st.integers(1, 4), st.integers(1, 5), sizes.filter(bool))
@@ -75,6 +75,24 @@ def test_scatter_nd_applies_updates_in_order(combine, depth, kind, dtype, shape,
     assert_same(vm(x, at, new), expected)
 
 
+@pytest.mark.parametrize("call, rank", [("ScatterND", 2), ("ScatterElements", 1)])
+def test_a_mean_of_updates_neither_overflows_nor_rounds_up(call, rank):
+    def mean(kind, x, new):
+        vm = compiled(
+            f"""g ({kind}[n] x, int64[{", ".join("?" * rank)}] at, {kind}[m] new) => ({kind}[] y) {{
+            y = {call}<reduction = "mean">(x, at, new) }}""",
+            29,
+        )
+        return vm(x, np.array([0, 0, -2, 1]).reshape(4, *[1] * (rank - 1)), new)
+
+    top = 2**63 - 1
+    assert_same(
+        mean("int64", np.array([top, -1, -top, 5]), np.array([top, top - 1, -top - 1, -2])),
+        np.array([top - 1, -2, -top - 1, 5]),
+    )
+    assert_same(mean("float", np.float32([1, 2, 3, 4]), np.float32([2, 6, 4, 3])), np.float32([3, 2.5, 3.5, 4]))
+
+
 @pytest.mark.parametrize("bad", [2, -3, 2**32, 2**63 - 1, -(2**63)])
 def test_every_index_is_checked(bad):
     x, at = noise(2, 2, 2), np.array([0, bad, 1]).reshape(3, 1, 1)
@@ -87,6 +105,32 @@ def test_every_index_is_checked(bad):
     ):
         with pytest.raises(DataError, match=f"index {bad} is out of range for an axis of size 2"):
             run()
+
+
+@pytest.mark.parametrize("op", ["Gather", "GatherElements", "GatherND"])
+@pytest.mark.parametrize("data", ["Identity(one)", "Shape(at)", "ConstantOfShape(size)"])
+def test_an_index_is_checked_even_if_every_element_is_the_same(op, data):
+    vm = compiled(f"""g (int64[1] at) => (float[] y) <float[1] one = {{5}}, int64[1] size = {{3}}> {{
+        x = {data} y = {op}(x, at) }}""")
+    assert vm(np.array([-1])).size == 1
+    with pytest.raises(DataError, match="index 4 is out of range"):
+        vm(np.array([4]))
+
+
+@pytest.mark.parametrize("shape", [(1,), (2,), (3,), (2, 2), (3, 2)], ids=str)
+def test_sizes_can_index_a_small_table(shape):
+    table = noise(*shape, dtype=np.int64)
+    proto = model("g (float[a, b] x) => (int64[] y) { at = Shape(x) y = Gather(table, at) }", table=table)
+    vm = machine(proto)
+    assert_same(vm(noise(len(table) - 1, 0)), table[[-1, 0]])
+    with pytest.raises(DynvmError, match=f"index 3 is out of range for an axis of size {len(table)}"):
+        vm(noise(0, 3))
+
+
+@pytest.mark.parametrize("length", [0, 1, 2])
+def test_constant_indices_into_a_constant_are_checked(length):
+    with pytest.raises(DynvmError, match=f"index 5 is out of range for an axis of size {length}"):
+        machine(model("g () => (int64[] y) { y = Gather(x, at) }", x=np.arange(length), at=[5, 5])).run({})
 
 
 def test_nothing_can_be_gathered_from_an_empty_axis():

@@ -87,6 +87,11 @@ def test_attention_scores_read_their_operands_through_views(t, heads):
     assert_same(vm(q), np.einsum("bihd,bjhd->bhij", q, q) ** 2, 0)
 
 
+def test_gemm_takes_a_stack_on_the_left():
+    vm = compiled("g (float[s, k, m] a, float[k, n] b) => (float[] y) { y = Gemm<transA = 1>(a, b) }", 29)
+    assert_same(vm(whole(2, 3, 4), whole(3, 5)), whole(2, 3, 4).swapaxes(1, 2) @ whole(3, 5), 0)
+
+
 def test_inner_sizes_must_match():
     with pytest.raises(ShapeError, match=r"cannot multiply \[2, 3\] by \[1, 5\]: the inner sizes are 3 and 1"):
         product(2, 2)(noise(2, 3), noise(1, 5))

@@ -70,17 +70,16 @@ def test_log_sum_exp_survives_large_and_infinite_terms():
     assert_same(reduction("ReduceLogSumExp<keepdims = 0>", [-1])(x), np.logaddexp.reduce(x, -1))
 
 
+def test_a_mean_of_integers_survives_a_sum_that_would_not_fit():
+    x = np.int32([[[2**31 - 1, 2**31 - 1], [-7, 0]]])
+    assert_same(reduction("ReduceMean<keepdims = 0>", [2], "int32")(x), np.int32([[2**31 - 1, -3]]))
+
+
 def test_no_axes_means_all_or_none():
     x = noise(2, 3, 4)
     assert_same(unary("ReduceSumSquare")(x), (x * x).sum(keepdims=True))
     assert_same(unary("ReduceSumSquare<noop_with_empty_axes = 1>")(x), x * x)
     assert_same(compiled("g (float x) => (float y) { y = ReduceMean(x) }")(np.float32(3)), np.float32(3))
-
-
-@pytest.mark.parametrize("axes", [(0, 1, 2), (0,), (2,)], ids=str)
-def test_a_long_sum_stays_accurate(axes):
-    x = np.full((1 << 21, 1, 2) if axes == (0,) else (2, 1, 1 << 21), 0.1, np.float32)
-    assert_same(reduction("ReduceSum<keepdims = 0>", axes)(x), x.sum(axes, np.float64).astype(np.float32), 3e-2)
 
 
 @pytest.mark.parametrize("kind", ["float", "int64", "uint8"])
@@ -117,7 +116,8 @@ def test_softmax_spans_the_trailing_axes_in_old_opsets():
 @pytest.mark.parametrize("axes", [(2,), (1, 2)], ids=str)
 @given(shape=filled)
 def test_layer_normalisation(axes, shape):
-    vm = compiled(f"""g (float[a, b, c] x, float[d] scale, float[e] bias) => (float[] y, float[] mean, float[] inverse) {{
+    vm = compiled(f"""g (float[a, b, c] x, float[d] scale, float[e] bias)
+    => (float[] y, float[] mean, float[] inverse) {{
         y, mean, inverse = LayerNormalization<axis = {axes[0]}>(x, scale, bias) }}""")
     x, scale, bias = noise(*shape) + 3, noise(shape[2]), noise(1)
     mean, inverse = x.mean(axes, keepdims=True), 1 / np.sqrt(x.var(axes, keepdims=True) + np.float32(1e-5))

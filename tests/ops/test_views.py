@@ -42,7 +42,7 @@ def test_constant_slices_of_any_size(axis, cut):
 @given(lengths=st.tuples(sizes, sizes, sizes), other=sizes)
 def test_concat(kind, dtype, axis, lengths, other):
     vm = compiled(
-        f"g ({kind}[?, ?] a, {kind}[?, ?] b, {kind}[?, ?] c) => ({kind}[] y) {{ y = Concat<axis = {axis}>(a, b, c, a) }}"
+        f"g ({kind}[?, ?] a, {kind}[?, ?] b, {kind}[?, ?] c) => (float[] y) {{ y = Concat<axis = {axis}>(a, b, c, a) }}"
     )
     parts = [noise(*((other, n) if axis else (n, other)), dtype=dtype, seed=seed) for seed, n in enumerate(lengths)]
     assert_same(vm(*parts), np.concatenate([*parts, parts[0]], axis))

@@ -14,11 +14,21 @@ from dynvm.ops import elementwise as ew
 from dynvm.ops import reductions, views
 from dynvm.ops.builder import Tensor, apply, only_element, require
 from dynvm.ops.matmul import matmul
-from dynvm.ops.primitive import axis_of
+from dynvm.ops.primitive import axis_of, common_dtype
+
+_LARGEST_FLOAT = (2 - 2**-23) * 2.0**127
 
 
 def _variadic(combine: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda *inputs: functools.reduce(combine, inputs)
+
+
+def _logical(bitwise: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def convert(*inputs: Tensor) -> Tensor:
+        common_dtype("a logical operator", *inputs, kinds="bool")
+        return bitwise(*inputs)
+
+    return convert
 
 
 def _rounding(name: str) -> Callable[[Tensor], Tensor]:
@@ -26,7 +36,7 @@ def _rounding(name: str) -> Callable[[Tensor], Tensor]:
 
 
 _DIRECT: dict[str, Callable[..., Tensor]] = {
-    **{name.capitalize(): ew.MATH[name] for name in ("sqrt", "exp", "log", "erf")},
+    **{name.capitalize(): ew.MATH[name] for name in ("sqrt", "exp", "expm1", "log", "log1p", "erf")},
     **{
         name.capitalize(): ew.MATH[name]
         for stem in ("sin", "cos", "tan")
@@ -35,7 +45,12 @@ _DIRECT: dict[str, Callable[..., Tensor]] = {
     **{name.capitalize(): _rounding(name) for name in ("floor", "ceil", "round")},
     **{"Add": ew.add, "Sub": ew.subtract, "Mul": ew.multiply, "Div": ew.divide, "Pow": ew.power},
     **{"Neg": ew.negative, "Abs": ew.absolute, "Sign": ew.sign, "IsNaN": ew.is_nan, "Where": ew.where},
-    **{"And": ew.bit_and, "Or": ew.bit_or, "Xor": ew.bit_xor, "Not": ew.bit_not},
+    **{
+        "And": _logical(ew.bit_and),
+        "Or": _logical(ew.bit_or),
+        "Xor": _logical(ew.bit_xor),
+        "Not": _logical(ew.bit_not),
+    },
     **{"BitwiseAnd": ew.bit_and, "BitwiseOr": ew.bit_or, "BitwiseXor": ew.bit_xor, "BitwiseNot": ew.bit_not},
     **{"Equal": ew.equal, "Less": ew.less, "LessOrEqual": ew.less_equal},
     **{"Greater": lambda a, b: ew.less(b, a), "GreaterOrEqual": lambda a, b: ew.less_equal(b, a)},
@@ -79,8 +94,10 @@ def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "
 
 
 @converts("Clip")
-def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    return ew.clip(x, *(views.reshape(limit, ()) if isinstance(limit, Tensor) else limit for limit in (min, max)))
+def clip(x: Tensor, min: Any = None, max: Any = None, *, opset: int) -> Tensor:
+    if opset < 11:  # the limits were attributes, which default to the range of float32
+        return ew.clip(x, -_LARGEST_FLOAT if min is None else min, _LARGEST_FLOAT if max is None else max)
+    return ew.clip(x, *(limit and views.reshape(limit, ()) for limit in (min, max)))
 
 
 @converts("LeakyRelu")
@@ -129,14 +146,15 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    if a.ndim != 2 or b.ndim != 2:
-        raise ShapeError(f"Gemm multiplies matrices, not {list(a.shape)} by {list(b.shape)}")
+    if b.ndim != 2:
+        raise ShapeError(f"the right operand of Gemm must be a matrix, not {list(b.shape)}")
+    a = views.move_axis(a, -2, -1) if transA and a.ndim > 1 else a
 
     def scaled(x: Tensor, factor: float) -> Tensor:
         wide = x.dtype if x.dtype.is_float or factor == int(factor) else float64
         return x if factor == 1 else ew.cast(ew.multiply(ew.cast(x, wide), factor), x.dtype)
 
-    result = scaled(matmul(views.move_axis(a, 0, bool(transA)), views.move_axis(b, 0, bool(transB))), alpha)
+    result = scaled(matmul(a, views.move_axis(b, 0, bool(transB))), alpha)
     return result if c is None or beta == 0 else ew.add(result, _stretched(scaled(c, beta), result))
 
 

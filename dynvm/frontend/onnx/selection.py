@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import attrs
+
 from dynvm.errors import ShapeError
 from dynvm.frontend.onnx.registry import converts, one_of
 from dynvm.frontend.onnx.shape_arguments import decided
@@ -12,7 +14,12 @@ from dynvm.ops.builder import Tensor, apply, constant, only_element, require
 from dynvm.ops.detection import NonMaxSuppression
 from dynvm.ops.primitive import axis_of
 
-_COMBINE = {"none": "set", "add": "add", "mul": "mul", "min": "min", "max": "max"}
+
+def _scatter(op: Any, reduction: str, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    one_of(reduction, "reduction", "none", "add", "mul", "min", "max", "mean")
+    if reduction == "mean":
+        return indexing.scatter_mean(op, x, indices, updates)
+    return apply(attrs.evolve(op, combine="set" if reduction == "none" else reduction), x, indices, updates)
 
 
 def _depth(indices: Tensor) -> Size:
@@ -41,7 +48,6 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 
 @converts("ScatterND")
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    combine = _COMBINE[one_of(reduction, "reduction", *_COMBINE)]
     if not isinstance(depth := _depth(indices), int):
         depth = max(x.ndim + indices.ndim - 1 - updates.ndim, 0)  # the only one that fits the ranks
         fits = sizes.equal(indices.shape[-1], depth)
@@ -49,13 +55,12 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
             fits, "the indices ", indices.shape, " do not fit the data ", x.shape, " and the updates ", updates.shape
         )
         indices = views.with_shape(indices, (*indices.shape[:-1], depth))
-    return apply(indexing.ScatterND(depth, combine), x, indices, updates)
+    return _scatter(indexing.ScatterND(depth), reduction, x, indices, updates)
 
 
 @converts("ScatterElements", "Scatter")
 def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
-    combine = _COMBINE[one_of(reduction, "reduction", *_COMBINE)]
-    return apply(indexing.ScatterAlong(axis_of(axis, x.ndim), combine), x, indices, updates)
+    return _scatter(indexing.ScatterAlong(axis_of(axis, x.ndim)), reduction, x, indices, updates)
 
 
 @converts("NonZero")

@@ -23,7 +23,6 @@ from dynvm.ops.builder import Tensor, constant, current, require, scalar
 from dynvm.ops.primitive import axis_of
 
 converts("Identity")(lambda x: x)
-converts("Range")(lambda start, limit, delta: creation.arange(start, limit, delta))
 converts("Size")(lambda x: scalar(x.size))
 converts("Expand")(lambda x, shape: views.expand(x, listed(shape, "sizes")))
 converts("Tile")(lambda x, repeats: views.tile(x, exactly(repeats, "repeats", x.ndim)))
@@ -49,6 +48,12 @@ def constant_(
 def constant_of_shape(shape: Tensor, *, value: Array | None = None) -> Tensor:
     filler = constant(np.float32(0)) if value is None else views.reshape(current().constant(value), ())
     return views.expand(filler, listed(shape, "sizes"))
+
+
+@converts("Range")
+def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
+    """`stash_type` applies only to the 16-bit floats, which are refused."""
+    return creation.arange(start, limit, delta)
 
 
 @converts("Shape")
