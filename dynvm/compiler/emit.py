@@ -14,11 +14,14 @@ from dynvm.compiler.kernels import KernelTable
 from dynvm.compiler.places import Place, Places, object_kind
 from dynvm.compiler.storage import StoragePlan, plan_storage, updated_input
 from dynvm.cpu.target import Target
+from dynvm.errors import UnsupportedError
 from dynvm.ir import graph, sizes
 from dynvm.ir.graph import Block, Function, ListType, Node, TensorType, Value
 from dynvm.ir.messages import Message
 from dynvm.ir.names import Names
 from dynvm.ir.sizes import Size, Symbol
+
+_MOST_AXES = 64
 
 
 def emit_program(function: Function, target: Target) -> Program:
@@ -38,6 +41,8 @@ def emit_program(function: Function, target: Target) -> Program:
     def spec(name: str, value: Value, default: Any = None) -> TensorSpec:
         kind = value.type
         shape: Any = kind.extents if isinstance(kind, ListType) else getattr(kind, "shape", None)
+        if len(shape or ()) > _MOST_AXES:
+            raise UnsupportedError(f"{name!r} has rank {len(shape)}, but a NumPy array has at most {_MOST_AXES} axes")
         stored = default and (emitter.weight(default), default.data.shape)
         return TensorSpec(
             name, kind.dtype.name, shape and tuple(map(text, shape)), stored, getattr(kind, "containers", ())

@@ -7,6 +7,7 @@ Integer arithmetic wraps, and division by zero gives 0.
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -218,14 +219,16 @@ def _lower_size(size: SizeExpr) -> Expr:
             total = select(total == 1, arg, total) if size.function == "broadcast" else op(size.function, total, arg)
         # As a widened bool, a stride of 0 or 1 is recognised by the back end.
         return cast(cast(total, bool_), int64) if sizes.bounds(size) == (0, 1) else total
-    total = as_expr(0)
+    terms = []
     # Older atoms belong to outer loops: adding them first leaves partial sums that can be hoisted.
     for monomial, factor in sorted(sizes.terms_of(size).items(), key=lambda term: _age(term[0])):
         term = as_expr(factor)
         for atom in sorted(monomial, key=lambda atom: _age((atom,))):
             term = term * atom
-        total = total + term
-    return total
+        terms.append(term)
+    while len(terms) > 1:  # in runs, so that a long sum is not a deep one
+        terms = [functools.reduce(operator.add, terms[at : at + 16]) for at in range(0, len(terms), 16)]
+    return terms[0]
 
 
 def _age(monomial: tuple[SizeExpr, ...]) -> int:

@@ -78,7 +78,8 @@ class PhaseWeights(Primitive):
     """The weights `[channels, filters // groups, *window]` of a transposed convolution, as those of a `Conv`.
 
     The outputs at one offset within the stride, a *phase*, are a plain convolution with some of the taps, reversed.
-    The result is `[*taps, channels // groups, groups, *phases, filters // groups]`.
+    The result is `[*taps, channels // groups, groups, *phases, filters // groups]`. A phase with fewer taps than
+    the others gets zeros for the rest, so an infinite input gives NaN a little beyond its window.
     """
 
     strides: tuple[int, ...]

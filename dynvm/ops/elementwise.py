@@ -124,8 +124,9 @@ def _power(base: Expr, exponent: Expr) -> Expr:
     if base.dtype.is_float:
         return exprs.op("pow", base, exponent)
     result = exprs.cast(1, base.dtype)
-    square, magnitude = base, abs(exponent)
-    for bit in range(6):  # beyond this, the result overflows unless the base is 0 or ±1
+    fits = (exponent < 64) | (abs(base) == 1) | (base == 0)
+    square, magnitude = base, abs(checked(fits, exponent, "an integer to the power ", exponent, " overflows"))
+    for bit in range(6):
         result, square = select(magnitude >> bit & 1, result * square, result), square * square
     return select((exponent < 0) & (abs(base) != 1), 0, select((base == 0) & (exponent != 0), 0, result))
 

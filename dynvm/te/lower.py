@@ -7,6 +7,9 @@ hoisted reads from an empty tensor.
 
 from __future__ import annotations
 
+import functools
+import operator
+
 import attrs
 
 from dynvm.hybrid.tensors import Tensor
@@ -38,7 +41,8 @@ def lower(tensor: Tensor, output: Tensor, schedule: Schedule) -> loops.Body:
         varies = any(part is var_of(outer.var) for outer in schedule.axes for part in exprs.walk([extent]))
         work = work * (axis.var.hi + 1 if varies else extent)
     (top,) = placer.levels
-    return (loops.If(as_expr(tensor.size) > 0, tuple(top.body)),)
+    has_elements = functools.reduce(operator.and_, (as_expr(size) > 0 for size in tensor.shape), as_expr(True))
+    return (loops.If(has_elements, tuple(top.body)),)
 
 
 def own_sweeps(value: Expr, schedule: Schedule) -> list[Sweep]:

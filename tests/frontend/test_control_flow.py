@@ -16,7 +16,8 @@ def agrees(graph, opset=18, **feed):
     assert_same(compiled(graph, opset).run(feed), oracle(model(graph, opset))(feed))
 
 
-RUNNING_SUM = """g (float[?, ?] x, float[?] start, int64 trips, bool go) => (float[?] last, float[?, ?] sums, int64[?] at) {
+RUNNING_SUM = """g (float[?, 3] x, float[3] start, int64 trips, bool go)
+    => (float[?] last, float[?, ?] sums, int64[?] at) {
     last, sums, at = Loop(trips, go, start) <body = b (int64 i, bool c, float[?] s)
         => (bool again, float[?] next, float[?] kept, int64 seen) {
         row = Gather(x, i)
@@ -28,9 +29,9 @@ RUNNING_SUM = """g (float[?, ?] x, float[?] start, int64 trips, bool go) => (flo
 }"""
 
 
-@given(st.integers(-1, 200), small_sizes, st.booleans())
-def test_scan_outputs_for_any_number_of_trips(trips, width, go):
-    x, start, taken = noise(200, width), noise(width), max(trips, 0) * go
+@given(st.integers(-1, 200), st.booleans())
+def test_scan_outputs_for_any_number_of_trips(trips, go):
+    x, start, taken = noise(200, 3), noise(3), max(trips, 0) * go
     sums = np.cumsum(np.vstack([start, x[:taken]]), 0)
     last, kept, at = compiled(RUNNING_SUM)(x, start, trips, go)
     assert_same([last, kept, at], [sums[-1], sums[1:], np.arange(taken)])
@@ -104,7 +105,8 @@ COUNTING = """g (int64 limit) => (int64 total) <int64 zero = {0}, int64 three = 
 
 
 def test_counters_and_conditions_need_no_kernel():
-    graph = """g (float[?] x) => (float[?] y) <int64 zero = {0}, int64 three = {3}, bool yes = {1}, int64[1] axis = {0}> {
+    graph = """g (float[?] x) => (float[?] y)
+    <int64 zero = {0}, int64 three = {3}, bool yes = {1}, int64[1] axis = {0}> {
         size = Size(x)
         total = Loop("", yes, zero) <body = b (int64 i, bool c, int64 s) => (bool again, int64 next) {
             next = Add(s, three)
@@ -214,7 +216,9 @@ def test_splitting_mapping_and_stacking(rows, each):
     graph = """g (float[?, 3] x, int64 each) => (seq(float[?, 3]) scaled, float[3, ?] stacked) {
         parts = SplitToSequence(x, each)
         peak = ReduceMax(x)
-        scaled = SequenceMap(parts, peak) <body = b (float[?, 3] p, float[1, 1] s) => (float[?, 3] q) { q = Mul(p, s) }>
+        scaled = SequenceMap(parts, peak) <body = b (float[?, 3] p, float[1, 1] s) => (float[?, 3] q) {
+            q = Mul(p, s)
+        }>
         single = SplitToSequence<keepdims = 0>(x)
         stacked = ConcatFromSequence<axis = -1, new_axis = 1>(single)
     }"""

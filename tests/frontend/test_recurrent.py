@@ -17,7 +17,8 @@ def layer(op, attributes="", given="", directions=1, layout=0):
     ]
     outputs = ["y", "last", "cell"][: 3 if op == "LSTM" else 2]
     graph = f"""g (float[?, ?, {FEATURES}] x{inputs}) => ({", ".join(f"float[] {name}" for name in outputs)}) {{
-        {", ".join(outputs)} = {op}<hidden_size = {HIDDEN}, layout = {layout}{attributes}>(x, w, r, {", ".join(optional)})
+        {", ".join(outputs)} = {op}<hidden_size = {HIDDEN}, layout = {layout}{attributes}>
+            (x, w, r, {", ".join(optional)})
     }}"""
     rows = GATES[op] * HIDDEN
     shapes = {"w": (rows, FEATURES), "r": (rows, HIDDEN), "b": (2 * rows,), "p": (3 * HIDDEN,)}

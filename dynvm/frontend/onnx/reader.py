@@ -178,9 +178,13 @@ class _Reader:
             raise ModelError(located(f"opset {self.opset} has no {node.op_type}", origin))
         converter, schema = CONVERTERS[node.op_type], onnx.defs.get_schema(node.op_type, self.opset)
         optional = onnx.defs.OpSchema.FormalParameterOption.Optional
-        absent = [position for position, name in enumerate(inputs) if name is None]
-        if not schema.min_input <= len(inputs) <= schema.max_input or any(
-            schema.inputs[min(position, len(schema.inputs) - 1)].option != optional for position in absent
+        absent = [
+            position for position, name in enumerate(node.input[: max(len(inputs), schema.min_input)]) if not name
+        ]
+        if (
+            not schema.min_input <= len(node.input)
+            or len(inputs) > schema.max_input
+            or any(schema.inputs[min(position, len(schema.inputs) - 1)].option != optional for position in absent)
         ):
             raise ModelError(located("an input is missing, or there are too many", origin))
         given, known = {attribute.name: attribute.type for attribute in node.attribute}, schema.attributes

@@ -54,14 +54,6 @@ def sizes_from(given: Tensor | list[int]) -> Shape:
     return current().elements(given if isinstance(given, Tensor) else current().from_sizes(tuple(given), (len(given),)))
 
 
-def fixed(given: Tensor | list[int], what: str) -> list[int]:
-    """As `sizes_from`, for numbers that decide a rank or a kernel."""
-    values = sizes_from(given)
-    if not all(isinstance(value, int) for value in values):
-        raise UnsupportedError(f"{what} must be constant")
-    return list(values)  # type: ignore[arg-type]
-
-
 def one_of(value: Any, what: str, *allowed: Any) -> Any:
     if value not in allowed:
         raise UnsupportedError(
