@@ -1,6 +1,7 @@
 """What the tests share: small ONNX models from text, and independent answers for them."""
 
 import functools
+import os
 
 import numpy as np
 import onnx
@@ -10,6 +11,10 @@ from hypothesis import strategies as st
 import dynvm
 from dynvm.bytecode import opcodes
 from dynvm.bytecode.executable import program_of
+
+# With DYNVM_TEST_DEVICE set to "cuda-emulated" or "cuda", every model from `machine` runs there instead.
+DEVICE = os.environ.get("DYNVM_TEST_DEVICE", "cpu")
+GPU = "cuda-emulated" if DEVICE == "cpu" else DEVICE
 
 # Zero, one, and both sides of each vector and tile width.
 sizes = st.sampled_from([0, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 130])
@@ -32,14 +37,15 @@ def model(graph, opset=18, **weights):
     return proto
 
 
-def machine(proto, **settings):
-    return dynvm.VirtualMachine(dynvm.compile(proto), **{"threads": 2, **settings})
+def machine(proto, device=DEVICE, **settings):
+    executable = dynvm.compile(proto, target=device.removesuffix("-emulated"))
+    return dynvm.VirtualMachine(executable, **{"threads": 2, "device": device, **settings})
 
 
 @functools.cache
-def compiled(graph, opset=18):
+def compiled(graph, opset=18, device=DEVICE):
     """One VM for each text, so that a property compiles once and varies only the shapes."""
-    return machine(model(graph, opset))
+    return machine(model(graph, opset), device)
 
 
 def oracle(proto):

@@ -12,7 +12,7 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from dynvm.hybrid import intrinsics
+from dynvm.hybrid import gpu, intrinsics
 from dynvm.hybrid.evaluator import (
     GONE,
     ON_SIZES,
@@ -32,6 +32,7 @@ from dynvm.ir.messages import Message
 from dynvm.ir.sizes import Symbol
 
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+_CONCURRENT = ("parallel", "block", "thread")
 _NAMED: dict[Any, str] = {min: "min", max: "max", abs: "abs"}
 
 
@@ -68,6 +69,9 @@ class Lowering(Evaluator):
         self.open_loops: list[tuple[int, str]] = []  # for each, the depth of the call that it is in, and its kind
         self.final_statements: set[ast.stmt] = set()  # of vectorized loops
         self.special |= {intrinsics.allocate: self.allocate, intrinsics.prefetch: self.prefetch}
+        self.special[gpu.shared] = functools.partial(self.allocate, shared=True)
+        for function in gpu.CALLS:
+            self.special[function] = lambda *args, function=function: self.let("got", function.lowered(*args))
         self.special[intrinsics.cast] = lambda value, dtype: cast(value, dtype_of(dtype))
         self.special[int] = _to_int
         for function in (*sizes.FUNCTIONS.values(), sizes.broadcastable):
@@ -144,10 +148,10 @@ class Lowering(Evaluator):
             return super().put(owner, key, value, attribute)
         self.body.append(owner.store(key, self.convert(value, owner.dtype, "the tensor")))
 
-    def allocate(self, shape: tuple[Any, ...], dtype: Any) -> Tensor:
+    def allocate(self, shape: tuple[Any, ...], dtype: Any, shared: bool = False) -> Tensor:
         extents = tuple(self.size(extent, "extent") for extent in shape)
         pointer = Var("scratch", pointer_to(dtype_of(dtype)))
-        self.body.append(loops.Allocate(pointer, cast(sizes.product(extents), int64)))
+        self.body.append(loops.Allocate(pointer, cast(sizes.product(extents), int64), shared))
         return buffer(pointer, extents)
 
     def prefetch(self, tensor: Tensor, *index: Any) -> None:
@@ -226,8 +230,9 @@ class Lowering(Evaluator):
                 raise self.refuse(f"a `{kind}` loop has no `{how}`: put the rest of its body under an `if`")
             self.body.append(loops.Break() if how == "break" else loops.Continue())
         elif self.frame.depth == 0:
-            if (0, "parallel") in self.open_loops:
-                raise self.refuse("a kernel cannot return from inside a `parallel` loop")
+            for _, kind in self.open_loops:
+                if kind in _CONCURRENT:
+                    raise self.refuse(f"a kernel cannot return from inside a `{kind}` loop")
             self.emit_return(value)
         elif any(depth == self.frame.depth for depth, _ in self.open_loops):
             raise self.refuse("a helper cannot return from inside a loop: set a variable and `break`")
@@ -251,8 +256,8 @@ class Lowering(Evaluator):
             cost = None if over.cost is None else cast(over.cost, int64)
             span = self.operate(operator.sub, stop, start)
             extent = span if isinstance(step, int) and step == 1 else self._trips(span, step)
-        if over and over.kind == "parallel" and (shared := [name for name in changed if name in names]):
-            raise self.refuse(f"a parallel loop cannot assign `{shared[0]}`, which is defined outside it")
+        if over and over.kind in _CONCURRENT and (shared := [name for name in changed if name in names]):
+            raise self.refuse(f"a {over.kind} loop cannot assign `{shared[0]}`, which is defined outside it")
         carried = [name for name in changed if name in names and not _is_cell(names[name])]
         for name in carried:
             if not _is_number(names[name]):

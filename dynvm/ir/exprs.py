@@ -160,7 +160,7 @@ class Guard(Expr):
 
 
 class Call(Expr):
-    """A call by name, or through the first operand if there is no name. Only the runtime's own code has these."""
+    """A call by name, or through the first operand if there is no name. The runtime has these, and GPU kernels."""
 
     __slots__ = ("callee",)
 

@@ -2,6 +2,9 @@
 
 A loop's kind never changes what it computes: each means the same as running its iterations in order, provided
 that those of a parallel or vectorized loop do not depend on each other through memory.
+
+The exception is a kernel for a GPU, which is one "block" loop round one "thread" loop of a fixed extent. The threads
+of a block run together: they share memory, wait at barriers and exchange values, by the calls in `hybrid.gpu`.
 """
 
 from __future__ import annotations
@@ -15,7 +18,7 @@ from dynvm.ir.dtypes import DType
 from dynvm.ir.exprs import Expr, Var, walk
 
 Body: TypeAlias = "tuple[Stmt, ...]"
-LoopKind: TypeAlias = Literal["serial", "parallel", "vectorize"]
+LoopKind: TypeAlias = Literal["serial", "parallel", "vectorize", "block", "thread"]
 
 
 @attrs.frozen(eq=False)
@@ -61,6 +64,7 @@ class Allocate(Stmt):
 
     var: Var
     count: Expr
+    shared: bool = False  # among the threads of a block
 
 
 @attrs.frozen(eq=False)

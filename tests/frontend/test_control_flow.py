@@ -240,7 +240,8 @@ def test_a_long_sequence_is_built_in_place():
 
 
 def test_optionals():
-    graph = """g (optional(float[?]) maybe, float[?] x) => (float[?] y, optional(float[?]) same, optional(float[?]) sure) {
+    graph = """g (optional(float[?]) maybe, float[?] x)
+    => (float[?] y, optional(float[?]) same, optional(float[?]) sure) {
         has = OptionalHasElement(maybe)
         y = If(has) <then_branch = t () => (float[?] a) { a = OptionalGetElement(maybe) },
                      else_branch = e () => (float[?] b) { b = Neg(x) }>

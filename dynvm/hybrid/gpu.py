@@ -1,0 +1,79 @@
+"""What hybrid script adds for a GPU. A kernel that uses these has one shape:
+
+    for block in blocks(count):  # a size, which may be 0
+        for thread in threads(256):  # a constant multiple of 32
+            ...
+
+Every thread of a block must reach each `barrier`, and every thread of a warp each `shuffle` and `ballot`. Blocks may
+run in any order, and must not wait for each other. Scratch, shared or not, has a constant size. A thread whose check
+fails carries on, with the checked value as 0, and skips the loads and stores whose addresses depend on it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from dynvm.hybrid.intrinsics import Loop
+from dynvm.ir.dtypes import bool_, int64
+from dynvm.ir.exprs import Call, Expr, Load, as_expr, cast
+
+WARP = 32
+CALLS: list[Any] = []
+
+
+def blocks(count: Any) -> Any:
+    return Loop.over("block", count)
+
+
+def threads(count: int) -> Any:
+    return Loop.over("thread", count)
+
+
+def shared(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Uninitialised scratch that the threads of a block share."""
+    raise NotImplementedError("only a GPU has shared memory")
+
+
+class _Call:
+    def __init__(self, lowered: Callable[..., Expr]) -> None:
+        self.lowered, self.__doc__ = lowered, lowered.__doc__
+        CALLS.append(self)
+
+    def __call__(self, *args: Any) -> Any:
+        raise NotImplementedError(f"only a GPU has {self.lowered.__name__}")
+
+
+@_Call
+def barrier() -> Expr:
+    """Wait for the block's other threads, and see what they have written."""
+    return Call("barrier", int64, ())
+
+
+@_Call
+def shuffle(value: Any, lane: Any) -> Expr:
+    """The `value` that the thread in `lane` of this warp has."""
+    return Call("shuffle", as_expr(value).dtype, (as_expr(value), cast(lane, int64)))
+
+
+@_Call
+def ballot(condition: Any) -> Expr:
+    """An int64 with a bit for each lane of this warp in which `condition` holds."""
+    return Call("ballot", int64, (cast(condition, bool_),))
+
+
+def _atomic(name: str, tensor: Any, index: Any, *values: Any) -> Expr:
+    element = tensor[index]
+    if not isinstance(element, Load) or element.dtype.bits < 32:
+        raise TypeError("an atomic operation needs an element in memory, of 32 or 64 bits")
+    return Call(name, element.dtype, (*element.args, *(cast(value, element.dtype) for value in values)))
+
+
+@_Call
+def atomic_add(tensor: Any, index: Any, amount: Any) -> Expr:
+    """Add to `tensor[index]`, and give what was there."""
+    return _atomic("atomic_add", tensor, index, amount)
+
+
+@_Call
+def atomic_swap_if(tensor: Any, index: Any, expected: Any, value: Any) -> Expr:
+    """Store `value` if `tensor[index]` has the bits of `expected`, and give what was there."""
+    return _atomic("atomic_swap_if", tensor, index, expected, value)
