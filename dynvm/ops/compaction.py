@@ -15,8 +15,8 @@ from dynvm.ops.indexing import take
 from dynvm.ops.primitive import Access, Primitive, operator
 from dynvm.ops.views import with_shape
 
-_BITS = 64  # elements per word of the mask
-_WORDS = 64  # words per chunk, the unit of parallel work
+BITS = 64  # elements per word of the mask
+WORDS = 64  # words per chunk, the unit of parallel work
 
 
 @operator
@@ -45,7 +45,7 @@ class MarkNonzero(Primitive):
 
     @script
     def shape(self, x: Any) -> Any:
-        return (ceildiv(x.size, _BITS),), (ceildiv(x.size, _BITS * _WORDS),), ()
+        return (ceildiv(x.size, BITS),), (ceildiv(x.size, BITS * WORDS),), ()
 
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
         return Access.ONCE
@@ -53,12 +53,12 @@ class MarkNonzero(Primitive):
     @script
     def kernel(self, x: Any, mask: Any, starts: Any, count: Any) -> None:
         flat = x.reshape(x.size)
-        for chunk in parallel(starts.size, cost=_BITS * _WORDS // 4):
+        for chunk in parallel(starts.size, cost=BITS * WORDS // 4):
             found = 0
-            for word in range(chunk * _WORDS, min((chunk + 1) * _WORDS, mask.size)):
+            for word in range(chunk * WORDS, min((chunk + 1) * WORDS, mask.size)):
                 bits = 0
-                for bit in vectorize(min(_BITS, x.size - word * _BITS)):
-                    bits |= int(flat[word * _BITS + bit] != 0) << bit
+                for bit in vectorize(min(BITS, x.size - word * BITS)):
+                    bits |= int(flat[word * BITS + bit] != 0) << bit
                 mask[word] = bits
                 found += popcount(bits)
             starts[chunk] = found
@@ -94,13 +94,13 @@ class FillIndices(Primitive):
         if not self.source or out.size == 0:
             return
         rank, width = len(self.source), self.source[-1]
-        for chunk in parallel(starts.size, cost=2 * _WORDS + 3 * out.size // starts.size):
+        for chunk in parallel(starts.size, cost=2 * WORDS + 3 * out.size // starts.size):
             # Dividing is slow, so the other coordinates are found only when the row changes.
             slot, row_start, row = starts[chunk], -width, allocate((rank,), int64)
-            for word in range(chunk * _WORDS, min((chunk + 1) * _WORDS, mask.size)):
+            for word in range(chunk * WORDS, min((chunk + 1) * WORDS, mask.size)):
                 bits = mask[word]
                 while bits:
-                    position = word * _BITS + trailing_zeros(bits)
+                    position = word * BITS + trailing_zeros(bits)
                     bits &= bits - 1
                     if position >= row_start + width:
                         index = _locate(cast(position, uint64), tuple(cast(size, uint64) for size in self.source))

@@ -30,3 +30,27 @@ def block_reduce(combine: str, value: Any, thread: Any, count: int) -> Any:
             value = exprs.op(combine, value, partial[warp])
         barrier()
     return value
+
+
+@script
+def warp_scan(value: Any, thread: Any) -> Any:
+    """The sum of the values in this lane and those below it."""
+    for step in (1, 2, 4, 8, 16):
+        below = shuffle(value, thread + WARP - step & WARP - 1)
+        value = value + below if thread % WARP >= step else value
+    return value
+
+
+@script
+def block_offsets(value: Any, thread: Any, count: int) -> Any:
+    """Of integers in a block of `count` threads: the sum over the threads before this one, and the sum over all."""
+    partial, through = shared((count // WARP,), value.dtype), warp_scan(value, thread)
+    if thread % WARP == WARP - 1:
+        partial[thread // WARP] = through
+    barrier()
+    before, total = through - value, exprs.cast(0, value.dtype)
+    for warp in range(count // WARP):
+        before += partial[warp] if warp < thread // WARP else 0
+        total += partial[warp]
+    barrier()
+    return before, total
