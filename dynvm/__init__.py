@@ -4,6 +4,7 @@ from dynvm.api import compile
 from dynvm.bytecode.executable import Executable, load
 from dynvm.errors import (
     DataError,
+    DeviceError,
     DynvmError,
     FileError,
     InputError,
@@ -12,10 +13,13 @@ from dynvm.errors import (
     ShapeError,
     UnsupportedError,
 )
+from dynvm.vm.device_arrays import DeviceArray
 from dynvm.vm.machine import VirtualMachine
 
 __all__ = [
     "DataError",
+    "DeviceArray",
+    "DeviceError",
     "DynvmError",
     "Executable",
     "FileError",

@@ -16,6 +16,7 @@ from dynvm.bytecode.file_format import MAGIC
 from dynvm.cache import write_atomically
 from dynvm.errors import DynvmError, FileError, InputError
 from dynvm.report import describe
+from dynvm.vm.devices import TARGETS
 
 _FILE = click.Path(path_type=Path)
 
@@ -38,7 +39,7 @@ def main() -> None:
 @main.command("compile")
 @click.argument("model", type=_FILE)
 @click.option("-o", "--output", type=_FILE, help="The file to write. By default, MODEL with the suffix .dvm.")
-@click.option("--target", default="cpu", show_default=True, help="What to compile for.")
+@click.option("--target", default="cpu", show_default=True, help="What to compile for: cpu or cuda.")
 def compile_(model: Path, output: Path | None, target: str) -> None:
     """Compile an ONNX MODEL into a .dvm file."""
     executable = dynvm.compile(model, target)
@@ -50,16 +51,17 @@ def compile_(model: Path, output: Path | None, target: str) -> None:
 @click.option("-i", "--input", "inputs", multiple=True, metavar="FEED.npz|NAME=X.npy", help="Inputs; may be repeated.")
 @click.option("-o", "--output", type=_FILE, help="An .npz file to write the outputs to, by name.")
 @click.option("--threads", type=int, help="By default, one for each processor.")
-def run(file: Path, inputs: tuple[str, ...], output: Path | None, threads: int | None) -> None:
+@click.option("--device", help="cpu, cuda or cuda-emulated. By default, what FILE was compiled for.")
+def run(file: Path, inputs: tuple[str, ...], output: Path | None, threads: int | None, device: str | None) -> None:
     """Run a .dvm or ONNX FILE, and list its outputs."""
-    executable = _open(file)
+    executable = _open(file, TARGETS.get(device or "cpu", "cpu"))
     feed: dict[str, np.ndarray] = {}
     for given in inputs:
         arrays = _read_input(given, [spec.name for spec in executable.inputs])
         if twice := sorted(arrays.keys() & feed.keys()):
             raise InputError(f"input {twice[0]!r} is given twice")
         feed |= arrays
-    results = dynvm.VirtualMachine(executable, threads=threads).run(feed)
+    results = dynvm.VirtualMachine(executable, threads=threads, device=device).run(feed)
     named = {spec.name: result for spec, result in zip(executable.outputs, results)}
     if output:
         _write_outputs(_spare(output, [file]), named)
@@ -70,18 +72,19 @@ def run(file: Path, inputs: tuple[str, ...], output: Path | None, threads: int |
 @main.command()
 @click.argument("file", type=_FILE)
 @click.option("--loops", is_flag=True, help="Show each kernel's loops too.")
-def inspect(file: Path, loops: bool) -> None:
+@click.option("--code", is_flag=True, help="Show each GPU kernel's Numba-CUDA source and PTX too.")
+def inspect(file: Path, loops: bool, code: bool) -> None:
     """Show the signature, sizes, kernels and bytecode of a .dvm or ONNX FILE."""
-    click.echo(describe(program_of(_open(file)), loops))
+    click.echo(describe(program_of(_open(file)), loops, code))
 
 
-def _open(path: Path) -> dynvm.Executable:
+def _open(path: Path, target: str = "cpu") -> dynvm.Executable:
     try:
         with open(path, "rb") as file:
             compiled = path.suffix == ".dvm" or file.read(len(MAGIC)) == MAGIC
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}") from None
-    return dynvm.load(path) if compiled else dynvm.compile(path)
+    return dynvm.load(path) if compiled else dynvm.compile(path, target)
 
 
 def _spare(output: Path, sources: list[Path]) -> Path:

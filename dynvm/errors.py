@@ -33,6 +33,10 @@ class ResourceError(DynvmError):
     """A run needs more memory than it may have."""
 
 
+class DeviceError(DynvmError):
+    """A GPU or its driver is missing, too old, or has failed."""
+
+
 class ScriptError(DynvmError):
     """Hybrid script or IR text is outside its language."""
 

@@ -15,8 +15,8 @@ def _bytes(count: float) -> str:
     return f"{count:.3g} GB"
 
 
-def describe(program: Program, loops: bool = False) -> str:
-    """The signature, sizes, kernels and bytecode; with `loops`, each kernel's loop IR too."""
+def describe(program: Program, loops: bool = False, code: bool = False) -> str:
+    """The signature, sizes, kernels and bytecode; and for each kernel its `loops`, and on a GPU its `code`."""
     instructions = opcodes.decode(program.bytecode.code).values()
     launches = Counter(each.operands[0] for each in instructions if each.opcode is opcodes.INVOKE)
     lines = ["inputs", *(f"  {spec}" for spec in program.inputs), "outputs", *(f"  {spec}" for spec in program.outputs)]
@@ -32,6 +32,8 @@ def describe(program: Program, loops: bool = False) -> str:
         lines.append(
             f"  k{number:<4}{kernel.title}  ({_bytes(len(kernel.machine_code))}, {launches[number]} in the bytecode)"
         )
-        if loops:
-            lines += [f"        {line}" for line in kernel.loops.split("\n")]
+        shown = [kernel.loops] * loops + (
+            [kernel.source, kernel.machine_code.decode()] if code and kernel.source else []
+        )
+        lines += [f"        {line}".rstrip() for text in shown for line in text.split("\n")]
     return "\n".join([*lines, "bytecode", disassemble(program)])

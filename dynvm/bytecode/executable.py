@@ -27,7 +27,7 @@ class Executable:
 
     @property
     def target(self) -> str:
-        return "cpu"
+        return self._program.target
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.dvm` file. If that fails, whatever was at `path` is left whole."""

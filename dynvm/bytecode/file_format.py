@@ -43,7 +43,7 @@ def _sections(program: Program) -> dict[str, bytes | memoryview]:
         "code": np.array(code, "<i4").tobytes(),
         "tables": _json(bytecode),
         "origins": _json(origins),
-        "kernels": _json({"target": "cpu", "machine": program.machine, "kernels": kernels}),
+        "kernels": _json({"target": program.target, "machine": program.machine, "kernels": kernels}),
         "machine_code": b"".join(kernel.machine_code for kernel in program.kernels),
         "bitcode": b"".join(kernel.bitcode for kernel in program.kernels),
         "weights": program.weights,
@@ -122,7 +122,7 @@ def _program(sections: dict[str, memoryview]) -> Program:
     signature, tables, origins, listing = (
         _frozen(json.loads(bytes(sections[name]))) for name in ("signature", "tables", "origins", "kernels")
     )
-    if listing["target"] != "cpu":
+    if listing["target"] not in ("cpu", "cuda"):
         raise FileError(
             f"the file is for the target {listing['target']!r}, which this dynvm lacks\n  hint: upgrade dynvm"
         )
@@ -134,4 +134,6 @@ def _program(sections: dict[str, memoryview]) -> Program:
         kernels.append(Kernel(**fields))
     inputs, outputs = (tuple(TensorSpec(**fields) for fields in signature[side]) for side in ("inputs", "outputs"))
     bytecode = Bytecode(tuple(np.frombuffer(sections["code"], "<i4").tolist()), origins=origins, **tables)
-    return Program(inputs, outputs, bytecode, tuple(kernels), listing["machine"], sections["weights"])
+    return Program(
+        inputs, outputs, bytecode, tuple(kernels), listing["machine"], sections["weights"], listing["target"]
+    )

@@ -90,6 +90,10 @@ RESERVE = opcode(
     0x25, "reserve", "make s[target] hold r[size] bytes, keeping the first r[kept]; it at least doubles if it grows",
     target=Storage, kept=Int, size=Int,
 )  # fmt: skip
+BRING = opcode(
+    0x26, "bring", "s[out], r[at] = the r[size] bytes in s[source] at r[start], on the device or else on the host",
+    out=StorageOut, at=IntOut, source=Storage, start=Int, size=Int, to_device=Number,
+)  # fmt: skip
 
 MAKE_TENSOR = opcode(
     0x30, "make_tensor", "s[out] = the tensor of r[shape] in s[source] at r[at]",

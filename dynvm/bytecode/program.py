@@ -37,6 +37,8 @@ class Kernel:
     loops: str  # its loop IR, only ever shown
     machine_code: bytes = attrs.field(repr=False)
     bitcode: bytes = attrs.field(repr=False)
+    source: str = ""  # for a GPU: the Numba-CUDA source, only ever shown, of the PTX that is its `machine_code`
+    threads: int = 0  # for a GPU: in a block. The last of its sizes is then the number of blocks.
 
 
 @attrs.frozen
@@ -59,3 +61,4 @@ class Program:
     kernels: tuple[Kernel, ...]
     machine: tuple[str, str, str]  # the triple, processor and features that `machine_code` is for
     weights: memoryview  # aligned to 64 bytes
+    target: str = "cpu"

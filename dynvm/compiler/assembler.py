@@ -19,7 +19,15 @@ from dynvm.ir import sizes
 from dynvm.ir.graph import Array
 from dynvm.ir.sizes import Apply, Size, SizeExpr
 
-_CAN_FAIL = (opcodes.ADD, opcodes.MULTIPLY, opcodes.CHECK, opcodes.ALLOCATE, opcodes.RESERVE, opcodes.INVOKE)
+_CAN_FAIL = (
+    opcodes.ADD,
+    opcodes.MULTIPLY,
+    opcodes.CHECK,
+    opcodes.ALLOCATE,
+    opcodes.RESERVE,
+    opcodes.BRING,
+    opcodes.INVOKE,
+)
 _BINARY = {
     "floordiv": opcodes.DIVIDE,
     "min": opcodes.MIN,

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from dynvm.compiler.backends import AnyTarget
 from dynvm.cpu.target import Target
 from dynvm.errors import DataError
 from dynvm.ir.graph import Array, Block, Constant, Function, Node, Value, all_nodes, rewrite_nodes, symbols_used
@@ -34,12 +35,12 @@ def foldable_nodes(function: Function) -> list[Node]:
     return nodes
 
 
-def choose_tuned(function: Function, target: Target) -> Function:
+def choose_tuned(function: Function, target: AnyTarget) -> Function:
     """Replace operators by their versions for the target, which may rearrange weights."""
     known = {output for node in foldable_nodes(function) for output in node.outputs}
 
     def rule(node: Node) -> list[Node]:
-        tune = overrides.CPU.get(type(node.op))
+        tune = (overrides.CPU if isinstance(target, Target) else overrides.GPU).get(type(node.op))
         return tune(node, [value in known for value in node.inputs], target) if tune else [node]
 
     return rewrite_nodes(function, rule)

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-import attrs
-
 from dynvm.bytecode import opcodes
 from dynvm.bytecode.program import Program, TensorSpec
 from dynvm.compiler.assembler import Pending
+from dynvm.compiler.backends import AnyTarget, describe
 from dynvm.compiler.fusion import view_offset
 from dynvm.compiler.kernels import KernelTable
 from dynvm.compiler.places import Place, Places, object_kind
 from dynvm.compiler.storage import StoragePlan, plan_storage, updated_input
-from dynvm.cpu.target import Target
 from dynvm.errors import UnsupportedError
 from dynvm.ir import graph, sizes
 from dynvm.ir.graph import Block, Function, ListType, Node, TensorType, Value
@@ -24,7 +22,7 @@ from dynvm.ir.sizes import Size, Symbol
 _MOST_AXES = 64
 
 
-def emit_program(function: Function, target: Target) -> Program:
+def emit_program(function: Function, target: AnyTarget) -> Program:
     body, names = function.body, Names(sizes.FUNCTIONS)
     emitter = _Emitter(target)
     emitter.enter(body)
@@ -51,12 +49,13 @@ def emit_program(function: Function, target: Target) -> Program:
     inputs = tuple(spec(param.name, param, function.defaults.get(param.name)) for param in body.params)
     outputs = tuple(map(spec, function.output_names, body.results))
     bytecode, weights = emitter.finish()
-    return Program(inputs, outputs, bytecode, tuple(emitter.table.kernels), attrs.astuple(target), weights)
+    name, machine = describe(target)
+    return Program(inputs, outputs, bytecode, tuple(emitter.table.kernels), machine, weights, name)
 
 
 class _Emitter(Places):
-    def __init__(self, target: Target) -> None:
-        super().__init__()
+    def __init__(self, target: AnyTarget) -> None:
+        super().__init__(has_own_memory=describe(target)[0] != "cpu")
         self.table = KernelTable(target)
         self.weights = self.new_ref()
 
@@ -72,6 +71,9 @@ class _Emitter(Places):
                 elif not isinstance(size, int):
                     self.emit(opcodes.SIZE, self.register(found := self.variable()), register, axis)
                     self.check(sizes.equal(found, size), Message.of(label, " is ", found, ", but must be ", size))
+        for param in filter(lambda param: isinstance(param.type, TensorType), body.params):
+            self.as_given[param] = self.places[param]
+            self.places[param] = self.bring(self.places[param], param, to_device=True)
 
     def nodes(self, block: Block, owned: tuple[Value, ...] = ()) -> StoragePlan:
         plan = plan_storage(block, owned)
@@ -88,7 +90,8 @@ class _Emitter(Places):
             case graph.Check(condition, message):
                 self.check(condition, message)
             case graph.Read():
-                place, dtype = self.places[node.inputs[0]], node.inputs[0].type.dtype
+                (source,), dtype = node.inputs, node.inputs[0].type.dtype
+                place = self.bring(self.as_given.get(source, self.places[source]), source, to_device=False)
                 for position, symbol in enumerate(node.defines):
                     at = self.register(place.offset + position * dtype.itemsize)
                     self.emit(opcodes.READ, self.define(symbol), place.register, at, dtype.code)
@@ -107,9 +110,10 @@ class _Emitter(Places):
             case graph.MakeList() | graph.Length() | graph.Item() | graph.Splice():
                 self.on_list(node, plan)
             case _:
-                source, (view,) = self.places[node.inputs[0]], node.outputs
-                offset = source.offset + view_offset(node) * view.type.dtype.itemsize
-                self.places[view] = Place(source.register, offset)
+                (source,), (view,) = node.inputs[:1], node.outputs
+                for places in filter(lambda places: source in places, (self.places, self.as_given)):
+                    offset = places[source].offset + view_offset(node) * view.type.dtype.itemsize
+                    places[view] = Place(places[source].register, offset)
 
     def invoke(self, node: Node, plan: StoragePlan) -> None:
         for output in node.outputs:
@@ -154,6 +158,10 @@ class _Emitter(Places):
         self.unbox(out, output, node.defines)
         if isinstance(output.type, TensorType):
             self.emit(opcodes.RELEASE, out)
+            found = self.places[output]
+            self.places[output] = self.bring(found, output, to_device=True)  # the list may be an input
+            if self.places[output] != found:
+                self.emit(opcodes.RELEASE, found.register)
 
     def insert(self, items: int, position: Size, item: Value) -> None:
         self.emit(opcodes.INSERT, items, self.register(position), boxed := self.boxed(item))

@@ -60,9 +60,12 @@ class _Read:
     loop: Node | None  # None where the rows are not swept in order
 
 
-def fuse(function: Function) -> Function:
-    """Wrap every operator that needs a kernel in a `Fused` node. Those left outside are views."""
-    return attrs.evolve(function, body=_fuse_block(function.body, {}))
+def fuse(function: Function, stage: bool = True) -> Function:
+    """Wrap every operator that needs a kernel in a `Fused` node. Those left outside are views.
+
+    Without `stage`, a row is computed again by each loop that reads it, for targets that have no scratch to hold it.
+    """
+    return attrs.evolve(function, body=_fuse_block(function.body, {}, stage))
 
 
 def view_offset(node: Node) -> Any:
@@ -81,7 +84,7 @@ def _is_leaf(node: Node) -> bool:
     return isinstance(node.op, Primitive) and not node.inputs and node.op.is_free(*_types(node))
 
 
-def _fuse_block(block: Block, outer_leaves: dict[Value, Node]) -> Block:
+def _fuse_block(block: Block, outer_leaves: dict[Value, Node], stage: bool) -> Block:
     leaves = outer_leaves | {node.outputs[0]: node for node in block.nodes if _is_leaf(node)}
     stored = set(block.results)
     reads: defaultdict[Value, set[_Read]] = defaultdict(set)
@@ -89,7 +92,7 @@ def _fuse_block(block: Block, outer_leaves: dict[Value, Node]) -> Block:
     for node in reversed(block.nodes):
         op, uses = node.op, reads[node.outputs[0]] if node.outputs else set()
         if not isinstance(op, Primitive):
-            node = attrs.evolve(node, blocks=tuple(_fuse_block(inner, leaves) for inner in node.blocks))
+            node = attrs.evolve(node, blocks=tuple(_fuse_block(inner, leaves, stage) for inner in node.blocks))
             stored.update(values_used(node))
             kept.append(node)
         elif (
@@ -105,7 +108,7 @@ def _fuse_block(block: Block, outer_leaves: dict[Value, Node]) -> Block:
         else:
             kept.append(kernel := _Kernel(node, [], False, False))
             _join(node, {_Read(kernel, kernel, node)}, reads, stored)
-    nodes = (_fused(item, leaves) if isinstance(item, _Kernel) else item for item in reversed(kept))
+    nodes = (_fused(item, leaves, stage) if isinstance(item, _Kernel) else item for item in reversed(kept))
     return attrs.evolve(block, nodes=tuple(nodes))
 
 
@@ -160,7 +163,7 @@ def _read_through(node: Node, position: int, access: Access, use: _Read, swept_a
     return _Read(use.kernel, _REPEATED, None)
 
 
-def _fused(kernel: _Kernel, leaves: dict[Value, Node]) -> Node:
+def _fused(kernel: _Kernel, leaves: dict[Value, Node], stage: bool) -> Node:
     inside: dict[Value, Value] = {}
     params: dict[Value, Value] = {}
     nodes: list[Node] = []
@@ -169,7 +172,7 @@ def _fused(kernel: _Kernel, leaves: dict[Value, Node]) -> Node:
         inputs = tuple(operand(value, node, position) for position, value in enumerate(node.inputs))
         outputs = tuple(Value(output.type, output.name) for output in node.outputs)
         nodes.append(Node(node.op, inputs, outputs, origin=node.origin))
-        if node in kernel.staged:
+        if stage and node in kernel.staged:
             nodes.append(Node(Stage(), outputs, (Value(outputs[0].type, "row"),), origin=node.origin))
         inside.update(zip(node.outputs, nodes[-1].outputs))
 

@@ -7,25 +7,17 @@ from typing import Any
 
 import attrs
 
-from dynvm import cache
 from dynvm.bytecode.program import Kernel
-from dynvm.cpu import machine_code
-from dynvm.cpu.codegen import kernel_module
-from dynvm.cpu.target import Target
+from dynvm.compiler.backends import PLACEHOLDER, AnyTarget, build_kernel, lower_formula
 from dynvm.hybrid.lowering import lower_script
 from dynvm.hybrid.tensors import Tensor, buffer
 from dynvm.ir import loops, sizes
 from dynvm.ir.dtypes import pointer_to
 from dynvm.ir.exprs import Const, Expr, Var, var_of
 from dynvm.ir.graph import Block, Constant, TensorType, Value, map_sizes
-from dynvm.ir.loop_text import format_procedure
 from dynvm.ir.loop_verifier import verify_procedure
 from dynvm.ir.sizes import Shape, SizeExpr, Symbol
 from dynvm.te.compute import compute
-from dynvm.te.lower import lower
-from dynvm.tuning.schedules import default_schedule
-
-_PLACEHOLDER = "dynvm_kernel"
 
 
 @attrs.frozen
@@ -45,10 +37,10 @@ class _Recipe:
 
 
 class KernelTable:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: AnyTarget) -> None:
         self.target = target
         self.kernels: list[Kernel] = []
-        self._numbers: dict[_Recipe, int] = {}
+        self._numbers: dict[_Recipe, tuple[int, Shape]] = {}
         self._parameter = functools.cache(_parameter)
 
     def add(self, block: Block) -> tuple[int, Shape]:
@@ -70,29 +62,26 @@ class KernelTable:
                 positions[output] = len(positions)
         recipe = _Recipe(params, tuple(steps), tuple(atoms.values()))
         if recipe not in self._numbers:
-            self._numbers[recipe] = len(self.kernels)
-            self.kernels.append(_compile(recipe, self.target))
-        return self._numbers[recipe], tuple(atoms)
+            kernel, derived = _compile(recipe, self.target)
+            self._numbers[recipe] = len(self.kernels), derived
+            self.kernels.append(kernel)
+        number, derived = self._numbers[recipe]
+        actual = dict(zip(atoms.values(), atoms))
+        return number, (*atoms, *(sizes.substitute(size, actual) for size in derived))
 
 
 def _parameter(position: int, natural: bool) -> Symbol:
     return Symbol(f"n{position}", 0 if natural else -(1 << 63), (1 << 63) - 1)
 
 
-def _compile(recipe: _Recipe, target: Target) -> Kernel:
-    procedure = _procedure(recipe)
+def _compile(recipe: _Recipe, target: AnyTarget) -> tuple[Kernel, Shape]:
+    procedure = _procedure(recipe, target)
     verify_procedure(procedure)
-    source, messages = kernel_module(procedure, target)
-    symbol = f"kernel_{cache.digest(source)[:24]}"
-    bitcode = machine_code.to_bitcode(source.replace(_PLACEHOLDER, symbol))
     titles = [step.op.title for step in recipe.steps if step.inputs] or [recipe.steps[-1].op.title]
-    title = "+".join(titles if len(titles) <= 6 else [*titles[:3], "...", *titles[-2:]])
-    buffers, code = len(procedure.params) - len(recipe.sizes), machine_code.cached_object(bitcode, target)
-    text = format_procedure(attrs.evolve(procedure, name="kernel"))
-    return Kernel(symbol, title, buffers, len(recipe.sizes), tuple(messages), text, code, bitcode)
+    return build_kernel(procedure, "+".join(titles if len(titles) <= 6 else [*titles[:3], "...", *titles[-2:]]), target)
 
 
-def _procedure(recipe: _Recipe) -> loops.Procedure:
+def _procedure(recipe: _Recipe, target: AnyTarget) -> loops.Procedure:
     results = recipe.steps[-1].outputs
     sources = [Var(f"in{position}", pointer_to(kind.dtype)) for position, kind in enumerate(recipe.params)]
     targets = [Var(f"out{position}", pointer_to(kind.dtype)) for position, kind in enumerate(results)]
@@ -116,13 +105,13 @@ def _procedure(recipe: _Recipe) -> loops.Procedure:
 
     values = formulas()
     if scripted is None:
-        body = lower(values[-1], outputs[0], default_schedule(values[-1]))
+        body = lower_formula(values[-1], outputs[0], target)
     else:
         if scripted is not recipe.steps[-1]:
             (stored,), (own,) = outputs, scripted.outputs
             outputs = [Tensor(own.shape, own.dtype, None, lambda at, value: stored.store(at, formulas(value)[-1][at]))]
         body = lower_script(scripted.op.kernel, *(values[position] for position in scripted.inputs), *outputs)
-    return loops.Procedure(_PLACEHOLDER, (*sources, *targets, *map(var_of, recipe.sizes)), body)
+    return loops.Procedure(PLACEHOLDER, (*sources, *targets, *map(var_of, recipe.sizes)), body)
 
 
 def _is_formula(step: _Step) -> bool:

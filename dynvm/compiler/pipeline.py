@@ -9,10 +9,12 @@ import numpy as np
 
 from dynvm.bytecode.executable import Executable
 from dynvm.bytecode.verifier import verify_program
+from dynvm.compiler.backends import AnyTarget
 from dynvm.compiler.constants import choose_tuned, fold_constants, fold_scales
 from dynvm.compiler.counting import separate_counts
 from dynvm.compiler.emit import emit_program
 from dynvm.compiler.fusion import fuse
+from dynvm.compiler.reads import gather_reads
 from dynvm.compiler.simplify import hoist_checks, remove_dead_code, share_common
 from dynvm.cpu.target import Target, host
 from dynvm.ir.graph import Function
@@ -23,7 +25,12 @@ from dynvm.vm.machine import VirtualMachine
 Pass = Callable[[Function], Function]
 
 
-def passes(target: Target) -> list[Pass]:
+def passes(target: AnyTarget) -> list[Pass]:
+    tune: Pass = functools.partial(choose_tuned, target=target)
+    fold: Pass = functools.partial(fold_constants, run=evaluate)
+    on_cpu = isinstance(target, Target)
+    # Folding runs on the host. So it can pack weights for the CPU's operators, but cannot run a GPU's.
+    for_target: list[Pass] = [tune, share_common, fold] if on_cpu else [fold, tune, remove_dead_code, gather_reads]
     return [
         hoist_checks,
         remove_dead_code,
@@ -32,16 +39,14 @@ def passes(target: Target) -> list[Pass]:
         share_common,
         remove_dead_code,
         fold_scales,
-        functools.partial(choose_tuned, target=target),
-        share_common,
-        functools.partial(fold_constants, run=evaluate),
+        *for_target,
         remove_dead_code,
-        fuse,
+        functools.partial(fuse, stage=on_cpu),
         remove_dead_code,
     ]
 
 
-def compile_function(function: Function, target: Target | None = None) -> Executable:
+def compile_function(function: Function, target: AnyTarget | None = None) -> Executable:
     target = target or host()
     return _compile(function, passes(target), target)
 
@@ -51,7 +56,7 @@ def evaluate(function: Function) -> list[np.ndarray]:
     return VirtualMachine(_compile(function, [remove_dead_code, share_common, fuse, remove_dead_code], host())).run({})
 
 
-def _compile(function: Function, steps: list[Any], target: Target) -> Executable:
+def _compile(function: Function, steps: list[Any], target: AnyTarget) -> Executable:
     verifying = bool(os.environ.get("DYNVM_VERIFY"))
     if verifying:
         verify_function(function, "the front end")

@@ -29,8 +29,10 @@ def object_kind(kind: Type) -> str:
 
 
 class Places(Assembler):
-    def __init__(self) -> None:
+    def __init__(self, has_own_memory: bool) -> None:
         super().__init__()
+        self.has_own_memory = has_own_memory  # whether the device cannot use the host's
+        self.as_given: dict[Value, Place] = {}  # the inputs and their views, before they were brought to the device
         self.places: dict[Value, Place] = {}
         self.input_axes: dict[Symbol, str] = {}
 
@@ -53,6 +55,17 @@ class Places(Assembler):
 
     def locate(self, value: Value) -> tuple[int, Any]:
         return self.places[value].register, self.register(self.places[value].offset)
+
+    def bring(self, place: Place, value: Value, to_device: bool) -> Place:
+        """Where `value`, now at `place`, can be used by the device, or else by the host."""
+        if not self.has_own_memory:
+            return place
+        there = Place(self.new_ref(), self.variable())
+        start, size = self.registers([place.offset, value.type.nbytes])
+        self.emit(
+            opcodes.BRING, there.register, self.register(there.offset), place.register, start, size, int(to_device)
+        )
+        return there
 
     def boxed(self, value: Value) -> int:
         """The register of an object for `value`."""

@@ -18,7 +18,7 @@ def default_schedule(tensor: Tensor) -> Schedule:
         return schedule
     schedule = _longest_run(tensor, schedule, len(schedule.axes) - 1)
     last = len(schedule.axes) - 1
-    if any(map(_is_contiguous, own_sweeps(tensor[schedule.index], schedule))):
+    if any(map(is_contiguous, own_sweeps(tensor[schedule.index], schedule))):
         return schedule.fuse(0, last).parallel(0)  # the reduction is what gets vectorized
     if last == 0:
         if sizes.provably_le(schedule.axes[0].extent, _CHUNK):
@@ -44,7 +44,7 @@ def _divides(tensor: Tensor, schedule: Schedule, var: Symbol) -> bool:
     return any(isinstance(size, Apply) and size.function == "floordiv" and var in size.symbols for size in found)
 
 
-def _is_contiguous(sweep: Sweep) -> bool:
+def is_contiguous(sweep: Sweep) -> bool:
     """Whether an innermost loop is long enough for a vector and reads along memory."""
     if any(isinstance(node, Sweep) and sweep.var in set(walk([node])) for node in walk(sweep.args[1:])):
         return False

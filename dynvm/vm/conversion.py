@@ -9,7 +9,7 @@ from dynvm.ir.sizes import MAX_DIM
 from dynvm.ir.structs import Pointer
 from dynvm.vm import libc, pool
 from dynvm.vm import python_api as py
-from dynvm.vm.objects import borrow, new_list, new_tensor, release
+from dynvm.vm.objects import borrow, new_list, new_storage, new_tensor, on_stack, release
 from dynvm.vm.state import POOLED, TENSOR, Call, List, Object, Port, Storage, Tensor
 
 _FOREIGN_ORDER = ord(">" if sys.byteorder == "little" else "<")
@@ -17,8 +17,9 @@ _COPIED_BYTES = 4096  # a smaller output is copied, which is quicker than lendin
 
 
 @native
-def _fits(array: py.Array, port: Port) -> bool:
-    if array.type != reinterpret(Any, global_struct(py.PyArray_Type)) or array.rank != port.rank:
+def _fits(call: Call, array: py.Array, port: Port) -> bool:
+    known = array.type in (reinterpret(Any, global_struct(py.PyArray_Type)), call.machine.device_array)
+    if not known or array.rank != port.rank:
         return False
     descriptor, plain = array.descriptor, py.C_CONTIGUOUS | py.ALIGNED
     fits = descriptor.scalar_type == port.scalar_type and descriptor.byte_order != _FOREIGN_ORDER
@@ -33,7 +34,12 @@ def from_python(call: Call, given: py.Array, port: Port, depth: int) -> Object:
     """What borrows the memory of an array, or of tuples of arrays `depth` deep. Null if `given` is anything else."""
     nothing: Object = reinterpret(Object, 0)
     if depth == 0:
-        storage = borrow(call, given.data) if _fits(given, port) else reinterpret(Storage, 0)
+        machine = call.machine
+        on_device = given.type == machine.device_array
+        call.gives_device_arrays |= on_device
+        if not _fits(call, given, port):
+            return nothing
+        storage = borrow(call, machine.device if on_device else machine.host, given.data)
         if not storage:
             return nothing
         tensor = new_tensor(call, storage, 0, port.dtype, port.rank)
@@ -60,6 +66,15 @@ def _return_to_pool(capsule: Any) -> None:
 
 
 @native
+def _new_array(call: Call, tensor: Tensor, data: int) -> py.Array:
+    """With the type and shape of `tensor`, and memory of its own if `data` is 0."""
+    descriptor = call.machine.descriptors[tensor.dtype]
+    kind = call.machine.device_array if call.gives_device_arrays else reinterpret(Any, global_struct(py.PyArray_Type))
+    py.Py_IncRef(descriptor)
+    return py.PyArray_NewFromDescr(kind, descriptor, tensor.rank, tensor.shape, 0, data, py.WRITEABLE if data else 0, 0)
+
+
+@native
 def _to_array(call: Call, tensor: Tensor) -> py.Array:
     """An array that belongs to the caller and shares memory with nothing else, or null with a Python error set."""
     storage, size = tensor.storage, 0
@@ -67,21 +82,30 @@ def _to_array(call: Call, tensor: Tensor) -> py.Array:
         size = dtype.itemsize if tensor.dtype == dtype.code else size
     for axis in range(tensor.rank):
         size *= tensor.shape[axis]
+    machine, offset = call.machine, tensor.offset
+    home = machine.device if call.gives_device_arrays else machine.host
     alone = storage.kind == POOLED and storage.references == 1 and tensor.references == 1
-    lend = alone and size >= _COPIED_BYTES and 2 * size >= storage.size
-    descriptor, kind = call.machine.descriptors[tensor.dtype], global_struct(py.PyArray_Type)
-    py.Py_IncRef(descriptor)
-    data, flags = (storage.handle + tensor.offset, py.WRITEABLE) if lend else (0, 0)
-    array = py.PyArray_NewFromDescr(kind, descriptor, tensor.rank, tensor.shape, 0, data, flags, 0)
-    if array and lend:
-        capsule = py.PyCapsule_New(storage, 0, address_of(_return_to_pool))
-        if capsule:
-            storage.references += 1
-        if not capsule or py.PyArray_SetBaseObject(array, capsule):
-            py.Py_DecRef(array)
-            return reinterpret(py.Array, 0)
-    elif array:
-        libc.memcpy(array.data, storage.handle + tensor.offset, size)
+    if alone and storage.device == home and size >= _COPIED_BYTES and 2 * size >= storage.size:
+        storage.references += 1
+    elif call.gives_device_arrays:
+        storage, offset = new_storage(call, home, size), 0
+        if not storage:
+            return py.PyBool_FromLong(0)  # it is dropped, since the call has failed
+        machine.device.copy(call, storage, 0, tensor.storage, tensor.offset, size)
+        machine.device.synchronise(call)
+    else:
+        array = _new_array(call, tensor, 0)
+        if array:
+            here = on_stack(call, array.data)
+            machine.device.copy(call, here, 0, storage, offset, size)
+        return array
+    capsule = py.PyCapsule_New(storage, 0, address_of(_return_to_pool))
+    array = _new_array(call, tensor, storage.handle + offset) if capsule else reinterpret(py.Array, 0)
+    if not array:
+        py.Py_DecRef(capsule)
+    elif py.PyArray_SetBaseObject(array, capsule):
+        py.Py_DecRef(array)
+        return reinterpret(py.Array, 0)
     return array
 
 

@@ -7,7 +7,7 @@ from dynvm.hybrid.native import native
 from dynvm.hybrid.script import script
 from dynvm.ir.structs import Int32, Pointer
 from dynvm.vm.handlers import HANDLERS
-from dynvm.vm.state import RUNNING, Call
+from dynvm.vm.state import RETURNED, RUNNING, Call
 
 assert set(HANDLERS) == set(OPCODES.values()), "every opcode needs a handler"
 
@@ -41,8 +41,9 @@ def _switch(call: Call, code: Pointer[Int32], pc: int, number: int, rows: Any) -
 @native
 def execute(call: Call) -> None:
     """Run until the call returns or fails."""
-    code, outcome, pc = call.machine.code, call.outcome, 0
+    code, outcome = call.machine.code, call.outcome
     while outcome.status == RUNNING:
-        pc = call.pc
+        outcome.pc = pc = call.pc
         _switch(call, code, pc, code[pc], tuple(OPCODES.values()))
-    outcome.pc = pc
+    if outcome.status != RETURNED:
+        call.machine.device.synchronise(call)  # the caller may free the inputs as soon as this returns

@@ -15,8 +15,8 @@ from dynvm.vm import python_api as py
 from dynvm.vm.conversion import from_python, list_to_python
 from dynvm.vm.dispatch import execute
 from dynvm.vm.host import offer_services
-from dynvm.vm.objects import borrow, put
-from dynvm.vm.state import INTERRUPTED, RETURNED, RUNNING, Call, Failure, Machine, Object
+from dynvm.vm.objects import borrow, put, release
+from dynvm.vm.state import INTERRUPTED, RETURNED, RUNNING, Call, Failure, Machine, Object, Storage
 
 
 @script
@@ -44,11 +44,12 @@ def enter(bound: Any, feed: Any) -> Any:
     _, call.outcome, call.s, call.r, call.arguments, room = _carve(block, sizes)
     held: Pointer[py.Array] = reinterpret(Pointer[py.Array], room)
     call.machine, call.pc, call.bytes_used, call.outcome.status = machine, 0, 0, RUNNING
-    call.jumps, call.last_polled = 0, 0
+    call.jumps, call.last_polled, call.gives_device_arrays = 0, 0, 0
+    call.status, call.unheard = reinterpret(Storage, 0), 0
     offer_services(call)
     libc.memset(call.s, 0, 8 * machine.ref_count)
     libc.memcpy(call.r, machine.constants, 8 * machine.constant_count)
-    call.s[0] = borrow(call, machine.weights)
+    call.s[0] = borrow(call, machine.device, machine.weights)
 
     taken = 0
     while taken < count:
@@ -71,6 +72,8 @@ def enter(bound: Any, feed: Any) -> Any:
 
     for register in range(machine.ref_count):
         put(call, register, 0)
+    if call.status:
+        release(call, call.status)
     for position in range(taken):
         py.Py_DecRef(held[position])
     pool.age(machine.device)
@@ -82,9 +85,13 @@ def enter(bound: Any, feed: Any) -> Any:
 def _result(call: Call) -> Any:
     if call.outcome.status == INTERRUPTED:
         return reinterpret(Any, 0)  # the signal handler's exception is set
-    if call.outcome.status != RETURNED:
-        return py.PyBytes_FromStringAndSize(call.outcome, size_of(Failure))
-    results, things = call.results, reinterpret(Pointer[Object], call.arguments)
-    for position in range(results[0]):
-        things[position] = call.s[results[position + 1]]
-    return list_to_python(call, things, results[0])
+    if call.outcome.status == RETURNED:
+        results, things = call.results, reinterpret(Pointer[Object], call.arguments)
+        for position in range(results[0]):
+            things[position] = call.s[results[position + 1]]
+        call.outcome.status = RUNNING  # copying from a device can still fail
+        outputs = list_to_python(call, things, results[0])
+        if call.outcome.status == RUNNING:
+            return outputs
+        py.Py_DecRef(outputs)
+    return py.PyBytes_FromStringAndSize(call.outcome, size_of(Failure))

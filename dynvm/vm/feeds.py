@@ -7,14 +7,16 @@ import numpy as np
 
 from dynvm.bytecode.program import Program, TensorSpec
 from dynvm.errors import InputError, ShapeError
+from dynvm.gpu.driver import Driver
 from dynvm.ir.sizes import MAX_DIM
+from dynvm.vm.device_arrays import OnDevice, is_on_device, on_device
 
 
 def _listed(names: Any) -> str:
     return ", ".join(map(repr, names)) or "none"
 
 
-def normalise(feed: Any, program: Program) -> dict[str, Any]:
+def normalise(feed: Any, program: Program, driver: Driver | None) -> dict[str, Any]:
     known = [spec.name for spec in program.inputs]
     if not isinstance(feed, Mapping):
         raise InputError(f"the feed must be a dict from input names to arrays, not {type(feed).__name__}")
@@ -25,7 +27,7 @@ def normalise(feed: Any, program: Program) -> dict[str, Any]:
     return {
         spec.name: _default(spec, program)
         if spec.default and spec.name not in feed
-        else _value(feed.get(spec.name), spec, 0)
+        else _value(feed.get(spec.name), spec, 0, driver)
         for spec in program.inputs
     }
 
@@ -44,15 +46,15 @@ def _may_be_absent(spec: TensorSpec) -> bool:
     return spec.default is not None or spec.containers[:1] == ("optional",)
 
 
-def _value(given: Any, spec: TensorSpec, level: int) -> Any:
+def _value(given: Any, spec: TensorSpec, level: int, driver: Driver | None) -> Any:
     """An array, inside a tuple for each of the input's containers from `level` on."""
     if level == len(spec.containers):
-        return _array(given, spec)
+        return _array(given, spec, driver)
     if spec.containers[level] == "optional":
-        return () if given is None else (_value(given, spec, level + 1),)
+        return () if given is None else (_value(given, spec, level + 1, driver),)
     if not isinstance(given, (list, tuple)):
         raise InputError(f"input {spec.name!r} is a sequence, so it must be a list, not {type(given).__name__}")
-    return tuple(_value(item, spec, level + 1) for item in given)
+    return tuple(_value(item, spec, level + 1, driver) for item in given)
 
 
 def _default(spec: TensorSpec, program: Program) -> np.ndarray:
@@ -61,11 +63,11 @@ def _default(spec: TensorSpec, program: Program) -> np.ndarray:
     return np.ndarray(shape, spec.dtype, program.weights, offset)
 
 
-def _array(given: Any, spec: TensorSpec) -> np.ndarray:
+def _array(given: Any, spec: TensorSpec, driver: Driver | None) -> np.ndarray:
     assert spec.shape is not None
     dtype = np.dtype(spec.dtype)
     try:
-        array = np.asarray(given)
+        array = on_device(given, spec.name, driver) if is_on_device(given) else np.asarray(given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"input {spec.name!r} cannot be read as an array: {error}") from None
     if isinstance(given, (bool, int, float, list, tuple)) and not isinstance(given, np.generic):
@@ -79,6 +81,8 @@ def _array(given: Any, spec: TensorSpec) -> np.ndarray:
         if size != wanted if isinstance(wanted, int) else size > MAX_DIM:
             allowed = wanted if isinstance(wanted, int) else f"at most {MAX_DIM}"
             raise ShapeError(f"{problem}\n  hint: axis {axis} must be {allowed}, not {size}")
+    if isinstance(array, OnDevice):
+        return array.view(dtype)
     return np.require(array, dtype, ["C", "A"]).view(dtype)
 
 

@@ -10,11 +10,11 @@ from dynvm.hybrid.script import script
 from dynvm.ir import dtypes
 from dynvm.ir.dtypes import int64, pointer_to, uint64
 from dynvm.ir.sizes import MAX_VALUE
-from dynvm.ir.structs import Int32, Pointer, size_of
+from dynvm.ir.structs import Int32, Pointer
 from dynvm.vm import libc, objects
 from dynvm.vm import python_api as py
-from dynvm.vm.objects import fail, fail_with, new_list, new_storage, new_tensor, put
-from dynvm.vm.state import BORROWED, CHECK_FAILED, INTERRUPTED, OVERFLOWED, RETURNED, Call, List, Storage, Tensor
+from dynvm.vm.objects import fail, fail_with, new_list, new_storage, new_tensor, on_stack, put
+from dynvm.vm.state import CHECK_FAILED, INTERRUPTED, OVERFLOWED, RETURNED, RUNNING, Call, List, Storage, Tensor
 from dynvm.vm.threads import now
 
 Operands: TypeAlias = Pointer[Int32]
@@ -137,14 +137,15 @@ def check(call: Call, condition: int, message: int, values: Operands) -> None:
 
 @handles(opcodes.RETURN)
 def return_(call: Call, results: Operands) -> None:
-    device = call.machine.device
-    device.synchronise(device)
-    call.results, call.outcome.status = results, RETURNED
+    call.machine.device.synchronise(call)
+    call.results = results
+    if call.outcome.status == RUNNING:
+        call.outcome.status = RETURNED
 
 
 @handles(opcodes.ALLOCATE)
 def allocate_storage(call: Call, out: int, size: int) -> None:
-    put(call, out, new_storage(call, call.r[size]))
+    put(call, out, new_storage(call, call.machine.device, call.r[size]))
 
 
 @handles(opcodes.SHARE)
@@ -161,17 +162,16 @@ def release(call: Call, target: int) -> None:
 @handles(opcodes.COPY)
 def copy(call: Call, target: int, at: int, source: int, start: int, size: int) -> None:
     device = call.machine.device
-    device.copy(device, storage_in(call, target), call.r[at], storage_in(call, source), call.r[start], call.r[size])
+    device.copy(call, storage_in(call, target), call.r[at], storage_in(call, source), call.r[start], call.r[size])
 
 
 @handles(opcodes.READ)
 def read(call: Call, out: int, source: int, at: int, dtype: int) -> None:
     device, word = call.machine.device, pointer_into(allocate((1,), int64))
-    here: Storage = reinterpret(Storage, pointer_into(allocate((size_of(Storage) // 8,), int64)))
-    here.kind, here.handle = BORROWED, reinterpret(int, word)
+    here = on_stack(call, word)
     for kind in _READABLE:
         if dtype == kind.code:
-            device.copy(device, here, 0, storage_in(call, source), call.r[at], kind.itemsize)
+            device.copy(call, here, 0, storage_in(call, source), call.r[at], kind.itemsize)
             value = cast(word, pointer_to(kind))[0]
             value = cast(min(value, MAX_VALUE) if kind is uint64 else value, int64)
             call.r[out] = max(-MAX_VALUE, min(value, MAX_VALUE))
@@ -181,10 +181,26 @@ def read(call: Call, out: int, source: int, at: int, dtype: int) -> None:
 def reserve(call: Call, target: int, kept: int, size: int) -> None:
     device, old = call.machine.device, storage_in(call, target)
     if call.r[size] > old.size:
-        larger = new_storage(call, max(call.r[size], 2 * old.size))
+        larger = new_storage(call, device, max(call.r[size], 2 * old.size))
         if larger:
-            device.copy(device, larger, 0, old, 0, call.r[kept])
+            device.copy(call, larger, 0, old, 0, call.r[kept])
         put(call, target, larger)
+
+
+@handles(opcodes.BRING)
+def bring(call: Call, out: int, at: int, source: int, start: int, size: int, to_device: int) -> None:
+    machine, found = call.machine, storage_in(call, source)
+    wanted = machine.device if to_device else machine.host
+    if found.device == wanted:
+        found.references += 1
+        call.r[at] = call.r[start]
+        put(call, out, found)
+    else:
+        copied = new_storage(call, wanted, call.r[size])
+        if copied:
+            machine.device.copy(call, copied, 0, found, call.r[start], call.r[size])
+        call.r[at] = 0
+        put(call, out, copied)
 
 
 @handles(opcodes.MAKE_TENSOR)
@@ -216,7 +232,7 @@ def invoke(call: Call, kernel: int, buffers: Operands, sizes: Operands) -> None:
         arguments[position] = storage_in(call, buffers[position + 1]).handle
         arguments[position + 1] = call.r[buffers[position + 2]]
     collect(call, sizes, arguments + 2 * buffers[0])
-    machine.device.launch(machine.device, machine.kernels[kernel], call, arguments)
+    machine.device.launch(call, machine.kernels[kernel], arguments)
 
 
 @script

@@ -24,17 +24,17 @@ def host_free(device: Device, handle: int) -> None:
 
 
 @native
-def host_copy(device: Device, target: Storage, at: int, source: Storage, start: int, size: int) -> None:
+def host_copy(call: Call, target: Storage, at: int, source: Storage, start: int, size: int) -> None:
     libc.memcpy(target.handle + at, source.handle + start, size)
 
 
 @native
-def host_launch(device: Device, kernel: int, context: Context, arguments: Pointer[int]) -> int:
-    return reinterpret(Kernel, kernel)(context, arguments)
+def host_launch(call: Call, kernel: int, arguments: Pointer[int]) -> None:
+    reinterpret(Kernel, kernel)(call, arguments)
 
 
 @native
-def host_synchronise(device: Device) -> None:
+def host_synchronise(call: Call) -> None:
     """A launch has finished by the time it returns."""
 
 
@@ -49,7 +49,7 @@ def open_host(device: Device) -> None:
 @native
 def allocate_scratch(call: Call, size: int) -> Pointer[Byte]:
     """The line before the scratch remembers its storage."""
-    storage = new_storage(call, size + _LINE)
+    storage = new_storage(call, call.machine.host, size + _LINE)
     if not storage:
         return reinterpret(Any, 0)
     reinterpret(Pointer[Storage], storage.handle)[0] = storage

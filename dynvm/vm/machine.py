@@ -1,4 +1,4 @@
-"""The VM as users hold it: it links an executable's kernels, calls the native entry and explains failures."""
+"""The VM as users hold it: it calls the native entry and explains failures."""
 
 import ctypes
 import operator
@@ -11,13 +11,12 @@ import numpy as np
 from dynvm.bytecode import opcodes
 from dynvm.bytecode.executable import Executable, program_of
 from dynvm.bytecode.program import Program
-from dynvm.cpu import machine_code
-from dynvm.cpu.target import Target, host
-from dynvm.errors import DataError, DynvmError, InputError, ResourceError, ShapeError, UnsupportedError, located
+from dynvm.errors import DataError, DynvmError, InputError, ResourceError, ShapeError, located
 from dynvm.ir import dtypes
 from dynvm.ir.messages import Message
 from dynvm.ir.structs import ctype
-from dynvm.vm import feeds, state
+from dynvm.vm import devices, feeds, state
+from dynvm.vm.device_arrays import OnDevice, exposed
 from dynvm.vm.runtime import runtime
 
 _MOST_THREADS = 1024
@@ -26,8 +25,8 @@ _MOST_THREADS = 1024
 class VirtualMachine:
     """Runs an executable on inputs of any size. Python threads may share one.
 
-    `threads` defaults to the processors that this process may use. `memory_limit` caps, in bytes, the working
-    memory and outputs of one run.
+    `device` is "cpu", "cuda" or "cuda-emulated", by default the executable's target. `threads` defaults to the
+    processors that this process may use. `memory_limit` caps, in bytes, the working memory and outputs of one run.
     """
 
     def __init__(
@@ -40,9 +39,8 @@ class VirtualMachine:
     ) -> None:
         if not isinstance(executable, Executable):
             raise InputError(f"expected what dynvm.compile or dynvm.load gives, not {type(executable).__name__}")
-        if device not in (None, "cpu"):
-            raise UnsupportedError(f"device {device!r} cannot run this executable, which is for 'cpu'")
         self._program = program = program_of(executable)
+        self._installed = installed = devices.install(program, device)
         self._kept: list[Any] = []  # all that the native machine points at
         self._memory_limit = 0 if memory_limit is None else _positive("memory_limit", memory_limit, 1 << 62)
         bytecode = program.bytecode
@@ -52,10 +50,12 @@ class VirtualMachine:
             constant_count=len(bytecode.constants),
             int_count=bytecode.int_count,
             ref_count=len(bytecode.ref_kinds),
-            most_arguments=max([len(program.outputs), *(2 * k.buffers + k.sizes for k in program.kernels)]),
-            kernels=self._table(self._link()),
-            weights=np.frombuffer(program.weights, np.uint8).ctypes.data,
-            device=runtime().host,
+            most_arguments=max([len(program.outputs), *(2 * (k.buffers + k.sizes + 2) for k in program.kernels)]),
+            kernels=self._table(installed.kernels),
+            weights=installed.weights,
+            device=installed.device,
+            host=runtime().host,
+            device_array=id(OnDevice),
             threads=_positive("threads", _processors() if threads is None else threads, _MOST_THREADS),
             memory_limit=self._memory_limit,
             entropy=int.from_bytes(os.urandom(7)),
@@ -69,9 +69,11 @@ class VirtualMachine:
         """The outputs, in the model's order, for inputs given by name. They belong to the caller."""
         result = self._enter(feed) if type(feed) is dict else False
         if type(result) is not list:
-            result = result or self._enter(feeds.normalise(feed, self._program))
+            driver = self._installed.driver
+            result = result or self._enter(feeds.normalise(feed, self._program, driver))
             if type(result) is not list:
                 raise self._explain(ctype(state.Failure).from_buffer_copy(result))
+            return exposed(result, driver) if driver else result
         return result
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -82,15 +84,6 @@ class VirtualMachine:
     def _table(self, items: Any, dtype: Any = np.int64) -> int:
         self._kept.append(np.array(items, dtype))
         return self._kept[-1].ctypes.data
-
-    def _link(self) -> list[int]:
-        kernels = self._program.kernels
-        if not kernels:
-            return []
-        native = Target(*self._program.machine).runs_on(host())
-        code = {k.symbol: k.machine_code if native else machine_code.cached_object(k.bitcode, host()) for k in kernels}
-        self._kept.append(library := machine_code.Library(code.values(), code))
-        return [library[kernel.symbol] for kernel in kernels]
 
     def _port(self, position: int) -> int:
         spec = self._program.inputs[position]
@@ -111,13 +104,20 @@ class VirtualMachine:
             case state.KERNEL_FAILED:
                 kernel = program.kernels[opcodes.decode(program.bytecode.code)[failure.pc].operands[0]]
                 pieces, culprit = kernel.messages[failure.message]
-                return DataError(located(str(Message(pieces, values)), place if culprit is None else origins[culprit]))
+                return DataError(
+                    located(
+                        str(Message(pieces, values[: len(pieces) - 1])), place if culprit is None else origins[culprit]
+                    )
+                )
+            case state.DEVICE_FAILED if self._installed.driver:
+                return self._installed.driver.error(failure.message, "a run")
             case state.OVERFLOWED:
                 return ShapeError(located("a size is too large: its arithmetic overflows 64 bits", place))
             case state.OVER_LIMIT:
                 problem = f"{failure.message:,} more bytes would exceed the memory_limit of {self._memory_limit:,}"
                 return ResourceError(located(problem, place))
-        return ResourceError(located(f"out of memory: cannot allocate {failure.message:,} bytes", place))
+        where = " on the GPU\n  hint: free some of its memory, or use smaller inputs" if self._installed.driver else ""
+        return ResourceError(located(f"out of memory: cannot allocate {failure.message:,} bytes{where}", place))
 
 
 _DESCRIPTORS = {dtype.code: dtype.numpy for dtype in dtypes.ALL}

@@ -2,8 +2,10 @@
 
 from typing import Any
 
-from dynvm.hybrid.native import atomic_add, compare_and_swap, field_address, native, reinterpret
+from dynvm.hybrid.intrinsics import allocate
+from dynvm.hybrid.native import atomic_add, compare_and_swap, field_address, native, pointer_into, reinterpret
 from dynvm.hybrid.script import script
+from dynvm.ir.dtypes import int64
 from dynvm.ir.structs import Pointer, size_of
 from dynvm.vm import libc, pool
 from dynvm.vm.state import (
@@ -15,6 +17,7 @@ from dynvm.vm.state import (
     RUNNING,
     TENSOR,
     Call,
+    Device,
     List,
     Object,
     Storage,
@@ -38,7 +41,7 @@ def fail_with(call: Call, status: int, number: int = 0) -> None:
 
 
 @native
-def new_storage(call: Call, size: int) -> Storage:
+def new_storage(call: Call, device: Device, size: int) -> Storage:
     """Null if the call has failed for want of memory."""
     machine, used = call.machine, field_address(call, "bytes_used")
     storage: Storage = reinterpret(Storage, 0)
@@ -47,7 +50,7 @@ def new_storage(call: Call, size: int) -> Storage:
         if machine.memory_limit and atomic_add(used, rounded) + rounded > machine.memory_limit:
             fail_with(call, OVER_LIMIT, size)
             return storage
-        storage = pool.take(machine.device, size)
+        storage = pool.take(device, size)
     if not storage:
         fail_with(call, OUT_OF_MEMORY, size)
     return storage
@@ -65,10 +68,18 @@ def _new_object(call: Call, kind: int, size: int) -> Any:
 
 
 @native
-def borrow(call: Call, handle: int) -> Storage:
+def borrow(call: Call, device: Device, handle: int) -> Storage:
     storage: Storage = reinterpret(Storage, _new_object(call, BORROWED, size_of(Storage)))
     if storage:
-        storage.handle, storage.size = handle, 0
+        storage.device, storage.handle, storage.size = device, handle, 0
+    return storage
+
+
+@script
+def on_stack(call: Call, address: Any) -> Storage:
+    """Host memory as storage, for a copy within the caller's block."""
+    storage: Storage = reinterpret(Storage, pointer_into(allocate((size_of(Storage) // 8,), int64)))
+    storage.device, storage.handle = call.machine.host, reinterpret(int, address)
     return storage
 
 

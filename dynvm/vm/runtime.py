@@ -17,7 +17,7 @@ from dynvm.ir.structs import ctype
 from dynvm.vm import python_api
 from dynvm.vm.state import Device
 
-_EXPORTS = ("dynvm_enter", "dynvm_open_host", "dynvm_reset_workers")
+_EXPORTS = ("dynvm_enter", "dynvm_open_host", "dynvm_open_cuda", "dynvm_reset_workers")
 _PACKAGES = ("ir", "hybrid", "cpu", "bytecode", "vm")  # whose source decides the runtime's code
 _WORKERS_BYTES = 4096
 _METH_O = 0x8
@@ -31,10 +31,11 @@ def _build() -> bytes:
     from dynvm.ir.loop_verifier import verify_procedure
     from dynvm.ir.structs import size_of
     from dynvm.vm import entry, threads
+    from dynvm.vm.cuda import open_cuda
     from dynvm.vm.host import open_host
 
     assert size_of(threads.Workers) <= _WORKERS_BYTES
-    procedures = lower_natives([entry.enter, open_host, threads.reset_workers])
+    procedures = lower_natives([entry.enter, open_host, open_cuda, threads.reset_workers])
     for procedure in procedures:
         verify_procedure(procedure)
     bitcode = machine_code.to_bitcode(runtime_module(procedures, set(_EXPORTS), host()))
@@ -64,6 +65,7 @@ class Runtime:
         sources = (path.read_bytes() for package in _PACKAGES for path in sorted((root / package).glob("*.py")))
         code = cache.cached(cache.digest("runtime", machine_code.TOOLCHAIN, repr(host()), *sources), _build)
         self._workers = ctypes.create_string_buffer(_WORKERS_BYTES + 64)
+        self._devices: list[Any] = []
         self._host = ctype(Device)()
         self.host = ctypes.addressof(self._host)
         imports = _numpy_symbols() | {"Workers": ctypes.addressof(self._workers) + 63 & -64}
@@ -77,6 +79,12 @@ class Runtime:
     def _reset(self) -> None:
         ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(self._library["dynvm_open_host"])(self.host)
         ctypes.PYFUNCTYPE(None)(self._library["dynvm_reset_workers"])()
+
+    def open_cuda(self, table: Any, driver: Any) -> int:
+        """Complete a `Cuda` struct, and give its address. Output arrays refer to it, so it is kept for good."""
+        self._devices.append((table, driver))
+        ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(self._library["dynvm_open_cuda"])(ctypes.addressof(table))
+        return ctypes.addressof(table)
 
     def entry(self, machine: int) -> Any:
         """The builtin function that runs the `Machine` at this address."""

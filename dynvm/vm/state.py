@@ -15,7 +15,9 @@ SIZE_CLASSES = 256
 POOLED, BORROWED, TENSOR, LIST = range(4)
 
 # How a call stands
-RUNNING, RETURNED, CHECK_FAILED, KERNEL_FAILED, OVERFLOWED, OUT_OF_MEMORY, OVER_LIMIT, INTERRUPTED = range(8)
+RUNNING, RETURNED, CHECK_FAILED, KERNEL_FAILED, OVERFLOWED, OUT_OF_MEMORY, OVER_LIMIT, INTERRUPTED, DEVICE_FAILED = (
+    range(9)
+)
 
 
 class Object(Struct):
@@ -49,14 +51,14 @@ class List(Object):
 
 
 class Device(Struct):
-    """All that the VM knows of a device, and then its pool. Each function takes the device first."""
+    """All that the VM knows of a device, and then its pool. The functions that take a call may make it fail."""
 
     allocate: Callable[[Device, int], int]  # (bytes) to a handle, or 0
     free: Callable[[Device, int], None]
     # (target, offset, source, offset, bytes), each side in this device's memory or the host's
-    copy: Callable[[Device, Storage, int, Storage, int, int], None]
-    launch: Callable[[Device, int, Context, Pointer[int]], int]  # (kernel, context, arguments) to a status
-    synchronise: Callable[[Device], None]
+    copy: Callable[[Call, Storage, int, Storage, int, int], None]
+    launch: Callable[[Call, int, Pointer[int]], None]  # (kernel, arguments)
+    synchronise: Callable[[Call], None]
     lock: int
     idle_bytes: int
     busy_bytes: int
@@ -86,6 +88,8 @@ class Machine(Struct):
     kernels: Pointer[int]
     weights: int
     device: Device
+    host: Device
+    device_array: Any  # the type of the arrays whose memory is the device's
     threads: int
     memory_limit: int
     entropy: int
@@ -97,7 +101,7 @@ class Machine(Struct):
 
 class Failure(Struct):
     status: int
-    pc: int
+    pc: int  # of the instruction that is running, or that failed
     message: int
     count: int
     values: Annotated[Pointer[int], MAX_VALUES]
@@ -112,6 +116,9 @@ class Call(Context):
     results: Pointer[Int32]  # the operand of `return`
     bytes_used: int
     thread: Any  # the state that Python gave for the GIL
+    gives_device_arrays: int
+    status: Storage  # where a device's kernels record a failed check
+    unheard: int  # whether one may have since the last look
     jumps: int
     last_polled: int  # for signals, in nanoseconds
     outcome: Failure

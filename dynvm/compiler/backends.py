@@ -1,0 +1,64 @@
+"""What differs between targets once a kernel's tensors are known: its schedule, and how it becomes code."""
+
+from typing import Any, TypeAlias
+
+import attrs
+
+from dynvm import cache
+from dynvm.bytecode.program import Kernel
+from dynvm.cpu import machine_code
+from dynvm.cpu.codegen import kernel_module
+from dynvm.cpu.target import Target
+from dynvm.gpu.numba_cuda import to_ptx
+from dynvm.gpu.source import kernel_source
+from dynvm.gpu.target import CudaTarget
+from dynvm.hybrid.tensors import Tensor
+from dynvm.ir import loops
+from dynvm.ir.dtypes import int64, pointer_to
+from dynvm.ir.exprs import Const
+from dynvm.ir.loop_text import format_procedure
+from dynvm.ir.sizes import Shape
+from dynvm.te.lower import lower
+from dynvm.tuning.gpu.schedules import lower_for_gpu
+from dynvm.tuning.schedules import default_schedule
+
+AnyTarget: TypeAlias = Target | CudaTarget
+PLACEHOLDER = "dynvm_kernel"  # a procedure's name, until a hash of its code replaces that
+
+
+def describe(target: AnyTarget) -> tuple[str, Any]:
+    """The name of the target, and the machine, as a program records them."""
+    return (
+        ("cpu", attrs.astuple(target)) if isinstance(target, Target) else ("cuda", ("nvptx64", target.architecture, ""))
+    )
+
+
+def lower_formula(tensor: Tensor, output: Tensor, target: AnyTarget) -> loops.Body:
+    return (
+        lower(tensor, output, default_schedule(tensor)) if isinstance(target, Target) else lower_for_gpu(tensor, output)
+    )
+
+
+def build_kernel(procedure: loops.Procedure, title: str, target: AnyTarget) -> tuple[Kernel, Shape]:
+    """The kernel, and the sizes that its launch needs after its own, in terms of those."""
+    buffers = sum(param.dtype.kind == "pointer" for param in procedure.params)
+    count, text = len(procedure.params) - buffers, format_procedure(attrs.evolve(procedure, name="kernel"))
+    if isinstance(target, Target):
+        module, messages = kernel_module(procedure, target)
+        symbol = _symbol(module)
+        bitcode = machine_code.to_bitcode(module.replace(PLACEHOLDER, symbol))
+        code = machine_code.cached_object(bitcode, target)
+        return Kernel(symbol, title, buffers, count, tuple(messages), text, code, bitcode), ()
+    source, params = kernel_source(procedure), [*(param.dtype for param in procedure.params), pointer_to(int64), int64]
+    symbol = _symbol(source.text + repr(params))
+    python = source.text.replace(PLACEHOLDER, symbol)
+    blocks = source.blocks.value if isinstance(source.blocks, Const) else source.blocks.size
+    assert blocks is not None, "the number of blocks must be a size"
+    ptx = to_ptx(python, symbol, params, target)
+    return Kernel(symbol, title, buffers, count + 1, tuple(source.messages), text, ptx, b"", python, source.threads), (
+        blocks,
+    )
+
+
+def _symbol(code: str) -> str:
+    return f"kernel_{cache.digest(code)[:24]}"

@@ -1,0 +1,140 @@
+"""Arrays in a GPU's memory, which go in and come out without a copy."""
+
+import ctypes
+import math
+from typing import Any
+
+import numpy as np
+
+from dynvm.errors import InputError
+from dynvm.gpu.driver import Driver
+
+_DLPACK_CUDA = 2
+_DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 6: "b"}
+_LEGACY_STREAM = 1  # as both protocols number the default stream
+
+
+class OnDevice(np.ndarray):
+    """How the native entry takes and gives device memory. Its data pointer is the GPU's: never read its elements."""
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype}{list(self.shape)} on a GPU>"
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+def _tensor_in(capsule: Any) -> _DLTensor:
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    return _DLTensor.from_address(pointer(capsule, b"dltensor"))
+
+
+class DeviceArray:
+    """An output on the GPU. PyTorch, CuPy and JAX take it without a copy, by DLPack or `__cuda_array_interface__`."""
+
+    def __init__(self, memory: OnDevice, driver: Driver) -> None:
+        self._memory, self._driver = memory, driver
+        self.shape, self.dtype = memory.shape, memory.dtype
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        address = self._memory.ctypes.data if self._memory.size else 0
+        return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": (address, False), "stream": None}
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CUDA, 0
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
+    ) -> Any:
+        """A run has finished before it returns, so no stream needs to wait."""
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("this array can only be shared on its GPU; .numpy() gives a copy")
+        capsule = self._memory.__dlpack__()
+        _tensor_in(capsule).device_type = _DLPACK_CUDA
+        return capsule
+
+    def numpy(self) -> np.ndarray:
+        """A copy in the host's memory."""
+        copy = np.empty(self.shape, self.dtype)
+        if copy.size:
+            self._driver.call("cuMemcpyDtoH_v2", copy.ctypes.data, self._memory.ctypes.data, copy.nbytes)
+        return copy
+
+    def __repr__(self) -> str:
+        return f"<dynvm.DeviceArray: {self.dtype}{list(self.shape)}>"
+
+
+class _Described:
+    """What NumPy builds an `OnDevice` from. It keeps the memory's owner alive."""
+
+    def __init__(self, owner: Any, address: int, typestr: str, shape: Any, strides: Any) -> None:
+        self.owner = owner
+        data = (address if math.prod(shape) else 256, True)  # NumPy would replace a null pointer
+        self.__array_interface__ = {"version": 3, "data": data, "typestr": typestr, "shape": shape, "strides": strides}
+
+
+def is_on_device(given: Any) -> bool:
+    if hasattr(given, "__dlpack_device__"):
+        return given.__dlpack_device__()[0] == _DLPACK_CUDA
+    return hasattr(given, "__cuda_array_interface__")
+
+
+def on_device(given: Any, name: str, driver: Driver | None) -> OnDevice:
+    """The memory of an array that `is_on_device`, once the work that fills it is ordered before ours."""
+    if driver is None:
+        raise InputError(
+            f"input {name!r} is on a GPU, but the VM runs on the CPU\n  hint: compile for 'cuda', or copy it"
+        )
+    try:
+        described = _by_dlpack(given) if hasattr(given, "__dlpack_device__") else _by_interface(given, driver)
+        array = np.asarray(described).view(OnDevice)
+    except (BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"input {name!r} cannot be shared: {error}") from None
+    if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
+        raise InputError(
+            f"input {name!r} is on the GPU, so it must be contiguous\n  hint: use .contiguous() or the like"
+        )
+    return array
+
+
+def _by_dlpack(given: Any) -> _Described:
+    if given.__dlpack_device__()[1] != 0:
+        raise ValueError("it is not on the first GPU")
+    capsule = given.__dlpack__(stream=_LEGACY_STREAM)  # left unconsumed, it releases the memory when it is dropped
+    tensor = _tensor_in(capsule)
+    if tensor.code not in _DLPACK_KINDS or tensor.lanes != 1:
+        raise TypeError("its dtype is not one of NumPy's")
+    dtype = np.dtype(f"{_DLPACK_KINDS[tensor.code]}{tensor.bits // 8}")
+    strides = tuple(step * dtype.itemsize for step in tensor.strides[: tensor.ndim]) if tensor.strides else None
+    return _Described(capsule, tensor.data + tensor.byte_offset, dtype.str, tuple(tensor.shape[: tensor.ndim]), strides)
+
+
+def _by_interface(given: Any, driver: Driver) -> _Described:
+    fields = given.__cuda_array_interface__
+    if fields.get("mask") is not None:
+        raise TypeError("it has a mask")
+    if fields.get("stream") not in (None, _LEGACY_STREAM):
+        driver.call("cuStreamSynchronize", fields["stream"])
+    return _Described(given, fields["data"][0], fields["typestr"], tuple(fields["shape"]), fields.get("strides"))
+
+
+def exposed(result: Any, driver: Driver) -> Any:
+    """The outputs of the native entry, with device memory in the form that users get."""
+    if isinstance(result, list):
+        return [exposed(item, driver) for item in result]
+    return DeviceArray(result, driver) if isinstance(result, OnDevice) else result
