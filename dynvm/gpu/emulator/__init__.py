@@ -1,0 +1,5 @@
+"""A stand-in for the CUDA driver that runs PTX on the CPU, and reports what a GPU would let pass.
+
+`driver` is the way in. A module goes from `ptx` through `translate` to LLVM IR, one function for each kernel, which
+`scheduler` calls for each thread and which calls `checks` for each access to memory.
+"""

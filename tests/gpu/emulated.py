@@ -1,0 +1,82 @@
+"""The emulated driver as a C caller sees it, and a frame for small kernels written in PTX."""
+
+import ctypes
+from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
+
+import numpy as np
+
+from dynvm.gpu.emulator.driver import EmulatedDriver
+
+
+class Failure(Exception):
+    pass
+
+
+class Device:
+    def __init__(self, **options):
+        self.driver = EmulatedDriver(**options)
+        self.context = c_void_p()
+        self.cuInit(0)
+        self.cuDevicePrimaryCtxRetain(byref(self.context), 0)
+        self.cuCtxSetCurrent(self.context)
+
+    def result(self, name, *arguments):
+        function = ctypes.CFUNCTYPE(c_int, *[c_void_p] * len(arguments))(self.driver.address(name))
+        return function(*arguments)
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            if result := self.result(name, *arguments):
+                label, text = c_char_p(), c_char_p()
+                self.result("cuGetErrorName", result, byref(label))
+                self.result("cuGetErrorString", result, byref(text))
+                raise Failure(f"{label.value.decode().removeprefix('CUDA_ERROR_')}: {text.value.decode()}")
+
+        return call
+
+    def allocate(self, size):
+        address = c_uint64()
+        self.cuMemAlloc_v2(byref(address), size)
+        return address.value
+
+    def upload(self, array):
+        address = self.allocate(array.nbytes)
+        self.cuMemcpyHtoD_v2(address, array.ctypes.data, array.nbytes)
+        return address
+
+    def download(self, address, like):
+        array = np.empty_like(like)
+        self.cuMemcpyDtoH_v2(array.ctypes.data, address, array.nbytes)
+        return array
+
+    def load(self, ptx, name="k"):
+        self.module, function = c_void_p(), c_void_p()
+        self.cuModuleLoadData(byref(self.module), ptx.encode())
+        self.cuModuleGetFunction(byref(function), self.module, name.encode())
+        return function
+
+    def launch(self, function, blocks, threads, *arguments):
+        values = [c_uint64(argument) for argument in arguments]
+        pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
+        self.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, None, pointers, None)
+
+    def run(self, ptx, *arrays, blocks=1, threads=1, name="k"):
+        """What the arrays hold after the kernel has run on them."""
+        addresses = [self.upload(array) for array in arrays]
+        self.launch(self.load(ptx, name), blocks, threads, *addresses)
+        self.cuStreamSynchronize(None)
+        return [self.download(address, array) for address, array in zip(addresses, arrays)]
+
+
+def kernel(body, parameters=1, before=""):
+    """A kernel `k` whose body starts on line 2, with its parameters in %a0, %a1, ...
+
+    %t is the thread in its block, and %i the thread in the grid, as 64 bits.
+    """
+    declared = ", ".join(f".param .u64 p{i}" for i in range(parameters))
+    loads = " ".join(f"ld.param.u64 %a{i}, [p{i}];" for i in range(parameters))
+    return (
+        f"{before} .visible .entry k({declared}) {{ .reg .pred %p<8>; .reg .b16 %h<8>; .reg .b32 %r<8>, %t, %b, %n; "
+        f".reg .b64 %d<8>, %a<8>, %i; .reg .f32 %f<8>; {loads} mov.u32 %t, %tid.x; mov.u32 %b, %ctaid.x; "
+        f"mov.u32 %n, %ntid.x; mad.lo.u32 %n, %n, %b, %t; cvt.u64.u32 %i, %n;\n{body}\nret; }}"
+    )
