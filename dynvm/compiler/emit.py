@@ -95,6 +95,8 @@ class _Emitter(Places):
                 for position, symbol in enumerate(node.defines):
                     at = self.register(place.offset + position * dtype.itemsize)
                     self.emit(opcodes.READ, self.define(symbol), place.register, at, dtype.code)
+            case graph.Define(size):
+                self.known[node.defines[0]] = self.register(size)
             case graph.Draw(seeded):
                 self.emit(opcodes.DRAW, self.define(node.defines[0]), int(seeded))
             case graph.Box():

@@ -6,6 +6,7 @@ import ast
 import builtins
 import functools
 import inspect
+import linecache
 import textwrap
 import types
 from collections.abc import Callable
@@ -31,6 +32,8 @@ class Script:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
+        # Read now, in case the file changes before the script is first compiled.
+        self._file = linecache.getlines(function.__code__.co_filename, function.__globals__)
         functools.update_wrapper(self, function)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -45,10 +48,10 @@ class Script:
 
     @functools.cached_property
     def _source(self) -> tuple[list[str], int]:
-        try:
-            return inspect.getsourcelines(self.function)
-        except OSError:
-            raise ScriptError(f"the source of {self.function.__qualname__} cannot be found") from None
+        first = self.function.__code__.co_firstlineno
+        if len(self._file) < first:
+            raise ScriptError(f"the source of {self.function.__qualname__} cannot be found")
+        return inspect.getblock(self._file[first - 1 :]), first
 
     @functools.cached_property
     def body(self) -> list[ast.stmt]:
