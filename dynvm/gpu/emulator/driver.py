@@ -1,7 +1,7 @@
 """The part of the CUDA driver API that dynvm calls, as C functions with the signatures of `cuda.h`.
 
 Work in the stream is put off until a call that synchronises, so a missing synchronisation reads stale data here as it
-would on a GPU. A fault drops the rest of the stream and is reported once. Unlike a GPU, the emulator then works again.
+would on a GPU. A fault is reported once, and launches are dropped until then. Unlike a GPU, it then works again.
 """
 
 import collections
@@ -99,7 +99,8 @@ class EmulatedDriver:
         self._functions: dict[int, tuple[Launcher, bytes]] = {}  # with the addresses of the variables that each uses
         self._stream: collections.deque[Callable[[], object]] = collections.deque()
         self._staged = 0
-        self._fault: Exception | None = None
+        self._is_draining = False
+        self._fault: BaseException | None = None
         self._problems: dict[int, str] = {}  # the latest for each result
         self._strings: dict[str, Any] = {}  # callers may keep what `cuGetErrorString` gave them
 
@@ -135,20 +136,27 @@ class EmulatedDriver:
             self._drain()
 
     def _drain(self) -> None:
+        if self._is_draining:  # a finaliser has cut in, and what is under way must finish first
+            return
+        self._is_draining = True
         try:
-            while self._stream and not self._fault:
-                self._stream.popleft()()
-        except Exception as error:
-            self._fault = error
+            while self._stream:
+                try:
+                    self._stream.popleft()()
+                except BaseException as error:
+                    self._fault = self._fault or error
         finally:
-            self._stream.clear()
-            self._staged = 0
+            self._is_draining, self._staged = False, 0
 
     def _synchronise(self) -> None:
         self._drain()
-        fault, self._fault = self._fault, None
-        if fault:
+        if self._fault and not self._is_draining:
+            fault, self._fault = self._fault, None
             raise fault
+
+    def _run(self, launcher: Launcher, blocks: int, threads: int, arguments: bytes) -> None:
+        if not self._fault:
+            launcher.run(blocks, threads, arguments)
 
     @_export("cuInit", c_uint, needs="nothing")
     def _init(self, flags: int) -> None:
@@ -216,10 +224,8 @@ class EmulatedDriver:
         del self._modules[handle]
         for function in module.functions.values():
             del self._functions[function]
-        if module.variables:
-            self._drain()  # launches in the stream may still use them
-        for address in module.variables.values():
-            self._heap.free(address)
+        for address in module.variables.values():  # launches in the stream may still use them
+            self._enqueue(None, functools.partial(self._heap.free, address))
 
     @_export("cuMemAlloc_v2", POINTER(c_uint64), c_size_t)
     def _allocate(self, out: Any, size: int) -> None:
@@ -230,18 +236,16 @@ class EmulatedDriver:
 
     @_export("cuMemFree_v2", c_uint64)
     def _free(self, address: int) -> None:
-        try:
-            self._synchronise()
-        finally:
-            if address:
-                self._heap.free(address)
+        if address:
+            self._enqueue(None, functools.partial(self._heap.free, address))
+        self._synchronise()
 
     @_export("cuMemcpyHtoD_v2", c_uint64, c_void_p, c_size_t)
     def _to_device(self, target: int, source: int | None, size: int) -> None:
         if size:
             place, data = self._heap.view(target, size), host_view(source, size)
             self.bytes_to_device += size
-            if self._stream:
+            if self._stream or self._is_draining:
                 self._staged += size
                 self._enqueue(None, functools.partial(np.copyto, place, data.copy()))
             else:
@@ -283,7 +287,7 @@ class EmulatedDriver:
         for index, size in enumerate(kernel.parameter_sizes):
             _require(parameters and parameters[index], "a parameter of the kernel is missing")
             arguments.append(ctypes.string_at(parameters[index], size).ljust(8, b"\0"))
-        self._enqueue(stream, functools.partial(launcher.run, blocks, threads, b"".join(arguments) + variables))
+        self._enqueue(stream, functools.partial(self._run, launcher, blocks, threads, b"".join(arguments) + variables))
         self.launches += 1
 
     @_export("cuStreamSynchronize", c_void_p)
