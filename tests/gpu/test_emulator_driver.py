@@ -9,6 +9,8 @@ from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
 import numpy as np
 import pytest
 
+from dynvm.cpu import target
+from dynvm.cpu.machine_code import Library, to_bitcode, to_object
 from dynvm.gpu.emulator.driver import EmulatedDriver
 from dynvm.gpu.emulator.errors import Result
 from dynvm.gpu.emulator.launch import Launcher
@@ -55,6 +57,27 @@ def test_each_thread_needs_its_own_context(device):
     device.cuCtxSetCurrent(None)
     with pytest.raises(Failure, match="INVALID_CONTEXT"):
         device.allocate(4)
+
+
+def test_a_thread_that_python_did_not_start_keeps_its_context(device):
+    source = f"""declare i32 @cuCtxSetCurrent(i64)
+    declare i32 @cuStreamSynchronize(i64)
+    define i64 @work(ptr %results) {{
+      %before = call i32 @cuStreamSynchronize(i64 0)
+      call i32 @cuCtxSetCurrent(i64 {device.context.value})
+      %after = call i32 @cuStreamSynchronize(i64 0)
+      %second = getelementptr i32, ptr %results, i64 1
+      store i32 %before, ptr %results
+      store i32 %after, ptr %second
+      ret i64 0
+    }}"""
+    imports = {name: device.driver.address(name) for name in ("cuCtxSetCurrent", "cuStreamSynchronize")}
+    library = Library([to_object(to_bitcode(source), target.host())], ["work"], imports)
+    libc, thread, results = ctypes.CDLL(None), c_void_p(), (c_int * 2)()
+    for _ in range(2):  # the second thread may get the identifier of the first
+        assert libc.pthread_create(byref(thread), None, c_void_p(library["work"]), results) == 0
+        libc.pthread_join(thread, None)
+        assert list(results) == [Result.CUDA_ERROR_INVALID_CONTEXT, Result.CUDA_SUCCESS]
 
 
 def test_threads_may_share_the_device(device):

@@ -67,7 +67,7 @@ class _Module:
     variables: dict[str, int]
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=256)
 def _kernels(text: bytes) -> list[Kernel]:
     module = ptx.parse(text.decode(errors="replace"))
     return [translate(module, function) for function in module.functions.values() if function.is_kernel]
