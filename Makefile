@@ -1,12 +1,17 @@
 PYTHON ?= python3
+EMULATED = DYNVM_TEST_DEVICE=cuda-emulated .venv/bin/python -m pytest -q -n auto -m portable
 
-.PHONY: demo test lint benchmark clean
+.PHONY: demo test test-emulated lint benchmark clean
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/python examples/expert_gate.py
 
 test: lint
 	.venv/bin/python -m pytest -q -n auto -rs
+	$(EMULATED) --one-in 8
+
+test-emulated: .venv/.ready
+	$(EMULATED)
 
 lint: .venv/.ready
 	.venv/bin/ruff check .

@@ -1,5 +1,6 @@
 import os
-import tempfile
+import re
+import zlib
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,10 +12,29 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+# The tests that follow DYNVM_TEST_DEVICE, and those of them that no sample may leave out.
+PORTABLE = r"tests/(ops/|frontend/test_(control_flow|recurrent|ranks|shape_arguments)|test_expert_gate)"
+ESSENTIAL = r"test_expert_gate|with_256_channels|as_tensorflow_exports_it|transposed_convolution_sweep"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--one-in", type=int, default=1, help="run a fixed sample of the tests, of about this share")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if re.match(PORTABLE, item.nodeid):
+            item.add_marker("portable")
+    step = config.getoption("one_in")
+    items[:] = [
+        item for item in items if zlib.crc32(item.nodeid.encode()) % step == 0 or re.search(ESSENTIAL, item.nodeid)
+    ]
+
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache():
+def private_cache(tmp_path_factory):
     """Keep the tests out of the user's cache, unless one was chosen."""
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ.setdefault("DYNVM_CACHE_DIR", folder)
-        yield
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ.setdefault("DYNVM_CACHE_DIR", str(shared / "cache"))

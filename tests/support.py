@@ -39,6 +39,9 @@ def model(graph, opset=18, **weights):
 
 def machine(proto, device=DEVICE, **settings):
     executable = dynvm.compile(proto, target=device.removesuffix("-emulated"))
+    for kernel in program_of(executable).kernels if device == "cuda-emulated" else ():
+        for architecture in "sm_75", "sm_90":
+            assemble(kernel.machine_code, architecture)
     return dynvm.VirtualMachine(executable, **{"threads": 2, "device": device, **settings})
 
 
@@ -75,3 +78,19 @@ def launches(executable):
     program = program_of(executable)
     instructions = opcodes.decode(program.bytecode.code).values()
     return [program.kernels[each.operands[0]].title for each in instructions if each.opcode is opcodes.INVOKE]
+
+
+@functools.cache
+def assemble(ptx, architecture):
+    """The machine code that NVIDIA's own assembler makes of PTX. It needs no driver."""
+    from cuda.bindings import nvjitlink
+
+    handle = nvjitlink.create(1, [f"-arch={architecture}"])
+    try:
+        nvjitlink.add_data(handle, nvjitlink.InputType.PTX, ptx, len(ptx), "kernel")
+        nvjitlink.complete(handle)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(handle))
+        nvjitlink.get_linked_cubin(handle, cubin)
+        return bytes(cubin)
+    finally:
+        nvjitlink.destroy(handle)

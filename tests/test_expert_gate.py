@@ -6,7 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import dynvm
-from tests.support import assert_same, model, noise, sizes, small_sizes
+from tests.support import DEVICE, assert_same, model, noise, sizes, small_sizes
 
 GATE = """g (float[batch, tokens, experts] logits, float heat, int64[1] k, int32 expert) => (int64[?, 3] routed) {
     scaled = Div(logits, heat)
@@ -21,8 +21,8 @@ GATE = """g (float[batch, tokens, experts] logits, float heat, int64[1] k, int32
 @pytest.fixture(scope="module")
 def gate(tmp_path_factory):
     path = tmp_path_factory.mktemp("gate") / "gate.dvm"
-    dynvm.compile(model(GATE)).save(path)
-    return dynvm.VirtualMachine(dynvm.load(path), threads=2)
+    dynvm.compile(model(GATE), DEVICE.removesuffix("-emulated")).save(path)
+    return dynvm.VirtualMachine(dynvm.load(path), threads=2, device=DEVICE)
 
 
 @given(batch=small_sizes, tokens=sizes, experts=st.integers(2, 70), k=st.integers(0, 2), expert=st.integers(0, 1))
