@@ -20,6 +20,7 @@ from dynvm.ir.names import Names
 from dynvm.ir.sizes import Size, Symbol
 
 _MOST_AXES = 64
+_LONGEST_SHOWN = 40  # terms of a size, in the signature
 
 
 def emit_program(function: Function, target: AnyTarget) -> Program:
@@ -32,7 +33,7 @@ def emit_program(function: Function, target: AnyTarget) -> Program:
     emitter.emit(opcodes.RETURN, results)
 
     def text(size: Size | None) -> int | str:
-        if size is None:
+        if size is None or sizes.weight(size) > _LONGEST_SHOWN:
             return "?"
         return size if isinstance(size, int) else sizes.format_size(size, lambda symbol: names(symbol, symbol.name))
 

@@ -19,12 +19,12 @@ _COPIED_BYTES = 4096  # a smaller output is copied, which is quicker than lendin
 @native
 def _fits(call: Call, array: py.Array, port: Port) -> bool:
     known = array.type in (reinterpret(Any, global_struct(py.PyArray_Type)), call.machine.device_array)
-    if not known or array.rank != port.rank:
+    if not known or 0 <= port.rank != array.rank:
         return False
     descriptor, plain = array.descriptor, py.C_CONTIGUOUS | py.ALIGNED
     fits = descriptor.scalar_type == port.scalar_type and descriptor.byte_order != _FOREIGN_ORDER
-    for axis in range(port.rank):
-        size, wanted = array.shape[axis], port.shape[axis]
+    for axis in range(array.rank):
+        size, wanted = array.shape[axis], port.shape[axis] if port.rank >= 0 else -1
         fits = fits and (size == wanted or (wanted < 0 and size <= MAX_DIM))
     return fits and array.flags & plain == plain
 
@@ -42,10 +42,10 @@ def from_python(call: Call, given: py.Array, port: Port, depth: int) -> Object:
         storage = borrow(call, machine.device if on_device else machine.host, given.data)
         if not storage:
             return nothing
-        tensor = new_tensor(call, storage, 0, port.dtype, port.rank)
+        tensor = new_tensor(call, storage, 0, port.dtype, given.rank)
         release(call, storage)
         if tensor:
-            libc.memcpy(tensor.shape, given.shape, 8 * port.rank)
+            libc.memcpy(tensor.shape, given.shape, 8 * given.rank)
         return tensor
     if given.type != reinterpret(Any, global_struct(py.PyTuple_Type)):
         return nothing

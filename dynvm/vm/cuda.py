@@ -17,7 +17,7 @@ from dynvm.ir.messages import MAX_VALUES
 from dynvm.ir.structs import Int32, Pointer, Struct
 from dynvm.vm import libc
 from dynvm.vm.objects import fail, fail_with, new_storage
-from dynvm.vm.state import DEVICE_FAILED, KERNEL_FAILED, RUNNING, Call, Device, Storage
+from dynvm.vm.state import DEVICE_FAILED, INTERRUPTED, KERNEL_FAILED, RUNNING, Call, Device, Storage
 
 _MOST_BLOCKS = 1 << 20  # kernels stride over any more
 _STATUS_WORDS = 2 + MAX_VALUES  # the site of the launch, or 0; the message; its values
@@ -25,6 +25,7 @@ _STATUS_WORDS = 2 + MAX_VALUES  # the site of the launch, or 0; the message; its
 
 class Cuda(Device):
     context: int
+    lapsed: int  # an error from freeing, which has no call to fail
     cuCtxSetCurrent: Callable[[int], Int32]
     cuMemAlloc_v2: Callable[[Pointer[int], int], Int32]
     cuMemFree_v2: Callable[[int], Int32]
@@ -67,7 +68,8 @@ def cuda_allocate(device: Device, size: int) -> int:
 
 @native
 def cuda_free(device: Device, handle: int) -> None:
-    _entered(device).cuMemFree_v2(handle)
+    cuda = _entered(device)
+    cuda.lapsed = cuda.cuMemFree_v2(handle) or cuda.lapsed
 
 
 @native
@@ -127,7 +129,9 @@ def cuda_launch(call: Call, kernel: int, arguments: Pointer[int]) -> None:
 @native
 def cuda_synchronise(call: Call) -> None:
     cuda = _entered(call.machine.device)
-    _note(call, cuda.cuStreamSynchronize(0))
+    result = cuda.cuStreamSynchronize(0) or cuda.lapsed
+    if result and call.outcome.status != INTERRUPTED:  # it is the cause of any other failure too
+        call.outcome.status, call.outcome.message, cuda.lapsed = DEVICE_FAILED, result, 0
     _hear_kernels(call, cuda)
 
 

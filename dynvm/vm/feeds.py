@@ -64,7 +64,6 @@ def _default(spec: TensorSpec, program: Program) -> np.ndarray:
 
 
 def _array(given: Any, spec: TensorSpec, driver: Driver | None) -> np.ndarray:
-    assert spec.shape is not None
     dtype = np.dtype(spec.dtype)
     try:
         array = on_device(given, spec.name, driver) if is_on_device(given) else np.asarray(given)
@@ -75,9 +74,10 @@ def _array(given: Any, spec: TensorSpec, driver: Driver | None) -> np.ndarray:
     if array.dtype.name != spec.dtype:
         raise InputError(f"input {spec.name!r} is {array.dtype}, but must be {dtype}\n  hint: use .astype(np.{dtype})")
     problem = f"input {spec.name!r} has shape {list(array.shape)}, but the model takes {spec}"
-    if array.ndim != len(spec.shape):
-        raise ShapeError(f"{problem}\n  hint: its rank must be {len(spec.shape)}, not {array.ndim}")
-    for axis, (size, wanted) in enumerate(zip(array.shape, spec.shape)):
+    shape = ("?",) * array.ndim if spec.shape is None else spec.shape
+    if array.ndim != len(shape):
+        raise ShapeError(f"{problem}\n  hint: its rank must be {len(shape)}, not {array.ndim}")
+    for axis, (size, wanted) in enumerate(zip(array.shape, shape)):
         if size != wanted if isinstance(wanted, int) else size > MAX_DIM:
             allowed = wanted if isinstance(wanted, int) else f"at most {MAX_DIM}"
             raise ShapeError(f"{problem}\n  hint: axis {axis} must be {allowed}, not {size}")

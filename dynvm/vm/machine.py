@@ -87,9 +87,14 @@ class VirtualMachine:
 
     def _port(self, position: int) -> int:
         spec = self._program.inputs[position]
-        assert spec.shape is not None
-        dtype, shape = dtypes.BY_NAME[spec.dtype], [size if isinstance(size, int) else -1 for size in spec.shape]
-        port = ctype(state.Port)(id(spec.name), id(dtype.numpy.type), dtype.code, len(shape), self._table(shape))
+        dtype, shape = dtypes.BY_NAME[spec.dtype], [size if isinstance(size, int) else -1 for size in spec.shape or ()]
+        port = ctype(state.Port)(
+            id(spec.name),
+            id(dtype.numpy.type),
+            dtype.code,
+            -1 if spec.shape is None else len(shape),
+            self._table(shape),
+        )
         port.depth, port.optional = len(spec.containers), spec.containers[:1] == ("optional",)
         self._kept.append(port)
         return ctypes.addressof(port)

@@ -72,7 +72,7 @@ class Port(Struct):
     name: Any
     scalar_type: Any
     dtype: int
-    rank: int
+    rank: int  # -1 if any will do, as in some sequences
     shape: Pointer[int]  # -1 where any size will do
     depth: int  # of the lists round the tensors
     optional: int  # whether the outermost is an optional
