@@ -16,17 +16,24 @@ from dynvm.ir.graph import (
     map_sizes,
     sizes_in,
     symbols_used,
+    values_used,
 )
 from dynvm.ops.sources import Reshape
 
 
 def hoist_checks(function: Function) -> Function:
-    """Move checks that always run and depend only on input sizes to the entry, and use what they prove throughout."""
+    """Move checks that always run and depend only on input sizes to the entry, and use what they prove.
+
+    Branches and loops keep their types. What is proved may be that one never runs, and its sizes would then make no
+    sense: they could be negative, or lead constant folding out of bounds.
+    """
     body, facts = function.body, Facts()
     given = frozenset(body.defines)
     entry = dict.fromkeys(node for node in body.nodes if isinstance(node.op, Check) and symbols_used(node) <= given)
     for node in entry:
         facts.assume(node.op.condition)
+    if any(isinstance(node.op, Check) and facts.simplify(node.op.condition) == 0 for node in body.nodes):
+        return function  # likewise: it fails for every input
     renamed: dict[Value, Value] = {}
 
     def retyped(value: Value) -> Value:
@@ -35,20 +42,22 @@ def hoist_checks(function: Function) -> Function:
             renamed[value] = value if kind == value.type else Value(kind, value.name)
         return renamed[value]
 
-    def rewrite(block: Block) -> Block:
-        nodes = []
-        for node in block.nodes:
-            op = map_sizes(node.op, facts.simplify)
-            if node not in entry and not (isinstance(op, Check) and op.condition == 1):
-                inputs, outputs = tuple(map(retyped, node.inputs)), tuple(map(retyped, node.outputs))
-                nodes.append(Node(op, inputs, outputs, node.defines, tuple(map(rewrite, node.blocks)), node.origin))
-        return Block(tuple(map(retyped, block.params)), tuple(nodes), tuple(map(retyped, block.results)), block.defines)
+    def view(source: Value, target: Value) -> list[Node]:
+        return [] if source is target else [Node(Reshape(target.type.shape), (source,), (target,))]
 
-    rest = rewrite(body)
-    views = [
-        Node(Reshape(new.type.shape), (old,), (new,)) for old, new in zip(body.params, rest.params) if old is not new
-    ]
-    return attrs.evolve(function, body=attrs.evolve(rest, params=body.params, nodes=(*entry, *views, *rest.nodes)))
+    nodes = [*entry, *(node for param in body.params for node in view(param, retyped(param)))]
+    available = set(body.params)  # under their old types
+    for node in body.nodes:
+        op = map_sizes(node.op, facts.simplify)
+        if node in entry or (isinstance(op, Check) and op.condition == 1):
+            continue
+        for value in values_used(attrs.evolve(node, inputs=())):
+            nodes += [] if value in available else view(retyped(value), value)
+            available.add(value)
+        inputs, outputs = tuple(map(retyped, node.inputs)), tuple(map(retyped, node.outputs))
+        nodes.append(attrs.evolve(node, op=op, inputs=inputs, outputs=outputs))
+    results = tuple(map(retyped, body.results))
+    return attrs.evolve(function, body=attrs.evolve(body, nodes=tuple(nodes), results=results))
 
 
 def share_common(function: Function) -> Function:

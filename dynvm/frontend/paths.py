@@ -48,7 +48,7 @@ class Path:
             except ShapeError as error:
                 path.failure = located(str(error), origin)
             except (ModelError, UnsupportedError) as error:
-                raise type(error)(located(str(error), origin)) from None
+                raise _placed(error, origin) from None
 
     def _fork(self, condition: Size, origin: str) -> None:
         if sum(1 for _ in self.root.leaves()) >= MOST_PATHS:
@@ -74,8 +74,11 @@ class Path:
             then, otherwise = alive
             changed = [name for name in then.names if then.names[name] is not otherwise.names[name]]
             if finally_ or all(_agree(then.names[name], otherwise.names[name]) for name in changed):
-                with self.builder.active(self.origin):
-                    self._join(changed)
+                try:
+                    with self.builder.active(self.origin):
+                        self._join(changed)
+                except (ModelError, UnsupportedError) as error:
+                    raise _placed(error, self.origin) from None
 
     def _continue_with(self, side: Path) -> None:
         other = self.sides[side is self.sides[0]]
@@ -101,7 +104,7 @@ class Path:
         for name in changed:
             a, b = then.names[name], otherwise.names[name]
             if a.dtype is not b.dtype:
-                raise ModelError(located(f"the branches give {a.dtype} and {b.dtype} for one result", self.origin))
+                raise ModelError(f"the branches give {a.dtype} and {b.dtype} for one result")
             if isinstance(a.value.type, ListType) or isinstance(b.value.type, ListType):
                 a, b = self._as_lists(a, b)
                 passed[name] = lists.common_type(a.value.type, b.value.type), a, b
@@ -134,12 +137,19 @@ class Path:
         return tuple(sizes.select(self.condition, x, y) for x, y in zip(these, those))
 
 
+def _placed(error: Exception, origin: str) -> Exception:
+    """As a plain error, which no enclosing loop takes for one of its own."""
+    return (ModelError if isinstance(error, ModelError) else UnsupportedError)(located(str(error), origin))
+
+
 def _same_rank(a: Tensor, b: Tensor) -> bool:
     return isinstance(a.value.type, TensorType) and isinstance(b.value.type, TensorType) and a.ndim == b.ndim
 
 
 def _agree(a: Tensor, b: Tensor) -> bool:
     """Lists of sizes must agree in length too, since their length may become a rank."""
+    if isinstance(a.value.type, ListType) and isinstance(b.value.type, ListType):
+        return not lists.ranks_differ(a.value.type, b.value.type)
     if isinstance(a.value.type, ListType) or isinstance(b.value.type, ListType):
         return True
     return _same_rank(a, b) and not (a.holds_sizes and b.holds_sizes and a.value.type.shape != b.value.type.shape)

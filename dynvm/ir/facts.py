@@ -11,6 +11,7 @@ class Facts:
 
     def __init__(self, inherited: Facts | None = None) -> None:
         self._values: dict[SizeExpr, Size] = dict(inherited._values) if inherited else {}
+        self._inside: set[SizeExpr] = set(inherited._inside) if inherited else set()  # the atoms that those are made of
         self._memo: dict[SizeExpr, Size] = {}
 
     def simplify(self, size: Size) -> Size:
@@ -49,20 +50,31 @@ class Facts:
 
     def _replace(self, atom: SizeExpr, value: Size) -> None:
         change = {atom: value}
-        earlier, self._values, self._memo = self._values, dict(change), {}
+        # Most facts bear on no earlier one, and a long model has thousands.
+        earlier = list(self._values.items()) if atom in self._inside else []
+        self._values[atom], self._memo = value, {}
         stale = []
-        for old, known in earlier.items():
+        for old, known in earlier:
             if atom.symbols <= sizes.symbols_of([known]):
                 known = sizes.substitute(known, change)
-            self._values[old] = known
+                self._values[old] = known
+                self._note(known)
             if isinstance(known, int) and atom.symbols <= old.symbols and _mentions(old, atom):
                 stale.append((sizes.substitute(old, change), known))
         # A condition that was settled in the old terms stays settled in the new ones.
-        self._values.update((new, known) for new, known in stale if isinstance(new, Apply))
+        settled: dict[SizeExpr, Size] = {new: known for new, known in stale if isinstance(new, Apply)}
+        self._values.update(settled)
+        self._note(value, *(arg for new in (atom, *settled) for arg in getattr(new, "args", ())))
+
+    def _note(self, *pending: Size) -> None:
+        for size in pending:
+            for atom in {atom for monomial in sizes.terms_of(size) for atom in monomial} - self._inside:
+                self._inside.add(atom)
+                self._note(*getattr(atom, "args", ()))
 
 
 def _mentions(size: Size, atom: SizeExpr) -> bool:
-    if isinstance(size, int) or not atom.symbols <= size.symbols:
+    if isinstance(size, int) or size.weight < atom.weight or not atom.symbols <= size.symbols:
         return False
     if isinstance(size, Apply):
         return size is atom or any(_mentions(arg, atom) for arg in size.args)

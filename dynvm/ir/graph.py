@@ -47,14 +47,16 @@ class BoxType:
 
 @attrs.frozen
 class ListType:
-    """Tensors of one dtype and rank in a "sequence", an "optional", or both, the outermost of `containers` first.
+    """Tensors of one dtype in a "sequence", an "optional", or both, the outermost of `containers` first.
 
-    `extents` has None on each axis that is not fixed. It is None itself for as long as no tensor can be inside.
+    `extents` has None on each axis that is not fixed. It is None itself for as long as no tensor can be inside, and
+    if their ranks are `mixed`. Such a list can be changed and returned, but no item can be taken from it.
     """
 
     containers: tuple[str, ...]
     dtype: DType
     extents: tuple[int | None, ...] | None
+    mixed: bool = False
 
 
 Type: TypeAlias = "TensorType | BoxType | ListType"
@@ -141,6 +143,14 @@ class Check(Operator):
 @attrs.frozen
 class Read(Operator):
     """Define one symbol for each element of a small integer tensor. Values saturate at `sizes.MAX_VALUE`."""
+
+
+@register
+@attrs.frozen
+class Define(Operator):
+    """Define a symbol that equals `size`."""
+
+    size: Size
 
 
 @register

@@ -22,9 +22,10 @@ MAX_VALUE = 1 << 61  # integers read from tensors saturate here, so that adding 
 class SizeExpr:
     """A size that is not a constant. It lies in `lo..hi`; `key` orders expressions the same way in every process."""
 
-    __slots__ = ("__weakref__", "hi", "key", "lo", "lowered", "symbols")
+    __slots__ = ("__weakref__", "hi", "key", "lo", "lowered", "symbols", "weight")
     lo: int
     hi: int
+    weight: int  # how many atoms it has when written out; the nested ones count for more, so it bounds the depth too
     key: tuple[Any, ...]
     symbols: frozenset[Symbol]
     lowered: Any  # the loop IR expression for it, once one was asked for
@@ -88,7 +89,7 @@ class Symbol(SizeExpr):
 
     def __init__(self, name: str, lo: int = 0, upper: Size = MAX_DIM) -> None:
         self.name, self.upper = name, upper
-        self.lo, self.hi = lo, max(lo, bounds(upper)[1])
+        self.lo, self.hi, self.weight = lo, max(lo, bounds(upper)[1]), 1
         self.key, self.symbols, self.lowered = (0, next(self._serial)), frozenset([self]), None
 
 
@@ -116,6 +117,10 @@ def is_size(value: Any) -> bool:
 
 def bounds(size: Size) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else (size.lo, size.hi)
+
+
+def weight(size: Size) -> int:
+    return 0 if isinstance(size, int) else size.weight
 
 
 def symbols_of(sizes: Iterable[Size]) -> frozenset[Symbol]:
@@ -160,6 +165,7 @@ def _polynomial(terms: Terms) -> Size:
     made.terms, made.lo, made.hi = kept, sum(r[0] for r in ranges), sum(r[1] for r in ranges)
     made.key = (2, *((_monomial_order(m), c) for m, c in kept))
     made.symbols, made.lowered = symbols_of(atom for m, _ in kept for atom in m), None
+    made.weight = sum(atom.weight for m, _ in kept for atom in m)
     return _interned.setdefault(kept, made)
 
 
@@ -169,8 +175,10 @@ def _apply(function: str, args: tuple[Size, ...], lo: int, hi: int) -> Size:
     if (known := _interned.get((function, args))) is not None:
         return known
     made = Apply()
-    made.function, made.args, made.lo, made.hi = function, args, lo, hi
+    # No register holds more. Left alone, the bounds of nested products would grow to millions of digits.
+    made.function, made.args, made.lo, made.hi = function, args, min(max(lo, -1 << 63), hi), max(min(hi, 1 << 63), lo)
     made.key, made.symbols, made.lowered = (1, function, *map(order, args)), symbols_of(args), None
+    made.weight = 1 + sum(map(weight, args)) * 9 // 8
     return _interned.setdefault((function, args), made)
 
 
@@ -285,7 +293,8 @@ def _divide_by_constant(a: SizeExpr, b: int) -> Size:
     common = math.gcd(b, *terms.values())
     rest, b, offset = _polynomial({m: c // common for m, c in terms.items()}), b // common, offset // common
     if isinstance(rest, Apply) and rest.function == "floordiv" and isinstance(inner := rest.args[1], int):
-        return quotient + floordiv(rest.args[0] + offset * inner, inner * b)
+        if inner * b <= MAX_DIM:  # or a long chain of divisions would overflow
+            return quotient + floordiv(rest.args[0] + offset * inner, inner * b)
     lo, hi = bounds(rest + offset)
     return quotient + _apply("floordiv", (rest + offset, b), lo // b, hi // b)
 

@@ -24,7 +24,7 @@ from dynvm.hybrid.intrinsics import AtMost
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, int64, uint64
 from dynvm.ir.facts import Facts
-from dynvm.ir.graph import Array, Block, Check, Constant, Draw, Node, Read, TensorType, Value, map_sizes
+from dynvm.ir.graph import Array, Block, Check, Constant, Define, Draw, Node, Read, TensorType, Value, map_sizes
 from dynvm.ir.indexing import NotSymbolicError, as_size
 from dynvm.ir.messages import Message
 from dynvm.ir.sizes import Shape, Size, Symbol
@@ -34,6 +34,7 @@ from dynvm.shape_funcs.scanning import scanned_rank
 from dynvm.shape_funcs.symbolic import NeedsDataError, Operand, evaluate
 
 MOST_ELEMENTS = 64  # in a tensor that is held in registers
+_HEAVIEST = 4000  # a size that weighs more gets a symbol, or chains of operators would make it grow without bound
 _active: contextvars.ContextVar[Builder] = contextvars.ContextVar("builder")
 
 
@@ -171,8 +172,21 @@ class Builder:
     def constant(self, array: Array) -> Tensor:
         return self.once(Constant(array), lambda: self.add(Constant(array), (), [array.type])[0])
 
+    def compact(self, size: Size) -> Size:
+        """`size` simplified, or a symbol for it if it has grown unwieldy."""
+        size = self.facts.simplify(size)
+        if sizes.weight(size) <= _HEAVIEST:
+            return size
+
+        def define() -> Symbol:
+            symbol = Symbol("size", *sizes.bounds(size))
+            self.add(Define(size), (), (), [symbol])
+            return symbol
+
+        return self.facts.simplify(self.once(Define(size), define))
+
     def from_sizes(self, values: Shape, shape: tuple[int, ...], dtype: DType = int64) -> Tensor:
-        values = self.facts.simplify_shape(values)
+        values = tuple(map(self.compact, values))
         if all(isinstance(value, int) for value in values):
             return self.constant(Array(np.array(values, dtype.numpy).reshape(shape)))
         op = Sizes(values, shape, dtype)
@@ -204,7 +218,7 @@ class Builder:
         result, checks = evaluate(function, *args)
         for condition, message in checks:
             self.require(condition, message)
-        return map_sizes(result, self.facts.simplify)
+        return map_sizes(result, self.compact)
 
     # Operators
 

@@ -14,6 +14,7 @@ from dynvm.ir import exprs
 from dynvm.ir.dtypes import DType, bool_, float64, int64
 from dynvm.ir.exprs import Expr, select
 from dynvm.ir.graph import TensorType
+from dynvm.ir.sizes import Size
 from dynvm.ops.builder import Tensor, apply, constant
 from dynvm.ops.primitive import Access, Primitive, common_dtype, operator
 from dynvm.shape_funcs.common import broadcast_shapes
@@ -30,6 +31,7 @@ class _Formula:
 
 
 _FORMULAS: dict[str, _Formula] = {}
+_CHECKED = ("div", "rem", "mod", "pow")  # for integers, these check their last operand
 
 
 @operator
@@ -61,7 +63,16 @@ class Map(Primitive):
 
     def compute(self, out: TensorType, *inputs: tensors.Tensor) -> Any:
         stretched = [broadcast_to(x, out.shape) for x in inputs]
-        return lambda *index: _FORMULAS[self.function].element(*(x[index] for x in stretched))
+        checks_last = self.function in _CHECKED and not out.dtype.is_float and inputs[-1].shape != out.shape
+
+        def element(*index: Size) -> Expr:
+            *others, last = (x[index] for x in stretched)
+            if checks_last and not (isinstance(last, exprs.Const) and last.value):
+                # The check of a broadcast operand is hoisted out of reductions, even those that turn out empty.
+                last = select(exprs.as_expr(out.size) > 0, last, exprs.cast(1, last.dtype))
+            return _FORMULAS[self.function].element(*others, last)
+
+        return element
 
 
 @operator

@@ -25,13 +25,15 @@ def common_type(a: Any, b: Any) -> ListType:
     """The narrowest list type that covers both."""
     if not (isinstance(a, ListType) and isinstance(b, ListType)) or (a.containers, a.dtype) != (b.containers, b.dtype):
         raise ModelError("a sequence or optional meets a value of another type")
+    if a.mixed or b.mixed or ranks_differ(a, b):
+        return attrs.evolve(a, extents=None, mixed=True)
     if a.extents is None or b.extents is None:
         return b if a.extents is None else a
-    if len(a.extents) != len(b.extents):
-        raise UnsupportedError(
-            f"the tensors of a sequence must have one rank, not {len(a.extents)} and {len(b.extents)}"
-        )
     return attrs.evolve(a, extents=tuple(x if x == y else None for x, y in zip(a.extents, b.extents)))
+
+
+def ranks_differ(a: ListType, b: ListType) -> bool:
+    return a.extents is not None and b.extents is not None and len(a.extents) != len(b.extents)
 
 
 def is_list(x: Tensor, container: str) -> bool:
@@ -52,18 +54,15 @@ def make(container: str, items: Sequence[Tensor]) -> Tensor:
 def length(items: Tensor) -> Size:
     if not isinstance(items.value.type, ListType):
         raise ModelError("expected a sequence, but found a tensor")
-    change = 0
-    while isinstance(items.op, Splice):
-        items, change = items.inputs[0], change + (1 if len(items.inputs) == 2 else -1)
     if isinstance(items.op, MakeList):
-        return len(items.inputs) + change
+        return len(items.inputs)
 
     def measure() -> Symbol:
         symbol = Symbol("length", upper=1 if is_list(items, "optional") else sizes.MAX_DIM)
         current().add(Length(), [items], (), [symbol])
         return symbol
 
-    return current().facts.simplify(current().once((Length, items.value), measure) + change)
+    return current().facts.simplify(current().once((Length, items.value), measure))
 
 
 def _position(items: Tensor, at: Size, room: int = 0) -> Size:
@@ -79,6 +78,8 @@ def item(items: Tensor, at: Size) -> Tensor:
         return items.inputs[at]
     if len(kind.containers) > 1:
         return current().add(Item(at), [items], [attrs.evolve(kind, containers=kind.containers[1:])])[0]
+    if kind.mixed:
+        raise UnsupportedError("an item is taken from a sequence or optional whose tensors differ in rank")
     if kind.extents is None:
         raise ShapeError("an item is taken from a sequence or optional that is always empty")
     shape = tuple(Symbol("item") if size is None else size for size in kind.extents)
@@ -88,11 +89,18 @@ def item(items: Tensor, at: Size) -> Tensor:
 
 def insert(items: Tensor, new: Tensor, at: Size | None = None) -> Tensor:
     at = length(items) if at is None else _position(items, at, room=1)
-    return current().add(Splice(at), [items, new], [common_type(items.value.type, holding("sequence", new))])[0]
+    return _spliced(at, [items, new], common_type(items.value.type, holding("sequence", new)), 1)
 
 
 def erase(items: Tensor, at: Size = -1) -> Tensor:
-    return current().add(Splice(_position(items, at)), [items], [items.value.type])[0]
+    return _spliced(_position(items, at), [items], items.value.type, -1)
+
+
+def _spliced(at: Size, inputs: list[Tensor], kind: ListType, change: int) -> Tensor:
+    count = length(inputs[0]) + change
+    (items,) = current().add(Splice(at), inputs, [kind])
+    current().once((Length, items.value), lambda: count)
+    return items
 
 
 def as_optional(x: Tensor) -> Tensor:

@@ -3,6 +3,8 @@
 The body is first built for the state exactly as it starts. Whatever an iteration turns out to change (an axis, the
 tensors that a list holds) is widened to an unknown, and the body is built again, until it keeps its own assumptions.
 A counter or flag in the state stays in a register for as long as the body computes it from sizes alone.
+
+Ranks cannot be widened. If one changes, the first iteration is built on its own, ahead of a loop for the others.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,13 +12,14 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from dynvm.errors import ModelError, UnsupportedError
+from dynvm.errors import ModelError, ShapeError, UnsupportedError
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import bool_, int32, int64
 from dynvm.ir.graph import Iterate, ListType, Loop, TensorType, Value
 from dynvm.ir.sizes import Size, Symbol
-from dynvm.ops import lists
-from dynvm.ops.builder import Builder, Tensor, current
+from dynvm.ops import lists, views
+from dynvm.ops.builder import Builder, Tensor, UndecidedError, current, require
+from dynvm.ops.creation import full
 
 FOREVER = sizes.MAX_VALUE
 
@@ -27,6 +30,16 @@ class Step(NamedTuple):
     state: Sequence[Tensor]
     parts: Sequence[Tensor] = ()
     again: Size = 1
+
+
+Body = Callable[[Size, list[Tensor]], Step]
+
+
+class _RankError(UnsupportedError):
+    """Refused only if building the first iteration on its own does not help."""
+
+    def __init__(self) -> None:
+        super().__init__("a rank of the loop's state or outputs may vary after the first iteration")
 
 
 @attrs.frozen
@@ -68,7 +81,7 @@ class _Carried:
         if after.dtype is not before.dtype:
             raise ModelError(f"an iteration turns state of {before.dtype} into {after.dtype}")
         if not isinstance(after.value.type, TensorType) or after.ndim != before.ndim:
-            raise UnsupportedError("an iteration changes the rank of the loop's state")
+            raise _RankError
         shape: Any = tuple(size if a == b else None for size, a, b in zip(self.kind.shape, before.shape, after.shape))
         stays = self.in_register and after.holds_sizes and None not in shape
         if stays and before.dtype is not bool_:  # anything but counting may be meant to wrap, which registers refuse
@@ -77,15 +90,63 @@ class _Carried:
         return _Carried(self.first, TensorType(before.dtype, shape), stays)
 
 
-def loop(limit: Size, state: Sequence[Tensor], body: Callable[[Size, list[Tensor]], Step]) -> Step:
-    """Run `body(counter, state)` up to `limit` times, and give the last state and the joined parts."""
+def loop(limit: Size, state: Sequence[Tensor], body: Body, idle: Sequence[TensorType] | None = None) -> Step:
+    """Run `body(counter, state)` up to `limit` times, and give the last state and the joined parts.
+
+    `idle` are the types of the joined parts after no iterations, for when the body cannot say. With them, a body that
+    cannot be typed fails only if it runs, and the first iteration may change ranks.
+    """
+    runs, newest = sizes.less(0, limit), Symbol("newest")
+
+    def ranked(counter: Size, carried: list[Tensor]) -> Step:
+        try:
+            return body(counter, carried)
+        except UndecidedError as undecided:
+            if all(symbol.key < newest.key for symbol in sizes.symbols_of([undecided.condition])):
+                raise  # it is settled before the loop, so the whole loop can be built both ways
+            raise _RankError from None
+
+    try:
+        return _loop(limit, state, ranked, idle or ())
+    except ShapeError as error:
+        if idle is None or current().truth(runs):
+            raise
+        require(1 - runs, str(error))
+    except _RankError:
+        if idle is None:
+            raise
+        if current().decide(runs):
+            return _peeled(limit, state, ranked)
+    return Step(state, [full(kind.shape, 0, kind.dtype) for kind in idle])
+
+
+def _peeled(limit: Size, state: Sequence[Tensor], body: Body) -> Step:
+    first = body(0, list(state))
+    remaining = sizes.select(first.again, _if_positive(limit) - 1, 0)
+    try:
+        rest = _loop(remaining, first.state, lambda counter, carried: body(counter + 1, carried))
+    except ShapeError as error:
+        require(sizes.less_equal(remaining, 0), str(error))
+        return first
+
+    def joined(head: Tensor, tail: Tensor) -> Tensor:
+        rows = tail.shape[0]
+        alike = head.ndim == tail.ndim and sizes.minimum(1, *map(sizes.equal, head.shape[1:], tail.shape[1:]))
+        problem = "parts of one output differ in shape: ", head.shape[1:], " is now ", tail.shape[1:]
+        require(sizes.maximum(sizes.equal(rows, 0), alike * 1), *problem)
+        return views.concat([head, views.with_shape(tail, (rows, *head.shape[1:]))], 0)
+
+    return Step(rest.state, list(map(joined, first.parts, rest.parts)))
+
+
+def _loop(limit: Size, state: Sequence[Tensor], body: Body, idle: Sequence[TensorType] = ()) -> Step:
     outer = current()
     limit = outer.facts.simplify(sizes.maximum(limit, 0))
     if limit == 1:
         return body(0, list(state))
     carried = list(map(_Carried.of, state))
     while True:
-        inner, counter = Builder(outer), Symbol("counter", upper=limit - 1)
+        inner, counter = Builder(outer), Symbol("counter", upper=_if_positive(limit) - 1)
         symbols = [each.symbols() for each in carried]
         with inner.active(outer.origin):
             params = [Tensor(Value(each.type_with(own), "state")) for each, own in zip(carried, symbols)]
@@ -121,8 +182,23 @@ def loop(limit: Size, state: Sequence[Tensor], body: Callable[[Size, list[Tensor
     op = Loop(limit, tuple(size for each in carried for size in each.sizes(each.first)))
     own = (counted, *(symbol for each in finals for symbol in each), *decided)
     outputs = outer.add(op, [state[p] for p in in_memory], types, own, [block])
-    last = dict(zip(in_memory, outputs))
-    return Step(_with_registers(carried, [last.get(p) for p in range(len(state))], finals), outputs[len(in_memory) :])
+    last, parts = dict(zip(in_memory, outputs)), list(outputs[len(in_memory) :])
+    for position, (x, kind) in enumerate(zip(parts, idle)):
+        if x.ndim == kind.ndim:
+            pairs = zip(x.shape, kind.shape)
+            shape = [
+                sizes.select(sizes.equal(trips, 0), n, size) if n and size in decided else size for size, n in pairs
+            ]
+            parts[position] = views.with_shape(x, shape)
+    return Step(_with_registers(carried, [last.get(p) for p in range(len(state))], finals), parts)
+
+
+def _if_positive(size: Size) -> Size:
+    """`size` for when it is known to be positive, without the `max` or `select` that could have made it 0."""
+    for choices in sizes.operands("max", size), sizes.operands("select", size)[1:]:
+        if len(choices) == 2 and 0 in choices:
+            return _if_positive(choices[choices[0] == 0])
+    return size
 
 
 def _with_registers(carried: list[_Carried], tensors: list[Any], symbols: list[list[Symbol]]) -> list[Tensor]:

@@ -162,6 +162,130 @@ def test_scan_outputs_that_change_shape_are_refused():
         compiled(graph)([3, 3, 4], 3)
 
 
+@pytest.mark.parametrize("trips", [0, 2])
+def test_a_scan_output_of_no_iterations_is_as_declared_where_nothing_else_says(trips):
+    graph = """g (float[?] x, int64[?, 1] ends, int64 trips) => (float[?, ?] y) <int64[1] zero = {0}> {
+        y = Loop(trips, "") <body = b (int64 i, bool c) => (bool c2, float[3] row) {
+            c2 = Identity(c)
+            end = Gather(ends, i)
+            row = Slice(x, zero, end)
+        }>
+    }"""
+    agrees(graph, x=noise(5), ends=np.full((2, 1), 3), trips=trips)
+
+
+@given(st.integers(0, 4), st.integers(0, 4), small_sizes)
+def test_the_first_iteration_may_change_the_rank_of_the_state(trips, stop, width):
+    graph = """g (float[?] x, int64 trips, int64 stop) => (float[] y, float[] sums) <float zero = {0}, bool yes = {1}> {
+        y, sums = Loop(trips, yes, zero) <body = b (int64 i, bool c, float[] s) => (bool go, float[] t, float[?] kept) {
+            go = Less(i, stop)
+            t = Add(s, x)
+            kept = Neg(t)
+        }>
+    }"""
+    agrees(graph, x=noise(width), trips=trips, stop=stop)
+
+
+@given(small_sizes, st.booleans())
+def test_a_slice_at_the_counter_is_known_to_have_one_row(rows, go):
+    graph = """g (float[?, 3] x, bool go) => (float[] y) <float none = {0}, int64[1] zero = {0}, int64[1] one = {1}> {
+        trips = Shape<end = 1>(x)
+        y = Loop(trips, go, none) <body = b (int64 i, bool c, float[] s) => (bool c2, float[] t) {
+            c2 = Identity(c)
+            start = Unsqueeze(i, zero)
+            end = Add(start, one)
+            rows = Slice(x, start, end)
+            row = Squeeze(rows)
+            t = Add(s, row)
+        }>
+    }"""
+    agrees(graph, x=noise(rows, 3), go=go)
+
+
+def test_state_whose_rank_keeps_changing_is_refused():
+    graph = """g (float x, int64 trips) => (float[] y) <int64[1] axis = {0}> {
+        y = Loop(trips, "", x) <body = b (int64 i, bool c, float[] s) => (bool c, float[] t) { t = Unsqueeze(s, axis) }>
+    }"""
+    with pytest.raises(dynvm.UnsupportedError, match=r"may vary after the first iteration\n.*Loop"):
+        compiled(graph)
+
+
+@given(st.integers(1, 3), st.integers(1, 3))
+def test_ranks_in_a_body_may_depend_on_outer_sizes(trips, width):
+    stacked = """g (float[?, ?] x, int64 trips) => (float[] y) {
+        y = Loop(trips, "") <body = b (int64 i, bool c) => (bool c, float[] kept) {
+            row = Gather(x, i)
+            kept = Squeeze(row)
+        }>
+    }"""
+    listed = """g (float[?, ?] x, int64 trips) => (float[] y) {
+        none = SequenceEmpty()
+        all = Loop(trips, "", none) <body = b (int64 i, bool c, seq(float[]) s) => (bool c, seq(float[]) t) {
+            row = Gather(x, i)
+            kept = Squeeze(row)
+            t = SequenceInsert(s, kept)
+        }>
+        y = ConcatFromSequence<axis = 0, new_axis = 1>(all)
+    }"""
+    x = noise(3, width)
+    for graph in stacked, listed:
+        assert_same(compiled(graph)(x, trips), x[:trips, 0] if width == 1 else x[:trips])
+
+
+def test_a_body_that_cannot_be_typed_fails_only_when_it_runs():
+    graph = """g (float[3] x, float[4] z, int64 trips) => (float[3] y, int32[?, 5] parts) {
+        y, parts = Loop(trips, "", x) <body = b (int64 i, bool c, float[3] s) => (bool c, float[3] t, int32[5] part) {
+            t = Add(s, z)
+            part = Cast<to = 6>(t)
+        }>
+    }"""
+    assert_same(compiled(graph)(noise(3), noise(4), 0), [noise(3), np.zeros((0, 5), np.int32)])
+    with pytest.raises(dynvm.ShapeError, match=r'cannot be broadcast: 3 versus 4\n.*"t" \(Add\)'):
+        compiled(graph)(noise(3), noise(4), 1)
+
+
+def test_a_sequence_that_is_always_empty_can_be_mapped():
+    graph = """g (float[0, 2] x) => (seq(int64[?]) y) {
+        rows = SplitToSequence<keepdims = 0>(x)
+        y = SequenceMap(rows) <body = b (float[?] row) => (int64[?] shape) { shape = Shape(row) }>
+    }"""
+    assert compiled(graph).run({"x": noise(0, 2)}) == [[]]
+
+
+@pytest.mark.parametrize("then", ["room = Sub(three, n) z = ConstantOfShape(room)", "z = Gather(table, far)"])
+def test_a_later_check_may_rule_out_a_branch(then):
+    graph = f"""g (float[?] x, float[1000] w, bool c) => (float[] y, float dot)
+    <int64[1] three = {{3}}, float[2] table = {{1, 2}}> {{
+        n = Shape(x)
+        square = Mul(n, n)
+        far = Mul(square, square)
+        y = If(c) <then_branch = t () => (float[] a) {{ {then} a = Exp(z) }},
+                   else_branch = e () => (float[] b) {{ b = Neg(x) }}>
+        dot = MatMul(x, w)
+    }}"""
+    x = noise(1000)
+    assert_same(compiled(graph)(x, x, False), [-x, x @ x])
+    with pytest.raises(dynvm.ShapeError, match=r"negative|out of range"):
+        compiled(graph)(x, x, True)
+
+
+def test_a_sequence_may_mix_ranks_while_nothing_is_taken_from_it():
+    graph = """g (seq(float) given, float[?] x, int64 at) => (seq(float[]) y) { %s }"""
+    assert_same(compiled(graph % "y = SequenceInsert(given, x, at)")([noise()], noise(2), 0), [noise(2), noise()])
+    with pytest.raises(dynvm.UnsupportedError, match=r"tensors differ in rank\n.*SequenceAt"):
+        compiled(graph % "more = SequenceInsert(given, x) y = SequenceAt(more, at)")
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 1), (2, 3)])
+def test_the_rank_of_the_tensors_in_a_sequence_may_depend_on_sizes(shape):
+    graph = """g (float[?, ?] x) => (float[] y) {
+        item = Squeeze(x)
+        both = SequenceConstruct(item, item)
+        y = ConcatFromSequence<axis = 0, new_axis = 1>(both)
+    }"""
+    agrees(graph, x=noise(*shape))
+
+
 def test_a_scatter_in_a_loop_leaves_what_it_captures_alone():
     graph = """g (float[?] x, int64 trips) => (float[?, ?] y) <int64[2] axes = {0, 1}, float[1] nine = {9}> {
         doubled = Add(x, x)
@@ -284,6 +408,13 @@ def test_local_functions_with_attributes_defaults_and_absent_inputs():
     assert_same(compiled(graph + FUNCTIONS)(x, -0.1), expected)
     with pytest.raises(dynvm.UnsupportedError, match="Endless is recursive"):
         dynvm.compile(model("g (float[?] x) => (float[?] y) { y = local.Endless(x) }" + FUNCTIONS))
+
+
+@pytest.mark.parametrize("body", ["(y) { y = Add(a, b) }", "(y) { y = Add(b, a) }", "(b) { y = Neg(a) }"])
+def test_a_function_cannot_use_an_input_that_was_left_out(body):
+    function = f'<domain: "local", opset_import: ["": 18]> F (a, b) => {body}'
+    with pytest.raises(dynvm.ModelError, match=r"an input is missing|an input that was left out"):
+        dynvm.compile(model("g (float[?] x) => (float[?] y) { y = local.F(x) }" + function))
 
 
 @given(small_sizes, st.integers(1, 3))

@@ -182,3 +182,17 @@ def test_a_residual_network_keeps_one_layout_and_folds_its_batch_norm():
     for shape in (1, 3, 2, 2), (2, 3, 37, 20):
         feed = {"x": noise(*shape)}
         assert_same(dynvm.VirtualMachine(executable).run(feed), oracle(proto)(feed))
+
+
+@pytest.mark.parametrize("scales", [[0.25], [0.25, 0.5, 0.125, 1]])
+def test_quantised_convolution(scales):
+    proto = model(
+        """g (uint8[?, 4, ?, ?] x) => (uint8[] y) <float xs = {0.5}, uint8 xz = {9}, float ys = {2}, uint8 yz = {100}> {
+            y = QLinearConv<group = 2, pads = [1, 0, 1, 2]>(x, xs, xz, w, ws, wz, ys, yz, b) }""",
+        w=noise(4, 2, 3, 2, dtype=np.uint8),
+        ws=np.float32(scales),
+        wz=np.full(len(scales), 7, np.uint8),
+        b=noise(4, dtype=np.int32),
+    )
+    feed = {"x": noise(2, 4, 5, 6, dtype=np.uint8)}
+    assert_same(machine(proto).run(feed), oracle(proto)(feed))

@@ -207,3 +207,10 @@ def test_float_powers():
 def test_a_wrong_dtype_is_refused(call, message):
     with pytest.raises(ModelError, match=message):
         several("float[n] x, int32[n] i", [call])
+
+
+def test_nothing_is_divided_by_zero_in_an_empty_sum():
+    vm = compiled("""g (int64[n, m] x) => (int64[n, 1] y) <int64[1] axis = {1}> {
+        width = Shape<start = 1>(x) shares = Div(x, width) y = ReduceSum(shares, axis) }""")
+    assert_same(vm(np.zeros((2, 0), np.int64)), np.zeros((2, 1), np.int64))
+    assert_same(vm(np.array([[4, 7]])), np.array([[5]]))

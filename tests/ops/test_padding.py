@@ -103,7 +103,7 @@ def test_errors():
         compiled(BY_AXES)(noise(1, 1, 1), np.zeros(4, int), np.array([0, 3]))
     with pytest.raises(ShapeError, match="that is too many"):
         by_pads("edge")(noise(1, 1), np.array([0, 0, 0, 2**62]), np.float32(0))
-    with pytest.raises(ShapeError, match="pads must have 2 entries"):
+    with pytest.raises(ShapeError, match="the number of pads is 3, but must be 2"):
         machine(model("g (float[n] x, int64[3] pads) => (float[] y) { y = Pad(x, pads) }"))
     with pytest.raises(UnsupportedError, match="mode = 'mirror'"):
         machine(model('g (float[n] x, int64[2] pads) => (float[] y) { y = Pad<mode = "mirror">(x, pads) }'))

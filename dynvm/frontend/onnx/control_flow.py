@@ -8,10 +8,11 @@ from dynvm.frontend.onnx.registry import converts
 from dynvm.frontend.onnx.walk import build_graph
 from dynvm.frontend.paths import Path
 from dynvm.ir import sizes
-from dynvm.ir.graph import BoxType
+from dynvm.ir.dtypes import BY_CODE, float32
+from dynvm.ir.graph import BoxType, ListType, TensorType
 from dynvm.ir.sizes import Size
 from dynvm.ops import lists, views
-from dynvm.ops.builder import Tensor, condition_of, constant, current, only_element, require, scalar
+from dynvm.ops.builder import Tensor, UndecidedError, condition_of, constant, current, only_element, require, scalar
 from dynvm.ops.looping import FOREVER, Step, loop
 from dynvm.ops.primitive import axis_of
 
@@ -25,20 +26,33 @@ def if_(condition: Tensor, *, then_branch: Graph, else_branch: Graph) -> Graph:
 
 
 def call_graph(graph: Graph, outer: Path, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """The outputs of a loop's body, built in the active builder."""
+    """The outputs of a loop's body, built in the active builder. It is undecided if their ranks are."""
     if len(graph.inputs) < len(inputs) or any(name.array is None for name in graph.inputs[len(inputs) :]):
         raise ModelError(f"the body takes {len(graph.inputs)} inputs, but is given {len(inputs)}")
     origin, results = current().origin, tuple(Name(name.text) for name in graph.outputs)
     path = Path(current(), outer.names | dict(zip(graph.inputs, inputs)))
     build_graph(path, graph, results)
+    forked = bool(path.sides)
     path.merge(finally_=True)
     current().origin = origin
     if path.failure is not None:
         raise ShapeError(path.failure)
     outputs = [path.names[name] for name in results]
-    if any(isinstance(x.value.type, BoxType) for x in outputs):
-        raise UnsupportedError("the rank of an output of the body varies from one iteration to the next")
+    kinds = [x.value.type for x in outputs]
+    if forked and any(isinstance(kind, BoxType) or (isinstance(kind, ListType) and kind.mixed) for kind in kinds):
+        raise UndecidedError(path.condition)
     return outputs
+
+
+def _idle(body: Graph, first: int) -> list[TensorType]:
+    """The scan outputs, from output `first` on, of a body that does not run: as declared, as in ONNX Runtime."""
+    return [
+        TensorType(
+            BY_CODE.get(kind.elem_type, float32),
+            (0, *(max(dim.dim_value, 0) for dim in kind.shape.dim)),
+        )
+        for kind in (declared.tensor_type for declared in body.declared[first:])
+    ]
 
 
 def _as_declared(x: Tensor, name: Name) -> Tensor:
@@ -63,7 +77,7 @@ def loop_(
         return Step(following, [views.unsqueeze(x, [0]) for x in outputs[len(state) :]], condition_of(again))
 
     trips = sizes.select(1 if go is None else condition_of(go), FOREVER if limit is None else only_element(limit), 0)
-    last = loop(trips, state, iteration)
+    last = loop(trips, state, iteration, _idle(body, 1 + len(state)))
     return [*last.state, *last.parts]
 
 
@@ -104,14 +118,19 @@ def scan(
 
     def along_time(given: Sequence[Tensor]) -> list[Tensor]:
         series = [_flipped(views.move_axis(x, axis, 0), back) for x, axis, back in zip(given[carried:], *settings[:2])]
-        last = _scan(given[:carried], series, lambda values: call_graph(body, path, values))
+        last = _scan(given[:carried], series, lambda values: call_graph(body, path, values), _idle(body, carried))
         joined = (views.move_axis(_flipped(x, back), 0, axis) for x, axis, back in zip(last.parts, *settings[2:]))
         return [*last.state, *joined]
 
     return along_time(inputs) if opset >= 9 else list(_scan([], inputs, along_time).parts)  # a batch axis came first
 
 
-def _scan(state: Sequence[Tensor], series: Sequence[Tensor], body: Callable[[list[Tensor]], list[Tensor]]) -> Step:
+def _scan(
+    state: Sequence[Tensor],
+    series: Sequence[Tensor],
+    body: Callable[[list[Tensor]], list[Tensor]],
+    idle: list[TensorType] | None = None,
+) -> Step:
     lengths = [x.shape[axis_of(0, x.ndim)] for x in series]
     require(
         sizes.minimum(*(sizes.equal(n, lengths[0]) for n in lengths)), "the scanned inputs differ in length: ", lengths
@@ -121,4 +140,4 @@ def _scan(state: Sequence[Tensor], series: Sequence[Tensor], body: Callable[[lis
         outputs = body([*carried, *(views.squeeze(views.narrow(x, 0, counter, 1), [0]) for x in series)])
         return Step(outputs[: len(state)], [views.unsqueeze(x, [0]) for x in outputs[len(state) :]])
 
-    return loop(lengths[0], state, iteration)
+    return loop(lengths[0], state, iteration, idle)

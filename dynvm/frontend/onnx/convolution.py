@@ -3,6 +3,7 @@
 from typing import Any
 
 from dynvm.errors import ModelError, ShapeError
+from dynvm.frontend.onnx.integer_matmul import requantise
 from dynvm.frontend.onnx.registry import converts, one_of
 from dynvm.frontend.onnx.windows import padding_for, per_axis
 from dynvm.ir import sizes
@@ -10,6 +11,8 @@ from dynvm.ir.dtypes import int32
 from dynvm.ops import convolution, views
 from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor, require
+
+_WINDOW = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
 
 
 def _geometry(x: Tensor, w: Tensor, kernel_shape: Any, strides: Any, dilations: Any, group: int) -> Any:
@@ -43,28 +46,44 @@ def conv(
     return convolution.conv(x, w, bias, strides, dilations, padding, group)
 
 
-@converts("ConvInteger")
+@converts("ConvInteger", also=_WINDOW)
 def conv_integer(
     x: Tensor,
     w: Tensor,
     x_zero: Tensor | None = None,
     w_zero: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Any = None,
-    group: int = 1,
-    kernel_shape: Any = None,
-    pads: Any = None,
-    strides: Any = None,
+    bias: Tensor | None = None,
+    **window: Any,
 ) -> Tensor:
+    """Only `QLinearConv` has a bias."""
+
     def centred(values: Tensor, zero: Tensor | None, shape: tuple[int, ...]) -> Tensor:
         wide = ew.cast(values, int32)
         return wide if zero is None else ew.subtract(wide, ew.cast(views.reshape(zero, shape), int32))
 
     x, w = centred(x, x_zero, ()), centred(w, w_zero, (-1, *[1] * (w.ndim - 1)))
-    return conv(
-        x, w, auto_pad=auto_pad, dilations=dilations, group=group, kernel_shape=kernel_shape, pads=pads, strides=strides
-    )
+    return conv(x, w, bias, **window)
+
+
+@converts("QLinearConv", also=_WINDOW)
+def qlinear_conv(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    bias: Tensor | None = None,
+    **window: Any,
+) -> Tensor:
+    def by_filter(values: Tensor) -> Tensor:
+        return views.reshape(values, (-1, *[1] * (x.ndim - 2)))
+
+    sums = conv_integer(x, w, x_zero, w_zero, bias, **window)
+    factor = ew.divide(ew.multiply(views.reshape(x_scale, ()), by_filter(w_scale)), views.reshape(scale, ()))
+    return requantise(sums, factor, views.reshape(zero, ()))
 
 
 @converts("ConvTranspose")

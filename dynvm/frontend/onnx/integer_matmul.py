@@ -18,5 +18,9 @@ def qlinear_matmul(
         return views.reshape(x, ()) if x.size == 1 else views.unsqueeze(x, [1] * (x.ndim == 1))
 
     factor = ew.divide(ew.multiply(by_row(a_scale), b_scale), by_row(scale))
-    exact = ew.multiply(ew.cast(integer_matmul(a, b, a_zero, b_zero), float32), factor)
-    return ew.cast(ew.add(ew.MATH["round"](exact), ew.cast(by_row(zero), float32)), zero.dtype)
+    return requantise(integer_matmul(a, b, a_zero, b_zero), factor, by_row(zero))
+
+
+def requantise(sums: Tensor, factor: Tensor, zero: Tensor) -> Tensor:
+    exact = ew.multiply(ew.cast(sums, float32), factor)
+    return ew.cast(ew.add(ew.MATH["round"](exact), ew.cast(zero, float32)), zero.dtype)

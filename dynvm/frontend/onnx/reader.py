@@ -1,6 +1,6 @@
 """Checks an ONNX model and restates it as plain records, in which every name is resolved to its one definition.
 
-Declared shapes are kept only for the inputs of a graph: elsewhere real files get them wrong.
+Declared shapes are kept only for the inputs and outputs of a graph: elsewhere real files get them wrong.
 """
 
 from __future__ import annotations
@@ -50,6 +50,7 @@ class Graph:
     calls: tuple[Call, ...]
     outputs: tuple[Name, ...]
     own: frozenset[Name]  # all that it defines
+    declared: tuple[Any, ...] = ()  # the types of its outputs, for a body that never runs
 
     @property
     def captures(self) -> set[Name]:
@@ -107,7 +108,10 @@ class _Reader:
             name.declared = info.type
         calls = tuple(call for node in _in_order(proto, scope) if (call := self.call(node, scope)))
         outputs = tuple(_resolve(info.name, scope, "an output of the graph") for info in proto.output)
-        return Graph(inputs, calls, outputs, frozenset(scope.maps[0].values()).union(*(c.outputs for c in calls)))
+        if not all(outputs):
+            raise ModelError(located("the function returns an input that was left out", _label(self.callers[-1])))
+        own = frozenset(scope.maps[0].values()).union(*(call.outputs for call in calls))
+        return Graph(inputs, calls, outputs, own, tuple(info.type for info in proto.output))
 
     def call(self, node: onnx.NodeProto, scope: ChainMap[str, Name]) -> Call | None:
         origin = " in ".join(f"{_label(each)} ({each.op_type})" for each in (node, *reversed(self.callers)))
@@ -178,9 +182,8 @@ class _Reader:
             raise ModelError(located(f"opset {self.opset} has no {node.op_type}", origin))
         converter, schema = CONVERTERS[node.op_type], onnx.defs.get_schema(node.op_type, self.opset)
         optional = onnx.defs.OpSchema.FormalParameterOption.Optional
-        absent = [
-            position for position, name in enumerate(node.input[: max(len(inputs), schema.min_input)]) if not name
-        ]
+        padded = inputs + [None] * (schema.min_input - len(inputs))
+        absent = [position for position, name in enumerate(padded) if name is None]
         if (
             not schema.min_input <= len(node.input)
             or len(inputs) > schema.max_input

@@ -1,8 +1,9 @@
 """Converters for sequences and optionals."""
 
+import contextlib
 from typing import Any
 
-from dynvm.errors import ModelError
+from dynvm.errors import ModelError, ShapeError
 from dynvm.frontend.onnx.control_flow import call_graph
 from dynvm.frontend.onnx.declarations import list_type
 from dynvm.frontend.onnx.reader import Graph
@@ -13,7 +14,7 @@ from dynvm.ir.dtypes import bool_, float32
 from dynvm.ir.graph import ListType
 from dynvm.ir.sizes import Size, Symbol
 from dynvm.ops import lists, reductions, views
-from dynvm.ops.builder import Builder, Tensor, current, only_element, require, scalar
+from dynvm.ops.builder import Builder, Tensor, UndecidedError, current, only_element, require, scalar
 from dynvm.ops.looping import Step, loop
 from dynvm.ops.primitive import axis_of
 
@@ -54,7 +55,7 @@ def split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int = 0, 
         part = part if split is not None or keepdims else views.squeeze(part, [axis])
         return Step([lists.insert(items, part), scalar(start + length)])
 
-    return loop(count, [sequence_empty(dtype=x.dtype.code), scalar(0)], cut).state[0]
+    return loop(count, [sequence_empty(dtype=x.dtype.code), scalar(0)], cut, idle=[]).state[0]
 
 
 @converts("ConcatFromSequence")
@@ -80,10 +81,12 @@ def sequence_map(first: Tensor, *others: Tensor, body: Graph, path: Path) -> lis
     def mapped(counter: Size) -> list[Tensor]:
         return call_graph(body, path, [lists.item(x, counter) if lists.is_list(x, "sequence") else x for x in inputs])
 
-    with Builder(current()).active(current().origin):  # built only for its dtypes
-        dtypes = [x.dtype for x in mapped(Symbol("counter"))] if count != 0 else [first.dtype] * len(body.outputs)
+    # The body is built here only for its dtypes. What is wrong with it is for the loop to deal with.
+    dtypes = [first.dtype] * len(body.outputs)
+    with contextlib.suppress(ShapeError, UndecidedError), Builder(current()).active(current().origin):
+        dtypes = [x.dtype for x in mapped(Symbol("counter"))]
     state = [sequence_empty(dtype=dtype.code) for dtype in dtypes]
-    return list(loop(count, state, lambda at, state: Step(list(map(lists.insert, state, mapped(at))))).state)
+    return list(loop(count, state, lambda at, state: Step(list(map(lists.insert, state, mapped(at)))), idle=[]).state)
 
 
 @converts("Optional")

@@ -9,11 +9,13 @@ import attrs
 import numpy as np
 
 from dynvm.errors import ModelError, ShapeError, UnsupportedError
+from dynvm.frontend.onnx import shape_arguments
 from dynvm.frontend.onnx.registry import converts, one_of, sizes_from
+from dynvm.frontend.onnx.shape_arguments import checked_axes, exactly, listed
 from dynvm.frontend.onnx.windows import padding_for, per_axis
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import float32, int64
-from dynvm.ir.sizes import Size
+from dynvm.ir.sizes import Shape, Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import padding, reductions, resampling, views
 from dynvm.ops.builder import Tensor, apply, constant, only_element, require, scalar
@@ -57,22 +59,14 @@ def pad(
     x: Tensor, pads: Any, filler: Any = None, axes: Any = None, *, mode: str = "constant", value: float = 0
 ) -> Tensor:
     one_of(mode, "mode", "constant", "reflect", "edge", "wrap")
-    if axes is not None and isinstance(pads.size, int):
-        axes = _vector(axes, pads.size // 2, "axes")
-    chosen: Sequence[Size] = range(x.ndim) if axes is None else sizes_from(axes)
-    counts = sizes_from(_vector(pads, 2 * len(chosen), "pads") if isinstance(pads, Tensor) else pads)
-    if len(counts) != 2 * len(chosen):
-        raise ShapeError(f"pads must have {2 * len(chosen)} entries, but it has {len(counts)}")
-    for axis in chosen:
-        inside = sizes.minimum(sizes.less_equal(-x.ndim, axis), sizes.less(axis, x.ndim))
-        require(inside, "axis ", axis, f" is out of range for rank {x.ndim}")
-    before: list[Size] = []
-    after: list[Size] = []
-    for axis in range(x.ndim):
-        named = [sizes.maximum(sizes.equal(each, axis), sizes.equal(each, axis - x.ndim)) for each in chosen]
-        require(sizes.less_equal(sum(named), 1), "the axes ", tuple(chosen), " name one axis twice")
-        for side, given in (before, counts), (after, counts[len(chosen) :]):
-            side.append(sum(sizes.select(is_named, count, 0) for is_named, count in zip(named, given)))
+    if axes is None:
+        chosen: Shape = tuple(range(x.ndim))
+    elif isinstance(pads.size, int):
+        chosen = checked_axes(exactly(axes, "axes", pads.size // 2), x.ndim)
+    else:
+        chosen = checked_axes(listed(axes, "axes", x.ndim), x.ndim)
+    counts, count = exactly(pads, "pads", 2 * len(chosen)), len(chosen)
+    before, after = (shape_arguments.per_axis(chosen, side, [0] * x.ndim) for side in (counts[:count], counts[count:]))
     if filler is None or filler.size == 0 or mode != "constant":
         filler = ew.cast(constant(value, float32), x.dtype) if value else None
     return padding.pad(x, before, after, mode, filler and views.reshape(filler, ()))
