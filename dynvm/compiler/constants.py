@@ -9,7 +9,18 @@ import numpy as np
 from dynvm.compiler.backends import AnyTarget
 from dynvm.cpu.target import Target
 from dynvm.errors import DataError
-from dynvm.ir.graph import Array, Block, Constant, Function, Node, Value, all_nodes, rewrite_nodes, symbols_used
+from dynvm.ir.graph import (
+    Array,
+    Block,
+    Constant,
+    Function,
+    Node,
+    Value,
+    all_nodes,
+    rewrite_nodes,
+    symbols_used,
+    values_used,
+)
 from dynvm.ops.convolution import Conv
 from dynvm.ops.elementwise import Map
 from dynvm.ops.primitive import Primitive
@@ -50,8 +61,8 @@ def fold_scales(function: Function) -> Function:
     """Move a constant factor for each channel, such as a batch norm's, into the weights and bias of a convolution."""
     known = {output for node in foldable_nodes(function) for output in node.outputs}
     readers = Counter(function.body.results)
-    for node in all_nodes(function.body):
-        readers.update([*node.inputs, *(result for block in node.blocks for result in block.results)])
+    for node in all_nodes(function.body):  # a capture counts twice, so that no convolution moves into a loop
+        readers.update([*values_used(node), *(result for block in node.blocks for result in block.results)])
     sources = {
         node.outputs[0]: node for node in all_nodes(function.body) if node.outputs and readers[node.outputs[0]] == 1
     }

@@ -14,8 +14,8 @@ from dynvm.ir import exprs
 from dynvm.ir.dtypes import DType, bool_, float64, int64
 from dynvm.ir.exprs import Expr, select
 from dynvm.ir.graph import TensorType
-from dynvm.ir.sizes import Size
-from dynvm.ops.builder import Tensor, apply, constant
+from dynvm.ir.sizes import MAX_VALUE, Size, bounds
+from dynvm.ops.builder import Tensor, apply, constant, current
 from dynvm.ops.primitive import Access, Primitive, common_dtype, operator
 from dynvm.shape_funcs.common import broadcast_shapes
 from dynvm.te.compute import broadcast_to, checked
@@ -108,9 +108,24 @@ def _define(name: str, kinds: str, element: Any = None, result: DType | None = N
 
     def build(*operands: Any) -> Tensor:
         dtype = next(x.dtype for x in reversed(operands) if isinstance(x, Tensor))
-        return apply(Map(name), *(x if isinstance(x, Tensor) else _number(x, dtype) for x in operands))
+        given = [x if isinstance(x, Tensor) else _number(x, dtype) for x in operands]
+        if name in exprs.COMPARISONS:
+            given = [_beside_size(*given), _beside_size(*given[::-1])]
+        return apply(Map(name), *given)
 
     return build
+
+
+def _beside_size(x: Tensor, other: Tensor) -> Tensor:
+    """An integer input that is compared with a size is read into a register, so that the condition needs no kernel.
+
+    Reading saturates, which changes no comparison with a size that lies inside the limits.
+    """
+    if x.op is not None or x.dtype.kind != "int" or not other.holds_sizes or x.size != 1:
+        return x
+    if any(max(map(abs, bounds(size))) >= MAX_VALUE for size in other.known or ()):
+        return x
+    return current().from_sizes(current().elements(x), (1,) * x.ndim, x.dtype)
 
 
 def _number(value: Any, dtype: DType) -> Tensor:

@@ -135,6 +135,11 @@ def test_state_that_is_multiplied_wraps_as_integers_do():
     assert int(compiled(graph)(100)) % 2**64 == 3**100 % 2**64
 
 
+def test_a_counter_is_compared_with_an_input_in_registers():
+    assert launches(dynvm.compile(model(COUNTING))) == ["sizes"]  # which stores the result
+    assert [compiled(COUNTING)(limit) for limit in (-(2**63), 0, 9)] == [3, 3, 30]
+
+
 def test_a_signal_stops_an_endless_loop_and_the_vm_goes_on():
     vm = compiled(COUNTING)
     timer = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))
@@ -427,3 +432,8 @@ def test_a_key_value_cache_that_may_be_empty(past, new):
         y = MatMul(weights, present)
     }"""
     agrees(graph, cache=noise(2, past, 8), x=noise(2, new, 8, seed=1))
+
+
+def test_a_sequence_of_undeclared_rank_can_be_changed_and_returned():
+    vm = compiled("g (seq(float[]) given, float[?] x) => (seq(float[]) y) { y = SequenceInsert(given, x) }")
+    assert_same(vm([noise(2, 3), noise()], noise(4)), [noise(2, 3), noise(), noise(4)])

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import attrs
+
 from dynvm.errors import ModelError, UnsupportedError, located
 from dynvm.frontend.onnx.reader import Name
 from dynvm.frontend.onnx.registry import dtype_for
@@ -31,7 +33,9 @@ def input_type(name: Name) -> TensorType | ListType:
         kind = _tensor_type(name) if name.declared.WhichOneof("value") == "tensor_type" else list_type(name.declared)
     except UnsupportedError as error:
         raise UnsupportedError(located(str(error), f"input {name.text!r}")) from None
-    if kind is None or (isinstance(kind, ListType) and kind.extents is None):
+    if isinstance(kind, ListType) and kind.extents is None:
+        return attrs.evolve(kind, mixed=True)
+    if kind is None:
         raise UnsupportedError(
             f"input {name.text!r} has no declared rank\n  hint: give it a shape; sizes may be unknown"
         )
