@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dynvm import DataError
-from dynvm.compiler import kernels
+from dynvm.compiler import backends
 from dynvm.errors import ScriptError
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import buffer
@@ -57,7 +57,7 @@ STEPS = {
 
 @pytest.mark.parametrize("name", STEPS)
 def test_a_schedule_keeps_the_result(name, monkeypatch):
-    monkeypatch.setattr(kernels, "default_schedule", lambda tensor: STEPS[name](Schedule.row_major(tensor.shape)))
+    monkeypatch.setattr(backends, "default_schedule", lambda tensor: STEPS[name](Schedule.row_major(tensor.shape)))
     vm = machine_of(Formula(centred), (np.int64, (None,) * 3))
 
     @given(small_sizes, small_sizes, sizes)
