@@ -17,7 +17,6 @@ from dynvm.gpu.target import CudaTarget
 from dynvm.ir import dtypes
 from dynvm.ir.dtypes import DType, bool_, uint8
 
-_PACKAGES = ("numba", "numba-cuda", "nvidia-nvvm")
 _MISSING = "compiling for 'cuda' needs dynvm's cuda extra: {}\n  hint: in dynvm's folder, run pip install '.[cuda]'"
 
 
@@ -30,11 +29,22 @@ def to_ptx(source: str, name: str, params: Sequence[DType], target: CudaTarget) 
 @functools.cache
 def _toolchain() -> str:
     try:
-        versions = [importlib.metadata.version(package) for package in _PACKAGES]
+        versions = [*map(importlib.metadata.version, ("numba", "numba-cuda")), _nvvm_version()]
     except importlib.metadata.PackageNotFoundError as error:
         raise UnsupportedError(_MISSING.format(f"{error.name} is not installed")) from None
     with open(__file__, "rb") as own:
         return cache.digest(*versions, own.read())
+
+
+def _nvvm_version() -> str:
+    try:
+        return importlib.metadata.version("nvidia-nvvm")
+    except importlib.metadata.PackageNotFoundError:  # Numba then uses a CUDA toolkit installed on the system
+        nvvm = _namespace()["cuda"].cudadrv.nvvm
+        try:
+            return repr(nvvm.NVVM().get_version() + nvvm.NVVM().get_ir_version())
+        except nvvm.NvvmSupportError as error:
+            raise UnsupportedError(_MISSING.format(error)) from None
 
 
 def _compile(source: str, name: str, params: Sequence[DType], target: CudaTarget) -> str:
