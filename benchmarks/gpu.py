@@ -1,6 +1,7 @@
 """Runs the GPU tests on a real GPU, then times dynvm beside PyTorch there. It needs no network.
 
     python -m benchmarks.gpu             in an environment with dynvm[dev] and a CUDA build of PyTorch
+    python -m benchmarks.gpu --no-tests  only times
     python -m benchmarks.gpu --rehearse  checks the same comparisons on the emulator, at small sizes, and times nothing
 
 Inputs and outputs stay on the GPU for both, but for topk's `k`. A call is timed until its results are complete.
@@ -61,12 +62,13 @@ def compare(name: str, case: Case, bandwidth: float | None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rehearse", action="store_true")
-    failed, bandwidth = 0, None
-    if not parser.parse_args().rehearse:
+    parser.add_argument("--no-tests", action="store_true")
+    failed, bandwidth, options = 0, None, parser.parse_args()
+    if not options.rehearse:
         if not torch.cuda.is_available():
             sys.exit("PyTorch finds no GPU; --rehearse needs none")
         pytest = [sys.executable, "-m", "pytest", "-q", "-n", str(min(os.cpu_count() or 1, 12))]
-        for chosen in ["tests/gpu"], ["-m", "portable", "--one-in", "2"]:
+        for chosen in [] if options.no_tests else [["tests/gpu"], ["-m", "portable", "--one-in", "2"]]:
             failed |= subprocess.run(pytest + chosen, env=os.environ | {"DYNVM_TEST_DEVICE": "cuda"}).returncode
         bandwidth = copy_bandwidth()
         print(f"{torch.cuda.get_device_name()}, copying at {bandwidth / 1e9:.0f} GB/s")

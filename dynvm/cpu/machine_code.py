@@ -76,7 +76,9 @@ class Library:
             builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)
-        self._jit = llvm.create_lljit_compiler(suppress_errors=True)  # one each: a shared one never gives memory back
+        # One each, since a shared one never gives memory back. JITLink keeps an object's sections together; the older
+        # linker maps them one by one, and aborts the process if they land over 2 GB apart.
+        self._jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
         self._code = builder.link(self._jit, "dynvm")
 
     def __getitem__(self, name: str) -> int:
