@@ -147,7 +147,9 @@ FUNCTIONS = {
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_functions_are_accurate_over_the_whole_range(dtype):
     x = np.concatenate([extremes(dtype), *(noise(40, dtype=dtype) * scale for scale in (1e-6, 1, 10, 100))])
-    results = several(f"{NAMES[dtype]}[n] x", [f"{op}(x)" for op in FUNCTIONS], 29)(x)
+    results = several(
+        f"{NAMES[dtype]}[n] x", [f"{op}(x)" for op in FUNCTIONS], min(29, onnx.defs.onnx_opset_version())
+    )(x)
     for actual, (op, function) in zip(results, FUNCTIONS.items()):
         expected, info = function(x.astype(np.float64)).astype(dtype), np.finfo(dtype)
         np.testing.assert_allclose(actual, expected, 16 * info.eps, 2 * info.tiny, err_msg=op, strict=True)
