@@ -42,6 +42,10 @@ def current() -> Builder:
     return _active.get()
 
 
+def active_builder() -> Builder | None:
+    return _active.get(None)
+
+
 @attrs.frozen(eq=False)
 class Tensor:
     """A value of the graph that is being built, and the operator that gave it, if any."""
@@ -102,6 +106,7 @@ class Builder:
     """One block. It sees what its `parent` built before it was made."""
 
     def __init__(self, parent: Builder | None = None) -> None:
+        self.parent = parent
         self.nodes: list[Node] = []
         self.facts: Facts = Facts(parent.facts if parent else None)
         self.origin: str = parent.origin if parent else ""

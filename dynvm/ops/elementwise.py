@@ -31,7 +31,7 @@ class _Formula:
 
 
 _FORMULAS: dict[str, _Formula] = {}
-_CHECKED = ("div", "rem", "mod", "pow")  # for integers, these check their last operand
+_CHECKED = ("div", "rem", "mod", "floordiv", "pow", "wrapping_pow")  # for integers, these check their last operand
 
 
 @operator
@@ -157,6 +157,15 @@ def _power(base: Expr, exponent: Expr) -> Expr:
     return select((exponent < 0) & (abs(base) != 1), 0, select((base == 0) & (exponent != 0), 0, result))
 
 
+def _wrapping_power(base: Expr, exponent: Expr) -> Expr:
+    """As NumPy's: it wraps, and refuses a negative exponent."""
+    exponent = checked(exponent >= 0, exponent, "an integer cannot be raised to the negative power ", exponent)
+    result, square = exprs.cast(1, base.dtype), base
+    for bit in range(exponent.value.bit_length() if isinstance(exponent, exprs.Const) else base.dtype.bits):
+        result, square = select(exponent >> bit & 1, result * square, result), square * square
+    return result
+
+
 def _softplus(x: Expr) -> Expr:
     """`log(1 + u)` is corrected for the rounding of `1 + u`, which keeps a tiny result accurate."""
     u = exprs.op("exp", -abs(x))
@@ -168,6 +177,8 @@ add, subtract, multiply = _define("add", NUMBERS), _define("sub", NUMBERS), _def
 divide = _define("div", NUMBERS, _dividing("div"))  # of integers, toward zero
 remainder = _define("rem", NUMBERS, _dividing("rem"))  # with the sign of the dividend
 modulo = _define("mod", NUMBERS, _dividing("mod"))  # with the sign of the divisor
+floor_divide = _define("floordiv", "int uint", _dividing("floordiv"))
+wrapping_power = _define("wrapping_pow", "int uint", _wrapping_power)
 minimum, maximum = _define("min", ANY), _define("max", ANY)
 negative, absolute = _define("neg", NUMBERS), _define("abs", NUMBERS)
 sign = _define("sign", NUMBERS, lambda x: select(x > 0, 1, select(x < 0, -1, x)))

@@ -1,0 +1,77 @@
+"""The dtypes as users spell them. A subscript gives the type of a parameter."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+import numpy as np
+
+from dynvm.errors import ModelError, ShapeError, UnsupportedError
+from dynvm.frontend.python.integers import Int, as_size, dim, fixed
+from dynvm.frontend.python.tracing import traced
+from dynvm.ir import dtypes
+from dynvm.ir.dtypes import DType
+from dynvm.ir.sizes import MAX_DIM, Size
+
+
+@attrs.frozen(repr=False)
+class ArraySpec:
+    """The type of an array. Its sizes are over declared dims, and None where they have no name."""
+
+    dtype: DType
+    shape: tuple[Size | None, ...]
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape)) or '()'}]"
+
+
+class ElementType:
+    """A dtype. `float32[n, 64]` annotates a parameter; `float32[()]` has rank 0, and None is any size."""
+
+    def __init__(self, ir: DType) -> None:
+        self.ir, self.name, self.is_float = ir, ir.name, ir.is_float
+        self.dtype = ir.numpy  # which lets NumPy take this object as a dtype
+
+    @traced
+    def __getitem__(self, shape: Any) -> ArraySpec:
+        return ArraySpec(self.ir, tuple(map(_template, shape if isinstance(shape, (tuple, list)) else [shape])))
+
+    def __eq__(self, other: object) -> bool:
+        try:
+            return as_dtype(other) is self.ir
+        except (ModelError, UnsupportedError):
+            return False
+
+    def __hash__(self) -> int:
+        return hash(self.dtype)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _template(size: Any) -> Size | None:
+    if size is None:
+        return None
+    if isinstance(size, (str, Int)):
+        return (dim(size) if isinstance(size, str) else size).size
+    if not 0 <= fixed(size, "a size in an annotation") <= MAX_DIM:
+        raise ShapeError(f"an axis cannot have the size {size}\n  hint: write None or a name for a size that varies")
+    return as_size(size)
+
+
+def as_dtype(spelled: Any) -> DType:
+    """The `DType` for one of ours, NumPy's, Python's, or a name."""
+    if isinstance(spelled, (ElementType, DType)):
+        return spelled if isinstance(spelled, DType) else spelled.ir
+    try:
+        name = np.dtype(spelled if isinstance(spelled, (str, type, np.dtype)) else "?!").name
+    except (TypeError, ValueError, SyntaxError):
+        raise ModelError(f"{spelled!r} is not a dtype") from None
+    if name not in dtypes.BY_NAME:
+        raise UnsupportedError(f"the dtype {name} is not supported\n  hint: use one of {', '.join(dtypes.BY_NAME)}")
+    return dtypes.BY_NAME[name]
+
+
+PUBLIC = {dtype: ElementType(dtype) for dtype in dtypes.ALL}
+bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float32, float64 = PUBLIC.values()
