@@ -270,6 +270,10 @@ def weak_type(x: Any) -> type:
     return bool if isinstance(x, bool) or getattr(x, "is_bool", False) else float if isinstance(x, float) else int
 
 
+def flat(x: Tensor) -> Tensor:
+    return views.with_shape(x, [x.size])
+
+
 def stretched(x: Tensor, shape: Shape) -> Tensor:
     """`x` broadcast to exactly `shape`."""
     if x.ndim > len(shape):

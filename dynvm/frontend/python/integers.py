@@ -14,6 +14,7 @@ from dynvm.frontend.python.tracing import MadeBy, Traced, bindings, operator_met
 from dynvm.ir import sizes
 from dynvm.ir.sizes import MAX_DIM, MAX_VALUE, Shape, Size, SizeExpr, Symbol
 from dynvm.ops.builder import active_builder, current, only_element, require
+from dynvm.ops.primitive import axes_of
 
 _HIGHEST_POWER = 8  # that is still multiplied out as a size
 
@@ -194,6 +195,20 @@ def as_shape(shape: Any, what: str = "a size") -> Shape:
     """The sizes for one integer, or for a sequence of them."""
     several = isinstance(shape, (tuple, list, range)) or getattr(shape, "ndim", 0) == 1
     return tuple(as_size(size, what) for size in (shape if several else [shape]))
+
+
+def as_extents(shape: Any) -> Shape:
+    """`as_shape`, checked to be the shape of an array."""
+    extents = as_shape(shape)
+    for size in extents:
+        require(sizes.less_equal(0, size), "an array cannot have the shape ", extents, ": a size is negative")
+    return current().facts.simplify_shape(extents)
+
+
+def as_axes(axes: Any, rank: int) -> tuple[int, ...]:
+    """One axis or several, counted from the front. None is all."""
+    given = range(rank) if axes is None else as_shape(axes, "axis")
+    return axes_of([fixed(axis, "axis") for axis in given], rank)
 
 
 def fixed(x: Any, what: str) -> int:

@@ -154,6 +154,8 @@ class Traced:
         return _stand_in(ufunc.__name__ + f".{method}" * (method != "__call__"))(*args, **keywords)
 
     def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
+        if function in (np.shape, np.ndim):
+            return getattr(self, function.__name__, function(0))
         return _stand_in(f"{function.__module__}.{function.__name__}".removeprefix("numpy."))(*args, **keywords)
 
     def __float__(self) -> float:

@@ -1,0 +1,31 @@
+"""Assertions in a model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dynvm.errors import ModelError
+from dynvm.frontend.python import reductions
+from dynvm.frontend.python.arrays import Array, ArrayLike
+from dynvm.frontend.python.integers import Int, as_size
+from dynvm.frontend.python.tracing import library
+from dynvm.ir import sizes
+from dynvm.ops.builder import require
+
+
+@library
+def check(condition: ArrayLike, *message: Any) -> None:
+    """Stop with a `ShapeError` unless `condition` holds, for every element if it is an array.
+
+    The message is joined from text, integers and shapes. What a check says about sizes is relied on after it.
+    """
+    holds = condition if isinstance(condition, (int, Int)) else reductions.all(condition)
+    require(sizes.truth(as_size(holds)), *(map(_shown, message) if message else ["a check failed"]))
+
+
+def _shown(part: Any) -> Any:
+    if isinstance(part, (tuple, list)):
+        return tuple(map(_shown, part))
+    if isinstance(part, Array) and (part.dtype.is_float or part.ndim):
+        raise ModelError(f"a message can show run-time integers and shapes, but not {part}")
+    return as_size(part) if isinstance(part, (Int, Array)) else str(part)
