@@ -10,6 +10,7 @@ from dynvm.errors import (
     InputError,
     ModelError,
     ResourceError,
+    ScheduleError,
     ShapeError,
     UnsupportedError,
 )
@@ -26,6 +27,7 @@ __all__ = [
     "InputError",
     "ModelError",
     "ResourceError",
+    "ScheduleError",
     "ShapeError",
     "UnsupportedError",
     "VirtualMachine",

@@ -41,6 +41,10 @@ class ScriptError(DynvmError):
     """Hybrid script or IR text is outside its language."""
 
 
+class ScheduleError(DynvmError):
+    """A schedule step is not legal, or a schedule does not suit its arguments or its target."""
+
+
 def located(problem: str, place: str) -> str:
     """Put `place` under the first line of `problem`, above any hint, unless it names a place already."""
     if not place or "\n  at " in problem:

@@ -18,7 +18,7 @@ from dynvm.ir.dtypes import DType
 from dynvm.ir.exprs import Expr, Var, walk
 
 Body: TypeAlias = "tuple[Stmt, ...]"
-LoopKind: TypeAlias = Literal["serial", "parallel", "vectorize", "block", "thread"]
+LoopKind: TypeAlias = Literal["serial", "parallel", "vectorize", "unroll", "block", "thread"]
 
 
 @attrs.frozen(eq=False)
