@@ -1,7 +1,7 @@
 PYTHON ?= python3
 EMULATED = DYNVM_TEST_DEVICE=cuda-emulated .venv/bin/python -m pytest -q -n auto -m portable
 
-.PHONY: demo test test-emulated lint benchmark clean
+.PHONY: demo test test-emulated lint docs benchmark clean
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/python examples/expert_gate.py
@@ -17,6 +17,9 @@ lint: .venv/.ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+
+docs: .venv/.ready
+	.venv/bin/python docs/reference.py
 
 benchmark: .venv-bench/.ready
 	.venv-bench/bin/python -m benchmarks.compare $(WORKLOADS)

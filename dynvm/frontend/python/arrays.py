@@ -49,12 +49,17 @@ def _method(name: str) -> Callable[..., Array]:
     def method(self: Array, *args: Any, **keywords: Any) -> Array:
         return LIBRARY[name](self, *args, **keywords)
 
-    method.__name__, method.__doc__ = name, f"`{name}(self, ...)`"
+    method.__name__ = name
     return method
 
 
 class Array(Traced):
-    """A tensor whose elements are known only at run time. It never changes, and otherwise acts as NumPy's arrays do."""
+    """A tensor whose elements are known only at run time. It never changes, and otherwise acts as NumPy's arrays do.
+
+    These functions are also methods: `all`, `any`, `argmax`, `argmin`, `argsort`, `astype`, `clip`, `cumsum`, `max`,
+    `mean`, `min`, `nonzero`, `prod`, `ravel` (or `flatten`), `round`, `squeeze`, `std`, `sum`, `swapaxes`,
+    `take` and `var`.
+    """
 
     what = "array"
 
@@ -64,14 +69,15 @@ class Array(Traced):
         self.made_by: MadeBy | None = None
 
     def staged(self, made_by: MadeBy) -> Array:
-        if same := [operand for operand in made_by.operands if operand.tensor.value is self.tensor.value]:
-            return same[0]
+        for operand in made_by.operands:
+            if operand.tensor.value is self.tensor.value and operand.weak == self.weak:
+                return operand
         result = Array(Tensor(self.tensor.value))  # without its operator, so that no later call looks through it
         result.made_by, result.weak = made_by, self.weak
         return result
 
     def use(self) -> Tensor:
-        """The tensor, as the active builder may refer to it."""
+        # The tensor, as the active builder may refer to it. An array from outside any model is made again inside it.
         builder = current()
         if self.scope is not None:
             self.check_scope()
@@ -162,7 +168,10 @@ class Array(Traced):
     def item(self) -> Any:
         """The only element: an `Int` if it is an integer or a bool, and else a number that acts as Python's `float`."""
         if not self.dtype.is_float:
-            return from_size(as_size(self), is_bool=self.tensor.dtype is bool_)
+            size = as_size(self)  # which saturates
+            inside = sizes.minimum(sizes.less(-MAX_VALUE, size), sizes.less(size, MAX_VALUE))
+            require(inside, "the element is too large for a run-time integer, which must lie within ±2**61")
+            return from_size(size, is_bool=self.tensor.dtype is bool_)
         require(sizes.equal(as_size(self.size), 1), "expected a single number, but its shape is ", self.extents)
         number = Array(views.with_shape(as_tensor(self, float), ()))
         number.weak = True

@@ -234,13 +234,17 @@ def where(condition: ArrayLike, a: ArrayLike, b: ArrayLike, /) -> Array:
 def round(x: ArrayLike, decimals: int = 0) -> Array:
     """Round to the nearest, and halves to the even neighbour."""
     tensor, places, nearest = as_tensor(x), fixed(decimals, "decimals"), ew.MATH["round"]
+    if tensor.dtype is bool_:
+        raise ModelError("round cannot take bool")
     if places == 0 or (places > 0 and not tensor.dtype.is_float):
         return Array(_on_floats(nearest)(tensor))
     if not -308 <= places <= 308:
         raise ModelError(f"decimals must lie within ±308, not {places}")
     scale, back = (ew.multiply, ew.divide) if places > 0 else (ew.divide, ew.multiply)
     wide, factor = tensor if tensor.dtype.is_float else ew.cast(tensor, float64), 10.0 ** math.fabs(places)
-    return Array(ew.cast(back(nearest(scale(wide, factor)), factor), tensor.dtype))
+    rounded = back(nearest(scale(wide, factor)), factor)
+    narrow = tensor.dtype.is_integer and tensor.dtype.bits < 64  # then it wraps, where a cast would saturate
+    return Array(ew.cast(ew.cast(rounded, int64) if narrow else rounded, tensor.dtype))
 
 
 @library

@@ -80,6 +80,8 @@ def _span(size: Size, part: slice) -> tuple[Size, Size, Size]:
     start = limit(part.start, sizes.select(forward, 0, size))
     stop = limit(part.stop, sizes.select(forward, size, -size - 1))
     first, count = current().infer(slice_span, size, start, stop, step)
+    # Going backward from before the first element gives nothing, where `slice_span` would begin at that element.
+    count = sizes.select(sizes.maximum(forward, sizes.less_equal(-size, start)), count, 0)
     return first, 1 if count == 1 else step, count
 
 
@@ -128,6 +130,10 @@ def _resolve(x: Tensor, parts: list[Any]) -> _Index:
     advanced = [at for at, part in enumerate(parts) if isinstance(part, Tensor) or sizes.is_size(part)]
     together = picks and advanced[-1] - advanced[0] < len(advanced)
     block = current().infer(broadcast_shapes, *(pick.shape for pick in picks.values()))
+    for axis, pick in picks.items():
+        if pick.data is not None and sizes.provably_le(1, sizes.product(block)):  # these need not wait for a kernel
+            for extreme in pick.data.min(), pick.data.max():
+                _point(shape[axis], as_size(extreme, "an index"))
     return _Index(views.with_shape(x, shape), spans, points, picks, block, min([*points, *picks]) if together else 0)
 
 
@@ -146,7 +152,8 @@ def index(x: Array, given: Any) -> Array:
     cut = views.with_shape(cut, [cut.shape[axis] for axis in kept])
     picked, others = ([kept.index(axis) for axis in axes] for axes in (found.picks, found.spans))
     if len(picked) == 1:
-        return Array(take(views.move_axis(cut, picked[0], found.place), *found.picks.values(), found.place))
+        (pick,) = found.picks.values()
+        return Array(take(views.move_axis(cut, picked[0], found.place), pick, found.place))
     if picked:
         addresses = _addresses(list(found.picks.values()), found.block)
         cut = apply(GatherND(len(picked)), views.transpose(cut, picked + others), addresses)

@@ -36,7 +36,9 @@ def _method(name: str, rule: Callable[[Size, Size], Size], swap: bool = False, t
     def method(self: Int, other: Any) -> Any:
         bools = self.is_bool and (isinstance(other, bool) or getattr(other, "is_bool", False))
         if not isinstance(other, (int, Int)) or (takes == "bools" and not bools):
-            return on_arrays(self, other)
+            # An `Int` may be sought among any objects, such as the None of an unnamed size.
+            foreign = name in ("equal", "not_equal") and not isinstance(other, (Traced, float, np.ndarray, np.generic))
+            return NotImplemented if foreign else on_arrays(self, other)
         return on_sizes(other, self) if swap else on_sizes(self, other)
 
     return method
@@ -56,7 +58,10 @@ def _differ(a: Size, b: Size) -> Size:
 
 
 class Int(Traced):
-    """An integer or a condition whose value is known only at run time. It computes as Python's `int` does."""
+    """An integer or a condition whose value is known only at run time. It computes as Python's `int` does.
+
+    It has 64 bits. Conditions combine with `&`, `|`, `^` and `~`.
+    """
 
     what = "integer"
     weak = True

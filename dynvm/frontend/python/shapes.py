@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from dynvm.errors import ModelError, ShapeError, UnsupportedError
@@ -121,9 +122,9 @@ def split(x: ArrayLike, indices_or_sections: ShapeLike, axis: int = 0) -> list[A
     tensor = as_tensor(x)
     axis = axis_of(fixed(axis, "axis"), tensor.ndim)
     length = tensor.shape[axis]
-    if isinstance(indices_or_sections, (tuple, list, range)) or getattr(indices_or_sections, "ndim", 0):
+    if isinstance(indices_or_sections, (tuple, list, range)) or getattr(indices_or_sections, "ndim", 0) > 0:
         cuts = (0, *as_shape(indices_or_sections, "a position"), length)
-        return [Array(views.slice_axes(tensor, {axis: (start, stop, 1)})) for start, stop in zip(cuts, cuts[1:])]
+        return [Array(views.slice_axes(tensor, {axis: (start, stop, 1)})) for start, stop in pairwise(cuts)]
     if (count := fixed(indices_or_sections, "the number of parts")) < 1:
         raise ModelError(f"the number of parts must be at least 1, not {count}")
     require(sizes.equal(length % count, 0), f"cannot split axis {axis} of ", tensor.shape, f" into {count} equal parts")
@@ -142,7 +143,7 @@ def tile(x: ArrayLike, reps: ShapeLike) -> Array:
 def flip(x: ArrayLike, axis: Axes = None) -> Array:
     """Reverse the order along some axes, or along all."""
     tensor = as_tensor(x)
-    spans = {at: (tensor.shape[at] - 1, -1, tensor.shape[at]) for at in as_axes(axis, tensor.ndim)}
+    spans: Any = {at: (tensor.shape[at] - 1, -1, tensor.shape[at]) for at in as_axes(axis, tensor.ndim)}
     return Array(views.window(tensor, spans))
 
 

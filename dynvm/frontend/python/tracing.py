@@ -118,7 +118,7 @@ def refusal(problem: str, hint: str, kind: type[DynvmError] = ModelError) -> Dyn
     return kind(located(f"{problem}\n  hint: {hint}", user_line()))
 
 
-_NUMPY_NAMES = {"absolute": "abs", "amax": "max", "amin": "min", "around": "round", "rint": "round"}
+_NUMPY_NAMES = {"absolute": "abs", "amax": "max", "amin": "min", "around": "round"}
 _WEIGHTS_HINT = "index a NumPy array as dv.asarray(w)[index], and call the functions of dynvm.lang instead of NumPy's"
 
 
@@ -176,11 +176,14 @@ def operator_method(name: str, swap: bool = False) -> Callable[..., Any]:
     """The method behind one of Python's operators. Among Python's numbers, the result is weak too."""
 
     def method(*operands: Any) -> Any:
-        if not all(isinstance(x, (Traced, int, float, complex, np.ndarray, np.generic, list, tuple)) for x in operands):
+        # Any other operand is refused by the function. Left to Python, `x == None` would quietly be False.
+        if any(getattr(x, "__array_ufunc__", True) is None for x in operands):
             return NotImplemented
+        weak = all(type(x) in (bool, int, float) or getattr(x, "weak", False) for x in operands)
+        if weak and not name.startswith(("bitwise", "invert")):  # to Python, True + True is 2
+            operands = tuple(x.astype(int) if getattr(x, "dtype", None) == "bool" else x for x in operands)
         result = LIBRARY[name](*(operands[::-1] if swap else operands))
-        if all(type(x) in (bool, int, float) or getattr(x, "weak", False) for x in operands):
-            result.weak = True
+        result.weak = weak
         return result
 
     return method
