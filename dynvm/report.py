@@ -19,7 +19,13 @@ def describe(program: Program, loops: bool = False, code: bool = False) -> str:
     """The signature, sizes, kernels and bytecode; and for each kernel its `loops`, and on a GPU its `code`."""
     instructions = opcodes.decode(program.bytecode.code).values()
     launches = Counter(each.operands[0] for each in instructions if each.opcode is opcodes.INVOKE)
-    lines = ["inputs", *(f"  {spec}" for spec in program.inputs), "outputs", *(f"  {spec}" for spec in program.outputs)]
+    lines, entries = [], [entry for entry in program.entries if not entry.applies]
+    for entry in entries:
+        for side in "inputs", "outputs":
+            lines += [side + f" of {entry.name}" * (len(entries) > 1), *(f"  {spec}" for spec in getattr(entry, side))]
+    for name, variants in program.records.items():
+        lines.append(f"record {name}")
+        lines += [f"  {each.name}({', '.join(map('{}: {}'.format, each.fields, each.types))})" for each in variants]
     lines += [
         "sizes",
         f"  weights       {_bytes(len(program.weights))}",

@@ -1,13 +1,13 @@
 """Bytecode as text. Constant registers are shown as their values."""
 
-from dynvm.bytecode.opcodes import Many, Operand, decode
+from dynvm.bytecode.opcodes import Many, Operand, Routine, decode
 from dynvm.bytecode.program import Program
 from dynvm.ir import dtypes
 
 
 def disassemble(program: Program) -> str:
     bytecode = program.bytecode
-    origins = dict(bytecode.origins)
+    origins, starts = dict(bytecode.origins), {each.start: n for n, each in enumerate(bytecode.routines)}
 
     def show(kind: Operand | Many, operand: int) -> str:
         if isinstance(kind, Many):
@@ -16,11 +16,13 @@ def disassemble(program: Program) -> str:
             return f"[{', '.join('+'.join(map(show, kind.group, group)).removesuffix('+0') for group in groups)}]"
         match kind.space:
             case "int":
-                return str(bytecode.constants[operand]) if operand < len(bytecode.constants) else f"r{operand}"
+                return str(constants[operand]) if operand < len(constants) else f"r{operand}"
             case "ref":
                 return f"s{operand}"
             case "label":
                 return f"@{operand}"
+            case "routine":
+                return f"f{operand}:{bytecode.routines[operand].name}"
             case "kernel":
                 return f"k{operand}:{program.kernels[operand].title}"
             case "message":
@@ -31,7 +33,10 @@ def disassemble(program: Program) -> str:
 
     lines = []
     for pc, instruction in decode(bytecode.code).items():
+        if pc in starts:
+            constants = bytecode.routines[starts[pc]].constants
+            lines += [f"  {show(Routine, starts[pc])}"] * (len(starts) > 1)
         operands = ", ".join(map(show, instruction.opcode.operands.values(), instruction.operands))
         places = [origin for origin in origins.get(pc, ()) if origin]
-        lines.append(f"{pc:6}  {instruction.opcode.name:12}{operands}{'  # ' + places[-1] if places else ''}")
+        lines.append(f"{pc:6}  {instruction.opcode.name:13}{operands}{'  # ' + places[-1] if places else ''}")
     return "\n".join(lines)

@@ -1,29 +1,49 @@
 """The compiled model as users hold it."""
 
+import dataclasses
 import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from dynvm.bytecode import file_format
-from dynvm.bytecode.program import Program, TensorSpec
+from dynvm.bytecode.program import Entry, Program, Spec
 from dynvm.errors import InputError
 
 
 class Executable:
     """A compiled model: bytecode, kernels and weights. `dynvm.compile` and `dynvm.load` make one; it never changes."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, records: Iterable[type] = ()) -> None:
         self._program = program
+        variants = {variant.name: variant for family in program.records.values() for variant in family}
+        self._records = {getattr(cls, "__name__", repr(cls)): cls for cls in records}
+        if unknown := sorted(self._records.keys() - variants.keys()):
+            known = ", ".join(variants) or "none"
+            raise InputError(f"the model has no record named {unknown[0]}\n  hint: its records are {known}")
+        for name in variants.keys() - self._records.keys():
+            self._records[name] = dataclasses.make_dataclass(name, variants[name].fields, frozen=True)
 
     @property
-    def inputs(self) -> tuple[TensorSpec, ...]:
+    def inputs(self) -> tuple[Spec, ...]:
         """Each has a `name`, a `dtype` and a `shape`, in which a size that is not fixed is text."""
-        return self._program.inputs
+        return self._program.entries[0].inputs
 
     @property
-    def outputs(self) -> tuple[TensorSpec, ...]:
+    def outputs(self) -> tuple[Spec, ...]:
         """As `inputs`. The `shape` is None if even the rank depends on the inputs."""
-        return self._program.outputs
+        return self._program.entries[0].outputs
+
+    @property
+    def entries(self) -> Mapping[str, Entry]:
+        """By name, the `inputs` and `outputs` of each function that can be called. The first is the default."""
+        return {entry.name: entry for entry in self._program.entries if not entry.applies}
+
+    @property
+    def records(self) -> Mapping[str, type]:
+        """By name, the classes of the records that come out."""
+        return MappingProxyType(self._records)
 
     @property
     def target(self) -> str:
@@ -34,13 +54,16 @@ class Executable:
         file_format.write(self._program, _path(path))
 
     def __repr__(self) -> str:
-        inputs, outputs = (", ".join(map(str, side)) for side in (self.inputs, self.outputs))
-        return f"<dynvm.Executable for {self.target}: ({inputs}) -> ({outputs})>"
+        shown = [f"{name if len(self.entries) > 1 else ''}{entry}" for name, entry in self.entries.items()]
+        return f"<dynvm.Executable for {self.target}: {'; '.join(shown)}>"
 
 
-def load(path: str | os.PathLike[str]) -> Executable:
-    """Open a `.dvm` file. It holds machine code: trust it as you would a shared library."""
-    return Executable(file_format.read(_path(path)))
+def load(path: str | os.PathLike[str], *, records: Iterable[type] = ()) -> Executable:
+    """Open a `.dvm` file. It holds machine code: trust it as you would a shared library.
+
+    Records come out as instances of those of `records` that have their names, or else of dataclasses made for them.
+    """
+    return Executable(file_format.read(_path(path)), records)
 
 
 def program_of(executable: Executable) -> Program:

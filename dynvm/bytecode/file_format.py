@@ -10,10 +10,11 @@ import attrs
 import numpy as np
 import xxhash
 
-from dynvm.bytecode.program import Bytecode, Kernel, Program, TensorSpec
+from dynvm.bytecode.program import Bytecode, Entry, Kernel, Program, Routine, Spec
 from dynvm.bytecode.verifier import verify_program
 from dynvm.cache import write_atomically
 from dynvm.errors import FileError
+from dynvm.ir.objects import from_json, to_json
 
 MAGIC = b"\x89DVM\r\n\x1a\n"
 VERSION = 1
@@ -31,6 +32,20 @@ def _json(item: Any) -> bytes:
     return json.dumps(item, separators=(",", ":")).encode()
 
 
+def _entry_fields(entry: Entry) -> dict[str, Any]:
+    def fields(specs: tuple[Spec, ...]) -> list[dict[str, Any]]:
+        return [attrs.asdict(spec, recurse=False) | {"type": to_json(spec.type)} for spec in specs]
+
+    return attrs.asdict(entry, recurse=False) | {"inputs": fields(entry.inputs), "outputs": fields(entry.outputs)}
+
+
+def _entry(name: str, routine: int, inputs: Any, outputs: Any) -> Entry:
+    sides = (
+        tuple(Spec(**fields | {"type": from_json(fields["type"])}) for fields in side) for side in (inputs, outputs)
+    )
+    return Entry(name, routine, *sides)
+
+
 def _sections(program: Program) -> dict[str, bytes | memoryview]:
     bytecode = attrs.asdict(program.bytecode)
     code, origins = bytecode.pop("code"), bytecode.pop("origins")
@@ -38,8 +53,9 @@ def _sections(program: Program) -> dict[str, bytes | memoryview]:
         attrs.asdict(kernel) | {"machine_code": len(kernel.machine_code), "bitcode": len(kernel.bitcode)}
         for kernel in program.kernels
     ]
+    records = {name: to_json(variants) for name, variants in program.records.items()}
     return {
-        "signature": _json({side: list(map(attrs.asdict, getattr(program, side))) for side in ("inputs", "outputs")}),
+        "signature": _json({"entries": list(map(_entry_fields, program.entries)), "records": records}),
         "code": np.array(code, "<i4").tobytes(),
         "tables": _json(bytecode),
         "origins": _json(origins),
@@ -132,8 +148,10 @@ def _program(sections: dict[str, memoryview]) -> Program:
         for name, blob in rest.items():
             fields[name], rest[name] = bytes(blob[: fields[name]]), blob[fields[name] :]
         kernels.append(Kernel(**fields))
-    inputs, outputs = (tuple(TensorSpec(**fields) for fields in signature[side]) for side in ("inputs", "outputs"))
-    bytecode = Bytecode(tuple(np.frombuffer(sections["code"], "<i4").tolist()), origins=origins, **tables)
+    entries = tuple(_entry(**fields) for fields in signature["entries"])
+    records = {name: from_json(variants) for name, variants in signature["records"].items()}
+    routines = tuple(Routine(**fields) for fields in tables["routines"])
+    bytecode = Bytecode(tuple(np.frombuffer(sections["code"], "<i4").tolist()), routines, tables["messages"], origins)
     return Program(
-        inputs, outputs, bytecode, tuple(kernels), listing["machine"], sections["weights"], listing["target"]
+        entries, records, bytecode, tuple(kernels), listing["machine"], sections["weights"], listing["target"]
     )

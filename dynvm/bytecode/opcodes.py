@@ -1,7 +1,8 @@
 """The instruction set. Saved files depend on it: a number is never reused, and a row never changes.
 
-There are two banks of registers. `r` holds 64-bit integers, and starts as a copy of the program's constants.
-`s` holds counted references, to storage, tensors or lists; writing one releases what it held.
+Each call of a routine has two banks of registers. `r` holds 64-bit integers, and starts as a copy of the routine's
+constants. `s` holds counted references, to storage or objects; writing one releases what it held. An object is a
+tensor, an integer, a closure or a list, which also serves as a tuple and, with a tag, as a record.
 An instruction is its opcode and its operands, an int32 each; a list is its length and then its items.
 """
 
@@ -10,14 +11,16 @@ from typing import Any, Literal
 
 import attrs
 
+OBJECTS = ("tensor", "integer", "closure", "list")
+
 
 @attrs.frozen
 class Operand:
     """What one operand may be. The encoder, verifier, disassembler and VM know these, never particular opcodes."""
 
-    space: Literal["int", "ref", "label", "kernel", "message", "dtype", "number"]
+    space: Literal["int", "ref", "label", "routine", "kernel", "message", "dtype", "number"]
     access: Literal["read", "write", "clear"] = "read"
-    holds: tuple[str, ...] = ("storage", "tensor", "list")
+    holds: tuple[str, ...] = ("storage", *OBJECTS)
 
 
 @attrs.frozen
@@ -31,10 +34,14 @@ Int, IntOut = Operand("int"), Operand("int", "write")
 Storage, StorageOut = Operand("ref", "read", ("storage",)), Operand("ref", "write", ("storage",))
 Tensor, TensorOut = Operand("ref", "read", ("tensor",)), Operand("ref", "write", ("tensor",))
 List, ListOut = Operand("ref", "read", ("list",)), Operand("ref", "write", ("list",))
-Item, ItemOut = Operand("ref", "read", ("tensor", "list")), Operand("ref", "write", ("tensor", "list"))
+Integer, IntegerOut = Operand("ref", "read", ("integer",)), Operand("ref", "write", ("integer",))
+Closure, ClosureOut = Operand("ref", "read", ("closure",)), Operand("ref", "write", ("closure",))
+Item, ItemOut = Operand("ref", "read", OBJECTS), Operand("ref", "write", OBJECTS)
+Holder = Operand("ref", "read", ("list", "closure"))
 Ref, RefOut, RefCleared = Operand("ref"), Operand("ref", "write"), Operand("ref", "clear")
-Label, Kernel, Message, DType, Number = map(Operand, ("label", "kernel", "message", "dtype", "number"))  # type: ignore[arg-type]
-Ints, Items, Buffers = Many((Int,)), Many((Item,)), Many((Storage, Int))
+Label, Routine, Kernel = Operand("label"), Operand("routine"), Operand("kernel")
+Message, DType, Number = Operand("message"), Operand("dtype"), Operand("number")
+Ints, Items, ItemsOut, Buffers = Many((Int,)), Many((Item,)), Many((ItemOut,)), Many((Storage, Int))
 
 
 @attrs.frozen(eq=False)
@@ -74,6 +81,10 @@ CHECK = opcode(
     0x12, "check", "if not r[condition]: fail, showing r[values]", condition=Int, message=Message, values=Ints
 )
 RETURN = opcode(0x13, "return", "stop, giving s[results] to the caller", False, results=Items)
+CALL = opcode(0x14, "call", "s[out] = s[closure](s[args])", out=ItemsOut, closure=Closure, args=Items)
+TAIL_CALL = opcode(
+    0x15, "tail_call", "return s[closure](s[args]), whose frame replaces this one", False, closure=Closure, args=Items
+)
 
 ALLOCATE = opcode(0x20, "allocate", "s[out] = new storage of r[size] bytes", out=StorageOut, size=Int)
 SHARE = opcode(0x21, "share", "s[out] = s[source]", out=RefOut, source=Ref)
@@ -105,11 +116,18 @@ SIZE = opcode(0x32, "size", "r[out] = s[tensor].shape[axis]", out=IntOut, tensor
 INVOKE = opcode(0x40, "invoke", "launch a kernel on buffers and r[sizes]", kernel=Kernel, buffers=Buffers, sizes=Ints)
 
 # Positions are checked by the code before. A list changes in place only if nothing else refers to it.
-MAKE_LIST = opcode(0x50, "make_list", "s[out] = an empty sequence, or optional", out=ListOut, optional=Number)
+MAKE_LIST = opcode(0x50, "make_list", "s[out] = the list of s[items]", out=ListOut, items=Items)
 LENGTH = opcode(0x51, "length", "r[out] = len(s[items])", out=IntOut, items=List)
-ITEM = opcode(0x52, "item", "s[out] = s[items][r[at]]", out=ItemOut, items=List, at=Int)
+ITEM = opcode(0x52, "item", "s[out] = s[items][r[at]]", out=ItemOut, items=Holder, at=Int)
 INSERT = opcode(0x53, "insert", "s[items] = s[items] with s[item] put at r[at]", items=List, at=Int, item=Item)
 REMOVE = opcode(0x54, "remove", "s[items] = s[items] without the item at r[at]", items=List, at=Int)
+MAKE_RECORD = opcode(0x55, "make_record", "s[out] = the record of s[items]", out=ListOut, tag=Number, items=Items)
+TAG = opcode(0x56, "tag", "r[out] = the tag of s[record]", out=IntOut, record=List)
+MAKE_CLOSURE = opcode(
+    0x57, "make_closure", "s[out] = the routine, keeping s[items]", out=ClosureOut, routine=Routine, items=Items
+)
+WRAP = opcode(0x58, "wrap", "s[out] = r[a], as an object", out=IntegerOut, a=Int)
+UNWRAP = opcode(0x59, "unwrap", "r[out] = the value of s[integer]", out=IntOut, integer=Integer)
 
 
 @attrs.frozen

@@ -4,27 +4,61 @@ import json
 
 import attrs
 
+from dynvm.ir import objects
+from dynvm.ir.objects import BoxType, ListType, ObjectType, Records
+
 
 @attrs.frozen
-class TensorSpec:
-    """An input or output. A size is a number, or the text of an expression; `shape` is None if the rank varies."""
+class Spec:
+    """An input or output. `shape` is that of its tensor, or of those in its lists; a size that is not fixed is text."""
 
     name: str
-    dtype: str
-    shape: tuple[int | str, ...] | None
+    type: ObjectType
+    shape: tuple[int | str, ...] | None = None  # None also if the rank varies
     default: tuple[int, tuple[int, ...]] | None = attrs.field(default=None, repr=False)  # its offset and shape
-    containers: tuple[str, ...] = ()  # "optional" and "sequence", the outermost first
 
     @property
-    def kind(self) -> str:
-        """Of the register that holds it."""
-        return "list of " * len(self.containers) + "tensor"
+    def dtype(self) -> str | None:
+        dtype = getattr(objects.innermost(self.type), "dtype", None)
+        return dtype and dtype.name
+
+    @property
+    def containers(self) -> tuple[str, ...]:
+        """The words "optional" and "sequence", for the outermost list first."""
+        words, kind = [], self.type
+        while isinstance(kind, ListType):
+            words.append("optional" if kind.optional else "sequence")
+            kind = kind.item
+        return tuple(words)
 
     def __str__(self) -> str:
         name = self.name if self.name.isidentifier() else json.dumps(self.name, ensure_ascii=False)
-        sizes = "..." if self.shape is None else ", ".join(map(str, self.shape))
-        inside = "".join(f"{container} of " for container in self.containers)
-        return f"{name}: {inside}{self.dtype}[{sizes}]{' (has a default)' if self.default else ''}"
+        plain = isinstance(self.type, BoxType) and self.shape is not None
+        kind = f"{self.dtype}[{', '.join(map(str, self.shape or ()))}]" if plain else self.type
+        return f"{name}: {kind}{' (has a default)' if self.default else ''}"
+
+
+def register_kind(kind: object) -> str:
+    """What a reference register holds, for a value of this type."""
+    named = {objects.IntType: "integer", objects.FunctionType: "closure"}.get(type(kind))
+    return named or ("list" if isinstance(kind, ListType | objects.TupleType | objects.RecordType) else "tensor")
+
+
+@attrs.frozen
+class Entry:
+    """A function that Python can call. One that `applies` closures is named after their type, and takes one first."""
+
+    name: str
+    routine: int
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
+
+    @property
+    def applies(self) -> bool:
+        return not self.name.isidentifier()
+
+    def __str__(self) -> str:
+        return "({}) -> ({})".format(*(", ".join(map(str, side)) for side in (self.inputs, self.outputs)))
 
 
 @attrs.frozen
@@ -42,21 +76,38 @@ class Kernel:
 
 
 @attrs.frozen
-class Bytecode:
-    """At the start, `s[0]` holds the weights, and the registers after it the inputs."""
+class Routine:
+    """The code from `start` to the next routine's. Each call of it has registers of its own.
 
-    code: tuple[int, ...]
+    At first `s[0]` holds the weights, and the next `params` registers the inputs, or a closure and its arguments.
+    """
+
+    name: str
+    start: int
+    params: int
+    results: int
     constants: tuple[int, ...]  # the first of the `r` registers
     int_count: int
     ref_kinds: tuple[str, ...]  # what each `s` register may hold
+
+
+@attrs.frozen
+class Bytecode:
+    code: tuple[int, ...]
+    routines: tuple[Routine, ...]
     messages: tuple[tuple[str, ...], ...]
     origins: tuple[tuple[int, tuple[str, ...]], ...]  # for an instruction's position, the nodes that it came from
+
+    def spans(self) -> list[range]:
+        """The positions that each routine takes up."""
+        starts = [routine.start for routine in self.routines]
+        return list(map(range, starts, [*starts[1:], len(self.code)]))
 
 
 @attrs.frozen(eq=False)
 class Program:
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
+    entries: tuple[Entry, ...]  # the first is the default
+    records: Records
     bytecode: Bytecode
     kernels: tuple[Kernel, ...]
     machine: tuple[str, str, str]  # the triple, processor and features that `machine_code` is for

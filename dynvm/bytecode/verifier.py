@@ -1,38 +1,65 @@
 """The bytecode verifier. In a program that passes:
 
-- the code is a sequence of whole instructions, every jump lands on one, and none runs off the end;
-- every register, kernel, message and dtype that an operand names exists, and no constant is written;
+- each routine is a sequence of whole instructions, every jump lands on one of them, and none runs off its end;
+- every register, routine, kernel, message and dtype that an operand names exists, and no constant is written;
 - a reference register is read only where it holds, on every path, the kind of object that the instruction needs;
 - kernels, messages and the caller get as many operands as they take.
 
-Sizes and offsets are the compiler's word, as the kernels' code is: the verifier finds damage, not malice.
+Sizes, offsets and the types of what lists and closures hold are the compiler's word, as the kernels' code is: the
+verifier finds damage, not malice.
 """
 
 import math
+from typing import Any
 
 from dynvm.bytecode import opcodes
 from dynvm.bytecode.opcodes import Instruction
-from dynvm.bytecode.program import Program
-from dynvm.ir import dtypes
+from dynvm.bytecode.program import Entry, Program, Routine, register_kind
+from dynvm.ir import dtypes, objects
 from dynvm.ir.messages import MAX_VALUES
 
 
 def verify_program(program: Program) -> None:
     """Raise `ValueError` on the first fault."""
-    instructions = opcodes.decode(program.bytecode.code)
-    start = ("storage", *(spec.kind for spec in program.inputs))
-    _require(program.bytecode.ref_kinds[: len(start)] == start, "the first registers do not fit the inputs")
-    _require(len(program.bytecode.constants) <= program.bytecode.int_count < 1 << 31, "the registers are miscounted")
-    for spec in program.inputs + program.outputs:
-        _require(spec.dtype in dtypes.BY_NAME, f"{spec.dtype!r} is no dtype")
+    bytecode = program.bytecode
+    instructions, spans = opcodes.decode(bytecode.code), bytecode.spans()
+    _require(bool(instructions and program.entries), "there is no code")
+    _require(spans[0].start == 0 and all(s and s.start in instructions for s in spans), "a routine starts amiss")
+    for entry in program.entries:
+        _check_entry(entry, program)
+    entered, ordered = {entry.routine for entry in program.entries}, iter(instructions.items())
+    for number, (routine, span) in enumerate(zip(bytecode.routines, spans)):
+        own = {}
+        for pc, instruction in ordered:
+            own[pc] = instruction
+            if pc + len(instruction.encode()) == span.stop:
+                break
+        _check_routine(routine, own, program, number in entered)
+
+
+def _check_entry(entry: Entry, program: Program) -> None:
+    _require(entry.routine in range(len(program.bytecode.routines)), "an entry has no routine")
+    routine, given = program.bytecode.routines[entry.routine], tuple(register_kind(s.type) for s in entry.inputs)
+    _require(routine.ref_kinds[1 : routine.params + 1] == given, "the first registers do not fit the inputs")
+    _require(routine.results == len(entry.outputs), "the results do not fit the outputs")
+    kinds = objects.reachable((spec.type for spec in entry.inputs + entry.outputs), program.records)
+    _require(all(isinstance(kind, objects.ObjectType) for kind in kinds), "an input or output has no type")
+    for spec in entry.inputs:
         if spec.default:
             offset, shape = spec.default
-            end = offset + math.prod(shape) * dtypes.BY_NAME[spec.dtype].itemsize
+            end = offset + math.prod(shape) * dtypes.BY_NAME[spec.dtype or "int64"].itemsize
             _require(0 <= offset <= end <= len(program.weights), "a default lies outside the weights")
-    limits = {
-        "int": range(program.bytecode.int_count),
-        "ref": range(len(program.bytecode.ref_kinds)),
+
+
+def _check_routine(routine: Routine, instructions: dict[int, Instruction], program: Program, is_entry: bool) -> None:
+    kinds, routines = routine.ref_kinds, program.bytecode.routines
+    counted = len(routine.constants) <= routine.int_count < 1 << 31 and 0 <= routine.params < len(kinds)
+    _require(counted and kinds[0] == "storage", "the registers are miscounted")
+    limits: dict[str, Any] = {
+        "int": range(routine.int_count),
+        "ref": range(len(kinds)),
         "label": instructions,
+        "routine": range(len(routines)),
         "kernel": range(len(program.kernels)),
         "message": range(len(program.bytecode.messages)),
         "dtype": dtypes.BY_CODE,
@@ -42,13 +69,15 @@ def verify_program(program: Program) -> None:
         for kind, operand in instruction.flat():
             if operand not in limits[kind.space]:
                 raise ValueError(f"the instruction at {pc} names {kind.space} {operand}, which does not exist")
-            if kind is opcodes.IntOut and operand < len(program.bytecode.constants):
+            if kind is opcodes.IntOut and operand < len(routine.constants):
                 raise ValueError(f"the instruction at {pc} writes a constant")
-            if kind.space == "ref" and not program.bytecode.ref_kinds[operand].startswith(kind.holds):
+            if kind.space == "ref" and kinds[operand] not in kind.holds:
                 raise ValueError(f"the instruction at {pc} needs a {' or '.join(kind.holds)} in s{operand}")
-        if not _counts_fit(instruction, program):
+            if kind.space == "ref" and kind.access != "read" and operand == 0:
+                raise ValueError(f"the instruction at {pc} replaces the weights")
+        if not _counts_fit(instruction, routine, program) or (is_entry and instruction.opcode is opcodes.TAIL_CALL):
             raise ValueError(f"the operands of the instruction at {pc} do not fit together")
-    _check_flow(instructions, len(start))
+    _check_flow(instructions, routine.params + 1)
 
 
 def _require(condition: bool, fault: str) -> None:
@@ -56,8 +85,8 @@ def _require(condition: bool, fault: str) -> None:
         raise ValueError(fault)
 
 
-def _counts_fit(instruction: Instruction, program: Program) -> bool:
-    operands, kinds = instruction.operands, program.bytecode.ref_kinds
+def _counts_fit(instruction: Instruction, routine: Routine, program: Program) -> bool:
+    operands, kinds = instruction.operands, routine.ref_kinds
     match instruction.opcode:
         case opcodes.INVOKE:
             kernel = program.kernels[operands[0]]
@@ -65,22 +94,19 @@ def _counts_fit(instruction: Instruction, program: Program) -> bool:
         case opcodes.CHECK:
             return len(operands[2]) == len(program.bytecode.messages[operands[1]]) - 1 <= MAX_VALUES
         case opcodes.RETURN:
-            return len(operands[0]) == len(program.outputs)
+            return len(operands[0]) == routine.results
         case opcodes.SHARE:
             return kinds[operands[0]] == kinds[operands[1]]
-        case opcodes.ITEM:
-            return kinds[operands[1]] == f"list of {kinds[operands[0]]}"
-        case opcodes.INSERT:
-            return kinds[operands[0]] == f"list of {kinds[operands[2]]}"
+        case opcodes.MAKE_CLOSURE:
+            return program.bytecode.routines[operands[1]].ref_kinds[1:2] == ("closure",)
     return True
 
 
 def _check_flow(instructions: dict[int, Instruction], given: int) -> None:
     """Follow every path with the set of reference registers that are surely full, as bits."""
-    _require(bool(instructions), "there is no code")
     positions = list(instructions)
     following = dict(zip(positions, positions[1:] + [-1]))
-    full, pending = {0: (1 << given) - 1}, {0}
+    full, pending = {positions[0]: (1 << given) - 1}, {positions[0]}
     while pending:
         pending.remove(pc := min(pending))
         instruction = instructions[pc]

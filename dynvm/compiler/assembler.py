@@ -1,4 +1,4 @@
-"""Collects instructions, registers and weights. Sizes become register arithmetic, each computed once per path."""
+"""Collects one routine's instructions and registers. Sizes become register arithmetic, each computed once per path."""
 
 from __future__ import annotations
 
@@ -7,27 +7,14 @@ from collections import ChainMap
 from collections.abc import Iterator
 from typing import Any
 
-import attrs
-import numpy as np
-
 from dynvm.bytecode import opcodes
-from dynvm.bytecode.file_format import ALIGNMENT
 from dynvm.bytecode.opcodes import Instruction, Opcode
-from dynvm.bytecode.program import Bytecode
+from dynvm.bytecode.program import Routine
+from dynvm.compiler.linker import Code, Linker, Pending
 from dynvm.errors import ShapeError, located
 from dynvm.ir import sizes
-from dynvm.ir.graph import Array
 from dynvm.ir.sizes import Apply, Size, SizeExpr
 
-_CAN_FAIL = (
-    opcodes.ADD,
-    opcodes.MULTIPLY,
-    opcodes.CHECK,
-    opcodes.ALLOCATE,
-    opcodes.RESERVE,
-    opcodes.BRING,
-    opcodes.INVOKE,
-)
 _BINARY = {
     "floordiv": opcodes.DIVIDE,
     "min": opcodes.MIN,
@@ -37,24 +24,15 @@ _BINARY = {
 }
 
 
-@attrs.define(eq=False)
-class Pending:
-    """A label or a working register, whose number is known only when all the code is."""
-
-    number: int = -1
-
-
 class Assembler:
-    def __init__(self) -> None:
+    def __init__(self, linker: Linker) -> None:
+        self.linker, self.number = linker, linker.new_routine()
         self.origins: tuple[str, ...] = ()  # of the instructions that are being emitted
         self.known: ChainMap[Any, Any] = ChainMap()  # the register of each size that has one on this path
-        self._code: list[tuple[Instruction, tuple[str, ...]] | Pending] = []
+        self._code: Code = []
         self._constants: dict[int, int] = {}
         self._ints: list[Pending] = []
         self._refs: list[str] = []
-        self._messages: dict[tuple[str, ...], int] = {}
-        self._offsets: dict[Array, int] = {}
-        self._weight_bytes = 0
 
     def emit(self, opcode: Opcode, *operands: Any) -> None:
         self._code.append((Instruction(opcode, operands), self.origins))
@@ -72,16 +50,6 @@ class Assembler:
 
     def kind_of(self, ref: int) -> str:
         return self._refs[ref]
-
-    def message(self, pieces: tuple[str, ...]) -> int:
-        return self._messages.setdefault(pieces, len(self._messages))
-
-    def weight(self, array: Array) -> int:
-        """The offset of `array` among the weights."""
-        if array not in self._offsets:
-            self._offsets[array] = self._weight_bytes
-            self._weight_bytes += array.data.nbytes + -array.data.nbytes % ALIGNMENT
-        return self._offsets[array]
 
     @contextlib.contextmanager
     def path(self) -> Iterator[None]:
@@ -131,26 +99,10 @@ class Assembler:
             total = term if total is None else self.operate(opcodes.ADD, total, term)
         return total
 
-    def finish(self) -> tuple[Bytecode, memoryview]:
-        """The bytecode and the weights."""
+    def finish(self, name: str, params: int, results: int) -> None:
+        """Add the routine to the program."""
         for number, register in enumerate(self._ints, len(self._constants)):
             register.number = number
-        words: list[Any] = []
-        origins = []
-        for item in self._code:
-            if isinstance(item, Pending):
-                item.number = len(words)
-            else:
-                if any(item[1]) and item[0].opcode in _CAN_FAIL:
-                    origins.append((len(words), item[1]))
-                words += item[0].encode()
-        code = tuple(word.number if isinstance(word, Pending) else word for word in words)
         count = len(self._constants) + len(self._ints)
-        bytecode = Bytecode(
-            code, tuple(self._constants), count, tuple(self._refs), tuple(self._messages), tuple(origins)
-        )
-        room = np.zeros(self._weight_bytes + ALIGNMENT, np.uint8)
-        weights = room[-room.ctypes.data % ALIGNMENT :][: self._weight_bytes]
-        for array, offset in self._offsets.items():
-            weights[offset : offset + array.data.nbytes] = array.data.reshape(-1).view(np.uint8)
-        return bytecode, weights.data.toreadonly()
+        routine = Routine(name, 0, params, results, tuple(self._constants), count, tuple(self._refs))
+        self.linker.routines[self.number] = routine, self._code

@@ -1,84 +1,88 @@
-"""Emits bytecode for a fused function."""
+"""Emits bytecode for fused functions."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
+import attrs
+
 from dynvm.bytecode import opcodes
-from dynvm.bytecode.program import Program, TensorSpec
-from dynvm.compiler.assembler import Pending
+from dynvm.bytecode.program import Program, register_kind
 from dynvm.compiler.backends import AnyTarget, describe
 from dynvm.compiler.fusion import view_offset
 from dynvm.compiler.kernels import KernelTable
-from dynvm.compiler.places import Place, Places, object_kind
+from dynvm.compiler.linker import Linker, Pending
+from dynvm.compiler.places import Place, Places
+from dynvm.compiler.signature import describe_entry
 from dynvm.compiler.storage import StoragePlan, plan_storage, updated_input
-from dynvm.errors import UnsupportedError
 from dynvm.ir import graph, sizes
-from dynvm.ir.graph import Block, Function, ListType, Node, TensorType, Value
+from dynvm.ir.graph import Block, Module, Node, TensorType, Value, symbols_captured, values_used
 from dynvm.ir.messages import Message
-from dynvm.ir.names import Names
+from dynvm.ir.objects import ListType
 from dynvm.ir.sizes import Size, Symbol
 
-_MOST_AXES = 64
-_LONGEST_SHOWN = 40  # terms of a size, in the signature
+_OWN_CLOSURE = 1  # the register in which a routine finds it
+_MEASURES = {graph.Length: opcodes.LENGTH, graph.Tag: opcodes.TAG, graph.Unwrap: opcodes.UNWRAP}
 
 
-def emit_program(function: Function, target: AnyTarget) -> Program:
-    body, names = function.body, Names(sizes.FUNCTIONS)
-    emitter = _Emitter(target)
-    emitter.enter(body)
-    plan = emitter.nodes(body)
-    results = tuple(map(emitter.boxed, body.results))
-    emitter.release([owner for owner in plan.releases[None] if isinstance(owner.type, TensorType)])
-    emitter.emit(opcodes.RETURN, results)
-
-    def text(size: Size | None) -> int | str:
-        if size is None or sizes.weight(size) > _LONGEST_SHOWN:
-            return "?"
-        return size if isinstance(size, int) else sizes.format_size(size, lambda symbol: names(symbol, symbol.name))
-
-    def spec(name: str, value: Value, default: Any = None) -> TensorSpec:
-        kind = value.type
-        shape: Any = kind.extents if isinstance(kind, ListType) else getattr(kind, "shape", None)
-        if len(shape or ()) > _MOST_AXES:
-            raise UnsupportedError(f"{name!r} has rank {len(shape)}, but a NumPy array has at most {_MOST_AXES} axes")
-        stored = default and (emitter.weight(default), default.data.shape)
-        return TensorSpec(
-            name, kind.dtype.name, shape and tuple(map(text, shape)), stored, getattr(kind, "containers", ())
-        )
-
-    inputs = tuple(spec(param.name, param, function.defaults.get(param.name)) for param in body.params)
-    outputs = tuple(map(spec, function.output_names, body.results))
-    bytecode, weights = emitter.finish()
+def emit_program(module: Module, target: AnyTarget) -> Program:
+    linker, table = Linker(), KernelTable(target)
+    entries = tuple(
+        describe_entry(name, _Emitter(linker, table).entry(name, function.body), function, linker)
+        for name, function in module.entries.items()
+    )
     name, machine = describe(target)
-    return Program(inputs, outputs, bytecode, tuple(emitter.table.kernels), machine, weights, name)
+    return Program(entries, module.records, linker.bytecode(), tuple(table.kernels), machine, linker.weights(), name)
+
+
+def _hand_down(node: Node, plan: StoragePlan, kept: tuple[Value, ...] = ()) -> tuple[Value, ...]:
+    """Take over releasing the lists that `node` is the last to use. If that is done early, they can grow in place."""
+    lists = tuple(each for each in plan.releases[node] if isinstance(each.type, ListType) and each not in kept)
+    plan.releases[node] = [each for each in plan.releases[node] if each not in lists]
+    return lists
 
 
 class _Emitter(Places):
-    def __init__(self, target: AnyTarget) -> None:
-        super().__init__(has_own_memory=describe(target)[0] != "cpu")
-        self.table = KernelTable(target)
+    """Emits one routine."""
+
+    def __init__(self, linker: Linker, table: KernelTable) -> None:
+        super().__init__(linker, has_own_memory=describe(table.target)[0] != "cpu")
+        self.table = table
         self.weights = self.new_ref()
 
-    def enter(self, body: Block) -> None:
-        given = [self.new_ref(object_kind(param.type)) for param in body.params]
+    def entry(self, name: str, body: Block) -> int:
+        self.take_params(body, "input")
+        for param in filter(lambda param: isinstance(param.type, TensorType), body.params):
+            self.as_given[param] = self.places[param]
+            self.places[param] = self.bring(self.places[param], param, to_device=True)
+        # A list that is let go of can grow in place.
+        plan = self.nodes(body, tuple(param for param in body.params if isinstance(param.type, ListType)))
+        results = tuple(map(self.boxed, body.results))
+        self.release([owner for owner in plan.releases[None] if isinstance(owner.type, TensorType)])
+        self.emit(opcodes.RETURN, results)
+        self.finish(name, len(body.params), len(results))
+        return self.number
+
+    def take_params(self, body: Block, word: str, first: Callable[[], None] = lambda: None) -> None:
+        given = [self.new_ref(register_kind(param.type)) for param in body.params]
+        first()
         for param, register in zip(body.params, given):
             self.unbox(register, param, body.defines)
         for param, register in zip(body.params, given):
             for axis, size in enumerate(getattr(param.type, "shape", ())):
-                label = f"axis {axis} of input {param.name!r}"
-                if isinstance(size, Symbol) and size not in self.input_axes:
+                label = f"axis {axis} of {word} {param.name!r}"
+                if size in body.defines and size not in self.input_axes:
                     self.input_axes[size] = label
                 elif not isinstance(size, int):
                     self.emit(opcodes.SIZE, self.register(found := self.variable()), register, axis)
                     self.check(sizes.equal(found, size), Message.of(label, " is ", found, ", but must be ", size))
-        for param in filter(lambda param: isinstance(param.type, TensorType), body.params):
-            self.as_given[param] = self.places[param]
-            self.places[param] = self.bring(self.places[param], param, to_device=True)
+            if isinstance(param.type, TensorType):
+                self.emit(opcodes.RELEASE, register)
 
-    def nodes(self, block: Block, owned: tuple[Value, ...] = ()) -> StoragePlan:
+    def nodes(self, block: Block, owned: tuple[Value, ...] = (), but_last: bool = False) -> StoragePlan:
         plan = plan_storage(block, owned)
-        for node in block.nodes:
+        for node in block.nodes[: len(block.nodes) - but_last]:
             self.origins = (node.origin,)
             self.node(node, plan)
             self.release(plan.releases[node])
@@ -87,7 +91,7 @@ class _Emitter(Places):
     def node(self, node: Node, plan: StoragePlan) -> None:
         match node.op:
             case graph.Constant(array):
-                self.places[node.outputs[0]] = Place(self.weights, self.weight(array))
+                self.places[node.outputs[0]] = Place(self.weights, self.linker.weight(array))
             case graph.Check(condition, message):
                 self.check(condition, message)
             case graph.Read():
@@ -102,16 +106,32 @@ class _Emitter(Places):
                 self.emit(opcodes.DRAW, self.define(node.defines[0]), int(seeded))
             case graph.Box():
                 self.places[node.outputs[0]] = Place(self.boxed(node.inputs[0]))
-            case graph.If(condition):
-                self.branch(node, condition)
+            case graph.If():
+                self.branch(node, _hand_down(node, plan))
             case graph.Loop():
-                self.loop(node)
+                self.loop(node, plan)
             case graph.Iterate():
                 pass  # its loop reads it
             case graph.Fused():
                 self.invoke(node, plan)
-            case graph.MakeList() | graph.Length() | graph.Item() | graph.Splice():
-                self.on_list(node, plan)
+            case graph.Closure():
+                self.closure(node)
+            case graph.Call():
+                self.call(node)
+            case graph.MakeList(tag):
+                with self.objects(node.inputs) as items:
+                    out = self.new_object(node.outputs[0])
+                    self.emit(*((opcodes.MAKE_LIST, out) if tag is None else (opcodes.MAKE_RECORD, out, tag)), items)
+            case graph.Item(position):
+                out = self.new_ref(register_kind(node.outputs[0].type))
+                self.emit(opcodes.ITEM, out, self.places[node.inputs[0]].register, self.register(position))
+                self.receive(out, node.outputs[0], node.defines, to_device=True)
+            case graph.Splice():
+                self.splice(node, plan)
+            case graph.Wrap(size):
+                self.emit(opcodes.WRAP, self.new_object(node.outputs[0]), self.register(size))
+            case graph.Length() | graph.Tag() | graph.Unwrap():
+                self.emit(_MEASURES[type(node.op)], self.define(node.defines[0]), self.places[node.inputs[0]].register)
             case _:
                 (source,), (view,) = node.inputs[:1], node.outputs
                 for places in filter(lambda places: source in places, (self.places, self.as_given)):
@@ -134,55 +154,89 @@ class _Emitter(Places):
         self.origins = tuple(member.origin for member in node.blocks[0].nodes)
         self.emit(opcodes.INVOKE, kernel, buffers, registers)
 
-    # Lists
+    # Objects
 
-    def on_list(self, node: Node, plan: StoragePlan) -> None:
-        if isinstance(node.op, graph.Length):
-            return self.emit(opcodes.LENGTH, self.define(node.defines[0]), self.places[node.inputs[0]].register)
-        (output,) = node.outputs
-        out = self.new_ref(object_kind(output.type))
-        if isinstance(node.op, graph.MakeList):
-            self.emit(opcodes.MAKE_LIST, out, int(output.type.containers[0] == "optional"))
-            for position, item in enumerate(node.inputs):
-                self.insert(out, position, item)
-            return self.unbox(out, output, ())
-        source, *inserted = node.inputs
-        if isinstance(node.op, graph.Item):
-            self.emit(opcodes.ITEM, out, self.places[source].register, self.register(node.op.position))
-        else:
-            self.emit(opcodes.SHARE, out, self.places[source].register)
-            if source in plan.releases[node]:  # let go first, so that the list can change in place
-                plan.releases[node].remove(source)
-                self.release([source])
-            if inserted:
-                self.insert(out, node.op.position, inserted[0])
+    def new_object(self, value: Value) -> int:
+        self.places[value] = Place(self.new_ref(register_kind(value.type)))
+        return self.places[value].register
+
+    def splice(self, node: Node, plan: StoragePlan) -> None:
+        (source, *inserted), out = node.inputs, self.new_object(node.outputs[0])
+        self.emit(opcodes.SHARE, out, self.places[source].register)
+        if source in plan.releases[node]:  # let go first, so that the list can change in place
+            plan.releases[node].remove(source)
+            self.release([source])
+        with self.objects(inserted) as items:
+            self.emit(opcodes.INSERT if items else opcodes.REMOVE, out, self.register(node.op.position), *items)
+
+    # Functions
+
+    def closure(self, node: Node) -> None:
+        (block,), inner = node.blocks, _Emitter(self.linker, self.table)
+        values, symbols = [], symbols_captured(block)
+        for value in values_used(node):
+            if self.places[value].register == self.weights and isinstance(self.places[value].offset, int):
+                inner.places[value] = self.places[value]
             else:
-                self.emit(opcodes.REMOVE, out, self.register(node.op.position))
-        self.unbox(out, output, node.defines)
-        if isinstance(output.type, TensorType):
-            self.emit(opcodes.RELEASE, out)
-            found = self.places[output]
-            self.places[output] = self.bring(found, output, to_device=True)  # the list may be an input
-            if self.places[output] != found:
-                self.emit(opcodes.RELEASE, found.register)
+                values.append(value)
 
-    def insert(self, items: int, position: Size, item: Value) -> None:
-        self.emit(opcodes.INSERT, items, self.register(position), boxed := self.boxed(item))
-        if isinstance(item.type, TensorType):
-            self.emit(opcodes.RELEASE, boxed)
+        def take_captures() -> None:
+            captures: list[Any] = [*symbols, *values]
+            for position, thing in enumerate(captures):
+                register = inner.new_ref("integer" if isinstance(thing, Symbol) else register_kind(thing.type))
+                inner.emit(opcodes.ITEM, register, _OWN_CLOSURE, inner.register(position))
+                if isinstance(thing, Symbol):
+                    inner.emit(opcodes.UNWRAP, inner.define(thing), register)
+                else:
+                    inner.receive(register, thing, (), to_device=True)
+
+        inner.origins = (node.origin,)
+        inner.take_params(block, "argument", take_captures)
+        inner.returning(block, block.params)
+        inner.finish(node.op.name, len(block.params), len(block.results))
+        integers = [self.new_ref("integer") for _ in symbols]
+        for register, symbol in zip(integers, symbols):
+            self.emit(opcodes.WRAP, register, self.register(symbol))
+        with self.objects(values) as kept:
+            self.emit(opcodes.MAKE_CLOSURE, self.new_object(node.outputs[0]), inner.number, (*integers, *kept))
+
+    def returning(self, block: Block, owned: tuple[Value, ...] = ()) -> None:
+        """Emit a block whose results are the routine's. A call that gives just those takes over the frame."""
+        last = block.nodes[-1] if block.nodes and block.nodes[-1].outputs == block.results else None
+        if last is None or not isinstance(last.op, graph.Call | graph.If):
+            self.nodes(block, owned)
+            return self.emit(opcodes.RETURN, tuple(map(self.boxed, block.results)))
+        plan = self.nodes(block, owned, but_last=True)
+        self.origins = (last.origin,)
+        if isinstance(last.op, graph.Call):
+            closure, *args = map(self.boxed, last.inputs)
+            return self.emit(opcodes.TAIL_CALL, closure, tuple(args))
+        self.emit(opcodes.JUMP_UNLESS, self.register(last.op.condition), otherwise := Pending())
+        lists = _hand_down(last, plan)
+        with self.path():
+            self.returning(last.blocks[0], lists)
+        self.place(otherwise)
+        self.returning(last.blocks[1], lists)
+
+    def call(self, node: Node) -> None:
+        out = tuple(self.new_ref(register_kind(output.type)) for output in node.outputs)
+        with self.objects(node.inputs) as (closure, *args):
+            self.emit(opcodes.CALL, out, closure, tuple(args))
+        for register, output in zip(out, node.outputs):
+            self.receive(register, output, node.defines)
 
     # Control flow
 
-    def branch(self, node: Node, condition: Size) -> None:
+    def branch(self, node: Node, lists: tuple[Value, ...]) -> None:
         otherwise, done = Pending(), Pending()
-        self.emit(opcodes.JUMP_UNLESS, self.register(condition), otherwise)
+        self.emit(opcodes.JUMP_UNLESS, self.register(node.op.condition), otherwise)
         for symbol in node.defines:
             self.define(symbol)
         for output in node.outputs:
             self.new_place(output)
         for block in node.blocks:
             with self.path():
-                plan, pairs = self.nodes(block), list(zip(node.outputs, block.results))
+                plan, pairs = self.nodes(block, lists), list(zip(node.outputs, block.results))
                 shapes = (zip(a.type.shape, b.type.shape) for a, b in pairs if isinstance(a.type, TensorType))
                 counts = {size: given for shape in shapes for size, given in shape if size in node.defines}
                 self.hand_over(pairs, counts.items(), plan.releases[None])
@@ -191,12 +245,12 @@ class _Emitter(Places):
                 self.place(otherwise)
         self.place(done)
 
-    def loop(self, node: Node) -> None:
+    def loop(self, node: Node, outer: StoragePlan) -> None:
         (block,), state = node.blocks, len(node.inputs)
         counter, *carried = block.defines
         repeat, joined = block.nodes[-1].op, list(zip(node.outputs[state:], block.results[state:]))
-        for inner, outer in zip(block.defines, node.defines):  # what is left in these registers is the result
-            self.known[outer] = self.define(inner)
+        for inner, after in zip(block.defines, node.defines):  # what is left in these registers is the result
+            self.known[after] = self.define(inner)
         decided = node.defines[len(block.defines) :]
         for symbol in decided:
             self.define(symbol)
@@ -209,6 +263,7 @@ class _Emitter(Places):
             self.emit(opcodes.ALLOCATE, self.places[output].register, self.register(0))
         zeros = [(symbol, 0) for symbol in (counter, *decided, *filled)]
         self.hand_over(zip(block.params, node.inputs), [*zeros, *zip(carried, node.op.sizes)], [])
+        self.release(list(_hand_down(node, outer, kept=values_used(attrs.evolve(node, inputs=())))))
         again, done = Pending(), Pending()
         last = self.register(node.op.limit - 1)
         self.place(again)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dynvm.bytecode.executable import Executable
+from dynvm.bytecode.program import Program
 from dynvm.bytecode.verifier import verify_program
 from dynvm.compiler.backends import AnyTarget
 from dynvm.compiler.constants import choose_tuned, fold_constants, fold_scales
@@ -17,7 +18,7 @@ from dynvm.compiler.fusion import fuse
 from dynvm.compiler.reads import gather_reads
 from dynvm.compiler.simplify import hoist_checks, remove_dead_code, share_common
 from dynvm.cpu.target import Target, host
-from dynvm.ir.graph import Function
+from dynvm.ir.graph import Function, Module
 from dynvm.ir.graph_verifier import verify_function
 from dynvm.tuning.layout import carry_layout
 from dynvm.vm.machine import VirtualMachine
@@ -47,16 +48,21 @@ def passes(target: AnyTarget) -> list[Pass]:
 
 
 def compile_function(function: Function, target: AnyTarget | None = None) -> Executable:
+    return Executable(compile_module(Module({"main": function}), target))
+
+
+def compile_module(module: Module, target: AnyTarget | None = None) -> Program:
     target = target or host()
-    return _compile(function, passes(target), target)
+    return _compile(module, passes(target), target)
 
 
 def evaluate(function: Function) -> list[np.ndarray]:
     """The results of a function that takes no inputs and has no size that depends on data."""
-    return VirtualMachine(_compile(function, [remove_dead_code, share_common, fuse, remove_dead_code], host())).run({})
+    program = _compile(Module({"main": function}), [remove_dead_code, share_common, fuse, remove_dead_code], host())
+    return VirtualMachine(Executable(program)).run({})
 
 
-def _compile(function: Function, steps: list[Any], target: AnyTarget) -> Executable:
+def optimise(function: Function, steps: list[Any]) -> Function:
     verifying = bool(os.environ.get("DYNVM_VERIFY"))
     if verifying:
         verify_function(function, "the front end")
@@ -64,9 +70,14 @@ def _compile(function: Function, steps: list[Any], target: AnyTarget) -> Executa
         function = step(function)
         if verifying:
             verify_function(function, getattr(step, "func", step).__name__)
-    program = emit_program(function, target)
+    return function
+
+
+def _compile(module: Module, steps: list[Any], target: AnyTarget) -> Program:
+    entries = {name: optimise(function, steps) for name, function in module.entries.items()}
+    program = emit_program(Module(entries, module.records), target)
     try:
         verify_program(program)
     except ValueError as fault:
         raise AssertionError(f"invalid bytecode: {fault}") from None
-    return Executable(program)
+    return program

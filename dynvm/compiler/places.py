@@ -1,36 +1,36 @@
 """Where each value is, in the bytecode's terms.
 
 A tensor is a storage register and an offset, and its shape is sizes in registers, so a view emits nothing. Tensor
-objects exist only where a shape has to travel with the data: at the entry, at the return, in boxes and in lists.
+objects exist only where a shape has to travel with the data: into and out of routines, and inside other objects.
 """
 
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
 
 from dynvm.bytecode import opcodes
-from dynvm.compiler.assembler import Assembler, Pending
+from dynvm.bytecode.program import register_kind
+from dynvm.compiler.assembler import Assembler
+from dynvm.compiler.linker import Linker, Pending
 from dynvm.ir import sizes
-from dynvm.ir.graph import ListType, TensorType, Type, Value
+from dynvm.ir.graph import TensorType, Value
 from dynvm.ir.messages import Message
 from dynvm.ir.sizes import Size, Symbol
 
 
 @attrs.frozen
 class Place:
-    """A tensor's storage and byte offset; for a box or a list, the register of its object."""
+    """A tensor's storage and byte offset; for an object, its register."""
 
     register: int
     offset: Size = 0
 
 
-def object_kind(kind: Type) -> str:
-    return "list of " * len(kind.containers) + "tensor" if isinstance(kind, ListType) else "tensor"
-
-
 class Places(Assembler):
-    def __init__(self, has_own_memory: bool) -> None:
-        super().__init__()
+    def __init__(self, linker: Linker, has_own_memory: bool) -> None:
+        super().__init__(linker)
         self.has_own_memory = has_own_memory  # whether the device cannot use the host's
         self.as_given: dict[Value, Place] = {}  # the inputs and their views, before they were brought to the device
         self.places: dict[Value, Place] = {}
@@ -51,7 +51,7 @@ class Places(Assembler):
         if isinstance(value.type, TensorType):
             self.places[value] = Place(self.new_ref(), self.variable())
         else:
-            self.places[value] = Place(self.new_ref(object_kind(value.type)))
+            self.places[value] = Place(self.new_ref(register_kind(value.type)))
 
     def locate(self, value: Value) -> tuple[int, Any]:
         return self.places[value].register, self.register(self.places[value].offset)
@@ -74,6 +74,25 @@ class Places(Assembler):
         out, shape = self.new_ref("tensor"), self.registers(value.type.shape)
         self.emit(opcodes.MAKE_TENSOR, out, *self.locate(value), value.type.dtype.code, shape)
         return out
+
+    @contextlib.contextmanager
+    def objects(self, values: Sequence[Value]) -> Iterator[tuple[int, ...]]:
+        """The registers of objects for `values`. Those made for the purpose are released afterwards."""
+        registers = tuple(map(self.boxed, values))
+        yield registers
+        for value, register in zip(values, registers):
+            if isinstance(value.type, TensorType):
+                self.emit(opcodes.RELEASE, register)
+
+    def receive(self, source: int, value: Value, defines: tuple[Symbol, ...], to_device: bool = False) -> None:
+        """`unbox`, and let go of the box. `to_device` is for a tensor that may have come from Python."""
+        self.unbox(source, value, defines)
+        if isinstance(value.type, TensorType):
+            self.emit(opcodes.RELEASE, source)
+            if to_device and self.has_own_memory:
+                found = self.places[value]
+                self.places[value] = self.bring(found, value, to_device=True)
+                self.emit(opcodes.RELEASE, found.register)
 
     def unbox(self, source: int, value: Value, defines: tuple[Symbol, ...]) -> None:
         """Let `value` be the object in `source`. Those of its axes that are among `defines` are read from there."""
@@ -121,5 +140,5 @@ class Places(Assembler):
         with self.path():
             if any(value not in self.known for value in message.values):
                 self.emit(opcodes.JUMP_UNLESS, self.operate(opcodes.EQUAL, holds, self.register(0)), passed)
-            self.emit(opcodes.CHECK, holds, self.message(message.pieces), self.registers(message.values))
+            self.emit(opcodes.CHECK, holds, self.linker.message(message.pieces), self.registers(message.values))
         self.place(passed)

@@ -11,10 +11,10 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from dynvm.errors import ModelError, ShapeError, UnsupportedError, located
-from dynvm.ir import sizes
-from dynvm.ir.graph import Box, BoxType, If, ListType, TensorType
-from dynvm.ir.sizes import Size, Symbol
+from dynvm.ir.objects import ListType, innermost
+from dynvm.ir.sizes import Size
 from dynvm.ops import lists
+from dynvm.ops.branching import join, same_rank
 from dynvm.ops.builder import Builder, Tensor, UndecidedError
 
 MOST_PATHS = 32
@@ -89,34 +89,9 @@ class Path:
 
     def _join(self, changed: list[Hashable]) -> None:
         then, otherwise = self.sides
-        local = {symbol for side in self.sides for node in side.builder.nodes for symbol in node.defines}
-        fresh: dict[tuple[Size, Size], Symbol] = {}
-
-        def common(a: Size, b: Size) -> Size:
-            a, b = then.builder.facts.simplify(a), otherwise.builder.facts.simplify(b)
-            for size, side, other in (a, otherwise, b), (b, then, a):
-                if local.isdisjoint(sizes.symbols_of([size])) and side.builder.facts.simplify(size) == other:
-                    return size
-            return fresh.setdefault((a, b), Symbol("merged"))
-
-        merged: dict[Hashable, Any] = {}
-        passed: dict[Hashable, tuple[Any, Tensor, Tensor]] = {}
-        for name in changed:
-            a, b = then.names[name], otherwise.names[name]
-            if a.dtype is not b.dtype:
-                raise ModelError(f"the branches give {a.dtype} and {b.dtype} for one result")
-            if isinstance(a.value.type, ListType) or isinstance(b.value.type, ListType):
-                a, b = self._as_lists(a, b)
-                passed[name] = lists.common_type(a.value.type, b.value.type), a, b
-            elif not _same_rank(a, b):
-                passed[name] = BoxType(a.dtype), _box(then, a), _box(otherwise, b)
-            elif (values := self._choice(a, b, local)) is not None:
-                merged[name] = self.builder.from_sizes(values, a.value.type.shape, a.dtype)
-            else:
-                passed[name] = TensorType(a.dtype, tuple(map(common, a.value.type.shape, b.value.type.shape))), a, b
-        blocks = [side.builder.block([row[n] for row in passed.values()]) for n, side in enumerate(self.sides, 1)]
-        outputs = self.builder.add(If(self.condition), (), [row[0] for row in passed.values()], fresh.values(), blocks)
-        self.names, self.sides = then.names | merged | dict(zip(passed, outputs)), ()
+        pairs = [self._as_lists(then.names[name], otherwise.names[name]) for name in changed]
+        joined = join(self.condition, then.builder, otherwise.builder, pairs)
+        self.names, self.sides = then.names | dict(zip(changed, joined)), ()
 
     def _as_lists(self, *pair: Tensor) -> list[Tensor]:
         """Where one side has an optional and the other its contents, both get the optional."""
@@ -127,33 +102,16 @@ class Path:
                     both[position] = lists.as_optional(pair[position])
         return both
 
-    def _choice(self, a: Tensor, b: Tensor, local: set[Symbol]) -> tuple[Size, ...] | None:
-        """The merged elements as sizes, if both sides have sizes that mean something outside them."""
-        these, those = a.known, b.known
-        if these is None or those is None or a.value.type != b.value.type or a.dtype.name == "uint64":
-            return None
-        if not local.isdisjoint(sizes.symbols_of(these + those)):
-            return None
-        return tuple(sizes.select(self.condition, x, y) for x, y in zip(these, those))
-
 
 def _placed(error: Exception, origin: str) -> Exception:
     """As a plain error, which no enclosing loop takes for one of its own."""
     return (ModelError if isinstance(error, ModelError) else UnsupportedError)(located(str(error), origin))
 
 
-def _same_rank(a: Tensor, b: Tensor) -> bool:
-    return isinstance(a.value.type, TensorType) and isinstance(b.value.type, TensorType) and a.ndim == b.ndim
-
-
 def _agree(a: Tensor, b: Tensor) -> bool:
     """Lists of sizes must agree in length too, since their length may become a rank."""
-    if isinstance(a.value.type, ListType) and isinstance(b.value.type, ListType):
-        return not lists.ranks_differ(a.value.type, b.value.type)
-    if isinstance(a.value.type, ListType) or isinstance(b.value.type, ListType):
-        return True
-    return _same_rank(a, b) and not (a.holds_sizes and b.holds_sizes and a.value.type.shape != b.value.type.shape)
-
-
-def _box(path: Path, x: Tensor) -> Tensor:
-    return x if isinstance(x.value.type, BoxType) else path.builder.add(Box(), [x], [BoxType(x.dtype)])[0]
+    these, those = a.value.type, b.value.type
+    if isinstance(these, ListType) or isinstance(those, ListType):
+        extents = [getattr(innermost(kind), "extents", None) for kind in (these, those)]
+        return len({len(each) for each in extents if each is not None}) < 2
+    return same_rank(a, b) and not (a.holds_sizes and b.holds_sizes and these.shape != those.shape)

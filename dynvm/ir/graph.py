@@ -17,6 +17,7 @@ import numpy as np
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, dtype_of
 from dynvm.ir.messages import Message
+from dynvm.ir.objects import BoxType, ObjectType, Records
 from dynvm.ir.sizes import Shape, Size, SizeExpr, Symbol
 
 
@@ -37,29 +38,12 @@ class TensorType:
     def nbytes(self) -> Size:
         return self.size * self.dtype.itemsize
 
-
-@attrs.frozen
-class BoxType:
-    """A tensor that carries its own rank and shape. It can be passed on and returned, but not computed with."""
-
-    dtype: DType
+    @property
+    def boxed(self) -> BoxType:
+        return BoxType(self.dtype, tuple(size if isinstance(size, int) else None for size in self.shape))
 
 
-@attrs.frozen
-class ListType:
-    """Tensors of one dtype in a "sequence", an "optional", or both, the outermost of `containers` first.
-
-    `extents` has None on each axis that is not fixed. It is None itself for as long as no tensor can be inside, and
-    if their ranks are `mixed`. Such a list can be changed and returned, but no item can be taken from it.
-    """
-
-    containers: tuple[str, ...]
-    dtype: DType
-    extents: tuple[int | None, ...] | None
-    mixed: bool = False
-
-
-Type: TypeAlias = "TensorType | BoxType | ListType"
+Type: TypeAlias = TensorType | ObjectType
 
 
 @attrs.frozen(eq=False)
@@ -99,6 +83,14 @@ class Function:
     defaults: dict[str, Array] = attrs.Factory(dict)
 
 
+@attrs.frozen(eq=False)
+class Module:
+    """The functions that a user can call, by name."""
+
+    entries: dict[str, Function]
+    records: Records = attrs.Factory(dict)
+
+
 class Array:
     """Constant data. Small arrays are equal if their contents are; large ones only if they are the same array."""
 
@@ -114,7 +106,7 @@ class Array:
         return hash(self._key)
 
 
-OPERATORS: dict[str, type] = {"ListType": ListType}
+OPERATORS: dict[str, type] = {}
 
 
 def register(cls: type) -> Any:
@@ -189,7 +181,15 @@ class Iterate(Operator):
 @register
 @attrs.frozen
 class MakeList(Operator):
-    """A list of the inputs."""
+    """A list or tuple of the inputs; or, with a `tag`, a record."""
+
+    tag: int | None = None
+
+
+@register
+@attrs.frozen
+class Tag(Operator):
+    """Define the tag of a record."""
 
 
 @register
@@ -201,7 +201,7 @@ class Length(Operator):
 @register
 @attrs.frozen
 class Item(Operator):
-    """The item at a position that is known to be in range. Each symbol defined is one of its axes."""
+    """The item or field at a position that is known to be in range. Each symbol defined is one of its axes."""
 
     position: Size
 
@@ -226,6 +226,39 @@ class Draw(Operator):
 @attrs.frozen
 class Box(Operator):
     """Turn a tensor into a `BoxType`, so that branches can return tensors of different ranks."""
+
+
+@register
+@attrs.frozen
+class Wrap(Operator):
+    """Turn a size into an `IntType`."""
+
+    size: Size
+
+
+@register
+@attrs.frozen
+class Unwrap(Operator):
+    """Define the value of an `IntType`."""
+
+
+@register
+@attrs.frozen
+class Closure(Operator):
+    """The block as a function, which keeps the outer values and symbols that it uses.
+
+    The block's first parameter is the closure itself. Each symbol that it defines is an axis of another.
+    """
+
+    name: str
+
+
+@register
+@attrs.frozen
+class Call(Operator):
+    """Call the first input on the others. Each symbol defined is an axis of an output."""
+
+    has_effect = True  # it may fail a check
 
 
 @register
@@ -274,6 +307,16 @@ def all_nodes(block: Block) -> Iterator[Node]:
         yield node
         for inner in node.blocks:
             yield from all_nodes(inner)
+
+
+def symbols_captured(block: Block) -> list[Symbol]:
+    """The outer symbols that `block` uses, oldest first."""
+    nodes = list(all_nodes(block))
+    blocks = [block, *(inner for node in nodes for inner in node.blocks)]
+    edges = tuple(value.type for each in blocks for value in each.params + each.results)
+    used = sizes.symbols_of(sizes_in(edges)).union(*map(symbols_used, nodes))
+    own = [each.defines for each in blocks] + [node.defines for node in nodes]
+    return sorted(used.difference(*own), key=lambda symbol: symbol.key)
 
 
 def values_used(node: Node) -> tuple[Value, ...]:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from dynvm.errors import ScriptError
-from dynvm.ir import dtypes, sizes
-from dynvm.ir.graph import OPERATORS, Array, Block, BoxType, Function, Node, TensorType, Value
+from dynvm.ir import dtypes, objects, sizes
+from dynvm.ir.graph import OPERATORS, Array, Block, Function, Node, TensorType, Value
 from dynvm.ir.graph_verifier import verify_function
 from dynvm.ir.messages import Message
 from dynvm.ir.sizes import Symbol
@@ -61,7 +61,7 @@ class _Parser:
     def __init__(self) -> None:
         self.scope: dict[str, Any] = {**dtypes.BY_NAME, "inf": math.inf, "nan": math.nan}
         self.functions: dict[str, Any] = {**sizes.FUNCTIONS, **OPERATORS, "array": _array, "message": Message.of}
-        self.functions["BoxType"] = BoxType
+        self.functions |= objects.CLASSES
         self.output_names: tuple[str, ...] = ()
         self.defaults: dict[str, Array] = {}
         self.line = 1
@@ -118,7 +118,7 @@ class _Parser:
 
     def bind(self, name: str, annotation: Any, given_name: str | None = None) -> Value:
         kind = self.item(annotation)
-        if not hasattr(kind, "dtype"):
+        if not isinstance(kind, TensorType | objects.ObjectType):
             raise ValueError(f"{name} needs a type")
         self.scope[name] = value = Value(kind, name if given_name is None else given_name)
         return value

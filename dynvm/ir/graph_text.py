@@ -15,7 +15,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from dynvm.ir import dtypes, sizes
+from dynvm.ir import dtypes, objects, sizes
 from dynvm.ir.graph import OPERATORS, Array, Block, Function, Node, Operator, TensorType, Value, attributes_of
 from dynvm.ir.messages import Message
 from dynvm.ir.names import Names
@@ -37,7 +37,9 @@ class _Printer:
     weights: bool
     origins: bool
     lines: list[str] = attrs.Factory(list)
-    names: Names = attrs.Factory(lambda: Names([*_WORDS, *OPERATORS, *dtypes.BY_NAME, *sizes.FUNCTIONS]))
+    names: Names = attrs.Factory(
+        lambda: Names([*_WORDS, *OPERATORS, *objects.CLASSES, *dtypes.BY_NAME, *sizes.FUNCTIONS])
+    )
 
     def name(self, thing: Value | Symbol) -> str:
         return self.names(thing, thing.name)

@@ -3,7 +3,7 @@
 - every value and symbol is defined once in its scope, and used only there, after its definition;
 - each symbol of the function is an axis of a parameter;
 - blocks take and give values of the types that their node does;
-- a symbol that an `If` defines is an axis of one of its outputs.
+- a symbol that an `If` or a `Call` defines is an axis of one of its outputs.
 """
 
 from collections.abc import Iterable
@@ -12,6 +12,8 @@ from typing import Any
 from dynvm.ir import sizes
 from dynvm.ir.graph import (
     Block,
+    Call,
+    Closure,
     Constant,
     Function,
     Fused,
@@ -25,6 +27,7 @@ from dynvm.ir.graph import (
     sizes_in,
     symbols_used,
 )
+from dynvm.ir.objects import FunctionType
 
 
 def verify_function(function: Function, after: str = "") -> None:
@@ -71,7 +74,7 @@ def _block(block: Block, outer: set[Any]) -> None:
 
 def _alike(these: Iterable[Value], those: Iterable[Value]) -> bool:
     def outline(value: Value) -> Any:
-        return type(value.type), value.type.dtype, getattr(value.type, "ndim", None)
+        return type(value.type), getattr(value.type, "dtype", None), getattr(value.type, "ndim", None)
 
     return list(map(outline, these)) == list(map(outline, those))
 
@@ -95,6 +98,14 @@ def _structure(node: Node, user: str) -> None:
             assert len(block.defines) - 1 == len(node.op.sizes) == len(block.nodes[-1].op.sizes) < len(node.defines), (
                 f"the sizes of {user} are miscounted"
             )
+        case Closure():
+            (block,) = node.blocks
+            assert len(block.params) == len(node.outputs[0].type.params) + 1, f"{user} is mistyped"
+            assert set(block.defines) <= _axes(block.params), f"a symbol of {user} is no axis of a parameter"
+        case Call():
+            kind = node.inputs[0].type
+            assert isinstance(kind, FunctionType) and len(kind.params) + 1 == len(node.inputs), f"{user} is mistyped"
+            assert set(node.defines) <= _axes(node.outputs), f"{user} defines a symbol that is no axis"
         case Fused():
             (block,) = node.blocks
             assert _alike(block.params, node.inputs) and _alike(block.results, node.outputs), f"{user} is mistyped"

@@ -27,6 +27,7 @@ from dynvm.ir.facts import Facts
 from dynvm.ir.graph import Array, Block, Check, Constant, Define, Draw, Node, Read, TensorType, Value, map_sizes
 from dynvm.ir.indexing import NotSymbolicError, as_size
 from dynvm.ir.messages import Message
+from dynvm.ir.objects import innermost
 from dynvm.ir.sizes import Shape, Size, Symbol
 from dynvm.ops.primitive import Primitive
 from dynvm.ops.sources import Reshape, ScanShape, Sizes
@@ -56,7 +57,7 @@ class Tensor:
 
     @property
     def dtype(self) -> DType:
-        return self.value.type.dtype
+        return innermost(self.value.type).dtype
 
     @property
     def _type(self) -> TensorType:

@@ -2,7 +2,8 @@
 
 The body is first built for the state exactly as it starts. Whatever an iteration turns out to change (an axis, the
 tensors that a list holds) is widened to an unknown, and the body is built again, until it keeps its own assumptions.
-A counter or flag in the state stays in a register for as long as the body computes it from sizes alone.
+Integers in the state stay in registers. So does a tensor that is a counter or flag, for as long as the body computes it
+from sizes alone.
 
 Ranks cannot be widened. If one changes, the first iteration is built on its own, ahead of a loop for the others.
 """
@@ -15,9 +16,10 @@ import attrs
 from dynvm.errors import ModelError, ShapeError, UnsupportedError
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import bool_, int32, int64
-from dynvm.ir.graph import Iterate, ListType, Loop, TensorType, Value
+from dynvm.ir.graph import Iterate, Loop, TensorType, Value
+from dynvm.ir.objects import BoxType, IntType, common
 from dynvm.ir.sizes import Size, Symbol
-from dynvm.ops import lists, views
+from dynvm.ops import lists, objects, views
 from dynvm.ops.builder import Builder, Tensor, UndecidedError, current, require
 from dynvm.ops.creation import full
 
@@ -52,13 +54,15 @@ class _Carried:
 
     @staticmethod
     def of(first: Tensor) -> "_Carried":
-        if isinstance(first.value.type, ListType):
-            return _Carried(first, first.value.type, False)
+        if not isinstance(first.value.type, TensorType | BoxType):
+            return _Carried(first, first.value.type, isinstance(first.value.type, IntType))
         scalar = first.holds_sizes and first.size == 1 and first.dtype in (int64, int32, bool_)
         return _Carried(first, TensorType(first.dtype, first.shape), scalar)
 
     def symbols(self) -> list[Symbol]:
         """Fresh ones for what it keeps in registers."""
+        if isinstance(self.kind, IntType):
+            return [objects.unknown(self.kind, "carried")]
         if self.in_register:
             return [Symbol("carried", self.kind.dtype.lowest, self.kind.dtype.highest)]
         return [Symbol("carried") for size in getattr(self.kind, "shape", ()) if size is None]
@@ -66,18 +70,23 @@ class _Carried:
     def sizes(self, x: Tensor) -> list[Size]:
         """What those registers hold when it is `x`."""
         if self.in_register:
-            return list(x.known or ())
+            return [objects.unwrap(x)] if isinstance(self.kind, IntType) else list(x.known or ())
         return [x.shape[axis] for axis, size in enumerate(getattr(self.kind, "shape", ())) if size is None]
 
     def type_with(self, symbols: list[Symbol]) -> Any:
-        if isinstance(self.kind, ListType):
+        if not isinstance(self.kind, TensorType):
             return self.kind
         unknown = iter(symbols)
         return TensorType(self.kind.dtype, tuple(next(unknown) if size is None else size for size in self.kind.shape))
 
+    def from_registers(self, symbols: list[Symbol]) -> Tensor:
+        if isinstance(self.kind, IntType):
+            return objects.wrap(symbols[0], self.kind)
+        return current().from_sizes(tuple(symbols), self.kind.shape, self.kind.dtype)
+
     def widened(self, before: Tensor, after: Tensor) -> "_Carried":
-        if isinstance(self.kind, ListType) or isinstance(after.value.type, ListType):
-            return attrs.evolve(self, kind=lists.common_type(self.kind, after.value.type))
+        if not all(isinstance(kind, TensorType | BoxType) for kind in (self.kind, after.value.type)):
+            return attrs.evolve(self, kind=common(getattr(self.kind, "boxed", self.kind), objects.held(after)))
         if after.dtype is not before.dtype:
             raise ModelError(f"an iteration turns state of {before.dtype} into {after.dtype}")
         if not isinstance(after.value.type, TensorType) or after.ndim != before.ndim:
@@ -202,7 +211,16 @@ def _if_positive(size: Size) -> Size:
 
 
 def _with_registers(carried: list[_Carried], tensors: list[Any], symbols: list[list[Symbol]]) -> list[Tensor]:
-    return [
-        current().from_sizes(tuple(own), each.kind.shape, each.kind.dtype) if each.in_register else tensor
-        for each, tensor, own in zip(carried, tensors, symbols)
-    ]
+    return [each.from_registers(own) if each.in_register else x for each, x, own in zip(carried, tensors, symbols)]
+
+
+def join_items(items: Tensor, axis: int, stacked: bool) -> Tensor:
+    """The tensors of a list, joined along one of their axes or, if `stacked`, along a new one."""
+    count = lists.length(items)
+    require(sizes.less(0, count), "cannot concatenate an empty sequence")
+
+    def part(counter: Size, state: list[Tensor]) -> Step:
+        x = lists.item(items, counter)
+        return Step([], [views.unsqueeze(x, [0]) if stacked else views.move_axis(x, axis, 0)])
+
+    return views.move_axis(loop(count, [], part).parts[0], 0, axis)

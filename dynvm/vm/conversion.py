@@ -1,16 +1,46 @@
-"""Python objects to the VM's, and back. All of this runs with the GIL held."""
+"""Python's arrays, and the tables of `structures`, to the VM's objects and back. All of this runs with the GIL held."""
 
 import sys
 from typing import Any
 
-from dynvm.hybrid.native import address_of, global_struct, native, reinterpret
+from dynvm.hybrid.intrinsics import allocate
+from dynvm.hybrid.native import address_of, global_struct, native, pointer_into, reinterpret
+from dynvm.hybrid.script import script
 from dynvm.ir import dtypes
+from dynvm.ir.dtypes import int64
 from dynvm.ir.sizes import MAX_DIM
-from dynvm.ir.structs import Pointer
+from dynvm.ir.structs import Int32, Pointer
 from dynvm.vm import libc, pool
 from dynvm.vm import python_api as py
-from dynvm.vm.objects import borrow, new_list, new_storage, new_tensor, on_stack, release
-from dynvm.vm.state import POOLED, TENSOR, Call, List, Object, Port, Storage, Tensor
+from dynvm.vm.objects import (
+    borrow,
+    fail_with,
+    new_integer,
+    new_list,
+    new_storage,
+    new_tensor,
+    on_stack,
+    release,
+    shared,
+)
+from dynvm.vm.state import (
+    INTEGER,
+    INTEGER_ROW,
+    LIST,
+    LIST_ROW,
+    NO_TAG,
+    OUT_OF_MEMORY,
+    POOLED,
+    RUNNING,
+    TENSOR,
+    Call,
+    Integer,
+    List,
+    Object,
+    Port,
+    Storage,
+    Tensor,
+)
 
 _FOREIGN_ORDER = ord(">" if sys.byteorder == "little" else "<")
 _COPIED_BYTES = 4096  # a smaller output is copied, which is quicker than lending it storage
@@ -19,45 +49,73 @@ _COPIED_BYTES = 4096  # a smaller output is copied, which is quicker than lendin
 @native
 def _fits(call: Call, array: py.Array, port: Port) -> bool:
     known = array.type in (reinterpret(Any, global_struct(py.PyArray_Type)), call.machine.device_array)
-    if not known or 0 <= port.rank != array.rank:
+    if not known or port.rank != array.rank:
         return False
     descriptor, plain = array.descriptor, py.C_CONTIGUOUS | py.ALIGNED
     fits = descriptor.scalar_type == port.scalar_type and descriptor.byte_order != _FOREIGN_ORDER
     for axis in range(array.rank):
-        size, wanted = array.shape[axis], port.shape[axis] if port.rank >= 0 else -1
+        size, wanted = array.shape[axis], port.shape[axis]
         fits = fits and (size == wanted or (wanted < 0 and size <= MAX_DIM))
     return fits and array.flags & plain == plain
 
 
 @native
-def from_python(call: Call, given: py.Array, port: Port, depth: int) -> Object:
-    """What borrows the memory of an array, or of tuples of arrays `depth` deep. Null if `given` is anything else."""
-    nothing: Object = reinterpret(Object, 0)
-    if depth == 0:
-        machine = call.machine
-        on_device = given.type == machine.device_array
-        call.gives_device_arrays |= on_device
-        if not _fits(call, given, port):
-            return nothing
-        storage = borrow(call, machine.device if on_device else machine.host, given.data)
-        if not storage:
-            return nothing
-        tensor = new_tensor(call, storage, 0, port.dtype, given.rank)
-        release(call, storage)
-        if tensor:
-            libc.memcpy(tensor.shape, given.shape, 8 * given.rank)
-        return tensor
-    if given.type != reinterpret(Any, global_struct(py.PyTuple_Type)):
-        return nothing
-    length, optional = py.PyTuple_Size(given), port.optional and depth == port.depth
-    items = reinterpret(List, 0) if optional and length > 1 else new_list(call, optional, length)
-    for position in range(length if items else 0):
-        item = from_python(call, py.PyTuple_GetItem(given, position), port, depth - 1)
-        if not item:
-            release(call, items)
-            return nothing
-        items.items[position], items.length = item, position + 1
+def _from_array(call: Call, given: py.Array, dtype: int) -> Object:
+    machine = call.machine
+    on_device = given.type == machine.device_array
+    call.gives_device_arrays |= on_device
+    storage = borrow(call, machine.device if on_device else machine.host, given.data)
+    if not storage:
+        return storage
+    tensor = new_tensor(call, storage, 0, dtype, given.rank)
+    release(call, storage)
+    if tensor:
+        libc.memcpy(tensor.shape, given.shape, 8 * given.rank)
+    return tensor
+
+
+@script
+def _number(row: Any, at: int) -> int:
+    return py.PyLong_AsLongLong(py.PyTuple_GetItem(row, at))
+
+
+@native
+def _from_row(call: Call, row: Any, earlier: List) -> Object:
+    kind = _number(row, 0)
+    if kind == INTEGER_ROW:
+        return new_integer(call, _number(row, 1))
+    if kind != LIST_ROW:
+        return _from_array(call, py.PyTuple_GetItem(row, 1), kind)
+    length = py.PyTuple_Size(row) - 2
+    items = new_list(call, _number(row, 1), length)
+    if items:
+        items.length = length
+        for position in range(length):
+            items.items[position] = shared(earlier.items[_number(row, position + 2)])
     return items
+
+
+@native
+def from_python(call: Call, given: py.Array, port: Port) -> Object:
+    """What borrows the memory of an array, or of those in a table. Null if `given` is not what the port takes."""
+    made: Object = reinterpret(Object, 0)
+    if port.rank >= 0:
+        return _from_array(call, given, port.dtype) if _fits(call, given, port) else made
+    if given.type != call.machine.table:
+        return made
+    count = py.PyList_Size(given)
+    rows = new_list(call, NO_TAG, count)
+    while rows and rows.length < count:
+        made = _from_row(call, py.PyList_GetItem(given, rows.length), rows)
+        if not made:
+            break
+        rows.items[rows.length] = made
+        rows.length += 1
+    if made:
+        made.references += 1
+    if rows:
+        release(call, rows)
+    return made
 
 
 @native
@@ -110,26 +168,87 @@ def _to_array(call: Call, tensor: Tensor) -> py.Array:
 
 
 @native
-def to_python(call: Call, thing: Object) -> Any:
-    """An array, a list or None; or null with a Python error set."""
-    if thing.kind == TENSOR:
-        return _to_array(call, reinterpret(Tensor, thing))
+def _enqueue(call: Call, queue: Pointer[Pointer[Object]], length: Pointer[int], thing: Object) -> int:
+    """The row of `thing`, or -1 if the call has failed. A record or closure that has one keeps it."""
     items: List = reinterpret(List, thing)
-    if not items.optional:
-        return list_to_python(call, items.items, items.length)
-    if items.length:
-        return to_python(call, items.items[0])
-    py.Py_IncRef(global_struct(py._Py_NoneStruct))
-    return global_struct(py._Py_NoneStruct)
+    is_record, row = thing.kind == LIST and items.tag != NO_TAG, length[0]
+    if is_record and items.link:
+        return items.link - 1
+    if row & (row - 1) == 0:
+        larger = libc.realloc(queue[0], 16 * row + 8)
+        if not larger:
+            fail_with(call, OUT_OF_MEMORY, 16 * row)
+            return -1
+        queue[0] = reinterpret(Pointer[Object], larger)
+    queue[0][row], length[0] = thing, row + 1
+    if is_record:
+        items.link = row + 1
+    return row
 
 
 @native
-def list_to_python(call: Call, things: Pointer[Object], count: int) -> Any:
-    converted = py.PyList_New(count)
-    for position in range(count if converted else 0):
-        item = to_python(call, things[position])
-        if not item:
-            py.Py_DecRef(converted)
-            return item
-        py.PyList_SetItem(converted, position, item)
-    return converted
+def _to_row(call: Call, queue: Pointer[Pointer[Object]], length: Pointer[int], thing: Object) -> Any:
+    if thing.kind == TENSOR:
+        return _to_array(call, reinterpret(Tensor, thing))
+    if thing.kind == INTEGER:
+        return py.PyLong_FromLongLong(reinterpret(Integer, thing).value)
+    items: List = reinterpret(List, thing)
+    row = py.PyTuple_New(items.length + 1)
+    for position in range(items.length + 1 if row else 0):
+        number = py.PyLong_FromLongLong(
+            _enqueue(call, queue, length, items.items[position - 1]) if position else items.tag
+        )
+        if not number:
+            py.Py_DecRef(row)
+            return number
+        py.PyTuple_SetItem(row, position, number)
+    return row
+
+
+@native
+def to_python(call: Call, results: Pointer[Int32]) -> Any:
+    """A list of arrays if those are all that these registers hold, or else their table, as a tuple.
+
+    Null with a Python error set, or anything at all once the call has failed.
+    """
+    count, plain = results[0], True
+    for position in range(count):
+        plain = plain and call.s[results[position + 1]].kind == TENSOR
+    if not plain:
+        return _to_table(call, results)
+    arrays = py.PyList_New(count)
+    for position in range(count if arrays else 0):
+        array = _to_array(call, reinterpret(Tensor, call.s[results[position + 1]]))
+        if not array:
+            py.Py_DecRef(arrays)
+            return array
+        py.PyList_SetItem(arrays, position, array)
+    return arrays
+
+
+@native
+def _to_table(call: Call, results: Pointer[Int32]) -> Any:
+    """Its first row is a tuple of the results."""
+    whole = new_list(call, NO_TAG, results[0])
+    if not whole:
+        return py.PyBool_FromLong(0)
+    whole.length = results[0]
+    for position in range(results[0]):
+        whole.items[position] = call.s[results[position + 1]]  # not counted, so that arrays can still be lent
+    length = pointer_into(allocate((2,), int64))
+    queue: Pointer[Pointer[Object]] = reinterpret(Pointer[Pointer[Object]], length + 1)
+    length[0], length[1], done = 0, 0, 0
+    _enqueue(call, queue, length, whole)
+    rows = py.PyList_New(0)
+    while rows and done < length[0] and call.outcome.status == RUNNING:
+        row = _to_row(call, queue, length, queue[0][done])
+        if not row or py.PyList_Append(rows, row):
+            py.Py_DecRef(rows)
+            rows = reinterpret(Any, 0)
+        py.Py_DecRef(row)
+        done += 1
+    libc.free(queue[0])
+    libc.free(whole)
+    table = py.PyList_AsTuple(rows) if rows else rows
+    py.Py_DecRef(rows)
+    return table

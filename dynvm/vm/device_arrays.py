@@ -12,6 +12,9 @@ from dynvm.gpu.driver import Driver
 _DLPACK_CUDA = 2
 _DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 6: "b"}
 _LEGACY_STREAM = 1  # as both protocols number the default stream
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 class OnDevice(np.ndarray):
@@ -37,10 +40,7 @@ class _DLTensor(ctypes.Structure):
 
 
 def _tensor_in(capsule: Any) -> _DLTensor:
-    pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    return _DLTensor.from_address(pointer(capsule, b"dltensor"))
+    return _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
 
 
 class DeviceArray:
@@ -94,21 +94,19 @@ def is_on_device(given: Any) -> bool:
     return hasattr(given, "__cuda_array_interface__")
 
 
-def on_device(given: Any, name: str, driver: Driver | None) -> OnDevice:
+def on_device(given: Any, driver: Driver | None) -> OnDevice:
     """The memory of an array that `is_on_device`, once the work that fills it is ordered before ours."""
     if driver is None:
-        raise InputError(
-            f"input {name!r} is on a GPU, but the VM runs on the CPU\n  hint: compile for 'cuda', or copy it"
-        )
+        raise InputError("is on a GPU, but the VM runs on the CPU\n  hint: compile for 'cuda', or copy it")
+    if isinstance(given, DeviceArray) and given._driver is driver:
+        return given._memory
     try:
         described = _by_dlpack(given) if hasattr(given, "__dlpack_device__") else _by_interface(given, driver)
         array = np.asarray(described).view(OnDevice)
     except (BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(f"input {name!r} cannot be shared: {error}") from None
+        raise InputError(f"cannot be shared: {error}") from None
     if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
-        raise InputError(
-            f"input {name!r} is on the GPU, so it must be contiguous\n  hint: use .contiguous() or the like"
-        )
+        raise InputError("is on the GPU, so it must be contiguous\n  hint: use .contiguous() or the like")
     return array
 
 
@@ -133,8 +131,6 @@ def _by_interface(given: Any, driver: Driver) -> _Described:
     return _Described(given, fields["data"][0], fields["typestr"], tuple(fields["shape"]), fields.get("strides"))
 
 
-def exposed(result: Any, driver: Driver) -> Any:
-    """The outputs of the native entry, with device memory in the form that users get."""
-    if isinstance(result, list):
-        return [exposed(item, driver) for item in result]
-    return DeviceArray(result, driver) if isinstance(result, OnDevice) else result
+def exposed(array: np.ndarray, driver: Driver | None) -> Any:
+    """An array from the native entry, in the form that users get."""
+    return DeviceArray(array, driver) if driver and isinstance(array, OnDevice) else array

@@ -6,6 +6,7 @@ from dynvm.bytecode.opcodes import OPCODES, Many
 from dynvm.hybrid.native import native
 from dynvm.hybrid.script import script
 from dynvm.ir.structs import Int32, Pointer
+from dynvm.vm import object_handlers  # noqa: F401 (it registers handlers)
 from dynvm.vm.handlers import HANDLERS
 from dynvm.vm.state import RETURNED, RUNNING, Call
 

@@ -1,8 +1,8 @@
 """The entry from Python: a builtin function that takes the feed and runs the program with the GIL released.
 
-It accepts only a dict of exactly the inputs, each a plain contiguous array of the right type and shape, or a tuple
-for a sequence or an optional. For anything else it gives False, and `feeds` then mends or explains it. Otherwise it
-gives the list of outputs, or a `Failure` as bytes.
+It accepts only a dict of exactly the inputs, each a plain contiguous array of the right type and shape, or a table
+for what is no tensor. For anything else it gives False, and `feeds` then mends or explains it. Otherwise it gives the
+list of outputs, their table if some are no tensors, or a `Failure` as bytes.
 """
 
 from typing import Any
@@ -12,11 +12,12 @@ from dynvm.hybrid.script import script
 from dynvm.ir.structs import Pointer, size_of
 from dynvm.vm import libc, pool
 from dynvm.vm import python_api as py
-from dynvm.vm.conversion import from_python, list_to_python
+from dynvm.vm.conversion import from_python, to_python
 from dynvm.vm.dispatch import execute
+from dynvm.vm.frames import drop_frame, new_frame, resume
 from dynvm.vm.host import offer_services
-from dynvm.vm.objects import borrow, put, release
-from dynvm.vm.state import INTERRUPTED, RETURNED, RUNNING, Call, Failure, Machine, Object, Storage
+from dynvm.vm.objects import borrow, release
+from dynvm.vm.state import INTERRUPTED, RETURNED, RUNNING, Call, Entry, Failure, Frame, Object, Storage
 
 
 @script
@@ -31,31 +32,33 @@ def _carve(block: Any, sizes: tuple[int, ...]) -> Any:
 
 @native
 def enter(bound: Any, feed: Any) -> Any:
-    machine: Machine = reinterpret(Machine, py.PyLong_AsVoidPtr(bound))
-    count = machine.input_count
+    entry: Entry = reinterpret(Entry, py.PyLong_AsVoidPtr(bound))
+    machine, count = entry.machine, entry.routine.params
     if py.PyDict_Size(feed) != count:
         return py.PyBool_FromLong(0)
-    words = (machine.ref_count, machine.int_count, machine.most_arguments, count)
-    sizes = (size_of(Call), size_of(Failure), *(8 * n for n in words))
+    sizes = (size_of(Call), size_of(Failure), 8 * machine.most_arguments, 8 * count)
     block = libc.malloc(sum(sizes))
     if not block:
         return py.PyErr_NoMemory()
     call: Call = reinterpret(Call, block)
-    _, call.outcome, call.s, call.r, call.arguments, room = _carve(block, sizes)
+    _, call.outcome, call.arguments, room = _carve(block, sizes)
     held: Pointer[py.Array] = reinterpret(Pointer[py.Array], room)
-    call.machine, call.pc, call.bytes_used, call.outcome.status = machine, 0, 0, RUNNING
+    call.machine, call.bytes_used, call.outcome.status, call.outcome.pc = machine, 0, RUNNING, 0
     call.jumps, call.last_polled, call.gives_device_arrays = 0, 0, 0
     call.status, call.unheard = reinterpret(Storage, 0), 0
     offer_services(call)
-    libc.memset(call.s, 0, 8 * machine.ref_count)
-    libc.memcpy(call.r, machine.constants, 8 * machine.constant_count)
+    frame = new_frame(call, entry.routine, reinterpret(Frame, 0))
+    if not frame:
+        libc.free(block)
+        return py.PyErr_NoMemory()
+    resume(call, frame, entry.routine.start)
     call.s[0] = borrow(call, machine.device, machine.weights)
 
     taken = 0
     while taken < count:
-        port = machine.inputs[taken]
+        port = entry.inputs[taken]
         given = py.PyDict_GetItem(feed, port.name)
-        call.s[taken + 1] = from_python(call, given, port, port.depth) if given else reinterpret(Object, 0)
+        call.s[taken + 1] = from_python(call, given, port) if given else reinterpret(Object, 0)
         if not call.s[taken + 1]:
             break
         py.Py_IncRef(given)  # another thread may empty the feed meanwhile
@@ -70,8 +73,8 @@ def enter(bound: Any, feed: Any) -> Any:
         py.PyEval_RestoreThread(call.thread)
         result = _result(call)
 
-    for register in range(machine.ref_count):
-        put(call, register, 0)
+    while call.frame:
+        call.frame = drop_frame(call, call.frame)
     if call.status:
         release(call, call.status)
     for position in range(taken):
@@ -86,11 +89,8 @@ def _result(call: Call) -> Any:
     if call.outcome.status == INTERRUPTED:
         return reinterpret(Any, 0)  # the signal handler's exception is set
     if call.outcome.status == RETURNED:
-        results, things = call.results, reinterpret(Pointer[Object], call.arguments)
-        for position in range(results[0]):
-            things[position] = call.s[results[position + 1]]
         call.outcome.status = RUNNING  # copying from a device can still fail
-        outputs = list_to_python(call, things, results[0])
+        outputs = to_python(call, call.results)
         if call.outcome.status == RUNNING:
             return outputs
         py.Py_DecRef(outputs)

@@ -11,10 +11,9 @@ from dynvm.ir import dtypes
 from dynvm.ir.dtypes import int64, pointer_to, uint64
 from dynvm.ir.sizes import MAX_VALUE
 from dynvm.ir.structs import Int32, Pointer
-from dynvm.vm import libc, objects
 from dynvm.vm import python_api as py
-from dynvm.vm.objects import fail, fail_with, new_list, new_storage, new_tensor, on_stack, put
-from dynvm.vm.state import CHECK_FAILED, INTERRUPTED, OVERFLOWED, RETURNED, RUNNING, Call, List, Storage, Tensor
+from dynvm.vm.objects import fail, fail_with, new_storage, new_tensor, on_stack, put, shared
+from dynvm.vm.state import CHECK_FAILED, INTERRUPTED, OVERFLOWED, Call, Storage, Tensor
 from dynvm.vm.threads import now
 
 Operands: TypeAlias = Pointer[Int32]
@@ -104,6 +103,11 @@ def draw(call: Call, out: int, seeded: int) -> None:
 @handles(opcodes.JUMP)
 def jump(call: Call, target: int) -> None:
     call.pc = target
+    count_jump(call)
+
+
+@script
+def count_jump(call: Call) -> None:
     call.jumps += 1
     if call.jumps % 16 == 0:
         _heed_signals(call)
@@ -135,14 +139,6 @@ def check(call: Call, condition: int, message: int, values: Operands) -> None:
         fail(call, CHECK_FAILED, message, call.outcome.values, values[0])
 
 
-@handles(opcodes.RETURN)
-def return_(call: Call, results: Operands) -> None:
-    call.machine.device.synchronise(call)
-    call.results = results
-    if call.outcome.status == RUNNING:
-        call.outcome.status = RETURNED
-
-
 @handles(opcodes.ALLOCATE)
 def allocate_storage(call: Call, out: int, size: int) -> None:
     put(call, out, new_storage(call, call.machine.device, call.r[size]))
@@ -150,8 +146,7 @@ def allocate_storage(call: Call, out: int, size: int) -> None:
 
 @handles(opcodes.SHARE)
 def share(call: Call, out: int, source: int) -> None:
-    call.s[source].references += 1
-    put(call, out, call.s[source])
+    put(call, out, shared(call.s[source]))
 
 
 @handles(opcodes.RELEASE)
@@ -214,9 +209,8 @@ def make_tensor(call: Call, out: int, source: int, at: int, dtype: int, shape: O
 @handles(opcodes.LOCATE)
 def locate(call: Call, out: int, at: int, tensor: int) -> None:
     found = tensor_in(call, tensor)
-    found.storage.references += 1
     call.r[at] = found.offset
-    put(call, out, found.storage)
+    put(call, out, shared(found.storage))
 
 
 @handles(opcodes.SIZE)
@@ -233,60 +227,3 @@ def invoke(call: Call, kernel: int, buffers: Operands, sizes: Operands) -> None:
         arguments[position + 1] = call.r[buffers[position + 2]]
     collect(call, sizes, arguments + 2 * buffers[0])
     machine.device.launch(call, machine.kernels[kernel], arguments)
-
-
-@script
-def list_in(call: Call, register: int) -> List:
-    return reinterpret(List, call.s[register])
-
-
-@native
-def _own_list(call: Call, register: int) -> List:
-    """Give the register a list that is its alone and has room for one more item. Null if the call has failed."""
-    old = list_in(call, register)
-    if old.references == 1 and old.length < old.capacity:
-        return old
-    new = new_list(call, old.optional, 2 * old.length + 2)
-    if new:
-        new.length = old.length
-        for position in range(old.length):
-            old.items[position].references += 1
-            new.items[position] = old.items[position]
-    put(call, register, new)
-    return new
-
-
-@handles(opcodes.MAKE_LIST)
-def make_list(call: Call, out: int, optional: int) -> None:
-    put(call, out, new_list(call, optional, 4))
-
-
-@handles(opcodes.LENGTH)
-def length(call: Call, out: int, items: int) -> None:
-    call.r[out] = list_in(call, items).length
-
-
-@handles(opcodes.ITEM)
-def item(call: Call, out: int, items: int, at: int) -> None:
-    found = list_in(call, items).items[call.r[at]]
-    found.references += 1
-    put(call, out, found)
-
-
-@handles(opcodes.INSERT)
-def insert(call: Call, items: int, at: int, item: int) -> None:
-    own, position = _own_list(call, items), call.r[at]
-    if own:
-        libc.memmove(own.items + (position + 1), own.items + position, 8 * (own.length - position))
-        call.s[item].references += 1
-        own.items[position] = call.s[item]
-        own.length += 1
-
-
-@handles(opcodes.REMOVE)
-def remove(call: Call, items: int, at: int) -> None:
-    own, position = _own_list(call, items), call.r[at]
-    if own:
-        objects.release(call, own.items[position])
-        own.length -= 1
-        libc.memmove(own.items + position, own.items + (position + 1), 8 * (own.length - position))

@@ -1,6 +1,8 @@
 """The VM as users hold it: it calls the native entry and explains failures."""
 
+import copy
 import ctypes
+import functools
 import operator
 import os
 from collections.abc import Mapping
@@ -10,14 +12,16 @@ import numpy as np
 
 from dynvm.bytecode import opcodes
 from dynvm.bytecode.executable import Executable, program_of
-from dynvm.bytecode.program import Program
-from dynvm.errors import DataError, DynvmError, InputError, ResourceError, ShapeError, located
+from dynvm.bytecode.program import Entry, Program, Routine, Spec
+from dynvm.errors import DataError, DynvmError, FileError, InputError, ResourceError, ShapeError, located
 from dynvm.ir import dtypes
 from dynvm.ir.messages import Message
+from dynvm.ir.objects import BoxType
 from dynvm.ir.structs import ctype
 from dynvm.vm import devices, feeds, state
 from dynvm.vm.device_arrays import OnDevice, exposed
 from dynvm.vm.runtime import runtime
+from dynvm.vm.structures import Structures, Table
 
 _MOST_THREADS = 1024
 
@@ -44,13 +48,11 @@ class VirtualMachine:
         self._kept: list[Any] = []  # all that the native machine points at
         self._memory_limit = 0 if memory_limit is None else _positive("memory_limit", memory_limit, 1 << 62)
         bytecode = program.bytecode
+        self._routines = list(map(self._routine, bytecode.routines))
         self._machine = ctype(state.Machine)(
             code=self._table(bytecode.code, np.int32),
-            constants=self._table(bytecode.constants),
-            constant_count=len(bytecode.constants),
-            int_count=bytecode.int_count,
-            ref_count=len(bytecode.ref_kinds),
-            most_arguments=max([len(program.outputs), *(2 * (k.buffers + k.sizes + 2) for k in program.kernels)]),
+            routines=self._table(self._routines),
+            most_arguments=max((2 * (k.buffers + k.sizes + 2) for k in program.kernels), default=0),
             kernels=self._table(installed.kernels),
             weights=installed.weights,
             device=installed.device,
@@ -59,45 +61,64 @@ class VirtualMachine:
             threads=_positive("threads", _processors() if threads is None else threads, _MOST_THREADS),
             memory_limit=self._memory_limit,
             entropy=int.from_bytes(os.urandom(7)),
-            input_count=len(program.inputs),
-            inputs=self._table([self._port(position) for position in range(len(program.inputs))]),
+            table=id(Table),
             descriptors=self._table([id(_DESCRIPTORS.get(code)) for code in range(max(_DESCRIPTORS) + 1)]),
         )
-        self._enter = runtime().entry(ctypes.addressof(self._machine))
+        as_array = functools.partial(feeds.as_array, driver=installed.driver)
+        self._structures = Structures(program, executable.records, as_array)
+        self._entries = {entry.name: (entry, self._native(entry)) for entry in program.entries}
+        self._entry, self._enter = self._entries[program.entries[0].name]
+
+    def __getitem__(self, name: str) -> "VirtualMachine":
+        """This VM, for another of the executable's entries."""
+        if not isinstance(name, str) or name not in self._entries:
+            known = ", ".join(repr(entry.name) for entry in self._program.entries if not entry.applies)
+            raise InputError(f"there is no entry {name!r}\n  hint: the entries are {known}")
+        other = copy.copy(self)
+        other._entry, other._enter = self._entries[name]
+        return other
 
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
         """The outputs, in the model's order, for inputs given by name. They belong to the caller."""
         result = self._enter(feed) if type(feed) is dict else False
-        if type(result) is not list:
-            driver = self._installed.driver
-            result = result or self._enter(feeds.normalise(feed, self._program, driver))
-            if type(result) is not list:
-                raise self._explain(ctype(state.Failure).from_buffer_copy(result))
-            return exposed(result, driver) if driver else result
-        return result
+        if type(result) is list:
+            return result
+        driver = self._installed.driver
+        result = result or self._enter(feeds.normalise(feed, self._entry, self._structures, driver))
+        if type(result) is list:
+            return [exposed(array, driver) for array in result] if driver else result
+        if type(result) is not tuple:
+            raise self._explain(ctype(state.Failure).from_buffer_copy(result))
+        kinds = [spec.type for spec in self._entry.outputs]
+        return self._structures.decode(result, kinds, lambda x: exposed(x, driver), lambda kind: self[str(kind)])
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """`run` as a Python call. A single output comes bare, and several as a tuple."""
-        outputs = self.run(feeds.by_name(args, kwargs, self._program))
+        outputs = self.run(feeds.by_name(args, kwargs, self._entry))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _table(self, items: Any, dtype: Any = np.int64) -> int:
         self._kept.append(np.array(items, dtype))
         return self._kept[-1].ctypes.data
 
-    def _port(self, position: int) -> int:
-        spec = self._program.inputs[position]
-        dtype, shape = dtypes.BY_NAME[spec.dtype], [size if isinstance(size, int) else -1 for size in spec.shape or ()]
-        port = ctype(state.Port)(
-            id(spec.name),
-            id(dtype.numpy.type),
-            dtype.code,
-            -1 if spec.shape is None else len(shape),
-            self._table(shape),
-        )
-        port.depth, port.optional = len(spec.containers), spec.containers[:1] == ("optional",)
-        self._kept.append(port)
-        return ctypes.addressof(port)
+    def _struct(self, kind: type, *fields: Any) -> int:
+        self._kept.append(ctype(kind)(*fields))
+        return ctypes.addressof(self._kept[-1])
+
+    def _routine(self, routine: Routine) -> int:
+        constants = self._table(routine.constants), len(routine.constants)
+        counts = routine.int_count, len(routine.ref_kinds)
+        return self._struct(state.Routine, routine.start, routine.params, routine.results, *constants, *counts)
+
+    def _port(self, spec: Spec) -> int:
+        if not isinstance(spec.type, BoxType):
+            return self._struct(state.Port, id(spec.name), 0, 0, -1)
+        dtype, shape = spec.type.dtype, [-1 if size is None else size for size in spec.type.extents or ()]
+        return self._struct(state.Port, id(spec.name), id(dtype.numpy.type), dtype.code, len(shape), self._table(shape))
+
+    def _native(self, entry: Entry) -> Any:
+        machine, ports = ctypes.addressof(self._machine), self._table(list(map(self._port, entry.inputs)))
+        return runtime().entry(self._struct(state.Entry, machine, self._routines[entry.routine], ports))
 
     def _explain(self, failure: Any) -> DynvmError:
         program: Program = self._program
@@ -118,6 +139,11 @@ class VirtualMachine:
                 return self._installed.driver.error(failure.message, "a run")
             case state.OVERFLOWED:
                 return ShapeError(located("a size is too large: its arithmetic overflows 64 bits", place))
+            case state.TOO_DEEP:
+                problem = f"the recursion is over {state.MOST_FRAMES:,} calls deep"
+                return ResourceError(located(f"{problem}\n  hint: check that it ends; tail calls do not count", place))
+            case state.MISCALLED:
+                return FileError("the executable is damaged: a call does not fit its routine")
             case state.OVER_LIMIT:
                 problem = f"{failure.message:,} more bytes would exceed the memory_limit of {self._memory_limit:,}"
                 return ResourceError(located(problem, place))

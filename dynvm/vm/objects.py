@@ -10,6 +10,7 @@ from dynvm.ir.structs import Pointer, size_of
 from dynvm.vm import libc, pool
 from dynvm.vm.state import (
     BORROWED,
+    INTEGER,
     LIST,
     OUT_OF_MEMORY,
     OVER_LIMIT,
@@ -18,6 +19,7 @@ from dynvm.vm.state import (
     TENSOR,
     Call,
     Device,
+    Integer,
     List,
     Object,
     Storage,
@@ -84,11 +86,26 @@ def on_stack(call: Call, address: Any) -> Storage:
 
 
 @native
-def new_list(call: Call, optional: int, capacity: int) -> List:
+def new_list(call: Call, tag: int, capacity: int) -> List:
     items: List = reinterpret(List, _new_object(call, LIST, size_of(List) + 8 * capacity))
     if items:
-        items.optional, items.length, items.capacity = optional, 0, capacity
+        items.tag, items.link, items.length, items.capacity = tag, 0, 0, capacity
     return items
+
+
+@native
+def new_integer(call: Call, value: int) -> Integer:
+    integer: Integer = reinterpret(Integer, _new_object(call, INTEGER, size_of(Integer)))
+    if integer:
+        integer.value = value
+    return integer
+
+
+@script
+def shared(thing: Any) -> Any:
+    """One more reference to `thing`."""
+    thing.references += 1
+    return thing
 
 
 @native
@@ -112,13 +129,39 @@ def release(call: Call, thing: Object) -> None:
             atomic_add(field_address(call, "bytes_used"), -storage.size)
         pool.give_back(storage)
         return
+    if thing.kind == LIST:
+        _free_lists(call, reinterpret(List, thing))
+        return
     if thing.kind == TENSOR:
         release(call, reinterpret(Tensor, thing).storage)
-    elif thing.kind == LIST:
-        items: List = reinterpret(List, thing)
-        for position in range(items.length):
-            release(call, items.items[position])
     libc.free(thing)
+
+
+@native
+def _free_lists(call: Call, pending: List) -> None:
+    """Without recursion, since records may nest deeper than the C stack."""
+    pending.link = 0
+    while pending:
+        items, pending = pending, reinterpret(List, pending.link)
+        for position in range(items.length):
+            item = items.items[position]
+            if item.kind == LIST and item.references == 1:
+                inner: List = reinterpret(List, item)
+                inner.link, pending = reinterpret(int, pending), inner
+            else:
+                release(call, item)
+        libc.free(items)
+
+
+@native
+def with_room(call: Call, old: List) -> List:
+    """A copy that has room for more items. Null if the call has failed."""
+    new = new_list(call, old.tag, 2 * old.length + 2)
+    if new:
+        new.length = old.length
+        for position in range(old.length):
+            new.items[position] = shared(old.items[position])
+    return new
 
 
 @script

@@ -86,10 +86,10 @@ class Runtime:
         ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(self._library["dynvm_open_cuda"])(ctypes.addressof(table))
         return ctypes.addressof(table)
 
-    def entry(self, machine: int) -> Any:
-        """The builtin function that runs the `Machine` at this address."""
+    def entry(self, entry: int) -> Any:
+        """The builtin function that runs the `Entry` at this address."""
         make = _c_function("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-        return make(ctypes.addressof(self._method), machine, None)
+        return make(ctypes.addressof(self._method), entry, None)
 
 
 def runtime() -> Runtime:

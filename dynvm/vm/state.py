@@ -10,14 +10,16 @@ from dynvm.ir.messages import MAX_VALUES
 from dynvm.ir.structs import Int32, Pointer, Struct
 
 SIZE_CLASSES = 256
+MOST_FRAMES = 200_000  # calls that may be open at once
+NO_TAG = -1  # of a list or tuple
+INTEGER_ROW, LIST_ROW = -1, -2  # in a `structures.Table`
 
 # The kinds of object
-POOLED, BORROWED, TENSOR, LIST = range(4)
+POOLED, BORROWED, TENSOR, LIST, INTEGER = range(5)
 
 # How a call stands
-RUNNING, RETURNED, CHECK_FAILED, KERNEL_FAILED, OVERFLOWED, OUT_OF_MEMORY, OVER_LIMIT, INTERRUPTED, DEVICE_FAILED = (
-    range(9)
-)
+RUNNING, RETURNED, CHECK_FAILED, KERNEL_FAILED, OVERFLOWED, OUT_OF_MEMORY, OVER_LIMIT = range(7)
+INTERRUPTED, DEVICE_FAILED, TOO_DEEP, MISCALLED = range(7, 11)
 
 
 class Object(Struct):
@@ -43,8 +45,15 @@ class Tensor(Object):
     shape: Annotated[Pointer[int], 0]
 
 
+class Integer(Object):
+    value: int
+
+
 class List(Object):
-    optional: int  # whether Python sees it as None or its one item
+    """Also a tuple; a record; or a closure, whose `tag` is its routine."""
+
+    tag: int
+    link: int  # 0, but for a moment: its row in a table, or the next list to be freed
     length: int
     capacity: int
     items: Annotated[Pointer[Object], 0]
@@ -72,19 +81,33 @@ class Port(Struct):
     name: Any
     scalar_type: Any
     dtype: int
-    rank: int  # -1 if any will do, as in some sequences
+    rank: int  # -1 if it is no tensor, and comes as a table
     shape: Pointer[int]  # -1 where any size will do
-    depth: int  # of the lists round the tensors
-    optional: int  # whether the outermost is an optional
 
 
-class Machine(Struct):
-    code: Pointer[Int32]
+class Routine(Struct):
+    start: int
+    params: int
+    results: int
     constants: Pointer[int]
     constant_count: int
     int_count: int
     ref_count: int
-    most_arguments: int  # that any kernel takes, or results that there are
+
+
+class Frame(Struct):
+    parent: Frame
+    routine: Routine
+    depth: int
+    pc: int  # while it waits for a call: where to go on
+    out: Pointer[Int32]  # and the registers for the results
+    s: Annotated[Pointer[Object], 0]  # the `r` registers follow
+
+
+class Machine(Struct):
+    code: Pointer[Int32]
+    routines: Pointer[Routine]  # pointers to them
+    most_arguments: int  # that any kernel takes
     kernels: Pointer[int]
     weights: int
     device: Device
@@ -94,9 +117,14 @@ class Machine(Struct):
     memory_limit: int
     entropy: int
     keys_drawn: int
-    input_count: int
-    inputs: Pointer[Port]  # pointers to them
     descriptors: Pointer[Any]  # NumPy's dtypes, by our dtypes' codes
+    table: Any  # the type `structures.Table`
+
+
+class Entry(Struct):
+    machine: Machine
+    routine: Routine
+    inputs: Pointer[Port]  # pointers to them
 
 
 class Failure(Struct):
@@ -109,6 +137,7 @@ class Failure(Struct):
 
 class Call(Context):
     machine: Machine
+    frame: Frame
     r: Pointer[int]
     s: Pointer[Object]
     arguments: Pointer[int]

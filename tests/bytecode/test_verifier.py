@@ -10,6 +10,7 @@ from dynvm.bytecode import opcodes as op
 from dynvm.bytecode.disassembler import disassemble
 from dynvm.bytecode.executable import program_of
 from dynvm.bytecode.opcodes import Instruction
+from dynvm.bytecode.program import Bytecode
 from tests.support import assert_same, model, noise
 
 WEIGHTS, INPUT, SPARE = range(3)
@@ -27,7 +28,8 @@ def negation():
 
 def program_with(code):
     registers = {"constants": (0,), "int_count": 2, "ref_kinds": ("storage", "tensor", "tensor")}
-    bytecode = attrs.evolve(negation().bytecode, code=tuple(code), messages=(("is ", ""),), origins=(), **registers)
+    routine = attrs.evolve(negation().bytecode.routines[0], **registers)
+    bytecode = Bytecode(tuple(code), (routine,), messages=(("is ", ""),), origins=())
     return attrs.evolve(negation(), bytecode=bytecode)
 
 
@@ -63,6 +65,8 @@ def test_well_formed_bytecode_loads_runs_and_reads_as_text(tmp_path):
         (words(op.INVOKE, 0, (WEIGHTS, ZERO), ()) + RETURN, "do not fit together"),
         (words(op.CHECK, ZERO, 0, ()) + RETURN, "do not fit together"),
         (words(op.READ, VARIABLE, WEIGHTS, ZERO, 999) + RETURN, "names dtype 999"),
+        (words(op.RELEASE, WEIGHTS) + RETURN, "replaces the weights"),
+        (words(op.CALL, (SPARE,), INPUT, ()) + RETURN, "needs a closure in s1"),
         (words(op.RELEASE, INPUT) + RETURN, "may find s1 empty"),
         (MAYBE_FILL + words(op.RETURN, (SPARE,)), "may find s2 empty"),
         (words(op.RELEASE, INPUT) + words(op.JUMP, 0), "at 0 may find s1 empty"),

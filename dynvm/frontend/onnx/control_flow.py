@@ -9,7 +9,8 @@ from dynvm.frontend.onnx.walk import build_graph
 from dynvm.frontend.paths import Path
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import BY_CODE, float32
-from dynvm.ir.graph import BoxType, ListType, TensorType
+from dynvm.ir.graph import TensorType
+from dynvm.ir.objects import lacks_rank
 from dynvm.ir.sizes import Size
 from dynvm.ops import lists, views
 from dynvm.ops.builder import Tensor, UndecidedError, condition_of, constant, current, only_element, require, scalar
@@ -38,8 +39,7 @@ def call_graph(graph: Graph, outer: Path, inputs: Sequence[Tensor]) -> list[Tens
     if path.failure is not None:
         raise ShapeError(path.failure)
     outputs = [path.names[name] for name in results]
-    kinds = [x.value.type for x in outputs]
-    if forked and any(isinstance(kind, BoxType) or (isinstance(kind, ListType) and kind.mixed) for kind in kinds):
+    if forked and any(lacks_rank(x.value.type) for x in outputs):
         raise UndecidedError(path.condition)
     return outputs
 

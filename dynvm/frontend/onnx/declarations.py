@@ -2,27 +2,30 @@
 
 from typing import Any
 
-import attrs
-
 from dynvm.errors import ModelError, UnsupportedError, located
 from dynvm.frontend.onnx.reader import Name
 from dynvm.frontend.onnx.registry import dtype_for
 from dynvm.ir import sizes
-from dynvm.ir.graph import ListType, TensorType
+from dynvm.ir.graph import TensorType
+from dynvm.ir.objects import BoxType, ListType, Nothing
 from dynvm.ir.sizes import Size, Symbol
 
 _NESTINGS = (("sequence",), ("optional",), ("optional", "sequence"))
 
 
-def list_type(declared: Any, containers: tuple[str, ...] = ()) -> ListType:
+def list_type(declared: Any, containers: tuple[str, ...] = (), empty: bool = False) -> ListType:
     """The type of a declared list. Sizes inside are not fixed, whatever is declared: files often give the first's."""
     while (which := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
         containers, declared = (*containers, which.removesuffix("_type")), getattr(declared, which).elem_type
     if which != "tensor_type" or containers not in _NESTINGS:
         raise UnsupportedError("only tensors, sequences of them, and optionals of either are supported")
     tensor = declared.tensor_type
-    extents = (None,) * len(tensor.shape.dim) if tensor.HasField("shape") else None
-    return ListType(containers, dtype_for(tensor.elem_type), extents)
+    kind: Any = (Nothing if empty else BoxType)(dtype_for(tensor.elem_type))
+    if tensor.HasField("shape"):
+        kind = BoxType(kind.dtype, (None,) * len(tensor.shape.dim))
+    for container in reversed(containers):
+        kind = ListType(kind, container == "optional")
+    return kind
 
 
 def input_type(name: Name) -> TensorType | ListType:
@@ -33,8 +36,6 @@ def input_type(name: Name) -> TensorType | ListType:
         kind = _tensor_type(name) if name.declared.WhichOneof("value") == "tensor_type" else list_type(name.declared)
     except UnsupportedError as error:
         raise UnsupportedError(located(str(error), f"input {name.text!r}")) from None
-    if isinstance(kind, ListType) and kind.extents is None:
-        return attrs.evolve(kind, mixed=True)
     if kind is None:
         raise UnsupportedError(
             f"input {name.text!r} has no declared rank\n  hint: give it a shape; sizes may be unknown"

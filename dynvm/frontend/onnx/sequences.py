@@ -11,11 +11,11 @@ from dynvm.frontend.onnx.registry import converts, dtype_for
 from dynvm.frontend.paths import Path
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import bool_, float32
-from dynvm.ir.graph import ListType
+from dynvm.ir.objects import ListType, Nothing
 from dynvm.ir.sizes import Size, Symbol
 from dynvm.ops import lists, reductions, views
 from dynvm.ops.builder import Builder, Tensor, UndecidedError, current, only_element, require, scalar
-from dynvm.ops.looping import Step, loop
+from dynvm.ops.looping import Step, join_items, loop
 from dynvm.ops.primitive import axis_of
 
 converts("SequenceConstruct")(lambda *items: lists.make("sequence", items))
@@ -27,7 +27,7 @@ converts("SequenceErase")(lambda items, at=None: lists.erase(items, -1 if at is 
 
 @converts("SequenceEmpty")
 def sequence_empty(*, dtype: int = float32.code) -> Tensor:
-    return lists.empty(ListType(("sequence",), dtype_for(dtype), None))
+    return lists.empty(ListType(Nothing(dtype_for(dtype))))
 
 
 @converts("SplitToSequence")
@@ -60,14 +60,7 @@ def split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int = 0, 
 
 @converts("ConcatFromSequence")
 def concat_from_sequence(items: Tensor, *, axis: int, new_axis: int = 0) -> Tensor:
-    count = lists.length(items)
-    require(sizes.less(0, count), "cannot concatenate an empty sequence")
-
-    def part(counter: Size, state: list[Tensor]) -> Step:
-        x = lists.item(items, counter)
-        return Step([], [views.unsqueeze(x, [0]) if new_axis else views.move_axis(x, axis, 0)])
-
-    return views.move_axis(loop(count, [], part).parts[0], 0, axis)
+    return join_items(items, axis, bool(new_axis))
 
 
 @converts("SequenceMap")
@@ -95,7 +88,7 @@ def optional(x: Tensor | None = None, *, type: Any = None) -> Tensor:
         return lists.as_optional(x)
     if type is None:
         raise ModelError("an empty optional needs a type")
-    return lists.empty(list_type(type, ("optional",)))
+    return lists.empty(list_type(type, ("optional",), empty=True))
 
 
 @converts("OptionalHasElement")

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from dynvm.errors import ModelError
+from dynvm.errors import ModelError, ShapeError
 from dynvm.frontend.python import reductions
 from dynvm.frontend.python.arrays import Array, ArrayLike
 from dynvm.frontend.python.integers import Int, as_size
 from dynvm.frontend.python.tracing import library
 from dynvm.ir import sizes
 from dynvm.ops.builder import require
+
+
+class FailedCheckError(ShapeError):
+    """A check that can never hold. In a branch, it only rules out the inputs that would reach it."""
 
 
 @library
@@ -20,7 +24,11 @@ def check(condition: ArrayLike, *message: Any) -> None:
     The message is joined from text, integers and shapes. What a check says about sizes is relied on after it.
     """
     holds = condition if isinstance(condition, (int, Int)) else reductions.all(condition)
-    require(sizes.truth(as_size(holds)), *(map(_shown, message) if message else ["a check failed"]))
+    truth, parts = sizes.truth(as_size(holds)), list(map(_shown, message or ["a check failed"]))
+    try:
+        require(truth, *parts)
+    except ShapeError as error:
+        raise FailedCheckError(str(error)) from None
 
 
 def _shown(part: Any) -> Any:

@@ -1,0 +1,178 @@
+"""Reads the annotations of functions and records, and ties the dims that they name to sizes.
+
+What is read is an `ObjectType` in which an `ArraySpec` may stand for a `BoxType`, outside lists and functions.
+"""
+
+from __future__ import annotations
+
+import collections.abc
+import contextvars
+import dataclasses
+import inspect
+import sys
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from dynvm.errors import ModelError
+from dynvm.frontend.python.dtypes import ArraySpec, ElementType
+from dynvm.frontend.python.integers import Dim
+from dynvm.frontend.python.records import Record, family_of, variants_of
+from dynvm.ir import sizes
+from dynvm.ir.graph import TensorType
+from dynvm.ir.objects import BoxType, FunctionType, IntType, ListType, RecordType, TupleType, Variant
+from dynvm.ir.sizes import Shape, Size, Symbol
+from dynvm.ops.builder import require
+
+_FORMS = "dv.float32[n, 4] and the like, int, bool, tuple[...], list[...], Callable[[...], ...] or a dv.Record"
+
+
+@attrs.define
+class Family:
+    """A type of record. The position of a variant is its tag."""
+
+    base: type
+    classes: list[type]
+    fields: list[dict[str, Any]] = attrs.Factory(list)
+
+    def variants(self) -> tuple[Variant, ...]:
+        pairs = zip(self.classes, self.fields)
+        return tuple(Variant(cls.__name__, tuple(own), tuple(map(erased, own.values()))) for cls, own in pairs)
+
+
+families: contextvars.ContextVar[dict[str, Family]] = contextvars.ContextVar("families")  # of the model being traced
+
+
+def record_type(cls: type) -> RecordType:
+    base, known = family_of(cls), families.get()
+    if base.__name__ not in known:
+        taken = {variant.__name__ for other in known.values() for variant in other.classes}
+        known[base.__name__] = family = Family(base, variants_of(base))
+        if twice := sorted(taken.intersection(variant.__name__ for variant in family.classes)):
+            raise ModelError(f"two records are named {twice[0]}")
+        family.fields = list(map(_fields, family.classes))
+    if known[base.__name__].base is not base:
+        raise ModelError(f"two records are named {base.__name__}")
+    return RecordType(base.__name__)
+
+
+def _fields(cls: Any) -> dict[str, Any]:
+    base = family_of(cls)
+    scope = vars(sys.modules.get(cls.__module__, sys)) | cls._scope | {base.__name__: base}
+    return {f.name: read(f.type, scope, f"the field {cls.__name__}.{f.name}") for f in dataclasses.fields(cls)}
+
+
+def read(given: Any, scope: dict[str, Any], what: str) -> Any:
+    """`scope` has the names for an annotation that is written as text."""
+    if isinstance(given, str | typing.ForwardRef):
+        text = getattr(given, "__forward_arg__", given)
+        try:
+            return read(eval(text, dict(scope)), scope, what)  # the user's own source, as `typing` would
+        except (NameError, SyntaxError, TypeError, AttributeError) as fault:
+            raise ModelError(f"cannot read the annotation of {what}, {text}: {fault}") from None
+    origin, args = typing.get_origin(given), typing.get_args(given)
+    if isinstance(given, ArraySpec):
+        return given
+    if given is int or given is bool:
+        return IntType(given is bool)
+    if origin is tuple and ... not in args:
+        return TupleType(tuple(read(arg, scope, what) for arg in args))
+    if origin is list and len(args) == 1:
+        return ListType(_unnamed(read(args[0], scope, what), what))
+    if origin is collections.abc.Callable and args and isinstance(args[0], list):
+        *params, result = (_unnamed(read(arg, scope, what), what) for arg in (*args[0], args[1]))
+        return FunctionType(tuple(params), result)
+    if inspect.isclass(given) and not origin and issubclass(given, Record) and given is not Record:
+        if given is not family_of(given):
+            raise ModelError(f"{what} is annotated with a variant\n  hint: write {family_of(given).__name__}")
+        return record_type(given)
+    if given is float or isinstance(given, ElementType):
+        dtype = "float32" if given is float else given
+        raise ModelError(f"the annotation of {what} needs a dtype and a shape\n  hint: dv.{dtype}[()] has rank 0")
+    raise ModelError(f"{what} cannot be a {getattr(given, '__name__', given)}\n  hint: annotate it with {_FORMS}")
+
+
+def _unnamed(annotation: Any, what: str) -> Any:
+    if sizes.symbols_of(size for spec in _specs(annotation) for size in spec.shape if size is not None):
+        raise ModelError(f"{what} names a dim inside a list or a Callable\n  hint: write None for a size that varies")
+    return erased(annotation)
+
+
+def _specs(annotation: Any) -> list[ArraySpec]:
+    if isinstance(annotation, TupleType):
+        return [spec for item in annotation.items for spec in _specs(item)]
+    return [annotation] if isinstance(annotation, ArraySpec) else []
+
+
+def erased(annotation: Any) -> Any:
+    """The `ObjectType`, which forgets the dims."""
+    if isinstance(annotation, TupleType):
+        return TupleType(tuple(map(erased, annotation.items)))
+    return TensorType(annotation.dtype, annotation.shape).boxed if isinstance(annotation, ArraySpec) else annotation
+
+
+def as_spec(annotation: Any) -> Any:
+    return ArraySpec(annotation.dtype, annotation.extents or ()) if isinstance(annotation, BoxType) else annotation
+
+
+class Dims:
+    """The sizes that dims stand for in one call or record. An axis that is just a dim binds it, and others are checked.
+
+    `outer` are those of an enclosing function, which count unless a parameter binds them anew.
+    """
+
+    def __init__(self, outer: Mapping[Symbol, Size] | None = None) -> None:
+        self.sizes: dict[Symbol, Size] = {}
+        self._outer = dict(outer or {})
+        self._expected: list[tuple[Shape, ArraySpec, str]] = []
+
+    def expect(self, shape: Shape, spec: ArraySpec, what: str) -> None:
+        self._expected.append((shape, spec, what))
+
+    def settle(self) -> None:
+        """Bind and check all that is expected."""
+        for shape, spec, what in self._expected:
+            for axis, (size, dim) in enumerate(zip(shape, spec.shape)):
+                if isinstance(dim, Dim) and dim not in self.sizes:
+                    self.sizes[dim], label = size, f"axis {axis} of {what} is "
+                    require(sizes.less_equal(dim.lo, size), label, size, f", but {dim} must be at least {dim.lo}")
+                    if dim.hi < sizes.MAX_DIM:
+                        require(sizes.less_equal(size, dim.hi), label, size, f", but {dim} must be at most {dim.hi}")
+        self.sizes = self._outer | self.sizes
+        for shape, spec, what in self._expected:
+            for axis, (size, template) in enumerate(zip(shape, spec.shape)):
+                if template is not None:
+                    wanted, named = self._bound(template, what), "" if isinstance(template, int) else f"{template} = "
+                    require(sizes.equal(size, wanted), f"axis {axis} of {what} is ", size, f", not {named}", wanted)
+        self._expected = []
+
+    def _bound(self, template: Size, what: str) -> Size:
+        if missing := sorted(dim.name for dim in sizes.symbols_of([template]) if dim not in self.sizes):
+            raise ModelError(f"{what} has the size {template}, but no axis is just {missing[0]}")
+        return sizes.substitute(template, self.sizes)
+
+    def types(self, annotations: list[Any], trusted: bool) -> tuple[list[Any], list[Symbol]]:
+        """Types for values that are so annotated, and the symbols that those need.
+
+        Unless the values are `trusted` to have been checked, the symbols leave out the bounds of their dims.
+        """
+        specs, known, fresh = list(map(as_spec, annotations)), dict(self.sizes), []
+
+        def symbol(name: str, *bounds: Size) -> Symbol:
+            fresh.append(Symbol(name, *bounds))  # type: ignore[arg-type]
+            return fresh[-1]
+
+        def extent(template: Size | None) -> Size:
+            if template is None or not sizes.symbols_of([template]) <= known.keys():
+                return symbol("size")
+            return sizes.substitute(template, known)
+
+        for dim in (dim for spec in specs if isinstance(spec, ArraySpec) for dim in spec.shape):
+            if isinstance(dim, Dim) and dim not in known:
+                known[dim] = symbol(dim.name, dim.lo, dim.hi) if trusted else symbol(dim.name)
+        return [
+            TensorType(spec.dtype, tuple(map(extent, spec.shape))) if isinstance(spec, ArraySpec) else erased(spec)
+            for spec in specs
+        ], fresh

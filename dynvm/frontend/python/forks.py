@@ -1,0 +1,130 @@
+"""Runs the user's code for a function, branch or loop body, once for each way that its `match` statements can go.
+
+Where the code asks for a variant that is known only at run time, it is stopped, and run again in two branches that
+know the answer. What it built before that stays outside them: the builder remembers the nodes of operators, and the
+`_Run` remembers those of control flow, so that the second run finds the very same record.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import attrs
+
+from dynvm.errors import DynvmError, ModelError, ShapeError, located
+from dynvm.frontend.python.checks import FailedCheckError
+from dynvm.frontend.python.state import Flat, flatten, unified
+from dynvm.frontend.python.values import ForkError
+from dynvm.ir.sizes import Size
+from dynvm.ops.branching import join
+from dynvm.ops.builder import Builder, current
+
+T = TypeVar("T")
+_DEEPEST = 64  # forks within one another
+
+
+@attrs.define
+class _Run:
+    built: list[Any] = attrs.Factory(list)
+    position: int = 0
+    depth: int = 0
+    joined: Flat | None = None  # the result, if it forked
+
+
+_run: contextvars.ContextVar[_Run | None] = contextvars.ContextVar("run", default=None)
+# While a loop's body is built for a guess at its state, a branch may fail merely because the guess is too narrow.
+doubts: contextvars.ContextVar[list[ShapeError] | None] = contextvars.ContextVar("doubts", default=None)
+
+
+@contextlib.contextmanager
+def setting(variable: contextvars.ContextVar[T], value: T) -> Iterator[T]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
+
+
+@contextlib.contextmanager
+def blamed(place: str) -> Iterator[None]:
+    """Put what goes wrong inside, now or at run time, down to `place`."""
+    builder = current()
+    before, builder.origin = builder.origin, place
+    try:
+        yield
+    except DynvmError as error:
+        error.args = (located(str(error), place),)
+        raise
+    finally:
+        builder.origin = before
+
+
+def once(build: Callable[[], T]) -> T:
+    """What `build` gives, or gave at this point of an earlier run of the same code."""
+    run = _run.get()
+    if run is None:
+        raise ModelError("control flow works only inside a model\n  hint: decorate the function with @dv.function")
+    if run.position == len(run.built):
+        run.built.append(build())
+    run.position += 1
+    return run.built[run.position - 1]
+
+
+def explore(code: Callable[[], Any], inline: bool = False) -> Any:
+    """What `code` gives. If `inline`, it adds to the block of the code that calls it, and may be run again with that."""
+    outer = _run.get()
+    fresh = _Run(depth=outer.depth if outer else 0)
+    return _explore(code, once(lambda: fresh) if inline else fresh)
+
+
+def _explore(code: Callable[[], Any], run: _Run) -> Any:
+    if run.joined is None:
+        run.position = 0
+        try:
+            with setting(_run, run):
+                return code()
+        except ForkError as fork:
+            condition, origin = fork.condition, fork.origin
+        if run.depth == _DEEPEST:
+            problem = f"records are matched over {_DEEPEST} deep\n  hint: a function that recurs needs @dv.function"
+            raise ModelError(located(problem, origin))
+
+        def again() -> Any:
+            return _explore(code, _Run(list(run.built), depth=run.depth + 1))
+
+        with blamed(origin):
+            run.joined = branch(condition, again, again, "the cases")
+    return run.joined.value()
+
+
+def excuse(error: ShapeError) -> None:
+    """Raise `error`, unless it may be left to run time, for the inputs that reach it."""
+    if not isinstance(error, FailedCheckError):
+        if (pending := doubts.get()) is None:
+            raise error
+        pending.append(error)
+
+
+def branch(condition: Size, then: Callable[[], Any], otherwise: Callable[[], Any], what: str) -> Flat:
+    outer = current()
+    sides: list[tuple[Builder, Flat]] = []
+    failures: list[tuple[Size, ShapeError]] = []
+    for holds, code in (condition, then), (1 - condition, otherwise):
+        with outer.branch(holds).active(outer.origin) as inner:
+            try:
+                sides.append((inner, flatten(code())))
+            except ShapeError as error:
+                excuse(error)
+                failures.append((holds, error))
+    if not sides:
+        raise failures[0][1]
+    if failures:
+        ((holds, failure),), ((inner, flat),) = failures, sides
+        outer.require(1 - holds, str(failure))
+        outer.adopt(inner)
+        return flat
+    first, second = unified(*sides, what)
+    return attrs.evolve(first, leaves=join(condition, sides[0][0], sides[1][0], list(zip(first.leaves, second.leaves))))

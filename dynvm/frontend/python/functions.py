@@ -1,0 +1,258 @@
+"""`@dv.function`, and calls.
+
+A call is traced in place, so that it fuses with what surrounds it. A function becomes a routine of its own only if it
+recurs or is kept as a value. That it recurs is found out by tracing, which then starts again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import inspect
+import linecache
+import os
+import sys
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+
+from dynvm.errors import DynvmError, ModelError, located
+from dynvm.frontend.python.annotations import Dims, erased, read
+from dynvm.frontend.python.forks import blamed, explore, once, setting
+from dynvm.frontend.python.integers import described
+from dynvm.frontend.python.records import local_names
+from dynvm.frontend.python.tracing import Traced, bindings, traced
+from dynvm.frontend.python.values import Handle, pack, unpack
+from dynvm.ir import graph
+from dynvm.ir.graph import Value
+from dynvm.ir.objects import FunctionType, Nothing, TupleType
+from dynvm.ir.sizes import Size, Symbol
+from dynvm.ops import objects
+from dynvm.ops.builder import Builder, Tensor, current
+
+_STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+@attrs.define
+class Calls:
+    recursive: set[types.CodeType] = attrs.Factory(set)
+    open: dict[Any, Tensor | None] = attrs.Factory(dict)  # the functions being traced; for a routine, its closure
+
+
+calls: contextvars.ContextVar[Calls | None] = contextvars.ContextVar("calls", default=None)
+
+
+class RecursError(BaseException):
+    """Not a failure: tracing must start again, with this function as a routine."""
+
+    def __init__(self, code: types.CodeType) -> None:
+        self.code = code
+
+
+@attrs.frozen
+class Declaration:
+    """A function of Python with its annotations read. They are None where it has none."""
+
+    python: Callable[..., Any]
+    name: str
+    params: dict[str, Any]
+    result: Any
+    outer: Mapping[Symbol, Size]  # the dims of the function that it was defined in
+    place: str
+
+    @property
+    def type(self) -> FunctionType:
+        return FunctionType(tuple(map(erased, self.params.values())), erased(self.result) or Nothing())
+
+    def need_annotations(self, because: str, result: bool = False) -> None:
+        missing = [f"the parameter {name}" for name, annotation in self.params.items() if annotation is None]
+        if missing or (result and self.result is None):
+            problem = f"{[*missing, 'the result'][0]} of {self.name} needs an annotation, since the function {because}"
+            raise ModelError(located(problem, self.place))
+
+    def packed(self, args: Mapping[str, Any], word: str) -> tuple[dict[str, Tensor], Dims]:
+        """The arguments that have annotations, checked against them."""
+        dims, annotated = Dims(self.outer), (item for item in self.params.items() if item[1] is not None)
+        found = {name: pack(args[name], annotation, dims, word.format(name)) for name, annotation in annotated}
+        dims.settle()
+        return found, dims
+
+    def run(self, args: dict[str, Any], word: str = "", inline: bool = False) -> Any:
+        """Trace the body, in the current block."""
+        given, dims = self.packed(args, word or f"the argument {{}} of {self.name}")
+
+        def body() -> Any:
+            call = inspect.BoundArguments(
+                inspect.signature(self.python), args | {n: unpack(x) for n, x in given.items()}
+            )
+            with setting(bindings, dims.sizes):
+                result = self.python(*call.args, **call.kwargs)
+            if self.result is None:
+                return result
+            with blamed(self.place):
+                own = Dims()
+                own.sizes = dict(dims.sizes)
+                packed = pack(result, self.result, own, f"the result of {self.name}")
+                own.settle()
+                return unpack(packed)
+
+        return explore(body, inline)
+
+    def closure(self) -> Tensor:
+        outer, state = current(), calls.get()
+        assert state
+        kinds, symbols = Dims().types(list(self.params.values()), trusted=False)
+        kind = self.type
+        own, *params = map(Tensor, map(Value, [kind, *kinds], [self.name, *self.params]))
+        inner, before = Builder(outer), dict(state.open)
+        state.open[self.python] = own
+        try:
+            with inner.active(self.place), blamed(self.place):
+                result = pack(self.run(dict(zip(self.params, map(unpack, params)))), erased(self.result))
+                kind = attrs.evolve(kind, result=erased(self.result) or objects.held(result))
+                results = objects.fields(result, kind.result.items) if isinstance(kind.result, TupleType) else [result]
+        finally:
+            state.open = before
+        block = inner.block(results, tuple(x.value for x in (own, *params)), tuple(symbols))
+        return outer.add(graph.Closure(self.name), (), [kind], blocks=[block])[0]
+
+
+def _call(closure: Callable[[], Tensor], args: list[Tensor], result: Any, dims: Dims) -> Any:
+    """A tuple's items are the routine's results."""
+
+    def build() -> tuple[Tensor, ...]:
+        kinds, symbols = dims.types(list(result.items) if isinstance(result, TupleType) else [result], trusted=True)
+        return current().add(graph.Call(), [closure(), *args], kinds, symbols)
+
+    results = tuple(map(unpack, once(build)))
+    return results if isinstance(result, TupleType) else results[0]
+
+
+class Closure(Handle):
+    """A function that is known only at run time."""
+
+    what = "function"
+
+    @traced
+    def __call__(self, *args: Any) -> Any:
+        kind = self.tensor.value.type
+        if len(args) != len(kind.params):
+            raise ModelError(f"a function of type {kind} is given {len(args)} arguments")
+        given = [pack(arg, own, what=f"argument {at}") for at, (arg, own) in enumerate(zip(args, kind.params), 1)]
+        return _call(self.use, given, kind.result, Dims())
+
+
+class Function:
+    """A function for `dynvm.compile`, or for other such functions to call."""
+
+    def __init__(self, python: Callable[..., Any], scope: dict[str, Any], outer: Mapping[Symbol, Size]) -> None:
+        functools.update_wrapper(self, python)
+        self._python, self._scope, self._outer, self._machine = python, scope, outer, None
+
+    def __get__(self, instance: Any, owner: type) -> Function:
+        if instance is None:
+            return self
+        bound = Function(types.MethodType(self._python, instance), self._scope, self._outer)
+        getattr(instance, "__dict__", {})[self._python.__name__] = bound  # which keeps what a direct call compiles
+        return bound
+
+    def declaration(self) -> Declaration:
+        python, signature = self._python, inspect.signature(self._python)
+        name, place = python.__name__.strip("<>"), _first_line(python)
+        scope = inspect.unwrap(python).__globals__ | self._scope
+
+        def annotation(given: Any, what: str) -> Any:
+            try:
+                return None if given is signature.empty else read(given, scope, f"{what} of {name}")
+            except DynvmError as error:
+                raise type(error)(located(str(error), place)) from None
+
+        params = {
+            p.name: None if p.kind in _STARRED else annotation(p.annotation, f"the parameter {p.name}")
+            for p in signature.parameters.values()
+        }
+        return Declaration(
+            python, name, params, annotation(signature.return_annotation, "the result"), self._outer, place
+        )
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        if calls.get() is not None:
+            return self._traced(*args, **keywords)
+        if any(isinstance(arg, Traced) for arg in (*args, *keywords.values())):
+            return self._python(*args, **keywords)  # on placeholders
+        from dynvm.frontend.python.entries import machine_for
+
+        self._machine = self._machine or machine_for(self)
+        return self._machine(*args, **keywords)
+
+    @traced
+    def _traced(self, /, *args: Any, **keywords: Any) -> Any:
+        declared = self.declaration()
+        try:
+            bound = inspect.signature(self._python).bind(*args, **keywords)
+        except TypeError as fault:
+            raise ModelError(f"cannot call {declared.name}: {fault}") from None
+        bound.apply_defaults()
+        return call(declared, bound.arguments)
+
+
+def call(declared: Declaration, args: dict[str, Any], word: str = "") -> Any:
+    state, python = calls.get(), declared.python
+    assert state
+    own = state.open.get(python)
+    if python.__code__ in state.recursive:
+        declared.need_annotations("recurs", result=True)
+        given, dims = declared.packed(args, word or f"the argument {{}} of {declared.name}")
+        return _call(lambda: own or declared.closure(), list(given.values()), declared.result, dims)
+    if python in state.open:
+        raise RecursError(python.__code__)
+    state.open[python] = None
+    try:
+        return declared.run(args, word, inline=True)
+    finally:
+        del state.open[python]
+
+
+def function(python: Callable[..., Any]) -> Function:
+    """Make a model of a function or method. Called on NumPy arrays, it compiles itself for the CPU and runs."""
+    if not isinstance(python, types.FunctionType | types.MethodType):
+        raise ModelError(f"@dv.function needs a function or a method, not {described(python)}")
+    return Function(python, local_names(sys._getframe(1)), bindings.get({}))
+
+
+def _first_line(python: Any) -> str:
+    code = python.__code__
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
+    skipped, text = next(((at, line) for at, line in enumerate(lines) if not line.lstrip().startswith("@")), (0, ""))
+    return f"{os.path.basename(code.co_filename)}, line {code.co_firstlineno + skipped}: {text.strip()}".rstrip(": ")
+
+
+def closure_of(given: Callable[..., Any], kind: FunctionType | None) -> Tensor:
+    """`given` as a run-time value: of type `kind`, or else of the type that its annotations give."""
+    state = calls.get()
+    assert state
+    if kind is None and not isinstance(given, Function):
+        raise ModelError("the type of this function is not known\n  hint: annotate it, and add @dv.function")
+    if isinstance(given, Function):
+        if kind in (None, (declared := given.declaration()).type):
+            declared.need_annotations("is kept as a value")
+            if declared.python not in state.open:
+                return declared.closure()
+            if declared.python.__code__ not in state.recursive:
+                raise RecursError(declared.python.__code__)
+            declared.need_annotations("recurs", result=True)
+            return state.open[declared.python] or declared.closure()
+    assert kind
+    names, name = [f"argument_{at}" for at in range(1, len(kind.params) + 1)], getattr(given, "__name__", "function")
+    try:
+        with contextlib.suppress(ValueError):  # some builtins have no signature
+            inspect.signature(given).bind(*names)
+    except TypeError as fault:
+        raise ModelError(f"{name} is no function of type {kind}: {fault}") from None
+    adapter: Any = lambda *args: given(*args)  # noqa: E731
+    adapter.__signature__ = inspect.Signature([inspect.Parameter(n, inspect.Parameter.POSITIONAL_ONLY) for n in names])
+    params = dict(zip(names, kind.params))
+    return Declaration(adapter, name.strip("<>"), params, kind.result, bindings.get({}), current().origin).closure()

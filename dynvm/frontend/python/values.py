@@ -1,0 +1,268 @@
+"""Turns what a model computes with into values of the graph, and back: lists, tuples, records and functions too."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from dynvm.errors import ModelError, ShapeError
+from dynvm.frontend.python.annotations import Dims, as_spec, erased, families, read, record_type
+from dynvm.frontend.python.arrays import Array, as_tensor, is_weak, weak_type
+from dynvm.frontend.python.dtypes import ArraySpec
+from dynvm.frontend.python.integers import Int, as_size, described, from_size
+from dynvm.frontend.python.records import Record
+from dynvm.frontend.python.tracing import Traced, refusal, traced, user_line
+from dynvm.ir import sizes
+from dynvm.ir.graph import TensorType
+from dynvm.ir.objects import BoxType, FunctionType, IntType, ListType, RecordType, TupleType, common
+from dynvm.ir.sizes import Size
+from dynvm.ops import lists, objects
+from dynvm.ops.builder import Tensor, current, require
+from dynvm.ops.looping import Step, join_items, loop
+
+
+class ForkError(BaseException):
+    """Not a failure: the code must be run again for each answer to `condition`. No `except Exception` may stop it."""
+
+    def __init__(self, condition: Size) -> None:
+        self.condition, self.origin = condition, user_line()
+
+
+class Handle(Traced):
+    """A run-time object."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__()
+        self.tensor = tensor
+
+    def use(self) -> Tensor:
+        self.check_scope()
+        return self.tensor
+
+    def __repr__(self) -> str:
+        return f"<{self.tensor.value.type}>"
+
+
+class List(Handle):
+    """A list whose length is known only at run time. It never changes: `items + [x]` makes a longer one, cheaply."""
+
+    what = "list"
+
+    @staticmethod
+    @traced
+    def empty(item: Any) -> List:
+        """An empty list for items of this type. Plain `[]` will do wherever the type can be inferred."""
+        return List(lists.empty(read(list[item], {}, "the list")))
+
+    @property
+    @traced
+    def length(self) -> int | Int:
+        """The number of items."""
+        return from_size(lists.length(self.use()))
+
+    @traced
+    def __getitem__(self, at: Any) -> Any:
+        return unpack(lists.item(self.use(), as_size(at, "a position in a list")))
+
+    @traced
+    def inserted(self, at: Any, item: Any) -> List:
+        """The list with `item` put before position `at`."""
+        return List(lists.insert(self.use(), pack(item), as_size(at, "a position in a list")))
+
+    @traced
+    def without(self, at: Any = -1) -> List:
+        """The list without the item at position `at`."""
+        return List(lists.erase(self.use(), as_size(at, "a position in a list")))
+
+    @traced
+    def __add__(self, other: Any) -> List:
+        items = self.use()
+        if isinstance(other, List):
+            tail = other.use()
+
+            def grow(at: Size, state: list[Tensor]) -> Step:
+                return Step([lists.insert(state[0], lists.item(tail, at))])
+
+            return List(loop(lists.length(tail), [items], grow, idle=[]).state[0])
+        if not isinstance(other, list):
+            raise ModelError(f"a list can be added only to a list, not {described(other)}")
+        for item in other:
+            items = lists.insert(items, pack(item))
+        return List(items)
+
+    def __radd__(self, other: Any) -> List:
+        return traced(lambda: List(pack(other)) + self)() if isinstance(other, list) else NotImplemented
+
+    def joined(self, axis: int, stacked: bool) -> Array:
+        if not isinstance(item := self.tensor.value.type.item, BoxType) and lists.length(self.use()) != 0:
+            raise ModelError(f"only arrays can be joined, not {item}")
+        return Array(join_items(self.use(), axis, stacked))
+
+    def __len__(self) -> int:
+        raise refusal(
+            "Python cannot count, test or iterate over this list: its length is not known until run time",
+            "use items.length, with dv.for_loop or dv.cond",
+        )
+
+    __iter__ = __len__
+
+    def append(self, *args: Any) -> None:
+        raise refusal("a list cannot be changed in place", "use items + [x], items.inserted or items.without")
+
+    __setitem__ = __delitem__ = extend = insert = pop = append
+
+
+class _NoFieldError(ModelError, AttributeError):
+    pass
+
+
+class AnyVariant:
+    """A record whose variant may be known only at run time. Its public names are all fields."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._handle, self._family = Handle(tensor), families.get()[tensor.value.type.name]
+        self._handle.what = "record"  # type: ignore[misc]
+
+    def _conditions(self) -> dict[type, Size]:
+        """For each variant that it may be, whether it is."""
+        classes = self._family.classes
+        tag = objects.tag_of(self._handle.use(), len(classes))
+        found = {cls: sizes.equal(tag, number) for number, cls in enumerate(classes)}
+        return {cls: holds for cls, holds in found.items() if current().truth(holds) is not False}
+
+    def _is_variant_of(self, cls: type) -> bool:
+        if issubclass(self._family.base, cls) or not issubclass(cls, self._family.base):
+            return issubclass(self._family.base, cls)
+        possible = self._conditions()
+        fitting = [holds for variant, holds in possible.items() if issubclass(variant, cls)]
+        if 0 < len(fitting) < len(possible):
+            raise ForkError(fitting[0])
+        return bool(fitting)
+
+    def __getattr__(self, name: str) -> Any:
+        family = self._family
+        having = [cls for cls, own in zip(family.classes, family.fields) if name in own or hasattr(cls, name)]
+        if not having or name.startswith("__"):
+            raise _NoFieldError(f"no variant of {family.base.__name__} has a field {name!r}\n  at {user_line()}")
+        return getattr(traced(self._instance)(having, name), name)
+
+    def _instance(self, having: list[type], name: str) -> Any:
+        for cls, holds in self._conditions().items():
+            if cls not in having:
+                require(1 - holds, f"this record is a {cls.__name__}, which has no field {name!r}")
+        (cls, holds), *others = self._conditions().items()
+        if others:
+            raise ForkError(holds)
+        tag = self._family.classes.index(cls)
+        declared, dims = self._family.fields[tag], Dims()
+        items = objects.fields(self._handle.use(), list(map(erased, declared.values())), tag)
+        instance: Any = object.__new__(cls)
+        for (field, annotation), item in zip(declared.items(), items):
+            pack(value := unpack(item), annotation, dims, f"{cls.__name__}.{field}")
+            object.__setattr__(instance, field, value)
+        dims.settle()
+        return instance
+
+    def __eq__(self, other: object) -> bool:
+        raise refusal("records cannot be compared in a model", "use match or isinstance, and compare their fields")
+
+    def __repr__(self) -> str:
+        return repr(self._handle)
+
+
+def _functions() -> Any:
+    """Functions hold values, and are values: one of the two modules has to wait for the other."""
+    from dynvm.frontend.python import functions
+
+    return functions
+
+
+def unpack(x: Tensor) -> Any:
+    match kind := x.value.type:
+        case TensorType():
+            return Array(x)
+        case IntType(boolean):
+            return from_size(objects.unwrap(x), boolean)
+        case TupleType(items):
+            return tuple(map(unpack, objects.fields(x, items)))
+        case FunctionType():
+            return _functions().Closure(x)
+    return AnyVariant(x) if isinstance(kind, RecordType) else List(x)
+
+
+def pack(value: Any, annotation: Any = None, dims: Dims | None = None, what: str = "a value") -> Tensor:
+    """`value` in the graph. It must fit the `annotation`, if there is one; `dims` are told of the shapes to expect."""
+    own = dims or Dims()
+    packed = _pack(value._handle if isinstance(value, AnyVariant) else value, as_spec(annotation), own, what)
+    if packed is None:
+        if annotation is None:
+            raise ModelError(f"{described(value)} cannot be a run-time value of a model")
+        found = value.tensor.value.type if isinstance(value, Handle) else described(value)
+        raise ModelError(f"{what} must be {annotation}, but is {found}")
+    if dims is None:
+        own.settle()
+    return packed
+
+
+def _pack(value: Any, wanted: Any, dims: Dims, what: str) -> Tensor | None:
+    def fits(*kinds: type) -> bool:
+        return wanted is None or isinstance(wanted, kinds)
+
+    if isinstance(value, Handle):
+        return value.use() if wanted is None or _covers(erased(wanted), value.tensor.value.type) else None
+    if isinstance(wanted, ArraySpec):
+        return _array(value, wanted, dims, what)
+    if isinstance(value, int | Int) and fits(IntType):
+        kind = wanted or IntType(weak_type(value) is bool)
+        return objects.wrap(as_size(value), kind) if weak_type(value) is bool or not kind.boolean else None
+    if isinstance(value, Array | np.ndarray | np.generic | float) and fits(IntType):
+        x = as_tensor(value)
+        if wanted is None:
+            return x
+        fitting = x.dtype.kind == "bool" if wanted.boolean else not x.dtype.is_float
+        return objects.wrap(as_size(Array(x)), wanted) if fitting and x.ndim == 0 else None
+    if isinstance(value, tuple) and fits(TupleType) and (wanted is None or len(wanted.items) == len(value)):
+        kinds = wanted.items if wanted else [None] * len(value)
+        items = [pack(item, kind, dims, f"{what}[{at}]") for at, (item, kind) in enumerate(zip(value, kinds))]
+        return objects.record(erased(wanted) or TupleType(tuple(map(objects.held, items))), items)
+    if isinstance(value, list) and fits(ListType):
+        items = [pack(item, wanted and wanted.item, None, f"{what}[{at}]") for at, item in enumerate(value)]
+        return objects.record(wanted, items) if wanted else lists.make("sequence", items)
+    if isinstance(value, Record) and wanted in (None, kind := record_type(type(value))):
+        return _record(value, kind)
+    if callable(value) and not isinstance(value, type) and fits(FunctionType):
+        return _functions().closure_of(value, wanted)
+    return None
+
+
+def _covers(wanted: Any, given: Any) -> bool:
+    try:
+        return common(wanted, given) == wanted
+    except ModelError:
+        return False
+
+
+def _array(value: Any, spec: ArraySpec, dims: Dims, what: str) -> Tensor | None:
+    if not isinstance(value, Array | Int | np.ndarray | np.generic | int | float):
+        return None
+    adopts = is_weak(value) and np.result_type(weak_type(value)(), spec.dtype.numpy) == spec.dtype.numpy
+    x = as_tensor(value, spec.dtype if adopts else None)
+    if x.dtype is not spec.dtype:
+        raise ModelError(f"{what} must be {spec}, but is {x.dtype}{list(x.shape)}\n  hint: use astype")
+    if x.ndim != len(spec.shape):
+        raise ShapeError(f"{what} must be {spec}, but has the shape {list(x.shape)}")
+    dims.expect(x.shape, spec, what)
+    return x
+
+
+def _record(value: Any, kind: RecordType) -> Tensor:
+    family, cls, dims = families.get()[kind.name], type(value), Dims()
+    if cls not in family.classes:
+        raise ModelError(f"this {cls.__name__} is none of {', '.join(each.__name__ for each in family.classes)}")
+    tag = family.classes.index(cls)
+    items = [
+        pack(getattr(value, name), own, dims, f"{cls.__name__}.{name}") for name, own in family.fields[tag].items()
+    ]
+    dims.settle()
+    return objects.record(kind, items, tag)

@@ -1,0 +1,155 @@
+"""The types of objects: values that carry their own sizes, so that they can be stored, passed on and returned.
+
+None of these types holds a symbol. Saved files describe their inputs and outputs with them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import attrs
+
+from dynvm.errors import ModelError
+from dynvm.ir.dtypes import BY_NAME, DType
+
+
+@attrs.frozen
+class BoxType:
+    """A tensor. `extents` has None on each axis that is not fixed, and is None itself if even the rank is not."""
+
+    dtype: DType
+    extents: tuple[int | None, ...] | None = None
+
+    def __str__(self) -> str:
+        sizes = ["..."] if self.extents is None else ["?" if size is None else str(size) for size in self.extents]
+        return f"{self.dtype}[{', '.join(sizes)}]"
+
+
+@attrs.frozen
+class IntType:
+    boolean: bool = False
+
+    def __str__(self) -> str:
+        return "bool" if self.boolean else "int"
+
+
+@attrs.frozen
+class Nothing:
+    """The items of a list that is always empty. ONNX knows their dtype even so."""
+
+    dtype: DType | None = None
+
+    def __str__(self) -> str:
+        return "nothing" if self.dtype is None else f"{self.dtype}[...]"
+
+
+@attrs.frozen
+class ListType:
+    """An `optional` holds one item or none."""
+
+    item: ObjectType
+    optional: bool = False
+
+    def __str__(self) -> str:
+        return f"{'optional' if self.optional else 'sequence'} of {self.item}"
+
+
+@attrs.frozen
+class TupleType:
+    items: tuple[ObjectType, ...]
+
+    def __str__(self) -> str:
+        return f"({', '.join(map(str, self.items))})"
+
+
+@attrs.frozen
+class RecordType:
+    """One of the `Variant`s that the program lists under this name. Its tag is the position of that."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@attrs.frozen
+class FunctionType:
+    params: tuple[ObjectType, ...]
+    result: ObjectType
+
+    def __str__(self) -> str:
+        return f"{TupleType(self.params)} -> {self.result}"
+
+
+@attrs.frozen
+class Variant:
+    name: str
+    fields: tuple[str, ...]
+    types: tuple[ObjectType, ...]
+
+
+ObjectType: TypeAlias = BoxType | IntType | Nothing | ListType | TupleType | RecordType | FunctionType
+Records: TypeAlias = dict[str, tuple[Variant, ...]]
+CLASSES = {cls.__name__: cls for cls in (*ObjectType.__args__, Variant)}
+
+
+def common(a: Any, b: Any) -> ObjectType:
+    """The narrowest type that covers both."""
+    if isinstance(b, Nothing):
+        a, b = b, a
+    match a, b:
+        case Nothing(dtype), _ if dtype is None or getattr(b, "dtype", dtype) in (dtype, None):
+            return a if b == Nothing() else b
+        case BoxType(dtype, these), BoxType(other, those) if dtype is other:
+            if these is None or those is None or len(these) != len(those):
+                return BoxType(dtype)
+            return BoxType(dtype, tuple(x if x == y else None for x, y in zip(these, those)))
+        case ListType(), ListType() if a.optional == b.optional:
+            return ListType(common(a.item, b.item), a.optional)
+        case TupleType(these), TupleType(those) if len(these) == len(those):
+            return TupleType(tuple(map(common, these, those)))
+    if a != b:
+        raise ModelError(f"a value is {a} in one place and {b} in another")
+    return a
+
+
+def innermost(kind: Any) -> Any:
+    """What is inside all the lists."""
+    return innermost(kind.item) if isinstance(kind, ListType) else kind
+
+
+def lacks_rank(kind: Any) -> bool:
+    return isinstance(item := innermost(kind), BoxType) and item.extents is None
+
+
+def reachable(roots: Any, records: Records) -> Iterator[ObjectType]:
+    """`roots`, and each type that a value of those can hold or give."""
+    found = list(dict.fromkeys(roots))
+    for kind in found:  # which grows meanwhile
+        yield kind
+        match kind:
+            case ListType(inner) | FunctionType(_, inner):
+                inside: Any = [inner]
+            case TupleType(inside):
+                pass
+            case RecordType(name):
+                inside = [field for variant in records[name] for field in variant.types]
+            case _:
+                inside = []
+        found += [each for each in dict.fromkeys(inside) if each not in found]
+
+
+def to_json(item: Any) -> Any:
+    if isinstance(item, DType):
+        return {"DType": item.name}
+    if attrs.has(type(item)):
+        return {type(item).__name__: to_json(attrs.astuple(item, recurse=False))}
+    return list(map(to_json, item)) if isinstance(item, tuple) else item
+
+
+def from_json(item: Any) -> Any:
+    if isinstance(item, dict):
+        ((name, content),) = item.items()
+        return BY_NAME[content] if name == "DType" else CLASSES[name](*from_json(content))
+    return tuple(map(from_json, item)) if isinstance(item, (list, tuple)) else item

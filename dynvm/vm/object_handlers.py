@@ -1,0 +1,140 @@
+"""What the opcodes for lists, records, integers, closures and calls do."""
+
+from typing import Any
+
+from dynvm.bytecode import opcodes
+from dynvm.hybrid.native import native, reinterpret
+from dynvm.hybrid.script import script
+from dynvm.vm import libc
+from dynvm.vm.frames import drop_frame, new_frame, resume
+from dynvm.vm.handlers import Operands, count_jump, handles
+from dynvm.vm.objects import fail_with, new_integer, new_list, put, release, shared, with_room
+from dynvm.vm.state import MISCALLED, NO_TAG, RETURNED, RUNNING, Call, Frame, Integer, List
+
+
+@script
+def list_in(call: Call, register: int) -> List:
+    return reinterpret(List, call.s[register])
+
+
+@native
+def _make(call: Call, out: int, tag: int, items: Operands) -> None:
+    made = new_list(call, tag, items[0])
+    if made:
+        made.length = items[0]
+        for position in range(items[0]):
+            made.items[position] = shared(call.s[items[position + 1]])
+    put(call, out, made)
+
+
+@native
+def _own_list(call: Call, register: int) -> List:
+    """Give the register a list that is its alone and has room for one more item. Null if the call has failed."""
+    old = list_in(call, register)
+    if old.references > 1 or old.length == old.capacity:
+        put(call, register, with_room(call, old))
+    return list_in(call, register)
+
+
+@handles(opcodes.MAKE_LIST)
+def make_list(call: Call, out: int, items: Operands) -> None:
+    _make(call, out, NO_TAG, items)
+
+
+@handles(opcodes.MAKE_RECORD)
+def make_record(call: Call, out: int, tag: int, items: Operands) -> None:
+    _make(call, out, tag, items)
+
+
+@handles(opcodes.MAKE_CLOSURE)
+def make_closure(call: Call, out: int, routine: int, items: Operands) -> None:
+    _make(call, out, routine, items)
+
+
+@handles(opcodes.LENGTH)
+def length(call: Call, out: int, items: int) -> None:
+    call.r[out] = list_in(call, items).length
+
+
+@handles(opcodes.TAG)
+def tag(call: Call, out: int, record: int) -> None:
+    call.r[out] = list_in(call, record).tag
+
+
+@handles(opcodes.ITEM)
+def item(call: Call, out: int, items: int, at: int) -> None:
+    put(call, out, shared(list_in(call, items).items[call.r[at]]))
+
+
+@handles(opcodes.INSERT)
+def insert(call: Call, items: int, at: int, item: int) -> None:
+    own, position = _own_list(call, items), call.r[at]
+    if own:
+        libc.memmove(own.items + (position + 1), own.items + position, 8 * (own.length - position))
+        own.items[position] = shared(call.s[item])
+        own.length += 1
+
+
+@handles(opcodes.REMOVE)
+def remove(call: Call, items: int, at: int) -> None:
+    own, position = _own_list(call, items), call.r[at]
+    if own:
+        release(call, own.items[position])
+        own.length -= 1
+        libc.memmove(own.items + position, own.items + (position + 1), 8 * (own.length - position))
+
+
+@handles(opcodes.WRAP)
+def wrap(call: Call, out: int, a: int) -> None:
+    put(call, out, new_integer(call, call.r[a]))
+
+
+@handles(opcodes.UNWRAP)
+def unwrap(call: Call, out: int, integer: int) -> None:
+    call.r[out] = reinterpret(Integer, call.s[integer]).value
+
+
+@native
+def _start(call: Call, parent: Frame, closure: int, args: Operands, results: int) -> bool:
+    """Go on in a new frame for a closure. Tells whether that worked."""
+    routine = call.machine.routines[list_in(call, closure).tag]
+    if routine.params != args[0] + 1 or routine.results != results:
+        fail_with(call, MISCALLED)
+        return False
+    frame = new_frame(call, routine, parent)
+    if not frame:
+        return False
+    frame.s[0], frame.s[1] = shared(call.s[0]), shared(call.s[closure])
+    for position in range(args[0]):
+        frame.s[position + 2] = shared(call.s[args[position + 1]])
+    resume(call, frame, routine.start)
+    count_jump(call)
+    return True
+
+
+@handles(opcodes.CALL)
+def call_(call: Call, out: Operands, closure: int, args: Operands) -> None:
+    call.frame.pc, call.frame.out = call.pc, out
+    _start(call, call.frame, closure, args, out[0])
+
+
+@handles(opcodes.TAIL_CALL)
+def tail_call(call: Call, closure: int, args: Operands) -> None:
+    old = call.frame
+    if _start(call, old.parent, closure, args, old.routine.results):
+        drop_frame(call, old)
+
+
+@handles(opcodes.RETURN)
+def return_(call: Call, results: Operands) -> None:
+    frame: Any = call.frame
+    if frame.parent:
+        resume(call, frame.parent, frame.parent.pc)
+        for position in range(1, results[0] + 1):
+            put(call, call.frame.out[position], shared(frame.s[results[position]]))
+        drop_frame(call, frame)
+    else:
+        call.machine.device.synchronise(call)
+        call.results = results
+        if call.outcome.status == RUNNING:
+            call.outcome.status = RETURNED

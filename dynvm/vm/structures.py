@@ -1,0 +1,197 @@
+"""Values other than arrays, to and from the flat tables that the native entry takes and gives.
+
+A table has a row for each object, which refers to others by their positions. So no side needs recursion, and a record
+that occurs twice crosses once. Going in, a row is `(dtype, array)`, `(INTEGER_ROW, value)` or `(LIST_ROW, tag,
+*positions)`, and follows those that it refers to. Coming out, it is an array, an int or `(tag, *positions)`.
+"""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dynvm.bytecode.program import Program
+from dynvm.errors import DynvmError, InputError
+from dynvm.ir.dtypes import dtype_of
+from dynvm.ir.objects import BoxType, FunctionType, IntType, ListType, Nothing, RecordType, TupleType
+from dynvm.vm.state import INTEGER_ROW, LIST_ROW, NO_TAG
+
+
+class Table(list[tuple[Any, ...]]):
+    """The native entry trusts these rows, so it takes them in this class alone."""
+
+
+class Closure:
+    """A function that a model returned, with the values that it keeps. Call it, or pass it back to the model."""
+
+    def __init__(self, program: Program, kind: FunctionType, rows: Table, apply: Callable[..., Any]) -> None:
+        self._program, self._type, self._rows, self._apply = program, kind, rows, apply
+
+    def __call__(self, *args: Any) -> Any:
+        return self._apply(self, *args)
+
+    def __repr__(self) -> str:
+        return f"<dynvm.Closure: {self._type}>"
+
+
+class Structures:
+    """Converts for one program. `array(given, type)` gives an array that the native entry can take."""
+
+    def __init__(self, program: Program, classes: Mapping[str, type], array: Callable[[Any, BoxType], Any]) -> None:
+        self.program, self.classes, self.array = program, classes, array
+        self.variants = {
+            name: {variant.name: (tag, variant.fields, variant.types) for tag, variant in enumerate(family)}
+            for name, family in program.records.items()
+        }
+
+    def encode(self, value: Any, kind: Any, name: str) -> Table:
+        rows, seen = Table(), dict[tuple[int, str], Any]()  # the row of each record, or None while inside it
+        kept = []  # so that no `id` is used twice
+        # For each object being filled: what remains of it, its row so far, the names of its fields, its key in `seen`.
+        stack: list[tuple[Any, list[int], Any, Any]] = [(iter([(value, kind)]), [LIST_ROW, NO_TAG], None, None)]
+        try:
+            while True:
+                rest, row, _, key = stack[-1]
+                for given, kind in rest:
+                    if type(kind) is BoxType:
+                        rows.append((kind.dtype.code, self.array(given, kind)))
+                    elif type(kind) is RecordType:
+                        if (inner := (id(given), kind.name)) not in seen:
+                            tag, fields, types = self._variant(given, kind)
+                            seen[inner] = None
+                            kept.append(given)
+                            stack.append((zip(_fields(given, fields), types), [LIST_ROW, tag], fields, inner))
+                            break
+                        if seen[inner] is None:
+                            raise InputError("contains itself")
+                        row.append(seen[inner])
+                        continue
+                    elif type(kind) is IntType:
+                        rows.append((INTEGER_ROW, as_integer(given, kind)))
+                    elif type(kind) is FunctionType:
+                        rows += self._closure(given, kind, len(rows))
+                    else:
+                        stack.append((_items(given, kind), [LIST_ROW, NO_TAG], None, None))
+                        break
+                    row.append(len(rows) - 1)
+                else:
+                    stack.pop()
+                    if not stack:
+                        return rows
+                    seen[key] = len(rows)
+                    stack[-1][1].append(len(rows))
+                    rows.append(tuple(row))
+        except DynvmError as error:
+            steps = [f".{fields[len(row) - 2]}" if fields else f"[{len(row) - 2}]" for _, row, fields, _ in stack[1:]]
+            path = "".join(steps if len(steps) < 12 else [*steps[:5], " ... ", *steps[-5:]])
+            raise type(error)(f"input {name!r}{path} {error}") from None
+
+    def _variant(self, given: Any, kind: RecordType) -> Any:
+        variants = self.variants[kind.name]
+        for cls in type(given).__mro__:
+            if cls.__name__ in variants:
+                return variants[cls.__name__]
+        raise InputError(f"is {type(given).__name__}, but must be {' or '.join(variants)}")
+
+    def _closure(self, given: Any, kind: FunctionType, start: int) -> list[tuple[Any, ...]]:
+        if not isinstance(given, Closure) or given._program is not self.program or given._type != kind:
+            raise InputError(
+                f"must be a function of type {kind} that this executable returned\n"
+                "  hint: no Python runs during a call, so pass Python's own functions inside the model"
+            )
+        return [(*row[:2], *(at + start for at in row[2:])) if row[0] == LIST_ROW else row for row in given._rows]
+
+    def decode(
+        self, rows: Sequence[Any], kinds: Sequence[Any], expose: Callable[[Any], Any], applier: Any
+    ) -> list[Any]:
+        """The items of the first row. `applier(type)` gives the function that calls a closure of that type."""
+
+        def inside(position: int, kind: Any) -> Any:
+            if type(kind) is RecordType:
+                return self.program.records[kind.name][rows[position][0]].types
+            if type(kind) is ListType:
+                return [kind.item] * (len(rows[position]) - 1)
+            return kind.items if type(kind) is TupleType else None
+
+        def make(position: int, kind: Any, items: list[Any]) -> Any:
+            row = rows[position]
+            match kind:
+                case BoxType():
+                    return expose(row)
+                case IntType(boolean):
+                    return bool(row) if boolean else row
+                case RecordType(name):
+                    return self.classes[self.program.records[name][row[0]].name](*items)
+                case ListType(_, True):
+                    return items[0] if items else None
+                case FunctionType():
+                    return Closure(self.program, kind, _kept_by(rows, position), applier(kind))
+            return items if type(kind) is ListType else tuple(items)
+
+        return _bottom_up(rows, list(zip(rows[0][1:], kinds)), inside, make)
+
+
+def _bottom_up(rows: Sequence[Any], roots: list[tuple[int, Any]], inside: Any, make: Any) -> list[Any]:
+    """`make(position, type, items)` for each root, with the same done first for the rows `inside` it."""
+    made: dict[int, Any] = {}
+    pending = list(roots)
+    while pending:
+        position, kind = pending[-1]
+        kinds = None if position in made else inside(position, kind)
+        items = rows[position][1:] if kinds else ()
+        if missing := [pair for pair in zip(items, kinds or ()) if pair[0] not in made]:
+            pending += missing
+            continue
+        pending.pop()
+        if position not in made:
+            made[position] = make(position, kind, [made[at] for at in items])
+    return [made[position] for position, _ in roots]
+
+
+def _kept_by(rows: Sequence[Any], closure: int) -> Table:
+    """The rows with which a closure goes back in. What it keeps has no declared type."""
+    table = Table()
+
+    def make(position: int, kind: None, items: list[int]) -> int:
+        if isinstance(row := rows[position], tuple):
+            table.append((LIST_ROW, row[0], *items))
+        else:
+            table.append((INTEGER_ROW, row) if isinstance(row, int) else (dtype_of(row.dtype).code, row))
+        return len(table) - 1
+
+    _bottom_up(rows, [(closure, None)], lambda at, _: isinstance(rows[at], tuple) and [None] * len(rows[at]), make)
+    return table
+
+
+def _fields(given: Any, names: tuple[str, ...]) -> list[Any]:
+    try:
+        return [getattr(given, name) for name in names]
+    except AttributeError as error:
+        raise InputError(f"lacks the field {error.name}") from None
+
+
+def _items(given: Any, kind: ListType | TupleType | Nothing) -> Any:
+    if isinstance(kind, Nothing):
+        raise InputError("is one item too many: this list must be empty")
+    if isinstance(kind, ListType) and kind.optional:
+        return iter([] if given is None else [(given, kind.item)])
+    if not isinstance(given, (list, tuple)):
+        what = "a sequence, so it must be a list" if isinstance(kind, ListType) else "a tuple, so it must be one"
+        raise InputError(f"is {what}, not {type(given).__name__}")
+    if isinstance(kind, TupleType) and len(given) != len(kind.items):
+        raise InputError(f"has {len(given)} items, but must have {len(kind.items)}")
+    return zip(given, kind.items if isinstance(kind, TupleType) else [kind.item] * len(given))
+
+
+def as_integer(given: Any, kind: IntType) -> int:
+    is_bool = isinstance(given, bool) or getattr(given, "dtype", None) == np.bool_
+    try:
+        value = operator.index(np.asarray(given, np.int8) if is_bool else given)
+    except TypeError:
+        value = None
+    if value is None or (kind.boolean and not is_bool):
+        raise InputError(f"is {type(given).__name__}, but must be {'a bool' if kind.boolean else 'an int'}")
+    if not -(1 << 63) <= value < 1 << 63:
+        raise InputError("does not fit in 64 bits")
+    return value
