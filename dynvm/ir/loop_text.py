@@ -14,13 +14,13 @@ _SHORT = 24  # a shared expression that prints longer than this gets a name
 
 
 def format_procedure(procedure: loops.Procedure) -> str:
-    printer = _Printer()
+    printer = Printer()
     params = ", ".join(f"{printer.name(param)}: {param.dtype}" for param in procedure.params)
     printer.block(f"def {procedure.name}({params})", procedure.body, "")
     return "\n".join(printer.lines)
 
 
-class _Printer:
+class Printer:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.names = Names()
@@ -64,13 +64,13 @@ class _Printer:
             text = self.expr(node, [texts[arg] for arg in node.args])
             if uses[id(node)] > 1 and len(text) > _SHORT and node.args:
                 name = self.names(object(), "shared")
-                self.lines.append(f"{indent}{name} = {_bare(node, text)}")
+                self.lines.append(f"{indent}{name} = {bare(node, text)}")
                 text = name
             texts[node] = text
-        return [_bare(root, texts[root]) for root in roots]
+        return [bare(root, texts[root]) for root in roots]
 
     def expr(self, node: Expr, args: list[str]) -> str:
-        bare = [_bare(arg, text) for arg, text in zip(node.args, args)]
+        plain = [bare(arg, text) for arg, text in zip(node.args, args)]
         match node:
             case Const():
                 return str(node.dtype.numpy.type(node.value)) if node.dtype.is_float else str(node.value)
@@ -79,20 +79,20 @@ class _Printer:
             case Address():
                 return f"&{node.name}"
             case Load():
-                return f"{args[0]}[{bare[1]}]"
+                return f"{args[0]}[{plain[1]}]"
             case Choose():
                 return f"({args[1]} if {args[0]} else {args[2]})"
             case Guard():
-                return f"guard({bare[0]}, {bare[1]}, {'{}'.join(node.pieces)!r})"
+                return f"guard({plain[0]}, {plain[1]}, {'{}'.join(node.pieces)!r})"
             case Op() if node.name in _INFIX:
                 return f"({args[0]} {_INFIX[node.name]} {args[1]})"
             case Op():
                 name = {"cast": str(node.dtype), "bitcast": f"bits_as_{node.dtype}"}.get(node.name, node.name)
-                return f"{name}({', '.join(bare)})"
+                return f"{name}({', '.join(plain)})"
         assert isinstance(node, Call)
-        return f"{node.callee or 'call'}({', '.join(bare)})"
+        return f"{node.callee or 'call'}({', '.join(plain)})"
 
 
-def _bare(node: Expr, text: str) -> str:
+def bare(node: Expr, text: str) -> str:
     bracketed = isinstance(node, Choose) or (isinstance(node, Op) and node.name in _INFIX)
     return text[1:-1] if bracketed and text.startswith("(") else text

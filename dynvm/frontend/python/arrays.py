@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextvars
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -26,6 +28,8 @@ ShapeLike: TypeAlias = "IntLike | tuple[IntLike, ...] | list[Any]"
 Axes: TypeAlias = "int | tuple[int, ...] | None"
 DTypeLike: TypeAlias = "ElementType | np.dtype | type | str"
 
+# Inside `kernels.compute`: what takes an array and an index, and gives that element as a number of the formula.
+element_reader: contextvars.ContextVar[Callable[[Array, Any], Any] | None] = contextvars.ContextVar("at", default=None)
 _weights: weakref.WeakValueDictionary[Any, graph.Array] = weakref.WeakValueDictionary()
 
 
@@ -178,6 +182,8 @@ class Array(Traced):
         return number
 
     def __getitem__(self, index: Any) -> Array:
+        if (read := element_reader.get()) and not sys._getframe(1).f_globals.get("__name__", "").startswith("dynvm."):
+            return read(self, index)
         return LIBRARY["Array.index"](self, index)
 
     def __setitem__(self, index: Any, value: Any) -> None:

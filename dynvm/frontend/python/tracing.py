@@ -88,6 +88,20 @@ def traced(function: F) -> F:
     return cast(F, call)
 
 
+def placed(function: F) -> F:
+    """Make the user's line the place of the errors of `function`, which builds no nodes itself."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **keywords: Any) -> Any:
+        try:
+            return function(*args, **keywords)
+        except DynvmError as error:
+            error.args = (located(str(error), user_line()),)
+            raise
+
+    return cast(F, call)
+
+
 def _staged(result: Any, made_by: MadeBy) -> Any:
     if type(result) in (tuple, list):
         again: Any = made_by.again
