@@ -6,7 +6,7 @@ from dynvm.ir import loops
 from dynvm.ir.exprs import Address, Call, Choose, Const, Expr, Guard, Load, Op, Var, walk
 from dynvm.ir.names import Names
 
-_INFIX = {
+INFIX = {
     **{"add": "+", "offset": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%"},
     **{"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>", "eq": "==", "ne": "!=", "lt": "<", "le": "<="},
 }
@@ -84,8 +84,8 @@ class Printer:
                 return f"({args[1]} if {args[0]} else {args[2]})"
             case Guard():
                 return f"guard({plain[0]}, {plain[1]}, {'{}'.join(node.pieces)!r})"
-            case Op() if node.name in _INFIX:
-                return f"({args[0]} {_INFIX[node.name]} {args[1]})"
+            case Op() if node.name in INFIX:
+                return f"({args[0]} {INFIX[node.name]} {args[1]})"
             case Op():
                 name = {"cast": str(node.dtype), "bitcast": f"bits_as_{node.dtype}"}.get(node.name, node.name)
                 return f"{name}({', '.join(plain)})"
@@ -94,5 +94,5 @@ class Printer:
 
 
 def bare(node: Expr, text: str) -> str:
-    bracketed = isinstance(node, Choose) or (isinstance(node, Op) and node.name in _INFIX)
+    bracketed = isinstance(node, Choose) or (isinstance(node, Op) and node.name in INFIX)
     return text[1:-1] if bracketed and text.startswith("(") else text
