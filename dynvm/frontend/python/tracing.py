@@ -178,6 +178,9 @@ class Traced:
             "compute with it as it is, using dv.sqrt and the like instead of the math module",
         )
 
+    def __round__(self, places: int | None = None) -> Any:
+        raise refusal(f"Python cannot round this {self.what}: its value is not known until run time", "use dv.round")
+
 
 def _stand_in(name: str) -> Callable[..., Any]:
     if (function := LIBRARY.get(_NUMPY_NAMES.get(name, name))) is None:

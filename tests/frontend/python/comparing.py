@@ -1,38 +1,24 @@
 """Compile many small expressions at once, and compare each with NumPy's value for it."""
 
+import inspect
 import warnings
 
 import numpy as np
 
 import dynvm
 from dynvm import lang as dv
-from dynvm.compiler.pipeline import compile_function
-from dynvm.frontend.python import tracing
-from dynvm.frontend.python.arrays import as_tensor
-from dynvm.gpu.target import CudaTarget
-from dynvm.ir.graph import Function, TensorType, Value
-from dynvm.ir.sizes import Symbol
-from dynvm.ops.builder import Builder, Tensor
 from tests.support import DEVICE, assert_same
 
 
-def trace(body, **specs):
-    builder, symbols = Builder(), {}
-    params = tuple(
-        Value(TensorType(s.dtype, tuple(Symbol("s") if a is None else a for a in s.shape)), n) for n, s in specs.items()
-    )
-    symbols = {a: a for p in params for a in p.type.shape if isinstance(a, Symbol)}
-    token = tracing.bindings.set(symbols)
-    try:
-        with builder.active():
-            results = [as_tensor(r) for r in body(**{p.name: dv.Array(Tensor(p)) for p in params})]
-    finally:
-        tracing.bindings.reset(token)
-    return Function(builder.block(results, params, tuple(symbols)), tuple(f"o{i}" for i in range(len(results))))
-
-
 def compiled(body, **specs):
-    return compile_function(trace(body, **specs), None if DEVICE == "cpu" else CudaTarget())
+    """`body` gives a list of outputs. `specs` are the annotations of its parameters."""
+
+    def entry(*args):
+        return tuple(body(**dict(zip(specs, args))))
+
+    keyword = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    entry.__signature__ = inspect.Signature([inspect.Parameter(n, keyword, annotation=s) for n, s in specs.items()])
+    return dynvm.compile(dv.function(entry), target=DEVICE.removesuffix("-emulated"))
 
 
 def machine(body, **specs):

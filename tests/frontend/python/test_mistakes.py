@@ -7,7 +7,7 @@ import pytest
 
 from dynvm import DataError, DynvmError, ShapeError
 from dynvm import lang as dv
-from tests.frontend.python.comparing import machine, trace
+from tests.frontend.python.comparing import compiled, machine
 from tests.support import noise
 
 W, IMAGE, FILTERS = noise(5, 3), noise(1, 3, 8, 8), noise(2, 3, 5, 5)
@@ -20,6 +20,7 @@ MISTAKES = [
     (lambda x, i: len(x), "its length, n, is not known"),
     (lambda x, i: list(x), "use x.shape[0] for the length"),
     (lambda x, i: float(x.sum()), "cannot become a Python float"),
+    (lambda x, i: round(x.sum()), "use dv.round"),
     (lambda x, i: math.sqrt(x.shape[0]), "dv.sqrt"),
     (lambda x, i: x.__setitem__(0, 1), "x.at[index].set(value)"),
     (lambda x, i: W[i], "dv.asarray(w)[index]"),
@@ -92,7 +93,7 @@ def place(function, offset=0):
 @pytest.mark.parametrize(("mistake", "cause"), MISTAKES, ids=[cause for _, cause in MISTAKES])
 def test_a_mistake_is_refused_where_it_is_made(mistake, cause):
     with pytest.raises(DynvmError) as caught:
-        trace(mistake, x=dv.float32["n", 3], i=dv.int32[None])
+        compiled(mistake, x=dv.float32["n", 3], i=dv.int32[None])
     assert cause in str(caught.value) and place(mistake) in str(caught.value)
 
 
@@ -118,7 +119,7 @@ def test_failures_at_run_time_name_the_line():
 
 def test_values_cannot_outlive_their_model():
     kept = []
-    trace(lambda x: kept.extend([x + 1, x.shape[0]]) or [x], x=dv.float32[None])
+    compiled(lambda x: kept.extend([x + 1, x.shape[0]]) or [x], x=dv.float32[None])
     for value in kept:
         with pytest.raises(DynvmError, match="belongs to a branch, loop or function that has ended"):
-            trace(lambda x, value=value: [x + value], x=dv.float32[None])
+            compiled(lambda x, value=value: [x + value], x=dv.float32[None])
