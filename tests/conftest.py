@@ -13,7 +13,10 @@ settings.register_profile(
 settings.load_profile("quick")
 
 # The tests that follow DYNVM_TEST_DEVICE, and those of them that no sample may leave out.
-PORTABLE = r"tests/(ops/|frontend/test_(control_flow|recurrent|ranks|shape_arguments)|test_expert_gate)"
+PORTABLE = (
+    r"tests/(ops/|frontend/test_(control_flow|recurrent|ranks|shape_arguments)|test_expert_gate"
+    r"|frontend/python/test_(control|functions|records))"
+)
 ESSENTIAL = r"test_expert_gate|with_256_channels|as_tensorflow_exports_it|transposed_convolution_sweep"
 
 

@@ -17,6 +17,7 @@ from dynvm.compiler.emit import emit_program
 from dynvm.compiler.fusion import fuse
 from dynvm.compiler.reads import gather_reads
 from dynvm.compiler.simplify import hoist_checks, remove_dead_code, share_common
+from dynvm.compiler.tails import sink_result_checks
 from dynvm.cpu.target import Target, host
 from dynvm.ir.graph import Function, Module
 from dynvm.ir.graph_verifier import verify_function
@@ -35,6 +36,7 @@ def passes(target: AnyTarget) -> list[Pass]:
     return [
         hoist_checks,
         remove_dead_code,
+        sink_result_checks,
         separate_counts,
         carry_layout,
         share_common,

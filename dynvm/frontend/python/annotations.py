@@ -67,7 +67,7 @@ def _fields(cls: Any) -> dict[str, Any]:
 def read(given: Any, scope: dict[str, Any], what: str) -> Any:
     """`scope` has the names for an annotation that is written as text."""
     if isinstance(given, str | typing.ForwardRef):
-        text = getattr(given, "__forward_arg__", given)
+        text = given if isinstance(given, str) else given.__forward_arg__
         try:
             return read(eval(text, dict(scope)), scope, what)  # the user's own source, as `typing` would
         except (NameError, SyntaxError, TypeError, AttributeError) as fault:
@@ -95,22 +95,25 @@ def read(given: Any, scope: dict[str, Any], what: str) -> Any:
 
 
 def _unnamed(annotation: Any, what: str) -> Any:
-    if sizes.symbols_of(size for spec in _specs(annotation) for size in spec.shape if size is not None):
+    if sizes.symbols_of(size for leaf in leaves(annotation) for size in getattr(leaf, "shape", ()) if size is not None):
         raise ModelError(f"{what} names a dim inside a list or a Callable\n  hint: write None for a size that varies")
     return erased(annotation)
 
 
-def _specs(annotation: Any) -> list[ArraySpec]:
+def leaves(annotation: Any) -> list[Any]:
+    """What is inside all the tuples."""
     if isinstance(annotation, TupleType):
-        return [spec for item in annotation.items for spec in _specs(item)]
-    return [annotation] if isinstance(annotation, ArraySpec) else []
+        return [leaf for item in annotation.items for leaf in leaves(item)]
+    return [annotation]
 
 
 def erased(annotation: Any) -> Any:
     """The `ObjectType`, which forgets the dims."""
     if isinstance(annotation, TupleType):
         return TupleType(tuple(map(erased, annotation.items)))
-    return TensorType(annotation.dtype, annotation.shape).boxed if isinstance(annotation, ArraySpec) else annotation
+    if isinstance(annotation, ArraySpec):
+        return BoxType(annotation.dtype, tuple(size if isinstance(size, int) else None for size in annotation.shape))
+    return annotation
 
 
 def as_spec(annotation: Any) -> Any:

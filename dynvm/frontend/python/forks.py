@@ -74,7 +74,7 @@ def once(build: Callable[[], T]) -> T:
 
 
 def explore(code: Callable[[], Any], inline: bool = False) -> Any:
-    """What `code` gives. If `inline`, it adds to the block of the code that calls it, and may be run again with that."""
+    """What `code` gives. If `inline`, it adds to its caller's block, and is run again whenever that is."""
     outer = _run.get()
     fresh = _Run(depth=outer.depth if outer else 0)
     return _explore(code, once(lambda: fresh) if inline else fresh)
@@ -126,5 +126,5 @@ def branch(condition: Size, then: Callable[[], Any], otherwise: Callable[[], Any
         outer.require(1 - holds, str(failure))
         outer.adopt(inner)
         return flat
-    first, second = unified(*sides, what)
+    first, second = unified(sides[0], sides[1], what)
     return attrs.evolve(first, leaves=join(condition, sides[0][0], sides[1][0], list(zip(first.leaves, second.leaves))))

@@ -20,7 +20,7 @@ from typing import Any
 import attrs
 
 from dynvm.errors import DynvmError, ModelError, located
-from dynvm.frontend.python.annotations import Dims, erased, read
+from dynvm.frontend.python.annotations import Dims, erased, leaves, read
 from dynvm.frontend.python.forks import blamed, explore, once, setting
 from dynvm.frontend.python.integers import described
 from dynvm.frontend.python.records import local_names
@@ -113,22 +113,30 @@ class Declaration:
             with inner.active(self.place), blamed(self.place):
                 result = pack(self.run(dict(zip(self.params, map(unpack, params)))), erased(self.result))
                 kind = attrs.evolve(kind, result=erased(self.result) or objects.held(result))
-                results = objects.fields(result, kind.result.items) if isinstance(kind.result, TupleType) else [result]
+                results = _taken_apart(result)
         finally:
             state.open = before
         block = inner.block(results, tuple(x.value for x in (own, *params)), tuple(symbols))
         return outer.add(graph.Closure(self.name), (), [kind], blocks=[block])[0]
 
 
-def _call(closure: Callable[[], Tensor], args: list[Tensor], result: Any, dims: Dims) -> Any:
-    """A tuple's items are the routine's results."""
+def _taken_apart(result: Tensor) -> list[Tensor]:
+    """A routine returns the items of a tuple one by one, as a branch does."""
+    if not isinstance(kind := result.value.type, TupleType):
+        return [result]
+    return [leaf for item in objects.fields(result, kind.items) for leaf in _taken_apart(item)]
 
+
+def _call(closure: Callable[[], Tensor], args: list[Tensor], result: Any, dims: Dims) -> Any:
     def build() -> tuple[Tensor, ...]:
-        kinds, symbols = dims.types(list(result.items) if isinstance(result, TupleType) else [result], trusted=True)
+        kinds, symbols = dims.types(leaves(result), trusted=True)
         return current().add(graph.Call(), [closure(), *args], kinds, symbols)
 
-    results = tuple(map(unpack, once(build)))
-    return results if isinstance(result, TupleType) else results[0]
+    def gathered(kind: Any) -> Any:
+        return tuple(map(gathered, kind.items)) if isinstance(kind, TupleType) else unpack(next(results))
+
+    results = iter(once(build))
+    return gathered(result)
 
 
 class Closure(Handle):
@@ -150,7 +158,8 @@ class Function:
 
     def __init__(self, python: Callable[..., Any], scope: dict[str, Any], outer: Mapping[Symbol, Size]) -> None:
         functools.update_wrapper(self, python)
-        self._python, self._scope, self._outer, self._machine = python, scope, outer, None
+        self._python, self._scope, self._outer = python, scope, outer
+        self._machine: Any = None
 
     def __get__(self, instance: Any, owner: type) -> Function:
         if instance is None:

@@ -34,7 +34,7 @@ def family_of(cls: type) -> type:
     return cls.__mro__[cls.__mro__.index(Record) - 1]
 
 
-def variants_of(cls: type) -> list[type]:
+def variants_of(cls: Any) -> list[type]:
     """Of two with one name, as a notebook leaves them, the later."""
     found = [leaf for subclass in cls.__subclasses__() for leaf in variants_of(subclass)] or [cls]
     return list({variant.__name__: variant for variant in found}.values())

@@ -229,8 +229,8 @@ def _pack(value: Any, wanted: Any, dims: Dims, what: str) -> Tensor | None:
     if isinstance(value, list) and fits(ListType):
         items = [pack(item, wanted and wanted.item, None, f"{what}[{at}]") for at, item in enumerate(value)]
         return objects.record(wanted, items) if wanted else lists.make("sequence", items)
-    if isinstance(value, Record) and wanted in (None, kind := record_type(type(value))):
-        return _record(value, kind)
+    if isinstance(value, Record) and wanted in (None, family := record_type(type(value))):
+        return _record(value, family)
     if callable(value) and not isinstance(value, type) and fits(FunctionType):
         return _functions().closure_of(value, wanted)
     return None

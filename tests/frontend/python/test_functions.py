@@ -129,7 +129,7 @@ def test_a_tail_call_passes_arrays_and_lists_and_results_are_checked():
     x = noise(10)
     assert_same(machine(halved)(x, []), [x[7:] + 2, [x[:5], x[5:7] + 1]])
     assert "tail_call" in disassemble(program_of(dynvm.compile(halved)))
-    with pytest.raises(dynvm.ShapeError, match="axis 0 of the result of halved.0. is 0, but short must be at least 1"):
+    with pytest.raises(dynvm.ShapeError, match=r"axis 0 of the result of halved.0. is 0, but short must be at least 1"):
         machine(halved)(noise(0), [])
 
 
@@ -169,7 +169,7 @@ def test_closures_keep_values_come_out_and_go_back_in(count, size):
 
 def test_only_closures_of_this_executable_go_in():
     for stranger in np.tanh, machine(pipeline)(noise(1, 1), 2):
-        with pytest.raises(dynvm.InputError, match="input 'f' must be a function of type .* that this executable"):
+        with pytest.raises(dynvm.InputError, match=r"input 'f' must be a function of type .* that this executable"):
             machine(pipeline, twice)["twice"](stranger, noise(2))
 
 
@@ -279,5 +279,5 @@ def test_mistakes_point_at_their_line(model, message, line):
 
 
 def test_a_model_must_be_decorated():
-    with pytest.raises(dynvm.InputError, match="decorated with @dv.function"):
+    with pytest.raises(dynvm.InputError, match=r"decorated with @dv.function"):
         dynvm.compile(plain)

@@ -140,7 +140,7 @@ def test_a_record_of_arrays_ties_its_sizes():
     kept = machine(confident)(Found(boxes, scores, (3, 4)), 0)
     assert type(kept) is Found and type(kept.source) is tuple
     assert_same([kept.boxes, kept.scores, kept.source], [boxes[scores > 0], scores[scores > 0], (3, np.int32(4))])
-    with pytest.raises(dynvm.ShapeError, match="axis 0 of Found.scores is 2, not n = 9"):
+    with pytest.raises(dynvm.ShapeError, match=r"axis 0 of Found.scores is 2, not n = 9"):
         machine(confident)(Found(boxes, scores[:2], (3, 4)), 0)
 
 
