@@ -35,7 +35,8 @@ def foldable_nodes(function: Function) -> list[Node]:
     known: set[Value] = set()
     nodes = []
     for node in all_nodes(function.body):
-        if isinstance(node.op, Primitive) and known.issuperset(node.inputs) and not symbols_used(node):
+        on_host = isinstance(node.op, Primitive) and node.op.runs_on_host
+        if on_host and known.issuperset(node.inputs) and not symbols_used(node):
             before, after = (sum(value.type.nbytes for value in side) for side in (node.inputs, node.outputs))
             if after > 2 * before + _GROWTH_BYTES:
                 continue

@@ -106,6 +106,8 @@ def _procedure(recipe: _Recipe, target: AnyTarget) -> loops.Procedure:
     values = formulas()
     if scripted is None:
         body = lower_formula(values[-1], outputs[0], target)
+    elif hasattr(scripted.op, "statements"):
+        body = scripted.op.statements([*(sources[position] for position in scripted.inputs), *targets])
     else:
         if scripted is not recipe.steps[-1]:
             (stored,), (own,) = outputs, scripted.outputs

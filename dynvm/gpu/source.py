@@ -183,6 +183,9 @@ class _Writer:
             return _operation(node, args)
         if isinstance(node, Call) and node.callee in ("shuffle", "ballot"):
             return self.temporary(_exchange(node, args))
+        if isinstance(node, Call) and node.callee == "all_passed":  # every check of the earlier launches
+            self.messages += [] if self.messages else [(("",), None)]  # only a kernel with messages is given `status`
+            return "((status[0] == 0) | (status[0] == site))"
         access = f"{args[0]}[{args[1]}]" if isinstance(node, Load) else f"{node.callee}({', '.join(args)})"  # type: ignore[attr-defined]
         access = f"({access} != 0)" if node.dtype is bool_ else access
         if not self.checks.get(node.args[1]):

@@ -12,7 +12,8 @@ fails carries on, with the checked value as 0, and skips the loads and stores wh
 from collections.abc import Callable
 from typing import Any
 
-from dynvm.hybrid.intrinsics import Loop
+from dynvm.errors import UnsupportedError
+from dynvm.hybrid.intrinsics import Loop, allocate
 from dynvm.ir.dtypes import bool_, int64
 from dynvm.ir.exprs import Call, Expr, Load, as_expr, cast
 
@@ -30,16 +31,25 @@ def threads(count: int) -> Any:
 
 def shared(shape: tuple[int, ...], dtype: Any) -> Any:
     """Uninitialised scratch that the threads of a block share."""
-    raise NotImplementedError("only a GPU has shared memory")
+    return allocate(shape, dtype)
 
 
 class _Call:
     def __init__(self, lowered: Callable[..., Expr]) -> None:
-        self.lowered, self.__doc__ = lowered, lowered.__doc__
+        self.lowered, self.__doc__, self.__name__ = lowered, lowered.__doc__, lowered.__name__
         CALLS.append(self)
 
     def __call__(self, *args: Any) -> Any:
-        raise NotImplementedError(f"only a GPU has {self.lowered.__name__}")
+        if not self.__name__.startswith("atomic_"):
+            hint = 'compile for target="cuda"; device="cuda-emulated" runs that anywhere'
+            raise UnsupportedError(f"`{self.__name__}` needs a GPU, and cannot run as plain Python\n  hint: {hint}")
+        tensor, index, *operands = args
+        old = tensor[index]
+        if self is atomic_add:
+            tensor[index] += operands[0]
+        elif old.tobytes() == old.dtype.type(operands[0]).tobytes():
+            tensor[index] = operands[1]
+        return old
 
 
 @_Call

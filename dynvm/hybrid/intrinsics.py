@@ -26,6 +26,8 @@ class Loop:
 
     @staticmethod
     def over(kind: LoopKind, *limits: Any, cost: Any = None) -> "Loop":
+        if not 1 <= len(limits) <= 3:
+            raise TypeError(f"a range takes 1 to 3 limits, not {len(limits)}")
         start, stop, step = (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]
         return Loop(kind, start, stop, step, cost)
 
@@ -33,8 +35,11 @@ class Loop:
         return iter(range(self.start, self.stop, self.step))
 
 
-def parallel(*limits: Any, cost: Any) -> Any:
-    """A range whose iterations are independent and may run on several threads. One takes about `cost` cycles."""
+def parallel(*limits: Any, cost: Any = None) -> Any:
+    """A range whose iterations are independent and may run on several threads.
+
+    One takes about `cost` cycles, which is estimated from the body unless it is given.
+    """
     return Loop.over("parallel", *limits, cost=cost)
 
 
@@ -47,9 +52,28 @@ def vectorize(*limits: Any) -> Any:
     return Loop.over("vectorize", *limits)
 
 
+def bind(axis: str, extent: Any) -> Any:
+    """A range of independent iterations, one for each "block" of a GPU or each "thread" of a block."""
+    if axis not in ("block", "thread"):
+        raise ValueError(f'a loop can be bound to "block" or "thread", not {axis!r}')
+    return Loop.over("block" if axis == "block" else "thread", extent)
+
+
 def const_range(*limits: int) -> tuple[int, ...]:
     """A range that is unrolled at compile time, so that its variable can index tuples."""
+    if _is_lowered(*limits):
+        raise TypeError("only a loop whose limits are known at compile time can be unrolled: use `range`")
     return tuple(range(*limits))
+
+
+def unroll(*limits: int) -> tuple[int, ...]:
+    """A range of fixed length whose body is written out once for each value. It is `const_range` by another name."""
+    return const_range(*limits)
+
+
+def output_tensor(shape: tuple[Any, ...], dtype: Any) -> Any:
+    """An uninitialised result, for the function to fill and return."""
+    return allocate(shape, dtype)
 
 
 def allocate(shape: tuple[Any, ...], dtype: Any) -> Any:
@@ -100,6 +124,9 @@ exp = _operation("exp", np.exp)
 log = _operation("log", np.log)
 tanh = _operation("tanh", np.tanh)
 erf = _operation("erf", math.erf)
+sin = _operation("sin", np.sin)
+cos = _operation("cos", np.cos)
+power = _operation("pow", lambda base, exponent: (base * 1.0) ** exponent)
 floor = _operation("floor", np.floor)
 ceil = _operation("ceil", np.ceil)
 fma = _operation("fma", lambda a, b, c: a * b + c)

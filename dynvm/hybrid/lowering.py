@@ -33,6 +33,7 @@ from dynvm.ir.sizes import Symbol
 
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 _CONCURRENT = ("parallel", "block", "thread")
+_TYPICAL_TRIPS = 64  # of a loop whose length is not known beforehand
 _NAMED: dict[Any, str] = {min: "min", max: "max", abs: "abs"}
 
 
@@ -51,6 +52,11 @@ def _is_cell(value: Any) -> bool:
     return isinstance(value, Var) and value.mutable
 
 
+def _writes(stmt: loops.Stmt) -> bool:
+    callee = getattr(stmt.value, "callee", None) if isinstance(stmt, loops.Let) else None
+    return isinstance(stmt, loops.Store) or callee in ("atomic_add", "atomic_swap_if")
+
+
 def _to_int(value: Any) -> Any:
     return cast(value, int64) if isinstance(value, Expr) else value if is_dynamic(value) else int(value)
 
@@ -60,6 +66,19 @@ def _limit(value: Any) -> Any:
     if not sizes.is_size(value) and not (isinstance(value, Expr) and not value.dtype.is_float):
         raise TypeError("the limits of a range must be integers")
     return _to_int(value)
+
+
+def _cycles(body: loops.Body, inner: set[Var]) -> Expr:
+    """About how long `body` takes, in terms of what is known before the variables `inner` are."""
+    total = as_expr(1 + sum(bool(node.args) for stmt in body for node in exprs.walk(stmt.operands)) // 2)
+    for stmt in body:
+        trips: Any = 1 if isinstance(stmt, loops.If) else _TYPICAL_TRIPS
+        if isinstance(stmt, loops.For):
+            if not any(node in inner or isinstance(node, Load) for node in exprs.walk([stmt.extent])):
+                trips = exprs.op("max", stmt.extent, 0)
+            trips = trips // 4 if stmt.kind == "vectorize" else trips
+        total = sum((trips * _cycles(each, inner) for each in stmt.bodies), total)
+    return total
 
 
 class Lowering(Evaluator):
@@ -125,7 +144,7 @@ class Lowering(Evaluator):
         marked = [(part(), len(self.body)) for part in parts]
         values = []
         for value, mark in reversed(marked):
-            if any(isinstance(stmt, loops.Store) for stmt in loops.statements(self.body[mark:])):
+            if any(map(_writes, loops.statements(self.body[mark:]))):
                 self.body[mark:mark], value = self.capture(functools.partial(self.keep, "operand", value))
             values.append(value)
         return values[::-1]
@@ -275,6 +294,8 @@ class Lowering(Evaluator):
                 self.block(node.body)
 
             body = tuple(self.capture(iteration)[0])
+            if cost is None and over.kind == "parallel":
+                cost = _cycles(body, loops.variables_bound(body) | {var_of(index)})
             self.body.append(loops.For(var_of(index), cast(extent, int64), body, over.kind, cost))
         else:
             assert isinstance(node, ast.While)

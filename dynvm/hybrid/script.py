@@ -7,12 +7,13 @@ import builtins
 import functools
 import inspect
 import linecache
-import textwrap
+import os
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
-from dynvm.errors import ScriptError
+from dynvm.errors import ScriptError, located
 
 # Everything else is refused, so that a change in Python's grammar can never be misread.
 SYNTAX = (
@@ -25,6 +26,23 @@ SYNTAX = (
     *(ast.BitAnd, ast.BitOr, ast.BitXor, ast.USub, ast.Invert, ast.Not, ast.And, ast.Or),
     *(ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Is, ast.IsNot, ast.In, ast.NotIn),
 )
+_INSTEAD: dict[type, str] = {
+    ast.List: "use a tuple, or `allocate` for elements that change",
+    ast.ListComp: "use `tuple(... for ...)`",
+    ast.Pow: "multiply, or use `power`",
+    ast.Raise: "use `assert`",
+    **dict.fromkeys((ast.Lambda, ast.FunctionDef), "define the helper outside, as a function or a method"),
+}
+_files: weakref.WeakKeyDictionary[Any, tuple[types.CodeType, list[str]]] = weakref.WeakKeyDictionary()
+
+
+def source_file(function: Callable[..., Any]) -> list[str]:
+    """The lines of the function's file as they were when first asked for: it may be edited later."""
+    code = function.__code__
+    if function not in _files or _files[function][0] is not code:
+        linecache.checkcache(code.co_filename)  # or a module that is reloaded would get its old text
+        _files[function] = code, linecache.getlines(code.co_filename, function.__globals__)
+    return _files[function][1]
 
 
 class Script:
@@ -32,8 +50,7 @@ class Script:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        # Read now, in case the file changes before the script is first compiled.
-        self._file = linecache.getlines(function.__code__.co_filename, function.__globals__)
+        self._file = source_file(function)
         functools.update_wrapper(self, function)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -50,12 +67,18 @@ class Script:
     def _source(self) -> tuple[list[str], int]:
         first = self.function.__code__.co_firstlineno
         if len(self._file) < first:
-            raise ScriptError(f"the source of {self.function.__qualname__} cannot be found")
+            hint = "define it in a file or a notebook cell, not in `exec`, `python -c` or standard input"
+            raise ScriptError(f"the source of {self.function.__qualname__} cannot be found\n  hint: {hint}")
         return inspect.getblock(self._file[first - 1 :]), first
 
     @functools.cached_property
     def body(self) -> list[ast.stmt]:
-        (definition,) = ast.parse(textwrap.dedent("".join(self._source[0]))).body
+        text = "".join(self._source[0])
+        definition: Any = None
+        if self.function.__code__.co_name != "<lambda>":
+            # Under an `if`, since a comment or a string in the first column would keep the text from being dedented.
+            tree: Any = ast.parse(f"if 1:\n{text}" if text[0].isspace() else text).body[0]
+            definition = ast.increment_lineno(tree.body[0], -1) if text[0].isspace() else tree
         if not isinstance(definition, ast.FunctionDef):
             raise self.error("only a plain `def` can be hybrid script", 1)
         for statement in definition.body:
@@ -65,7 +88,8 @@ class Script:
     def _admit(self, node: ast.AST, line: int) -> None:
         line = getattr(node, "lineno", line)
         if type(node) not in SYNTAX:
-            raise self.error(f"hybrid script has no {type(node).__name__}", line)
+            hint = f"\n  hint: {_INSTEAD[type(node)]}" if type(node) in _INSTEAD else ""
+            raise self.error(f"hybrid script has no {type(node).__name__}{hint}", line)
         if isinstance(node, (ast.For, ast.While)) and node.orelse:
             raise self.error("hybrid script has no `else` on a loop", line)
         if isinstance(node, ast.FormattedValue) and (node.format_spec or node.conversion != -1):
@@ -84,10 +108,13 @@ class Script:
                     return scope[name]
         raise NameError(f"`{name}` is not defined on every path to here")
 
+    def place(self, line: int, whole_path: bool = False) -> str:
+        """Where the function's `line`, counted from 1, is in its file."""
+        (lines, first), path = self._source, self.function.__code__.co_filename
+        return f"{path if whole_path else os.path.basename(path)}, line {first + line - 1}: {lines[line - 1].strip()}"
+
     def error(self, problem: str, line: int) -> ScriptError:
-        lines, first = self._source
-        place = f"{self.function.__code__.co_filename}, line {first + line - 1}"
-        return ScriptError(f"{problem}\n  at {place}: {lines[line - 1].strip()}")
+        return ScriptError(located(problem, self.place(line, whole_path=True)))
 
 
 def script(function: Callable[..., Any]) -> Any:

@@ -168,6 +168,9 @@ class Call(Expr):
         super().__init__(dtype, args)
         self.callee = callee
 
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        return Call(self.callee, self.dtype, args)
+
 
 class Address(Expr):
     """Where the function or variable of this name is."""

@@ -26,11 +26,12 @@ class Access(enum.Enum):
 
 
 class Primitive(Operator):
-    """An operator defines `shape`, and one of `compute`, `kernel` and `steps`.
+    """An operator defines `shape`, and one of `compute`, `kernel`, `statements` and `steps`.
 
     `shape(self, *inputs)` is hybrid script and gives the output's shape, or a tuple of them if `dtype` does.
     `compute(self, out, *inputs)` gives the function from an index to that element of the output, of type `out`.
     `kernel(self, *inputs, *outputs)` is hybrid script and fills the outputs.
+    `statements(self, pointers)` gives loop IR that does so, from the buffers of the inputs and the outputs.
 
     If the shape holds `at_most`, a `kernel` gets outputs as long as the bound on their first axis, and after them a
     scalar in which to store the true length. Or else `steps(self, out)` gives two operators: one that finds the
@@ -40,6 +41,7 @@ class Primitive(Operator):
     takes_epilogue: ClassVar[bool] = False  # whether its kernel stores each element once, and never reads it back
     updates_first: ClassVar[bool] = False  # whether its kernel's output starts as a copy of its first input
     has_loops: ClassVar[bool] = False  # whether `compute` reduces
+    runs_on_host: ClassVar[bool] = True  # whether a CPU can compute it, as folding constants needs
 
     if TYPE_CHECKING:
         shape: ClassVar[Any]

@@ -15,7 +15,7 @@ import attrs
 
 from dynvm.errors import ShapeError
 from dynvm.hybrid.evaluator import ON_SIZES, UNDEFINED, UNREACHABLE, Evaluator, Exit, is_dynamic
-from dynvm.hybrid.intrinsics import AtMost, Loop, allocate
+from dynvm.hybrid.intrinsics import AtMost, Loop, allocate, output_tensor
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType
 from dynvm.ir.exprs import Expr
@@ -61,14 +61,14 @@ class Operand:
 
 def evaluate(function: Any, *args: Any) -> tuple[Any, list[tuple[Size, Message]]]:
     """What the script `function` returns, and the conditions that must hold, in order, with their messages."""
-    evaluator = _Symbolic()
+    evaluator = Symbolic()
     result = evaluator.call(function, *args)
     if result is UNDEFINED:
         raise ShapeError("the rank of the result depends on sizes that are known only at run time")
     return result, evaluator.checks
 
 
-class _Symbolic(Evaluator):
+class Symbolic(Evaluator):
     def __init__(self) -> None:
         super().__init__()
         self.checks: list[tuple[Size, Message]] = []
@@ -77,7 +77,11 @@ class _Symbolic(Evaluator):
 
     def call(self, callee: Any, *args: Any, **kwargs: Any) -> Any:
         # Scratch, and intrinsics such as `cast` and `sqrt`, exist only in compiled code.
-        if callee is allocate or isinstance(result := super().call(callee, *args, **kwargs), Expr):
+        if (
+            callee is allocate
+            or callee is output_tensor
+            or isinstance(result := super().call(callee, *args, **kwargs), Expr)
+        ):
             raise NeedsDataError
         return result
 
@@ -99,7 +103,7 @@ class _Symbolic(Evaluator):
             self.path = sizes.minimum(outer, taken)
             results.append(path())
         self.path = outer
-        return _merge(condition, *results)
+        return _merge(condition, {}, *results)
 
     def loop(self, node: ast.For | ast.While, over: Loop | None) -> Exit | None:
         if over is None:
@@ -118,15 +122,16 @@ class _Symbolic(Evaluator):
         return NeedsDataError()
 
 
-def _merge(condition: Size, a: Any, b: Any) -> Any:
+def _merge(condition: Size, bounds: dict[tuple[int, int], AtMost], a: Any, b: Any) -> Any:
+    """`bounds` keeps one `at_most` that is used twice from becoming two."""
     if a is b or b is UNREACHABLE:
         return a
     if a is UNREACHABLE:
         return b
     if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
-        return tuple(map(functools.partial(_merge, condition), a, b))
+        return tuple(map(functools.partial(_merge, condition, bounds), a, b))
     if isinstance(a, AtMost) and isinstance(b, AtMost):
-        return AtMost(_merge(condition, a.bound, b.bound))
+        return bounds.setdefault((id(a), id(b)), AtMost(_merge(condition, bounds, a.bound, b.bound)))
     if not (sizes.is_size(a) and sizes.is_size(b)):
         return UNDEFINED
     a, b = operator.mul(a, 1), operator.mul(b, 1)

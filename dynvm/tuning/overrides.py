@@ -5,12 +5,13 @@ from typing import Any
 
 from dynvm.ir.graph import Node
 from dynvm.ops.convolution import Conv
+from dynvm.ops.custom.kernels import CustomKernel
 from dynvm.ops.integer_matmul import ByteMatMul
 from dynvm.ops.matmul import MatMul
 from dynvm.ops.reductions import Reduce
 from dynvm.ops.sources import ScanShape
 from dynvm.tuning.convolution import tune_conv
-from dynvm.tuning.gpu import irregular, matmul, reductions, scanning
+from dynvm.tuning.gpu import irregular, matmul, phases, reductions, scanning
 from dynvm.tuning.integer_matmul import tune_byte_matmul
 from dynvm.tuning.matmul import tune_matmul
 from dynvm.tuning.reductions import tune_reduce
@@ -28,5 +29,6 @@ GPU = {
     Conv: matmul.tune_conv,
     Reduce: reductions.tune_reduce,
     ScanShape: scanning.tune_scan_shape,
+    CustomKernel: phases.tune_custom,
     **irregular.OVERRIDES,
 }

@@ -64,7 +64,7 @@ def test_a_refusal_names_the_problem_and_the_line(tmp_path, body, problem):
     ((number, line),) = [pair for pair in enumerate(source.split("\n"), 1) if pair[1].endswith("#!")]
     with pytest.raises(ScriptError, match=problem) as caught:
         lower(runpy.run_path(str(path))["kernel"])
-    assert str(caught.value).endswith(f"at {path}, line {number}: {line.strip()}")
+    assert str(caught.value).split("\n")[1] == f"  at {path}, line {number}: {line.strip()}"
 
 
 def test_a_helper_cannot_return_from_a_loop():

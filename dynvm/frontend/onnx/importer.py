@@ -18,6 +18,7 @@ from dynvm.frontend.onnx import (  # noqa: F401 (they register converters)
     spatial,
     unique,
 )
+from dynvm.frontend.onnx.custom import by_node_type
 from dynvm.frontend.onnx.declarations import input_type
 from dynvm.frontend.onnx.files import open_model
 from dynvm.frontend.onnx.reader import Name, read_model
@@ -30,10 +31,10 @@ from dynvm.ops.builder import Builder, Tensor
 _OVERRIDABLE_FROM = 4  # before this IR version, every initializer had to be listed as an input too
 
 
-def import_onnx(source: Any) -> Function:
+def import_onnx(source: Any, operators: Any = None) -> Function:
     """The graph IR for a path, bytes or a `ModelProto`."""
     model, folder = open_model(source)
-    graph = read_model(model, folder)
+    graph = read_model(model, folder, {} if operators is None else by_node_type(operators))
     inputs = [name for name in graph.inputs if name.array is None or model.ir_version >= _OVERRIDABLE_FROM]
     params = tuple(Value(input_type(name), name.text) for name in inputs)
     path = Path(Builder(), {name: Tensor(param) for name, param in zip(inputs, params)})

@@ -15,6 +15,7 @@ import attrs
 import onnx
 
 from dynvm.errors import ModelError, UnsupportedError, located
+from dynvm.frontend.onnx.custom import converter_for, node_type
 from dynvm.frontend.onnx.files import read_tensor
 from dynvm.frontend.onnx.registry import CONVERTERS, Converter
 from dynvm.ir.graph import Array
@@ -57,13 +58,14 @@ class Graph:
         return set(self.outputs).union(*(call.reads for call in self.calls)) - self.own
 
 
-def read_model(model: onnx.ModelProto, folder: Path | None) -> Graph:
+def read_model(model: onnx.ModelProto, folder: Path | None, operators: dict[tuple[str, str], type]) -> Graph:
+    """`operators` are the user's, by domain and op_type. They take the place of any other meaning of a node."""
     opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None)
     newest = onnx.defs.onnx_opset_version()
     if opset is not None and not OLDEST_OPSET <= opset <= newest:
         raise UnsupportedError(f"the model uses opset {opset}, but only {OLDEST_OPSET} to {newest} are supported")
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
-    reader = _Reader(folder, opset or newest, functions)
+    reader = _Reader(folder, opset or newest, functions, operators)
     graph = reader.graph(model.graph, ChainMap())
     if reader.unsupported:
         lines = (f"\n  {what}: {_listed(nodes)}" for what, nodes in reader.unsupported.items())
@@ -85,6 +87,7 @@ class _Reader:
     folder: Path | None
     opset: int
     functions: dict[tuple[str, str, str], onnx.FunctionProto]
+    operators: dict[tuple[str, str], type]
     callers: tuple[onnx.NodeProto, ...] = ()  # the calls of local functions that are being read, the outermost first
     arguments: dict[str, onnx.AttributeProto] = attrs.Factory(dict)  # the attributes of the innermost
     unsupported: defaultdict[str, list[str]] = attrs.Factory(lambda: defaultdict(list))
@@ -119,8 +122,9 @@ class _Reader:
         inputs = [_resolve(name, scope, origin) if name else None for name in node.input]
         while inputs and inputs[-1] is None:
             inputs.pop()
-        function = self.functions.get((node.domain, node.op_type, node.overload))
-        converter = _INLINE if function else self.converter(node, inputs, origin)
+        custom = self.operators.get(node_type(node.domain, node.op_type))
+        function = None if custom else self.functions.get((node.domain, node.op_type, node.overload))
+        converter = converter_for(custom) if custom else _INLINE if function else self.converter(node, inputs, origin)
         attributes: dict[str, Any] = {"body": self.function(function, node, inputs, origin)} if function else {}
         for attribute in () if function else node.attribute:
             try:
