@@ -13,6 +13,12 @@ class Names:
         self._taken = {*reserved, *keyword.kwlist}
         self._counts: dict[str, int] = {}
 
+    def nested(self) -> "Names":
+        """For an inner scope, whose own names are free again after it."""
+        inner = Names(self._taken)
+        inner._given = dict(self._given)
+        return inner
+
     def __call__(self, thing: Hashable, hint: str) -> str:
         if thing not in self._given:
             stem = re.sub(r"\W+", "_", hint, flags=re.ASCII).strip("_") or "v"
