@@ -8,7 +8,8 @@ from dynvm import cache
 from dynvm.bytecode.program import Kernel
 from dynvm.cpu import machine_code
 from dynvm.cpu.codegen import kernel_module
-from dynvm.cpu.target import Target
+from dynvm.cpu.target import Target, host
+from dynvm.errors import UnsupportedError
 from dynvm.gpu.numba_cuda import to_ptx
 from dynvm.gpu.source import kernel_source
 from dynvm.gpu.target import CudaTarget
@@ -18,12 +19,19 @@ from dynvm.ir.dtypes import int64, pointer_to
 from dynvm.ir.exprs import Const
 from dynvm.ir.loop_text import format_procedure
 from dynvm.ir.sizes import Shape
-from dynvm.te.lower import lower
-from dynvm.tuning.gpu.schedules import lower_for_gpu
+from dynvm.te.lower import Job, lower, unrolled, whole_job
+from dynvm.tuning.gpu.launch import launch
+from dynvm.tuning.gpu.schedules import default_gpu_schedule
 from dynvm.tuning.schedules import default_schedule
 
 AnyTarget: TypeAlias = Target | CudaTarget
 PLACEHOLDER = "dynvm_kernel"  # a procedure's name, until a hash of its code replaces that
+
+
+def target_named(name: Any) -> AnyTarget:
+    if name not in ("cpu", "cuda"):
+        raise UnsupportedError(f"the target {name!r} is not available\n  hint: the targets are 'cpu' and 'cuda'")
+    return host() if name == "cpu" else CudaTarget()
 
 
 def describe(target: AnyTarget) -> tuple[str, Any]:
@@ -34,9 +42,18 @@ def describe(target: AnyTarget) -> tuple[str, Any]:
 
 
 def lower_formula(tensor: Tensor, output: Tensor, target: AnyTarget) -> loops.Body:
-    return (
-        lower(tensor, output, default_schedule(tensor)) if isinstance(target, Target) else lower_for_gpu(tensor, output)
-    )
+    return lower_job(*default_job(tensor, output, target), target)
+
+
+def default_job(tensor: Tensor, output: Tensor, target: AnyTarget) -> tuple[Job, int | None]:
+    """The job of filling `output` under the default schedule, and how many threads a GPU's block has for it."""
+    nest, threads = (default_schedule(tensor), None) if isinstance(target, Target) else default_gpu_schedule(tensor)
+    return whole_job(tensor, output, nest), threads
+
+
+def lower_job(job: Job, threads: int | None, target: AnyTarget) -> loops.Body:
+    body = lower(job) if isinstance(target, Target) else launch(lower(job), job.nest, threads)
+    return unrolled(body) if job.guests or job.nest.of_kind("unroll") else body
 
 
 def build_kernel(procedure: loops.Procedure, title: str, target: AnyTarget) -> tuple[Kernel, Shape]:

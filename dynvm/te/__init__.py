@@ -1,1 +1,1 @@
-"""Tensor expressions: what each element is (`compute`), in which order to visit them (`schedule`), and the loops."""
+"""Tensor expressions: what each element is (`compute`), in which order to visit them (`nest`), and the loops."""

@@ -1,148 +1,318 @@
-"""Lowers a tensor expression under a schedule to the loop IR.
+"""Lowers tensor expressions under their nests to the loop IR.
 
-Every load, check and inner loop is placed at the outermost level where its operands are known, but never outside a
-`Choose` that guards it. No loop of the schedule runs unless there is an element to compute, so nothing that is
-hoisted reads from an empty tensor.
+No loop's body runs unless there is an element to compute in it, with all the loops inside at 0. So whatever the placer
+hoists there reads no more than some element would. Where that cannot be arranged, a test stops the hoisting.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
+from collections.abc import Callable, Iterator, Sequence, Set
 
 import attrs
 
+from dynvm.hybrid.gpu import barrier
 from dynvm.hybrid.tensors import Tensor
-from dynvm.ir import exprs, loops
+from dynvm.ir import exprs, loops, sizes
 from dynvm.ir.dtypes import int64
-from dynvm.ir.exprs import Choose, Const, Expr, Load, Op, Var, as_expr, cast, var_of
-from dynvm.te.compute import Reduce, Sweep
-from dynvm.te.schedule import Schedule
+from dynvm.ir.exprs import Const, Expr, Load, Op, Var, as_expr, cast, var_of
+from dynvm.ir.sizes import Shape, Size, Symbol
+from dynvm.te.compute import Sweep
+from dynvm.te.nest import Axis, Nest
+from dynvm.te.placer import Level, Placer
 
 _SLOW = {"div", "floordiv", "mod", "rem", *exprs.FLOAT_FUNCTIONS}
 _TYPICAL_LENGTH = 16
 
 
-def lower(tensor: Tensor, output: Tensor, schedule: Schedule) -> loops.Body:
-    """Statements that fill `output` with `tensor`."""
-    if 0 in tensor.shape:
+@attrs.frozen(eq=False)
+class Job:
+    """Fill `output` at the index of `nest`, whose loops range over `extents`.
+
+    The element is `value`. If the nest has reduction loops, they `combine` the values instead, and `finish` gives the
+    element from the total, unless it is the total. Each guest is computed at the start of the loop at its position.
+    """
+
+    nest: Nest
+    extents: Shape
+    output: Tensor
+    value: Expr
+    combine: str | None = None
+    finish: Callable[[Expr], Expr] | None = None
+    guests: tuple[tuple[int, Job], ...] = ()
+    scratch: loops.Allocate | None = None  # where a guest's output is
+
+    @property
+    def is_shared(self) -> bool:
+        return self.scratch is not None and self.scratch.shared
+
+    @property
+    def last_barrier(self) -> int:
+        """The position of the innermost loop that all of a block's threads must run together, or -1."""
+        return max((at for at, guest in self.guests if guest.is_shared or guest.last_barrier >= 0), default=-1)
+
+
+def whole_job(tensor: Tensor, output: Tensor, nest: Nest) -> Job:
+    return Job(nest, tensor.shape, output, Const(0, tensor.dtype) if 0 in tensor.shape else tensor[nest.index])
+
+
+def lower(job: Job, whole: bool = False) -> loops.Body:
+    """The statements that do `job`. Loops that are unrolled or bound are only marked so."""
+    if 0 in job.extents:
         return ()
-    value = tensor[schedule.index]
-    placer = _Placer()
-    for axis in schedule.axes:
-        placer.levels.append(_Level(var_of(axis.var)))
-    store = output.store(schedule.index, placer.place(value))
-    placer.levels[-1].body.append(store)
-    work = _cost(value, schedule)
-    for axis in reversed(schedule.axes):
-        body, extent = tuple(placer.levels.pop().body), cast(axis.extent, int64)
-        estimate = work // 8 + 1 if axis.kind == "parallel" else None
-        placer.levels[-1].body.append(loops.For(var_of(axis.var), extent, body, axis.kind, estimate))
-        varies = any(part is var_of(outer.var) for outer in schedule.axes for part in exprs.walk([extent]))
-        work = work * (axis.var.hi + 1 if varies else extent)
-    (top,) = placer.levels
-    has_elements = functools.reduce(operator.and_, (as_expr(size) > 0 for size in tensor.shape), as_expr(True))
-    return (loops.If(has_elements, tuple(top.body)),)
+    lowering = _Lowering(Placer(whole), {axis.var for axis in job.nest.of_kind("thread")})
+    lowering.job(job)
+    return tuple(lowering.body)
 
 
-def own_sweeps(value: Expr, schedule: Schedule) -> list[Sweep]:
-    """The loops in `value` that run anew for each element, since they depend on the schedule's innermost one."""
-    placer, innermost = _Placer(), {var_of(axis.var) for axis in schedule.axes[-1:]}
+def own_sweeps(value: Expr, nest: Nest) -> list[Sweep]:
+    """The loops in `value` that run anew for each element, since they depend on the nest's innermost one."""
+    placer, innermost = Placer(), {var_of(axis.var) for axis in nest.axes[-1:]}
     return [node for node in exprs.walk([value]) if isinstance(node, Sweep) and innermost & placer.free(node)]
 
 
-def _cost(value: Expr, schedule: Schedule) -> Expr:
-    """About how many scalar operations one element takes."""
+def _cost(job: Job, position: int) -> Expr:
+    """About how many scalar operations one iteration of the loop at `position` takes."""
+    value, axes = job.value, job.nest.axes
     nodes = exprs.walk([value], lambda node: node.size is None)
     total = as_expr(2 + sum(8 if isinstance(node, Op) and node.name in _SLOW else bool(node.args) for node in nodes))
-    counters = {var_of(axis.var) for axis in schedule.axes}
+    counters = {var_of(axis.var) for axis in axes}
     counters |= {node.var for node in exprs.walk([value]) if isinstance(node, Sweep)}
-    for sweep in own_sweeps(value, schedule):
+    for sweep in own_sweeps(value, job.nest):
         # The estimate is made outside the loops, where a length that varies with them is not known.
         varies = any(part in counters or isinstance(part, Load) for part in exprs.walk(sweep.args[:1]))
-        total = total + (_TYPICAL_LENGTH if varies else sweep.args[0]) * 4 + 64
+        total = total + (_TYPICAL_LENGTH if varies or job.scratch else sweep.args[0]) * 4 + 64
+    for at in reversed(range(max(position, 0), len(axes))):
+        total = sum((_cost(guest, -1) for place, guest in job.guests if place == at), total)
+        total = total * cast(axes[at].extent, int64) if at > position else total
     return total
 
 
-@attrs.define(eq=False)
-class _Level:
-    """The body of a loop over `var`, or of a branch, which nothing may be hoisted out of."""
+@attrs.frozen
+class _Progress:
+    """How far into a job's nest lowering is: the loops not yet open, and the sizes known to be positive."""
 
-    var: Var | None = None
-    body: list[loops.Stmt] = attrs.Factory(list)
-    placed: dict[Expr, Expr] = attrs.Factory(dict)
+    job: Job
+    closed: frozenset[Symbol]
+    positive: frozenset[Size] = frozenset()
+    together: bool = False  # whether there is a barrier further in, so that threads must not part ways yet
 
 
-class _Placer:
-    def __init__(self) -> None:
-        self.levels = [_Level()]
-        self._free: dict[Expr, frozenset[Expr]] = {}
+class _Lowering:
+    def __init__(self, placer: Placer, threads: Set[Symbol]) -> None:
+        self.placer, self.threads = placer, threads
+        self.closers: list[Callable[[loops.Body], Sequence[loops.Stmt]]] = []  # one for each open level
+        self.scratch: list[Level] = []  # the levels that may own scratch: one for each thread that may run
 
-    def free(self, expr: Expr) -> frozenset[Expr]:
-        for node in exprs.walk([expr], lambda node: node not in self._free):
-            below = frozenset([node] if isinstance(node, Var) else ()).union(*(self._free[arg] for arg in node.args))
-            self._free[node] = below - {node.var} if isinstance(node, Sweep) else below
-        return self._free[expr]
+    @property
+    def body(self) -> list[loops.Stmt]:
+        return self.placer.levels[-1].body
 
-    def place(self, expr: Expr) -> Expr:
-        """Emit what `expr` needs, and give a variable or constant that holds it."""
-        if not expr.args:
-            return expr
-        for level in self.levels:
-            if expr in level.placed:
-                return level.placed[expr]
-        needs = self.free(expr)
-        depth = max(d for d, level in enumerate(self.levels) if level.var is None or level.var in needs)
-        self.levels, inner = self.levels[: depth + 1], self.levels[depth + 1 :]
-        level = self.levels[-1]
-        if isinstance(expr, Sweep):
-            result = self.sweep(expr)
-        elif isinstance(expr, Choose):
-            result = self.choose(expr)
-        else:
-            result = expr.with_args(tuple(map(self.place, expr.args)))
-            if inner or not isinstance(expr, Op) or self._is_deep(result):
-                level.body.append(loops.Let(Var("t", expr.dtype), result))
-                result = level.body[-1].var  # type: ignore[attr-defined]
-        level.placed[expr] = result
-        self.levels += inner
-        return result
+    def open(self, var: Var | None, close: Callable[[loops.Body], Sequence[loops.Stmt]] = tuple) -> None:
+        self.placer.levels.append(Level(var))
+        self.closers.append(close)
 
-    @staticmethod
-    def _is_deep(expr: Expr) -> bool:
-        return any(deeper.args for arg in expr.args for deeper in arg.args)
+    def test(self, condition: Expr) -> None:
+        self.open(None, lambda body: [loops.If(condition, body)])
 
-    def nested(self, var: Var | None, expr: Expr) -> tuple[list[loops.Stmt], Expr]:
-        self.levels.append(_Level(var))
-        value = self.place(expr)
-        return self.levels.pop().body, value
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Close whatever is opened inside."""
+        depth, owners = len(self.closers), len(self.scratch)
+        yield
+        while len(self.closers) > depth:
+            body = tuple(self.placer.levels.pop().body)
+            self.body.extend(self.closers.pop()(body))
+        del self.scratch[owners:]
 
-    def sweep(self, expr: Sweep) -> Expr:
-        extent = self.place(expr.args[0])
-        body, value = self.nested(expr.var, expr.args[1])
-        result = Var("total" if isinstance(expr, Reduce) else "row", expr.dtype, mutable=isinstance(expr, Reduce))
-        emitted = self.levels[-1].body
-        if isinstance(expr, Reduce):
-            emitted.append(loops.Let(result, exprs.identity(expr.combine, expr.dtype)))
-            body.append(loops.Assign(result, Op(expr.combine, expr.dtype, (result, value))))
-        else:
-            emitted.append(loops.Allocate(result, extent))
-            body.append(loops.Store(result, expr.var, value))
-        innermost = not any(isinstance(stmt, loops.For) for stmt in loops.statements(body))
-        emitted.append(loops.For(expr.var, extent, tuple(body), "vectorize" if innermost else "serial"))
-        return self.settle(result)
+    # Jobs
 
-    def choose(self, expr: Choose) -> Expr:
-        condition, result = self.place(expr.args[0]), Var("chosen", expr.dtype, mutable=True)
-        paths = [self.nested(None, arg) for arg in expr.args[1:]]
-        then, otherwise = ((*body, loops.Assign(result, value)) for body, value in paths)
-        self.levels[-1].body += [loops.Let(result, Const(0, expr.dtype)), loops.If(condition, then, otherwise)]
-        return self.settle(result)
+    def job(self, job: Job) -> None:
+        nest, first = job.nest, job.nest.first_reduction
+        with self.scope():
+            if job.scratch:
+                self.scratch[-1].body.append(job.scratch)
+            has_elements = _all(as_expr(size) > 0 for size in job.extents if not _is_positive(size))
+            if not (job.scratch and all(map(_is_positive, job.extents))):
+                self.test(has_elements)
+            self.scratch += [] if job.scratch else self.placer.levels[-1:]
+            progress = _Progress(job, frozenset(axis.var for axis in nest.axes), together=job.last_barrier >= 0)
+            progress = self.loops(self.guard(progress), range(first))
+            if job.combine is None:
+                self.store(progress, job.value)
+            elif nest.tile:
+                self.tiled(progress)
+            else:
+                total = self.fold(progress, first)
+                self.store(progress, job.finish(total) if job.finish else total)
 
-    def settle(self, var: Var) -> Var:
-        """An immutable copy, which a back end knows to be invariant in later loops."""
-        if not var.mutable:
-            return var
-        settled = Var(var.name, var.dtype)
-        self.levels[-1].body.append(loops.Let(settled, var))
+    def tiled(self, progress: _Progress) -> None:
+        """A reduction whose partial results are in the output: start them, update them, and finish them."""
+        job, first = progress.job, progress.job.nest.first_reduction
+        assert job.combine
+        tile = [at for at, axis in enumerate(job.nest.axes) if at > first and not axis.reduces]
+        with self.scope():
+            self.store(self.loops(self.apart(progress), tile, False), exprs.identity(job.combine, job.value.dtype))
+        with self.scope():
+            inside = self.loops(progress, range(first, tile[-1] + 1))
+            part = self.fold(inside, tile[-1] + 1) if tile[-1] + 1 < len(job.nest.axes) else job.value
+            self.store(inside, part, lambda before: exprs.op(str(job.combine), before, part))
+        if job.finish:
+            with self.scope():
+                self.store(self.loops(self.apart(progress), tile, False), job.value, job.finish)
+
+    def fold(self, progress: _Progress, position: int) -> Var:
+        """A variable that holds the result of the reduction loops from `position` on."""
+        job = progress.job
+        assert job.combine
+        total = Var("total", job.value.dtype, mutable=True)
+        self.body.append(loops.Let(total, exprs.identity(job.combine, total.dtype)))
+        with self.scope():
+            # Lanes and threads each start from the identity, so a loop that they share has a total of its own.
+            axes = job.nest.axes
+            shared = (at for at in range(position + 1, len(axes)) if axes[at].kind in ("vectorize", "thread"))
+            stop = next(shared, len(axes))
+            progress = self.loops(progress, range(position, stop))
+            if stop < len(axes):
+                part: Expr = self.fold(progress, stop)
+            else:
+                self.apart(progress)
+                part = self.placer.place(job.value)
+            self.body.append(loops.Assign(total, Op(job.combine, total.dtype, (total, part))))
+        settled = total if self.placer.whole else self.placer.settle(total)
+        self.open(settled)
         return settled
+
+    def store(self, progress: _Progress, value: Expr, update: Callable[[Expr], Expr] | None = None) -> None:
+        """Store `value`, or else what `update` makes of the element that is there."""
+        job = progress.job
+        index = job.nest.index[: job.output.ndim]
+        self.apart(progress)
+        if update and self.placer.whole:
+            value = update(job.output[index])
+        elif update:  # not through the placer, which takes memory to be constant
+            self.body.append(loops.Let(before := Var("before", job.output.dtype), job.output[index]))
+            self.open(before)
+            value = update(before)
+        stored = job.output.store(index, self.placer.place(value))
+        self.body.append(stored)
+
+    # Loops
+
+    def loops(self, progress: _Progress, positions: Sequence[int], with_guests: bool = True) -> _Progress:
+        job = progress.job
+        for position in positions:
+            progress = self.guard(self.loop(progress, position))
+            if with_guests:
+                self.guests([guest for at, guest in job.guests if at == position])
+                progress = self.apart(progress) if position == job.last_barrier else progress
+        return progress
+
+    def loop(self, progress: _Progress, position: int) -> _Progress:
+        """Open a loop, which is no longer than the limits that grow with it allow."""
+        job = progress.job
+        axis = job.nest.axes[position]
+        progress, extent = attrs.evolve(progress, closed=progress.closed - {axis.var}), axis.extent
+        for limit in self.limits(progress):
+            step = -sizes.terms_of(limit).get((axis.var,), 0)
+            if step > 0 and axis.var not in sizes.symbols_of([rest := limit + step * axis.var]):
+                extent = sizes.minimum(extent, sizes.ceildiv(rest, step))
+                progress = attrs.evolve(progress, positive=progress.positive | {limit})
+        if _is_needed(axis, job.nest):
+            cost = _cost(job, position) // 8 + 1 if axis.kind == "parallel" else None
+            var = var_of(axis.var)
+            self.open(var, lambda body: [loops.For(var, cast(extent, int64), body, axis.kind, cost)])
+            self.scratch += self.placer.levels[-1:] * (axis.kind == "parallel")
+        return progress
+
+    def limits(self, progress: _Progress) -> Iterator[Size]:
+        """What can now be required of the open loops: each limit, with the closed loops at 0 if that is its best."""
+        own = {axis.var for axis in progress.job.nest.axes}
+        for limit in progress.job.nest.limits:
+            symbols = sizes.symbols_of([limit])
+            if symbols & own and symbols & own <= progress.closed:
+                continue  # it holds with all its loops at 0
+            terms = sizes.terms_of(limit)
+            best = limit - sum(min(terms.get((var,), 0), 0) * var for var in symbols & progress.closed)
+            left = sizes.symbols_of([best])
+            if left.isdisjoint(progress.closed) and not (progress.together and left & self.threads):
+                if best not in progress.positive and not _is_positive(best):
+                    yield best
+
+    def guard(self, progress: _Progress) -> _Progress:
+        if limits := list(dict.fromkeys(self.limits(progress))):
+            self.test(_all(as_expr(_taken(limit)) < _taken(limit) + limit for limit in limits))
+        return attrs.evolve(progress, positive=progress.positive | set(limits))
+
+    def apart(self, progress: _Progress) -> _Progress:
+        """Past the last barrier: leave behind the threads that have no element."""
+        return self.guard(attrs.evolve(progress, together=False)) if progress.together else progress
+
+    def guests(self, guests: list[Job]) -> None:
+        # The first barrier lets every thread finish with what the last iteration left in shared memory.
+        unseen: list[Expr] = []
+        if any(guest.is_shared for guest in guests):
+            self.wait()
+        for guest in guests:
+            assert guest.scratch
+            if _reads_any(guest, unseen):
+                self.wait()
+                unseen = []
+            self.job(guest)
+            self.open(guest.scratch.var)
+            unseen += [guest.scratch.var] * guest.is_shared
+        if unseen:
+            self.wait()
+
+    def wait(self) -> None:
+        self.body.append(loops.Let(Var("barrier", int64), barrier.lowered()))
+
+
+def _is_needed(axis: Axis, nest: Nest) -> bool:
+    return axis.extent != 1 or axis.kind in ("block", "thread") or axis.var in sizes.symbols_of(nest.index)
+
+
+def _is_positive(size: Size) -> bool:
+    return sizes.provably_le(1, size)
+
+
+def _taken(limit: Size) -> Size:
+    """The terms that are subtracted in `limit`."""
+    return sum(-factor * sizes.product(monomial) for monomial, factor in sizes.terms_of(limit).items() if factor < 0)
+
+
+def _all(conditions: Iterator[Expr]) -> Expr:
+    undecided = [each for each in conditions if not (isinstance(each, Const) and each.value)]
+    return functools.reduce(operator.and_, undecided or [as_expr(True)])
+
+
+def _reads_any(job: Job, pointers: list[Expr]) -> bool:
+    if not pointers:
+        return False
+    values = [job.value, *([job.finish(Var("total", job.value.dtype))] if job.finish else [])]
+    return not set(pointers).isdisjoint(exprs.walk(values)) or any(_reads_any(g, pointers) for _, g in job.guests)
+
+
+def unrolled(body: loops.Body) -> loops.Body:
+    """`body` with its unrolled loops written out. Where one is cut short, it runs as a plain loop."""
+    result: list[loops.Stmt] = []
+    for stmt in body:
+        match stmt:
+            case loops.For(var, extent, inner, "unroll"):
+                assert isinstance(var.size, Symbol)
+                count, inner = var.size.hi + 1, unrolled(inner)
+                if isinstance(extent, Const):
+                    count = extent.value
+                always = as_expr(True)  # which gives each copy a scope
+                copies = tuple(loops.If(always, (loops.Let(var, as_expr(at)), *inner)) for at in range(count))
+                short = (attrs.evolve(stmt, kind="serial"),)
+                result += copies if isinstance(extent, Const) else [loops.If(extent == count, copies, short)]
+            case loops.For():
+                result.append(attrs.evolve(stmt, body=unrolled(stmt.body)))
+            case loops.If(condition, then, otherwise):
+                result.append(loops.If(condition, unrolled(then), unrolled(otherwise)))
+            case _:
+                result.append(stmt)
+    return tuple(result)

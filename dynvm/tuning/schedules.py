@@ -6,41 +6,41 @@ from dynvm.ir.exprs import Load, walk
 from dynvm.ir.sizes import Apply, Symbol
 from dynvm.te.compute import Sweep
 from dynvm.te.lower import own_sweeps
-from dynvm.te.schedule import Schedule
+from dynvm.te.nest import Nest
 
 _CHUNK = 1024  # elements, into which a lone loop is cut for the threads
 
 
-def default_schedule(tensor: Tensor) -> Schedule:
+def default_schedule(tensor: Tensor) -> Nest:
     """One parallel loop outside, and a vectorized loop inside that is as long as it can be without dividing."""
-    schedule = Schedule.row_major(tensor.shape)
-    if not schedule.axes:
-        return schedule
-    schedule = _longest_run(tensor, schedule, len(schedule.axes) - 1)
-    last = len(schedule.axes) - 1
-    if any(map(is_contiguous, own_sweeps(tensor[schedule.index], schedule))):
-        return schedule.fuse(0, last).parallel(0)  # the reduction is what gets vectorized
+    nest = Nest.row_major(tensor.shape)
+    if not nest.axes:
+        return nest
+    nest = _longest_run(tensor, nest, len(nest.axes) - 1)
+    last = len(nest.axes) - 1
+    if any(map(is_contiguous, own_sweeps(tensor[nest.index], nest))):
+        return nest.fuse(0, last).parallel(0)  # the reduction is what gets vectorized
     if last == 0:
-        if sizes.provably_le(schedule.axes[0].extent, _CHUNK):
-            return schedule.vectorize(0)
-        return schedule.split(0, _CHUNK).parallel(0).vectorize(1)
-    schedule = _longest_run(tensor, schedule, last - 1)
-    last = len(schedule.axes) - 1
-    schedule = schedule.fuse(0, last - 2 if last > 2 else last - 1)  # short rows are not worth a division each
-    return schedule.parallel(0).vectorize(len(schedule.axes) - 1)
+        if sizes.provably_le(nest.axes[0].extent, _CHUNK):
+            return nest.vectorize(0)
+        return nest.split(0, _CHUNK).parallel(0).vectorize(1)
+    nest = _longest_run(tensor, nest, last - 1)
+    last = len(nest.axes) - 1
+    nest = nest.fuse(0, last - 2 if last > 2 else last - 1)  # short rows are not worth a division each
+    return nest.parallel(0).vectorize(len(nest.axes) - 1)
 
 
-def _longest_run(tensor: Tensor, schedule: Schedule, last: int) -> Schedule:
+def _longest_run(tensor: Tensor, nest: Nest, last: int) -> Nest:
     """Fuse as many loops ending at `last` as the elements' addresses allow."""
     for first in range(last):
-        fused = schedule.fuse(first, last)
+        fused = nest.fuse(first, last)
         if not _divides(tensor, fused, fused.axes[first].var):
             return fused
-    return schedule
+    return nest
 
 
-def _divides(tensor: Tensor, schedule: Schedule, var: Symbol) -> bool:
-    found = (node.size for node in walk([tensor[schedule.index]]))
+def _divides(tensor: Tensor, nest: Nest, var: Symbol) -> bool:
+    found = (node.size for node in walk([tensor[nest.index]]))
     return any(isinstance(size, Apply) and size.function == "floordiv" and var in size.symbols for size in found)
 
 

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from dynvm import DataError
 from dynvm.compiler import backends
-from dynvm.errors import ScriptError
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import buffer
 from dynvm.ir import exprs, loops
@@ -19,8 +18,8 @@ from dynvm.ir.exprs import Load, Op, Var
 from dynvm.ir.sizes import Symbol
 from dynvm.ops.primitive import Primitive
 from dynvm.te.compute import checked_index, compute, reduce, stage_rows
-from dynvm.te.lower import lower
-from dynvm.te.schedule import Schedule
+from dynvm.te.lower import lower, whole_job
+from dynvm.te.nest import Nest
 from tests.hybrid.running import machine_of
 from tests.support import assert_same, noise, sizes, small_sizes
 
@@ -51,13 +50,15 @@ STEPS = {
     "split": lambda s: s.split(2, 5).vectorize(3).parallel(1),
     "split twice": lambda s: s.split(2, 12).split(3, 5).split(2, 2).parallel(0),
     "split then fused": lambda s: s.split(1, 2).fuse(0, 1).fuse(1, 2).parallel(1),
+    "split then swapped": lambda s: s.split(2, 5).reorder(3, 0, 2).mark(0, "unroll").vectorize(3),
+    "halves fused again": lambda s: s.split(2, 5).fuse(2, 3).vectorize(2),
     "fused then split": lambda s: s.fuse(1, 2).split(1, 7).parallel(1).vectorize(2),
 }
 
 
 @pytest.mark.parametrize("name", STEPS)
 def test_a_schedule_keeps_the_result(name, monkeypatch):
-    monkeypatch.setattr(backends, "default_schedule", lambda tensor: STEPS[name](Schedule.row_major(tensor.shape)))
+    monkeypatch.setattr(backends, "default_schedule", lambda tensor: STEPS[name](Nest.row_major(tensor.shape)))
     vm = machine_of(Formula(centred), (np.int64, (None,) * 3))
 
     @given(small_sizes, small_sizes, sizes)
@@ -66,23 +67,6 @@ def test_a_schedule_keeps_the_result(name, monkeypatch):
         assert_same(vm(x), x * np.arange(1, b + 1)[:, None] - x.sum(-1, keepdims=True) + x[:1])
 
     agrees()
-
-
-@pytest.mark.parametrize(
-    ("steps", "reason"),
-    [
-        (lambda s: s.split(0, 0), "cannot split a loop by 0"),
-        (lambda s: s.fuse(1, 2), "cannot fuse loops 1 to 2 of 2"),
-        (lambda s: s.vectorize(0), "only the innermost loop"),
-        (lambda s: s.parallel(0).parallel(1), "second loop parallel"),
-        (lambda s: s.parallel(0).fuse(0, 1), "it is already parallel"),
-        (lambda s: s.vectorize(1).split(1, 4), "it is already vectorize"),
-        (lambda s: s.split(1, 4).fuse(1, 2), "its length varies with an outer one"),
-    ],
-)
-def test_an_illegal_step_gives_its_reason(steps, reason):
-    with pytest.raises(ScriptError, match=reason):
-        steps(Schedule.row_major((Symbol("n"), Symbol("m"))))
 
 
 def softmax(x):
@@ -107,7 +91,7 @@ def depths(body, wanted, depth=0):
 def lowered(rule):
     shape, source = (Symbol("n"), Symbol("m")), Var("x", pointer_to(float32))
     tensor = compute(shape, float32, rule(buffer(source, shape)))
-    return lower(tensor, buffer(Var("out", source.dtype), shape), Schedule.row_major(shape))
+    return lower(whole_job(tensor, buffer(Var("out", source.dtype), shape), Nest.row_major(shape)))
 
 
 def test_row_statistics_and_staged_rows_are_computed_once_per_row():

@@ -1,0 +1,98 @@
+"""Turns expressions into statements.
+
+Every load, check and inner loop is placed at the outermost level where its operands are known, but never outside a
+branch that guards it.
+"""
+
+from __future__ import annotations
+
+import attrs
+
+from dynvm.ir import exprs, loops
+from dynvm.ir.exprs import Choose, Const, Expr, Op, Var
+from dynvm.te.compute import Reduce, Sweep
+
+
+@attrs.define(eq=False)
+class Level:
+    """The statements that follow the binding of `var`, or those of a branch, which nothing may be hoisted out of."""
+
+    var: Var | None = None
+    body: list[loops.Stmt] = attrs.Factory(list)
+    placed: dict[Expr, Expr] = attrs.Factory(dict)
+
+
+class Placer:
+    def __init__(self, whole: bool = False) -> None:
+        self.levels = [Level()]
+        self.whole = whole  # whether to leave in one piece all that holds no loop, for people to read
+        self._free: dict[Expr, frozenset[Expr]] = {}
+
+    def free(self, expr: Expr) -> frozenset[Expr]:
+        for node in exprs.walk([expr], lambda node: node not in self._free):
+            below = frozenset([node] if isinstance(node, Var) else ()).union(*(self._free[arg] for arg in node.args))
+            self._free[node] = below - {node.var} if isinstance(node, Sweep) else below
+        return self._free[expr]
+
+    def place(self, expr: Expr) -> Expr:
+        """Emit what `expr` needs, and give a variable or constant that holds it."""
+        if not expr.args or (self.whole and not any(isinstance(node, Sweep) for node in exprs.walk([expr]))):
+            return expr
+        for level in self.levels:
+            if expr in level.placed:
+                return level.placed[expr]
+        needs = self.free(expr)
+        depth = max(d for d, level in enumerate(self.levels) if level.var is None or level.var in needs)
+        self.levels, inner = self.levels[: depth + 1], self.levels[depth + 1 :]
+        level = self.levels[-1]
+        if isinstance(expr, Sweep):
+            result = self.sweep(expr)
+        elif isinstance(expr, Choose):
+            result = self.choose(expr)
+        else:
+            result = expr.with_args(tuple(map(self.place, expr.args)))
+            if inner or not isinstance(expr, Op) or (self._is_deep(result) and not self.whole):
+                level.body.append(loops.Let(Var("t", expr.dtype), result))
+                result = level.body[-1].var  # type: ignore[attr-defined]
+        level.placed[expr] = result
+        self.levels += inner
+        return result
+
+    @staticmethod
+    def _is_deep(expr: Expr) -> bool:
+        return any(deeper.args for arg in expr.args for deeper in arg.args)
+
+    def nested(self, var: Var | None, expr: Expr) -> tuple[list[loops.Stmt], Expr]:
+        self.levels.append(Level(var))
+        value = self.place(expr)
+        return self.levels.pop().body, value
+
+    def sweep(self, expr: Sweep) -> Expr:
+        extent = self.place(expr.args[0])
+        body, value = self.nested(expr.var, expr.args[1])
+        result = Var("total" if isinstance(expr, Reduce) else "row", expr.dtype, mutable=isinstance(expr, Reduce))
+        emitted = self.levels[-1].body
+        if isinstance(expr, Reduce):
+            emitted.append(loops.Let(result, exprs.identity(expr.combine, expr.dtype)))
+            body.append(loops.Assign(result, Op(expr.combine, expr.dtype, (result, value))))
+        else:
+            emitted.append(loops.Allocate(result, extent))
+            body.append(loops.Store(result, expr.var, value))
+        innermost = not any(isinstance(stmt, loops.For) for stmt in loops.statements(body))
+        emitted.append(loops.For(expr.var, extent, tuple(body), "vectorize" if innermost else "serial"))
+        return self.settle(result)
+
+    def choose(self, expr: Choose) -> Expr:
+        condition, result = self.place(expr.args[0]), Var("chosen", expr.dtype, mutable=True)
+        paths = [self.nested(None, arg) for arg in expr.args[1:]]
+        then, otherwise = ((*body, loops.Assign(result, value)) for body, value in paths)
+        self.levels[-1].body += [loops.Let(result, Const(0, expr.dtype)), loops.If(condition, then, otherwise)]
+        return self.settle(result)
+
+    def settle(self, var: Var) -> Var:
+        """An immutable copy, which a back end knows to be invariant in later loops."""
+        if not var.mutable:
+            return var
+        settled = Var(var.name, var.dtype)
+        self.levels[-1].body.append(loops.Let(settled, var))
+        return settled
