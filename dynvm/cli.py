@@ -4,6 +4,7 @@ import io
 import tokenize
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import dynvm
 from dynvm.bytecode.executable import program_of
 from dynvm.bytecode.file_format import MAGIC
 from dynvm.cache import write_atomically
-from dynvm.errors import DynvmError, FileError, InputError
+from dynvm.errors import DynvmError, FileError, InputError, UnsupportedError
 from dynvm.report import describe
 from dynvm.vm.devices import TARGETS
 
@@ -52,17 +53,22 @@ def compile_(model: Path, output: Path | None, target: str) -> None:
 @click.option("-o", "--output", type=_FILE, help="An .npz file to write the outputs to, by name.")
 @click.option("--threads", type=int, help="By default, one for each processor.")
 @click.option("--device", help="cpu, cuda or cuda-emulated. By default, what FILE was compiled for.")
-def run(file: Path, inputs: tuple[str, ...], output: Path | None, threads: int | None, device: str | None) -> None:
+@click.option("--entry", help="The function to run, if FILE has several. By default, the first.")
+def run(
+    file: Path, inputs: tuple[str, ...], output: Path | None, threads: int | None, device: str | None, entry: str | None
+) -> None:
     """Run a .dvm or ONNX FILE, and list its outputs."""
     executable = _open(file, TARGETS.get(device or "cpu", "cpu"))
+    entry = entry or next(iter(executable.entries))
+    vm, signature = dynvm.VirtualMachine(executable, threads=threads, device=device)[entry], executable.entries[entry]
     feed: dict[str, np.ndarray] = {}
     for given in inputs:
-        arrays = _read_input(given, [spec.name for spec in executable.inputs])
+        arrays = _read_input(given, [spec.name for spec in signature.inputs])
         if twice := sorted(arrays.keys() & feed.keys()):
             raise InputError(f"input {twice[0]!r} is given twice")
         feed |= arrays
-    results = dynvm.VirtualMachine(executable, threads=threads, device=device).run(feed)
-    named = {spec.name: result for spec, result in zip(executable.outputs, results)}
+    results = zip(signature.outputs, vm.run(feed))
+    named = {name: array for spec, result in results for name, array in _arrays(spec.name, result)}
     if output:
         _write_outputs(_spare(output, [file]), named)
     for name, result in named.items():
@@ -76,6 +82,17 @@ def run(file: Path, inputs: tuple[str, ...], output: Path | None, threads: int |
 def inspect(file: Path, loops: bool, code: bool) -> None:
     """Show the signature, sizes, kernels and bytecode of a .dvm or ONNX FILE."""
     click.echo(describe(program_of(_open(file)), loops, code))
+
+
+def _arrays(name: str, result: Any) -> Iterator[tuple[str, np.ndarray]]:
+    """An item of a list or tuple is named `NAME.POSITION`, and an absent optional is left out."""
+    if isinstance(result, (list, tuple)):
+        for position, item in enumerate(result):
+            yield from _arrays(f"{name}.{position}", item)
+    elif isinstance(result, (np.ndarray, int)):
+        yield name, np.asarray(result)
+    elif result is not None:
+        raise UnsupportedError(f"output {name!r} is a record or a function\n  hint: run this model from Python")
 
 
 def _open(path: Path, target: str = "cpu") -> dynvm.Executable:

@@ -91,3 +91,22 @@ def test_the_package_runs_as_a_program(tmp_path):
     )
     assert result.returncode == 1
     assert result.stderr.startswith(b"FileError: ") and b"Traceback" not in result.stderr
+
+
+def test_an_entry_is_chosen_and_a_list_comes_out_item_by_item(tmp_path):
+    from dynvm import lang as dv
+
+    @dv.function
+    def same(x: dv.float32[None]):
+        return x
+
+    @dv.function
+    def halves(x: dv.float32[None]):
+        return [x[::2], x[1::2]], x.size
+
+    dynvm.compile([same, halves]).save(tmp_path / "m.dvm")
+    np.savez(tmp_path / "in.npz", x=noise(5))
+    arguments = ["run", tmp_path / "m.dvm", "--entry", "halves", "-i", tmp_path / "in.npz", "-o", tmp_path / "out.npz"]
+    assert CliRunner().invoke(main, list(map(str, arguments))).exit_code == 0
+    saved = np.load(tmp_path / "out.npz")
+    assert_same([saved[name] for name in ("output_0.0", "output_0.1", "output_1")], [noise(5)[::2], noise(5)[1::2], 5])

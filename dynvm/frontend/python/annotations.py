@@ -139,6 +139,8 @@ class Dims:
         for shape, spec, what in self._expected:
             for axis, (size, dim) in enumerate(zip(shape, spec.shape)):
                 if isinstance(dim, Dim) and dim not in self.sizes:
+                    if any(other.name == dim.name for other in self.sizes):
+                        raise ModelError(f"two dims with different bounds are named {dim}\n  hint: use one for both")
                     self.sizes[dim], label = size, f"axis {axis} of {what} is "
                     require(sizes.less_equal(dim.lo, size), label, size, f", but {dim} must be at least {dim.lo}")
                     if dim.hi < sizes.MAX_DIM:

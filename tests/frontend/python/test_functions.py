@@ -236,6 +236,11 @@ def named_inside(x: list[dv.float32[n]]):
 
 
 @dv.function
+def namesakes(x: dv.float32[short], y: dv.float32[dv.dim("short")]):
+    return x
+
+
+@dv.function
 def unbound(x: dv.float32[2 * n]):
     return x
 
@@ -268,6 +273,7 @@ def undecorated(x: dv.float32[n]):
         (endless, "the result of endless needs an annotation, since the function recurs", "def endless"),
         (lying, "axis 1 of the result of lying is 3, not 4", "def lying"),
         (named_inside, "names a dim inside a list", "def named_inside"),
+        (namesakes, "two dims with different bounds are named short", "def namesakes"),
         (unbound, r"has the size 2 \* n, but no axis is just n", "def unbound"),
         (miscalled, "axis 1 of the argument x of __call__ is 5, not 4", "return Layer"),
         (untyped, "the type of this function is not known", "def untyped"),
