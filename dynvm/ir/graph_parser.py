@@ -13,16 +13,8 @@ from dynvm.ir import dtypes, objects, sizes
 from dynvm.ir.graph import OPERATORS, Array, Block, Function, Node, TensorType, Value
 from dynvm.ir.graph_verifier import verify_function
 from dynvm.ir.messages import Message
+from dynvm.ir.size_text import ARITHMETIC
 from dynvm.ir.sizes import Symbol
-
-_ARITHMETIC: dict[type, Any] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: sizes.floordiv,
-    ast.LtE: sizes.less_equal,
-    ast.Eq: sizes.equal,
-}
 
 
 def parse_function(text: str) -> Function:
@@ -148,10 +140,10 @@ class _Parser:
                 return tuple(map(self.item, items))
             case ast.UnaryOp(ast.USub(), operand):
                 return -self.item(operand)
-            case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]) if type(sign) in _ARITHMETIC:
+            case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]) if type(sign) in ARITHMETIC:
                 operands = self.item(left), self.item(right)
                 if all(map(sizes.is_size, operands)):
-                    return _ARITHMETIC[type(sign)](*operands)
+                    return ARITHMETIC[type(sign)](*operands)
             case ast.Subscript(ast.Name(name), index):
                 shape = self.item(index)
                 return TensorType(dtypes.BY_NAME[name], shape if isinstance(shape, tuple) else (shape,))

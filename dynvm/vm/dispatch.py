@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from dynvm.bytecode.opcodes import OPCODES, Many
+from dynvm.bytecode.opcodes import INVOKE, OPCODES, Many
 from dynvm.hybrid.native import native
 from dynvm.hybrid.script import script
 from dynvm.ir.structs import Int32, Pointer
 from dynvm.vm import object_handlers  # noqa: F401 (it registers handlers)
-from dynvm.vm.handlers import HANDLERS
+from dynvm.vm.handlers import HANDLERS, collect
 from dynvm.vm.state import RETURNED, RUNNING, Call
+from dynvm.vm.threads import now
 
 assert set(HANDLERS) == set(OPCODES.values()), "every opcode needs a handler"
 
@@ -40,11 +41,34 @@ def _switch(call: Call, code: Pointer[Int32], pc: int, number: int, rows: Any) -
 
 
 @native
+def _record(call: Call, pc: int, start: int, registers: Pointer[Int32]) -> None:
+    trace = call.machine.trace
+    if call.machine.code[pc] == INVOKE.number and call.outcome.status == RUNNING:
+        call.machine.device.synchronise(call)
+    row = trace.log + trace.length
+    if trace.length + 4 + registers[0] <= trace.capacity:
+        row[0], row[1], row[2], row[3] = pc, start, now(), call.bytes_used
+        collect(call, registers, row + 4)
+    elif trace.length < trace.capacity:
+        row[0] = -1
+    trace.length += 4 + registers[0]
+
+
+@native
 def execute(call: Call) -> None:
     """Run until the call returns or fails."""
-    code, outcome = call.machine.code, call.outcome
+    code, outcome, trace, start = call.machine.code, call.outcome, call.machine.trace, 0
+    if trace:
+        trace.start = now()
     while outcome.status == RUNNING:
         outcome.pc = pc = call.pc
+        watched = trace.watch[pc] if trace else 0
+        if watched:
+            start = now()
         _switch(call, code, pc, code[pc], tuple(OPCODES.values()))
+        if watched:
+            _record(call, pc, start, trace.registers + watched)
+    if trace:
+        trace.end = now()
     if outcome.status != RETURNED:
         call.machine.device.synchronise(call)  # the caller may free the inputs as soon as this returns

@@ -24,6 +24,7 @@ from dynvm.vm.runtime import runtime
 from dynvm.vm.structures import Structures, Table
 
 _MOST_THREADS = 1024
+_MOST_BYTES = 1 << 62
 
 
 class VirtualMachine:
@@ -46,7 +47,7 @@ class VirtualMachine:
         self._program = program = program_of(executable)
         self._installed = installed = devices.install(program, device)
         self._kept: list[Any] = []  # all that the native machine points at
-        self._memory_limit = 0 if memory_limit is None else _positive("memory_limit", memory_limit, 1 << 62)
+        self._memory_limit = 0 if memory_limit is None else _positive("memory_limit", memory_limit, _MOST_BYTES)
         bytecode = program.bytecode
         self._routines = list(map(self._routine, bytecode.routines))
         self._machine = ctype(state.Machine)(
@@ -96,6 +97,14 @@ class VirtualMachine:
         """`run` as a Python call. A single output comes bare, and several as a tuple."""
         outputs = self.run(feeds.by_name(args, kwargs, self._entry))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _tracing(self, trace: int) -> "VirtualMachine":
+        """A VM like this one that records into the `Trace` at this address, and counts its memory."""
+        other = copy.copy(self)
+        other._kept, other._machine = list(self._kept), type(self._machine).from_buffer_copy(self._machine)
+        other._machine.trace, other._machine.memory_limit = trace, self._memory_limit or _MOST_BYTES
+        other._enter = other._native(self._entry)
+        return other
 
     def _table(self, items: Any, dtype: Any = np.int64) -> int:
         self._kept.append(np.array(items, dtype))

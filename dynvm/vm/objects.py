@@ -49,9 +49,13 @@ def new_storage(call: Call, device: Device, size: int) -> Storage:
     storage: Storage = reinterpret(Storage, 0)
     if 0 <= size <= pool.LARGEST:
         rounded = pool.classify(size)[1]
-        if machine.memory_limit and atomic_add(used, rounded) + rounded > machine.memory_limit:
-            fail_with(call, OVER_LIMIT, size)
-            return storage
+        if machine.memory_limit:
+            total = atomic_add(used, rounded) + rounded
+            if total > machine.memory_limit:
+                fail_with(call, OVER_LIMIT, size)
+                return storage
+            if machine.trace:
+                machine.trace.peak = max(machine.trace.peak, total)
         storage = pool.take(device, size)
     if not storage:
         fail_with(call, OUT_OF_MEMORY, size)

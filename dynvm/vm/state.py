@@ -104,7 +104,21 @@ class Frame(Struct):
     s: Annotated[Pointer[Object], 0]  # the `r` registers follow
 
 
+class Trace(Struct):
+    """What an `Observer` asks for, and where the VM records it."""
+
+    watch: Pointer[Int32]  # for each position in the code, where its `registers` are, or 0
+    registers: Pointer[Int32]  # lists: a length, then the items
+    log: Pointer[int]
+    capacity: int
+    length: int  # more than `capacity` once the log is full
+    peak: int
+    start: int
+    end: int
+
+
 class Machine(Struct):
+    trace: Trace  # usually null
     code: Pointer[Int32]
     routines: Pointer[Routine]  # pointers to them
     most_arguments: int  # that any kernel takes

@@ -1,0 +1,67 @@
+"""Runs a program while the VM records chosen instructions: when they ran, and what their integer operands held."""
+
+import ctypes
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dynvm.bytecode import opcodes
+from dynvm.bytecode.opcodes import Instruction, Opcode
+from dynvm.errors import DynvmError
+from dynvm.ir.structs import ctype
+from dynvm.vm import state
+from dynvm.vm.machine import VirtualMachine
+
+_LEAVING = (opcodes.CALL, opcodes.TAIL_CALL, opcodes.RETURN)
+
+
+class Event(NamedTuple):
+    pc: int
+    start: int  # in nanoseconds
+    end: int
+    bytes_used: int  # afterwards, as `memory_limit` counts them
+    ints: list[int]  # its integer operands afterwards, in order
+
+
+class Observation(NamedTuple):
+    outputs: list[Any] | None
+    error: DynvmError | None
+    events: list[Event]
+    is_whole: bool  # whether there was room for all the events
+    peak_bytes: int  # of storage and of kernels' scratch
+    start: int
+    end: int
+
+
+class Observer:
+    """For one thread. On a GPU, it waits for each kernel that it records."""
+
+    def __init__(self, vm: VirtualMachine, rows: Collection[Opcode] = (), words: int = 1 << 22) -> None:
+        assert not set(rows) & set(_LEAVING), "their registers are gone by the time they are recorded"
+        code = vm._program.bytecode.code
+        self.instructions: dict[int, Instruction] = opcodes.decode(code)
+        self._watch, registers = np.zeros(len(code), np.int32), [0]
+        self._counts: dict[int, int] = {}
+        for pc, instruction in self.instructions.items():
+            if instruction.opcode in rows:
+                own = [operand for kind, operand in instruction.flat() if kind.space == "int"]
+                self._watch[pc], self._counts[pc] = len(registers), len(own)
+                registers += [len(own), *own]
+        self._registers, self._log = np.array(registers, np.int32), np.empty(words, np.int64)
+        self._trace = ctype(state.Trace)(*(x.ctypes.data for x in (self._watch, self._registers, self._log)), words)
+        self._vm = vm._tracing(ctypes.addressof(self._trace))
+
+    def run(self, feed: Mapping[str, Any]) -> Observation:
+        trace, outputs, error = self._trace, None, None
+        trace.length = trace.peak = trace.start = trace.end = 0
+        try:
+            outputs = self._vm.run(feed)
+        except DynvmError as caught:
+            error = caught
+        words, events, at = self._log[: min(trace.length, trace.capacity)].tolist(), [], 0
+        while at < len(words) and words[at] >= 0:
+            end = at + 4 + self._counts[words[at]]
+            events.append(Event(*words[at : at + 4], words[at + 4 : end]))  # type: ignore[call-arg]
+            at = end
+        return Observation(outputs, error, events, trace.length <= trace.capacity, trace.peak, trace.start, trace.end)
