@@ -69,6 +69,7 @@ class _Function(Expressions):
 
     def finish(self, header: str) -> None:
         self.do("br label %exit\nexit:")
+        self.forget_values()  # an early exit has not computed them
         for pointer, capacity in self.scratch:
             self.free(pointer, capacity)
         self.do(f"ret {self.get(self.status)}")

@@ -130,6 +130,11 @@ class Writer:
         lines.append(f"{value.ref} = {instruction}")
         return value
 
+    def forget_values(self) -> None:
+        """Compute anew whatever is needed from here on."""
+        for region in self._regions:
+            region.numbered.clear()
+
     def stack(self, kind: str, count: int = 1, align: int = 8) -> str:
         ref = self.fresh()
         self.first(f"{ref} = alloca [{count} x {kind}], align {align}")
