@@ -33,6 +33,13 @@ def _is_tensor(value: Any) -> bool:
     return isinstance(getattr(value, "dtype", None), DType) and hasattr(value, "ndim")
 
 
+def _not_a_tensor(value: Any) -> Any:
+    if _is_tensor(value):
+        hint = "give an index for each axis; the element of a tensor of rank 0 is `x[()]`"
+        raise TypeError(f"hybrid script computes with numbers, not with a tensor of rank {value.ndim}\n  hint: {hint}")
+    return value
+
+
 def holds_run_time_values(value: Any) -> bool:
     if isinstance(value, tuple):
         return any(map(holds_run_time_values, value))
@@ -67,6 +74,12 @@ class UserCode(Evaluator):
                 raise
             problem = f"`{getattr(callee, '__name__', callee)}` cannot take values that are known only at run time"
             raise TypeError(f"{problem}\n  hint: use the functions of dynvm.script") from None
+
+    def operate(self, operation: Callable[..., Any], *operands: Any) -> Any:
+        return super().operate(operation, *map(_not_a_tensor, operands))
+
+    def truth(self, value: Any) -> Any:
+        return super().truth(_not_a_tensor(value))
 
     def value(self, node: Any) -> Any:
         value = super().value(node)

@@ -66,7 +66,7 @@ WEIGHTS = noise(6, 20)
     ids=["elementwise", "epilogue", "reduction", "a producer that is read twice stays apart"],
 )
 def test_a_formula_fuses(function, expected, count):
-    executable = executable_of(function, (np.float32, (None, 6)))
+    executable = executable_of(function, dv.float32[None, 6])
     assert len(launches(executable)) == count
     for rows in 0, 1, 19:
         assert_same(dynvm.VirtualMachine(executable)(noise(rows, 6)), expected(noise(rows, 6)))
@@ -86,7 +86,7 @@ def test_an_index_is_checked_on_an_axis_of_one_element():
             return x[index[0] - 1]
 
     with pytest.raises(dynvm.DataError, match="index -1 is out of range for axis 0 of size 1"):
-        machine_of(Previous(), (np.float32, (1,)))([1])
+        machine_of(Previous(), dv.float32[1])([1])
 
 
 def test_many_conditions_in_a_row_stay_small():
@@ -110,7 +110,7 @@ def test_a_small_operand_is_read_as_sizes_and_a_scan_keeps_what_it_need_not_read
         return owners
 
     assert launches(executable_of(function, INTEGERS)) == ["repeat_shape", "repeat"]
-    executable = executable_of(function, (np.int64, (3,)))
+    executable = executable_of(function, dv.int64[3])
     assert launches(executable) == ["repeat"]
     assert_same(dynvm.VirtualMachine(executable)([2, 0, 1]), np.array([0, 0, 2]))
 

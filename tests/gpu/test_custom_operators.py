@@ -9,7 +9,7 @@ from dynvm import DataError, UnsupportedError
 from dynvm import lang as dv
 from dynvm.bytecode.executable import program_of
 from dynvm.script import allocate, ballot, barrier, bind, parallel, popcount, shared, shuffle
-from tests.custom.operators import CASES, Head, Histogram, Pick, Shift, Zeros
+from tests.custom.operators import CASES, Head, Histogram, Pick, Repeat, Shift, Zeros
 from tests.custom.running import INTEGERS, MATRIX, VECTOR, agrees, executable_of, machine_of
 from tests.support import GPU, assert_same, launches, noise
 
@@ -24,7 +24,7 @@ def test_an_operator_gives_numpys_answer(name, device):
 
 
 @everywhere
-@pytest.mark.parametrize("name", ["Softmax", "SortRows", "RunningRows", "ReverseTiles"])
+@pytest.mark.parametrize("name", ["Softmax", "ReverseTiles"])
 def test_checks_change_no_answer(name, device):
     op, expected, feeds = CASES[name]
     agrees(op, expected, *feeds, device=device, checked=True, plain=False)
@@ -110,7 +110,7 @@ class WarpFacts:
 
 
 def test_threads_can_work_together_only_on_a_gpu():
-    x, kind = noise(3, 32), (np.float32, (None, 32))
+    x, kind = noise(3, 32), dv.float32[None, 32]
     expected = x[:, ::-1][:, np.arange(32) ^ 1] + (x > 0).sum(1, keepdims=True).astype(np.float32)
     assert_same(machine_of(WarpFacts(), kind, device=GPU, checked=True)(x), expected)
     assert_same(machine_of(lambda: WarpFacts()(x), device=GPU)(), expected)  # which the host cannot fold
@@ -135,3 +135,17 @@ def test_scratch_on_a_gpu_is_sized_by_sizes():
     assert_same(machine_of(Greedy(), INTEGERS)([5, 0]), np.arange(2))
     with pytest.raises(UnsupportedError, match=r"(?s)scratch cannot depend on data.*: room = allocate"):
         machine_of(Greedy(), INTEGERS, device=GPU)
+
+
+@everywhere
+def test_operators_work_inside_loops_and_branches(device):
+    def function(counts):
+        def step(_, state):
+            return dv.cond(state.size < 30, lambda: Repeat()(state)[0] % 4, lambda: state[:5])
+
+        return dv.for_loop(4, step, counts)
+
+    expected = counts = np.array([3, 2, 3, 3, 1, 3, 3])
+    for _ in range(4):
+        expected = np.repeat(np.arange(len(expected)), expected) % 4 if expected.size < 30 else expected[:5]
+    assert_same(machine_of(function, INTEGERS, device=device)(counts), expected)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, TypeVar, dataclass_transform
 
 from dynvm.errors import DynvmError, ModelError, located
@@ -23,7 +24,16 @@ def operator(cls: type[T]) -> type[T]:
     An instance is called on arrays in a model. Outside one, on NumPy arrays, it runs as plain Python.
     """
     defined: Any = traced(define)(cls)
-    defined.__init__, defined.__call__ = traced(defined.__init__), _call
+    construct = defined.__init__
+
+    @functools.wraps(construct)
+    def checked(self: Any, *args: Any, **keywords: Any) -> None:
+        if any(isinstance(value, Array) for value in (*args, *keywords.values())):
+            hint = f"give the inputs after the attributes, as in {cls.__name__}()(x); `x.item()` can be an attribute"
+            raise ModelError(f"an attribute cannot be a run-time array\n  hint: {hint}")
+        construct(self, *args, **keywords)
+
+    defined.__init__, defined.__call__ = traced(checked), _call
     return defined
 
 

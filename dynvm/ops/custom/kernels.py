@@ -22,7 +22,7 @@ from dynvm.ir.graph import TensorType
 from dynvm.ir.messages import Message
 from dynvm.ir.sizes import MAX_DIM, Shape, Size, Symbol
 from dynvm.ops.custom.code import Parameters, fingerprint, rewritten
-from dynvm.ops.custom.shapes import bound_of, counted, has_several, map_result, negative, shapes_in
+from dynvm.ops.custom.shapes import bound_of, counted, has_several, map_result, shapes_in, unfit_size
 from dynvm.ops.primitive import Access, Primitive, operator
 
 _MOST_THREADS = 1024
@@ -351,7 +351,7 @@ class ScanTracer(Tracer):
         self.returns.append(result)
         axes = (axis for shape in shapes_in(result) for axis in range(len(shape)))
         for position, (axis, size) in enumerate(zip(axes, flattened(result))):
-            self.require(self.within(size, MAX_DIM), negative(size, axis))
+            self.require(self.within(size, MAX_DIM), unfit_size(size, axis))
             self.body.append(loops.Store(self.row_pointer, as_expr(position), cast(size, int64)))
         super().emit_return(None)
 

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from dynvm.errors import DataError, ShapeError, located
+from dynvm.errors import DataError, InputError, ShapeError, located
 from dynvm.hybrid.intrinsics import AtMost
 from dynvm.hybrid.user import described
+from dynvm.ir.dtypes import BY_NAME
 from dynvm.ir.graph import TensorType
 from dynvm.ops.custom.building import refuse_formula
 from dynvm.ops.custom.definitions import Definition, definition_of, output_dtypes
 from dynvm.ops.custom.kernels import counts_in, miscounted
-from dynvm.ops.custom.shapes import bound_of, counted, has_several, negative, shapes_in
+from dynvm.ops.custom.shapes import bound_of, counted, has_several, shapes_in, unfit_size
 
 
 def run_plain(instance: Any, *arrays: Any) -> Any:
@@ -54,7 +55,7 @@ def plain_shapes(instance: Any, *inputs: Any) -> Any:
     for shape in shapes:
         for axis, size in enumerate(int(bound_of(size)) for size in shape):
             if size < 0:
-                raise ShapeError(located(str(negative(size, axis)), definition.shape.place(1)))
+                raise ShapeError(located(str(unfit_size(size, axis)), definition.shape.place(1)))
     return result
 
 
@@ -66,6 +67,8 @@ def _listed(value: Any) -> Any:
 
 def _read_only(array: Any) -> np.ndarray:
     view = np.asarray(array, order="C").view()
+    if view.dtype.name not in BY_NAME:
+        raise InputError(f"an input cannot have the dtype {view.dtype}\n  hint: the dtypes are {', '.join(BY_NAME)}")
     view.flags.writeable = False
     return view
 

@@ -52,7 +52,7 @@ def map_result(result: Any, change: Any) -> Any:
     return shapes if has_several(result) else shapes[0]
 
 
-def negative(size: Any, axis: int) -> Message:
+def unfit_size(size: Any, axis: int) -> Message:
     return Message.of("the shape function gives a size of ", size, f" for axis {axis}")
 
 
@@ -64,7 +64,8 @@ class _OnSymbols(UserCode, Symbolic):
         if how == "return" and self.frame.depth == 0:
             for shape in shapes_in(value):
                 for axis, size in enumerate(map(bound_of, shape)):
-                    self.require(sizes.less_equal(0, size), negative(size, axis))
+                    fits = int(0 <= size <= sizes.MAX_DIM) if isinstance(size, int) else sizes.less_equal(0, size)
+                    self.require(fits, unfit_size(size, axis))
         return super().jump(how, value)
 
 
