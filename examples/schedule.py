@@ -14,9 +14,9 @@ args = [image, weights, relu]
 
 
 def by_hand():
-    """One kernel. Each thread takes whole rows, and sums tiles of 4 filters by 16 columns that never leave its cache."""
+    """One kernel. Each thread takes whole rows, and sums tiles of 4 filters by 16 columns that stay in its cache."""
     s = dk.Schedule(relu)
-    batch, filter_, row, column = s[relu].axes
+    _, filter_, row, column = s[relu].axes
     filter_tile, filter_in = s[relu].split(filter_, 4)
     column_tile, column_in = s[relu].split(column, 16)
     s[relu].reorder(row, column_tile, filter_tile, filter_in, column_in)
@@ -24,7 +24,7 @@ def by_hand():
     s[relu].vectorize(column_in)
 
     s[conv].compute_at(filter_tile)
-    batch, filter_, row, column = s[conv].axes
+    _, filter_, row, column = s[conv].axes
     s[conv].reorder(*s[conv].reduce_axes, filter_, column)
     s[conv].unroll(filter_)
     s[conv].vectorize(column)

@@ -134,13 +134,11 @@ class Formula:
         """Without the comparisons of indices that always hold, such as a convolution's for padding that it lacks."""
         bounds, replaced = Bounds(frozenset(self.sizes)), dict[Expr, Expr]()
         for node in walk([self.value]):
-            if (
-                isinstance(node, Op)
-                and node.name in ("lt", "le")
-                and not any(isinstance(n, Load) for n in walk([node]))
-            ):
+            if isinstance(node, Op) and node.name in ("lt", "le"):
                 a, b = map(size_of, node.args)
-                if a is not None and b is not None and bounds.never_negative(b - a - (node.name == "lt")):
+                if a is None or b is None or any(isinstance(part, Load) for part in walk([node])):
+                    continue
+                if bounds.never_negative(b - a - (node.name == "lt")):
                     replaced[node] = as_expr(True)
         return Formula.of(self.index, self.shape, Rewriter({}, None, replaced)(self.value)) if replaced else self
 

@@ -156,7 +156,9 @@ class Nest:
                 return f"{axis} and {twin} cannot both be {_DONE[axis.kind]}\n  hint: fuse them first"
             case "vectorize":
                 for other in inside:
-                    if other.kind not in ("serial", "unroll") or (other.extent != 1 and other.reduces <= axis.reduces):
+                    # Lanes over elements may each run a reduction. Lanes of a reduction cannot each store.
+                    is_harmless = other.reduces > axis.reduces or (other.extent == 1 and other.reduces == axis.reduces)
+                    if other.kind not in ("serial", "unroll") or not is_harmless:
                         hint = "vectorize the innermost loop, or one that holds only plain reduction loops"
                         return f"the vectorized loop {axis} would have {other} inside it\n  hint: {hint}"
             case "unroll" if not isinstance(axis.extent, int):

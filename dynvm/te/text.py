@@ -86,6 +86,8 @@ class _Printer(Printer):
                 texts[node] = "fail()" if fails else f"({text(node.args[1])} if {text(node.args[0])} else fail())"
             elif isinstance(node, Load):
                 texts[node] = f"{text(node.args[0])}[{text(node.args[1])}]"
+            elif isinstance(node, Op) and node.name == "neg":
+                texts[node] = f"-{text(node.args[0])}"
             elif isinstance(node, Op) and node.name not in INFIX:
                 called = node.dtype if node.name == "cast" else node.name
                 texts[node] = f"{called}({', '.join(text(arg, True) for arg in node.args)})"

@@ -1,6 +1,7 @@
 """Pipelines with their NumPy results, and random steps to schedule them. The data are small integers, so exact."""
 
 import collections
+import contextlib
 import random
 
 import numpy as np
@@ -130,6 +131,23 @@ def _step(s, rng, on_gpu):
     return name
 
 
+def _tile(s, rng, on_gpu):
+    """Begin as a person would, since chance alone seldom nests stages deeply or puts barriers inside threads."""
+    last = s.stages[-1]
+    tiles = [last.split(axis, rng.choice([2, 3, 4])) for axis in last.axes[-2:]]
+    last.reorder(*(loop for level in zip(*tiles) for loop in level))
+    for outer, inner in tiles * on_gpu:
+        for loop, to in (outer, "block"), (inner, "thread"):
+            if rng.random() < 0.8:
+                last.bind(loop, to)
+    for stage in s.stages[-2::-1]:
+        for _ in range(6):
+            loops = [loop for host in s.stages[s.stages.index(stage) + 1 :] for loop in host.loops] or [None]
+            with contextlib.suppress(ScheduleError):
+                stage.compute_at(rng.choice(loops), rng.choice(["local", "shared"][: 1 + on_gpu]))
+                break
+
+
 def _finish_for_gpu(s):
     """Bind something in each stage that has to have a bound loop."""
     for stage in s.stages[::-1]:
@@ -137,10 +155,8 @@ def _finish_for_gpu(s):
             for loop in stage.loops[::-1] if to == "thread" else stage.loops:
                 placed = s._plan.placed.get(stage)
                 if placed and not any(axis.kind in ("block", "thread") for axis in placed.nest.axes):
-                    try:
+                    with contextlib.suppress(ScheduleError):
                         stage.bind(loop, to)
-                    except ScheduleError:
-                        continue
 
 
 def check_random_schedule(seed, device="cpu"):
@@ -151,10 +167,13 @@ def check_random_schedule(seed, device="cpu"):
     pipeline = PIPELINES[seed % len(PIPELINES)]
     inputs, outputs, expected = pipeline(*dims)
     s = dk.Schedule(outputs)
+    if rng.random() < 0.5 + 0.3 * on_gpu:
+        _tile(s, rng, on_gpu)
     counts = collections.Counter(_step(s, rng, on_gpu) for _ in range(rng.randint(3, 30)))
     if on_gpu:
         _finish_for_gpu(s)
     text = dk.lower(s, inputs + outputs)
+    counts.update(["barriers"] * ("barrier()" in text))
     try:
         kernel = dk.build(s, inputs + outputs, device.removesuffix("-emulated"), device=device, threads=2)
     except ScheduleError as refusal:

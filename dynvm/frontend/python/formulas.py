@@ -12,7 +12,7 @@ from dynvm.errors import ModelError, ShapeError, UnsupportedError
 from dynvm.frontend.python.arrays import Array, element_reader
 from dynvm.frontend.python.dtypes import as_dtype
 from dynvm.frontend.python.integers import Int, as_shape, as_size, described, dim
-from dynvm.frontend.python.scalars import Scalar, expr_of, operate
+from dynvm.frontend.python.scalars import Counter, Scalar, expr_of, operate
 from dynvm.frontend.python.tracing import LIBRARY, placed, traced, user_line
 from dynvm.ir import exprs, sizes
 from dynvm.ir.dtypes import bool_, int64
@@ -27,12 +27,6 @@ from dynvm.te.ranges import Read, with_checks
 _DEEPEST = 120  # operations, one on the result of another; lowering recurses
 
 
-class _Counter(Symbol):
-    """The index of a formula or of a reduction, which means nothing outside it."""
-
-    __slots__ = ()
-
-
 class ReduceAxis(Scalar):
     """An index that `sum`, `max` or `min` runs over."""
 
@@ -41,7 +35,7 @@ class ReduceAxis(Scalar):
         if not self.extent.dtype.is_integer:
             raise ModelError(f"the limits of a reduction axis must be integers, not {self.extent.dtype}")
         self.extent = exprs.cast(self.extent, int64)
-        self.symbol = _counter(_Counter, name, self.extent)
+        self.symbol = _counter(Counter, name, self.extent)
         super().__init__(operate("add", Scalar(as_expr(self.symbol)), start).expr)
 
 
@@ -153,7 +147,7 @@ def name_of(array: Array) -> str:
 def compute(shape: Any, element: Callable[..., Any], name: str = "compute") -> Array:
     """The array whose element at an index is `element(*index)`. That is called once, with symbolic indices."""
     extents, name, writer = _shape(shape), _name(name), _Writer()
-    index = tuple(_Counter(called, upper=n - 1) for called, n in zip(_index_names(element, len(extents)), extents))
+    index = tuple(Counter(called, upper=n - 1) for called, n in zip(_index_names(element, len(extents)), extents))
     token = element_reader.set(writer)
     try:
         value = expr_of(element(*(Scalar(as_expr(at)) for at in index)))
@@ -161,7 +155,7 @@ def compute(shape: Any, element: Callable[..., Any], name: str = "compute") -> A
         element_reader.reset(token)
     _check_depth(value)
     formula = Formula.of(index, extents, value)
-    if loose := [symbol for symbol in formula.sizes if isinstance(symbol, _Counter)]:
+    if loose := [symbol for symbol in formula.sizes if isinstance(symbol, Counter)]:
         raise ModelError(f"{name} uses the axis {loose[0]} outside a sum, max or min over it")
     return _applied(name, with_checks(formula, writer.reads), list(writer.operands.values()))
 

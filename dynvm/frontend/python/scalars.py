@@ -17,7 +17,7 @@ from dynvm.frontend.python.tracing import placed, refusal
 from dynvm.ir import exprs, sizes
 from dynvm.ir.dtypes import DType, bool_, float32, int64
 from dynvm.ir.exprs import Choose, Const, Expr, as_expr
-from dynvm.ir.sizes import Size
+from dynvm.ir.sizes import Size, Symbol
 from dynvm.te.formula import size_of
 
 _LARGE = 1 << 24  # arithmetic with a larger factor, as in a hash, may be meant to wrap, which sizes never do
@@ -28,6 +28,12 @@ _ON_SIZES: dict[str, Callable[..., Size]] = {
     **{"floordiv": sizes.floordiv, "min": sizes.minimum, "max": sizes.maximum},
     "abs": lambda a: sizes.maximum(a, -a),
 }
+
+
+class Counter(Symbol):
+    """The index of a formula or of a reduction, which means nothing outside it."""
+
+    __slots__ = ()
 
 
 def _method(name: str, swap: bool = False) -> Callable[..., Scalar]:
@@ -131,8 +137,7 @@ def operate(name: str, *operands: Any) -> Scalar:
     args = unified(*operands, floats=name == "div" or name in exprs.FLOAT_FUNCTIONS)
     dtype, known = args[0].dtype, [size for size in map(size_of, args) if size is not None]
     if name in _ON_SIZES and len(known) == len(args) and not (name in ("floordiv", "mod") and known[1] == 0):
-        size = _ON_SIZES[name](*known)
-        if all(abs(factor) <= _LARGE for factor in sizes.terms_of(size).values()) and sizes.weight(size) < _HEAVIEST:
+        if _never_wraps(size := _ON_SIZES[name](*known)):
             return Scalar(as_expr(size))
     if dtype.is_float and name in ("and", "or", "xor", "not", "shl", "shr"):
         raise ModelError(f"bitwise operators cannot take {dtype}\n  hint: put each comparison in parentheses")
@@ -144,6 +149,16 @@ def operate(name: str, *operands: Any) -> Scalar:
             return Scalar(exprs.op("and" if name == "min" else "or", *args))
         args = [exprs.cast(arg, int64) for arg in args]
     return Scalar(exprs.op(name, *args))
+
+
+def _never_wraps(size: Size) -> bool:
+    """Whether `size` is sure to fit in 64 bits, or is a sum of indices times strides, as a position in memory is."""
+    if sizes.weight(size) > _HEAVIEST or any(abs(factor) > _LARGE for factor in sizes.terms_of(size).values()):
+        return False
+    return max(map(abs, sizes.bounds(size))) <= sizes.MAX_VALUE or all(
+        len(monomial) <= 3 and sum(any(isinstance(s, Counter) for s in atom.symbols) for atom in monomial) <= 1
+        for monomial in sizes.terms_of(size)
+    )
 
 
 def _function(name: str, meaning: str, operation: str | None = None, arity: int = 1) -> Callable[..., Scalar]:
