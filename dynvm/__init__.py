@@ -11,13 +11,17 @@ from dynvm.errors import (
     ModelError,
     ResourceError,
     ScheduleError,
+    ScriptError,
     ShapeError,
     UnsupportedError,
 )
+from dynvm.profiling import bench, profile
 from dynvm.vm.device_arrays import DeviceArray
 from dynvm.vm.machine import VirtualMachine
+from dynvm.vm.structures import Closure
 
 __all__ = [
+    "Closure",
     "DataError",
     "DeviceArray",
     "DeviceError",
@@ -28,9 +32,12 @@ __all__ = [
     "ModelError",
     "ResourceError",
     "ScheduleError",
+    "ScriptError",
     "ShapeError",
     "UnsupportedError",
     "VirtualMachine",
+    "bench",
     "compile",
     "load",
+    "profile",
 ]

@@ -1,10 +1,11 @@
 """The `dynvm` command."""
 
+import functools
 import io
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 import dynvm
 from dynvm.bytecode.executable import program_of
 from dynvm.bytecode.file_format import MAGIC
+from dynvm.bytecode.program import Entry
 from dynvm.cache import write_atomically
 from dynvm.errors import DynvmError, FileError, InputError, UnsupportedError
 from dynvm.report import describe
@@ -47,30 +49,63 @@ def compile_(model: Path, output: Path | None, target: str) -> None:
     executable.save(_spare(output or model.with_suffix(".dvm"), [model]))
 
 
+def _running(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the options that choose a model and its inputs. It gets the VM, its entry and the feed."""
+
+    @click.argument("file", type=_FILE)
+    @click.option("-i", "--input", "inputs", multiple=True, metavar="FEED.npz|NAME=X.npy", help="May be repeated.")
+    @click.option("--threads", type=int, help="By default, one for each processor.")
+    @click.option("--device", help="cpu, cuda or cuda-emulated. By default, what FILE was compiled for.")
+    @click.option("--entry", help="The function to run, if FILE has several. By default, the first.")
+    @functools.wraps(command)
+    def wrapped(file: Path, inputs: tuple[str, ...], threads: Any, device: Any, entry: Any, **options: Any) -> None:
+        for path in filter(lambda option: isinstance(option, Path), options.values()):
+            _spare(path, [file])
+        executable = _open(file, TARGETS.get(device or "cpu", "cpu"))
+        entry = entry or next(iter(executable.entries))
+        vm, feed = dynvm.VirtualMachine(executable, threads=threads, device=device)[entry], dict[str, np.ndarray]()
+        for given in inputs:
+            arrays = _read_input(given, [spec.name for spec in executable.entries[entry].inputs])
+            if twice := sorted(arrays.keys() & feed.keys()):
+                raise InputError(f"input {twice[0]!r} is given twice")
+            feed |= arrays
+        command(vm, executable.entries[entry], feed, **options)
+
+    return wrapped
+
+
 @main.command()
-@click.argument("file", type=_FILE)
-@click.option("-i", "--input", "inputs", multiple=True, metavar="FEED.npz|NAME=X.npy", help="Inputs; may be repeated.")
-@click.option("-o", "--output", type=_FILE, help="An .npz file to write the outputs to, by name.")
-@click.option("--threads", type=int, help="By default, one for each processor.")
-@click.option("--device", help="cpu, cuda or cuda-emulated. By default, what FILE was compiled for.")
-@click.option("--entry", help="The function to run, if FILE has several. By default, the first.")
-def run(
-    file: Path, inputs: tuple[str, ...], output: Path | None, threads: int | None, device: str | None, entry: str | None
+@_running
+@click.option("--seconds", default=1.0, show_default=True, help="How long to keep running it.")
+def bench(vm: dynvm.VirtualMachine, entry: Entry, feed: dict[str, Any], seconds: float) -> None:
+    """Time a .dvm or ONNX FILE."""
+    click.echo(dynvm.bench(vm, feed, seconds=seconds))
+
+
+@main.command()
+@_running
+@click.option("--seconds", default=1.0, show_default=True, help="How long to keep running it.")
+@click.option("--rows", default=25, show_default=True, type=click.IntRange(0), help="How many kernels to list.")
+@click.option("--trace", type=_FILE, help="A JSON file to write one run to, which Perfetto opens.")
+def profile(
+    vm: dynvm.VirtualMachine, entry: Entry, feed: dict[str, Any], seconds: float, rows: int, trace: Path | None
 ) -> None:
+    """Show where the time goes in a .dvm or ONNX FILE."""
+    found = dynvm.profile(vm, feed, seconds=seconds)
+    click.echo(found.table(rows))
+    if trace:
+        found.save_trace(trace)
+
+
+@main.command()
+@_running
+@click.option("-o", "--output", type=_FILE, help="An .npz file to write the outputs to, by name.")
+def run(vm: dynvm.VirtualMachine, entry: Entry, feed: dict[str, Any], output: Path | None) -> None:
     """Run a .dvm or ONNX FILE, and list its outputs."""
-    executable = _open(file, TARGETS.get(device or "cpu", "cpu"))
-    entry = entry or next(iter(executable.entries))
-    vm, signature = dynvm.VirtualMachine(executable, threads=threads, device=device)[entry], executable.entries[entry]
-    feed: dict[str, np.ndarray] = {}
-    for given in inputs:
-        arrays = _read_input(given, [spec.name for spec in signature.inputs])
-        if twice := sorted(arrays.keys() & feed.keys()):
-            raise InputError(f"input {twice[0]!r} is given twice")
-        feed |= arrays
-    results = zip(signature.outputs, vm.run(feed))
+    results = zip(entry.outputs, vm.run(feed))
     named = {name: array for spec, result in results for name, array in _arrays(spec.name, result)}
     if output:
-        _write_outputs(_spare(output, [file]), named)
+        _write_outputs(output, named)
     for name, result in named.items():
         click.echo(f"{name}: {result.dtype}{list(result.shape)}")
 

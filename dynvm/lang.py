@@ -2,6 +2,7 @@
 
 from dynvm.frontend.python.arrays import Array
 from dynvm.frontend.python.checks import check
+from dynvm.frontend.python.control import cond, for_loop, while_loop
 from dynvm.frontend.python.creation import arange, asarray, full, full_like, ones, ones_like, zeros, zeros_like
 from dynvm.frontend.python.dtypes import (
     bool_,
@@ -78,6 +79,7 @@ from dynvm.frontend.python.elementwise import (
     trunc,
     where,
 )
+from dynvm.frontend.python.functions import function
 from dynvm.frontend.python.integers import Int, dim
 from dynvm.frontend.python.networks import (
     avg_pool2d,
@@ -94,6 +96,8 @@ from dynvm.frontend.python.networks import (
     sigmoid,
     softmax,
 )
+from dynvm.frontend.python.operators import operator
+from dynvm.frontend.python.records import Record
 from dynvm.frontend.python.reductions import all, any, argmax, argmin, cumsum, max, mean, min, prod, std, sum, var
 from dynvm.frontend.python.selection import argsort, argwhere, nms, nonzero, sort, take, take_along_axis, topk, unique
 from dynvm.frontend.python.shapes import (
@@ -112,10 +116,13 @@ from dynvm.frontend.python.shapes import (
     tile,
     transpose,
 )
+from dynvm.frontend.python.values import List
 
 __all__ = [
     "Array",
     "Int",
+    "List",
+    "Record",
     "abs",
     "add",
     "all",
@@ -143,6 +150,7 @@ __all__ = [
     "check",
     "clip",
     "concatenate",
+    "cond",
     "conv1d",
     "conv2d",
     "conv_transpose2d",
@@ -161,8 +169,10 @@ __all__ = [
     "float64",
     "floor",
     "floor_divide",
+    "for_loop",
     "full",
     "full_like",
+    "function",
     "gelu",
     "greater",
     "greater_equal",
@@ -203,6 +213,7 @@ __all__ = [
     "not_equal",
     "ones",
     "ones_like",
+    "operator",
     "pad",
     "positive",
     "power",
@@ -243,6 +254,7 @@ __all__ = [
     "unique",
     "var",
     "where",
+    "while_loop",
     "zeros",
     "zeros_like",
 ]

@@ -7,7 +7,14 @@ from dynvm.bytecode.disassembler import disassemble
 from dynvm.bytecode.program import Program
 
 
-def _bytes(count: float) -> str:
+def in_seconds(time: float) -> str:
+    for unit, scale in ("µs", 1e6), ("ms", 1e3):
+        if time * scale < 999.5:
+            return f"{time * scale:.3g} {unit}"
+    return f"{time:.3g} s"
+
+
+def in_bytes(count: float) -> str:
     for unit in ("bytes", "kB", "MB"):
         if count < 999.5:  # anything more would round to 1e+03
             return f"{count:.3g} {unit}"
@@ -28,15 +35,15 @@ def describe(program: Program, loops: bool = False, code: bool = False) -> str:
         lines += [f"  {each.name}({', '.join(map('{}: {}'.format, each.fields, each.types))})" for each in variants]
     lines += [
         "sizes",
-        f"  weights       {_bytes(len(program.weights))}",
-        f"  bytecode      {_bytes(4 * len(program.bytecode.code))}, {len(instructions)} instructions",
-        f"  machine code  {_bytes(sum(len(k.machine_code) for k in program.kernels))}, for {program.machine[1]}",
-        f"  bitcode       {_bytes(sum(len(k.bitcode) for k in program.kernels))}",
+        f"  weights       {in_bytes(len(program.weights))}",
+        f"  bytecode      {in_bytes(4 * len(program.bytecode.code))}, {len(instructions)} instructions",
+        f"  machine code  {in_bytes(sum(len(k.machine_code) for k in program.kernels))}, for {program.machine[1]}",
+        f"  bitcode       {in_bytes(sum(len(k.bitcode) for k in program.kernels))}",
         "kernels",
     ]
     for number, kernel in enumerate(program.kernels):
         lines.append(
-            f"  k{number:<4}{kernel.title}  ({_bytes(len(kernel.machine_code))}, {launches[number]} in the bytecode)"
+            f"  k{number:<4}{kernel.title}  ({in_bytes(len(kernel.machine_code))}, {launches[number]} in the bytecode)"
         )
         shown = [kernel.loops] * loops + (
             [kernel.source, kernel.machine_code.decode()] if code and kernel.source else []

@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 import xxhash
 
-from dynvm.bytecode.program import Bytecode, Entry, Kernel, Program, Routine, Spec
+from dynvm.bytecode.program import Bytecode, Entry, Kernel, Program, Routine, Spec, Work
 from dynvm.bytecode.verifier import verify_program
 from dynvm.cache import write_atomically
 from dynvm.errors import FileError
@@ -147,7 +147,7 @@ def _program(sections: dict[str, memoryview]) -> Program:
     for fields in listing["kernels"]:
         for name, blob in rest.items():
             fields[name], rest[name] = bytes(blob[: fields[name]]), blob[fields[name] :]
-        kernels.append(Kernel(**fields))
+        kernels.append(Kernel(**fields | {"work": Work(**fields["work"])}))
     entries = tuple(_entry(**fields) for fields in signature["entries"])
     records = {name: from_json(variants) for name, variants in signature["records"].items()}
     routines = tuple(Routine(**fields) for fields in tables["routines"])

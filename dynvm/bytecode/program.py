@@ -62,6 +62,16 @@ class Entry:
 
 
 @attrs.frozen
+class Work:
+    """For a profile: what a kernel does, as the text of sizes over its own `n0`, `n1` and so on."""
+
+    shapes: tuple[tuple[str, ...], ...] = ()  # of its buffers
+    outputs: int = 0
+    flops: str = "0"
+    bytes: str = "0"
+
+
+@attrs.frozen
 class Kernel:
     symbol: str
     title: str  # the operators that it computes
@@ -73,6 +83,7 @@ class Kernel:
     bitcode: bytes = attrs.field(repr=False)
     source: str = ""  # for a GPU: the Numba-CUDA source, only ever shown, of the PTX that is its `machine_code`
     threads: int = 0  # for a GPU: in a block. The last of its sizes is then the number of blocks.
+    work: Work = Work()
 
 
 @attrs.frozen

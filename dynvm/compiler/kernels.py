@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from dynvm.bytecode.program import Kernel
+from dynvm.bytecode.program import Kernel, Work
 from dynvm.compiler.backends import PLACEHOLDER, AnyTarget, build_kernel, lower_formula
 from dynvm.hybrid.lowering import lower_script
 from dynvm.hybrid.tensors import Tensor, buffer
@@ -17,6 +17,8 @@ from dynvm.ir.exprs import Const, Expr, Var, var_of
 from dynvm.ir.graph import Block, Constant, TensorType, Value, map_sizes
 from dynvm.ir.loop_verifier import verify_procedure
 from dynvm.ir.sizes import Shape, SizeExpr, Symbol
+from dynvm.ops.indexing import Gather
+from dynvm.ops.views import Window
 from dynvm.te.compute import compute
 
 
@@ -78,7 +80,23 @@ def _compile(recipe: _Recipe, target: AnyTarget) -> tuple[Kernel, Shape]:
     procedure = _procedure(recipe, target)
     verify_procedure(procedure)
     titles = [step.op.title for step in recipe.steps if step.inputs] or [recipe.steps[-1].op.title]
-    return build_kernel(procedure, "+".join(titles if len(titles) <= 6 else [*titles[:3], "...", *titles[-2:]]), target)
+    title = "+".join(titles if len(titles) <= 6 else [*titles[:3], "...", *titles[-2:]])
+    kernel, derived = build_kernel(procedure, title, target)
+    return attrs.evolve(kernel, work=_work(recipe)), derived
+
+
+def _work(recipe: _Recipe) -> Work:
+    """Each buffer counts as moved once, but for the data of a gather, which counts as what is picked from it."""
+    types, results = (
+        [*recipe.params, *(kind for step in recipe.steps for kind in step.outputs)],
+        recipe.steps[-1].outputs,
+    )
+    steps = [step for step in recipe.steps if not isinstance(step.op, Constant)]
+    flops = sum(step.op.flops(step.outputs[0], *(types[at] for at in step.inputs)) for step in steps)
+    picked = {step.inputs[0]: step.outputs[0] for step in steps if isinstance(step.op, Gather | Window)}
+    moved = sum(picked.get(at, kind).nbytes for at, kind in enumerate(recipe.params)) + sum(k.nbytes for k in results)
+    shapes = tuple(tuple(map(sizes.format_size, kind.shape)) for kind in (*recipe.params, *results))
+    return Work(shapes, len(results), sizes.format_size(flops), sizes.format_size(moved))
 
 
 def _procedure(recipe: _Recipe, target: AnyTarget) -> loops.Procedure:

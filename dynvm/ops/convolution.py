@@ -48,6 +48,9 @@ class Conv(Primitive):
         assert filters % self.groups == 0, f"{filters} filters cannot be shared among {self.groups} groups"
         return (x.shape[0], *self.extents, filters)
 
+    def flops(self, out: TensorType, *inputs: TensorType) -> Size:
+        return 2 * out.size * product(inputs[1].shape[:-1])
+
     def source(self, place: Sequence[Any], tap: Sequence[Any]) -> Any:
         """Where in the image a tap of the window is, at one place of the output."""
         axes = zip(place, tap, self.strides, self.dilations, self.before)

@@ -29,6 +29,9 @@ class MatMul(Primitive):
     def shape(self, a: Any, b: Any) -> Any:
         return matmul_shape(a.shape, b.shape)
 
+    def flops(self, out: TensorType, *inputs: TensorType) -> Size:
+        return 2 * out.size * inputs[0].shape[-1]
+
     def compute(self, out: TensorType, a: tensors.Tensor, b: tensors.Tensor) -> Any:
         left, right = (te.broadcast_to(x, out.shape[:-2] + x.shape[-2:]) for x in (a, b))
 

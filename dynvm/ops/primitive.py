@@ -61,6 +61,12 @@ class Primitive(Operator):
         """Whether an element costs only index arithmetic, so that every reader may as well compute it."""
         return False
 
+    def flops(self, out: TensorType, *inputs: TensorType) -> Size:
+        """About how much arithmetic it takes, for a profile."""
+        if not inputs or self.is_free(out, *inputs):
+            return 0
+        return out.size if hasattr(self, "compute") and not self.has_loops else inputs[0].size
+
     def view(self, out: TensorType, *inputs: TensorType) -> Size | None:
         """The position in the first input from which the output already lies in memory, if it does."""
         return None

@@ -54,6 +54,9 @@ class PackedConv(_Tuned):
     def shape(self, x: Any, panels: Any) -> Any:
         return (x.shape[0], *self.conv.extents, self.filters)
 
+    def flops(self, out: TensorType, *inputs: TensorType) -> Size:
+        return 2 * out.size * inputs[1].shape[2]
+
     @script
     def kernel(self, x: Any, panels: Any, out: Any) -> None:
         groups, count, depth, width = panels.shape
@@ -106,6 +109,7 @@ class DepthwiseConv(_Tuned):
     conv: Conv
     run: int
     lanes: int
+    flops = Conv.flops
 
     @script
     def shape(self, x: Any, weights: Any) -> Any:

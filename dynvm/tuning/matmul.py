@@ -2,7 +2,8 @@
 
 A panel is a few vectors' worth of columns, stored row after row, so the inner loop reads it in order. Weights are
 packed into panels at compile time, and any other right operand panel by panel as it is needed. The left operand is
-read where it lies, through any view. Each sum is taken in the order of the inner axis, whatever the tiling or threads.
+read where it lies, through any view. Each sum is taken in the order of the inner axis, whatever the tiling or threads;
+only a product of a single row interleaves a few partial sums.
 """
 
 from typing import Any
@@ -15,11 +16,13 @@ from dynvm.hybrid.script import script
 from dynvm.ir import exprs, sizes
 from dynvm.ir.graph import Node, Operator, TensorType, Value
 from dynvm.ir.sizes import Size, ceildiv, product
+from dynvm.ops.matmul import MatMul
 from dynvm.ops.primitive import Primitive, operator
 from dynvm.shape_funcs.common import matmul_shape
 from dynvm.te.compute import broadcast_to
 from dynvm.tuning.nodes import Nodes
 
+_SHORT = 4  # rows, whose sums are just enough to keep the multipliers busy
 _BLOCK_ELEMENTS = 1 << 16  # of the left operand, which stay in the second-level cache while the panels go by
 
 
@@ -41,20 +44,21 @@ class Tile(Operator):
         (start, count), sums = rows, allocate((self.height, self.width), a.dtype)
         for row in range(0, count, self.height):
             height, turn = min(self.height, count - row), row // self.height
-            if height == self.height:
-                self.accumulate(a, panel, sums, row, 0, self.height, ahead, turn)
+            if out.shape[0] == 1:
+                self.accumulate_one(a, panel, sums)
+            elif height > _SHORT:
+                self.accumulate(a, panel, sums, row, count - 1, self.height, ahead, turn)
             else:
-                for part in (8, 4, 2, 1):
-                    if part < self.height and height // part % 2:
-                        self.accumulate(a, panel, sums, row, height // (2 * part) * 2 * part, part, ahead, turn)
+                self.accumulate(a, panel, sums, row, count - 1, _SHORT, ahead, turn)
             for i in range(height):
                 for j in vectorize(min(self.width, out.shape[1] - column)):
                     out[start + row + i, column + j] = sums[i, j]
 
     @script
     def accumulate(
-        self, a: Any, panel: Any, sums: Any, row: Any, skip: Any, height: int, ahead: Any, turn: Any
+        self, a: Any, panel: Any, sums: Any, row: Any, last: Any, height: int, ahead: Any, turn: Any
     ) -> None:
+        """Rows beyond the `last` repeat it: fewer sums would only leave the multipliers waiting for each other."""
         tile = allocate((height, self.width), a.dtype)
         places = tuple((i, v) for i in const_range(height) for v in const_range(0, self.width, self.lanes))
         for j in vectorize(self.lanes):
@@ -64,9 +68,27 @@ class Tile(Operator):
                 if ahead is not None:
                     prefetch(ahead, (min(turn, self.width // self.lanes - 1) * a.shape[1] + k) * self.lanes)
                 for i, v in places:
-                    tile[i, v + j] = self.step(a[row + skip + i, k], panel[k, v + j], tile[i, v + j])
+                    tile[i, v + j] = self.step(a[min(row + i, last), k], panel[k, v + j], tile[i, v + j])
             for i, v in places:
-                sums[skip + i, v + j] = tile[i, v + j]
+                sums[i, v + j] = tile[i, v + j]
+
+    @script
+    def accumulate_one(self, a: Any, panel: Any, sums: Any) -> None:
+        tile, depth = allocate((_SHORT, self.width), a.dtype), a.shape[1]
+        vectors, whole = const_range(0, self.width, self.lanes), depth // _SHORT * _SHORT
+        for j in vectorize(self.lanes):
+            for i in const_range(_SHORT):
+                for v in vectors:
+                    tile[i, v + j] = 0
+            for k in range(0, whole, _SHORT):
+                for i in const_range(_SHORT):
+                    for v in vectors:
+                        tile[i, v + j] = self.step(a[0, k + i], panel[k + i, v + j], tile[i, v + j])
+            for k in range(whole, depth):
+                for v in vectors:
+                    tile[0, v + j] = self.step(a[0, k], panel[k, v + j], tile[0, v + j])
+            for v in vectors:
+                sums[0, v + j] = tile[0, v + j] + tile[1, v + j] + (tile[2, v + j] + tile[3, v + j])
 
     def step(self, a: Any, b: Any, total: Any) -> Any:
         return exprs.op("dot4" if self.of_bytes else "fma", a, b, total)
@@ -121,6 +143,7 @@ class PackedMatMul(Primitive):
     tile: Tile
     columns: int
     takes_epilogue = True
+    flops = MatMul.flops
 
     @script
     def shape(self, a: Any, panels: Any) -> Any:
@@ -150,6 +173,7 @@ class TiledMatMul(Primitive):
 
     tile: Tile
     takes_epilogue = True
+    flops = MatMul.flops
 
     @script
     def shape(self, a: Any, b: Any) -> Any:

@@ -15,6 +15,7 @@ from dynvm.ir.graph import Node
 from dynvm.ir.indexing import unravel
 from dynvm.ir.sizes import Size, ceildiv, product
 from dynvm.ops.convolution import Conv
+from dynvm.ops.matmul import MatMul
 from dynvm.ops.padding import all_of, within
 from dynvm.ops.primitive import Primitive, operator
 from dynvm.shape_funcs.common import matmul_shape
@@ -81,6 +82,7 @@ class BlockMatMul(Primitive):
 
     result: DType
     takes_epilogue = True
+    flops = MatMul.flops
 
     def dtype(self, *inputs: Any) -> DType:
         return self.result
@@ -102,6 +104,7 @@ class BlockMatMul(Primitive):
 class ImplicitConv(Primitive):
     conv: Conv
     takes_epilogue = True
+    flops = Conv.flops
 
     @script
     def shape(self, x: Any, weights: Any) -> Any:
