@@ -38,6 +38,7 @@ def emit_program(module: Module, target: AnyTarget) -> Program:
 
 def _hand_down(node: Node, plan: StoragePlan, kept: tuple[Value, ...] = ()) -> tuple[Value, ...]:
     """Take over releasing the lists that `node` is the last to use. If that is done early, they can grow in place."""
+    kept = (*kept, *node.outputs)  # one that nothing uses is done with only afterwards
     lists = tuple(each for each in plan.releases[node] if isinstance(each.type, ListType) and each not in kept)
     plan.releases[node] = [each for each in plan.releases[node] if each not in lists]
     return lists

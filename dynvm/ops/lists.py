@@ -10,7 +10,7 @@ from dynvm.ir.graph import Length, MakeList, Splice
 from dynvm.ir.objects import ListType, Nothing, ObjectType, common, lacks_rank
 from dynvm.ir.sizes import Size, Symbol
 from dynvm.ops.builder import Tensor, current, require
-from dynvm.ops.objects import field, held
+from dynvm.ops.objects import field, held, record
 
 
 def is_list(x: Tensor, container: str) -> bool:
@@ -18,13 +18,13 @@ def is_list(x: Tensor, container: str) -> bool:
 
 
 def empty(kind: ListType) -> Tensor:
-    return current().add(MakeList(), (), [kind])[0]
+    return record(kind, ())
 
 
 def make(container: str, items: Sequence[Tensor]) -> Tensor:
     item: Any = reduce(common, [Nothing(), *map(held, items)])
     kind = ListType(item, container == "optional")
-    return current().add(MakeList(), items, [kind])[0]
+    return record(kind, items)
 
 
 def length(items: Tensor) -> Size:
@@ -70,7 +70,9 @@ def erase(items: Tensor, at: Size = -1) -> Tensor:
 
 def _spliced(at: Size, inputs: list[Tensor], kind: ObjectType, change: int) -> Tensor:
     count = length(inputs[0]) + change
-    (items,) = current().add(Splice(at), inputs, [kind])
+    (items,) = current().once(
+        (Splice(at), *(x.value for x in inputs)), lambda: current().add(Splice(at), inputs, [kind])
+    )
     current().once((Length, items.value), lambda: count)
     return items
 

@@ -39,7 +39,7 @@ def unwrap(x: Tensor) -> Size:
 
 
 def record(kind: ObjectType, items: Sequence[Tensor], tag: int | None = None) -> Tensor:
-    """Without a `tag`, a tuple."""
+    """Without a `tag`, a tuple or a list."""
     key = MakeList(tag), kind, *(x.value for x in items)
     return current().once(key, lambda: current().add(MakeList(tag), items, [kind])[0])
 

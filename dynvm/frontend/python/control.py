@@ -26,7 +26,8 @@ def cond(condition: bool | Int | Array, then: Callable[[], T], otherwise: Callab
     """`then()` if `condition` holds, and else `otherwise()`. Only one runs. Their results may differ in size."""
     _need_functions(then=then, otherwise=otherwise)
     holds = _condition(condition)
-    if (known := current().truth(holds)) is not None:
+    # A later run of this code may know more, but must find what the first one built.
+    if (known := once(lambda: current().truth(holds))) is not None:
         return explore(then if known else otherwise, inline=True)
     return once(lambda: branch(holds, lambda: explore(then), lambda: explore(otherwise), "the branches")).value()
 

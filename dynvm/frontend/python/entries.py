@@ -12,7 +12,7 @@ from dynvm.bytecode.executable import Executable
 from dynvm.compiler.pipeline import compile_module
 from dynvm.errors import DynvmError, InputError, ModelError, located
 from dynvm.frontend.python.annotations import Dims, Family, erased, families
-from dynvm.frontend.python.forks import explore, setting
+from dynvm.frontend.python.forks import explore, setting, unrepeated
 from dynvm.frontend.python.functions import Calls, Declaration, Function, RecursError, call, calls
 from dynvm.frontend.python.values import pack, unpack
 from dynvm.ir import graph, objects
@@ -80,7 +80,7 @@ def _entry(
 ) -> graph.Function:
     kinds, symbols = Dims().types(list(params.values()), trusted=False)
     values = tuple(map(Value, kinds, params))
-    with Builder().active() as builder:
+    with Builder().active() as builder, unrepeated():
         outputs = _named(explore(lambda: body({value.name: unpack(Tensor(value)) for value in values})))
         block = builder.block([pack(output) for output in outputs.values()], values, tuple(symbols))
     return graph.Function(block, tuple(outputs), _defaults(declared) if declared else {})

@@ -62,13 +62,20 @@ def blamed(place: str) -> Iterator[None]:
         builder.origin = before
 
 
+def unrepeated() -> contextlib.AbstractContextManager[Any]:
+    """For code that later runs skip: what it builds must not count among the things that they look for."""
+    run = _run.get()
+    return setting(_run, _Run(depth=run.depth if run else 0))
+
+
 def once(build: Callable[[], T]) -> T:
     """What `build` gives, or gave at this point of an earlier run of the same code."""
     run = _run.get()
     if run is None:
         raise ModelError("control flow works only inside a model\n  hint: decorate the function with @dv.function")
     if run.position == len(run.built):
-        run.built.append(build())
+        with unrepeated():
+            run.built.append(build())
     run.position += 1
     return run.built[run.position - 1]
 
@@ -95,7 +102,7 @@ def _explore(code: Callable[[], Any], run: _Run) -> Any:
         def again() -> Any:
             return _explore(code, _Run(list(run.built), depth=run.depth + 1))
 
-        with blamed(origin):
+        with blamed(origin), unrepeated():
             run.joined = branch(condition, again, again, "the cases")
     return run.joined.value()
 

@@ -23,6 +23,7 @@ from dynvm.errors import DynvmError, ModelError, located
 from dynvm.frontend.python.annotations import Dims, erased, leaves, read
 from dynvm.frontend.python.forks import blamed, explore, once, setting
 from dynvm.frontend.python.integers import described
+from dynvm.frontend.python.pinning import pinned
 from dynvm.frontend.python.records import local_names
 from dynvm.frontend.python.tracing import Traced, bindings, traced
 from dynvm.frontend.python.values import Handle, pack, unpack
@@ -34,12 +35,14 @@ from dynvm.ops import objects
 from dynvm.ops.builder import Builder, Tensor, current
 
 _STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+_MOST_NESTED = 8  # calls of one function that cannot be a routine, such as a helper that is given lambdas
 
 
 @attrs.define
 class Calls:
     recursive: set[types.CodeType] = attrs.Factory(set)
     open: dict[Any, Tensor | None] = attrs.Factory(dict)  # the functions being traced; for a routine, its closure
+    nested: list[Any] = attrs.Factory(list)  # those traced in place, once for each call
 
 
 calls: contextvars.ContextVar[Calls | None] = contextvars.ContextVar("calls", default=None)
@@ -83,13 +86,14 @@ class Declaration:
     def run(self, args: dict[str, Any], word: str = "", inline: bool = False) -> Any:
         """Trace the body, in the current block."""
         given, dims = self.packed(args, word or f"the argument {{}} of {self.name}")
+        plain = {name: pinned(arg) for name, arg in args.items() if name not in given}
 
         def body() -> Any:
             call = inspect.BoundArguments(
-                inspect.signature(self.python), args | {n: unpack(x) for n, x in given.items()}
+                inspect.signature(self.python), plain | {n: unpack(x) for n, x in given.items()}
             )
             with setting(bindings, dims.sizes):
-                result = self.python(*call.args, **call.kwargs)
+                result = pinned(self.python(*call.args, **call.kwargs))
             if self.result is None:
                 return result
             with blamed(self.place):
@@ -216,13 +220,15 @@ def call(declared: Declaration, args: dict[str, Any], word: str = "") -> Any:
         declared.need_annotations("recurs", result=True)
         given, dims = declared.packed(args, word or f"the argument {{}} of {declared.name}")
         return _call(lambda: own or declared.closure(), list(given.values()), declared.result, dims)
-    if python in state.open:
+    generic = any(annotation is None for annotation in declared.params.values())
+    if python in state.open and not (generic and state.nested.count(python) < _MOST_NESTED):
         raise RecursError(python.__code__)
-    state.open[python] = None
+    before = state.open, state.nested
+    state.open, state.nested = state.open | {python: None}, [*state.nested, python]
     try:
         return declared.run(args, word, inline=True)
     finally:
-        del state.open[python]
+        state.open, state.nested = before
 
 
 def function(python: Callable[..., Any]) -> Function:
@@ -241,6 +247,10 @@ def _first_line(python: Any) -> str:
 
 def closure_of(given: Callable[..., Any], kind: FunctionType | None) -> Tensor:
     """`given` as a run-time value: of type `kind`, or else of the type that its annotations give."""
+    return once(lambda: _closure_of(given, kind))
+
+
+def _closure_of(given: Callable[..., Any], kind: FunctionType | None) -> Tensor:
     state = calls.get()
     assert state
     if kind is None and not isinstance(given, Function):

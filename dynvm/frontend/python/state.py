@@ -74,7 +74,7 @@ class _Text(str):
 def unified(first: tuple[Builder, Flat], second: tuple[Builder, Flat], what: str) -> tuple[Flat, Flat]:
     """Both with one outline, and with each number turned into what it meets on the other side."""
     (_, a), (_, b) = sides = first, second
-    if a.outline != b.outline:
+    if a.outline != b.outline or _named_apart(a.outline, b.outline):
         hint = "\n  hint: every path must return a value" * (a.outline is None or b.outline is None)
         raise ModelError(f"{what} differ: one is {_shown(a)} and the other {_shown(b)}{hint}")
     order = _in_order_of(a.outline, _filled(b.outline, iter(range(len(b.leaves)))))  # dicts may differ in order
@@ -102,6 +102,14 @@ def unified(first: tuple[Builder, Flat], second: tuple[Builder, Flat], what: str
                     flat.leaves[at] = pack(given, IntType(number is bool)) if in_register else as_tensor(given, dtype)
             flat.numbers[at] = number
     return flats
+
+
+def _named_apart(a: Any, b: Any) -> bool:
+    """Whether equal outlines have named tuples whose fields differ, which `==` does not see."""
+    if isinstance(a, dict):
+        return any(_named_apart(item, b[key]) for key, item in a.items())
+    names = {each._fields for each in (a, b) if hasattr(each, "_fields")}
+    return isinstance(a, tuple) and (len(names) > 1 or any(map(_named_apart, a, b)))
 
 
 def _in_order_of(outline: Any, filled: Any) -> list[int]:

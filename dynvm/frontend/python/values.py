@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,7 @@ class Handle(Traced):
         return f"<{self.tensor.value.type}>"
 
 
+@Sequence.register  # or else `case [a, b]` would quietly fail to match
 class List(Handle):
     """A list whose length is known only at run time. It never changes: `items + [x]` makes a longer one, cheaply."""
 
@@ -63,6 +65,8 @@ class List(Handle):
 
     @traced
     def __getitem__(self, at: Any) -> Any:
+        if isinstance(at, slice):
+            raise ModelError("a list cannot be sliced\n  hint: use items.without, or dv.for_loop")
         return unpack(lists.item(self.use(), as_size(at, "a position in a list")))
 
     @traced
@@ -84,7 +88,8 @@ class List(Handle):
             def grow(at: Size, state: list[Tensor]) -> Step:
                 return Step([lists.insert(state[0], lists.item(tail, at))])
 
-            return List(loop(lists.length(tail), [items], grow, idle=[]).state[0])
+            key = List, items.value, tail.value
+            return List(current().once(key, lambda: loop(lists.length(tail), [items], grow, idle=[]).state[0]))
         if not isinstance(other, list):
             raise ModelError(f"a list can be added only to a list, not {described(other)}")
         for item in other:
@@ -106,6 +111,9 @@ class List(Handle):
         )
 
     __iter__ = __len__
+
+    def __eq__(self, other: object) -> bool:
+        raise refusal("lists cannot be compared in a model", "compare items.length, or the items one by one")
 
     def append(self, *args: Any) -> None:
         raise refusal("a list cannot be changed in place", "use items + [x], items.inserted or items.without")

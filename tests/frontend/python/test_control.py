@@ -1,3 +1,5 @@
+from collections import namedtuple
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -116,6 +118,16 @@ def test_a_check_that_cannot_hold_rules_out_its_branch():
         machine(first)(noise(0))
 
 
+Up, Down = namedtuple("Up", "low high"), namedtuple("Down", "high low")
+
+
+def single(items):
+    match items:
+        case [item]:
+            return item
+    return 0
+
+
 def escapes(x):
     kept = []
     dv.for_loop(3, lambda i, y: kept.append(y + 1) or y, x)
@@ -139,6 +151,9 @@ def escapes(x):
         (lambda x: dv.for_loop(n, lambda i, y: y.append(x), []), "cannot be changed in place"),
         (lambda x: [y * 2 for y in dv.for_loop(n, lambda i, y: y + [x], [])], "cannot count, test or iterate"),
         (lambda x: dv.for_loop(n, lambda i, y: y, "text"), "'text' cannot be a run-time value"),
+        (lambda x: dv.for_loop(n, lambda i, y: y + [x], []) == [], "lists cannot be compared"),
+        (lambda x: dv.for_loop(n, lambda i, y: y + [x], [])[1:], "cannot be sliced"),
+        (lambda x: dv.cond(n > 2, lambda: Up(x, -x), lambda: Down(-x, x)), r"one is Up\(low"),
         (escapes, "belongs to a branch, loop or function that has ended"),
     ],
 )
@@ -151,6 +166,22 @@ def test_mistakes_point_at_their_line(body, message):
     assert line.startswith("(lambda x" if body is not escapes else "return kept[0]")
 
 
+def test_a_pattern_does_not_quietly_pass_over_a_list():
+    @dv.function
+    def model(items: list[int]):
+        return single(items)
+
+    assert refused(model, "cannot count, test or iterate") == "case [item]:"
+
+
 def test_control_flow_outside_a_model_is_refused():
     with pytest.raises(dynvm.ModelError, match="only inside a model"):
         dv.for_loop(3, lambda i, total: total + i, 0)
+
+
+def test_a_loop_may_use_a_list_that_nothing_uses_afterwards():
+    @dv.function
+    def model(count: int):
+        return dv.for_loop(count, lambda i, state: (state[0] + [i], state[1] + state[0][-1]), ([5], 0))[1]
+
+    assert machine(model)(4) == 5 + 0 + 1 + 2

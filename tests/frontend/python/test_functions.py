@@ -287,3 +287,32 @@ def test_mistakes_point_at_their_line(model, message, line):
 def test_a_model_must_be_decorated():
     with pytest.raises(dynvm.InputError, match=r"decorated with @dv.function"):
         dynvm.compile(plain)
+
+
+def test_a_dim_keeps_its_size_when_it_passes_to_another_function():
+    @dv.function
+    def inner(y: dv.float32[n], sizes, measure, add):
+        return sizes["n"][0] + 0, measure(), add(n), n, lambda: n + 0
+
+    @dv.function
+    def annotated(y: dv.float32[n]) -> int:
+        return n
+
+    @dv.function
+    def outer(x: dv.float32[n]):
+        *found, later = inner(x[:2], {"n": [n]}, lambda: n, lambda size: 10 * size + n)
+        return *found, later(), annotated(x[:3])
+
+    assert tuple(machine(outer)(noise(5))) == (5, 5, 25, 2, 2, 3)
+
+
+def test_a_helper_that_is_given_itself_in_a_lambda_does_not_recur():
+    @dv.function
+    def twice(step, x):
+        return step(step(x))
+
+    @dv.function
+    def model(k: int):
+        return twice(lambda y: twice(lambda z: z + 1, y), k)
+
+    assert machine(model)(3) == 7

@@ -206,3 +206,26 @@ def test_mistakes_point_at_their_line(body, message, line):
         return body(term)
 
     assert refused(model, message).startswith(line)
+
+
+def value_or_zero(term):
+    return term.value if isinstance(term, Number) else 0
+
+
+def test_a_match_after_a_condition_that_a_later_check_decides():
+    @dv.function
+    def model(x: dv.float32[n], term: Term):
+        return dv.cond(n > 0, lambda: 1, lambda: 2), x[0], value_or_zero(term)
+
+    assert tuple(machine(model)([7], Number(3))) == (1, 7, 3)
+
+
+def test_a_match_on_an_item_of_a_list_that_was_just_made():
+    @dv.function
+    def model(terms: list[Term], at: int):
+        match ([Number(1)] + terms.without(0) + [Minus(terms[0])])[at]:
+            case Number(value):
+                return value
+        return 0
+
+    assert [machine(model)([Number(2), Number(3)], at) for at in range(3)] == [1, 3, 0]
