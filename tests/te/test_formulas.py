@@ -76,6 +76,11 @@ def test_an_index_that_may_wrap_is_checked():
         machine(dk.compute((n,), lambda i: x[dk.minimum(i**8, n - 1)]), x)(noise(300))
 
 
+def test_a_placeholder_that_is_never_read_gives_its_size():
+    x = dk.placeholder((n,), name="x")
+    assert machine(dk.compute((n,), lambda i: np.int64(1) < i), x)(noise(3)).tolist() == [False, False, True]
+
+
 def test_library_calls_are_one_stage_each():
     x, picks = dk.placeholder((n, 6), name="x"), dk.placeholder((m,), "int64", "picks")
     weights = noise(6, 4)
@@ -116,6 +121,7 @@ def escaped(x):
         (lambda x: dk.compute((n,), lambda i, j: 0), ShapeError, r"1 axes, but the function takes \(i, j\)"),
         (lambda x: dk.compute((n,), lambda i: x[i / 2, 0]), ModelError, "must be an integer, not float32"),
         (lambda x: dk.compute((n,), lambda i: 1 if i > 0 else 0), ModelError, "Python cannot branch inside"),
+        (lambda x: dk.compute((3,), lambda i: np.ones(3)[i]), ModelError, r"dv.asarray\(w\)\[i\]"),
         (lambda x: dk.compute((n,), lambda i: x), ModelError, "single numbers, not an array"),
         (lambda x: dk.compute((n,), lambda i: None), ModelError, "single numbers, not None"),
         (lambda x: dk.compute((n,), lambda i: x[i, dk.reduce_axis(4)]), ModelError, "axis r outside a sum"),

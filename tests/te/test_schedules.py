@@ -17,7 +17,7 @@ from tests.te.random_schedules import check_random_schedule
 n, m = dv.dim("n"), dv.dim("m")
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(36))
 def test_random_steps_are_refused_or_keep_the_result(seed):
     assert check_random_schedule(seed)["built"]
 

@@ -73,7 +73,7 @@ class Kernel:
 def lower(schedule: Schedule, args: Sequence[Array], target: str | None = None) -> str:
     """The loops as text. With a `target`, the schedule must suit it."""
     with refusing("lower the schedule"):
-        arguments, plan = _arguments(schedule, args), schedule._plan
+        arguments, plan = _arguments(schedule, args)
         on_gpu = any(plan.use_of(root, "block", "thread", "shared") for root in plan.roots)
         machine = target_named(("cuda" if on_gpu else "cpu") if target is None else target)
         if target is not None:
@@ -103,17 +103,18 @@ def build(
     """
     machine = target_named(target)
     with refusing(f"build for {target}"):
-        arguments, plan = _arguments(schedule, args), schedule._plan
+        arguments, plan = _arguments(schedule, args)
         _check_target(plan, machine)
         executable = compile_function(_function(plan, arguments, machine), machine)
     return Kernel(executable, arguments, VirtualMachine(executable, device=device, threads=threads))
 
 
-def _arguments(schedule: Any, args: Any) -> list[Stage]:
+def _arguments(schedule: Any, args: Any) -> tuple[list[Stage], Plan]:
     if not isinstance(schedule, Schedule):
         raise ScheduleError(f"expected a schedule, not {described(schedule)}\n  hint: make one with Schedule(output)")
     if not isinstance(args, (list, tuple)):
         raise ScheduleError(f"the arguments are a list of its placeholders and outputs, not {described(args)}")
+    schedule = schedule._taking(args)
     arguments = list(map(schedule._find, args))
     for stage, state in schedule._plan.stages.items():
         if stage in arguments:
@@ -129,7 +130,7 @@ def _arguments(schedule: Any, args: Any) -> list[Stage]:
             raise ScheduleError(f"the output {stage} is missing from the arguments\n  hint: {hint}")
         elif not state.formula and not stage._definition.constant:
             raise ScheduleError(f"the placeholder {stage} is missing from the arguments")
-    return arguments
+    return arguments, schedule._plan
 
 
 def _check_target(plan: Plan, target: AnyTarget) -> None:
@@ -241,6 +242,6 @@ def _dims(plan: Plan, params: dict[Stage, Value]) -> dict[Symbol, Size]:
         n for check in checks for n in (check.op.condition, *check.op.message.values)
     )
     if missing := sorted(symbol.name for symbol in needed if symbol not in values):
-        hint = "make it the size of an axis of a placeholder"
+        hint = "pass a placeholder that has it in its shape, even one that is never read"
         raise ScheduleError(f"the dim {missing[0]} cannot be told from the shapes of the inputs\n  hint: {hint}")
     return values

@@ -77,7 +77,7 @@ def reduce_axis(*limits: Any, name: str = "r") -> ReduceAxis:
 
 
 def _reduction(name: str, combine: str, meaning: str) -> Callable[..., Scalar]:
-    def function(term: Any, axis: ReduceAxis | Sequence[ReduceAxis]) -> Scalar:
+    def function(term: Any, axis: ReduceAxis | Sequence[ReduceAxis] | None = None) -> Scalar:
         axes: list[Any] = list(axis) if isinstance(axis, (tuple, list)) else [axis]
         if not all(isinstance(each, ReduceAxis) for each in axes) or len({id(each) for each in axes}) < len(axes):
             hint = f"for an axis of an array, use dv.{name}" if name == "sum" else f"for two numbers, use {name}imum"

@@ -47,7 +47,7 @@ def _both(name: str) -> tuple[Callable[..., Scalar], Callable[..., Scalar]]:
 class Scalar:
     """A number in a formula. It has Python's arithmetic and comparisons, and `& | ~` for conditions."""
 
-    __array_ufunc__ = None
+    __array_ufunc__ = None  # so that NumPy's scalars and run-time integers leave their operators to it
 
     def __init__(self, expr: Expr) -> None:
         self.expr, self.formula = expr, element_reader.get()
@@ -96,6 +96,9 @@ class Scalar:
 
     __int__ = __float__ = __index__
 
+    def __array__(self, *args: Any, **keywords: Any) -> Any:
+        return self.__index__()
+
     def __repr__(self) -> str:
         return f"Scalar({self.expr.dtype if (size := size_of(self.expr)) is None else size})"
 
@@ -109,7 +112,7 @@ def expr_of(x: Any) -> Expr:
         return x.expr
     if isinstance(x, Int):
         return exprs.cast(as_size(x), bool_ if x.is_bool else int64)
-    if isinstance(x, np.generic):
+    if isinstance(x, (np.generic, np.ndarray)) and x.ndim == 0:
         return Const(x.item(), as_dtype(x.dtype))
     if isinstance(x, (int, float)) and not (isinstance(x, int) and not int64.lowest <= x <= int64.highest):
         return as_expr(x)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -47,13 +48,11 @@ class Schedule:
         self._stages: dict[Value, Stage] = {}
         states: dict[Stage, State] = {}
         for value, made in definitions(arrays).items():
-            taken = {state.name for state in states.values()}
-            name = next(
-                n for at in range(len(taken) + 1) if (n := f"{made.name}_{at}" if at else made.name) not in taken
-            )
             self._stages[value] = stage = Stage(self, made)
             operands = tuple(self._stages[each] for each in made.operands)
-            states[stage] = stage._fresh(State(name, value.type.shape, value.type.dtype, made.formula, operands))
+            states[stage] = stage._fresh(
+                State(_free_name(made.name, states), value.type.shape, value.type.dtype, made.formula, operands)
+            )
         self._outputs = [self._stages[x.tensor.value] for x in arrays]
         for stage in self._outputs:
             if states[stage].formula is None:
@@ -89,16 +88,16 @@ class Schedule:
                 readers.update(each for each in states[stage].operands if stage in readers and states[each].is_inlined)
             index = tuple(Symbol(f"c{axis}", upper=extent - 1) for axis, extent in enumerate(given.shape))
             formula = Formula.of(index, given.shape, Element(0, given.dtype, tuple(map(as_expr, index))))
-            copy = Stage(self, Definition(""))
+            cache = Stage(self, Definition(""))
             state = State(f"{original}_{_memory(memory)}", given.shape, given.dtype, formula, (original,))
             changed: dict[Stage, State] = {}
             for stage, old in states.items():
                 if stage in readers and original in old.operands:
-                    changed.setdefault(copy, copy._fresh(attrs.evolve(state, at=at, memory=memory)))
-                    old = attrs.evolve(old, operands=tuple(copy if x is original else x for x in old.operands))
+                    changed.setdefault(cache, cache._fresh(attrs.evolve(state, at=at, memory=memory)))
+                    old = attrs.evolve(old, operands=tuple(cache if x is original else x for x in old.operands))
                 changed[stage] = old
             self._plan = Plan(changed)
-        return copy
+        return cache
 
     def cache_write(self, target: Array | Stage, at: Loop, memory: str = "local") -> Stage:
         """Compute what each iteration of the loop `at` gives of `target` in "local" or "shared" memory, then store it.
@@ -132,8 +131,19 @@ class Schedule:
             stage._reduce_axes = ()
         return inner
 
+    def _taking(self, args: Sequence[Any]) -> Schedule:
+        """A copy that knows the placeholders among `args` that no stage reads. They may still give a dim its value."""
+        wider, states = copy.copy(self), dict(self._plan.stages)
+        wider._stages = dict(self._stages)
+        for x in args:
+            if isinstance(x, Array) and not (x.made_by or x.scope) and (value := x.tensor.value) not in wider._stages:
+                wider._stages[value] = stage = Stage(wider, Definition(value.name))
+                states[stage] = State(_free_name(value.name, states), value.type.shape, value.type.dtype)
+        wider._plan = Plan(states)
+        return wider
+
     def _find(self, given: Any) -> Stage:
-        if isinstance(given, Stage) and given._schedule is self:
+        if isinstance(given, Stage) and given in self._plan.stages:
             return given
         if not isinstance(given, (Array, Stage)):
             raise ScheduleError(f"expected an array of this schedule, not {described(given)}")
@@ -149,6 +159,11 @@ class Schedule:
             raise ScheduleError(f"expected a loop, not {described(given)}\n  hint: {hint}")
         self._find(given.stage)._position(given)
         return given
+
+
+def _free_name(wanted: str, states: Mapping[Any, State]) -> str:
+    taken = {state.name for state in states.values()}
+    return next(name for name in (wanted, *(f"{wanted}_{at + 1}" for at in range(len(taken)))) if name not in taken)
 
 
 def _memory(memory: Any) -> str:
