@@ -252,22 +252,26 @@ class _Lowering:
 
     def guests(self, guests: list[Job]) -> None:
         # The first barrier lets every thread finish with what the last iteration left in shared memory.
-        unseen: list[Expr] = []
+        unseen: list[Var] = []
         if any(guest.is_shared for guest in guests):
-            self.wait()
+            self.wait(unseen)
         for guest in guests:
             assert guest.scratch
             if _reads_any(guest, unseen):
-                self.wait()
-                unseen = []
+                self.wait(unseen)
             self.job(guest)
-            self.open(guest.scratch.var)
-            unseen += [guest.scratch.var] * guest.is_shared
+            if guest.is_shared:
+                unseen.append(guest.scratch.var)
+            else:
+                self.open(guest.scratch.var)
         if unseen:
-            self.wait()
+            self.wait(unseen)
 
-    def wait(self) -> None:
+    def wait(self, unseen: list[Var]) -> None:
+        """A barrier. The shared scratch that was `unseen` gets its level after it, so no read is hoisted above it."""
         self.body.append(loops.Let(Var("barrier", int64), barrier.lowered()))
+        while unseen:
+            self.open(unseen.pop())
 
 
 def _is_needed(axis: Axis, nest: Nest) -> bool:
@@ -288,7 +292,7 @@ def _all(conditions: Iterator[Expr]) -> Expr:
     return functools.reduce(operator.and_, undecided or [as_expr(True)])
 
 
-def _reads_any(job: Job, pointers: list[Expr]) -> bool:
+def _reads_any(job: Job, pointers: list[Var]) -> bool:
     if not pointers:
         return False
     values = [job.value, *([job.finish(Var("total", job.value.dtype))] if job.finish else [])]

@@ -42,6 +42,16 @@ def test_a_product_goes_through_shared_memory_and_registers():
         assert_same(out, x @ w)
 
 
+def test_no_read_of_shared_memory_is_hoisted_above_its_barrier():
+    x = dk.placeholder((n,), name="x")
+    out = dk.compute((n, 4), lambda i, j: x[i] + j)
+    s, result = dk.Schedule(out), np.empty((3, 4), np.float32)
+    s[out].bind(s[out].axes[1], "thread")
+    s.cache_read(x, s[out].axes[0], "shared")
+    dk.build(s, [x, out], "cuda", device=GPU)(noise(3), result)
+    assert_same(result, noise(3)[:, None] + np.arange(4, dtype=np.float32))
+
+
 def test_threads_share_a_reduction_and_report_a_bad_index():
     x, picks, r = dk.placeholder((m,), name="x"), dk.placeholder((n, k), "int64", "picks"), dk.reduce_axis(k)
     sums = dk.compute((n,), lambda i: dk.sum(x[picks[i, r]], r) + 1)
