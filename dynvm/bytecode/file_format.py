@@ -59,6 +59,7 @@ def _sections(program: Program) -> dict[str, bytes | memoryview]:
         "code": np.array(code, "<i4").tobytes(),
         "tables": _json(bytecode),
         "origins": _json(origins),
+        "analysis": program.analysis,
         "kernels": _json({"target": program.target, "machine": program.machine, "kernels": kernels}),
         "machine_code": b"".join(kernel.machine_code for kernel in program.kernels),
         "bitcode": b"".join(kernel.bitcode for kernel in program.kernels),
@@ -152,6 +153,7 @@ def _program(sections: dict[str, memoryview]) -> Program:
     records = {name: from_json(variants) for name, variants in signature["records"].items()}
     routines = tuple(Routine(**fields) for fields in tables["routines"])
     bytecode = Bytecode(tuple(np.frombuffer(sections["code"], "<i4").tolist()), routines, tables["messages"], origins)
+    machine, target = listing["machine"], listing["target"]
     return Program(
-        entries, records, bytecode, tuple(kernels), listing["machine"], sections["weights"], listing["target"]
+        entries, records, bytecode, tuple(kernels), machine, sections["weights"], target, sections["analysis"]
     )

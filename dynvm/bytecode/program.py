@@ -69,6 +69,7 @@ class Work:
     outputs: int = 0
     flops: str = "0"
     bytes: str = "0"
+    scratch: tuple[tuple[str, str], ...] = ()  # at most: each allocation's bytes, and how many tasks may each make it
 
 
 @attrs.frozen
@@ -124,3 +125,4 @@ class Program:
     machine: tuple[str, str, str]  # the triple, processor and features that `machine_code` is for
     weights: memoryview  # aligned to 64 bytes
     target: str = "cpu"
+    analysis: bytes | memoryview = attrs.field(default=b"{}", repr=False)  # see `analysis.analysis_of`

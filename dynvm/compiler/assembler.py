@@ -40,6 +40,11 @@ class Assembler:
     def place(self, label: Pending) -> None:
         self._code.append(label)
 
+    def here(self) -> Pending:
+        """The position of the next instruction."""
+        self.place(label := Pending())
+        return label
+
     def new_int(self) -> Pending:
         self._ints.append(Pending())
         return self._ints[-1]

@@ -7,12 +7,13 @@ from typing import Any
 
 import attrs
 
-from dynvm.bytecode import opcodes
+from dynvm.bytecode import analysis, opcodes
 from dynvm.bytecode.program import Program, register_kind
 from dynvm.compiler.backends import AnyTarget, describe
 from dynvm.compiler.fusion import view_offset
 from dynvm.compiler.kernels import KernelTable
 from dynvm.compiler.linker import Linker, Pending
+from dynvm.compiler.notes import Notes
 from dynvm.compiler.places import Place, Places
 from dynvm.compiler.signature import describe_entry
 from dynvm.compiler.storage import StoragePlan, plan_storage, updated_input
@@ -28,12 +29,13 @@ _MEASURES = {graph.Length: opcodes.LENGTH, graph.Tag: opcodes.TAG, graph.Unwrap:
 
 def emit_program(module: Module, target: AnyTarget) -> Program:
     linker, table = Linker(), KernelTable(target)
-    entries = tuple(
-        describe_entry(name, _Emitter(linker, table).entry(name, function.body), function, linker)
-        for name, function in module.entries.items()
-    )
-    name, machine = describe(target)
-    return Program(entries, module.records, linker.bytecode(), tuple(table.kernels), machine, linker.weights(), name)
+    notes, entries = {name: Notes(function) for name, function in module.entries.items()}, []
+    for name, function in module.entries.items():
+        routine = _Emitter(linker, table, notes[name]).entry(name, function.body)
+        entries.append(describe_entry(name, routine, function, linker, notes[name].names))
+    bytecode, kernels, (kind, machine) = linker.bytecode(), tuple(table.kernels), describe(target)
+    found = analysis.encode({name: each.analysis() for name, each in notes.items()})
+    return Program(tuple(entries), module.records, bytecode, kernels, machine, linker.weights(), kind, found)
 
 
 def _hand_down(node: Node, plan: StoragePlan, kept: tuple[Value, ...] = ()) -> tuple[Value, ...]:
@@ -47,8 +49,8 @@ def _hand_down(node: Node, plan: StoragePlan, kept: tuple[Value, ...] = ()) -> t
 class _Emitter(Places):
     """Emits one routine."""
 
-    def __init__(self, linker: Linker, table: KernelTable) -> None:
-        super().__init__(linker, has_own_memory=describe(table.target)[0] != "cpu")
+    def __init__(self, linker: Linker, table: KernelTable, notes: Notes) -> None:
+        super().__init__(linker, notes, has_own_memory=describe(table.target)[0] != "cpu")
         self.table = table
         self.weights = self.new_ref()
 
@@ -73,11 +75,16 @@ class _Emitter(Places):
         for param, register in zip(body.params, given):
             for axis, size in enumerate(getattr(param.type, "shape", ())):
                 label = f"axis {axis} of {word} {param.name!r}"
+                if isinstance(size, int):
+                    continue
                 if size in body.defines and size not in self.input_axes:
-                    self.input_axes[size] = label
-                elif not isinstance(size, int):
-                    self.emit(opcodes.SIZE, self.register(found := self.variable()), register, axis)
+                    self.input_axes[found := size] = label
+                else:
+                    found = Symbol(size.name if isinstance(size, Symbol) else f"{param.name}_{axis}")
+                    self.emit(opcodes.SIZE, self.define(found), register, axis)
                     self.check(sizes.equal(found, size), Message.of(label, " is ", found, ", but must be ", size))
+                if body is self.notes.function.body:
+                    self.notes.axes[found] = param.name, axis
             if isinstance(param.type, TensorType):
                 self.emit(opcodes.RELEASE, register)
 
@@ -96,11 +103,7 @@ class _Emitter(Places):
             case graph.Check(condition, message):
                 self.check(condition, message)
             case graph.Read():
-                (source,), dtype = node.inputs, node.inputs[0].type.dtype
-                place = self.bring(self.as_given.get(source, self.places[source]), source, to_device=False)
-                for position, symbol in enumerate(node.defines):
-                    at = self.register(place.offset + position * dtype.itemsize)
-                    self.emit(opcodes.READ, self.define(symbol), place.register, at, dtype.code)
+                self.read(node)
             case graph.Define(size):
                 self.known[node.defines[0]] = self.register(size)
             case graph.Draw(seeded):
@@ -139,6 +142,17 @@ class _Emitter(Places):
                     offset = places[source].offset + view_offset(node) * view.type.dtype.itemsize
                     places[view] = Place(places[source].register, offset)
 
+    def read(self, node: Node) -> None:
+        (source,), dtype = node.inputs, node.inputs[0].type.dtype
+        if self.has_own_memory:
+            self.notes.waits.append((node, source in self.as_given, self.here()))
+        place = self.bring(self.as_given.get(source, self.places[source]), source, to_device=False)
+        for position, symbol in enumerate(node.defines):
+            at = self.register(place.offset + position * dtype.itemsize)
+            bound = {each: self.known.get(each) for each in sorted(sizes.symbols_of([symbol.upper]), key=sizes.order)}
+            self.notes.reads.append((symbol, node.origin, self.here(), bound))
+            self.emit(opcodes.READ, self.define(symbol), place.register, at, dtype.code)
+
     def invoke(self, node: Node, plan: StoragePlan) -> None:
         for output in node.outputs:
             if output in plan.reuses:
@@ -173,7 +187,7 @@ class _Emitter(Places):
     # Functions
 
     def closure(self, node: Node) -> None:
-        (block,), inner = node.blocks, _Emitter(self.linker, self.table)
+        (block,), inner = node.blocks, _Emitter(self.linker, self.table, self.notes)
         values, symbols = [], symbols_captured(block)
         for value in values_used(node):
             if self.places[value].register == self.weights and isinstance(self.places[value].offset, int):
@@ -212,7 +226,7 @@ class _Emitter(Places):
         if isinstance(last.op, graph.Call):
             closure, *args = map(self.boxed, last.inputs)
             return self.emit(opcodes.TAIL_CALL, closure, tuple(args))
-        self.emit(opcodes.JUMP_UNLESS, self.register(last.op.condition), otherwise := Pending())
+        otherwise = self.choose(last)
         lists = _hand_down(last, plan)
         with self.path():
             self.returning(last.blocks[0], lists)
@@ -228,9 +242,15 @@ class _Emitter(Places):
 
     # Control flow
 
+    def choose(self, node: Node) -> Pending:
+        """Go on to the first side of an `If`, or else to the label that this gives."""
+        condition, otherwise = self.register(node.op.condition), Pending()
+        self.notes.branches.append((node.origin, self.here(), node.op.condition))
+        self.emit(opcodes.JUMP_UNLESS, condition, otherwise)
+        return otherwise
+
     def branch(self, node: Node, lists: tuple[Value, ...]) -> None:
-        otherwise, done = Pending(), Pending()
-        self.emit(opcodes.JUMP_UNLESS, self.register(node.op.condition), otherwise)
+        otherwise, done = self.choose(node), Pending()
         for symbol in node.defines:
             self.define(symbol)
         for output in node.outputs:
@@ -267,6 +287,7 @@ class _Emitter(Places):
         self.release(list(_hand_down(node, outer, kept=values_used(attrs.evolve(node, inputs=())))))
         again, done = Pending(), Pending()
         last = self.register(node.op.limit - 1)
+        self.notes.loops.append((node.origin, again, done, last))
         self.place(again)
         with self.path():
             # Not a comparison of sizes, which would take the counter's bound for granted.

@@ -14,6 +14,7 @@ from dynvm.bytecode import opcodes
 from dynvm.bytecode.program import register_kind
 from dynvm.compiler.assembler import Assembler
 from dynvm.compiler.linker import Linker, Pending
+from dynvm.compiler.notes import Notes
 from dynvm.ir import sizes
 from dynvm.ir.graph import TensorType, Value
 from dynvm.ir.messages import Message
@@ -29,8 +30,10 @@ class Place:
 
 
 class Places(Assembler):
-    def __init__(self, linker: Linker, has_own_memory: bool) -> None:
+    def __init__(self, linker: Linker, notes: Notes, has_own_memory: bool) -> None:
         super().__init__(linker)
+        self.notes = notes
+        notes.routines.append(self.number)
         self.has_own_memory = has_own_memory  # whether the device cannot use the host's
         self.as_given: dict[Value, Place] = {}  # the inputs and their views, before they were brought to the device
         self.places: dict[Value, Place] = {}
@@ -132,6 +135,8 @@ class Places(Assembler):
 
     def check(self, condition: Size, message: Message) -> None:
         """The sizes that the message shows are computed only if it is to be shown."""
+        always = len(self.known.maps) == 1 and self.number == self.notes.routines[0]
+        noted = condition, message, self.origins[-1] if self.origins else ""
         involved = sizes.symbols_of([condition])
         axes = [(symbol, text) for symbol, text in self.input_axes.items() if symbol in involved]
         for position, (symbol, text) in enumerate(axes[:6]):
@@ -140,5 +145,7 @@ class Places(Assembler):
         with self.path():
             if any(value not in self.known for value in message.values):
                 self.emit(opcodes.JUMP_UNLESS, self.operate(opcodes.EQUAL, holds, self.register(0)), passed)
-            self.emit(opcodes.CHECK, holds, self.linker.message(message.pieces), self.registers(message.values))
+            shown = self.registers(message.values)
+            self.notes.checks.append((*noted, self.here(), always))
+            self.emit(opcodes.CHECK, holds, self.linker.message(message.pieces), shown)
         self.place(passed)

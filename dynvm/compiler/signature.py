@@ -15,9 +15,7 @@ _MOST_AXES = 64
 _LONGEST_SHOWN = 40  # terms of a size
 
 
-def describe_entry(name: str, routine: int, function: Function, linker: Linker) -> Entry:
-    names = Names(sizes.FUNCTIONS)
-
+def describe_entry(name: str, routine: int, function: Function, linker: Linker, names: Names) -> Entry:
     def text(size: Size | None) -> int | str:
         if size is None or sizes.weight(size) > _LONGEST_SHOWN:
             return "?"
