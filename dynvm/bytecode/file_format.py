@@ -153,7 +153,7 @@ def _program(sections: dict[str, memoryview]) -> Program:
     records = {name: from_json(variants) for name, variants in signature["records"].items()}
     routines = tuple(Routine(**fields) for fields in tables["routines"])
     bytecode = Bytecode(tuple(np.frombuffer(sections["code"], "<i4").tolist()), routines, tables["messages"], origins)
-    machine, target = listing["machine"], listing["target"]
+    machine, target, weights = listing["machine"], listing["target"], sections["weights"]
     return Program(
-        entries, records, bytecode, tuple(kernels), machine, sections["weights"], target, sections["analysis"]
+        entries, records, bytecode, tuple(kernels), machine, weights, target, sections["analysis"]
     )

@@ -34,7 +34,7 @@ def emit_program(module: Module, target: AnyTarget) -> Program:
         routine = _Emitter(linker, table, notes[name]).entry(name, function.body)
         entries.append(describe_entry(name, routine, function, linker, notes[name].names))
     bytecode, kernels, (kind, machine) = linker.bytecode(), tuple(table.kernels), describe(target)
-    found = analysis.encode({name: each.analysis() for name, each in notes.items()})
+    found = analysis.encode({name: each.finish() for name, each in notes.items()})
     return Program(tuple(entries), module.records, bytecode, kernels, machine, linker.weights(), kind, found)
 
 

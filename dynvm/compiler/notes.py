@@ -15,7 +15,7 @@ from dynvm.ops.indexing import Indexed
 from dynvm.ops.sources import Reshape
 from dynvm.ops.views import Concat, Remap, Window
 
-_LONGEST_KEPT, _LONGEST_SHOWN = 800, 12  # terms of a size
+_LONGEST_KEPT, _LONGEST_TEST, _LONGEST_SHOWN = 800, 48, 12  # terms of a size
 _MOST_TRACED = 1024  # elements of an input that are followed one by one
 _NO_BOUND = (1 << 31) - 1  # from here on, a limit is only that of a dtype
 
@@ -39,18 +39,18 @@ class Notes:
     def text(self, size: Size, longest: int = _LONGEST_KEPT) -> Any:
         return sizes.format_size(size, self.name) if sizes.weight(size) <= longest else None
 
-    def analysis(self) -> analysis.Analysis:
+    def finish(self) -> analysis.Analysis:
         body = self.function.body
         places = {symbol: (name, axis, None) for symbol, (name, axis) in self.axes.items()} | dict(_elements(body))
         variables = [
-            analysis.Variable(self.name(symbol), symbol.name, *place, symbol.lo, symbol.hi)
-            for symbol, place in places.items()
+            analysis.Variable(self.name(symbol), symbol.name, name, axis, element, symbol.lo, symbol.hi)
+            for symbol, (name, axis, element) in places.items()
         ]
         given, conditions, checks = frozenset(places), list[analysis.Condition](), list[analysis.Condition]()
         for holds, message, origin, pc, always in self.checks:
             on_inputs = always and sizes.symbols_of([holds]) <= given and sizes.weight(holds) <= _LONGEST_KEPT
             shown = str(message.map(lambda size: self.text(size, _LONGEST_SHOWN) or "?")).split("\n")[0]
-            text = self.text(holds) if on_inputs else self.text(holds, 4 * _LONGEST_SHOWN)
+            text = self.text(holds) if on_inputs else self.text(holds, _LONGEST_TEST)
             (conditions if on_inputs else checks).append(analysis.Condition(text, shown, origin, pc.number))
         indices = dict.fromkeys(
             analysis.IndexRange(name, self.text(size), origin, whole)
@@ -71,17 +71,17 @@ class Notes:
             tuple(indices),
             tuple(counts),
             tuple(
-                analysis.Branch(at, pc.number, self.text(size, 4 * _LONGEST_SHOWN)) for at, pc, size in self.branches
+                analysis.Branch(at, pc.number, self.text(size, _LONGEST_TEST)) for at, pc, size in self.branches
             ),
             tuple(analysis.Loop(origin, *map(_number, numbers)) for origin, *numbers in self.loops),
             tuple(waits),
             tuple((pc.number, self.name(symbol)) for symbol, _, pc, _ in self.reads if symbol in given),
-            tuple(shape and tuple(map(self.text, shape)) for shape in shapes),
+            tuple(None if shape is None else tuple(map(self.text, shape)) for shape in shapes),
             tuple(self.routines),
         )
 
     def _count(
-        self, symbol: Symbol, origin: str, pc: Pending, held: dict[Symbol, Any], is_size: bool
+        self, symbol: Symbol, origin: str, pc: Pending, held: Any, is_size: bool
     ) -> analysis.Count:
         bound = None if None in held.values() or isinstance(symbol.upper, int) else self.text(symbol.upper)
         registers = tuple((self.name(each), _number(at)) for each, at in held.items()) if bound else ()
@@ -124,7 +124,7 @@ def _elements(body: Block) -> Iterator[tuple[Symbol, Any]]:
             if _is_small(outputs[0]):
                 held[outputs[0]] = [place for x in inputs for place in held.get(x, [None] * x.type.size)]
         elif inputs and inputs[0] in held:
-            places, kind = held[inputs[0]], inputs[0].type
+            places, dtype = held[inputs[0]], inputs[0].type.dtype
             match node.op:
                 case graph.Read():
                     yield from ((symbol, place) for symbol, place in zip(node.defines, places) if place)
