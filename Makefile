@@ -1,7 +1,10 @@
 PYTHON ?= python3
+COUNT ?= 5000
+FIRST ?= 0
+GPU_EVERY ?= 75
 EMULATED = DYNVM_TEST_DEVICE=cuda-emulated .venv/bin/python -m pytest -q -n auto -m portable
 
-.PHONY: demo test test-emulated lint docs benchmark clean
+.PHONY: demo test test-emulated fuzz lint docs benchmark clean
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/python examples/expert_gate.py
@@ -12,6 +15,9 @@ test: lint
 
 test-emulated: .venv/.ready
 	$(EMULATED)
+
+fuzz: .venv/.ready
+	.venv/bin/python -m tests.fuzz.running --count $(COUNT) --first $(FIRST) --gpu-every $(GPU_EVERY)
 
 lint: .venv/.ready
 	.venv/bin/ruff check .
