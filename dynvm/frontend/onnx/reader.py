@@ -77,7 +77,7 @@ def _listed(nodes: list[str]) -> str:
     return ", ".join(nodes[:8]) + (f", and {len(nodes) - 8} more" if len(nodes) > 8 else "")
 
 
-def _label(node: onnx.NodeProto) -> str:
+def label(node: onnx.NodeProto) -> str:
     name = node.name or next(iter(node.output), "")
     return f"{'node' if node.name else 'the node that gives'} {json.dumps(str(name), ensure_ascii=False)}"
 
@@ -109,15 +109,15 @@ class _Reader:
             raise ModelError("two inputs of a graph have the same name")
         for name, info in zip(inputs, proto.input):
             name.declared = info.type
-        calls = tuple(call for node in _in_order(proto, scope) if (call := self.call(node, scope)))
+        calls = tuple(call for node in in_order(proto, scope) if (call := self.call(node, scope)))
         outputs = tuple(_resolve(info.name, scope, "an output of the graph") for info in proto.output)
         if not all(outputs):
-            raise ModelError(located("the function returns an input that was left out", _label(self.callers[-1])))
+            raise ModelError(located("the function returns an input that was left out", label(self.callers[-1])))
         own = frozenset(scope.maps[0].values()).union(*(call.outputs for call in calls))
         return Graph(inputs, calls, outputs, own, tuple(info.type for info in proto.output))
 
     def call(self, node: onnx.NodeProto, scope: ChainMap[str, Name]) -> Call | None:
-        origin = " in ".join(f"{_label(each)} ({each.op_type})" for each in (node, *reversed(self.callers)))
+        origin = " in ".join(f"{label(each)} ({each.op_type})" for each in (node, *reversed(self.callers)))
         node = self.with_arguments(node)
         inputs = [_resolve(name, scope, origin) if name else None for name in node.input]
         while inputs and inputs[-1] is None:
@@ -130,7 +130,7 @@ class _Reader:
             try:
                 attributes[attribute.name] = self.attribute(attribute, scope)
             except UnsupportedError as error:
-                self.unsupported[str(error)].append(_label(node))
+                self.unsupported[str(error)].append(label(node))
         outputs = tuple(map(Name, node.output))
         for output in filter(lambda name: name.text, outputs):
             if scope.maps[0].setdefault(output.text, output) is not output:
@@ -179,7 +179,7 @@ class _Reader:
         standard = node.domain in ("", "ai.onnx")
         if not standard or node.op_type not in CONVERTERS:
             self.unsupported[f"operator {node.op_type if standard else f'{node.domain}.{node.op_type}'}"].append(
-                _label(node)
+                label(node)
             )
             return None
         if not onnx.defs.has(node.op_type, self.opset):
@@ -197,7 +197,7 @@ class _Reader:
         given, known = {attribute.name: attribute.type for attribute in node.attribute}, schema.attributes
         for name, kind in given.items():
             if name not in known or name not in converter.parameters:
-                self.unsupported[f"attribute {name} of {node.op_type}"].append(_label(node))
+                self.unsupported[f"attribute {name} of {node.op_type}"].append(label(node))
             elif kind != getattr(_Kind, str(known[name].type).rpartition(".")[2]):
                 raise ModelError(located(f"attribute {name} has the wrong type", origin))
         if missing := [name for name, attribute in known.items() if attribute.required and name not in given]:
@@ -223,18 +223,18 @@ def _resolve(name: str, scope: ChainMap[str, Name], origin: str) -> Name:
     return scope[name]
 
 
-def _names_read(node: onnx.NodeProto) -> set[str]:
+def names_read(node: onnx.NodeProto) -> set[str]:
     """Including, in subgraphs, those that the subgraphs do not define."""
     names = set(node.input)
     for graph in (attribute.g for attribute in node.attribute if attribute.type == _Kind.GRAPH):
         own = {value.name for value in (*graph.input, *graph.initializer)}.union(
             *(inner.output for inner in graph.node)
         )
-        names |= {value.name for value in graph.output}.union(*map(_names_read, graph.node)) - own
+        names |= {value.name for value in graph.output}.union(*map(names_read, graph.node)) - own
     return names - {""}
 
 
-def _in_order(graph: onnx.GraphProto, scope: ChainMap[str, Name]) -> list[onnx.NodeProto]:
+def in_order(graph: onnx.GraphProto, scope: ChainMap[str, Name]) -> list[onnx.NodeProto]:
     """The nodes as listed, but for those that some exporters list before what they read."""
     nodes = list(graph.node)
     undefined = {name for node in nodes for name in node.output if name not in scope}
@@ -244,12 +244,12 @@ def _in_order(graph: onnx.GraphProto, scope: ChainMap[str, Name]) -> list[onnx.N
         ready = [first]
         for position in ready:
             node = nodes[position]
-            if missing := _names_read(node) & undefined:
+            if missing := names_read(node) & undefined:
                 waiting[min(missing)].append(position)
             else:
                 ordered.append(node)
                 undefined.difference_update(node.output)
                 ready.extend(later for name in node.output for later in waiting.pop(name, ()))
     if waiting:
-        raise ModelError(located("the graph has a cycle", _label(nodes[min(map(min, waiting.values()))])))
+        raise ModelError(located("the graph has a cycle", label(nodes[min(map(min, waiting.values()))])))
     return ordered

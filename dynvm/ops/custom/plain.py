@@ -17,8 +17,11 @@ from dynvm.ops.custom.kernels import counts_in, miscounted
 from dynvm.ops.custom.shapes import bound_of, counted, has_several, shapes_in, unfit_size
 
 
-def run_plain(instance: Any, *arrays: Any) -> Any:
-    """The output, or a tuple of them. An exception in the user's code is left as it is, for a debugger."""
+def run_plain(instance: Any, *arrays: Any, fill: int = 0) -> Any:
+    """The output, or a tuple of them. An exception in the user's code is left as it is, for a debugger.
+
+    Outputs start as `fill`, so two runs show which elements a kernel leaves unwritten.
+    """
     definition = definition_of(type(instance))
     assert definition is not None
     definition.admit(len(arrays))
@@ -29,7 +32,7 @@ def run_plain(instance: Any, *arrays: Any) -> Any:
     shapes = shapes_in(result)
     dtypes = output_dtypes(instance, inputs, len(shapes))
     kinds = [TensorType(dtype, tuple(int(bound_of(size)) for size in shape)) for dtype, shape in zip(dtypes, shapes)]
-    outputs = [np.zeros(kind.shape, kind.dtype.numpy) for kind in kinds]
+    outputs = [np.full(kind.shape, fill, kind.dtype.numpy) for kind in kinds]
     if definition.compute:
         refuse_formula(definition, result, kinds)
         _fill(definition, instance, inputs, outputs, has_several(result))
