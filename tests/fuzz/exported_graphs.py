@@ -9,6 +9,7 @@ PATTERNS = ("attention", "attention", "layer_norm", "gelu", "residual", "residua
 
 class ExportedGraph(OnnxGraph):
     STEPS = (*OnnxGraph.STEPS, *PATTERNS, "detail")
+    COSTLY = (*PATTERNS, "detail", "matmul", "top_k", "nonzero", "compress", "branch", "loop", "sequence")
 
     def tokens(self, x):
         """`x`, if it is [batch, time, a fixed number of channels]."""

@@ -22,14 +22,14 @@ class Plan:
     """A subclass has `first()`, which gives an input, and a method from a value to a value, or None, for each step."""
 
     STEPS = ()
+    COSTLY = ()  # the steps that take long to compile, which only some graphs may take
     LENGTHS = (1, 2, 2, 2, 3, 3, 3, 4, 4, 7)  # most faults need two or three steps, and small graphs compile quickly
 
     def grow(self, seed, keep=None):
         self.seed, self.rng = seed, random.Random(seed)
-        made = [self.first()]
-        plan = [
-            (self.rng.choice(self.STEPS), self.rng.choice([1, 1, 1, 1, 2, 4])) for _ in range(self.pick(*self.LENGTHS))
-        ]
+        made, rich = [self.first()], self.maybe(0.3)
+        steps = [step for step in self.STEPS if rich or step not in self.COSTLY]
+        plan = [(self.pick(*steps), self.pick(1, 1, 1, 1, 2, 4)) for _ in range(self.pick(*self.LENGTHS))]
         self.values, self.kept = list(made), [n for n in range(len(plan)) if keep is None or n in keep]
         self.steps, used = [plan[n][0] for n in self.kept], set()
         for position, (step, back) in enumerate(plan):

@@ -32,6 +32,7 @@ class TypedGraph(Plan):
         *("reduce", "reduce", "reshape", "reshape", "slice", "transpose", "where", "expand", "matmul", "convolve"),
         *("convolve", "pool", "nonzero", "unique", "split", "loop", "loop", "of_sizes", "compress"),
     )
+    COSTLY = ("sort", "top_k", "gather", "unique", "matmul", "convolve", "loop", "branch", "compress", "nonzero")
 
     def __init__(self, seed, keep=None):
         self.params, self.given, self.exact = [], {}, set()
