@@ -1,0 +1,94 @@
+"""Every operator, and the shapes that it takes and gives. `test_table.py` derives the properties from these rows.
+
+A row has an operator, or a function from the inputs to one; or, to reach a tuned kernel that replaces several, a
+function that builds the result. In its signature:
+
+    [m, 2*n]         float32. A letter is any size, 0 and 1 included, that is known only at run time
+    int64[k]<m       with elements from 0 up to m; `=m` makes them all m
+    const [3, 8]     a weight
+    [at_most(m)]     an output whose size depends on the data
+"""
+
+from dynvm import kernels as dk
+from dynvm.ir.dtypes import float32, int32, int64
+from dynvm.ops.builder import apply
+from dynvm.ops.compaction import ArgWhere
+from dynvm.ops.convolution import Conv, PhaseWeights
+from dynvm.ops.creation import Iota, Range
+from dynvm.ops.detection import NonMaxSuppression
+from dynvm.ops.elementwise import Cast, Map
+from dynvm.ops.indexing import GatherND, ScatterAlong, ScatterND, Take, TakeAlong
+from dynvm.ops.integer_matmul import ByteMatMul
+from dynvm.ops.matmul import MatMul
+from dynvm.ops.padding import Pad
+from dynvm.ops.pooling import LocatePeaks, Pool
+from dynvm.ops.randomness import Uniform
+from dynvm.ops.reductions import CumSum, Reduce
+from dynvm.ops.resampling import Blend, Magnify, Pick
+from dynvm.ops.sorting import TopK
+from dynvm.ops.sources import Reshape, Sizes
+from dynvm.ops.unique import OrderRows
+from dynvm.ops.views import Concat, Expand, Transpose, Window
+from tests.custom.operators import Partition, Repeat, Smooth
+from tests.ops.rows import Row
+
+MAX_POOL = Pool("max", (1, 1, 3), (1, 1, 2), (1, 1, 1), (0, 0, 1), (0, 0, 1))
+
+
+def same_conv(groups):
+    return lambda x, weights: Conv((1, 1), (1, 1), (1, 1), x.shape[1:3], groups)
+
+
+TABLE = [
+    # Sources
+    Row(lambda x: apply(Sizes((*x.shape, x.size), (3,), int64)), "[m, n] -> int64[3]"),
+    Row(lambda x: apply(Iota(x.size, int32)), "[m, n] -> int32[m*n]"),
+    Row(Range(), "int64[]=m, int64[]=n, int64[]=2 -> int64[max(n-m+1, 0)//2]"),
+    Row(Range(), "[]=m, []=n, []=0.5 -> [max(n-m, 0)*2]"),
+    Row(lambda key, x: apply(Uniform(x.shape, float32), key), "int64[], [m, n] -> [m, n]"),
+    # Elementwise
+    Row(Map("add"), "[m, 1, n], [k, n] -> [m, k, n]"),
+    Row(Map("where"), "bool[m, n], [n], [] -> [m, n]"),
+    Row(Cast(int32), "[m, n] -> int32[m, n]"),
+    # Views
+    Row(lambda x: Reshape((x.shape[0], x.shape[1] * x.shape[2])), "[k, m, n] -> [k, m*n]"),
+    Row(Transpose((2, 0, 1)), "[k, m, n] -> [n, k, m]"),
+    Row(lambda x: Window((0, 1), (1, 2), (x.shape[0], x.shape[1] // 2)), "[m, n] -> [m, n//2]"),
+    Row(lambda x: Expand((2, x.shape[0], x.shape[0])), "[m, 1] -> [2, m, m]"),
+    Row(Concat(1), "[k, m], [k, n], [k, 1] -> [k, m+n+1]"),
+    Row(Pad((1, 0), (2, -1), "constant"), "[m, n], [] -> [m+3, n-1]"),
+    Row(Pad((0, 3), (0, 2), "reflect"), "[m, n] -> [m, n+5]"),
+    # Indexing
+    Row(Take(1), "[m, n], int64[k, 2]<n -> [m, k, 2]"),
+    Row(TakeAlong(1), "[m, n], int64[m, k]<n -> [m, k]"),
+    Row(GatherND(1, batch=1), "[m, n, 3], int64[m, k, 1]<n -> [m, k, 3]"),
+    Row(ScatterND(1), "[m, n], int64[k, 1]<m, [k, n] -> [m, n]"),
+    Row(ScatterAlong(0, "add"), "[m, n], int64[k, n]<m, [k, n] -> [m, n]"),
+    # Reductions and products
+    Row(Reduce("add", (0, 2)), "[k, m, n] -> [1, m, 1]"),
+    Row(Reduce("max", (0,)), "[n] -> [1]"),
+    Row(CumSum(1), "[m, n] -> [m, n]"),
+    Row(MatMul(), "[b, m, k], [k, n] -> [b, m, n]"),
+    Row(MatMul(), "[m, 5], const [5, 19] -> [m, 19]"),
+    Row(ByteMatMul(), "uint8[m, k], int8[k, n] -> int32[m, n]"),
+    # Images, whose channels are last in a convolution
+    Row(same_conv(groups=1), "[b, h, w, 3], const [3, 3, 3, 8] -> [b, h, w, 8]"),
+    Row(same_conv(groups=4), "[b, h, w, 4], const [3, 3, 1, 4] -> [b, h, w, 4]"),
+    Row(PhaseWeights((2,), (1,), 1), "[c, f, 3] -> [2, c, 1, 2, f]"),
+    Row(MAX_POOL, "[b, c, n+1] -> [b, c, n//2+1]"),
+    Row(LocatePeaks(MAX_POOL, False), "[b, c, n+1]=1, [b, c, n//2+1]=1 -> int64[b, c, n//2+1]"),
+    Row(Magnify((2, 3)), "[m, n] -> [2*m, 3*n]"),
+    Row(Pick((1,)), "[m, n+1], int64[k]<1 -> [m, k]"),
+    Row(Blend(1), "[m, n+2], int64[k]<1, [k, 2] -> [m, k]"),
+    # Sorting, and sizes that depend on data
+    Row(lambda x: TopK(x.shape[1] // 2), "[m, n] -> [m, n//2], int64[m, n//2]"),
+    Row(TopK(2), "[m, n] -> [m, 2], int64[m, 2]"),
+    Row(OrderRows(), "[m, n] -> int64[m]"),
+    Row(ArgWhere(), "[m, n] -> int64[at_most(m*n), 2]"),
+    Row(NonMaxSuppression(2, True), "[b, n, 4], [b, c, n], []=0.5, []=0 -> int64[at_most(b*c*min(n, 2)), 3]"),
+    # What users define
+    Row(Smooth(), "[n] -> [n]", in_python=True),
+    Row(Partition(), "[n] -> [at_most(n)], [2, at_most(n)]", in_python=True),
+    Row(Repeat(), "int64[n]=2 -> int64[2*n], int8[2*n, 3]", in_python=True),
+    Row(lambda x: dk.compute(x.shape[::-1], lambda i, j: x[j, i] + 1), "[m, n] -> [n, m]", in_python=True),
+]
