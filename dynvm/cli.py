@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 import tokenize
 import zipfile
 import zlib
@@ -63,13 +64,8 @@ def _running(command: Callable[..., None]) -> Callable[..., None]:
             _spare(path, [file])
         executable = _open(file, TARGETS.get(device or "cpu", "cpu"))
         entry = entry or next(iter(executable.entries))
-        vm, feed = dynvm.VirtualMachine(executable, threads=threads, device=device)[entry], dict[str, np.ndarray]()
-        for given in inputs:
-            arrays = _read_input(given, [spec.name for spec in executable.entries[entry].inputs])
-            if twice := sorted(arrays.keys() & feed.keys()):
-                raise InputError(f"input {twice[0]!r} is given twice")
-            feed |= arrays
-        command(vm, executable.entries[entry], feed, **options)
+        vm = dynvm.VirtualMachine(executable, threads=threads, device=device)[entry]
+        command(vm, executable.entries[entry], _read_feed(inputs, executable.entries[entry]), **options)
 
     return wrapped
 
@@ -119,6 +115,53 @@ def inspect(file: Path, loops: bool, code: bool) -> None:
     click.echo(describe(program_of(_open(file)), loops, code))
 
 
+@main.command()
+@click.argument("model", type=_FILE)
+@click.option("--against", type=click.Choice(["onnxruntime", "reference"]), default="onnxruntime", show_default=True)
+@click.option("--target", help="cpu or cuda. By default, what --device runs, or cpu.")
+@click.option("--device", help="cpu, cuda or cuda-emulated. By default, the target.")
+@click.option("--seconds", default=20.0, show_default=True, help="How long to search, once it is compiled.")
+@click.option("--examples", default=1000, show_default=True, help="The most inputs to try.")
+@click.option("--seed", default=0, show_default=True)
+@click.option("--tolerance", default=1e-3, show_default=True, help="Relative to the largest magnitude in an output.")
+@click.option("-i", "--input", "inputs", multiple=True, metavar="FEED.npz|NAME=X.npy", help="Pin inputs.")
+@click.option("--size", "sizes", multiple=True, metavar="NAME=N|NAME=LO:HI", help="Pin or bound a size.")
+@click.option("--values", multiple=True, metavar="NAME=X|NAME=LO:HI", help="Pin or bound an input's elements.")
+@click.option("-o", "--output", type=_FILE, help="Where to save an input that fails. By default, NAME.fault.npz here.")
+def check(model: Path, inputs: Any, sizes: Any, values: Any, output: Path | None, **options: Any) -> None:
+    """Compare an ONNX MODEL with another engine, on inputs of many sizes."""
+    from dynvm.testing.command import check_and_tell
+
+    pins = {name: array for given in inputs for name, array in _read_input(given, []).items()}
+    path = _spare(output or Path(f"{model.stem}.fault.npz"), [model] * model.exists())
+    if (feed := check_and_tell(model, pins, sizes, values, options)) is not None:
+        _write_outputs(path, {name: array for key, value in feed.items() for name, array in _arrays(key, value)})
+        click.echo(f"  saved as {path}, for `dynvm run {model} --input {path}`", err=True)
+        raise SystemExit(1)
+
+
+@main.command()
+@click.argument("file", type=_FILE)
+@click.option("--target", help="What to compile an ONNX FILE for: cpu, the default, or cuda.")
+@click.option("--entry", help="The function to explain, if FILE has several. By default, the first.")
+@click.option("-s", "--size", "sizes", multiple=True, metavar="NAME=N", help="For the memory. May be repeated.")
+@click.option("-i", "--input", "inputs", multiple=True, metavar="FEED.npz|NAME=X.npy", help="Take the sizes of these.")
+@click.option("--threads", type=int, help="For the memory. By default, one for each processor.")
+@click.option("--all", "whole", is_flag=True, help="Do not fold long lists.")
+@click.option("--json", is_flag=True, help="Print all of it as JSON.")
+def explain(
+    file: Path, target: Any, entry: Any, sizes: Any, inputs: Any, threads: Any, whole: bool, json: bool
+) -> None:
+    """Show the shapes of a .dvm or ONNX FILE, what its inputs must satisfy, and its working memory."""
+    named, executable = dict(map(_read_size, sizes)), _open(file, target or "cpu")
+    if target not in (None, executable.target):
+        raise InputError(f"{file} was compiled for {executable.target}, not {target}\n  hint: leave out --target")
+    chosen = executable.entries.get(entry or next(iter(executable.entries)))
+    feed = _read_feed(inputs, chosen) if inputs and chosen else None
+    found = dynvm.explain(executable, feed, sizes=named, entry=entry, threads=threads)
+    click.echo(found.to_json() if json else found.text(None) if whole else found)
+
+
 def _arrays(name: str, result: Any) -> Iterator[tuple[str, np.ndarray]]:
     """An item of a list or tuple is named `NAME.POSITION`, and an absent optional is left out."""
     if isinstance(result, (list, tuple)):
@@ -143,6 +186,28 @@ def _spare(output: Path, sources: list[Path]) -> Path:
     if output.exists() and any(output.samefile(source) for source in sources):
         raise InputError(f"{output} is the model itself\n  hint: choose another output file")
     return output
+
+
+def _read_feed(inputs: tuple[str, ...], entry: Entry) -> dict[str, Any]:
+    feed: dict[str, Any] = {}
+    for given in inputs:
+        arrays = _read_input(given, [spec.name for spec in entry.inputs])
+        if twice := sorted(arrays.keys() & feed.keys()):
+            raise InputError(f"input {twice[0]!r} is given twice")
+        feed |= arrays
+    for spec in entry.inputs:
+        if "sequence" in spec.containers and spec.name not in feed:
+            names = itertools.takewhile(feed.__contains__, (f"{spec.name}.{at}" for at in itertools.count()))
+            if (items := [feed.pop(name) for name in names]) or "optional" not in spec.containers:
+                feed[spec.name] = items
+    return feed
+
+
+def _read_size(given: str) -> tuple[str, int]:
+    name, _, value = given.rpartition("=")
+    if not name or not value.removeprefix("-").isdecimal():
+        raise InputError(f"cannot use the size {given!r}\n  hint: give NAME=N, where N is an integer")
+    return name, int(value)
 
 
 def _read_input(given: str, names: list[str]) -> dict[str, np.ndarray]:

@@ -1,0 +1,143 @@
+"""`check`, which compares a compiled ONNX model with a peer on drawn inputs."""
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import onnx
+
+from dynvm import api
+from dynvm.errors import DataError, InputError, ResourceError, ShapeError, UnsupportedError
+from dynvm.frontend.onnx.files import open_model
+from dynvm.testing import costs, graphs
+from dynvm.testing.coverage import Sighting, summary
+from dynvm.testing.divergence import Engines, Judge
+from dynvm.testing.peers import Peer, PeerError
+from dynvm.testing.searching import Fault, admit_budget, search
+from dynvm.testing.strategies import MEMORY_LIMIT, Space
+from dynvm.vm.devices import TARGETS
+from dynvm.vm.machine import VirtualMachine
+
+_OUTCOMES = {
+    "same": "agree",
+    "tie": "differ only through rounding or a near-tie",
+    "peer": "differ at a node where onnx.reference agrees with dynvm",
+    "both": "are refused by both",
+    "theirs": "are refused by {peer} alone, or crash it",
+    "large": "need too much memory",
+}
+
+
+def check(
+    model: Any,
+    against: str = "onnxruntime",
+    *,
+    target: str | None = None,
+    device: str | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    sizes: Mapping[str, Any] | None = None,
+    values: Mapping[str, Any] | None = None,
+    seconds: float = 20,
+    examples: int = 1000,
+    seed: int = 0,
+    tolerance: float = 1e-3,
+    progress: Callable[[float], None] | None = None,
+) -> str:
+    """Compare an ONNX model with "onnxruntime" or "reference". Raise a `Fault`, or return a report of what was reached.
+
+    The search ends after `seconds` or `examples`, and calls `progress` with the share done. `inputs`, `sizes` and
+    `values` are as for `feeds`. `tolerance` is relative to the largest magnitude in an output.
+    """
+    admit_budget(seconds, examples, seed, tolerance)
+    with contextlib.ExitStack() as stack:
+        peer = stack.enter_context(contextlib.closing(Peer(against)))
+        second = stack.enter_context(contextlib.closing(Peer("reference"))) if against != "reference" else None
+        target = target or TARGETS.get(device or "cpu", "cpu")
+        proto, source, executable, fixed = _prepare(model, target)
+
+        def build(part: onnx.ModelProto) -> VirtualMachine:
+            return VirtualMachine(api.compile(part, target), device=device, memory_limit=4 * MEMORY_LIMIT)
+
+        budget = costs.INTERPRETED if against == "reference" else costs.NATIVE
+        space = Space(executable, inputs, sizes, values, None, device, budget)
+        try:
+            peer.run(source, None)
+        except PeerError as error:
+            raise UnsupportedError(f"{peer.title} cannot open the model: {error}\n  hint: try the other peer") from None
+        trial = _Trial(space, Judge(proto, Engines(build, peer, second, tolerance)), source)
+        fault = search(
+            space.strategy(stray=True), trial.test, seconds, examples, seed, progress or (lambda share: None)
+        )
+        if fault:
+            raise Fault(fault.args[0], fault.feed, fault.node or trial.judge.locate(fault.feed))
+    return trial.report(fixed)
+
+
+def _prepare(model: Any, target: str) -> tuple[onnx.ModelProto, bytes | str, Any, int]:
+    """The model with all its data, what the peer opens, the executable, and how many random nodes were replaced."""
+    if callable(model) or isinstance(model, api.Executable) or _is_compiled(model):
+        raise InputError("a peer needs the ONNX model\n  hint: test any other with dynvm.testing.feeds")
+    executable = api.compile(model, target)  # first, since it says best what is wrong with a model
+    proto, folder = open_model(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model)
+    if folder:
+        try:
+            onnx.load_external_data_for_model(proto, str(folder))
+        except (OSError, ValueError, onnx.checker.ValidationError) as error:
+            raise UnsupportedError(f"the onnx package cannot read the model's external data: {error}") from None
+    if fixed := graphs.fix_noise(proto):
+        executable = api.compile(proto, target)
+    return proto, os.fspath(model) if folder and not fixed else proto.SerializeToString(), executable, fixed
+
+
+class _Trial:
+    def __init__(self, space: Space, judge: Judge, source: bytes | str) -> None:
+        self.space, self.judge, self.source, self.peer = space, judge, source, judge.engines.peer
+        self.outcomes, self.sightings, self.largest = Counter[str](), set[Sighting](), dict[str, int]()
+        self.refusals: dict[str, str] = {}
+
+    def test(self, feed: dict[str, Any]) -> None:
+        sizes = self.space.measure(feed)
+        seen, sightings = self.space.tracker.run(feed, sizes)
+        if isinstance(seen.error, ResourceError):
+            self.outcomes["large"] += 1
+            return
+        if seen.error and not isinstance(seen.error, ShapeError | DataError):
+            raise seen.error
+        try:
+            theirs = self.peer.run(self.source, feed)
+        except PeerError as error:
+            self.outcomes[outcome := "both" if seen.error else "theirs"] += 1
+            self.refusals.setdefault(outcome, " ".join(str(seen.error or error).split()))
+            self.sightings.update(() if seen.error else sightings)
+            return
+        if seen.outputs is None:
+            problem, _, rest = str(seen.error).partition("\n")
+            node = next((line[5:] for line in rest.split("\n") if line.startswith("  at ")), "")
+            raise Fault(f"dynvm refuses an input that {self.peer.title} runs: {problem}", feed, node)
+        verdict = self.judge.verdict(feed, seen.outputs, theirs)
+        if verdict.kind == "fault":
+            raise Fault(f"dynvm and {self.peer.title} differ: {verdict.problem}", feed, verdict.node)
+        self.outcomes[verdict.kind] += 1
+        self.sightings.update(sightings)
+        for variable in self.space.analysis.variables:
+            self.largest[variable.label] = max(sizes[variable.name], self.largest.get(variable.label, 0))
+
+    def report(self, fixed: int) -> str:
+        if not any(self.outcomes[kind] for kind in ("same", "tie", "peer")):
+            why = next(iter(self.refusals.values()), "they need too much memory")
+            raise InputError(f"no input was run by both engines: {why}\n  hint: pin or bound the inputs or their sizes")
+        lines = [f"{self.outcomes.total()} inputs, and no fault against {self.peer.title}:"]
+        for kind, text in _OUTCOMES.items():
+            if count := self.outcomes[kind]:
+                example = f" (as in: {self.refusals[kind][-160:]})" if kind in self.refusals else ""
+                lines.append(f"{count:6} {text.format(peer=self.peer.title)}{example}")
+        if self.largest:
+            lines.append("sizes up to: " + ", ".join(f"{label} {size}" for label, size in self.largest.items()))
+        lines += [f"random nodes that read fixed noise instead: {fixed}"] * bool(fixed)
+        return "\n".join([*lines, *summary(self.space.analysis, self.sightings)])
+
+
+def _is_compiled(model: Any) -> bool:
+    return isinstance(model, str | os.PathLike) and os.fspath(model).endswith(".dvm")

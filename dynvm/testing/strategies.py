@@ -1,0 +1,297 @@
+"""Draws valid inputs for an executable: sizes that are wished for and then solved, data, and a goal to steer it to."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from hypothesis import reject
+from hypothesis import strategies as st
+
+from dynvm.bytecode.analysis import analysis_of
+from dynvm.bytecode.executable import Executable, program_of
+from dynvm.bytecode.program import Spec
+from dynvm.errors import InputError, ShapeError
+from dynvm.ir import objects
+from dynvm.ir.objects import BoxType, FunctionType, IntType, ListType, Nothing, RecordType, TupleType
+from dynvm.ir.size_text import parse_size
+from dynvm.testing import costs, limits
+from dynvm.testing.coverage import Goal, Tracker
+from dynvm.testing.filling import STYLES, Bounds, fill, mutated, size_choices
+from dynvm.testing.solving import Solver, numbers_in
+from dynvm.vm import feeds as native_feeds
+from dynvm.vm.machine import VirtualMachine
+
+Feed = dict[str, Any]
+Choose = Callable[[int], int]  # a number below the one given, where 0 is the plainest
+MEMORY_LIMIT = 2 << 30
+_MOST_TRIES = 32  # at reaching a goal
+_MOST_PARTS = 24  # of a list or tree, before it is closed off
+_UNNAMED = "sizes inside lists, tuples and records"
+
+
+def feeds(
+    executable: Executable,
+    *,
+    inputs: Mapping[str, Any] | None = None,
+    sizes: Mapping[str, Any] | None = None,
+    values: Mapping[str, Any] | None = None,
+    entry: str | None = None,
+    device: str | None = None,
+) -> st.SearchStrategy[Feed]:
+    """A Hypothesis strategy for valid feeds. It runs the model on `device`, to cap sizes and to steer the data.
+
+    `inputs` pins an input to a value or a strategy. `sizes` limits a size, by its name in the signature, and `values`
+    the elements of an input, to a number or to a pair (lowest, highest).
+    """
+    return Space(executable, inputs, sizes, values, entry, device).strategy()
+
+
+class Space:
+    """The inputs that one entry takes."""
+
+    def __init__(
+        self,
+        executable: Executable,
+        inputs: Mapping[str, Any] | None = None,
+        sizes: Mapping[str, Any] | None = None,
+        values: Mapping[str, Any] | None = None,
+        entry: str | None = None,
+        device: str | None = None,
+        budget: float = costs.NATIVE,
+    ) -> None:
+        vm = VirtualMachine(executable, device=device, memory_limit=MEMORY_LIMIT)
+        self.vm = vm = vm if entry is None else vm[entry]
+        self._executable, self._program, self._entry = executable, program_of(executable), vm._entry
+        self.analysis = analysis = analysis_of(self._program, self._entry.name)
+        self.tracker, names = Tracker(vm, analysis), [spec.name for spec in self._entry.inputs]
+        keys = [key for variable in analysis.variables for key in (variable.name, variable.label)]
+        self._sizes = {k: limits.interval(k, v, numbers.Integral) for k, v in limits.known(sizes, keys, "size").items()}
+        self._values = {k: limits.interval(k, v, numbers.Real) for k, v in limits.known(values, names, "input").items()}
+        pins = limits.known(inputs, names, "input")
+        self._drawn = {name: pin for name, pin in pins.items() if isinstance(pin, st.SearchStrategy)}
+        self._pins = {name: pin for name, pin in pins.items() if name not in self._drawn}
+        self._defaults = {s.name: self._default(s) for s in self._entry.inputs if self._keeps_default(s, pins)}
+        self._free = [spec for spec in self._entry.inputs if spec.name not in pins and spec.name not in self._defaults]
+        self._admit()
+        self._ranges = limits.ranges(analysis, self._entry, self._sizes, self._values)
+        conditions = [each.holds for each in analysis.conditions if each.holds] + self._indexable()
+        self._solver = Solver(self._ranges, conditions)
+        if self._solver.solve({}, self.measure(self._pins)) is None:
+            hint = "`dynvm explain` lists what they must satisfy; pin a size that has to be over 4000"
+            raise InputError(f"found no sizes that the model takes within the limits given\n  hint: {hint}")
+        texts = [*conditions, *filter(None, (b.condition for b in analysis.branches))]
+        self._special = sorted(numbers_in([*texts, *filter(None, (c.bound for c in analysis.counts))]) - {0, 1})
+        self._switches = sorted(numbers_in(filter(None, (b.condition for b in analysis.branches))))
+        settled = self.measure(self._pins)
+        self._groups = {v.label: v for v in reversed(analysis.variables) if v.name not in settled}
+        self._nested = any(not isinstance(spec.type, BoxType | IntType) for spec in self._free)
+        self._order = [*reversed(self._groups), *[_UNNAMED] * self._nested]
+        cost = costs.meter(vm)
+        budget = costs.PLAIN if device == "cuda-emulated" else budget
+        self._costs = costs.Costs(self._order, lambda wishes: cost(self._probe(wishes)), budget)
+
+    @property
+    def caps(self) -> dict[str, int]:
+        """The largest that each size is drawn, as a rule."""
+        return {group: self._limits(group, self._costs.allowance)[1] for group in self._order}
+
+    def strategy(self, stray: bool = False) -> st.SearchStrategy[Feed]:
+        """With `stray`, a few feeds break the conditions, to see whether those are too strict."""
+        return st.composite(lambda draw: self._draw(draw, stray))()
+
+    def measure(self, feed: Feed) -> dict[str, int]:
+        given = self._defaults | feed
+        return {v.name: limits.measure(v, given[v.input]) for v in self.analysis.variables if v.input in given}
+
+    def _keeps_default(self, spec: Spec, pins: Feed) -> bool:
+        """In ONNX, an array with a default is most often a weight."""
+        return bool(spec.default) and isinstance(spec.type, BoxType) and spec.name not in (*pins, *self._values)
+
+    def _default(self, spec: Spec) -> np.ndarray:
+        assert spec.default
+        return np.ndarray(spec.default[1], spec.dtype, self._program.weights, spec.default[0])
+
+    def _admit(self) -> None:
+        for spec in self._entry.inputs:
+            if spec.name in self._pins and isinstance(spec.type, BoxType):
+                try:
+                    self._pins[spec.name] = native_feeds.as_array(self._pins[spec.name], spec.type, None, spec)
+                except (InputError, ShapeError) as error:
+                    raise type(error)(f"input {spec.name!r} {error}") from None
+        for spec in self._free:
+            if any(isinstance(kind, FunctionType) for kind in objects.reachable([spec.type], self._program.records)):
+                raise InputError(f"input {spec.name!r} holds a function, which cannot be drawn\n  hint: pin it")
+            if (ends := self._values.get(spec.name)) and np.dtype(spec.dtype or float).kind in "iu":
+                held = np.iinfo(spec.dtype or int)
+                if math.ceil(max(ends[0], held.min)) > min(ends[1], held.max):
+                    raise InputError(f"input {spec.name!r} is {spec.dtype}, which has no value within {ends}")
+
+    def _shape(self, spec: Spec) -> list[Any]:
+        """Each size, or the name of its variable."""
+        named = {v.axis: v.name for v in self.analysis.variables if v.input == spec.name}
+        return [named.get(axis, size) for axis, size in enumerate(getattr(spec.type, "extents", None) or ())]
+
+    def _indexable(self) -> list[str]:
+        """Only an empty input can index an empty axis."""
+        plain = {
+            spec.name: self._shape(spec) for spec in self._entry.inputs if isinstance(spec.type, BoxType | IntType)
+        }
+        ranges = [each for each in self.analysis.indices if each.whole and None not in plain.get(each.input, [None])]
+        return [f"max(1 <= {r.size}, {' * '.join(map(str, [1, *plain[r.input]]))} == 0)" for r in ranges]
+
+    def _limits(self, group: str, allowance: float) -> tuple[int, int]:
+        cap = self._costs.cap(group, allowance)
+        if group == _UNNAMED:
+            return 0, cap
+        variable = self._groups[group]
+        lo, hi = self._ranges[variable.name]
+        chosen = {group, variable.name} & self._sizes.keys() or (
+            variable.element is not None and variable.input in self._values
+        )
+        if chosen and hi - lo < 1 << 24:
+            return lo, hi
+        lo = min(max(lo, 0), hi)
+        return lo, min(hi, max(cap, lo + 2))
+
+    def _wishes(self, choose: Choose) -> tuple[dict[str, int], float]:
+        """A size for each group, and what is left of the allowance. Any of them may go first, and be the large one."""
+        wishes, left, first = {}, self._costs.allowance, choose(len(self._order) or 1)
+        for group in self._order[first:] + self._order[:first]:
+            (lo, hi), variable = self._limits(group, left), self._groups.get(group)
+            least, most = self._ranges[variable.name] if variable else (lo, hi)
+            # A limit that the model names is worth a slower run now and then.
+            reach = hi * 8 if left > self._costs.allowance / 2 else hi
+            special = [n + step for n in (*self._special, most) for step in (-1, 0, 1) if n <= reach]
+            if variable and variable.element is not None:
+                special += [-1, *self._switches * 8]
+            choices = size_choices(lo, hi, tuple(n for n in special if least <= n <= most))
+            wishes[group] = sorted(choices, key=abs)[choose(len(choices))]
+            left /= self._costs.factor(group, wishes[group])
+        return wishes, left
+
+    def _solve(self, wishes: Mapping[str, int], pins: Feed) -> dict[str, int] | None:
+        fixed = self.measure(pins)
+        wishes = {**wishes, **{v.label: fixed[v.name] for v in self.analysis.variables if v.name in fixed}}
+        each = {v.name: wishes.get(v.label, 1) for v in self.analysis.variables}
+        return self._solver.solve(each, fixed) or self._solver.solve({}, fixed)
+
+    def _probe(self, wishes: dict[str, int]) -> Feed:
+        sizes, rng = self._solve(wishes, self._pins) or {}, np.random.default_rng(0)
+        specs = [*self._free, *(spec for spec in self._entry.inputs if spec.name in self._drawn and spec.dtype)]
+        builder = _Builder(self, lambda n: n // 2, rng, wishes.get(_UNNAMED, 1), False)
+        return self._pins | {spec.name: builder.input(spec, sizes) for spec in specs}
+
+    def _draw(self, draw: Any, stray: bool) -> Feed:
+        def choose(n: int) -> int:
+            return draw(st.integers(0, n - 1))
+
+        pins = self._pins | {name: draw(strategy) for name, strategy in self._drawn.items()}
+        wishes, left = self._wishes(choose)
+        if (sizes := self._solve(wishes, pins)) is None:
+            reject()
+        assert sizes is not None
+        loose = [v for v in self.analysis.variables if v.input not in pins | self._defaults]
+        if stray and loose and choose(8) == 7:
+            variable = loose[choose(len(loose))]
+            lo, hi = self._ranges[variable.name]
+            now = sizes[variable.name]
+            sizes[variable.name] = min(max([0, 1, now - 1, now + 1, wishes.get(variable.label, 1)][choose(5)], lo), hi)
+        seed = draw(st.integers(0, 1 << 16))
+        for varied in (True, False)[: 1 + self._nested]:
+            builder = _Builder(self, choose, np.random.default_rng(seed), wishes.get(_UNNAMED, 1), varied)
+            feed = pins | {spec.name: builder.input(spec, sizes) for spec in self._free}
+            # What ties the sizes inside a structure is not known, so if they do not fit they are all made equal.
+            if not (self._nested and varied and isinstance(self.tracker.run(feed, sizes)[0].error, ShapeError)):
+                break
+        if (goals := self.tracker.goals) and (at := choose(2 * len(goals))) >= len(goals):
+            feed = self._steer(
+                feed, sizes, goals[at - len(goals)], builder.rng, int(min(max(2 * left, 3), _MOST_TRIES))
+            )
+        return {spec.name: feed[spec.name] for spec in self._entry.inputs if spec.name in feed}
+
+    def bounds(self, name: str, sizes: Mapping[str, int]) -> Bounds:
+        """What the elements of an input must lie within."""
+        ends = [int(parse_size(each.size, sizes)) for each in self.analysis.indices if each.input == name]
+        if not ends:
+            return self._values.get(name)
+        lo, hi = self._values.get(name, (-math.inf, math.inf))
+        lo, hi = max(lo, -min(ends)), min(hi, min(ends) - 1)
+        return (lo, hi) if lo <= hi else self._values.get(name, (0, 0))
+
+    def _steer(self, feed: Feed, sizes: dict[str, int], goal: Goal, rng: np.random.Generator, tries: int) -> Feed:
+        """Change one input's data at a time, and keep what is no further from the goal."""
+        read = {v.input for v in self.analysis.variables if v.element is not None}
+        arrays = [
+            s.name for s in self._free if isinstance(s.type, BoxType) and s.name not in read and feed[s.name].size
+        ]
+        best = self.tracker.distance(goal, feed, sizes) if arrays else 0
+        for _ in range(tries):
+            if best == 0:
+                break
+            name = arrays[rng.integers(len(arrays))]
+            others = [feed[other] for other in arrays if other != name]
+            tried = feed | {name: mutated(feed[name], rng, others, self.bounds(name, sizes))}
+            if (distance := self.tracker.distance(goal, tried, sizes)) <= best:
+                feed, best = tried, distance
+        return feed
+
+
+class _Builder:
+    """Makes the values of one feed. A size that has no variable is `common`, or sometimes less if they are `varied`."""
+
+    def __init__(self, space: Space, choose: Choose, rng: np.random.Generator, common: int, varied: bool) -> None:
+        self.space, self.choose, self.rng, self.common, self.varied = space, choose, rng, common, varied
+        self.parts = _MOST_PARTS
+
+    def input(self, spec: Spec, sizes: Mapping[str, int]) -> Any:
+        bounds, kind = self.space.bounds(spec.name, sizes), spec.type
+        own = [v for v in self.space.analysis.variables if v.input == spec.name and v.axis is None]
+        if isinstance(kind, BoxType):
+            array = self.array(kind, [sizes.get(size, size) for size in self.space._shape(spec)], bounds)
+            for variable in own:
+                array.flat[variable.element or 0] = sizes[variable.name]
+            return array
+        if own and isinstance(kind, IntType):
+            return (bool if kind.boolean else int)(sizes[own[0].name])
+        return self.value(kind, bounds, sizes[own[0].name] if own and isinstance(kind, ListType) else None)
+
+    def array(self, kind: BoxType, extents: Any, bounds: Bounds) -> np.ndarray:
+        shape = tuple(self.size() if size is None else size for size in extents)
+        return fill(STYLES[self.choose(len(STYLES))], self.rng, shape, kind.dtype.numpy, bounds)
+
+    def size(self) -> int:
+        return self.choose(self.common + 1) if self.varied and self.choose(3) == 2 else self.common
+
+    def value(self, kind: Any, bounds: Bounds, length: int | None = None) -> Any:
+        self.parts -= 1
+        match kind:
+            case BoxType(_, extents):
+                return self.array(kind, [None] if extents is None else extents, bounds)
+            case IntType(boolean):
+                style = STYLES[self.choose(len(STYLES))]
+                return fill(style, self.rng, (), np.dtype(bool if boolean else np.int64), bounds).item()
+            case TupleType(items):
+                return tuple(self.value(item, bounds) for item in items)
+            case ListType(item, optional):
+                if length is None:
+                    length = 0 if isinstance(item, Nothing) or self.parts <= 0 else self.choose(2 if optional else 5)
+                made = [self.value(item, bounds) for _ in range(length)]
+                return next(iter(made), None) if optional else made
+        family = sorted(self.space._program.records[kind.name], key=lambda variant: self.depth(variant.types, {kind}))
+        if self.depth(family[0].types, {kind}) == math.inf:
+            raise InputError(f"every {kind} contains another, so none can be drawn")
+        variant = family[self.choose(len(family)) if self.parts > 0 else 0]
+        return self.space._executable.records[variant.name](*(self.value(each, bounds) for each in variant.types))
+
+    def depth(self, kinds: Any, inside: set[RecordType]) -> float:
+        """How deep records must nest in a value of these types."""
+        depths = [0.0]
+        for kind in kinds:
+            if isinstance(kind, TupleType):
+                depths.append(self.depth(kind.items, inside))
+            elif isinstance(kind, RecordType):
+                family = () if kind in inside else self.space._program.records[kind.name]
+                depths.append(1 + min((self.depth(v.types, inside | {kind}) for v in family), default=math.inf))
+        return max(depths)
