@@ -93,9 +93,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=5000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument(
-        "--gpu-every", type=int, default=75, help="also run one graph in so many on the GPU; 0 for none"
-    )
+    parser.add_argument("--gpu-every", type=int, default=75, help="try every nth on the GPU too; 0 for none")
     options = parser.parse_args()
     os.environ["DYNVM_VERIFY"] = "1"
     worker, totals, failed = Worker(), collections.Counter(), []

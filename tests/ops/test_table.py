@@ -1,7 +1,7 @@
 """The shape properties of every operator, from its rows in `table.py`."""
 
-import functools
 import importlib
+import itertools
 import pkgutil
 
 import pytest
@@ -13,7 +13,6 @@ from dynvm.compiler.counting import separate_counts
 from dynvm.cpu.target import host
 from dynvm.gpu.target import CudaTarget
 from dynvm.hybrid.intrinsics import AtMost
-from dynvm.ir import sizes
 from dynvm.ir.graph import all_nodes
 from dynvm.ops.primitive import Primitive
 from tests.fuzz.comparisons import assert_close, assert_inferred, outcome, unoptimised
@@ -30,8 +29,8 @@ def machine(function):
 def assert_fits(outputs, shapes, case):
     for y, shape in zip(outputs, shapes, strict=True):
         for real, size in zip(y.shape, shape, strict=True):
-            low, high = (0, size.bound) if isinstance(size, AtMost) else sizes.bounds(size * 1)
-            assert low <= real <= high, f"for {case}, the shape is {y.shape} and not {shape}"
+            fits = real <= size.bound if isinstance(size, AtMost) else real == size
+            assert fits, f"for {case}, the shape is {y.shape} and not {shape}"
 
 
 def as_plain_python(row, arrays):
@@ -79,7 +78,7 @@ def test_shapes_agree_however_they_are_found(row):
             assert_fits(real, [operand.shape(case) for operand in row.operands(1)], given)
             assert [y.dtype.name for y in real] == [operand.dtype or "float32" for operand in row.operands(1)]
             assert_close(f"tuned with plain for {given}", real, reference.run(feed), 1e-5)
-        if position < 3:
+        if position < 3:  # these are compiled as well as typed
             assert_close(f"concrete with symbolic for {given}", machine(concrete).run(feed), real, 1e-5)
     assert accepted > len(cases) // 3, "the operator refuses most of the row's sizes"
 
@@ -104,20 +103,15 @@ def test_every_operator_has_a_row():
     for function in (row.function() for row in TABLE):
         last = next(node for node in function.body.nodes if function.body.results[0] in node.outputs)
         listed |= {type(last.op).__name__} | operators_in(function) & {"ScanShape"}
-        listed |= (
-            operators_in(separate_counts(function)) - operators_in(function) if hasattr(last.op, "steps") else set()
-        )
+        if hasattr(last.op, "steps"):
+            listed |= operators_in(separate_counts(function)) - operators_in(function)
     assert not set(operators_of("dynvm.ops")) - listed, "add a row for each to tests/ops/table.py"
 
 
 def test_every_tuned_operator_is_reached_by_a_row():
     reached = set()
-
-    def noting(step, function):
-        reached.update(operators_in(function := step(function)))
-        return function
-
-    for row in TABLE:
-        for target in host(), CudaTarget():
-            functools.reduce(lambda function, step: noting(step, function), pipeline.passes(target), row.function())
+    for row, target in itertools.product(TABLE, (host(), CudaTarget())):
+        function = row.function()
+        for step in pipeline.passes(target):
+            reached |= operators_in(function := step(function))
     assert not set(operators_of("dynvm.tuning")) - reached, "add a row that leads to each to tests/ops/table.py"
