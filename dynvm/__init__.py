@@ -1,6 +1,6 @@
 """dynvm compiles a tensor model once and runs it at any size. The names here are its whole public interface."""
 
-from dynvm.api import compile
+from dynvm.api import compile, explain
 from dynvm.bytecode.executable import Executable, load
 from dynvm.errors import (
     DataError,
@@ -38,6 +38,7 @@ __all__ = [
     "VirtualMachine",
     "bench",
     "compile",
+    "explain",
     "load",
     "profile",
 ]

@@ -1,10 +1,13 @@
-"""`dynvm.compile`. The compiler is imported only when it is called, which keeps loading and running light."""
+"""`dynvm.compile` and `dynvm.explain`. Their work is imported only when they are called, which keeps loading light."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dynvm.bytecode.executable import Executable
 from dynvm.errors import InputError, UnsupportedError
+
+if TYPE_CHECKING:
+    from dynvm.explaining.explanation import Explanation
 
 
 def compile(
@@ -34,3 +37,22 @@ def compile(
 
             module, records = Module({"main": import_onnx(model, operators)}), []
     return Executable(compile_module(module, CudaTarget() if target == "cuda" else None), records)
+
+
+def explain(
+    executable: Executable,
+    feed: Mapping[str, Any] | None = None,
+    *,
+    sizes: Mapping[str, int] | None = None,
+    entry: str | None = None,
+    threads: int | None = None,
+) -> "Explanation":
+    """An entry's shapes, what its inputs must satisfy, what is left to check, and its memory. Nothing is run.
+
+    The memory is for inputs like those of `feed`, or that have the named `sizes`, on that many `threads`.
+    """
+    from dynvm.explaining.explanation import explain_entry
+
+    if not isinstance(executable, Executable):
+        raise InputError(f"expected what dynvm.compile or dynvm.load gives, not {type(executable).__name__}")
+    return explain_entry(executable, entry, sizes, feed, threads)

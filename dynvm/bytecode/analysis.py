@@ -62,6 +62,15 @@ class Count:
 
 
 @attrs.frozen
+class Outcome:
+    """A size that a branch, a loop or a call decides."""
+
+    name: str
+    origin: str
+    bound: str | None
+
+
+@attrs.frozen
 class Branch:
     """The JUMP_UNLESS at `pc` chooses between the two sides of an `If`. Its operand is not 0 for the first."""
 
@@ -97,6 +106,7 @@ class Analysis:
     checks: tuple[Condition, ...]  # all the others
     indices: tuple[IndexRange, ...]
     counts: tuple[Count, ...]
+    outcomes: tuple[Outcome, ...]
     branches: tuple[Branch, ...]
     loops: tuple[Loop, ...]
     waits: tuple[Wait, ...]
@@ -107,7 +117,7 @@ class Analysis:
 
 _ROWS: dict[str, Any] = {
     **{"variables": Variable, "conditions": Condition, "checks": Condition, "indices": IndexRange},
-    **{"counts": Count, "branches": Branch, "loops": Loop, "waits": Wait},
+    **{"counts": Count, "outcomes": Outcome, "branches": Branch, "loops": Loop, "waits": Wait},
 }
 
 

@@ -154,6 +154,4 @@ def _program(sections: dict[str, memoryview]) -> Program:
     routines = tuple(Routine(**fields) for fields in tables["routines"])
     bytecode = Bytecode(tuple(np.frombuffer(sections["code"], "<i4").tolist()), routines, tables["messages"], origins)
     machine, target, weights = listing["machine"], listing["target"], sections["weights"]
-    return Program(
-        entries, records, bytecode, tuple(kernels), machine, weights, target, sections["analysis"]
-    )
+    return Program(entries, records, bytecode, tuple(kernels), machine, weights, target, sections["analysis"])

@@ -15,6 +15,7 @@ from dynvm.compiler.kernels import KernelTable
 from dynvm.compiler.linker import Linker, Pending
 from dynvm.compiler.notes import Notes
 from dynvm.compiler.places import Place, Places
+from dynvm.compiler.reads import Reads
 from dynvm.compiler.signature import describe_entry
 from dynvm.compiler.storage import StoragePlan, plan_storage, updated_input
 from dynvm.ir import graph, sizes
@@ -150,7 +151,8 @@ class _Emitter(Places):
         for position, symbol in enumerate(node.defines):
             at = self.register(place.offset + position * dtype.itemsize)
             bound = {each: self.known.get(each) for each in sorted(sizes.symbols_of([symbol.upper]), key=sizes.order)}
-            self.notes.reads.append((symbol, node.origin, self.here(), bound))
+            origin = node.op.origins[position] if isinstance(node.op, Reads) else node.origin
+            self.notes.reads.append((symbol, origin, self.here(), bound))
             self.emit(opcodes.READ, self.define(symbol), place.register, at, dtype.code)
 
     def invoke(self, node: Node, plan: StoragePlan) -> None:

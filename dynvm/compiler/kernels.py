@@ -9,6 +9,7 @@ import attrs
 
 from dynvm.bytecode.program import Kernel, Work
 from dynvm.compiler.backends import PLACEHOLDER, AnyTarget, build_kernel, lower_formula
+from dynvm.compiler.scratch import scratch_of
 from dynvm.hybrid.lowering import lower_script
 from dynvm.hybrid.tensors import Tensor, buffer
 from dynvm.ir import loops, sizes
@@ -82,7 +83,8 @@ def _compile(recipe: _Recipe, target: AnyTarget) -> tuple[Kernel, Shape]:
     titles = [step.op.title for step in recipe.steps if step.inputs] or [recipe.steps[-1].op.title]
     title = "+".join(titles if len(titles) <= 6 else [*titles[:3], "...", *titles[-2:]])
     kernel, derived = build_kernel(procedure, title, target)
-    return attrs.evolve(kernel, work=_work(recipe)), derived
+    scratch = () if kernel.source else scratch_of(procedure, recipe.sizes)  # a GPU's is not in its memory
+    return attrs.evolve(kernel, work=attrs.evolve(_work(recipe), scratch=scratch)), derived
 
 
 def _work(recipe: _Recipe) -> Work:

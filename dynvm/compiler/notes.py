@@ -57,7 +57,13 @@ class Notes:
             for name, size, origin, whole in _indices(body, {param: (param.name, True) for param in body.params})
             if sizes.symbols_of([size]) <= given and sizes.weight(size) <= _LONGEST_KEPT
         )
-        in_shapes = _in_shapes(body) if self.reads else frozenset()
+        deciding = [node for node in all_nodes(body) if isinstance(node.op, graph.If | graph.Loop | graph.Call)]
+        in_shapes = _in_shapes(body) if self.reads or deciding else frozenset()
+        outcomes = [
+            analysis.Outcome(self.name(symbol), node.origin, self._bound(symbol))
+            for node in deciding
+            for symbol in filter(in_shapes.__contains__, node.defines)
+        ]
         counts = [self._count(*read, read[0] in in_shapes) for read in self.reads if read[0] not in given]
         waits = [
             analysis.Wait(node.origin, tuple(map(self.name, node.defines)), of_input, pc.number)
@@ -70,9 +76,8 @@ class Notes:
             tuple(checks),
             tuple(indices),
             tuple(counts),
-            tuple(
-                analysis.Branch(at, pc.number, self.text(size, _LONGEST_TEST)) for at, pc, size in self.branches
-            ),
+            tuple(outcomes),
+            tuple(analysis.Branch(at, pc.number, self.text(size, _LONGEST_TEST)) for at, pc, size in self.branches),
             tuple(analysis.Loop(origin, *map(_number, numbers)) for origin, *numbers in self.loops),
             tuple(waits),
             tuple((pc.number, self.name(symbol)) for symbol, _, pc, _ in self.reads if symbol in given),
@@ -80,13 +85,13 @@ class Notes:
             tuple(self.routines),
         )
 
-    def _count(
-        self, symbol: Symbol, origin: str, pc: Pending, held: Any, is_size: bool
-    ) -> analysis.Count:
-        bound = None if None in held.values() or isinstance(symbol.upper, int) else self.text(symbol.upper)
-        registers = tuple((self.name(each), _number(at)) for each, at in held.items()) if bound else ()
-        if bound is None and symbol.hi < _NO_BOUND:
-            bound = str(symbol.hi)
+    def _bound(self, symbol: Symbol, symbolic: bool = True) -> str | None:
+        text = self.text(symbol.upper) if symbolic and not isinstance(symbol.upper, int) else None
+        return text or (str(symbol.hi) if symbol.hi < _NO_BOUND else None)
+
+    def _count(self, symbol: Symbol, origin: str, pc: Pending, held: Any, is_size: bool) -> analysis.Count:
+        bound = self._bound(symbol, symbolic=None not in held.values())
+        registers = tuple((self.name(each), _number(at)) for each, at in held.items() if at is not None)
         return analysis.Count(self.name(symbol), origin, pc.number, symbol.lo, bound, registers, is_size)
 
 
@@ -130,9 +135,7 @@ def _elements(body: Block) -> Iterator[tuple[Symbol, Any]]:
                     yield from ((symbol, place) for symbol, place in zip(node.defines, places) if place)
                 case Reshape():
                     held[outputs[0]] = places
-                case Cast(to) if (
-                    not to.is_float and to.lowest <= kind.dtype.lowest and kind.dtype.highest <= to.highest
-                ):
+                case Cast(to) if to.is_integer and to.lowest <= dtype.lowest and dtype.highest <= to.highest:
                     held[outputs[0]] = places
                 case Window((int(start),), (1,), (int(count),)):
                     held[outputs[0]] = places[start : start + count]

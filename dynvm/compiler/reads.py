@@ -7,11 +7,19 @@ import attrs
 from dynvm.compiler.fusion import view_offset
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import int64, uint64
-from dynvm.ir.graph import Block, Check, Function, Node, Read, Value, symbols_used
+from dynvm.ir.graph import Block, Check, Function, Node, Read, Value, register, symbols_used
 from dynvm.ops.elementwise import Cast
 from dynvm.ops.sources import Reshape
 from dynvm.ops.views import Concat
 from dynvm.tuning.nodes import Nodes
+
+
+@register
+@attrs.frozen
+class Reads(Read):
+    """Several reads as one. It has the origin of each symbol."""
+
+    origins: tuple[str, ...]
 
 
 def gather_reads(function: Function) -> Function:
@@ -54,4 +62,5 @@ def _as_one(reads: list[Node]) -> list[Node]:
     nodes = Nodes(reads[0])
     parts = [nodes.add(Cast(int64), nodes.add(Reshape((len(read.defines),)), *read.inputs)) for read in reads]
     together, symbols = nodes.add(Concat(0), *parts), tuple(symbol for read in reads for symbol in read.defines)
-    return [*nodes.made, Node(Read(), (together,), (), symbols, origin=reads[0].origin)]
+    op = Reads(tuple(read.origin for read in reads for _ in read.defines))
+    return [*nodes.made, Node(op, (together,), (), symbols, origin=reads[0].origin)]

@@ -11,8 +11,12 @@ from dynvm.ir.graph import (
     Block,
     Check,
     Closure,
+    Define,
     Function,
+    Length,
     Node,
+    Read,
+    Unwrap,
     Value,
     map_sizes,
     sizes_in,
@@ -20,19 +24,20 @@ from dynvm.ir.graph import (
     values_used,
 )
 from dynvm.ops.sources import Reshape
+from dynvm.ops.views import Window
 
 
 def hoist_checks(function: Function) -> Function:
-    """Move checks that always run and depend only on input sizes to the entry, and use what they prove.
+    """Move checks that always run and depend only on the inputs' sizes and integers to the entry, and use them.
 
     Branches and loops keep their types. What is proved may be that one never runs, and its sizes would then make no
     sense: they could be negative, or lead constant folding out of bounds.
     """
     body, facts = function.body, Facts()
-    given = frozenset(body.defines)
-    entry = dict.fromkeys(node for node in body.nodes if isinstance(node.op, Check) and symbols_used(node) <= given)
+    entry = _on_inputs(body)
     for node in entry:
-        facts.assume(node.op.condition)
+        if isinstance(node.op, Check):
+            facts.assume(node.op.condition)
     if any(isinstance(node.op, Check) and facts.simplify(node.op.condition) == 0 for node in body.nodes):
         return function  # likewise: it fails for every input
     renamed: dict[Value, Value] = {}
@@ -46,8 +51,8 @@ def hoist_checks(function: Function) -> Function:
     def view(source: Value, target: Value) -> list[Node]:
         return [] if source is target else [Node(Reshape(target.type.shape), (source,), (target,))]
 
-    nodes = [*entry, *(node for param in body.params for node in view(param, retyped(param)))]
-    available = set(body.params)  # under their old types
+    nodes = [*entry.values(), *(node for param in body.params for node in view(param, retyped(param)))]
+    available = {*body.params, *(output for node in entry for output in node.outputs)}  # under their old types
     for node in body.nodes:
         op = map_sizes(node.op, facts.simplify)
         if node in entry or (isinstance(op, Check) and op.condition == 1):
@@ -59,6 +64,25 @@ def hoist_checks(function: Function) -> Function:
         nodes.append(attrs.evolve(node, op=op, inputs=inputs, outputs=outputs))
     results = tuple(map(retyped, body.results))
     return attrs.evolve(function, body=attrs.evolve(body, nodes=tuple(nodes), results=results))
+
+
+def _on_inputs(body: Block) -> dict[Node, Node]:
+    """The checks on the inputs, and the nodes that get their integers with no kernel, each in its entry form."""
+    known, given, found = set(body.defines), set(body.params), {}
+    for node in body.nodes:
+        op = node.op
+        if isinstance(op, Check) and sizes.symbols_of([op.condition]) <= known:
+            message = op.message.map(lambda size: size if size.symbols <= known else "?")
+            found[node] = attrs.evolve(node, op=Check(op.condition, message))
+        elif (isinstance(op, Define) and symbols_used(node) <= known) or (
+            given.issuperset(node.inputs)
+            and (isinstance(op, Read | Unwrap | Length | Reshape) or (isinstance(op, Window) and op.steps == (1,)))
+            and not symbols_used(node)
+        ):
+            found[node] = node
+            known.update(node.defines)
+            given.update(node.outputs)
+    return found
 
 
 def share_common(function: Function) -> Function:

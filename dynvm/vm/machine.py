@@ -59,7 +59,7 @@ class VirtualMachine:
             device=installed.device,
             host=runtime().host,
             device_array=id(OnDevice),
-            threads=_positive("threads", _processors() if threads is None else threads, _MOST_THREADS),
+            threads=thread_count(threads),
             memory_limit=self._memory_limit,
             entropy=int.from_bytes(os.urandom(7)),
             table=id(Table),
@@ -89,7 +89,7 @@ class VirtualMachine:
         if type(result) is list:
             return [exposed(array, driver) for array in result] if driver else result
         if type(result) is not tuple:
-            raise self._explain(ctype(state.Failure).from_buffer_copy(result))
+            raise self._explain(ctype(state.Failure).from_buffer_copy(result), feed)
         kinds = [spec.type for spec in self._entry.outputs]
         return self._structures.decode(result, kinds, lambda x: exposed(x, driver), lambda kind: self[str(kind)])
 
@@ -129,13 +129,17 @@ class VirtualMachine:
         machine, ports = ctypes.addressof(self._machine), self._table(list(map(self._port, entry.inputs)))
         return runtime().entry(self._struct(state.Entry, machine, self._routines[entry.routine], ports))
 
-    def _explain(self, failure: Any) -> DynvmError:
+    def _explain(self, failure: Any, feed: Any) -> DynvmError:
         program: Program = self._program
         origins = dict(program.bytecode.origins).get(failure.pc, ("",))
         place, values = origins[-1], tuple(failure.values[: failure.count])
         match failure.status:
             case state.CHECK_FAILED:
-                return ShapeError(located(str(Message(program.bytecode.messages[failure.message], values)), place))
+                from dynvm.bytecode.requirements import hint  # only a failed run pays for it
+
+                problem = located(str(Message(program.bytecode.messages[failure.message], values)), place)
+                given = feeds.normalise(feed, self._entry, self._structures, self._installed.driver)
+                return ShapeError(problem + hint(program, self._entry.name, failure.pc, given))
             case state.KERNEL_FAILED:
                 kernel = program.kernels[opcodes.decode(program.bytecode.code)[failure.pc].operands[0]]
                 pieces, culprit = kernel.messages[failure.message]
@@ -161,6 +165,10 @@ class VirtualMachine:
 
 
 _DESCRIPTORS = {dtype.code: dtype.numpy for dtype in dtypes.ALL}
+
+
+def thread_count(threads: Any) -> int:
+    return _positive("threads", _processors() if threads is None else threads, _MOST_THREADS)
 
 
 def _processors() -> int:

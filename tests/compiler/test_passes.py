@@ -50,11 +50,11 @@ def test_checks_on_input_sizes_move_to_the_entry_and_settle_types():
         """
         def main(x: float32[n], k: int64[()]):
             define(n)
+            Read(k, define=(count,))
+            Check(condition=(count <= 9), message=message('too many'))
             Check(condition=(n == 4), message=message('not four'))
             four: float32[4] = Reshape(x, extents=(4,))
             y: float32[4] = Map(four, function='neg')
-            Read(k, define=(count,))
-            Check(condition=(count <= 9), message=message('too many'))
             return {'y': y}
         """,
     )

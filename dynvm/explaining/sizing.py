@@ -1,0 +1,101 @@
+"""From the sizes or the feed that a user gives, to the bound on memory."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from dynvm.bytecode.analysis import Analysis, Variable
+from dynvm.bytecode.executable import Executable, program_of
+from dynvm.bytecode.program import Entry, Spec
+from dynvm.bytecode.requirements import requirements_of, values_in
+from dynvm.errors import InputError, ShapeError
+from dynvm.explaining.memory import UnboundedError, peak_bytes
+from dynvm.explaining.ranges import Range, Thing, exactly
+from dynvm.ir.objects import BoxType, IntType
+from dynvm.vm import feeds
+from dynvm.vm.state import INTEGER_ROW, LIST_ROW, NO_TAG
+from dynvm.vm.structures import Structures
+
+
+@attrs.frozen
+class Memory:
+    """`peak` is the most bytes that a run holds at once, `at` that node; or None, for the reason `unbounded`."""
+
+    peak: int | None
+    at: str | None
+    unbounded: str | None
+    sizes: dict[str, int]
+    threads: int
+    weights: int  # bytes, which are not counted in the peak
+
+
+def bound_memory(executable: Executable, entry: Entry, found: Analysis, sizes: Any, feed: Any, threads: int) -> Memory:
+    program, needs = program_of(executable), requirements_of(found)
+    if feed is not None:
+        structures = Structures(program, executable.records, lambda given, kind: feeds.as_array(given, kind, None))
+        feed = feeds.normalise(feed, entry, structures, None)
+    values = _named(found, {} if sizes is None else sizes)
+    if feed is not None and values:
+        raise InputError("give either sizes or inputs, not both")
+    values = values or values_in(found, feed or {})
+    if reasons := needs.unmet(values):
+        raise ShapeError("\n  ".join(reasons))
+
+    def possible(each: Variable) -> Range:
+        if each.name in values:
+            return exactly(values[each.name])
+        return Range(each.lo, each.hi, f"{needs.symbols[each.name].name} is not given")
+
+    known = {each.name: possible(each) for each in found.variables}
+    inputs = [_actual(feed[spec.name]) if feed else _described(spec, found, known) for spec in entry.inputs]
+    shown = {name: value for name, value in values.items() if values.get(needs.symbols[name].name) != value}
+    shown = {name: value for name, value in values.items() if name in shown or needs.symbols[name].name == name}
+    try:
+        peak, at = peak_bytes(program, entry, found, inputs, known, threads)
+    except UnboundedError as reason:
+        return Memory(None, None, str(reason), shown, threads, len(program.weights))
+    return Memory(peak, at or None, None, shown, threads, len(program.weights))
+
+
+def _named(found: Analysis, sizes: Any) -> dict[str, int]:
+    """A name sets every variable that is shown by it, but for those that are given by names of their own."""
+    if not isinstance(sizes, Mapping):
+        raise InputError(f"sizes must be a dict from names to integers, not {type(sizes).__name__}")
+    symbols, values = requirements_of(found).symbols, {}
+    for name, value in sizes.items():
+        chosen = [each for each in found.variables if name in (each.name, symbols[each.name].name)]
+        chosen = chosen or [each for each in found.variables if name == each.label]
+        if not chosen:
+            known = ", ".join(dict.fromkeys(symbol.name for symbol in symbols.values())) or "none"
+            raise InputError(f"the model has no size named {name!r}\n  hint: its sizes are {known}")
+        for each in chosen:
+            if not hasattr(type(value), "__index__") or not each.lo <= operator.index(value) <= each.hi:
+                raise InputError(f"{name} must be an integer from {each.lo} to {each.hi}, not {value!r}")
+            if name == each.name or each.name not in sizes:
+                values[each.name] = operator.index(value)
+    return values
+
+
+def _actual(given: Any) -> Thing:
+    if not isinstance(given, list):
+        return Thing(tuple(map(exactly, (given.itemsize, *given.shape))))
+    things: list[Thing] = []
+    for kind, content, *positions in given:
+        if kind == LIST_ROW:
+            things.append(Thing((exactly(content), exactly(len(positions))), tuple(things[at] for at in positions)))
+        else:
+            things.append(Thing((exactly(content),)) if kind == INTEGER_ROW else _actual(content))
+    return things[-1]
+
+
+def _described(spec: Spec, found: Analysis, known: Mapping[str, Range]) -> Thing:
+    own = {(each.axis, each.element): known[each.name] for each in found.variables if each.input == spec.name}
+    unknown = Thing(why=f"the contents of input {spec.name!r} are not given")
+    if isinstance(spec.type, BoxType) and spec.type.extents is not None:
+        shape = (own[axis, None] if n is None else exactly(n) for axis, n in enumerate(spec.type.extents))
+        return Thing((exactly(spec.type.dtype.itemsize), *shape))
+    if isinstance(spec.type, IntType) and own:
+        return Thing((own[None, 0],))
+    return Thing((exactly(NO_TAG), own[None, None]), (unknown,), in_order=False) if own else unknown
