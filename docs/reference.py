@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 PAGE = Path(__file__).with_suffix(".md")
-MODULES = {"dynvm.lang": "dv.", "dynvm.kernels": "dk.", "dynvm.script": ""}
+MODULES = {"dynvm.lang": "dv.", "dynvm.kernels": "dk.", "dynvm.script": "", "dynvm.testing": ""}
 # In dynvm.lang, by the file that defines a name. Any other file's names come first.
 SECTIONS = {
     "arrays": "Arrays and integers",

@@ -120,7 +120,7 @@ def inspect(file: Path, loops: bool, code: bool) -> None:
 @click.option("--against", type=click.Choice(["onnxruntime", "reference"]), default="onnxruntime", show_default=True)
 @click.option("--target", help="cpu or cuda. By default, what --device runs, or cpu.")
 @click.option("--device", help="cpu, cuda or cuda-emulated. By default, the target.")
-@click.option("--seconds", default=20.0, show_default=True, help="How long to search, once it is compiled.")
+@click.option("--seconds", default=30.0, show_default=True, help="How long to take, unless compiling takes longer.")
 @click.option("--examples", default=1000, show_default=True, help="The most inputs to try.")
 @click.option("--seed", default=0, show_default=True)
 @click.option("--tolerance", default=1e-3, show_default=True, help="Relative to the largest magnitude in an output.")

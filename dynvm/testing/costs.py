@@ -13,7 +13,7 @@ from dynvm.vm.machine import VirtualMachine
 from dynvm.vm.observing import Observer
 
 # What one run may cost, in floating-point operations.
-NATIVE, INTERPRETED, PLAIN = 2e9, 5e7, 1e6
+NATIVE, INTERPRETED, PLAIN = 1e9, 5e7, 1e6
 _ELEMENT = 1000  # the cost of drawing, sending and comparing an element of an input
 _BYTE = 4  # of a byte of working memory
 _STEPS = (2, 4, 16, 64, 256, 1024, 4096)

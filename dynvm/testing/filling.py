@@ -33,9 +33,9 @@ def size_choices(lo: int, hi: int, special: tuple[int, ...] = ()) -> list[int]:
     """Sizes in order, each as often as it should be drawn. The `special` ones may be beyond `hi`."""
     spread = np.unique(np.geomspace(1, hi - lo + 1, 40).round().astype(int)) + lo - 1
     dense = range(lo, min(hi, lo + 40) + 1)
-    others = [*spread.tolist(), *dense, *[n for n in _ROUND if lo <= n <= hi] * 3, hi, *special * 2]
+    others = [*spread.tolist(), *dense, *[*dense[3:6]] * 6, *[n for n in _ROUND if lo <= n <= hi] * 3, hi, *special * 2]
     share = max(len(others) // 8, 1)
-    return sorted([*others, *[lo] * share, *[min(lo + 1, hi)] * (2 * share), *[min(lo + 2, hi)] * share])
+    return sorted([*others, *[lo] * share, *[min(lo + 1, hi)] * (2 * share), *[min(lo + 2, hi)] * share], key=abs)
 
 
 def fill(style: str, rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype, bounds: Bounds) -> np.ndarray:
@@ -88,7 +88,7 @@ def fill(style: str, rng: np.random.Generator, shape: tuple[int, ...], dtype: np
 
 
 def mutated(x: np.ndarray, rng: np.random.Generator, others: list[np.ndarray], bounds: Bounds) -> np.ndarray:
-    """Other data for `x`: fresh, partly fresh, with rows repeated, or, for a threshold, just at one of the `others`."""
+    """Other data for `x`: fresh, shifted, partly fresh, with rows repeated, or a threshold at an end of `others`."""
     fresh, choice = fill(rng.choice(STYLES), rng, x.shape, x.dtype, bounds), rng.random()
     data = [other for other in others if other.size > 1 and other.dtype == x.dtype and x.dtype.kind == "f"]
     if x.size == 1 and data and choice < 0.7:
@@ -96,6 +96,9 @@ def mutated(x: np.ndarray, rng: np.random.Generator, others: list[np.ndarray], b
         levels = np.concatenate([levels[:1] - 1, (levels[1:] + levels[:-1]) / 2, levels[-1:] + 1])
         level = levels[rng.choice([0, 1, -2, -1])]
         return np.full(x.shape, np.clip(level, *bounds) if bounds else level, x.dtype)
+    if x.dtype.kind == "f" and rng.random() < 0.25:
+        shifted = fresh + rng.choice([-30, -10, -3, -1, 1, 3, 10, 30])
+        return np.array(np.clip(shifted, *bounds) if bounds else shifted, x.dtype)
     if x.size <= 1 or choice < 0.3:
         return fresh
     rows = x.reshape(-1, x.shape[-1] if x.dtype.kind == "f" and x.ndim > 1 else 1).copy()

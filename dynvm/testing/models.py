@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import textwrap
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -39,7 +41,7 @@ def check(
     inputs: Mapping[str, Any] | None = None,
     sizes: Mapping[str, Any] | None = None,
     values: Mapping[str, Any] | None = None,
-    seconds: float = 20,
+    seconds: float = 30,
     examples: int = 1000,
     seed: int = 0,
     tolerance: float = 1e-3,
@@ -47,10 +49,11 @@ def check(
 ) -> str:
     """Compare an ONNX model with "onnxruntime" or "reference". Raise a `Fault`, or return a report of what was reached.
 
-    The search ends after `seconds` or `examples`, and calls `progress` with the share done. `inputs`, `sizes` and
-    `values` are as for `feeds`. `tolerance` is relative to the largest magnitude in an output.
+    It ends after `examples` or `seconds`, of which compiling may use two thirds, and calls `progress` with the share
+    done. `inputs`, `sizes` and `values` are as for `feeds`. `tolerance` is relative to an output's largest element.
     """
     admit_budget(seconds, examples, seed, tolerance)
+    end = time.monotonic() + seconds
     with contextlib.ExitStack() as stack:
         peer = stack.enter_context(contextlib.closing(Peer(against)))
         second = stack.enter_context(contextlib.closing(Peer("reference"))) if against != "reference" else None
@@ -67,9 +70,8 @@ def check(
         except PeerError as error:
             raise UnsupportedError(f"{peer.title} cannot open the model: {error}\n  hint: try the other peer") from None
         trial = _Trial(space, Judge(proto, Engines(build, peer, second, tolerance)), source)
-        fault = search(
-            space.strategy(stray=True), trial.test, seconds, examples, seed, progress or (lambda share: None)
-        )
+        left = max(end - time.monotonic(), seconds / 3)
+        fault = search(space.strategy(stray=True), trial.test, left, examples, seed, progress or (lambda share: None))
         if fault:
             raise Fault(fault.args[0], fault.feed, fault.node or trial.judge.locate(fault.feed))
     return trial.report(fixed)
@@ -109,7 +111,7 @@ class _Trial:
             theirs = self.peer.run(self.source, feed)
         except PeerError as error:
             self.outcomes[outcome := "both" if seen.error else "theirs"] += 1
-            self.refusals.setdefault(outcome, " ".join(str(seen.error or error).split()))
+            self.refusals.setdefault(outcome, str(seen.error or error).partition("\n")[0])
             self.sightings.update(() if seen.error else sightings)
             return
         if seen.outputs is None:
@@ -131,7 +133,7 @@ class _Trial:
         lines = [f"{self.outcomes.total()} inputs, and no fault against {self.peer.title}:"]
         for kind, text in _OUTCOMES.items():
             if count := self.outcomes[kind]:
-                example = f" (as in: {self.refusals[kind][-160:]})" if kind in self.refusals else ""
+                example = f" (as in: {textwrap.shorten(self.refusals[kind], 200)})" if kind in self.refusals else ""
                 lines.append(f"{count:6} {text.format(peer=self.peer.title)}{example}")
         if self.largest:
             lines.append("sizes up to: " + ", ".join(f"{label} {size}" for label, size in self.largest.items()))

@@ -76,8 +76,8 @@ class Space:
         self._free = [spec for spec in self._entry.inputs if spec.name not in pins and spec.name not in self._defaults]
         self._admit()
         self._ranges = limits.ranges(analysis, self._entry, self._sizes, self._values)
-        conditions = [each.holds for each in analysis.conditions if each.holds] + self._indexable()
-        self._solver = Solver(self._ranges, conditions)
+        conditions = [each.holds for each in analysis.conditions if each.holds]
+        self._solver = Solver(self._ranges, conditions + self._indexable())
         if self._solver.solve({}, self.measure(self._pins)) is None:
             hint = "`dynvm explain` lists what they must satisfy; pin a size that has to be over 4000"
             raise InputError(f"found no sizes that the model takes within the limits given\n  hint: {hint}")
@@ -167,7 +167,7 @@ class Space:
             if variable and variable.element is not None:
                 special += [-1, *self._switches * 8]
             choices = size_choices(lo, hi, tuple(n for n in special if least <= n <= most))
-            wishes[group] = sorted(choices, key=abs)[choose(len(choices))]
+            wishes[group] = choices[choose(len(choices))]
             left /= self._costs.factor(group, wishes[group])
         return wishes, left
 
