@@ -12,6 +12,8 @@ import numpy as np
 SIZES = [(1, 1, 1), (2, 3, 5), (4, 4, 4), (17, 1, 9), (1, 33, 2), (3, 2, 16)]
 EMPTY_SIZES = [(0, 3, 2), (2, 0, 1), (5, 1, 0)]
 MOST_ELEMENTS = 200_000
+LENGTHS = (1, 2, 2, 2, 3, 3, 3, 4, 4, 7)  # in steps: small graphs compile quickly
+LONG = 18  # for two seeds in each hundred, since some mistakes of fusion need many readers
 
 
 def quarters(shape, *seed):
@@ -23,13 +25,13 @@ class Plan:
 
     STEPS = ()
     COSTLY = ()  # the steps that take long to compile, which only some graphs may take
-    LENGTHS = (1, 2, 2, 2, 3, 3, 3, 4, 4, 7)  # most faults need two or three steps, and small graphs compile quickly
 
     def grow(self, seed, keep=None):
         self.seed, self.rng = seed, random.Random(seed)
         made, rich = [self.first()], self.maybe(0.3)
         steps = [step for step in self.STEPS if rich or step not in self.COSTLY]
-        plan = [(self.pick(*steps), self.pick(1, 1, 1, 1, 2, 4)) for _ in range(self.pick(*self.LENGTHS))]
+        length = LONG if seed % 100 in (10, 11) else self.pick(*LENGTHS)
+        plan = [(self.pick(*steps), self.pick(1, 1, 1, 1, 2, 4)) for _ in range(length)]
         self.values, self.kept = list(made), [n for n in range(len(plan)) if keep is None or n in keep]
         self.steps, used = [plan[n][0] for n in self.kept], set()
         for position, (step, back) in enumerate(plan):

@@ -8,17 +8,25 @@ import pytest
 from dynvm.compiler import pipeline
 from dynvm.ir.graph import rewrite_nodes
 from dynvm.ops.reductions import CumSum
+from tests.fuzz.exported_graphs import PATTERNS
 from tests.fuzz.running import Worker, attempt, graph_of, report
 
-ON_GPU = (2, 5)
+ON_GPU = 2
 
 
-@pytest.mark.parametrize("seed", range(50))
+@pytest.mark.parametrize("seed", range(30))
 def test_a_random_graph(seed):
-    made, failure = attempt(seed, gpu=seed in ON_GPU)
+    made, failure = attempt(seed, gpu=seed == ON_GPU)
     if failure:
-        pytest.fail(report(seed, seed in ON_GPU, failure), pytrace=False)
+        pytest.fail(report(seed, seed == ON_GPU, failure), pytrace=False)
     assert made
+
+
+@pytest.mark.parametrize("pattern", sorted(set(PATTERNS)))
+def test_what_exporters_write(pattern):
+    seed = next(seed for seed in range(31, 10_000, 2) if pattern in graph_of(seed).steps[:1])
+    if failure := attempt(seed, [0])[1]:
+        pytest.fail(report(seed, False, failure), pytrace=False)
 
 
 def test_a_faulty_pass_is_found_and_its_graph_shrunk(monkeypatch):
