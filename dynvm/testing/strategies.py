@@ -19,7 +19,8 @@ from dynvm.ir.size_text import parse_size
 from dynvm.testing import costs, limits
 from dynvm.testing.coverage import Goal, Tracker
 from dynvm.testing.filling import STYLES, Bounds, fill, mutated, size_choices
-from dynvm.testing.solving import Solver, numbers_in
+from dynvm.testing.guards import guarded_conditions
+from dynvm.testing.solving import Solver, names_in, numbers_in
 from dynvm.vm import feeds as native_feeds
 from dynvm.vm.machine import VirtualMachine
 
@@ -77,7 +78,11 @@ class Space:
         self._admit()
         self._ranges = limits.ranges(analysis, self._entry, self._sizes, self._values)
         conditions = [each.holds for each in analysis.conditions if each.holds]
-        self._solver = Solver(self._ranges, conditions + self._indexable())
+        conditions += guarded_conditions(analysis, self._program.bytecode, self._entry.routine)
+        # What chooses a branch is settled first, since the other sizes follow from that.
+        choosing = set().union(*(names_in(b.condition) for b in analysis.branches if b.condition))
+        ordered = dict(sorted(self._ranges.items(), key=lambda item: item[0] not in choosing))
+        self._solver = Solver(ordered, conditions + self._indexable())
         if self._solver.solve({}, self.measure(self._pins)) is None:
             hint = "`dynvm explain` lists what they must satisfy; pin a size that has to be over 4000"
             raise InputError(f"found no sizes that the model takes within the limits given\n  hint: {hint}")

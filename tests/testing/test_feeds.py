@@ -12,6 +12,8 @@ from dynvm.testing.solving import Solver
 from dynvm.testing.strategies import Space
 from tests.support import model, noise
 
+N = dv.dim("n")
+
 
 def drawn(executable, examples=60, **options):
     """Feeds with their outputs. Any that is not valid raises."""
@@ -81,12 +83,22 @@ def test_mistakes(embed, options, words):
 
 def test_data_is_steered_to_none_one_and_all_and_down_both_branches():
     @dv.function
-    def above(x: dv.float32["n"], floor: dv.float32[()]):
+    def above(x: dv.float32[N], floor: dv.float32[()]):
         return x[x > floor], dv.cond(x.min() > 3, lambda: x - x, lambda: x * 0 + 1)
 
     found = drawn(dynvm.compile(above), 120, sizes={"n": 50})
     assert {0, 1, 50} <= {len(kept) for _, (kept, _) in found}
     assert {side[0] for _, (_, side) in found} == {0, 1}
+
+
+def test_sizes_fit_the_branch_that_they_choose():
+    graph = """g (float[n] x, int64 rate) => (float[?] y)
+    <int64 high = {16000}, int64[1] a = {300}, int64[1] b = {77}> {
+        fast = Equal(rate, high)
+        y = If(fast) <then_branch = t () => (float[?] p) { p = Reshape(x, a) },
+                      else_branch = e () => (float[?] q) { q = Reshape(x, b) }>
+    }"""
+    assert {len(y) for _, (y,) in drawn(dynvm.compile(model(graph)))} == {77, 300}
 
 
 class Tree(dv.Record):
@@ -112,7 +124,7 @@ def test_python_models_get_ints_lists_tuples_and_records():
                 return value
 
     @dv.function
-    def mixed(pair: tuple[dv.float32["n"], dv.float32["n"]], xs: list[dv.int32[None]], k: int, flag: bool):
+    def mixed(pair: tuple[dv.float32[N], dv.float32[N]], xs: list[dv.int32[None]], k: int, flag: bool):
         return pair[0] + pair[1], xs, dv.zeros((k, 2)), flag
 
     @dv.function
