@@ -158,6 +158,7 @@ class Space:
         if chosen and hi - lo < 1 << 24:
             return lo, hi
         lo = min(max(lo, 0), hi)
+        cap = min(cap, _MOST_PARTS) if variable.axis is None and variable.element is None else cap
         return lo, min(hi, max(cap, lo + 2))
 
     def _wishes(self, choose: Choose) -> tuple[dict[str, int], float]:
