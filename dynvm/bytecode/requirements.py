@@ -48,7 +48,10 @@ class Requirements:
         for group in namesakes.values():
             if len({each.input for each in group}) == len(group):
                 self._merge([each.name for each in group])
-        self._narrowed: dict[Symbol, Size] = {}
+        # Counting from its least value makes each term positive, and so lets bounds decide `2 * n * n - n > 0`.
+        self._shifted: dict[Symbol, Size] = {}
+        self._unshifted: dict[Symbol, Size] = {}
+        self._names = _Names(self.symbols)
         self.rows = self._solved()
 
     def _merge(self, names: list[str], same_label: bool = False) -> None:
@@ -77,21 +80,23 @@ class Requirements:
             if text := solution.text(symbol):
                 rows.append(Requirement(text, tuple(alone), tuple(dict.fromkeys(filter(None, origins)))))
             if hull := solution.hull:
-                self._narrowed[symbol] = hull[0] if hull[0] == hull[1] else Symbol(symbol.name, *hull)
+                least = max(hull[0], 0)
+                excess = Symbol("excess", hull[0] - least, hull[1] - least)
+                self._shifted[symbol] = hull[0] if hull[0] == hull[1] else least + excess
+                self._unshifted[excess] = Symbol(symbol.name, *hull) - least
         seen: set[Size] = {1}
         for part, origins in left.items():
-            if (simpler := sizes.substitute(part, self._narrowed)) not in seen:
+            if (simpler := self._narrowed(part)) not in seen:
                 seen.add(simpler)
                 rows.append(Requirement(as_words(simpler), (part,), tuple(dict.fromkeys(filter(None, origins)))))
         return rows
 
     def simplified(self, text: str) -> Size:
         """A size as it is for inputs that meet the requirements. Names other than the variables' stay as they are."""
-        return parse_size(text, self._names)
+        return self._narrowed(parse_size(text, self._names))
 
-    @functools.cached_property
-    def _names(self) -> Mapping[str, Size]:
-        return _Names({name: self._narrowed.get(symbol, symbol) for name, symbol in self.symbols.items()})
+    def _narrowed(self, size: Size) -> Size:
+        return sizes.substitute(sizes.substitute(size, self._shifted), self._unshifted)
 
     def unmet(self, values: Mapping[str, int]) -> list[str]:
         """Why the variables cannot have these values, if they cannot. Some may be missing."""

@@ -70,7 +70,7 @@ def solve(conditions: list[Size], symbol: Symbol) -> Solution | None:
                 return None
             if lo > hi:
                 continue
-            value, memo = {symbol: period * (lo if lo == hi else Symbol("q", lo, hi)) + remainder}, {}  # type: ignore[var-annotated]
+            value, memo = {symbol: period * (lo if lo == hi else lo + Symbol("q", 0, hi - lo)) + remainder}, {}  # type: ignore[var-annotated]
             results = [sizes.substitute(each, value, memo) for each in undecided]
             if 0 in results:
                 continue

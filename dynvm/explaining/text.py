@@ -48,7 +48,11 @@ def render(found: Any, rows: int | None) -> str:
     for in_kernel, title in (False, "checks left in the bytecode"), (True, "checks left in kernels"):
         own = (each for each in found.checks if each.in_kernel == in_kernel)
         section(
-            title, grouped((f"{c.condition}, or else: " * bool(c.condition) + c.message, c.node) for c in own), "none"
+            title,
+            grouped(
+                (f"{c.condition}, or else: " * (c.condition not in (None, "true")) + c.message, c.node) for c in own
+            ),
+            "none",
         )
     waits = [
         f"to read {few(each.reads, 4)}, {each.when}\n  at {each.node}" if each.reads else "at the end"
