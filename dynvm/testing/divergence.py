@@ -35,7 +35,7 @@ _SPREAD = 4  # how much further than one sample of rounding another may fall
 
 
 class Verdict(NamedTuple):
-    kind: str  # "same", "tie", "peer" (onnx.reference sides with dynvm) or "fault"
+    kind: str  # "same", "tie", "undefined", "peer" (onnx.reference sides with dynvm) or "fault"
     node: str = ""
     problem: str = ""
 
@@ -91,7 +91,7 @@ class Judge:
                 settled = self._settle(node, feed | values, text)
                 if settled.kind == "fault":
                     return settled
-                kind = "peer" if settled.kind == "peer" else kind
+                kind = settled.kind if kind == "tie" else kind
         except (PeerError, DynvmError):
             return Verdict("fault", "", problem)
         # Each step to `right` has been vouched for, so its distance from the peer is what rounding does here.
@@ -180,8 +180,8 @@ class Judge:
                 inner = self._unrolled(node, values | self._constants(node, values))
                 if inner.kind != "same":
                     return inner._replace(node=" in ".join(filter(None, (inner.node, _named(node)))))
-            elif node.op_type in _RANKING and any(np.isnan(x).any() for x in floats):
-                return Verdict("tie")  # ONNX does not say where NaN ranks
+            elif _is_undefined(node, floats, ours[0], lambda: answer(peer, {})[0]):
+                return Verdict("undefined")
             elif node.op_type == "TopK" and _is_a_top(node, values, answer(peer, {})[0]):
                 return Verdict("tie")
             elif node.op_type in _ROUNDING and any(node.input[_ROUNDING[node.op_type] :][:1]):
@@ -239,7 +239,7 @@ class Judge:
                 verdict, (again, *made) = step("body", [np.array(len(scans), np.int64), again, *state])
                 if verdict.kind == "fault":
                     return verdict
-                kind = "peer" if verdict.kind == "peer" else kind
+                kind = verdict.kind if verdict.kind in ("peer", "undefined") else kind
                 scans.append(made[len(state) :])
                 state = made[: len(state)]
             results = [*state, *map(np.stack, zip(*scans))]
@@ -263,6 +263,17 @@ def _jittered(value: Any) -> Any:
     factors = 1 + _NUDGE * np.random.default_rng(0).uniform(-1, 1, value.shape)
     with np.errstate(over="ignore"):
         return np.asarray(value * factors, value.dtype)
+
+
+def _is_undefined(node: Node, floats: list[np.ndarray], ours: Any, theirs: Callable[[], Any]) -> bool:
+    """ONNX does not say where NaN ranks, nor what integer a float becomes if none is near it."""
+    if node.op_type in ("Cast", "CastLike") and floats and ours.dtype.kind in "iu":
+        held, other = np.iinfo(ours.dtype), theirs()
+        fits = (floats[0] > held.min - 1.0) & (floats[0] < held.max + 1.0)
+        return ours.shape == other.shape == fits.shape and np.array_equal(ours[fits], other[fits])
+    if node.op_type == "DynamicQuantizeLinear":
+        return not np.isfinite(floats[0]).all()
+    return node.op_type in (*_RANKING, *_ROUNDING) and any(np.isnan(x).any() for x in floats)
 
 
 def _is_among(ours: np.ndarray, choices: list[np.ndarray], tolerance: float) -> bool:

@@ -67,6 +67,8 @@ def fill(style: str, rng: np.random.Generator, shape: tuple[int, ...], dtype: np
             data = rng.integers(-3, 4, shape)
         case "unit" if dtype.kind == "f":
             data = rng.random(shape)
+        case "unit" | "wide" if dtype.kind != "f" and not bounds:  # as a mask is
+            data = rng.random(shape) < 0.8
         case "wide" if dtype.kind == "f":
             data = noise() * 4 + rng.choice([-8, 0, 8])
         case "constant":

@@ -26,6 +26,7 @@ _OUTCOMES = {
     "same": "agree",
     "tie": "differ only through rounding or a near-tie",
     "peer": "differ at a node where onnx.reference agrees with dynvm",
+    "undefined": "differ where ONNX leaves the result open, as when NaN is ranked or made an integer",
     "both": "are refused by both",
     "theirs": "are refused by {peer} alone, or crash it",
     "large": "need too much memory",
@@ -127,7 +128,7 @@ class _Trial:
             self.largest[variable.label] = max(sizes[variable.name], self.largest.get(variable.label, 0))
 
     def report(self, fixed: int) -> str:
-        if not any(self.outcomes[kind] for kind in ("same", "tie", "peer")):
+        if not any(self.outcomes[kind] for kind in ("same", "tie", "peer", "undefined")):
             why = next(iter(self.refusals.values()), "they need too much memory")
             raise InputError(f"no input was run by both engines: {why}\n  hint: pin or bound the inputs or their sizes")
         lines = [f"{self.outcomes.total()} inputs, and no fault against {self.peer.title}:"]

@@ -84,6 +84,11 @@ def test_a_near_tie_is_excused_but_a_fault_that_tips_it_is_not(plant, graph):
     assert fault_of(graph).node.startswith('the node that gives "a" (Neg)')
 
 
+def test_what_onnx_leaves_open_is_only_counted():
+    graph = "g (float[n] x) => (int32[n] y) { root = Sqrt(x) y = Cast<to = 6>(root) }"
+    assert "leaves the result open" in check(model(graph), examples=15)
+
+
 def test_a_wrong_decision_is_not_excused_as_a_tie(plant):
     plant("Greater", lambda a, b: ew.less_equal(b, a))
     assert fault_of(TIE).node == 'the node that gives "more" (Greater)'
