@@ -154,6 +154,28 @@ def reshape(x: Tensor, target: Sequence[Size], zero_copies: bool = False) -> Ten
     return with_shape(x, current().infer(resolve_shape, x.shape, tuple(target), zero_copies))
 
 
+def without_minus_one(shape: Shape, target: Sequence[Size]) -> Sequence[Size]:
+    """`target` with its -1 filled in, if the other sizes that may be 0 cancel against those of `shape`.
+
+    An empty batch then keeps the shape that any other has, as it does in ONNX Runtime under `allowzero`.
+    """
+    given, target = list(current().facts.simplify_shape(shape)), current().facts.simplify_shape(tuple(target))
+    if target.count(-1) != 1:
+        return target
+    divisor = 1
+    for size in target:
+        if size != -1 and size in given:
+            given.remove(size)
+        elif isinstance(size, int) and (size > 0 or size == -1):
+            divisor *= abs(size)
+        else:
+            return target
+    rest = sizes.product(given)
+    if not isinstance(rest, int) or rest == 0 or rest % divisor:
+        return target
+    return [rest // divisor if size == -1 else size for size in target]
+
+
 def squeeze(x: Tensor, axes: Sequence[int]) -> Tensor:
     axes = axes_of(axes, x.ndim)
     for axis in axes:

@@ -168,7 +168,7 @@ class Space:
             (lo, hi), variable = self._limits(group, left), self._groups.get(group)
             least, most = self._ranges[variable.name] if variable else (lo, hi)
             # A limit that the model names is worth a slower run now and then.
-            reach = hi * 8 if left > self._costs.allowance / 2 else hi
+            reach = hi * 16 if left > self._costs.allowance / 2 else hi
             special = [n + step for n in (*self._special, most) for step in (-1, 0, 1) if n <= reach]
             if variable and variable.element is not None:
                 special += [-1, *self._switches * 8]

@@ -151,6 +151,13 @@ def test_random_nodes_read_the_same_noise_in_both():
     assert "read fixed noise instead: 4" in check(model(graph, w=noise(3, 3)), examples=10)
 
 
+def test_an_empty_batch_splits_into_heads_as_in_onnx_runtime():
+    graph = """g (float[b, n, 8] x) => (float[b, n, 2, 4] y) <int64[2] heads = {-1, 4}> {
+        lead = Shape<end = 2>(x) to = Concat<axis = 0>(lead, heads) y = Reshape<allowzero = 1>(x, to)
+    }"""
+    assert "5 agree" in check(model(graph), sizes={"b": 0}, examples=5)
+
+
 def test_the_emulator_can_be_checked():
     assert " agree" in check(model(CHAIN), device="cuda-emulated", examples=5, sizes={"n": (0, 3), "m": (1, 5)})
 

@@ -64,7 +64,8 @@ def shape_(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
 
 @converts("Reshape")
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    return views.reshape(x, listed(shape, "sizes"), zero_copies=not allowzero)
+    target = listed(shape, "sizes")
+    return views.reshape(x, views.without_minus_one(x.shape, target) if allowzero else target, not allowzero)
 
 
 @converts("Flatten")
