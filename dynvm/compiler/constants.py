@@ -1,6 +1,5 @@
 """The passes that depend on what is constant: choosing tuned operators, and folding."""
 
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -19,15 +18,15 @@ from dynvm.ir.graph import (
     all_nodes,
     rewrite_nodes,
     symbols_used,
-    values_used,
 )
 from dynvm.ops.convolution import Conv
 from dynvm.ops.elementwise import Map
 from dynvm.ops.primitive import Primitive
 from dynvm.tuning import overrides
 from dynvm.tuning.nodes import Nodes
+from dynvm.tuning.patterns import Graph
 
-_GROWTH_BYTES = 1 << 20  # a result that outgrows twice its inputs by more than this is left for run time
+_GROWTH = 1 << 18  # a result that outgrows twice its inputs by more elements than this is left for run time
 
 
 def foldable_nodes(function: Function) -> list[Node]:
@@ -37,14 +36,25 @@ def foldable_nodes(function: Function) -> list[Node]:
     for node in all_nodes(function.body):
         on_host = isinstance(node.op, Primitive) and node.op.runs_on_host
         if on_host and known.issuperset(node.inputs) and not symbols_used(node):
-            before, after = (sum(value.type.nbytes for value in side) for side in (node.inputs, node.outputs))
-            if after > 2 * before + _GROWTH_BYTES:
+            before, after = (sum(value.type.size for value in side) for side in (node.inputs, node.outputs))
+            if after > 2 * before + _GROWTH and not node.op.always_folds:
                 continue
         elif not isinstance(node.op, Constant):
             continue
         known.update(node.outputs)
         nodes.append(node)
     return nodes
+
+
+def recognise_patterns(function: Function, target: Any) -> Function:
+    """Replace groups of operators for which the CPU has one kernel or formula."""
+    graph = Graph(function)
+
+    def rule(node: Node) -> list[Node]:
+        found = (recognise(node, graph, target) for recognise in overrides.CPU_PATTERNS)
+        return next(filter(None, found), [node]) if isinstance(node.op, Primitive) else [node]
+
+    return rewrite_nodes(function, rule)
 
 
 def choose_tuned(function: Function, target: AnyTarget) -> Function:
@@ -61,19 +71,14 @@ def choose_tuned(function: Function, target: AnyTarget) -> Function:
 def fold_scales(function: Function) -> Function:
     """Move a constant factor for each channel, such as a batch norm's, into the weights and bias of a convolution."""
     known = {output for node in foldable_nodes(function) for output in node.outputs}
-    readers = Counter(function.body.results)
-    for node in all_nodes(function.body):  # a capture counts twice, so that no convolution moves into a loop
-        readers.update([*values_used(node), *(result for block in node.blocks for result in block.results)])
-    sources = {
-        node.outputs[0]: node for node in all_nodes(function.body) if node.outputs and readers[node.outputs[0]] == 1
-    }
+    graph = Graph(function)
 
     def split(node: Node | None, function: str) -> tuple[Node | None, Value | None]:
         """If `node` applies `function` to a constant for each channel: what gives its other operand, and that."""
         if node and node.op == Map(function):
             for x, given in node.inputs, node.inputs[::-1]:
                 if given in known and x.type == node.outputs[0].type and set(given.type.shape[:-1]) <= {1}:
-                    return sources.get(x), given
+                    return graph.source(x), given
         return None, None
 
     def rule(node: Node) -> list[Node]:

@@ -11,10 +11,11 @@ from dynvm.bytecode.executable import Executable
 from dynvm.bytecode.program import Program
 from dynvm.bytecode.verifier import verify_program
 from dynvm.compiler.backends import AnyTarget
-from dynvm.compiler.constants import choose_tuned, fold_constants, fold_scales
+from dynvm.compiler.constants import choose_tuned, fold_constants, fold_scales, recognise_patterns
 from dynvm.compiler.counting import separate_counts
 from dynvm.compiler.emit import emit_program
 from dynvm.compiler.fusion import fuse
+from dynvm.compiler.hoisting import hoist_from_loops
 from dynvm.compiler.reads import gather_reads
 from dynvm.compiler.simplify import hoist_checks, remove_dead_code, share_common
 from dynvm.compiler.tails import sink_result_checks
@@ -30,14 +31,20 @@ Pass = Callable[[Function], Function]
 def passes(target: AnyTarget) -> list[Pass]:
     tune: Pass = functools.partial(choose_tuned, target=target)
     fold: Pass = functools.partial(fold_constants, run=evaluate)
+    recognise: Any = functools.partial(recognise_patterns, target=target)
     on_cpu = isinstance(target, Target)
     # Folding runs on the host. So it can pack weights for the CPU's operators, but cannot run a GPU's.
-    for_target: list[Pass] = [tune, share_common, fold] if on_cpu else [fold, tune, remove_dead_code, gather_reads]
+    for_target: list[Pass] = (
+        [recognise, remove_dead_code, tune, share_common, fold]
+        if on_cpu
+        else [fold, tune, remove_dead_code, gather_reads]
+    )
     return [
         hoist_checks,
         remove_dead_code,
         sink_result_checks,
         separate_counts,
+        hoist_from_loops,
         carry_layout,
         share_common,
         remove_dead_code,

@@ -8,7 +8,7 @@ import attrs
 
 from dynvm.cpu import dot_product
 from dynvm.cpu.writer import Value, Writer, constant, linear, type_of
-from dynvm.ir.dtypes import DType, bool_, int32, int64
+from dynvm.ir.dtypes import DType, bool_, int16, int32, int64
 from dynvm.ir.exprs import COMPARISONS
 
 _INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "roundeven", "abs": "fabs", "fma": "fmuladd"}
@@ -166,6 +166,16 @@ class Arithmetic(Writer):
             result = self.pure(f"insertelement {result}, {one}, i64 {lane}", first.dtype, first.lanes, result, one)
         return result
 
+    def _pairs(self, a: Value, b: Value) -> Value:
+        """Written as LLVM recognises a sum of pairs of 16-bit products."""
+        halves = (self.pure(f"bitcast {x} to {type_of(int16, 2 * a.lanes)}", int16, 2 * a.lanes, x) for x in (a, b))
+        left, right = (self.pure(f"sext {x} to {type_of(int32, x.lanes)}", int32, x.lanes, x) for x in halves)
+        products = self.instruction("mul", left, right)
+        picks = (f"<{', '.join(f'i32 {2 * lane + first}' for lane in range(a.lanes))}>" for first in (0, 1))
+        shuffles = (f"shufflevector {products}, {products}, <{a.lanes} x i32> {pick}" for pick in picks)
+        even, odd = (self.pure(text, int32, a.lanes, products) for text in shuffles)
+        return self.instruction("add", even, odd)
+
     def _on_integers(self, name: str, args: list[Value]) -> Value:
         a, b = args[0], args[-1]
         sign = "s" if a.dtype.kind == "int" else "u"
@@ -184,6 +194,8 @@ class Arithmetic(Writer):
                 return self.intrinsic(sign + ("min" if name == "min" else "max"), a, b)
             case "fma":
                 return do("add", do("mul", a, args[1]), b)
+            case "dot2":
+                return do("add", b, self._pairs(a, args[1]))
             case "dot4":
                 self.declarations[dot_product.name(a.lanes)] = dot_product.portable(a.lanes)
                 return self.pure(

@@ -215,7 +215,10 @@ class _Function(Expressions):
         elif whole.known != 0:
             self.count(constant(0), whole, width, step)
         rest = self.apply("sub", extent, whole)
-        if rest.known != 0:
+        if rest.known and rest.known & rest.known - 1 == 0 and rest.known > 1 and not accumulators:
+            width = rest.known  # a narrower vector is much quicker to store than a masked one
+            step(whole)
+        elif rest.known != 0:
             some = self.apply("and", self.cast(rest, bool_), self.apply("lt", constant(0), extent))
             self.branch(constant(True, bool_) if rest.known else some, lambda: step(whole, rest))
         for var, operation in plan.reductions.items():

@@ -54,6 +54,24 @@ def exp(x: Expr) -> Expr:
     return select(vanishes, 0.0, m * _power_of_two(half) * _power_of_two(n - half))
 
 
+def fading_exp(x: Expr) -> Expr:
+    """For arguments up to 0. What would be a denormal, which can be slow to compute with, is 0."""
+    return select(x < -87.0, 0.0, _moderate_exp(x))
+
+
+def erf_plus_one(x: Expr) -> Expr:
+    """Within 2e-7, which is as near as the sum of the two could come."""
+    size = abs(x)
+    series = _horner(
+        size, -1.6279137, -0.91832864, -0.14896366, 0.029452497, -0.0023022252, -4.6157712e-4, 1.0022153e-4
+    )
+    shifted = op("fma", size, series, _ROUNDER)  # the product is log2(erfc(size))
+    rest = op("fma", size, series, _ROUNDER - shifted)
+    mantissa = _horner(rest, 1.0, 0.693147, 0.24022242, 0.055507336, 0.009671516, 0.0013264735)
+    tail = select(size > 4.0, 0.0, mantissa * _power_of_two(bitcast(shifted, int32)))
+    return select(x < 0.0, tail, 2.0 - tail)
+
+
 def tanh(x: Expr) -> Expr:
     size = select(abs(x) > 10.0, 10.0, abs(x))
     square = size * size

@@ -27,6 +27,7 @@ OPERATIONS = {
     *("add", "sub", "mul", "neg", "abs", "fma"),
     *("div", "rem"),  # of integers, these round toward zero
     *("floordiv", "mod"),
+    "dot2",  # of int32s: the third plus the products of the signed halves of the first with those of the second
     "dot4",  # of int32s: the third plus the products of the first's unsigned bytes with the second's signed bytes
     *("min", "max"),  # these give NaN if either operand is NaN
     "larger",  # a cheaper max, for where it does not matter what NaN gives

@@ -98,6 +98,11 @@ class Cast(Primitive):
         return lambda *index: exprs.cast(x[index], self.to)
 
 
+def formula(function: str) -> Callable[..., Expr]:
+    """What a `Map` does with one element of each operand."""
+    return _FORMULAS[function].element
+
+
 def cast(x: Tensor, dtype: DType) -> Tensor:
     return x if x.dtype is dtype else apply(Cast(dtype), x)
 

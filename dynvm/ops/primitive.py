@@ -41,6 +41,7 @@ class Primitive(Operator):
     takes_epilogue: ClassVar[bool] = False  # whether its kernel stores each element once, and never reads it back
     updates_first: ClassVar[bool] = False  # whether its kernel's output starts as a copy of its first input
     has_loops: ClassVar[bool] = False  # whether `compute` reduces
+    always_folds: ClassVar[bool] = False  # whether constant inputs are folded however much larger the output is
     runs_on_host: ClassVar[bool] = True  # whether a CPU can compute it, as folding constants needs
 
     if TYPE_CHECKING:

@@ -1,27 +1,33 @@
-"""The CPU's product of 8-bit matrices: the same tiles as for floats, on words of four bytes along the inner axis."""
+"""The CPU's product of 8-bit matrices: the same tiles as for floats, on words along the inner axis.
+
+A word holds four bytes if the processor can multiply those. Otherwise it holds two numbers, widened to 16 bits.
+"""
 
 from typing import Any
 
+from dynvm.cpu import dot_product
 from dynvm.cpu.target import Target
 from dynvm.hybrid import tensors
 from dynvm.hybrid.script import script
 from dynvm.ir import exprs, sizes
-from dynvm.ir.dtypes import DType, int32
+from dynvm.ir.dtypes import DType, int16, int32
 from dynvm.ir.graph import Node, TensorType, Value
 from dynvm.ir.sizes import Size, ceildiv
+from dynvm.ops.elementwise import Cast
 from dynvm.ops.primitive import Primitive, operator
 from dynvm.ops.views import Transpose
-from dynvm.tuning.matmul import multiply_tiled, tile_for
+from dynvm.tuning.matmul import multiply_tiled
 from dynvm.tuning.nodes import Nodes
+from dynvm.tuning.tile import tile_for
 
 
 @operator
 class FillWords(Primitive):
-    """Rows of bytes, padded with zeros to whole words."""
+    """Rows, padded with zeros to whole words."""
 
     @script
     def shape(self, x: Any) -> Any:
-        return x.shape[:-1] + (4 * ceildiv(x.shape[-1], 4),)
+        return x.shape[:-1] + (ceildiv(x.shape[-1] * x.dtype.itemsize, 4) * 4 // x.dtype.itemsize,)
 
     def compute(self, out: TensorType, x: tensors.Tensor) -> Any:
         return lambda *at: exprs.choose(sizes.less(at[-1], x.shape[-1]), lambda: x[at], lambda: exprs.cast(0, x.dtype))
@@ -29,14 +35,14 @@ class FillWords(Primitive):
 
 @operator
 class AsWords(Primitive):
-    """Rows of bytes, viewed as rows of words."""
+    """Rows, viewed as rows of words."""
 
     def dtype(self, *inputs: Any) -> DType:
         return int32
 
     @script
     def shape(self, x: Any) -> Any:
-        return x.shape[:-1] + (x.shape[-1] // 4,)
+        return x.shape[:-1] + (x.shape[-1] * x.dtype.itemsize // 4,)
 
     def view(self, out: TensorType, *inputs: TensorType) -> Size | None:
         return 0
@@ -47,9 +53,14 @@ def tune_byte_matmul(node: Node, constant: list[bool], target: Target) -> list[N
     if 0 in b.type.shape:
         return [node]
 
+    of_bytes = dot_product.has_instruction(target.lanes, target)
+
     def words(x: Value) -> Value:
-        return nodes.add(AsWords(), x if x.type.shape[-1] % 4 == 0 else nodes.add(FillWords(), x))
+        x = x if of_bytes else nodes.add(Cast(int16), x)
+        return nodes.add(
+            AsWords(), x if x.type.shape[-1] * x.type.dtype.itemsize % 4 == 0 else nodes.add(FillWords(), x)
+        )
 
     flip = Transpose((*range(b.type.ndim - 2), b.type.ndim - 1, b.type.ndim - 2))
-    tile = tile_for(b.type.shape[-1], 32, target, of_bytes=True)
+    tile = tile_for(b.type.shape[-1], 32, target, "dot4" if of_bytes else "dot2")
     return multiply_tiled(nodes, tile, words(a), nodes.add(flip, words(nodes.add(flip, b))), constant[1])

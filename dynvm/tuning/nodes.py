@@ -3,7 +3,9 @@
 import itertools
 from typing import Any
 
-from dynvm.ir.graph import Node, TensorType, Value
+import numpy as np
+
+from dynvm.ir.graph import Array, Constant, Node, TensorType, Value
 from dynvm.shape_funcs.symbolic import evaluate
 
 
@@ -16,6 +18,11 @@ class Nodes:
         types = [value.type for value in inputs]
         output = Value(kind or TensorType(op.dtype(*types), evaluate(op.shape, *types)[0]), op.title)
         self.made.append(Node(op, inputs, (output,), origin=self.replaced.origin))
+        return output
+
+    def constant(self, data: np.ndarray) -> Value:
+        output = Value((array := Array(data)).type, "constant")
+        self.made.append(Node(Constant(array), (), (output,), origin=self.replaced.origin))
         return output
 
     def add_many(self, op: Any, *inputs: Value, given: tuple[Value | None, ...] = ()) -> tuple[Value, ...]:

@@ -10,6 +10,8 @@ from dynvm.ops.integer_matmul import ByteMatMul
 from dynvm.ops.matmul import MatMul
 from dynvm.ops.reductions import Reduce
 from dynvm.ops.sources import ScanShape
+from dynvm.tuning.activations import recognise_gelu
+from dynvm.tuning.attention import recognise_attention
 from dynvm.tuning.convolution import tune_conv
 from dynvm.tuning.gpu import irregular, matmul, phases, reductions, scanning
 from dynvm.tuning.integer_matmul import tune_byte_matmul
@@ -23,6 +25,8 @@ CPU: dict[type, Callable[[Node, list[bool], Any], list[Node]]] = {
     Conv: tune_conv,
     Reduce: tune_reduce,
 }
+# Each takes the last of several nodes, and gives what replaces it if it recognises them.
+CPU_PATTERNS = (recognise_attention, recognise_gelu)
 GPU = {
     MatMul: matmul.tune_matmul,
     ByteMatMul: matmul.tune_matmul,
