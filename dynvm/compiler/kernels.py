@@ -10,6 +10,7 @@ import attrs
 from dynvm.bytecode.program import Kernel, Work
 from dynvm.compiler.backends import PLACEHOLDER, AnyTarget, build_kernel, lower_formula
 from dynvm.compiler.scratch import scratch_of
+from dynvm.cpu.target import Target
 from dynvm.hybrid.lowering import lower_script
 from dynvm.hybrid.tensors import Tensor, buffer
 from dynvm.ir import loops, sizes
@@ -19,7 +20,7 @@ from dynvm.ir.graph import Block, Constant, TensorType, Value, map_sizes
 from dynvm.ir.loop_verifier import verify_procedure
 from dynvm.ir.sizes import Shape, SizeExpr, Symbol
 from dynvm.ops.indexing import Gather
-from dynvm.ops.views import Window
+from dynvm.ops.views import Concat, Window
 from dynvm.te.compute import compute
 
 
@@ -124,7 +125,13 @@ def _procedure(recipe: _Recipe, target: AnyTarget) -> loops.Procedure:
         return values
 
     values = formulas()
-    if scripted is None:
+    if scripted is None and isinstance(last := recipe.steps[-1].op, Concat) and isinstance(target, Target):
+        parts = [values[position] for position in recipe.steps[-1].inputs]
+        pairs = zip(
+            parts, last.slots(outputs[0], parts)
+        )  # loops for each part, which then need not ask whose turn it is
+        body = tuple(stmt for part, slot in pairs for stmt in lower_formula(part, slot, target))
+    elif scripted is None:
         body = lower_formula(values[-1], outputs[0], target)
     elif hasattr(scripted.op, "statements"):
         body = scripted.op.statements([*(sources[position] for position in scripted.inputs), *targets])

@@ -1,5 +1,6 @@
 """Operators that only move elements. Most cost nothing: they become index arithmetic, or views of storage."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -122,6 +123,14 @@ class Concat(Primitive):
             return exprs.choose(sizes.less(at, cut), lambda: element(left, index), lambda: element(right, later))
 
         return lambda *index: element(inputs, index)
+
+    def slots(self, out: tensors.Tensor, inputs: Sequence[tensors.Tensor]) -> list[tensors.Tensor]:
+        """Where in the output each input goes."""
+
+        def slot(x: tensors.Tensor, start: Size) -> tensors.Tensor:
+            return out.view(x.shape, lambda at: with_axis(at, self.axis, start + at[self.axis]))
+
+        return list(map(slot, inputs, itertools.accumulate((x.shape[self.axis] for x in inputs), initial=0)))
 
 
 @script

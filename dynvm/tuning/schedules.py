@@ -11,12 +11,12 @@ from dynvm.te.nest import Nest
 _CHUNK = 1024  # elements, into which a lone loop is cut for the threads
 
 
-def default_schedule(tensor: Tensor) -> Nest:
+def default_schedule(tensor: Tensor, output: Tensor | None = None) -> Nest:
     """One parallel loop outside, and a vectorized loop inside that is as long as it can be without dividing."""
-    nest = Nest.row_major(tensor.shape)
+    nest, both = Nest.row_major(tensor.shape), [tensor, output or tensor]
     if not nest.axes:
         return nest
-    nest = _longest_run(tensor, nest, len(nest.axes) - 1)
+    nest = _longest_run(both, nest, len(nest.axes) - 1)
     last = len(nest.axes) - 1
     if any(map(is_contiguous, own_sweeps(tensor[nest.index], nest))):
         return nest.fuse(0, last).parallel(0)  # the reduction is what gets vectorized
@@ -24,23 +24,23 @@ def default_schedule(tensor: Tensor) -> Nest:
         if sizes.provably_le(nest.axes[0].extent, _CHUNK):
             return nest.vectorize(0)
         return nest.split(0, _CHUNK).parallel(0).vectorize(1)
-    nest = _longest_run(tensor, nest, last - 1)
+    nest = _longest_run(both, nest, last - 1)
     last = len(nest.axes) - 1
     nest = nest.fuse(0, last - 2 if last > 2 else last - 1)  # short rows are not worth a division each
     return nest.parallel(0).vectorize(len(nest.axes) - 1)
 
 
-def _longest_run(tensor: Tensor, nest: Nest, last: int) -> Nest:
+def _longest_run(tensors: list[Tensor], nest: Nest, last: int) -> Nest:
     """Fuse as many loops ending at `last` as the elements' addresses allow."""
     for first in range(last):
         fused = nest.fuse(first, last)
-        if not _divides(tensor, fused, fused.axes[first].var):
+        if not _divides(tensors, fused, fused.axes[first].var):
             return fused
     return nest
 
 
-def _divides(tensor: Tensor, nest: Nest, var: Symbol) -> bool:
-    found = (node.size for node in walk([tensor[nest.index]]))
+def _divides(tensors: list[Tensor], nest: Nest, var: Symbol) -> bool:
+    found = (node.size for node in walk([tensor[nest.index] for tensor in tensors]))
     return any(isinstance(size, Apply) and size.function == "floordiv" and var in size.symbols for size in found)
 
 
