@@ -47,7 +47,9 @@ def lower_formula(tensor: Tensor, output: Tensor, target: AnyTarget) -> loops.Bo
 
 def default_job(tensor: Tensor, output: Tensor, target: AnyTarget) -> tuple[Job, int | None]:
     """The job of filling `output` under the default schedule, and how many threads a GPU's block has for it."""
-    nest, threads = (default_schedule(tensor, output), None) if isinstance(target, Target) else default_gpu_schedule(tensor)
+    nest, threads = (
+        (default_schedule(tensor, output), None) if isinstance(target, Target) else default_gpu_schedule(tensor)
+    )
     return whole_job(tensor, output, nest), threads
 
 

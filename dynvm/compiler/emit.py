@@ -18,6 +18,7 @@ from dynvm.compiler.places import Place, Places
 from dynvm.compiler.reads import Reads
 from dynvm.compiler.signature import describe_entry
 from dynvm.compiler.storage import StoragePlan, plan_storage, updated_input
+from dynvm.compiler.workers import Workers
 from dynvm.ir import graph, sizes
 from dynvm.ir.graph import Block, Module, Node, TensorType, Value, symbols_captured, values_used
 from dynvm.ir.messages import Message
@@ -28,13 +29,13 @@ _OWN_CLOSURE = 1  # the register in which a routine finds it
 _MEASURES = {graph.Length: opcodes.LENGTH, graph.Tag: opcodes.TAG, graph.Unwrap: opcodes.UNWRAP}
 
 
-def emit_program(module: Module, target: AnyTarget) -> Program:
+def emit_program(module: Module, target: AnyTarget, workers: Workers) -> Program:
     linker, table = Linker(), KernelTable(target)
     notes, entries = {name: Notes(function) for name, function in module.entries.items()}, []
     for name, function in module.entries.items():
         routine = _Emitter(linker, table, notes[name]).entry(name, function.body)
         entries.append(describe_entry(name, routine, function, linker, notes[name].names))
-    bytecode, kernels, (kind, machine) = linker.bytecode(), tuple(table.kernels), describe(target)
+    bytecode, kernels, (kind, machine) = linker.bytecode(), table.finish(workers), describe(target)
     found = analysis.encode({name: each.finish() for name, each in notes.items()})
     return Program(tuple(entries), module.records, bytecode, kernels, machine, linker.weights(), kind, found)
 

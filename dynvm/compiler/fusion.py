@@ -4,7 +4,7 @@ A kernel has one root, whose outputs are stored; its other members are computed 
 backwards, a node joins its readers' kernel if that repeats no work, which is tracked by where each read happens:
 
 - Reads in one *frame* are at the same index, up to the last axis. Elementwise operators and reductions of the last
-  axis stay in their reader's frame; any other read opens a new one.
+  axis stay in their reader's frame; any other read opens a new one. An axis that may or may not be broadcast seldom is.
 - A *loop* is one sweep along that last axis. What does not vary along it is computed once per row, and what several
   loops read is staged in a row of scratch. So softmax and layer norm, however they are spelled, make one kernel.
 
@@ -58,6 +58,7 @@ class _Read:
     kernel: _Kernel
     frame: Any
     loop: Node | None  # None where the rows are not swept in order
+    stretched: bool = False  # whether an axis that may be 1 is broadcast, so that a loop must not be repeated
 
 
 def fuse(function: Function, stage: bool = True) -> Function:
@@ -122,7 +123,7 @@ def _joins(node: Node, uses: set[_Read]) -> bool:
         return False
     kernel, frame = next((use.kernel, use.frame) for use in uses)
     if hasattr(op, "compute"):
-        return frame != _REPEATED and not (op.has_loops and kernel.has_script)
+        return frame != _REPEATED and not (op.has_loops and (kernel.has_script or any(use.stretched for use in uses)))
     plain = not kernel.has_script and not kernel.has_loops
     return op.takes_epilogue and plain and frame is kernel and out.shape == kernel.root.outputs[0].type.shape
 
@@ -155,11 +156,12 @@ def _read_through(node: Node, position: int, access: Access, use: _Read, swept_a
     own, full = node.inputs[position].type.shape, node.outputs[0].type.shape
     if use.frame != _REPEATED:
         if access is Access.ROWS:
-            return _Read(use.kernel, use.frame, node)
+            return _Read(use.kernel, use.frame, node, use.stretched)
         if access is Access.ELEMENTWISE and (own == full or (own == (*full[:-1], 1) and use.loop)):
             return use
-        if access is Access.ONCE and not swept_again:
-            return _Read(use.kernel, (use.frame, node, position), None)
+        undecided = len(own) == len(full) and all(a == b or not isinstance(a, int) for a, b in zip(own, full))
+        if (access is Access.ONCE or (access is Access.ELEMENTWISE and undecided)) and not swept_again:
+            return _Read(use.kernel, (use.frame, node, position), None, use.stretched or access is Access.ELEMENTWISE)
     return _Read(use.kernel, _REPEATED, None)
 
 

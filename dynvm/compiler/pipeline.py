@@ -1,5 +1,6 @@
 """The compiler, from graph IR to an executable."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -19,13 +20,15 @@ from dynvm.compiler.hoisting import hoist_from_loops
 from dynvm.compiler.reads import gather_reads
 from dynvm.compiler.simplify import hoist_checks, remove_dead_code, share_common
 from dynvm.compiler.tails import sink_result_checks
-from dynvm.cpu.target import Target, host
-from dynvm.ir.graph import Function, Module
+from dynvm.compiler.workers import Workers
+from dynvm.cpu.target import Target, host, processors
+from dynvm.ir.graph import Function, Module, all_nodes
 from dynvm.ir.graph_verifier import verify_function
 from dynvm.tuning.layout import carry_layout
 from dynvm.vm.machine import VirtualMachine
 
 Pass = Callable[[Function], Function]
+_NODES_PER_WORKER, _MOST_WORKERS = 200, 7
 
 
 def passes(target: AnyTarget) -> list[Pass]:
@@ -62,7 +65,9 @@ def compile_function(function: Function, target: AnyTarget | None = None) -> Exe
 
 def compile_module(module: Module, target: AnyTarget | None = None) -> Program:
     target = target or host()
-    return _compile(module, passes(target), target)
+    nodes = sum(1 for function in module.entries.values() for _ in all_nodes(function.body))
+    helpers = min(processors() - 1, nodes // _NODES_PER_WORKER, _MOST_WORKERS) if isinstance(target, Target) else 0
+    return _compile(module, passes(target), target, helpers)
 
 
 def evaluate(function: Function) -> list[np.ndarray]:
@@ -82,9 +87,10 @@ def optimise(function: Function, steps: list[Any]) -> Function:
     return function
 
 
-def _compile(module: Module, steps: list[Any], target: AnyTarget) -> Program:
-    entries = {name: optimise(function, steps) for name, function in module.entries.items()}
-    program = emit_program(Module(entries, module.records), target)
+def _compile(module: Module, steps: list[Any], target: AnyTarget, helpers: int = 0) -> Program:
+    with contextlib.closing(Workers(helpers)) as workers:
+        entries = {name: optimise(function, steps) for name, function in module.entries.items()}
+        program = emit_program(Module(entries, module.records), target, workers)
     try:
         verify_program(program)
     except ValueError as fault:

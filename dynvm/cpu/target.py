@@ -1,6 +1,7 @@
 """Which processor code is generated for."""
 
 import functools
+import os
 import platform
 
 import attrs
@@ -32,6 +33,11 @@ class Target:
 
     def runs_on(self, other: "Target") -> bool:
         return self.triple == other.triple and self.enabled <= other.enabled
+
+
+def processors() -> int:
+    """How many this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @functools.cache

@@ -13,8 +13,9 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
+F = TypeVar("F", bound=Callable[..., Any])
 MAX_DIM = 1 << 48  # no axis is longer; inputs are checked against it
 MAX_VALUE = 1 << 61  # integers read from tensors saturate here, so that adding a few cannot overflow
 
@@ -111,6 +112,11 @@ class Polynomial(SizeExpr):
 _interned: weakref.WeakValueDictionary[Any, SizeExpr] = weakref.WeakValueDictionary()
 
 
+def _remembered(function: F) -> F:
+    """The compiler asks the same few questions again and again, and sizes never change."""
+    return cast(F, functools.lru_cache(1 << 13, typed=True)(function))
+
+
 def is_size(value: Any) -> bool:
     return isinstance(value, (int, SizeExpr))
 
@@ -182,6 +188,7 @@ def _apply(function: str, args: tuple[Size, ...], lo: int, hi: int) -> Size:
     return _interned.setdefault((function, args), made)
 
 
+@_remembered
 def _combine(a: Size, b: Size, sign: int) -> Size:
     if b == 0:
         return a
@@ -191,6 +198,7 @@ def _combine(a: Size, b: Size, sign: int) -> Size:
     return _polynomial(terms)
 
 
+@_remembered
 def _multiply(a: Size, b: Size) -> Size:
     if b == 1:
         return a
@@ -211,6 +219,7 @@ def product(sizes: Iterable[Size]) -> Size:
 # Proving
 
 
+@_remembered
 def provably_le(a: Size, b: Size, effort: int = 6) -> bool:
     """Whether `a <= b` always. False means only that no proof was found."""
     gap = b - a
@@ -268,6 +277,7 @@ def _long_division(a: Size, b: Size) -> tuple[Size, Size]:
             return quotient, a
 
 
+@_remembered
 def floordiv(a: Size, b: Size) -> Size:
     if b == 0:
         return 0
@@ -321,11 +331,13 @@ def _extreme(function: str, sizes: tuple[Size, ...], beats: Callable[[Size, Size
     return _apply(function, tuple(kept), pick(bounds(s)[0] for s in kept), pick(bounds(s)[1] for s in kept))
 
 
+@_remembered
 def minimum(*sizes: Size) -> Size:
     """The least; of conditions, whether all hold."""
     return _extreme("min", sizes, provably_le, min)
 
 
+@_remembered
 def maximum(*sizes: Size) -> Size:
     """The greatest; of conditions, whether any holds."""
     return _extreme("max", sizes, lambda a, b: provably_le(b, a), max)
@@ -337,6 +349,7 @@ def _sides(difference: Size) -> tuple[Size, Size]:
     return left, left - difference
 
 
+@_remembered
 def less_equal(a: Size, b: Size) -> Size:
     if provably_le(a, b):
         return 1
@@ -353,6 +366,7 @@ def less(a: Size, b: Size) -> Size:
     return less_equal(a + 1, b)
 
 
+@_remembered
 def equal(a: Size, b: Size) -> Size:
     gap = a - b
     if isinstance(gap, int):

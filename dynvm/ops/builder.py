@@ -236,9 +236,7 @@ class Builder:
     def _apply(self, op: Primitive, inputs: tuple[Tensor, ...]) -> Any:
         dtypes = op.dtype(*inputs)
         try:
-            shapes = self.infer(
-                op.shape, *(Operand(x.shape, x.dtype, functools.partial(self._contents, x)) for x in inputs)
-            )
+            shapes = self._shapes(op, inputs)
         except NeedsDataError:
             rank = scanned_rank(op.shape, [TensorType(x.dtype, x.shape) for x in inputs])
             shapes = tuple(Symbol(op.title) for _ in range(rank))
@@ -257,6 +255,21 @@ class Builder:
             return folded
         outputs = self.add(op, inputs, types, counts.values())
         return outputs if several else outputs[0]
+
+    def _shapes(self, op: Primitive, inputs: tuple[Tensor, ...]) -> Any:
+        """What the shape function gives. Unless it reads elements, that holds for all inputs of these types."""
+        key, read = (type(op), op, *((x.shape, x.dtype) for x in inputs)), []
+
+        def contents(x: Tensor) -> Any:
+            read.append(x)
+            return self._contents(x)
+
+        if key in self._built:
+            return map_sizes(self._built[key], self.compact)
+        shapes = self.infer(op.shape, *(Operand(x.shape, x.dtype, functools.partial(contents, x)) for x in inputs))
+        if not read:
+            self._built[key] = shapes
+        return shapes
 
     def _contents(self, x: Tensor) -> Any:
         if x.dtype.is_float and x.data is not None and x.data.size <= MOST_ELEMENTS:

@@ -1,0 +1,124 @@
+"""Turns one fused block, with parameters for its sizes, into a kernel."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import attrs
+
+from dynvm.bytecode.program import Kernel, Work
+from dynvm.compiler.backends import PLACEHOLDER, AnyTarget, build_kernel, lower_formula
+from dynvm.compiler.scratch import scratch_of
+from dynvm.cpu.target import Target
+from dynvm.hybrid.lowering import lower_script
+from dynvm.hybrid.tensors import Tensor, buffer
+from dynvm.ir import loops, sizes
+from dynvm.ir.dtypes import pointer_to
+from dynvm.ir.exprs import Const, Expr, Var, var_of
+from dynvm.ir.graph import Constant, TensorType
+from dynvm.ir.loop_verifier import verify_procedure
+from dynvm.ir.sizes import Shape, Symbol
+from dynvm.ops.indexing import Gather
+from dynvm.ops.views import Concat, Window
+from dynvm.te.compute import compute
+
+_parameters: list[list[Symbol]] = []
+_lock = threading.Lock()
+
+
+@attrs.frozen
+class Step:
+    op: Any
+    inputs: tuple[int, ...]  # positions among the parameters and the outputs of earlier steps
+    outputs: tuple[TensorType, ...]
+
+
+@attrs.frozen
+class Recipe:
+    """A fused block, with each atom of its sizes replaced by a parameter. Equal recipes make equal kernels."""
+
+    params: tuple[TensorType, ...]
+    steps: tuple[Step, ...]
+    sizes: tuple[Symbol, ...]
+
+
+def parameter(position: int, natural: bool) -> Symbol:
+    """They are made in order, which decides the order of terms, and so the code, alike in every process."""
+    with _lock:
+        while len(_parameters) <= position:
+            _parameters.append([Symbol(f"n{len(_parameters)}", lo, (1 << 63) - 1) for lo in (-1 << 63, 0)])
+    return _parameters[position][natural]
+
+
+def compile_recipe(recipe: Recipe, target: AnyTarget) -> tuple[Kernel, Shape]:
+    procedure = _procedure(recipe, target)
+    verify_procedure(procedure)
+    titles = [step.op.title for step in recipe.steps if step.inputs] or [recipe.steps[-1].op.title]
+    title = "+".join(titles if len(titles) <= 6 else [*titles[:3], "...", *titles[-2:]])
+    kernel, derived = build_kernel(procedure, title, target)
+    scratch = () if kernel.source else scratch_of(procedure, recipe.sizes)  # a GPU's is not in its memory
+    return attrs.evolve(kernel, work=attrs.evolve(_work(recipe), scratch=scratch)), derived
+
+
+def _work(recipe: Recipe) -> Work:
+    """Each buffer counts as moved once, but for the data of a gather, which counts as what is picked from it."""
+    types, results = (
+        [*recipe.params, *(kind for step in recipe.steps for kind in step.outputs)],
+        recipe.steps[-1].outputs,
+    )
+    steps = [step for step in recipe.steps if not isinstance(step.op, Constant)]
+    flops = sum(step.op.flops(step.outputs[0], *(types[at] for at in step.inputs)) for step in steps)
+    picked = {step.inputs[0]: step.outputs[0] for step in steps if isinstance(step.op, Gather | Window)}
+    moved = sum(picked.get(at, kind).nbytes for at, kind in enumerate(recipe.params)) + sum(k.nbytes for k in results)
+    shapes = tuple(tuple(map(sizes.format_size, kind.shape)) for kind in (*recipe.params, *results))
+    return Work(shapes, len(results), sizes.format_size(flops), sizes.format_size(moved))
+
+
+def _procedure(recipe: Recipe, target: AnyTarget) -> loops.Procedure:
+    results = recipe.steps[-1].outputs
+    sources = [Var(f"in{position}", pointer_to(kind.dtype)) for position, kind in enumerate(recipe.params)]
+    targets = [Var(f"out{position}", pointer_to(kind.dtype)) for position, kind in enumerate(results)]
+    inputs = [buffer(pointer, kind.shape, writable=False) for pointer, kind in zip(sources, recipe.params)]
+    outputs = [buffer(pointer, kind.shape) for pointer, kind in zip(targets, results)]
+    scripted = next((step for step in recipe.steps if not _is_formula(step)), None)
+
+    def formulas(given: Expr | None = None) -> list[Tensor]:
+        """Every value of the block, with `given` standing for the element that the scripted step has computed."""
+        values = list(inputs)
+        for number, step in enumerate(recipe.steps):
+            out = step.outputs[0]
+            if step is scripted:
+                element = _always(given)
+            elif isinstance(step.op, Constant):
+                element = _always(Const(step.op.array.data.item(), out.dtype))
+            else:
+                element = step.op.compute(out, *(values[position] for position in step.inputs))
+            values.append(compute(out.shape, out.dtype, element, number))
+        return values
+
+    values = formulas()
+    if scripted is None and isinstance(last := recipe.steps[-1].op, Concat) and isinstance(target, Target):
+        parts = [values[position] for position in recipe.steps[-1].inputs]
+        pairs = zip(
+            parts, last.slots(outputs[0], parts)
+        )  # loops for each part, which then need not ask whose turn it is
+        body = tuple(stmt for part, slot in pairs for stmt in lower_formula(part, slot, target))
+    elif scripted is None:
+        body = lower_formula(values[-1], outputs[0], target)
+    elif hasattr(scripted.op, "statements"):
+        body = scripted.op.statements([*(sources[position] for position in scripted.inputs), *targets])
+    else:
+        if scripted is not recipe.steps[-1]:
+            (stored,), (own,) = outputs, scripted.outputs
+            outputs = [Tensor(own.shape, own.dtype, None, lambda at, value: stored.store(at, formulas(value)[-1][at]))]
+        body = lower_script(scripted.op.kernel, *(values[position] for position in scripted.inputs), *outputs)
+    return loops.Procedure(PLACEHOLDER, (*sources, *targets, *map(var_of, recipe.sizes)), body)
+
+
+def _is_formula(step: Step) -> bool:
+    return isinstance(step.op, Constant) or hasattr(step.op, "compute")
+
+
+def _always(value: Expr | None) -> Any:
+    return lambda *index: value

@@ -1,0 +1,118 @@
+"""Compiles kernels in other processes, beside this one. They only ever save time: what they fail at is done here.
+
+They are started with `subprocess`, since `multiprocessing` would run a user's unguarded script again, and forking
+while another thread compiles can hang. Threads would not help, as llvmlite has one lock.
+"""
+
+import collections
+import contextlib
+import io
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from dynvm.bytecode.program import Kernel
+from dynvm.compiler.recipes import Recipe, compile_recipe, parameter
+from dynvm.cpu.target import Target
+from dynvm.ir import dtypes, sizes
+from dynvm.ir.exprs import Expr
+from dynvm.ir.graph import Array
+
+_START = "import sys; sys.path[:] = sys.argv[1:]; from dynvm.compiler.workers import serve; serve()"
+
+
+class Workers:
+    def __init__(self, count: int) -> None:
+        self._waiting: collections.deque[tuple[int, Recipe, Target]] = collections.deque()
+        self._done: dict[int, Kernel] = {}
+        self._processes: list[subprocess.Popen[bytes]] = []
+        if os.path.basename(sys.executable or "").startswith("python") and not getattr(sys, "frozen", False):
+            command, pipe = [sys.executable, "-c", _START, *map(str, sys.path)], subprocess.PIPE
+            quiet = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+            with contextlib.suppress(OSError):
+                for _ in range(count):
+                    self._processes.append(
+                        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=quiet)
+                    )
+
+    def compile_all(self, recipes: list[Recipe], target: Target) -> list[Kernel]:
+        self._waiting.extend((number, recipe, target) for number, recipe in enumerate(recipes))
+        feeders = [threading.Thread(target=self._feed, args=(each,), daemon=True) for each in self._processes]
+        for feeder in feeders:
+            feeder.start()
+        for number, recipe, _ in self._taken():
+            self._done[number] = compile_recipe(recipe, target)[0]
+        if len(self._done) < len(recipes):
+            for feeder in feeders:
+                feeder.join()
+        return [self._done.get(number) or compile_recipe(recipe, target)[0] for number, recipe in enumerate(recipes)]
+
+    def _taken(self) -> Iterator[tuple[int, Recipe, Target]]:
+        with contextlib.suppress(IndexError):
+            while True:
+                yield self._waiting.popleft()
+
+    def _feed(self, process: Any) -> None:
+        with contextlib.suppress(OSError, EOFError, ValueError, pickle.UnpicklingError):
+            pickle.load(process.stdout)  # it is ready
+            for number, *job in self._taken():
+                with contextlib.suppress(pickle.PicklingError):
+                    _Pickler(message := io.BytesIO()).dump(job)
+                    process.stdin.write(message.getvalue())
+                    process.stdin.flush()
+                    self._done[number] = pickle.load(process.stdout)
+
+    def close(self) -> None:
+        self._waiting.clear()
+        for process in self._processes:
+            with contextlib.suppress(OSError), process:
+                process.kill()
+
+
+class _Pickler(pickle.Pickler):
+    """Sizes and dtypes are compared by identity, so they are sent by name. Users' own operators are not sent."""
+
+    def persistent_id(self, item: Any) -> Any:
+        if isinstance(item, sizes.Symbol):
+            return "parameter", int(item.name[1:]), item.lo >= 0
+        if isinstance(item, sizes.SizeExpr):
+            return "polynomial", tuple(sizes.terms_of(item).items())
+        if isinstance(item, dtypes.DType):
+            return "dtype", item.name
+        if isinstance(item, Array):
+            return "array", item.type.dtype.name, item.data.shape, item.data.tobytes()
+        if isinstance(item, Expr) or (callable(item) and not getattr(item, "__module__", "").startswith(_SENT)):
+            raise pickle.PicklingError
+        return None
+
+
+_SENT = ("dynvm.ops", "dynvm.tuning", "dynvm.compiler", "dynvm.ir", "dynvm.cpu")
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, sent: Any) -> Any:
+        match sent:
+            case "parameter", position, natural:
+                return parameter(position, natural)
+            case "polynomial", terms:
+                return sum(factor * sizes.product(monomial) for monomial, factor in terms)
+            case "array", dtype, shape, data:
+                return Array(np.frombuffer(data, dtype).reshape(shape))
+        return dtypes.BY_NAME[sent[1]]
+
+
+def serve() -> None:
+    """Compile what the parent sends, until it stops."""
+    import dynvm.compiler.pipeline  # noqa: F401 (every operator, while the parent is still busy with its passes)
+
+    reply = None
+    while True:
+        pickle.dump(reply, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+        reply = compile_recipe(*_Unpickler(sys.stdin.buffer).load())[0]
