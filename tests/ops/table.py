@@ -10,6 +10,7 @@ function that builds the result. In its signature:
 """
 
 from dynvm import kernels as dk
+from dynvm import lang as dv
 from dynvm.ir.dtypes import float32, int32, int64
 from dynvm.ops.builder import apply
 from dynvm.ops.compaction import ArgWhere
@@ -71,9 +72,12 @@ TABLE = [
     Row(MatMul(), "[b, m, k], [k, n] -> [b, m, n]"),
     Row(MatMul(), "[m, 5], const [5, 19] -> [m, 19]"),
     Row(ByteMatMul(), "uint8[m, k], int8[k, n] -> int32[m, n]"),
+    Row(lambda q, k, v: dv.softmax(q @ k) @ v, "[2, m, 3], [2, 3, n], [2, n, 4] -> [2, m, 4]", in_python=True),
+    Row(dv.gelu, "[n] -> [n]", in_python=True),
     # Images, whose channels are last in a convolution
     Row(same_conv(groups=1), "[b, h, w, 3], const [3, 3, 3, 8] -> [b, h, w, 8]"),
     Row(same_conv(groups=4), "[b, h, w, 4], const [3, 3, 1, 4] -> [b, h, w, 4]"),
+    Row(same_conv(groups=1), "[b, h, w, 24], const [3, 3, 24, 24] -> [b, h, w, 24]"),
     Row(PhaseWeights((2,), (1,), 1), "[c, f, 3] -> [2, c, 1, 2, f]"),
     Row(MAX_POOL, "[b, c, n+1] -> [b, c, n//2+1]"),
     Row(LocatePeaks(MAX_POOL, False), "[b, c, n+1]=1, [b, c, n//2+1]=1 -> int64[b, c, n//2+1]"),
