@@ -58,7 +58,7 @@ STEPS = {
 
 @pytest.mark.parametrize("name", STEPS)
 def test_a_schedule_keeps_the_result(name, monkeypatch):
-    monkeypatch.setattr(backends, "default_schedule", lambda tensor: STEPS[name](Nest.row_major(tensor.shape)))
+    monkeypatch.setattr(backends, "default_schedule", lambda tensor, output: STEPS[name](Nest.row_major(tensor.shape)))
     vm = machine_of(Formula(centred), (np.int64, (None,) * 3))
 
     @given(small_sizes, small_sizes, sizes)
