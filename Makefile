@@ -28,7 +28,7 @@ docs: .venv/.ready
 	.venv/bin/python docs/reference.py
 
 benchmark: .venv-bench/.ready
-	.venv-bench/bin/python -m benchmarks.compare $(WORKLOADS)
+	.venv-bench/bin/python -m benchmarks$(if $(WORKLOADS),.compare $(WORKLOADS))
 
 .venv-demo/.ready: PACKAGE = .
 .venv/.ready: PACKAGE = .[dev]

@@ -1,84 +1,116 @@
-"""Times dynvm beside ONNX Runtime, after checking that they agree, and prints a Markdown table.
+"""Times dynvm beside ONNX Runtime and OpenVINO, after checking that they agree, and prints a Markdown table.
 
-    python -m benchmarks.compare [NAME ...]
+    python -m benchmarks.compare [NAME ...] [--chart FILE.svg]
 
-Both get two threads, and take turns so that a drift in the machine's speed reaches both. Between turns the threads
-of the one that has finished are given time to stop spinning. A figure is the median over turns of a turn's median.
+Each gets two threads, and they take turns so that a drift in the machine's speed reaches all. Between turns the threads
+of the one that has finished are given time to stop spinning. A figure is the median over turns of a turn's median, and
+a ratio is the faster peer's time over dynvm's. A peer that fails or disagrees is left out.
 """
 
+import argparse
 import os
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime
 
 import dynvm
-from benchmarks import workloads
+from benchmarks import chart, workloads
 
-THREADS, TURNS, TURN_SECONDS, REST_SECONDS = 2, 7, 0.15, 0.08
+THREADS, TURNS, TURN_SECONDS, REST_SECONDS = 2, 5, 0.12, 0.08
+Run = Callable[[Any], Any]
 
 
-def open_peer(path: str) -> Callable[[workloads.Feed], Any]:
+def open_onnxruntime(model: str | bytes) -> Run:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = THREADS, 4
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     return lambda feed: session.run(None, feed)
 
 
-def check(actual: list[np.ndarray], expected: list[np.ndarray], tolerance: float) -> None:
+def open_openvino(path: str) -> Run:
+    sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]  # its converter would send telemetry
+    import openvino
+
+    config = {"INFERENCE_NUM_THREADS": THREADS, "INFERENCE_PRECISION_HINT": "f32"}
+    request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
+    return lambda feed: request.infer(feed, share_inputs=True).to_tuple()
+
+
+def check(actual: Any, expected: Any, tolerance: float) -> None:
     for ours, theirs in zip(actual, expected, strict=True):
         scale = np.abs(theirs).max(initial=1e-2) if theirs.dtype.kind == "f" else 0
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * scale, strict=True)
 
 
-def turn(run: Callable[[workloads.Feed], Any], feed: workloads.Feed) -> float:
+def turn(run: Run, feed: Any) -> float:
     time.sleep(REST_SECONDS)
     run(feed)
     times: list[float] = []
     end = time.perf_counter() + TURN_SECONDS
-    while len(times) < 2 or time.perf_counter() < end:
+    while not times or time.perf_counter() < end:
         start = time.perf_counter()
         run(feed)
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 
 
+def in_turns(runs: list[Run], feed: Any, turns: int = TURNS) -> list[float]:
+    """The seconds that each takes."""
+    return list(map(statistics.median, zip(*([turn(run, feed) for run in runs] for _ in range(turns)))))
+
+
 def compare(name: str) -> list[float]:
     """Print the rows of one workload, and give their ratios."""
-    path = str(workloads.model_path(name))
+    path, feeds, tolerance = str(workloads.model_path(name)), workloads.feeds(name), workloads.WORKLOADS[name].tolerance
     with tempfile.TemporaryDirectory() as os.environ["DYNVM_CACHE_DIR"]:
         start = time.perf_counter()
         executable = dynvm.compile(path)
         compiling = f"{time.perf_counter() - start:.1f}"
-        engines = dynvm.VirtualMachine(executable, threads=THREADS).run, open_peer(path)
+        runs = [dynvm.VirtualMachine(executable, threads=THREADS).run, open_onnxruntime(path)]
+    expected = list(map(runs[1], feeds))
+    for feed, outputs in zip(feeds, expected):
+        check(runs[0](feed), outputs, tolerance)
+    try:
+        other = open_openvino(path)
+        for feed, outputs in zip(feeds, expected):
+            check(other(feed), outputs, tolerance)
+        runs.append(other)
+    except (RuntimeError, AssertionError, ValueError):
+        pass
     ratios = []
-    for feed in workloads.feeds(name):
-        check(*(run(feed) for run in engines), workloads.WORKLOADS[name].tolerance)
-        turns = [[turn(run, feed) for run in engines] for _ in range(TURNS)]
-        ours, theirs = (1e3 * statistics.median(column) for column in zip(*turns))
-        ratios.append(theirs / ours)
+    for feed in feeds:
+        ours, *theirs = times = in_turns(runs, feed)
+        ratios.append(min(theirs) / ours)
+        cells = " | ".join([*(f"{1e3 * seconds:.4g}" for seconds in times), "fails"][:3])
         shape = "x".join(map(str, next(iter(feed.values())).shape))
-        print(f"| {name} | {compiling} | {shape} | {ours:.4g} | {theirs:.4g} | {ratios[-1]:.2f} |", flush=True)
+        print(f"| {name if compiling else ''} | {compiling} | {shape} | {cells} | {ratios[-1]:.2f} |", flush=True)
         compiling = ""
     return ratios
 
 
-def main(names: list[str]) -> None:
+def main(names: list[str], picture: Path | None = None) -> None:
     if unknown := set(names) - set(workloads.WORKLOADS):
         sys.exit(f"no such workload: {', '.join(unknown)}; there are {', '.join(workloads.WORKLOADS)}")
-    print("| workload | compile, s | first input | dynvm, ms | ONNX Runtime, ms | ratio |")
-    print("| --- | ---: | --- | ---: | ---: | ---: |")
-    groups: dict[str, list[float]] = {}
-    for name in names or workloads.WORKLOADS:
-        groups.setdefault(workloads.WORKLOADS[name].group, []).extend(compare(name))
-    for group, ratios in groups.items():
-        print(f"\n{group}: geometric mean {statistics.geometric_mean(ratios):.2f}, worst {min(ratios):.2f}")
+    print("| workload | compile, s | first input | dynvm, ms | ONNX Runtime, ms | OpenVINO, ms | ratio |")
+    print("| --- | ---: | --- | ---: | ---: | ---: | ---: |")
+    ratios = {name: compare(name) for name in names or workloads.WORKLOADS}
+    for group in dict.fromkeys(workloads.WORKLOADS[name].group for name in ratios):
+        own = [ratio for name in ratios if workloads.WORKLOADS[name].group == group for ratio in ratios[name]]
+        print(f"\n{group}: geometric mean {statistics.geometric_mean(own):.2f}, worst {min(own):.2f}")
+    if picture:
+        picture.write_text(chart.draw(ratios), encoding="utf-8")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--chart", type=Path)
+    options = parser.parse_args()
+    main(options.names, options.chart)

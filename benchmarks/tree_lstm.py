@@ -41,6 +41,7 @@ def peer_turn(tree: Any, threads: int) -> float:
     return turn(encode, tree)
 
 
+@torch.inference_mode()
 def main() -> None:
     vm = dynvm.VirtualMachine(dynvm.compile(model.encode), threads=THREADS)
     print("| leaves | dynvm | PyTorch | ratio |\n| ---: | ---: | ---: | ---: |")
@@ -54,5 +55,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with torch.inference_mode():
-        main()
+    main()

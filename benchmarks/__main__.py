@@ -1,0 +1,10 @@
+"""`python -m benchmarks` prints every table of docs/performance.md that a CPU can give, and draws its chart."""
+
+from pathlib import Path
+
+from benchmarks import compare, dynamism, start_up, tree_lstm
+
+compare.main([], Path(__file__).parent.parent / "docs" / "performance.svg")
+for measure in dynamism.main, start_up.main, tree_lstm.main:
+    print()
+    measure()
