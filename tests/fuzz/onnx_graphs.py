@@ -5,7 +5,7 @@ import itertools
 import attrs
 import numpy as np
 
-from tests.fuzz.plans import MOST_ELEMENTS, Plan, quarters, resized
+from tests.fuzz.plans import MOST_ELEMENTS, SIZES, Plan, quarters, resized
 from tests.support import model
 
 SYMBOLS = ("p", "q", "r")
@@ -24,7 +24,7 @@ def size_of(size, sizes):
     return eval(str(size), {}, dict(zip(SYMBOLS, sizes)))
 
 
-def count(x, sizes=(101, 103, 107)):
+def count(x, sizes):
     return np.prod([size_of(n, sizes) for n in x.shape], dtype=float)
 
 
@@ -181,7 +181,8 @@ class OnnxGraph(Plan):
 
     def reshape(self, x):
         axis, shape = self.axis(x), x.shape
-        if (others := [y for y in self.values if y.shape != shape and count(y) == count(x)]) and axis:
+        others = [y for y in self.values if y.shape != shape and all(count(y, n) == count(x, n) for n in SIZES)]
+        if others and axis:
             like = self.pick(*others)
             return self.moved("Reshape", like.shape, x, self.call("Shape", (), like))
         if axis:
