@@ -14,7 +14,7 @@ def draw(ratios: dict[str, list[float]]) -> str:
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_LEFT + _WIDTH + 40}" height="{bottom + 28}" '
         'font-family="sans-serif" font-size="12"><rect width="100%" height="100%" fill="white"/>',
-        f'<text x="{_LEFT}" y="24">Speed relative to the faster of ONNX Runtime and OpenVINO, for three inputs each</text>',
+        f'<text x="{_LEFT}" y="24">Speed over the faster of ONNX Runtime and OpenVINO, for three inputs each</text>',
     ]
     for tick in _TICKS:
         parts.append(f'<path d="M{x(tick):.1f} {_TOP - 6}V{bottom}" stroke="{"black" if tick == 1 else "#ddd"}"/>')

@@ -36,9 +36,8 @@ def fresh(opener: str, *paths: Path) -> tuple[float, float]:
 
 
 def main() -> None:
-    print(
-        "| workload | first result, s | ONNX Runtime | peak memory, MB | ONNX Runtime |\n| --- | ---: | ---: | ---: | ---: |"
-    )
+    print("| workload | first result, s | ONNX Runtime | peak memory, MB | ONNX Runtime |")
+    print("| --- | ---: | ---: | ---: | ---: |")
     gains = []
     for name in workloads.WORKLOADS:
         with tempfile.TemporaryDirectory() as folder:

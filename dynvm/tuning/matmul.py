@@ -44,7 +44,9 @@ class PackedMatMul(Primitive):
     tile: Tile
     columns: int
     takes_epilogue = True
-    flops = MatMul.flops
+
+    def flops(self, out: TensorType, *inputs: TensorType) -> Size:
+        return MatMul().flops(out, *inputs) * {"dot2": 2, "dot4": 4}.get(self.tile.step, 1)
 
     @script
     def shape(self, a: Any, panels: Any) -> Any:

@@ -36,6 +36,7 @@ _POINTS: dict[int, Any] = {4: (1,), 6: (Fraction(5, 8), Fraction(3, 2)), 8: (Fra
 # reading them takes longer than the multiplications that they save.
 _CHOICES = {1: ((8, 5 << 19), (6, 5 << 19), (4, 5 << 19)), 2: ((6, 10 << 20), (4, 20 << 20))}
 _FEWEST_CHANNELS, _FEWEST_PLACES = 24, 32
+_TRANSFORM_COST, _LEAST_SAVING = 10, 1.3  # transforming a number takes as long as this many multiplications
 _SCRATCH_ELEMENTS = 3 << 14  # for the transformed patches of one task
 _TASKS = 4
 
@@ -258,8 +259,10 @@ def by_winograd(node: Node, target: Target) -> list[Node] | None:
         return None
     for points, most_bytes in _CHOICES.get(len(window), ()):
         axes = tuple(Axis(points, taps) for taps in window)
-        saving = math.prod(axis.outputs * axis.taps / points for axis in axes) if max(window) < points else 0
-        if saving >= 1.5 and points ** len(axes) * channels * filters * dtype.itemsize <= most_bytes:
+        products, outputs = points ** len(axes), math.prod(max(axis.outputs, 0) for axis in axes)
+        cost = products * (channels * filters + _TRANSFORM_COST * (channels + filters))
+        saving = outputs * math.prod(window) * channels * filters / cost
+        if saving >= _LEAST_SAVING and products * channels * filters * dtype.itemsize <= most_bytes:
             break
     else:
         return None
