@@ -4,9 +4,12 @@ from typing import Any
 
 from dynvm.errors import ShapeError
 from dynvm.frontend.onnx import (  # noqa: F401 (they register converters)
+    attention,
+    composed,
     control_flow,
     convolution,
     integer_matmul,
+    losses,
     math,
     normalisation,
     quantisation,
@@ -16,6 +19,7 @@ from dynvm.frontend.onnx import (  # noqa: F401 (they register converters)
     sequences,
     shapes,
     spatial,
+    state_space,
     unique,
 )
 from dynvm.frontend.onnx.custom import by_node_type
