@@ -52,7 +52,7 @@ def parameter(position: int, natural: bool) -> Symbol:
 
 
 def compile_recipe(recipe: Recipe, target: AnyTarget) -> tuple[Kernel, Shape]:
-    procedure = _procedure(recipe, target)
+    procedure = _procedure(_as_stored(recipe), target)
     verify_procedure(procedure)
     titles = [step.op.title for step in recipe.steps if step.inputs] or [recipe.steps[-1].op.title]
     title = "+".join(titles if len(titles) <= 6 else [*titles[:3], "...", *titles[-2:]])
@@ -75,6 +75,16 @@ def _work(recipe: Recipe) -> Work:
     return Work(shapes, len(results), sizes.format_size(flops), sizes.format_size(moved))
 
 
+def _as_stored(recipe: Recipe) -> Recipe:
+    """`recipe` with the bits of each narrow dtype in its place."""
+
+    def stored(kinds: tuple[TensorType, ...]) -> tuple[TensorType, ...]:
+        return tuple(TensorType(kind.dtype.storage, kind.shape) for kind in kinds)
+
+    steps = tuple(attrs.evolve(step, outputs=stored(step.outputs)) for step in recipe.steps)
+    return Recipe(stored(recipe.params), steps, recipe.sizes)
+
+
 def _procedure(recipe: Recipe, target: AnyTarget) -> loops.Procedure:
     results = recipe.steps[-1].outputs
     sources = [Var(f"in{position}", pointer_to(kind.dtype)) for position, kind in enumerate(recipe.params)]
@@ -91,7 +101,7 @@ def _procedure(recipe: Recipe, target: AnyTarget) -> loops.Procedure:
             if step is scripted:
                 element = _always(given)
             elif isinstance(step.op, Constant):
-                element = _always(Const(step.op.array.data.item(), out.dtype))
+                element = _always(Const(step.op.array.data.view(out.dtype.numpy).item(), out.dtype))
             else:
                 element = step.op.compute(out, *(values[position] for position in step.inputs))
             values.append(compute(out.shape, out.dtype, element, number))

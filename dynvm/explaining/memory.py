@@ -39,7 +39,7 @@ _MOST_DEPTH, _MOST_TAIL_CALLS = 150, 10_000
 _LONGEST_LIST = 64  # whose items are told apart as it changes
 _FRAME = 1 << 32  # sets the registers of one call apart from its caller's
 _SCRATCH_HEADER = 64
-_ITEM_SIZES = {dtype.code: dtype.itemsize for dtype in dtypes.ALL}
+_ITEM_SIZES = {dtype.code: dtype.itemsize for dtype in dtypes.BY_CODE.values()}
 _BORROWED = Thing((exactly(0),))
 
 

@@ -1,4 +1,8 @@
-"""The types of tensor elements, and of the pointers through which the loop IR reaches them."""
+"""The types of tensor elements, and of the pointers through which the loop IR reaches them.
+
+The *narrow* types are only stored. The loop IR sees their bits as an unsigned integer, a whole byte if they have
+fewer, and operators compute in a wider type.
+"""
 
 import functools
 import math
@@ -27,7 +31,25 @@ class DType:
 
     @property
     def numpy(self) -> np.dtype:
+        if self.is_narrow and self is not float16:
+            import ml_dtypes  # which is slow to import
+
+            return np.dtype(getattr(ml_dtypes, self.name))
         return np.dtype(self.name)
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.bits < (32 if self.is_float else 8) and self.kind != "bool"
+
+    @property
+    def storage(self) -> "DType":
+        """The type of an element in the loop IR."""
+        return self if not self.is_narrow else uint16 if self.bits == 16 else uint8
+
+    @property
+    def wide(self) -> "DType":
+        """The type that operators compute in, which holds every value of this one."""
+        return {"float": float32, "int": int8, "uint": uint8}[self.kind] if self.is_narrow else self
 
     @property
     def is_float(self) -> bool:
@@ -69,9 +91,25 @@ uint64 = DType("uint64", "uint", 64, 13)
 float32 = DType("float32", "float", 32, 1)
 float64 = DType("float64", "float", 64, 11)
 
-ALL = (bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float32, float64)
-BY_NAME = {dtype.name: dtype for dtype in ALL}
-BY_CODE = {dtype.code: dtype for dtype in ALL}
+ALL = (bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float32, float64)  # that the loop IR has
+NARROW = (
+    float16 := DType("float16", "float", 16, 10),
+    bfloat16 := DType("bfloat16", "float", 16, 16),
+    float8_e4m3fn := DType("float8_e4m3fn", "float", 8, 17),
+    float8_e4m3fnuz := DType("float8_e4m3fnuz", "float", 8, 18),
+    float8_e5m2 := DType("float8_e5m2", "float", 8, 19),
+    float8_e5m2fnuz := DType("float8_e5m2fnuz", "float", 8, 20),
+    float8_e8m0fnu := DType("float8_e8m0fnu", "float", 8, 24),
+    float6_e2m3fn := DType("float6_e2m3fn", "float", 6, 27),
+    float6_e3m2fn := DType("float6_e3m2fn", "float", 6, 28),
+    float4_e2m1fn := DType("float4_e2m1fn", "float", 4, 23),
+    DType("int4", "int", 4, 22),
+    DType("uint4", "uint", 4, 21),
+    DType("int2", "int", 2, 26),
+    DType("uint2", "uint", 2, 25),
+)
+BY_NAME = {dtype.name: dtype for dtype in ALL + NARROW}
+BY_CODE = {dtype.code: dtype for dtype in ALL + NARROW}
 
 
 @functools.cache

@@ -2,6 +2,9 @@
 
 Small integer tensors whose contents are sizes are computed on the spot, by the operators' own formulas, so a
 model's shape arithmetic leaves no kernels. Nodes go to the builder that is `active`.
+
+An operator that computes on a narrow dtype is built on the wide one, between conversions. Within one node of the
+user's model, the next operator takes the wide result, so that only what the node gives is rounded.
 """
 
 from __future__ import annotations
@@ -24,11 +27,25 @@ from dynvm.hybrid.intrinsics import AtMost
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, int64, uint64
 from dynvm.ir.facts import Facts
-from dynvm.ir.graph import Array, Block, Check, Constant, Define, Draw, Node, Read, TensorType, Value, map_sizes
+from dynvm.ir.graph import (
+    Array,
+    Block,
+    Check,
+    Constant,
+    Define,
+    Draw,
+    Node,
+    Read,
+    TensorType,
+    Value,
+    attributes_of,
+    map_sizes,
+)
 from dynvm.ir.indexing import NotSymbolicError, as_size
 from dynvm.ir.messages import Message
 from dynvm.ir.objects import innermost
 from dynvm.ir.sizes import Shape, Size, Symbol
+from dynvm.ops.narrow import Conversion, Decode, Encode
 from dynvm.ops.primitive import Primitive
 from dynvm.ops.sources import Reshape, ScanShape, Sizes
 from dynvm.shape_funcs.scanning import scanned_rank
@@ -86,7 +103,7 @@ class Tensor:
     def holds_sizes(self) -> bool:
         """Whether the elements are known as sizes, without reading them from memory."""
         small = self.data is not None and self.data.size <= MOST_ELEMENTS and not self.dtype.is_float
-        return small or isinstance(self.op, Sizes)
+        return (small and not self.dtype.is_narrow) or isinstance(self.op, Sizes)
 
     @property
     def known(self) -> Shape | None:
@@ -112,10 +129,12 @@ class Builder:
         self.facts: Facts = Facts(parent.facts if parent else None)
         self.origin: str = parent.origin if parent else ""
         self._built: ChainMap[Any, Any] = parent._built.new_child() if parent else ChainMap()
+        self._unrounded: dict[Value, Tensor] = {}  # for the narrow values that the current node has computed
 
     @contextlib.contextmanager
     def active(self, origin: str = "") -> Iterator[Builder]:
         self.origin, token = origin, _active.set(self)
+        self._unrounded = {}
         try:
             yield self
         finally:
@@ -195,12 +214,14 @@ class Builder:
         values = tuple(map(self.compact, values))
         if all(isinstance(value, int) for value in values):
             return self.constant(Array(np.array(values, dtype.numpy).reshape(shape)))
+        if dtype.is_narrow:
+            return self.narrow(self.from_sizes(values, shape, dtype.wide), dtype)
         op = Sizes(values, shape, dtype)
         return self.once(op, lambda: self.add(op, (), [TensorType(dtype, shape)])[0])
 
     def elements(self, x: Tensor) -> Shape:
         """The elements of a small integer tensor as sizes, read at run time if need be. They saturate."""
-        if x.dtype.is_float:
+        if x.dtype.is_float or x.dtype.is_narrow:
             raise ShapeError(f"sizes and indices must be integers, not {x.dtype}")
         if x.data is not None:
             return tuple(max(-sizes.MAX_VALUE, min(int(element), sizes.MAX_VALUE)) for element in x.data.flat)
@@ -231,10 +252,36 @@ class Builder:
     def apply(self, op: Primitive, *inputs: Tensor) -> Any:
         """The output of `op`, or a tuple if it has several. An equal node is built only once."""
         op = map_sizes(op, self.facts.simplify)
-        return self.once((op, *(x.value for x in inputs)), lambda: self._apply(op, inputs))
-
-    def _apply(self, op: Primitive, inputs: tuple[Tensor, ...]) -> Any:
         dtypes = op.dtype(*inputs)
+        results = dtypes if isinstance(dtypes, tuple) else (dtypes,)
+        if isinstance(op, Conversion) or (op.takes_narrow and not any(x.value in self._unrounded for x in inputs)):
+            widens = False
+        else:
+            widens = any(dtype.is_narrow for dtype in (*results, *(x.dtype for x in inputs)))
+        if not widens:
+            return self.once((op, *(x.value for x in inputs)), lambda: self._apply(op, inputs, dtypes))
+        op = type(op)(*(each.wide if isinstance(each, DType) else each for each in attributes_of(op).values()))
+        wide = self.apply(op, *map(self.widen, inputs))
+        return tuple(map(self.narrow, wide, dtypes)) if isinstance(dtypes, tuple) else self.narrow(wide, dtypes)
+
+    def widen(self, x: Tensor) -> Tensor:
+        """`x` in the dtype that operators compute in."""
+        if not x.dtype.is_narrow:
+            return x
+        if x.data is not None and x.data.size <= MOST_ELEMENTS:  # shape functions may need the contents
+            return self.constant(Array(x.data.astype(x.dtype.wide.numpy)))
+        return self._unrounded.get(x.value) or self.apply(Decode(x.dtype), x)
+
+    def narrow(self, x: Tensor, dtype: DType) -> Tensor:
+        """`x`, which is of `dtype.wide`, as a step towards a result of `dtype`."""
+        if not dtype.is_narrow:
+            return x
+        # Not shared with an equal cast, whose rounding must stay.
+        (rounded,) = self.add(Encode(dtype), [x], [TensorType(dtype, x.shape)])
+        self._unrounded[rounded.value] = x
+        return rounded
+
+    def _apply(self, op: Primitive, inputs: tuple[Tensor, ...], dtypes: Any) -> Any:
         try:
             shapes = self._shapes(op, inputs)
         except NeedsDataError:
@@ -281,7 +328,7 @@ class Builder:
     def _fold(self, op: Any, inputs: tuple[Tensor, ...], out: TensorType) -> Tensor | None:
         """The output as sizes, if the inputs are sizes and the formula is arithmetic."""
         shape: Any = out.shape
-        if not hasattr(op, "compute") or out.dtype.is_float or out.dtype is uint64:
+        if not hasattr(op, "compute") or out.dtype.is_float or out.dtype.is_narrow or out.dtype is uint64:
             return None
         if not all(isinstance(size, int) for size in shape) or out.size > MOST_ELEMENTS:
             return None

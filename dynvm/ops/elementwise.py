@@ -11,11 +11,12 @@ from dynvm.errors import ModelError
 from dynvm.hybrid import tensors
 from dynvm.hybrid.script import script
 from dynvm.ir import exprs
-from dynvm.ir.dtypes import DType, bool_, float64, int64
+from dynvm.ir.dtypes import DType, bool_, float32, float64, int32, int64
 from dynvm.ir.exprs import Expr, select
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import MAX_VALUE, Size, bounds
 from dynvm.ops.builder import Tensor, apply, constant, current
+from dynvm.ops.narrow import Conversion, Encode
 from dynvm.ops.primitive import Access, Primitive, common_dtype, operator
 from dynvm.shape_funcs.common import broadcast_shapes
 from dynvm.te.compute import broadcast_to, checked
@@ -43,6 +44,10 @@ class Map(Primitive):
     @property
     def title(self) -> str:
         return self.function
+
+    @property
+    def takes_narrow(self) -> bool:
+        return self.function == "where"
 
     def dtype(self, *inputs: Any) -> DType:
         formula = _FORMULAS[self.function]
@@ -76,23 +81,13 @@ class Map(Primitive):
 
 
 @operator
-class Cast(Primitive):
+class Cast(Conversion):
     """Floats round toward zero and saturate, NaN gives 0, and integers wrap."""
 
     to: DType
 
     def dtype(self, *inputs: Any) -> DType:
         return self.to
-
-    @script
-    def shape(self, x: Any) -> Any:
-        return x.shape
-
-    def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
-        return Access.ELEMENTWISE
-
-    def permuted(self, order: tuple[int, ...]) -> Primitive | None:
-        return self
 
     def compute(self, out: TensorType, x: tensors.Tensor) -> Any:
         return lambda *index: exprs.cast(x[index], self.to)
@@ -103,8 +98,16 @@ def formula(function: str) -> Callable[..., Expr]:
     return _FORMULAS[function].element
 
 
-def cast(x: Tensor, dtype: DType) -> Tensor:
-    return x if x.dtype is dtype else apply(Cast(dtype), x)
+def cast(x: Tensor, dtype: DType, saturate: bool = False, rounding: str = "nearest") -> Tensor:
+    """`saturate` and `rounding` are those of `encodings.encode`, for a narrow float."""
+    if x.dtype is dtype:
+        return x
+    x = current().widen(x)
+    if not dtype.is_narrow:
+        return x if x.dtype is dtype else apply(Cast(dtype), x)
+    if dtype.is_float != x.dtype.is_float:
+        x = cast(x, int32 if x.dtype.is_float else float32 if x.dtype.bits < 32 else float64)
+    return apply(Encode(dtype, saturate, rounding), x)
 
 
 def _define(name: str, kinds: str, element: Any = None, result: DType | None = None) -> Callable[..., Tensor]:
@@ -136,7 +139,7 @@ def _beside_size(x: Tensor, other: Tensor) -> Tensor:
 def _number(value: Any, dtype: DType) -> Tensor:
     if not dtype.is_float and not (dtype.lowest <= value <= dtype.highest and value == int(value)):
         raise ModelError(f"the operator needs the number {value:g}, which {dtype} cannot hold")
-    return constant(dtype.convert(value), dtype)
+    return current().narrow(constant(dtype.wide.convert(value), dtype.wide), dtype)
 
 
 def _dividing(name: str) -> Callable[[Expr, Expr], Expr]:

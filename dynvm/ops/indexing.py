@@ -26,9 +26,13 @@ from dynvm.te.compute import checked, checked_index
 class Indexed(Primitive):
     """An operator whose inputs are data, indices, and perhaps updates."""
 
+    @property
+    def takes_narrow(self) -> bool:
+        return getattr(self, "combine", "set") == "set"
+
     def dtype(self, *inputs: Any) -> DType:
         data, indices, *updates = inputs
-        if indices.dtype.kind != "int":
+        if indices.dtype.kind != "int" or indices.dtype.is_narrow:
             raise ModelError(f"indices must be signed integers, not {indices.dtype}")
         return common_dtype(self.title, data, *updates)
 

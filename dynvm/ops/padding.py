@@ -35,6 +35,7 @@ class Pad(Primitive):
     before: Shape
     after: Shape
     mode: str
+    takes_narrow = True
 
     def dtype(self, *inputs: Any) -> DType:
         return common_dtype("pad", *inputs)

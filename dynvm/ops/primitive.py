@@ -52,6 +52,11 @@ class Primitive(Operator):
     def title(self) -> str:
         return "".join("_" * letter.isupper() + letter.lower() for letter in type(self).__name__).lstrip("_")
 
+    @property
+    def takes_narrow(self) -> bool:
+        """Whether it works on the bits of a narrow dtype, as one that only moves elements does."""
+        return False
+
     def dtype(self, *inputs: Any) -> DType | tuple[DType, ...]:
         return inputs[0].dtype
 

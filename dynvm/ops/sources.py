@@ -52,6 +52,7 @@ class Reshape(Primitive):
     """The same elements, in the same order, under a shape that is known to hold as many."""
 
     extents: Shape
+    takes_narrow = True
 
     @script
     def shape(self, x: Any) -> Any:

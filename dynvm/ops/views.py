@@ -22,6 +22,8 @@ from dynvm.te.compute import broadcast_to
 class Remap(Primitive):
     """An operator whose every element is one of its input's, at an index that takes no division to find."""
 
+    takes_narrow = True
+
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
         return Access.ONCE
 
@@ -92,6 +94,7 @@ class Expand(Remap):
 @operator
 class Concat(Primitive):
     axis: int
+    takes_narrow = True
 
     def dtype(self, *inputs: Any) -> DType:
         return common_dtype("concat", *inputs)

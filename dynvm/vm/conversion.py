@@ -136,7 +136,7 @@ def _new_array(call: Call, tensor: Tensor, data: int) -> py.Array:
 def _to_array(call: Call, tensor: Tensor) -> py.Array:
     """An array that belongs to the caller and shares memory with nothing else, or null with a Python error set."""
     storage, size = tensor.storage, 0
-    for dtype in dtypes.ALL:
+    for dtype in dtypes.ALL + dtypes.NARROW:
         size = dtype.itemsize if tensor.dtype == dtype.code else size
     for axis in range(tensor.rank):
         size *= tensor.shape[axis]

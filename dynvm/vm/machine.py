@@ -16,7 +16,7 @@ from dynvm.bytecode.program import Entry, Program, Routine, Spec
 from dynvm.errors import DataError, DynvmError, FileError, InputError, ResourceError, ShapeError, located
 from dynvm.ir import dtypes
 from dynvm.ir.messages import Message
-from dynvm.ir.objects import BoxType
+from dynvm.ir.objects import BoxType, reachable
 from dynvm.ir.structs import ctype
 from dynvm.vm import devices, feeds, state
 from dynvm.vm.device_arrays import OnDevice, exposed
@@ -63,7 +63,7 @@ class VirtualMachine:
             memory_limit=self._memory_limit,
             entropy=int.from_bytes(os.urandom(7)),
             table=id(Table),
-            descriptors=self._table([id(_DESCRIPTORS.get(code)) for code in range(max(_DESCRIPTORS) + 1)]),
+            descriptors=self._table(list(map(id, _descriptors(program)))),
         )
         as_array = functools.partial(feeds.as_array, driver=installed.driver)
         self._structures = Structures(program, executable.records, as_array)
@@ -164,7 +164,11 @@ class VirtualMachine:
         return ResourceError(located(f"out of memory: cannot allocate {failure.message:,} bytes{where}", place))
 
 
-_DESCRIPTORS = {dtype.code: dtype.numpy for dtype in dtypes.ALL}
+def _descriptors(program: Program) -> list[np.dtype | None]:
+    """NumPy's dtypes by their codes. The narrow ones take an import, so they are left out unless an output has them."""
+    kinds = reachable((spec.type for entry in program.entries for spec in entry.outputs), program.records)
+    used = {dtype.code: dtype.numpy for dtype in (*dtypes.ALL, *(k.dtype for k in kinds if isinstance(k, BoxType)))}
+    return [used.get(code) for code in range(max(dtypes.BY_CODE) + 1)]
 
 
 def thread_count(threads: Any) -> int:

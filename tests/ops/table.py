@@ -11,7 +11,7 @@ function that builds the result. In its signature:
 
 from dynvm import kernels as dk
 from dynvm import lang as dv
-from dynvm.ir.dtypes import float32, int32, int64
+from dynvm.ir.dtypes import float16, float32, int32, int64
 from dynvm.ops.builder import apply
 from dynvm.ops.compaction import ArgWhere
 from dynvm.ops.convolution import Conv, PhaseWeights
@@ -21,6 +21,7 @@ from dynvm.ops.elementwise import Cast, Map
 from dynvm.ops.indexing import GatherND, ScatterAlong, ScatterND, Take, TakeAlong
 from dynvm.ops.integer_matmul import ByteMatMul
 from dynvm.ops.matmul import MatMul
+from dynvm.ops.narrow import Decode, Encode, Reinterpret
 from dynvm.ops.padding import Pad
 from dynvm.ops.pooling import LocatePeaks, Pool
 from dynvm.ops.randomness import Uniform
@@ -51,6 +52,9 @@ TABLE = [
     Row(Map("add"), "[m, 1, n], [k, n] -> [m, k, n]"),
     Row(Map("where"), "bool[m, n], [n], [] -> [m, n]"),
     Row(Cast(int32), "[m, n] -> int32[m, n]"),
+    Row(Encode(float16), "[m, n] -> float16[m, n]"),
+    Row(Decode(float16), "float16[m, n] -> float32[m, n]"),
+    Row(Reinterpret(int32), "[m, n] -> int32[m, n]"),
     # Views
     Row(lambda x: Reshape((x.shape[0], x.shape[1] * x.shape[2])), "[k, m, n] -> [k, m*n]"),
     Row(Transpose((2, 0, 1)), "[k, m, n] -> [n, k, m]"),

@@ -22,5 +22,5 @@ def qlinear_matmul(
 
 
 def requantise(sums: Tensor, factor: Tensor, zero: Tensor) -> Tensor:
-    exact = ew.multiply(ew.cast(sums, float32), factor)
+    exact = ew.multiply(ew.cast(sums, float32), ew.cast(factor, float32))
     return ew.cast(ew.add(ew.MATH["round"](exact), ew.cast(zero, float32)), zero.dtype)

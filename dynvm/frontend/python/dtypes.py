@@ -31,7 +31,11 @@ class ElementType:
 
     def __init__(self, ir: DType) -> None:
         self.ir, self.name, self.is_float = ir, ir.name, ir.is_float
-        self.dtype = ir.numpy  # which lets NumPy take this object as a dtype
+
+    @property
+    def dtype(self) -> np.dtype:
+        """This lets NumPy take the object as a dtype."""
+        return self.ir.numpy
 
     @traced
     def __getitem__(self, shape: Any) -> ArraySpec:
@@ -64,6 +68,8 @@ def as_dtype(spelled: Any) -> DType:
     """The `DType` for one of ours, NumPy's, Python's, or a name."""
     if isinstance(spelled, (ElementType, DType)):
         return spelled if isinstance(spelled, DType) else spelled.ir
+    if isinstance(spelled, str) and spelled in dtypes.BY_NAME:
+        return dtypes.BY_NAME[spelled]
     try:
         name = np.dtype(spelled if isinstance(spelled, (str, type, np.dtype)) else "?!").name
     except (TypeError, ValueError, SyntaxError):
@@ -73,5 +79,7 @@ def as_dtype(spelled: Any) -> DType:
     return dtypes.BY_NAME[name]
 
 
-PUBLIC = {dtype: ElementType(dtype) for dtype in dtypes.ALL}
-bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float32, float64 = PUBLIC.values()
+PUBLIC = {dtype: ElementType(dtype) for dtype in dtypes.BY_CODE.values()}
+bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float32, float64, float16, bfloat16, *_ = (
+    PUBLIC.values()
+)
