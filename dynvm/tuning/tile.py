@@ -20,6 +20,7 @@ from dynvm.ir.sizes import Size, ceildiv
 from dynvm.ops.primitive import operator
 
 _BUSY = 8  # independent sums, which are just enough to keep the multipliers busy
+_LINE, _AHEAD = 64, 8  # bytes in a cache line; how many rows of a panel ahead a single row asks for
 _BLOCK_ELEMENTS = 1 << 16  # of the left operand, which stay in the second-level cache while the panels go by
 
 
@@ -136,15 +137,19 @@ class Tile(Operator):
 
     @script
     def accumulate_one(self, line: Any, panel: Any, sums: Any) -> None:
+        """It is bound by memory, which is fastest when read in several streams: a partial sum for each."""
         tile, depth = allocate((self.short, self.width), panel.dtype), panel.shape[0]
         places = tuple((i, v) for i in const_range(self.short) for v in self.vectors)
         whole = depth // self.short * self.short
         for j in vectorize(self.lanes):
             for i, v in places:
                 tile[i, v + j] = 0
-            for k in range(0, whole, self.short):
+            for k in range(depth // self.short):
                 for i, v in places:
-                    tile[i, v + j] = exprs.op(self.step, line[k + i], panel[k + i, v + j], tile[i, v + j])
+                    at = i * (depth // self.short) + k
+                    if v * panel.dtype.itemsize % _LINE == 0:
+                        prefetch(panel, at + _AHEAD, v)
+                    tile[i, v + j] = exprs.op(self.step, line[at], panel[at, v + j], tile[i, v + j])
             for k in range(whole, depth):
                 for v in self.vectors:
                     tile[0, v + j] = exprs.op(self.step, line[k], panel[k, v + j], tile[0, v + j])
