@@ -10,7 +10,7 @@ from dynvm.cpu import machine_code
 from dynvm.cpu.codegen import kernel_module
 from dynvm.cpu.target import Target, host
 from dynvm.errors import UnsupportedError
-from dynvm.gpu.numba_cuda import to_ptx
+from dynvm.gpu.numba_cuda import limited, to_ptx
 from dynvm.gpu.source import kernel_source
 from dynvm.gpu.target import CudaTarget
 from dynvm.hybrid.tensors import Tensor
@@ -73,7 +73,7 @@ def build_kernel(procedure: loops.Procedure, title: str, target: AnyTarget) -> t
     python = source.text.replace(PLACEHOLDER, symbol)
     blocks = source.blocks.value if isinstance(source.blocks, Const) else source.blocks.size
     assert blocks is not None, "the number of blocks must be a size"
-    ptx = to_ptx(python, symbol, params, target)
+    ptx = limited(to_ptx(python, symbol, params, target), source.threads)
     return Kernel(symbol, title, buffers, count + 1, tuple(source.messages), text, ptx, b"", python, source.threads), (
         blocks,
     )

@@ -47,6 +47,11 @@ def _nvvm_version() -> str:
             raise UnsupportedError(_MISSING.format(error)) from None
 
 
+def limited(ptx: bytes, threads: int) -> bytes:
+    """Told the size of a block, the driver never gives a thread so many registers that the launch fails."""
+    return re.sub(rb"(\.entry \w+\([^)]*\))", rb"\1\n.maxntid %d, 1, 1" % threads, ptx, count=1)
+
+
 def _compile(source: str, name: str, params: Sequence[DType], target: CudaTarget) -> str:
     scope = dict(_namespace())
     exec(compile(source, f"<{name}>", "exec"), scope)  # our own text, which holds no name of the user's

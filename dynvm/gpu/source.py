@@ -51,10 +51,13 @@ def kernel_source(kernel: loops.Procedure) -> Source:
     writer.line(f"{writer.name(team.var)} = int64(cuda.threadIdx.x)")
     writer.block(tuple(ahead))
     count = writer.value(grid.extent)
-    with writer.nested(f"for {writer.name(grid.var)} in range(int64(cuda.blockIdx.x), {count}, int64(cuda.gridDim.x))"):
+    block = writer.name(grid.var)
+    writer.line(f"{block} = int64(cuda.blockIdx.x)")
+    with writer.nested(f"while {block} < {count}"):  # a range with a step would cost every thread a division
         writer.block((*between, *team.body))
         if any(isinstance(stmt, loops.Allocate) and stmt.shared for stmt in loops.statements(grid.body)):
             writer.line("cuda.syncthreads()  # before the next block of work reuses shared memory")
+        writer.line(f"{block} += int64(cuda.gridDim.x)")
     text = "\n".join([f"def {kernel.name}({params}):", *writer.declarations, *writer.lines, ""])
     return Source(text, grid.extent, team.extent.value, writer.messages)
 
@@ -79,6 +82,7 @@ class _Writer:
         self.checks: dict[Expr, frozenset[str]] = {}  # the flags of the guards that each value depends on
         self.texts: dict[Expr, str] = {}  # within one statement
         self.uses: Counter[int] = Counter()
+        self.arrays: set[Expr] = set()
 
     def name(self, var: Var) -> str:
         return self.names(var, var.name)
@@ -100,6 +104,10 @@ class _Writer:
         """Skip what follows if an address depends on a check that has failed."""
         flags = sorted(frozenset().union(*(self.checks.get(part, ()) for part in addressing)))
         return self.nested(f"if {' & '.join(flags)}") if flags else contextlib.nullcontext()
+
+    def element(self, pointer: Expr, name: str, at: str) -> str:
+        """Numba counts a signed index into an array from the end if it is negative, which takes time to rule out."""
+        return f"{name}[uint64({at})]" if pointer in self.arrays and not at.isdigit() else f"{name}[{at}]"
 
     def temporary(self, text: str, hint: str = "t") -> str:
         name = self.names(object(), hint)
@@ -125,12 +133,14 @@ class _Writer:
             case loops.Store(pointer, index, value):
                 at, stored = self.value(index), self.value(cast(value, uint8) if value.dtype is bool_ else value)
                 with self.provided(index):
-                    self.line(f"{self.value(pointer)}[{at}] = {stored}")
+                    self.line(f"{self.element(pointer, self.value(pointer), at)} = {stored}")
             case loops.Allocate(var, count, shared):
                 assert isinstance(count, Const), "scratch on a GPU needs a constant size"
+                self.arrays.add(var)
                 element = uint8 if var.dtype.target is bool_ else var.dtype.target
-                space = "shared" if shared else "local"
-                self.declarations.append(f"    {self.name(var)} = cuda.{space}.array({max(count.value, 1)}, {element})")
+                space, wide = ("shared", ", alignment=16") if shared else ("local", "")  # for 128-bit reads
+                array = f"cuda.{space}.array({max(count.value, 1)}, {element}{wide})"
+                self.declarations.append(f"    {self.name(var)} = {array}")
             case loops.If(condition, then, otherwise):
                 with self.nested(f"if {self.value(condition)}"):
                     self.block(then)
@@ -186,7 +196,7 @@ class _Writer:
         if isinstance(node, Call) and node.callee == "all_passed":  # every check of the earlier launches
             self.messages += [] if self.messages else [(("",), None)]  # only a kernel with messages is given `status`
             return "((status[0] == 0) | (status[0] == site))"
-        access = f"{args[0]}[{args[1]}]" if isinstance(node, Load) else f"{node.callee}({', '.join(args)})"  # type: ignore[attr-defined]
+        access = self.element(node.args[0], *args) if isinstance(node, Load) else f"{node.callee}({', '.join(args)})"  # type: ignore[attr-defined]
         access = f"({access} != 0)" if node.dtype is bool_ else access
         if not self.checks.get(node.args[1]):
             return access

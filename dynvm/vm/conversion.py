@@ -143,7 +143,10 @@ def _to_array(call: Call, tensor: Tensor) -> py.Array:
     machine, offset = call.machine, tensor.offset
     home = machine.device if call.gives_device_arrays else machine.host
     alone = storage.kind == POOLED and storage.references == 1 and tensor.references == 1
-    if alone and storage.device == home and size >= _COPIED_BYTES and 2 * size >= storage.size:
+    snug = size >= _COPIED_BYTES and 2 * size >= storage.size
+    if call.gives_device_arrays:  # where even a small copy costs a wait
+        snug = size > 0 and max(2 * size, _COPIED_BYTES) >= storage.size
+    if alone and storage.device == home and snug:
         storage.references += 1
     elif call.gives_device_arrays:
         storage, offset = new_storage(call, home, size), 0

@@ -129,10 +129,10 @@ def cuda_launch(call: Call, kernel: int, arguments: Pointer[int]) -> None:
 @native
 def cuda_synchronise(call: Call) -> None:
     cuda = _entered(call.machine.device)
+    _hear_kernels(call, cuda)  # first, so that its copy queues behind the kernels and the host waits only once
     result = cuda.cuStreamSynchronize(0) or cuda.lapsed
     if result and call.outcome.status != INTERRUPTED:  # it is the cause of any other failure too
         call.outcome.status, call.outcome.message, cuda.lapsed = DEVICE_FAILED, result, 0
-    _hear_kernels(call, cuda)
 
 
 @native

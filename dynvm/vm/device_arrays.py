@@ -1,13 +1,16 @@
 """Arrays in a GPU's memory, which go in and come out without a copy."""
 
 import ctypes
+import functools
 import math
+import struct
 from typing import Any
 
 import numpy as np
 
 from dynvm.errors import InputError
 from dynvm.gpu.driver import Driver
+from dynvm.ir import dtypes
 
 _DLPACK_CUDA = 2
 _DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 6: "b"}
@@ -19,6 +22,8 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c
 
 class OnDevice(np.ndarray):
     """How the native entry takes and gives device memory. Its data pointer is the GPU's: never read its elements."""
+
+    owner: Any
 
     def __repr__(self) -> str:
         return f"<{self.dtype}{list(self.shape)} on a GPU>"
@@ -37,6 +42,29 @@ class _DLTensor(ctypes.Structure):
         ("strides", ctypes.POINTER(ctypes.c_int64)),
         ("byte_offset", ctypes.c_uint64),
     )
+
+
+class _Exchange(ctypes.Structure):
+    """DLPack's table of C functions for a type of array, which are many times quicker than its Python methods."""
+
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("unused", ctypes.c_size_t * 4),
+        ("describe", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)),
+        ("stream", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.c_void_p)),
+    )
+
+
+_Answers = ctypes.c_uint64 * 7
+_ANSWERS = struct.Struct("QiiiBBHQQQQ")  # a `_DLTensor`, then a stream
+_MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(0))  # to make arrays at any address
+_DTYPES = {
+    (code, dtype.bits if dtype.kind != "bool" else 8, 1): dtype.numpy
+    for dtype in dtypes.ALL
+    for code, kind in _DLPACK_KINDS.items()
+    if kind == dtype.numpy.kind
+}
 
 
 def _tensor_in(capsule: Any) -> _DLTensor:
@@ -108,6 +136,39 @@ def on_device(given: Any, driver: Driver | None) -> OnDevice:
     if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
         raise InputError("is on the GPU, so it must be contiguous\n  hint: use .contiguous() or the like")
     return array
+
+
+def lent(given: Any, driver: Driver) -> Any:
+    """The memory of an array on the GPU, if that is quick to find, or else `given`. Nothing is checked but where it is."""
+    if type(given) is DeviceArray:
+        return given._memory if given._driver is driver else given
+    if (exchange := _exchange(type(given))) is None or getattr(given, "requires_grad", False):
+        return given
+    describe, current_stream = exchange
+    answers = _Answers()
+    try:
+        if describe(given, answers) or answers[1] != _DLPACK_CUDA:  # with the number of the GPU in its high half
+            return given
+        current_stream(_DLPACK_CUDA, 0, ctypes.addressof(answers) + ctypes.sizeof(_DLTensor))
+        data, _, _, rank, code, bits, lanes, shape, steps, offset, stream = _ANSWERS.unpack(answers)
+        if stream > _LEGACY_STREAM or not data:
+            return given
+        dtype, numbers = _DTYPES[code, bits, lanes], f"{rank}q"
+        strides = [step * bits // 8 for step in struct.unpack_from(numbers, _MEMORY, steps)] if steps else None
+        array = OnDevice(struct.unpack_from(numbers, _MEMORY, shape), dtype, _MEMORY[1:], data + offset - 1, strides)
+    except (BufferError, KeyError, RuntimeError, TypeError, ValueError):
+        return given  # for `on_device` to explain
+    array.owner = given
+    return array
+
+
+@functools.lru_cache(64)
+def _exchange(kind: Any) -> tuple[Any, Any] | None:
+    try:
+        table = _Exchange.from_address(_capsule_pointer(kind.__dlpack_c_exchange_api__, b"dlpack_exchange_api"))
+    except (AttributeError, ValueError):
+        return None
+    return (table.describe, table.stream) if table.major == 1 and table.describe else None
 
 
 def _by_dlpack(given: Any) -> _Described:

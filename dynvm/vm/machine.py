@@ -19,7 +19,7 @@ from dynvm.ir.messages import Message
 from dynvm.ir.objects import BoxType, reachable
 from dynvm.ir.structs import ctype
 from dynvm.vm import devices, feeds, state
-from dynvm.vm.device_arrays import OnDevice, exposed
+from dynvm.vm.device_arrays import OnDevice, exposed, lent
 from dynvm.vm.runtime import runtime
 from dynvm.vm.structures import Structures, Table
 
@@ -81,10 +81,10 @@ class VirtualMachine:
 
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
         """The outputs, in the model's order, for inputs given by name. They belong to the caller."""
-        result = self._enter(feed) if type(feed) is dict else False
-        if type(result) is list:
-            return result
         driver = self._installed.driver
+        result: Any = False
+        if type(feed) is dict:
+            result = self._enter({name: lent(given, driver) for name, given in feed.items()} if driver else feed)
         result = result or self._enter(feeds.normalise(feed, self._entry, self._structures, driver))
         if type(result) is list:
             return [exposed(array, driver) for array in result] if driver else result

@@ -95,6 +95,15 @@ def test_no_element_is_mistaken_for_padding(kind, dtype, largest):
         assert_same(top_k(kind, largest)(x, np.array([k])), ordered(x, k, largest), 0)
 
 
+@pytest.mark.parametrize("kind, dtype, largest", [("float", "float32", 1), ("double", "float64", 0)])
+def test_selecting_from_long_rows_keeps_the_first_of_equal_elements(kind, dtype, largest):
+    rng = np.random.default_rng(0)
+    extremes = rng.choice([np.nan, np.inf, -np.inf, 0.0, -0.0], 9000)
+    x = np.array([noise(9000), -abs(noise(9000)), np.ones(9000), np.arange(9000), extremes], dtype)
+    for k in 1, 300, 4500:
+        assert_same(top_k(kind, largest)(x, np.array([k])), ordered(x, k, largest), 0)
+
+
 def test_rows_known_to_be_short_are_never_merged():
     proto = model("g (float[n, 8] x) => (float[] y, int64[] at) { y, at = TopK(x, k) }", k=[2])
     assert not any("merge" in title for title in launches(dynvm.compile(proto, target="cuda")))

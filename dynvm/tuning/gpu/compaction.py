@@ -6,15 +6,15 @@ The mask and the chunks' starts mean what they do on the CPU.
 from typing import Any
 
 from dynvm.hybrid.gpu import WARP, ballot, barrier, blocks, shared, threads
-from dynvm.hybrid.intrinsics import cast, const_range, popcount
+from dynvm.hybrid.intrinsics import cast, const_range, popcount, trailing_zeros
 from dynvm.hybrid.script import script
-from dynvm.ir.dtypes import DType, int32, int64
+from dynvm.ir.dtypes import DType, int16, int32, int64
 from dynvm.ir.graph import Node, TensorType
-from dynvm.ir.indexing import unravel
-from dynvm.ir.sizes import Shape, ceildiv
+from dynvm.ir.indexing import as_index, unravel
+from dynvm.ir.sizes import Shape, ceildiv, product
 from dynvm.ops.compaction import BITS, WORDS
 from dynvm.ops.primitive import Access, Primitive, operator
-from dynvm.tuning.gpu.collectives import block_offsets
+from dynvm.tuning.gpu.collectives import block_offsets, block_reduce
 from dynvm.tuning.gpu.scan import Offsets
 from dynvm.tuning.nodes import Nodes
 
@@ -42,25 +42,26 @@ class MarkChunks(Primitive):
         for chunk in blocks(counts.size):
             for thread in threads(_THREADS):
                 first, lane, own = chunk * WORDS + thread // WARP * _WARP_WORDS, thread % WARP, 0
-                # All the loads come before the first ballot, so that they can be in flight together.
+                # No load is under a condition, and all come before the first ballot: they are in flight together.
+                base, offset = chunk * WORDS * BITS, cast(thread // WARP * _WARP_WORDS * BITS + lane, int32)
+                last = cast(min(x.size - base, WORDS * BITS) - 1, int32)
                 for step in range(_WARP_WORDS * BITS // WARP):
-                    position = first * BITS + step * WARP + lane
-                    if position < x.size:
-                        own |= int(flat[position] != 0) << step
+                    at = offset + cast(step * WARP, int32)
+                    own |= int((flat[base + int(min(at, last))] != 0) & (at <= last)) << step
                 bits = 0
                 for word in range(_WARP_WORDS):
                     marked = ballot(own >> 2 * word & 1) | ballot(own >> 2 * word & 2) << WARP
                     bits = marked if word == lane else bits
                 if lane < _WARP_WORDS and first + lane < mask.size:
                     mask[first + lane] = bits
-                _, found = block_offsets(cast(popcount(bits), int32), thread, _THREADS)
+                found = block_reduce("add", cast(popcount(bits), int32), thread, _THREADS)
                 if thread == 0:
                     counts[chunk] = found
 
 
 @operator
 class FillChunks(Primitive):
-    """`FillIndices`, with a thread for each bit, so that neighbours write side by side."""
+    """`FillIndices`, listing a chunk's bits in shared memory first, so that neighbours write side by side."""
 
     source: Shape
     extents: Shape
@@ -73,21 +74,19 @@ class FillChunks(Primitive):
     @script
     def kernel(self, mask: Any, starts: Any, out: Any) -> None:
         for chunk in blocks(starts.size * min(out.size, 1)):
-            for thread in threads(_THREADS):
-                words, slots = shared((WORDS,), int64), shared((WORDS,), int64)
-                own = mask[chunk * WORDS + thread] if thread < min(WORDS, mask.size - chunk * WORDS) else cast(0, int64)
-                before, _ = block_offsets(cast(popcount(own), int32), thread, _THREADS)
-                if thread < WORDS:
-                    words[thread], slots[thread] = own, starts[chunk] + before
+            for thread in threads(WORDS):
+                listed, start = shared((WORDS * BITS,), int16), starts[chunk]
+                bits = mask[chunk * WORDS + thread] if chunk * WORDS + thread < mask.size else cast(0, int64)
+                place, found = block_offsets(cast(popcount(bits), int32), thread, WORDS)
+                while bits:
+                    listed[place] = cast(thread * BITS + trailing_zeros(bits), int16)
+                    bits &= bits - 1
+                    place += 1
                 barrier()
-                bit = thread % BITS
-                for word in range(thread // BITS, WORDS, _THREADS // BITS):
-                    bits = words[word]
-                    if bits >> bit & 1:
-                        slot = slots[word] + popcount(bits & ~(cast(-1, int64) << bit))
-                        index = unravel((chunk * WORDS + word) * BITS + bit, self.source)
-                        for axis in const_range(len(self.source)):
-                            out[(axis, slot) if self.by_axis else (slot, axis)] = index[axis]
+                for rank in range(thread, found, WORDS):
+                    index = unravel(as_index(chunk * WORDS * BITS + int(listed[rank]), product(self.source)), self.source)
+                    for axis in const_range(len(self.source)):
+                        out[(axis, start + rank) if self.by_axis else (start + rank, axis)] = index[axis]
 
 
 def tune_mark(node: Node, constant: list[bool], target: Any) -> list[Node]:

@@ -21,6 +21,8 @@ from dynvm.ir.sizes import Size, Symbol
 from dynvm.te.nest import Nest
 from dynvm.tuning.gpu.collectives import block_reduce
 
+_PACKED = 4
+
 
 def launch(body: loops.Body, nest: Nest, threads: int | None = None) -> loops.Body:
     """The kernel for `body`, whose outermost job has `nest`. Without `threads`, a block has as many as that binds."""
@@ -35,11 +37,15 @@ def launch(body: loops.Body, nest: Nest, threads: int | None = None) -> loops.Bo
         digits.update((var_of(axis.var), pair) for axis, pair in zip(axes, zip(places, extents)))
     private = {stmt.var for stmt in loops.statements(body) if isinstance(stmt, loops.Allocate) and not stmt.shared}
     work = _Team(thread, count, digits, private).share(body, alike=True)
-    return (
-        loops.For(
-            var_of(block), as_expr(blocks), (loops.For(var_of(thread), as_expr(count), work, "thread"),), "block"
-        ),
-    )
+    if threads == WARP and not any(isinstance(stmt, loops.Allocate) and stmt.shared for stmt in loops.statements(work)):
+        # Blocks of one warp would start too slowly to keep the device busy, so several go together.
+        outer, inner = Symbol("block"), Symbol("thread", upper=_PACKED * WARP - 1)
+        own = as_expr(outer * _PACKED + inner // WARP)
+        named = loops.Let(var_of(block), own), loops.Let(var_of(thread), as_expr(inner % WARP))
+        work = (loops.If(own < as_expr(blocks), (*named, *work)),)
+        block, blocks, thread, count = outer, sizes.ceildiv(blocks, _PACKED), inner, _PACKED * WARP
+    each = loops.For(var_of(thread), as_expr(count), work, "thread")
+    return (loops.For(var_of(block), as_expr(blocks), (each,), "block"),)
 
 
 @attrs.frozen

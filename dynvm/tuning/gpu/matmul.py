@@ -3,17 +3,17 @@
 A convolution is the same product, with a left operand that finds each element in the image as it is loaded.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from dynvm.hybrid import tensors
 from dynvm.hybrid.gpu import barrier, blocks, shared, threads
 from dynvm.hybrid.intrinsics import allocate, cast, const_range, fma
 from dynvm.hybrid.script import script
 from dynvm.ir import exprs
-from dynvm.ir.dtypes import DType
+from dynvm.ir.dtypes import DType, int64
 from dynvm.ir.graph import Node
 from dynvm.ir.indexing import unravel
-from dynvm.ir.sizes import Size, ceildiv, product
+from dynvm.ir.sizes import Size, ceildiv, product, provably_le
 from dynvm.ops.convolution import Conv
 from dynvm.ops.matmul import MatMul
 from dynvm.ops.padding import all_of, within
@@ -22,58 +22,102 @@ from dynvm.shape_funcs.common import matmul_shape
 from dynvm.te.compute import broadcast_to
 from dynvm.tuning.nodes import Nodes
 
-_SIDE, _EACH = 16, 4  # a block is a square of threads, and each has a square of sums
-_TILE = _SIDE * _EACH
+_HIGH, _WIDE = 8, 4  # the sums in one thread's registers
+_RUN = 4  # neighbours in shared memory that one instruction reads
+
+
+class _Tiling(NamedTuple):
+    """A block makes `rows` by `columns` results, taking `step` terms at a time. Its `teams` share out each step."""
+
+    rows: int
+    columns: int
+    step: int
+    teams: int
+
+
+def _tiling(out: tensors.Tensor) -> _Tiling:
+    """Teams keep a multiprocessor busy even if a small product gives it only one block."""
+    if out.dtype.bits > 32:  # shared memory has room for half as many
+        return _Tiling(64, 64, 16, 1)
+    return _Tiling(64, 32, 32, 4) if provably_le(out.shape[2], 32) else _Tiling(64, 64, 32, 2)
+
+
+def _laid(room: tensors.Tensor, start: int, shape: tuple[int, ...], sheet: int, pitch: int) -> tensors.Tensor:
+    """A stack of matrices within `room`, which are `sheet` apart and have rows `pitch` apart."""
+    return room.view(shape, lambda at: (start + at[0] * sheet + at[1] * pitch + at[2],))
+
+
+@script
+def _digits(number: Any, base: int) -> Any:
+    """`divmod` by a power of two, in bits, from which the compiler can tell that an address is aligned."""
+    return cast(number, int64) >> base.bit_length() - 1, cast(number, int64) & base - 1
 
 
 @script
 def _multiply(left: Any, right: Any, out: Any) -> None:
-    """For stacks of matrices, each with one leading axis."""
-    (stack, rows, columns), depth = out.shape, left.shape[2]
-    grid = (stack, ceildiv(rows, _TILE), ceildiv(columns, _TILE))
-    square = tuple((i, j) for i in const_range(_EACH) for j in const_range(_EACH))
+    """For stacks of matrices, each with one leading axis. Each step's operands are fetched during the step before."""
+    (stack, rows, columns), depth, (high, wide, step, teams) = out.shape, left.shape[2], _tiling(out)
+    grid, team_size = (stack, ceildiv(rows, high), ceildiv(columns, wide)), high * wide // (_HIGH * _WIDE)
+    count, pitch = teams * team_size, step + _RUN  # the padding puts neighbouring rows in different banks
+    half, lefts, rights = high * pitch + step * wide, high * step // count, step * wide // count
     for block in blocks(product(grid)):
-        for thread in threads(_SIDE * _SIDE):
+        for thread in threads(count):
             matrix, down, across = unravel(block, grid)
-            y, x = thread // _SIDE, thread % _SIDE
-            a = shared((_SIDE, _TILE + 1), out.dtype)  # the odd length spreads a column over the banks
-            b, sums, done = (
-                shared((_SIDE, _TILE), out.dtype),
-                allocate((_EACH, _EACH), out.dtype),
-                allocate((_EACH, _EACH), out.dtype),
-            )
-            for i, j in square:
-                sums[i, j] = 0
-            for start in range(0, depth, _SIDE):
-                for turn in range(_EACH):
-                    row, column, k = (
-                        down * _TILE + turn * _SIDE + y,
-                        across * _TILE + thread % _TILE,
-                        turn * _EACH + thread // _TILE,
-                    )
-                    a[x, turn * _SIDE + y] = (
-                        cast(left[matrix, row, start + x], out.dtype) if row < rows and start + x < depth else 0
-                    )
-                    b[k, thread % _TILE] = (
-                        cast(right[matrix, start + k, column], out.dtype)
-                        if column < columns and start + k < depth
-                        else 0
-                    )
+            room = shared((max(2 * half, teams * high * wide),), out.dtype)
+            a, b = _laid(room, 0, (2, high, step), half, pitch), _laid(room, high * pitch, (2, step, wide), half, wide)
+            partial = _laid(room, 0, (teams, high, wide), high * wide, wide)
+            sums = allocate((_HIGH, _WIDE), out.dtype)
+            next_a, next_b = allocate((lefts,), out.dtype), allocate((rights,), out.dtype)
+            (team, member), (a_row, a_k), (b_k, b_column) = (_digits(thread, n) for n in (team_size, step, wide))
+            # Four neighbouring lanes make a square, so that they read each operand in pairs, at half the cost.
+            band, place = _digits(member, 2 * wide // _WIDE)
+            y, x, column = 2 * band + (place >> 1 & 1), place >> 2 << 1 | place & 1, across * wide + b_column
+            for i in range(_HIGH):
+                for j in range(_WIDE):
+                    sums[i, j] = 0
+            for turn in range(ceildiv(depth, step) + 1):
+                start, side = turn * step, cast(turn, int64) & 1
+                for n in range(lefts):
+                    row = min(down * high + n * (count // step) + a_row, rows - 1)
+                    next_a[n] = cast(left[matrix, row, start + a_k], out.dtype) if start + a_k < depth else 0
+                for n in range(rights):
+                    k = start + n * (count // wide) + b_k
+                    next_b[n] = cast(right[matrix, k, min(column, columns - 1)], out.dtype) if k < depth else 0
+                if turn > 0:
+                    for run in range(step // teams // _RUN):
+                        first = team * (step // teams) + run * _RUN
+                        _accumulate(sums, a[1 - side], b[1 - side], y, x, first)
+                for n in range(lefts):
+                    a[side, n * (count // step) + a_row, a_k] = next_a[n]
+                for n in range(rights):
+                    b[side, n * (count // wide) + b_k, b_column] = next_b[n]
                 barrier()
-                if down * _TILE + y * _EACH < rows:
-                    for k in range(_SIDE):
-                        these = tuple(a[k, y * _EACH + i] for i in const_range(_EACH))
-                        those = tuple(b[k, j * _SIDE + x] for j in const_range(_EACH))
-                        for i, j in square:
-                            sums[i, j] = fma(these[i], those[j], sums[i, j])
-                barrier()
-            for i, j in square:  # the copy is indexed at run time, so that `sums` need not be, and stays in registers
-                done[i, j] = sums[i, j]
-            for i in range(_EACH):
-                for j in range(_EACH):
-                    row, column = down * _TILE + y * _EACH + i, across * _TILE + j * _SIDE + x
-                    if row < rows and column < columns:
-                        out[matrix, row, column] = done[i, j]
+            for i in range(_HIGH):
+                for j in range(_WIDE):
+                    partial[team, i * (high // _HIGH) + y, x * _WIDE + j] = sums[i, j]
+            barrier()
+            for n in range(high * wide // count):
+                own = n * (count // wide) + b_k
+                if down * high + own < rows and column < columns:
+                    total = partial[0, own, b_column]
+                    for other in const_range(1, teams):
+                        total += partial[other, own, b_column]
+                    out[matrix, down * high + own, column] = total
+
+
+@script
+def _accumulate(sums: Any, a: Any, b: Any, y: Any, x: Any, first: Any) -> None:
+    """Add a run of terms to one thread's sums."""
+    these, those = allocate((_RUN,), sums.dtype), allocate((_RUN, _WIDE), sums.dtype)
+    for k in range(_RUN):
+        for j in range(_WIDE):
+            those[k, j] = b[first + k, x * _WIDE + j]
+    for i in range(_HIGH):
+        for k in range(_RUN):
+            these[k] = a[i * (a.shape[0] // _HIGH) + y, first + k]
+        for k in range(_RUN):
+            for j in range(_WIDE):
+                sums[i, j] = fma(these[k], those[k, j], sums[i, j])
 
 
 @operator

@@ -20,7 +20,7 @@ def default_gpu_schedule(tensor: Tensor) -> tuple[Nest, int]:
     value, last = tensor[nest.index], len(nest.axes) - 1
     sweeps, own = [node for node in walk([value]) if isinstance(node, Sweep)], own_sweeps(value, nest)
     longest = max((getattr(sweep.args[0], "value", 512) for sweep in sweeps), default=0)
-    threads = WARP if longest <= 2 * WARP else 128 if longest <= 1024 else _THREADS
+    threads = WARP if longest <= 8 * WARP else 128 if longest <= 1024 else _THREADS
     if last < 0:
         return nest, threads
     if longest > _SHORT_ROW and any(map(is_contiguous, own)):  # a block for each element

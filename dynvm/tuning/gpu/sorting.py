@@ -3,6 +3,7 @@
 Both steps drop whatever falls behind the first `k` of its run. They work in a table of int64, indexed by side, field
 (key or index), row and slot. Each tile has `min(k, _SLOTS)` slots, and a merged run starts where its first tile did.
 A pass moves the runs to the other side, in place, so that one which a short row does not need costs nothing.
+Where `k` is a small part of a long row, only the elements that `selection` picks are sorted.
 """
 
 from typing import Any
@@ -19,6 +20,7 @@ from dynvm.ops.primitive import Access, Primitive, operator
 from dynvm.ops.sorting import key_type, sort_key
 from dynvm.ops.sources import Reshape
 from dynvm.ops.views import Window
+from dynvm.tuning.gpu.selection import narrowed
 from dynvm.tuning.nodes import Nodes
 
 _SLOTS = 2048  # elements that a block sorts: one tile of a long row, or several short rows
@@ -55,9 +57,13 @@ def _row_leads(rows: Any, a: Any, b: Any) -> Any:
 
 @operator
 class SortTiles(Primitive):
-    """The table, with each tile in order on side 0. If `by_rows`, the things to sort are the rows of a matrix."""
+    """The table, with each tile in order on side 0. If `by_rows`, the things to sort are the rows of a matrix.
+
+    If `n` is less than the length of a row, a second input has the indices of the `n` elements to sort, in order.
+    """
 
     k: Size
+    n: Size
     tile: Size  # a power of two
     largest: bool
     by_rows: bool
@@ -66,8 +72,8 @@ class SortTiles(Primitive):
         return int64
 
     @script
-    def shape(self, x: Any) -> Any:
-        rows, n = _rows_and_length(x.shape, self.by_rows)
+    def shape(self, x: Any, *picks: Any) -> Any:
+        rows, n = _rows_and_length(x.shape, self.by_rows)[0], self.n
         kept = min(self.k, _SLOTS)
         slots = n // _SLOTS * kept + min(kept, n % _SLOTS)
         return (1, 2, rows, self.k) if n <= _SLOTS else (2, 2, rows, slots)
@@ -82,28 +88,35 @@ class SortTiles(Primitive):
         return sort_key(x.reshape(*_rows_and_length(x.shape, False))[row, at], self.largest)
 
     @script
-    def kernel(self, x: Any, table: Any) -> None:
-        rows, n = _rows_and_length(x.shape, self.by_rows)
+    def source(self, x: Any, picks: Any, row: Any, at: Any) -> Any:
+        if picks:
+            return picks[0][row, at] if self.n < x.shape[-1] else at
+        return at
+
+    @script
+    def kernel(self, x: Any, *tensors: Any) -> None:
+        (*picks, table), rows, n = tensors, _rows_and_length(x.shape, self.by_rows)[0], self.n
         tiles, together, kept = ceildiv(n, _SLOTS), _SLOTS // self.tile, min(self.k, _SLOTS)
         for block in blocks(ceildiv(rows, together) * tiles * min(self.k, 1)):
             for thread in threads(_SORTERS):
                 keys, origins = shared((_SLOTS,), key_type(x.dtype)), shared((_SLOTS,), int32)
                 top, tile, levels = block // tiles * together, block % tiles, trailing_zeros(cast(self.tile, int64))
-                for slot in range(thread, _SLOTS, _SORTERS):
+                used = cast(min(rows - top, together) * self.tile, int32)
+                for slot in range(thread, used, _SORTERS):
                     row, at = top + (slot >> levels), tile * _SLOTS + (cast(slot, int64) & self.tile - 1)
-                    keys[slot] = self.key(x, row, at) if row < rows and at < n else keys.dtype.lowest
+                    keys[slot] = self.key(x, row, self.source(x, picks, row, at)) if at < n else keys.dtype.lowest
                     origins[slot] = cast(slot, int32)
                 barrier()
-                self.network(x, keys, origins, tile * _SLOTS, cast(levels, int32), cast(kept, int32), thread)
-                for slot in range(thread, _SLOTS, _SORTERS):
+                self.network(x, keys, origins, tile * _SLOTS, used, cast(levels, int32), cast(kept, int32), thread)
+                for slot in range(thread, used, _SORTERS):
                     row, rank = top + (slot >> levels), cast(slot, int64) & self.tile - 1
-                    if row < rows and rank < min(kept, n - tile * _SLOTS):
+                    if rank < min(kept, n - tile * _SLOTS):
                         table[0, 0, row, tile * kept + rank] = keys[slot]
                         origin = cast(origins[slot], int64) & self.tile - 1
-                        table[0, 1, row, tile * kept + rank] = tile * _SLOTS + origin
+                        table[0, 1, row, tile * kept + rank] = self.source(x, picks, row, tile * _SLOTS + origin)
 
     @script
-    def network(self, x: Any, keys: Any, origins: Any, first: Any, levels: Any, kept: Any, thread: Any) -> None:
+    def network(self, x: Any, keys: Any, origins: Any, first: Any, used: Any, levels: Any, kept: Any, thread: Any) -> None:
         """Put the best `kept` of every `2**levels` slots at their front, in order.
 
         Each level merges pairs of runs: one step compares the first with the second reversed, and the others halve
@@ -117,7 +130,7 @@ class SortTiles(Primitive):
                 stride = one << front - cast(step, int32)
                 share = front if step == 0 else min(level + 1, needed) - 1  # log2 of the comparisons in one merge
                 pair = cast(thread, int32)
-                while pair < _SLOTS >> level + 1 << share:
+                while pair < used >> level + 1 << share:
                     base, own = pair >> share << level + 1, pair & (one << share) - 1
                     low = base + own + (own & -stride)
                     high = base + (one << level) + stride - 1 - own if step == 0 else low + stride
@@ -184,8 +197,9 @@ class MergeRuns(Primitive):
 def ranking(nodes: Nodes, x: Value, k: Size, largest: bool = True, by_rows: bool = False) -> Value:
     """The indices of the first `k` in each row, in the shape `(1, 1, rows, k)`."""
     rows, n = _rows_and_length(x.type.shape, by_rows)
+    picks, n = ((), n) if by_rows else narrowed(nodes, x, k, largest)
     tile = _first_to_reach(n, {1 << level: 1 << level for level in range(1, _SLOTS.bit_length())})
-    table = nodes.add(SortTiles(k, tile, largest, by_rows), x)
+    table = nodes.add(SortTiles(k, n, tile, largest, by_rows), x, *picks)
     fan = _first_to_reach(n, {fan: _SLOTS * fan**_PASSES for fan in _FANS})
     tiles: Size = 1
     side: Size = 0
