@@ -139,10 +139,11 @@ def on_device(given: Any, driver: Driver | None) -> OnDevice:
 
 
 def lent(given: Any, driver: Driver) -> Any:
-    """The memory of an array on the GPU, if that is quick to find, or else `given`. Nothing is checked but where it is."""
-    if type(given) is DeviceArray:
+    """The memory of an array on the GPU if that is quick to find, or else `given`. The native entry checks the rest."""
+    kind: Any = type(given)
+    if kind is DeviceArray:
         return given._memory if given._driver is driver else given
-    if (exchange := _exchange(type(given))) is None or getattr(given, "requires_grad", False):
+    if (exchange := _exchange(kind)) is None or getattr(given, "requires_grad", False):
         return given
     describe, current_stream = exchange
     answers = _Answers()

@@ -84,7 +84,9 @@ class FillChunks(Primitive):
                     place += 1
                 barrier()
                 for rank in range(thread, found, WORDS):
-                    index = unravel(as_index(chunk * WORDS * BITS + int(listed[rank]), product(self.source)), self.source)
+                    index = unravel(
+                        as_index(chunk * WORDS * BITS + int(listed[rank]), product(self.source)), self.source
+                    )
                     for axis in const_range(len(self.source)):
                         out[(axis, start + rank) if self.by_axis else (start + rank, axis)] = index[axis]
 

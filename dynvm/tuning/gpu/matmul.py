@@ -42,7 +42,7 @@ def _tiling(out: tensors.Tensor) -> _Tiling:
     return _Tiling(64, 32, 32, 4) if provably_le(out.shape[2], 32) else _Tiling(64, 64, 32, 2)
 
 
-def _laid(room: tensors.Tensor, start: int, shape: tuple[int, ...], sheet: int, pitch: int) -> tensors.Tensor:
+def _laid(room: tensors.Tensor, start: int, shape: tuple[int, ...], sheet: int, pitch: int) -> Any:
     """A stack of matrices within `room`, which are `sheet` apart and have rows `pitch` apart."""
     return room.view(shape, lambda at: (start + at[0] * sheet + at[1] * pitch + at[2],))
 

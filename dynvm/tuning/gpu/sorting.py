@@ -116,7 +116,9 @@ class SortTiles(Primitive):
                         table[0, 1, row, tile * kept + rank] = self.source(x, picks, row, tile * _SLOTS + origin)
 
     @script
-    def network(self, x: Any, keys: Any, origins: Any, first: Any, used: Any, levels: Any, kept: Any, thread: Any) -> None:
+    def network(
+        self, x: Any, keys: Any, origins: Any, first: Any, used: Any, levels: Any, kept: Any, thread: Any
+    ) -> None:
         """Put the best `kept` of every `2**levels` slots at their front, in order.
 
         Each level merges pairs of runs: one step compares the first with the second reversed, and the others halve
