@@ -37,6 +37,27 @@ def model(graph, opset=18, **weights):
     return proto
 
 
+def single_node(op, inputs, outputs=1, opset=18, domain="", fixed=(), **attributes):
+    """A model of one node, and a function from a list of inputs to a feed.
+
+    It has the dtypes and ranks of `inputs`, and unknown sizes. Those at the positions `fixed` become weights.
+    """
+    helper = onnx.helper
+    names, results = ["" if x is None else f"x{n}" for n, x in enumerate(inputs)], [f"y{n}" for n in range(outputs)]
+    weights = {names[n]: x for n, x in enumerate(inputs) if n in fixed and names[n]}
+    declared = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), [None] * x.ndim)
+        for name, x in zip(names, inputs)
+        if name and name not in weights
+    ]
+    node = helper.make_node(op, names, results, "it", domain=domain, **attributes)
+    graph = helper.make_graph([node], "g", declared, [onnx.ValueInfoProto(name=name) for name in results])
+    graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in weights.items())
+    imports = [helper.make_opsetid(*pair) for pair in ({domain: 1} | {"": opset}).items()]
+    proto = helper.make_model(graph, opset_imports=imports, ir_version=10)
+    return proto, lambda given: {name: x for name, x in zip(names, given) if name and name not in weights}
+
+
 def machine(proto, device=DEVICE, **settings):
     executable = dynvm.compile(proto, target=device.removesuffix("-emulated"))
     for kernel in program_of(executable).kernels if device == "cuda-emulated" else ():

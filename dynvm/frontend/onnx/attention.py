@@ -45,9 +45,9 @@ def after_past(k: Tensor, v: Tensor, past_k: Tensor | None, past_v: Tensor | Non
 
 
 def scaled(x: Tensor, scale: float | None, depth: Size) -> Tensor:
-    if scale is None and not isinstance(depth, int):
-        return ew.multiply(x, ew.divide(1, ew.sqrt(ew.cast(scalar(sizes.maximum(depth, 1)), x.dtype))))
-    return ew.multiply(x, max(depth, 1) ** -0.5 if scale is None else scale)  # type: ignore[operator, type-var]
+    if scale is not None:
+        return ew.multiply(x, scale)
+    return ew.multiply(x, ew.divide(1, ew.sqrt(ew.cast(scalar(sizes.maximum(depth, 1)), x.dtype))))
 
 
 def attend(
@@ -145,7 +145,8 @@ def attention(
     while len(biases) > 1:
         biases.append(ew.add(biases.pop(), biases.pop()))
 
-    y, scores = attend(*(ew.cast(x, wide) for x in (q, *present)), scale, biases, softcap)
+    q, k, v = (ew.cast(x, wide) for x in (q, *present))
+    y, scores = attend(q, k, v, scale, biases, softcap)
     if mask or lengths or left_window_size >= 0:  # only these can hide every key, and then the result is 0
         blind = ew.equal(reductions.reduce("max", biases[0], [3]), -math.inf)
         y, scores[3] = ew.where(blind, 0, y), ew.where(blind, 0, scores[3])

@@ -17,7 +17,7 @@ import onnx
 from dynvm.errors import ModelError, UnsupportedError, located
 from dynvm.frontend.onnx.custom import converter_for, node_type
 from dynvm.frontend.onnx.files import read_tensor
-from dynvm.frontend.onnx.registry import CONVERTERS, Converter
+from dynvm.frontend.onnx.registry import CONVERTERS, EXTENSIONS, Converter
 from dynvm.ir.graph import Array
 
 OLDEST_OPSET = 7
@@ -65,7 +65,9 @@ def read_model(model: onnx.ModelProto, folder: Path | None, operators: dict[tupl
     if opset is not None and not OLDEST_OPSET <= opset <= newest:
         raise UnsupportedError(f"the model uses opset {opset}, but only {OLDEST_OPSET} to {newest} are supported")
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
-    reader = _Reader(folder, opset or newest, functions, operators)
+    reader = _Reader(
+        folder, opset or newest, functions, operators, {each.domain: each.version for each in model.opset_import}
+    )
     graph = reader.graph(model.graph, ChainMap())
     if reader.unsupported:
         lines = (f"\n  {what}: {_listed(nodes)}" for what, nodes in reader.unsupported.items())
@@ -88,6 +90,7 @@ class _Reader:
     opset: int
     functions: dict[tuple[str, str, str], onnx.FunctionProto]
     operators: dict[tuple[str, str], type]
+    versions: dict[str, int]  # of each domain
     callers: tuple[onnx.NodeProto, ...] = ()  # the calls of local functions that are being read, the outermost first
     arguments: dict[str, onnx.AttributeProto] = attrs.Factory(dict)  # the attributes of the innermost
     unsupported: defaultdict[str, list[str]] = attrs.Factory(lambda: defaultdict(list))
@@ -177,14 +180,18 @@ class _Reader:
     def converter(self, node: onnx.NodeProto, inputs: list[Name | None], origin: str) -> Converter | None:
         """The node's converter, once the node has been checked against ONNX's schema for it."""
         standard = node.domain in ("", "ai.onnx")
-        if not standard or node.op_type not in CONVERTERS:
-            self.unsupported[f"operator {node.op_type if standard else f'{node.domain}.{node.op_type}'}"].append(
-                label(node)
-            )
+        title = node.op_type if standard else f"{node.domain}.{node.op_type}"
+        converter = (standard and CONVERTERS.get(title)) or EXTENSIONS.get(title)
+        if not converter or "." in node.op_type:
+            self.unsupported[f"operator {title}"].append(label(node))
             return None
-        if not onnx.defs.has(node.op_type, self.opset):
-            raise ModelError(located(f"opset {self.opset} has no {node.op_type}", origin))
-        converter, schema = CONVERTERS[node.op_type], onnx.defs.get_schema(node.op_type, self.opset)
+        if not standard and (version := self.versions.get(node.domain, 1)) != 1:
+            self.unsupported[f"version {version} of {node.domain}"].append(label(node))
+        # ONNX Runtime's optimiser wrote LayerNormalization before ONNX had it, and still does so in older opsets.
+        opset = max(self.opset, 17) if title == "LayerNormalization" else self.opset
+        if not converter.schema and not onnx.defs.has(title, opset):
+            raise ModelError(located(f"opset {opset} has no {title}", origin))
+        schema = converter.schema or onnx.defs.get_schema(title, opset)
         optional = onnx.defs.OpSchema.FormalParameterOption.Optional
         padded = inputs + [None] * (schema.min_input - len(inputs))
         absent = [position for position, name in enumerate(padded) if name is None]
@@ -197,7 +204,7 @@ class _Reader:
         given, known = {attribute.name: attribute.type for attribute in node.attribute}, schema.attributes
         for name, kind in given.items():
             if name not in known or name not in converter.parameters:
-                self.unsupported[f"attribute {name} of {node.op_type}"].append(label(node))
+                self.unsupported[f"attribute {name} of {title}"].append(label(node))
             elif kind != getattr(_Kind, str(known[name].type).rpartition(".")[2]):
                 raise ModelError(located(f"attribute {name} has the wrong type", origin))
         if missing := [name for name, attribute in known.items() if attribute.required and name not in given]:

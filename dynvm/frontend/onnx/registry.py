@@ -6,7 +6,7 @@ and for the `path` that it is on.
 """
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -23,9 +23,13 @@ from dynvm.ops.builder import Tensor, current
 class Converter:
     function: Callable[..., Any]
     parameters: frozenset[str]
+    schema: Any = None  # for an operator that ONNX does not define
 
 
 CONVERTERS: dict[str, Converter] = {}
+EXTENSIONS: dict[str, Converter] = {}  # by domain and op_type, as in "com.microsoft.Gelu"
+_Schema = onnx.defs.OpSchema
+_ATTRIBUTE_TYPES = {int: _Schema.AttrType.INT, float: _Schema.AttrType.FLOAT, Sequence[int]: _Schema.AttrType.INTS}
 
 
 def converts(*op_types: str, also: Iterable[str] = ()) -> Callable[[Callable[..., Any]], Any]:
@@ -35,6 +39,30 @@ def converts(*op_types: str, also: Iterable[str] = ()) -> Callable[[Callable[...
         for op_type in op_types:
             assert op_type not in CONVERTERS, op_type
             CONVERTERS[op_type] = Converter(function, frozenset([*inspect.signature(function).parameters, *also]))
+        return function
+
+    return register
+
+
+def converts_extension(name: str) -> Callable[[Callable[..., Any]], Any]:
+    """For an operator that ONNX has no schema for. The converter's annotated signature serves as one."""
+
+    def register(function: Callable[..., Any]) -> Any:
+        parameters, options = inspect.signature(function).parameters, _Schema.FormalParameterOption
+        inputs = [
+            _Schema.FormalParameter(
+                p.name, "T", param_option=options.Single if p.annotation is Tensor else options.Optional
+            )
+            for p in parameters.values()
+            if p.kind is not p.KEYWORD_ONLY
+        ]
+        attributes = [
+            _Schema.Attribute(p.name, _ATTRIBUTE_TYPES[p.annotation], required=p.default is p.empty)
+            for p in parameters.values()
+            if p.kind is p.KEYWORD_ONLY and p.name != "outputs"
+        ]
+        schema = _Schema(name, "", 1, inputs=inputs, attributes=attributes, type_constraints=[("T", [], "")])
+        EXTENSIONS[name] = Converter(function, frozenset(parameters), schema)
         return function
 
     return register
