@@ -1,4 +1,4 @@
-"""Gather and scatter. Every index is checked, and a negative one counts from the end."""
+"""Gather and scatter. Every index is checked, and but for `Lookup` a negative one counts from the end."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,8 +19,8 @@ from dynvm.ops.builder import Tensor, apply, require
 from dynvm.ops.creation import full
 from dynvm.ops.primitive import Access, Primitive, axis_of, common_dtype, operator
 from dynvm.ops.views import narrow, with_shape
-from dynvm.shape_funcs.common import with_axis
-from dynvm.te.compute import checked, checked_index
+from dynvm.shape_funcs.common import broadcast_shapes, with_axis
+from dynvm.te.compute import broadcast_to, checked, checked_index
 
 
 class Indexed(Primitive):
@@ -118,6 +118,30 @@ class GatherND(Gather):
             return _picked(x, row[: self.batch], [indices[*row, d] for d in range(self.depth)], rest)
 
         return element
+
+
+@operator
+class Lookup(Primitive):
+    """NumPy's `x[i, j, ...]`, with indices for every axis that broadcast against each other. None may be negative."""
+
+    def dtype(self, *inputs: Any) -> DType:
+        common_dtype("indexing", *inputs[1:], kinds="int")
+        return inputs[0].dtype
+
+    @script
+    def shape(self, x: Any, *indices: Any) -> Any:
+        return broadcast_shapes(*(each.shape for each in indices))
+
+    def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
+        return Access.ELEMENTWISE if position else Access.STORED
+
+    def compute(self, out: TensorType, x: tensors.Tensor, *indices: tensors.Tensor) -> Any:
+        stretched = [broadcast_to(each, out.shape) for each in indices]
+
+        def inside(at: exprs.Expr, size: Size) -> exprs.Expr:
+            return checked((at >= 0) & (at < size), at, "index ", at, " is out of range for an axis of size ", size)
+
+        return lambda *index: x[tuple(inside(each[index], size) for each, size in zip(stretched, x.shape))]
 
 
 class Scatter(Indexed):

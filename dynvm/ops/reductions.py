@@ -86,6 +86,30 @@ class CumSum(Primitive):
                     sums[i, at, j] = before if self.exclusive else total
 
 
+@operator
+class CumProd(CumSum):
+    """Running products, in the same way."""
+
+    def dtype(self, *inputs: Any) -> DType:
+        return common_dtype("cumprod", *inputs, kinds=ew.NUMBERS)
+
+    @script
+    def scan_line(self, terms: Any, products: Any, i: Any, j: Any) -> None:
+        total, length = cast(1, terms.dtype), terms.shape[1]
+        for step in range(length):
+            at = length - 1 - step if self.reverse else step
+            before = total
+            total *= terms[i, at, j]
+            products[i, at, j] = before if self.exclusive else total
+
+    @script
+    def kernel(self, x: Any, out: Any) -> None:
+        outer, length, inner = product(x.shape[: self.axis]), x.shape[self.axis], product(x.shape[self.axis + 1 :])
+        for i in parallel(outer, cost=length * (inner // 4 + 3)):
+            for j in vectorize(inner):
+                self.scan_line(x.reshape(outer, length, inner), out.reshape(outer, length, inner), i, j)
+
+
 def reduce(combine: str, x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
     axes, shape = tuple(sorted(axes_of(axes, x.ndim))), x.shape
     if axes:
@@ -102,11 +126,15 @@ def mean(x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
 def arg_extreme(combine: str, x: Tensor, axis: int, keep: bool = True, last: bool = False) -> Tensor:
     """Where the "max" or "min" is, the first such place unless `last`. As in NumPy, NaN beats every number."""
     axis = axis_of(axis, x.ndim)
-    length = x.shape[axis]
-    require(sizes.less(0, length), f"an empty axis has no arg{combine}: axis {axis} of ", x.shape)
+    require(sizes.less(0, x.shape[axis]), f"an empty axis has no arg{combine}: axis {axis} of ", x.shape)
+    return place_of_extreme(combine, x, axis, keep, last)
+
+
+def place_of_extreme(combine: str, x: Tensor, axis: int, keep: bool = True, last: bool = False) -> Tensor:
+    """`arg_extreme`, which for an empty axis is out of range."""
     found = ew.equal(x, reduce(combine, x, [axis]))
     found = ew.bit_or(found, ew.is_nan(x)) if x.dtype.is_float else found
-    dtype = int32 if sizes.provably_le(length, int32.highest) else int64
+    dtype = int32 if sizes.provably_le(x.shape[axis], int32.highest) else int64
     places = ew.where(found, positions(x.shape, axis, dtype), -1 if last else dtype.highest)
     return ew.cast(reduce("max" if last else "min", places, [axis], keep), int64)
 
@@ -124,6 +152,11 @@ def softmax(x: Tensor, axis: int) -> Tensor:
 def log_softmax(x: Tensor, axis: int) -> Tensor:
     shifted = _below_peak(x, axis)
     return ew.subtract(shifted, ew.log(reduce("add", ew.exp(shifted), [axis])))
+
+
+def hardmax(x: Tensor, axis: int) -> Tensor:
+    axis = axis_of(axis, x.ndim)
+    return ew.cast(ew.equal(positions(x.shape, axis), place_of_extreme("max", x, axis)), x.dtype)
 
 
 def log_sum_exp(x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:

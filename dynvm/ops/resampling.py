@@ -193,7 +193,7 @@ def resize_nearest(x: Tensor, stretches: Sequence[Stretch], transform: str, roun
     return x
 
 
-def _cubic(distance: Tensor, a: float) -> Tensor:
+def cubic_weight(distance: Tensor, a: float) -> Tensor:
     """Keys' kernel, in factors, which makes it exactly 0 at distances of 1 and 2."""
     near = ew.subtract(ew.multiply(ew.subtract(ew.multiply(distance, a + 2), 1), distance), 1)
     rest = ew.minimum(ew.subtract(distance, 2), 0)
@@ -210,8 +210,12 @@ def resize_smoothly(
     antialias: bool = False,
 ) -> Tensor:
     """Linear, or cubic with the coefficient `cubic`. With `antialias`, the kernel widens as much as an axis shrinks."""
+    if x.dtype.kind == "bool":
+        raise UnsupportedError("only the nearest mode can resize bool\n  hint: cast it to float32 first")
     if not x.dtype.is_float:
-        raise UnsupportedError(f"only the nearest mode can resize {x.dtype}\n  hint: cast it to float32 first")
+        wide = ew.cast(x, float32 if x.dtype.bits <= 16 else float64)
+        smooth = resize_smoothly(wide, stretches, transform, cubic, exclude_outside, antialias)
+        return ew.cast(ew.MATH["round"](smooth), x.dtype)
     # The last axis needs gathers, so it goes first, while a growing tensor is smallest.
     for each in sorted(stretches, key=lambda each: -each.axis):
         if each.factor == 1 and not each.region:
@@ -227,7 +231,7 @@ def resize_smoothly(
         starts = ew.subtract(ew.floor(places), as_float(reach - 1))
         neighbours = ew.add(starts, positions([2 * reach, 1], 0, float32))
         distance = ew.multiply(ew.absolute(ew.subtract(neighbours, places)), sharpness)
-        weights = ew.maximum(ew.subtract(1, distance), 0) if cubic is None else _cubic(distance, cubic)
+        weights = ew.maximum(ew.subtract(1, distance), 0) if cubic is None else cubic_weight(distance, cubic)
         # Repeating an end already does this for two neighbours.
         excludes = exclude_outside and (antialias or cubic is not None)
         if excludes:

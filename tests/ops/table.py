@@ -18,14 +18,14 @@ from dynvm.ops.convolution import Conv, PhaseWeights
 from dynvm.ops.creation import Iota, Range
 from dynvm.ops.detection import NonMaxSuppression
 from dynvm.ops.elementwise import Cast, Map
-from dynvm.ops.indexing import GatherND, ScatterAlong, ScatterND, Take, TakeAlong
+from dynvm.ops.indexing import GatherND, Lookup, ScatterAlong, ScatterND, Take, TakeAlong
 from dynvm.ops.integer_matmul import ByteMatMul
 from dynvm.ops.matmul import MatMul
 from dynvm.ops.narrow import Decode, Encode, Reinterpret
 from dynvm.ops.padding import Pad
 from dynvm.ops.pooling import LocatePeaks, Pool
 from dynvm.ops.randomness import Uniform
-from dynvm.ops.reductions import CumSum, Reduce
+from dynvm.ops.reductions import CumProd, CumSum, Reduce
 from dynvm.ops.resampling import Blend, Magnify, Pick
 from dynvm.ops.sorting import TopK
 from dynvm.ops.sources import Reshape, Sizes
@@ -67,12 +67,14 @@ TABLE = [
     Row(Take(1), "[m, n], int64[k, 2]<n -> [m, k, 2]"),
     Row(TakeAlong(1), "[m, n], int64[m, k]<n -> [m, k]"),
     Row(GatherND(1, batch=1), "[m, n, 3], int64[m, k, 1]<n -> [m, k, 3]"),
+    Row(Lookup(), "[m, n], int64[k, 1]<m, int64[2]<n -> [k, 2]"),
     Row(ScatterND(1), "[m, n], int64[k, 1]<m, [k, n] -> [m, n]"),
     Row(ScatterAlong(0, "add"), "[m, n], int64[k, n]<m, [k, n] -> [m, n]"),
     # Reductions and products
     Row(Reduce("add", (0, 2)), "[k, m, n] -> [1, m, 1]"),
     Row(Reduce("max", (0,)), "[n] -> [1]"),
     Row(CumSum(1), "[m, n] -> [m, n]"),
+    Row(CumProd(1), "[m, n] -> [m, n]"),
     Row(MatMul(), "[b, m, k], [k, n] -> [b, m, n]"),
     Row(MatMul(), "[m, 5], const [5, 19] -> [m, 19]"),
     Row(ByteMatMul(), "uint8[m, k], int8[k, n] -> int32[m, n]"),

@@ -158,8 +158,8 @@ def test_errors():
             scaled(x, np.float32([1, 1, 1, scale]))
     with pytest.raises(ShapeError, match="sizes must have 2 entries"):
         compiled(by_sizes(METHODS[0], 3))
-    with pytest.raises(UnsupportedError, match="only the nearest mode can resize uint8"):
-        compiled(by_constants('mode = "linear"', (2, 2), "uint8"))
+    with pytest.raises(UnsupportedError, match="only the nearest mode can resize bool"):
+        compiled(by_constants('mode = "linear"', (2, 2), "bool"))
     with pytest.raises(ModelError, match="either scales or sizes"):
         compiled("g (float[n] x) => (float[] y) { y = Resize(x) }")
 

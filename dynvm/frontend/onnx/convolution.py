@@ -15,7 +15,7 @@ from dynvm.ops.builder import Tensor, require
 _WINDOW = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
 
 
-def _geometry(x: Tensor, w: Tensor, kernel_shape: Any, strides: Any, dilations: Any, group: int) -> Any:
+def geometry(x: Tensor, w: Tensor, kernel_shape: Any, strides: Any, dilations: Any, group: int) -> Any:
     """The strides and dilations, once all is known to fit."""
     if x.ndim < 3 or w.ndim != x.ndim:
         raise ShapeError(f"cannot convolve {list(x.shape)} with {list(w.shape)}: they need one rank, of at least 3")
@@ -41,7 +41,7 @@ def conv(
     pads: Any = None,
     strides: Any = None,
 ) -> Tensor:
-    strides, dilations = _geometry(x, w, kernel_shape, strides, dilations, group)
+    strides, dilations = geometry(x, w, kernel_shape, strides, dilations, group)
     padding = padding_for(x.shape[2:], w.shape[2:], strides, dilations, auto_pad, pads)
     return convolution.conv(x, w, bias, strides, dilations, padding, group)
 
@@ -101,7 +101,7 @@ def conv_transpose(
     pads: Any = None,
     strides: Any = None,
 ) -> Tensor:
-    strides, dilations = _geometry(x, w, kernel_shape, strides, dilations, group)
+    strides, dilations = geometry(x, w, kernel_shape, strides, dilations, group)
     mode, rank = one_of(auto_pad or "NOTSET", "auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), len(strides)
     axes = zip(x.shape[2:], w.shape[2:], strides, dilations, per_axis(output_padding, rank, "output_padding", least=0))
     whole = [

@@ -7,7 +7,7 @@ from typing import Any
 
 from dynvm.errors import ShapeError
 from dynvm.frontend.onnx.registry import converts, dtype_for, one_of
-from dynvm.frontend.onnx.shape_arguments import checked_axes, listed, named, without
+from dynvm.frontend.onnx.shape_arguments import around, checked_axes, listed, named, without
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import float32, float64
 from dynvm.ops import elementwise as ew
@@ -212,18 +212,18 @@ _arg_extreme("ArgMax", "max")
 _arg_extreme("ArgMin", "min")
 
 
-@converts("CumSum")
-def cumsum(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    (along,) = checked_axes((only_element(axis),), x.ndim)
-    if isinstance(along, int):
-        return apply(reductions.CumSum(along, bool(exclusive), bool(reverse)), x)
-    # The axes before it, itself and the axes after it make three, whichever it is.
-    grouped = [
-        sizes.product(sizes.select(belongs(other, along), n, 1) for other, n in enumerate(x.shape))
-        for belongs in (sizes.less, sizes.equal, lambda a, b: sizes.less(b, a))
-    ]
-    sums = apply(reductions.CumSum(1, bool(exclusive), bool(reverse)), views.with_shape(x, grouped))
-    return views.with_shape(sums, x.shape)
+def _running(op_type: str, scan: type[reductions.CumSum]) -> None:
+    @converts(op_type)
+    def convert(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+        (along,) = checked_axes((only_element(axis),), x.ndim)
+        if isinstance(along, int):
+            return apply(scan(along, bool(exclusive), bool(reverse)), x)
+        lines = views.with_shape(x, around(x.shape, along))
+        return views.with_shape(apply(scan(1, bool(exclusive), bool(reverse)), lines), x.shape)
+
+
+_running("CumSum", reductions.CumSum)
+_running("CumProd", reductions.CumProd)
 
 
 def _softmax(op_type: str, function: Callable[[Tensor, int], Tensor]) -> None:
@@ -236,6 +236,7 @@ def _softmax(op_type: str, function: Callable[[Tensor, int], Tensor]) -> None:
 
 _softmax("Softmax", reductions.softmax)
 _softmax("LogSoftmax", reductions.log_softmax)
+_softmax("Hardmax", reductions.hardmax)
 
 
 def _rows(x: Tensor, axis: int) -> Tensor:

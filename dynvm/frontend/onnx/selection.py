@@ -10,7 +10,9 @@ from dynvm.frontend.onnx.shape_arguments import decided
 from dynvm.ir import sizes
 from dynvm.ir.sizes import Size
 from dynvm.ops import compaction, indexing, sorting, views
+from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor, apply, constant, only_element, require
+from dynvm.ops.creation import positions
 from dynvm.ops.detection import NonMaxSuppression
 from dynvm.ops.primitive import axis_of
 
@@ -61,6 +63,18 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
 @converts("ScatterElements", "Scatter")
 def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
     return _scatter(indexing.ScatterAlong(axis_of(axis, x.ndim)), reduction, x, indices, updates)
+
+
+@converts("ReverseSequence")
+def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+    one_of(time_axis, f"with batch_axis = {batch_axis}, time_axis", 1 - one_of(batch_axis, "batch_axis", 0, 1))
+    fits = x.ndim >= 2 and sizes.equal(lengths.size, x.shape[batch_axis])
+    require(fits, "the lengths ", lengths.shape, f" do not fit axis {batch_axis} of ", x.shape)
+    indices = [positions(x.shape, axis) for axis in range(x.ndim)]
+    time, lengths = indices[time_axis], views.with_shape(lengths, indices[batch_axis].shape)
+    stays = ew.bit_and(ew.less_equal(0, lengths), ew.less_equal(lengths, time))  # a negative length is to fail
+    indices[time_axis] = ew.where(stays, time, ew.subtract(ew.subtract(lengths, 1), time))
+    return apply(indexing.Lookup(), x, *indices)
 
 
 @converts("NonZero")

@@ -58,6 +58,14 @@ def named(axes: Shape, rank: int) -> Shape:
     return tuple(sizes.maximum(0, *(sizes.equal(axis, place) for axis in axes)) for place in range(rank))
 
 
+def around(shape: Shape, axis: Size) -> Shape:
+    """The axes before the checked `axis`, itself and the axes after it, as three sizes whichever it is."""
+    return tuple(
+        sizes.product(sizes.select(belongs(other, axis), n, 1) for other, n in enumerate(shape))
+        for belongs in (sizes.less, sizes.equal, lambda a, b: sizes.less(b, a))
+    )
+
+
 def without(shape: Shape, axes: Shape) -> Shape:
     """`shape` less the checked `axes`."""
     places = _places_among_the_rest(axes, len(shape))

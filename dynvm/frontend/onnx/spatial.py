@@ -23,6 +23,7 @@ from dynvm.ops.creation import positions
 from dynvm.ops.pooling import LocatePeaks, Pool
 from dynvm.ops.primitive import axes_of, axis_of, common_dtype
 from dynvm.ops.resampling import Stretch, as_float
+from dynvm.shape_funcs.common import with_axis
 
 _TRANSFORMS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"),
@@ -165,6 +166,20 @@ converts("GlobalMaxPool")(lambda x: reductions.reduce("max", x, _spatial_axes(x)
 @converts("GlobalLpPool")
 def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
     return _lp_norm(x, p, lambda powers: reductions.reduce("add", powers, _spatial_axes(x)))
+
+
+@converts("LRN")
+def lrn(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
+    if x.ndim < 2 or size < 1:
+        raise ShapeError(f"LRN needs channels and a positive size, but the shape is {list(x.shape)} and size is {size}")
+    dtype = common_dtype("LRN", x, kinds=ew.FLOATS)
+    wide = x if dtype.bits >= 32 else ew.cast(x, float32)
+    ones, zeros = (1,) * x.ndim, (0,) * x.ndim
+    # One window too many, so that there is one even without channels.
+    before, after = with_axis(zeros, 1, (size - 1) // 2), with_axis(zeros, 1, size // 2 + 1)
+    sums = apply(Pool("sum", with_axis(ones, 1, size), ones, ones, before, after), ew.multiply(wide, wide))
+    energy = ew.add(ew.multiply(views.narrow(sums, 1, 0, x.shape[1]), alpha / size), bias)
+    return ew.cast(ew.multiply(wide, ew.exp(ew.multiply(ew.log(energy), -beta))) if beta else wide, dtype)
 
 
 # Resizing
