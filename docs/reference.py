@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 PAGE = Path(__file__).with_suffix(".md")
-MODULES = {"dynvm.lang": "dv.", "dynvm.kernels": "dk.", "dynvm.script": "", "dynvm.testing": ""}
+MODULES = {"dynvm.lang": "dv.", "dynvm.kernels": "dk.", "dynvm.script": "", "dynvm.testing": "", "dynvm.backend": ""}
 # In dynvm.lang, by the file that defines a name. Any other file's names come first.
 SECTIONS = {
     "arrays": "Arrays and integers",
@@ -45,7 +45,9 @@ if `dynvm.lang` has one of that name, so `np.tanh(x)` is `dv.tanh(x)`.
 | integer division by zero warns and gives 0 | an error |
 | casting NaN or a float out of range to an integer is undefined | NaN gives 0, and the others saturate |
 | an index in an array that is out of range always raises | it raises if an element is read through it |
-| float16, complex numbers, strings | refused |
+| float16 | each call computes in float32 and rounds once; formulas and your own operators refuse it |
+| ml_dtypes' bfloat16 | the same, and it promotes as float16 does |
+| complex numbers, strings | refused |
 """
 
 

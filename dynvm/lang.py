@@ -5,7 +5,9 @@ from dynvm.frontend.python.checks import check
 from dynvm.frontend.python.control import cond, for_loop, while_loop
 from dynvm.frontend.python.creation import arange, asarray, full, full_like, ones, ones_like, zeros, zeros_like
 from dynvm.frontend.python.dtypes import (
+    bfloat16,
     bool_,
+    float16,
     float32,
     float64,
     int8,
@@ -141,6 +143,7 @@ __all__ = [
     "asarray",
     "astype",
     "avg_pool2d",
+    "bfloat16",
     "bitwise_and",
     "bitwise_or",
     "bitwise_xor",
@@ -165,6 +168,7 @@ __all__ = [
     "expand_dims",
     "expm1",
     "flip",
+    "float16",
     "float32",
     "float64",
     "floor",

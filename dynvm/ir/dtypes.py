@@ -109,6 +109,7 @@ NARROW = (
     DType("uint2", "uint", 2, 25),
 )
 BY_NAME = {dtype.name: dtype for dtype in ALL + NARROW}
+IN_SCRIPTS = {dtype.name: dtype for dtype in ALL}
 BY_CODE = {dtype.code: dtype for dtype in ALL + NARROW}
 
 
@@ -119,5 +120,5 @@ def pointer_to(target: Any) -> DType:
 
 
 def dtype_of(spelled: Any) -> DType:
-    """The `DType` for itself, its name, or NumPy's dtype."""
-    return spelled if isinstance(spelled, DType) else BY_NAME[np.dtype(spelled).name]
+    """The `DType` for itself, its name, or NumPy's dtype. Scripts use this, so it knows no narrow type by name."""
+    return spelled if isinstance(spelled, DType) else IN_SCRIPTS[np.dtype(spelled).name]

@@ -15,7 +15,7 @@ import attrs
 import numpy as np
 
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import DType, dtype_of
+from dynvm.ir.dtypes import BY_NAME, DType
 from dynvm.ir.messages import Message
 from dynvm.ir.objects import BoxType, ObjectType, Records
 from dynvm.ir.sizes import Shape, Size, SizeExpr, Symbol
@@ -96,7 +96,7 @@ class Array:
 
     def __init__(self, data: np.ndarray) -> None:
         self.data = np.asarray(data, order="C")
-        self.type = TensorType(dtype_of(data.dtype), data.shape)
+        self.type = TensorType(BY_NAME[data.dtype.name], data.shape)
         self._key = (self.type, self.data.tobytes() if data.nbytes <= 1024 else id(self.data))
 
     def __eq__(self, other: object) -> bool:

@@ -272,12 +272,12 @@ class Builder:
             return self.constant(Array(x.data.astype(x.dtype.wide.numpy)))
         return self._unrounded.get(x.value) or self.apply(Decode(x.dtype), x)
 
-    def narrow(self, x: Tensor, dtype: DType) -> Tensor:
-        """`x`, which is of `dtype.wide`, as a step towards a result of `dtype`."""
+    def narrow(self, x: Tensor, dtype: DType, exact: Tensor | None = None) -> Tensor:
+        """`x`, which is of `dtype.wide`, as a step towards a result of `dtype`. That is `exact` or `x`, rounded."""
         if not dtype.is_narrow:
             return x
-        # Not shared with an equal cast, whose rounding must stay.
-        (rounded,) = self.add(Encode(dtype), [x], [TensorType(dtype, x.shape)])
+        # Not shared with an equal one of an earlier node, whose rounding must stay.
+        (rounded,) = self.add(Encode(dtype), [exact or x], [TensorType(dtype, x.shape)])
         self._unrounded[rounded.value] = x
         return rounded
 

@@ -107,7 +107,15 @@ def cast(x: Tensor, dtype: DType, saturate: bool = False, rounding: str = "neare
         return x if x.dtype is dtype else apply(Cast(dtype), x)
     if dtype.is_float != x.dtype.is_float:
         x = cast(x, int32 if x.dtype.is_float else float32 if x.dtype.bits < 32 else float64)
+    if dtype.bits == 16:  # a composed operator casts counts and factors too, which must not overflow on the way
+        return current().narrow(cast(x, float32), dtype, x)
     return apply(Encode(dtype, saturate, rounding), x)
+
+
+def rounded_to(x: Tensor, dtype: DType) -> Tensor:
+    """The floats of `dtype` that are nearest to `x`, in `dtype.wide`, even in the middle of a node."""
+    x = cast(x, dtype.wide)
+    return cast(apply(Encode(dtype), x), dtype.wide) if dtype.is_narrow else x
 
 
 def _define(name: str, kinds: str, element: Any = None, result: DType | None = None) -> Callable[..., Tensor]:

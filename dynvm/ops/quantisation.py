@@ -10,7 +10,11 @@ _round = ew.MATH["round"]
 
 def quantise(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     """`round(x / scale) + zero`, saturated in the dtype of `zero`."""
-    steps = _round(ew.divide(x, scale))
+    return nearest(ew.divide(x, scale), zero)
+
+
+def nearest(steps: Tensor, zero: Tensor) -> Tensor:
+    steps = _round(steps)
     narrow = zero.dtype.bits < 32  # float32 holds such integers exactly
     steps = steps if narrow else ew.cast(steps, float64)
     shifted = ew.clip(ew.add(steps, ew.cast(zero, steps.dtype)), zero.dtype.lowest, zero.dtype.highest)
@@ -20,7 +24,7 @@ def quantise(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
 def dequantise(x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     """`(x - zero) * scale`, in the dtype of `scale`."""
     if zero is not None:
-        wide = int32 if x.dtype.bits < 32 else int64
+        wide = scale.dtype if x.dtype.is_float else int32 if x.dtype.bits < 32 else int64
         x = ew.subtract(ew.cast(x, wide), ew.cast(zero, wide))
     return ew.multiply(ew.cast(x, scale.dtype), scale)
 

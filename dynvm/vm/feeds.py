@@ -8,6 +8,7 @@ import numpy as np
 from dynvm.bytecode.program import Entry, Spec
 from dynvm.errors import DynvmError, InputError, ShapeError
 from dynvm.gpu.driver import Driver
+from dynvm.ir.dtypes import BY_NAME
 from dynvm.ir.objects import BoxType
 from dynvm.ir.sizes import MAX_DIM
 from dynvm.vm.device_arrays import OnDevice, is_on_device, on_device
@@ -73,7 +74,8 @@ def as_array(given: Any, kind: BoxType, driver: Driver | None, shown: Any = None
     if isinstance(given, (bool, int, float, list, tuple)) and not isinstance(given, np.generic):
         array = _adopt(array, dtype)
     if array.dtype is not dtype and array.dtype.name != dtype.name:
-        raise InputError(f"is {array.dtype}, but must be {dtype}\n  hint: use .astype(np.{dtype})")
+        home = "np" if dtype.type.__module__ == "numpy" else "ml_dtypes"
+        raise InputError(f"is {array.dtype}, but must be {dtype}\n  hint: use .astype({home}.{dtype})")
     if hint := _misfit(array.shape, (None,) * array.ndim if extents is None else extents):
         raise ShapeError(f"has shape {list(array.shape)}, but the model takes {shown or kind}\n  hint: {hint}")
     if isinstance(array, OnDevice) or (array.dtype is dtype and array.flags.carray):
@@ -95,6 +97,6 @@ def _adopt(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if array.dtype.kind in "biuf":
         with np.errstate(all="ignore"):
             converted = array.astype(dtype)
-        if dtype.kind == "f" or np.array_equal(converted, array):
+        if BY_NAME[dtype.name].is_float or np.array_equal(converted, array):
             return converted
     raise InputError(f"must be {dtype}, which cannot hold the values given")

@@ -37,14 +37,17 @@ def open_model(source: Any) -> tuple[onnx.ModelProto, Path | None]:
 
 
 def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
-    dtype = dtype_for(tensor.data_type).numpy
+    dtype = dtype_for(tensor.data_type)
     try:
         if any(size < 0 for size in tensor.dims):
             raise ValueError("a size is negative")
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            data = np.frombuffer(_external_bytes(tensor, folder), dtype).reshape(tensor.dims)
-        else:
+        if tensor.data_location != onnx.TensorProto.EXTERNAL:
             data = onnx.numpy_helper.to_array(tensor)
+        elif dtype.is_narrow and dtype.bits < 8:  # a file packs these
+            raw = _external_bytes(tensor, folder)
+            data = onnx.numpy_helper.to_array(onnx.TensorProto(dims=tensor.dims, data_type=dtype.code, raw_data=raw))
+        else:
+            data = np.frombuffer(_external_bytes(tensor, folder), dtype.numpy).reshape(tensor.dims)
     except (ValueError, TypeError) as error:
         raise ModelError(
             f"the data of tensor {tensor.name!r} does not fit its shape {list(tensor.dims)}: {error}"

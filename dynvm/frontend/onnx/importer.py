@@ -5,6 +5,7 @@ from typing import Any
 from dynvm.errors import ShapeError
 from dynvm.frontend.onnx import (  # noqa: F401 (they register converters)
     attention,
+    casts,
     composed,
     control_flow,
     convolution,
@@ -14,6 +15,7 @@ from dynvm.frontend.onnx import (  # noqa: F401 (they register converters)
     math,
     microsoft,
     normalisation,
+    packing,
     quantisation,
     randomness,
     recurrent,

@@ -82,17 +82,6 @@ def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> 
     return ew.bit_or(ew.bit_and(below, bool(detect_negative)), ew.bit_and(above, bool(detect_positive)))
 
 
-@converts("Cast")
-def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    """`saturate` and `round_mode` apply only to the 8-bit floats, which are refused."""
-    return ew.cast(x, dtype_for(to))
-
-
-@converts("CastLike")
-def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return ew.cast(x, like.dtype)
-
-
 @converts("Clip")
 def clip(x: Tensor, min: Any = None, max: Any = None, *, opset: int) -> Tensor:
     if opset < 11:  # the limits were attributes, which default to the range of float32

@@ -3,7 +3,7 @@
 from dynvm.errors import ModelError, UnsupportedError
 from dynvm.frontend.onnx.registry import converts, dtype_for
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import DType, uint8
+from dynvm.ir.dtypes import DType, bool_, float8_e8m0fnu, float32, uint8
 from dynvm.ops import elementwise as ew
 from dynvm.ops import quantisation, views
 from dynvm.ops.builder import Tensor, apply, constant, require
@@ -33,14 +33,14 @@ def _spread(what: str, given: Tensor, x: Tensor, axis: int, block_size: int) -> 
 
 
 def _check_quantised(dtype: DType) -> None:
-    if not dtype.is_integer or dtype.bits > 32:
-        raise UnsupportedError(f"quantised numbers must be integers of up to 32 bits, not {dtype}")
+    if dtype in (bool_, float8_e8m0fnu) or dtype.bits > (8 if dtype.is_float else 32):
+        raise UnsupportedError(f"quantised numbers must be integers of up to 32 bits or floats of up to 8, not {dtype}")
 
 
 def _float_type(code: int, scale: Tensor, what: str) -> DType:
-    dtype = dtype_for(code) if code else scale.dtype
-    if not dtype.is_float:
-        raise UnsupportedError(f"{what} must be a float type, not {dtype}")
+    dtype = dtype_for(code) if code else float32 if scale.dtype is float8_e8m0fnu else scale.dtype
+    if not dtype.is_float or dtype.bits < 16:
+        raise UnsupportedError(f"{what} must be a float type of 16 bits or more, not {dtype}")
     return dtype
 
 
@@ -56,15 +56,18 @@ def quantize_linear(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    """`saturate` applies only to the 8-bit floats, which are refused."""
     dtype = dtype_for(output_dtype) if output_dtype else zero.dtype if zero else uint8
     _check_quantised(dtype)
     if zero and zero.dtype is not dtype:
         raise ModelError(f"output_dtype is {dtype}, but the zero point is {zero.dtype}")
     exact = _float_type(precision, scale, "the precision, or else the scale,")
-    scale = _spread("scale", ew.cast(scale, exact), x, axis, block_size)
-    zero = _spread("zero point", zero, x, axis, block_size) if zero else constant(0, dtype)
-    return views.with_shape(quantisation.quantise(ew.cast(x, exact), scale, zero), x.shape)
+    scale = _spread("scale", ew.rounded_to(scale, exact), x, axis, block_size)
+    zero = zero and _spread("zero point", zero, x, axis, block_size)
+    steps = ew.rounded_to(ew.divide(ew.rounded_to(x, exact), scale), exact)
+    if not dtype.is_float:
+        return views.with_shape(quantisation.nearest(steps, zero or constant(0, dtype)), x.shape)
+    shifted = ew.add(steps, ew.cast(zero, steps.dtype)) if zero else steps
+    return views.with_shape(ew.cast(shifted, dtype, bool(saturate)), x.shape)
 
 
 @converts("DequantizeLinear")
@@ -72,9 +75,10 @@ def dequantize_linear(
     x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Tensor:
     _check_quantised(common_dtype("DequantizeLinear", x, zero or x))
-    scale = ew.cast(scale, _float_type(output_dtype, scale, "output_dtype, or else the scale,"))
+    dtype = _float_type(output_dtype, scale, "output_dtype, or else the scale,")
+    scale = _spread("scale", ew.cast(scale, dtype.wide), x, axis, block_size)
     zero = zero and _spread("zero point", zero, x, axis, block_size)
-    return views.with_shape(quantisation.dequantise(x, _spread("scale", scale, x, axis, block_size), zero), x.shape)
+    return views.with_shape(ew.cast(quantisation.dequantise(x, scale, zero), dtype), x.shape)
 
 
 @converts("DynamicQuantizeLinear")

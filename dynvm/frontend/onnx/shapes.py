@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from dynvm.errors import ModelError
-from dynvm.frontend.onnx.registry import converts
+from dynvm.frontend.onnx.registry import converts, dtype_for, one_of
 from dynvm.frontend.onnx.shape_arguments import (
     checked_axes,
     decided,
@@ -19,8 +19,9 @@ from dynvm.frontend.onnx.shape_arguments import (
 from dynvm.ir import sizes
 from dynvm.ir.graph import Array
 from dynvm.ops import creation, views
+from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor, constant, current, require, scalar
-from dynvm.ops.primitive import axis_of
+from dynvm.ops.primitive import axis_of, common_dtype
 
 converts("Identity")(lambda x: x)
 converts("Size")(lambda x: scalar(x.size))
@@ -52,8 +53,10 @@ def constant_of_shape(shape: Tensor, *, value: Array | None = None) -> Tensor:
 
 @converts("Range")
 def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
-    """`stash_type` applies only to the 16-bit floats, which are refused."""
-    return creation.arange(start, limit, delta)
+    """`stash_type` is what the 16-bit floats are computed in."""
+    wide = dtype_for(one_of(stash_type, "stash_type", 1, 11)) if start.dtype.is_narrow else start.dtype
+    dtype = common_dtype("range", start, limit, delta)
+    return ew.cast(creation.arange(*(ew.cast(x, wide) for x in (start, limit, delta))), dtype)
 
 
 @converts("Shape")

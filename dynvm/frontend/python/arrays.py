@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from dynvm.errors import ModelError, ShapeError, UnsupportedError
-from dynvm.frontend.python.dtypes import PUBLIC, ElementType, as_dtype
+from dynvm.frontend.python.dtypes import PUBLIC, ElementType, as_dtype, result_type
 from dynvm.frontend.python.integers import Int, as_size, described, from_size
 from dynvm.frontend.python.tracing import LIBRARY, MadeBy, StageBuilder, Traced, operator_method, refusal, traced
 from dynvm.ir import graph, sizes
@@ -250,7 +250,7 @@ def _as_numpy(x: Any, dtype: DType | None) -> np.ndarray:
     if isinstance(x, np.ma.MaskedArray):
         raise UnsupportedError("masked arrays are not supported\n  hint: pass x.filled(value)")
     if isinstance(x, (np.ndarray, np.generic)):
-        return np.asarray(x, dtype.numpy if dtype and x.dtype == np.float16 else None)
+        return np.asarray(x)
     if not isinstance(x, (int, float, list, tuple, range)):
         raise ModelError(f"expected an array or a number, not {described(x)}")
     try:
@@ -270,7 +270,7 @@ def _weight(data: np.ndarray) -> Tensor:
 def promoted(*operands: Any) -> list[Tensor]:
     """The operands in the dtype that NumPy would give them together."""
     given = [x if is_weak(x) else Array(as_tensor(x)) for x in operands]
-    dtype = np.result_type(*(weak_type(x)() if is_weak(x) else x.dtype.dtype for x in given))
+    dtype = result_type(*(weak_type(x)() if is_weak(x) else x.dtype.dtype for x in given))
     return [as_tensor(x, dtype) for x in given]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -77,6 +78,30 @@ def as_dtype(spelled: Any) -> DType:
     if name not in dtypes.BY_NAME:
         raise UnsupportedError(f"the dtype {name} is not supported\n  hint: use one of {', '.join(dtypes.BY_NAME)}")
     return dtypes.BY_NAME[name]
+
+
+def in_formulas(spelled: Any) -> DType:
+    """As `as_dtype`, for a kernel's own arithmetic."""
+    if (dtype := as_dtype(spelled)).is_narrow:
+        raise UnsupportedError(f"{dtype} is not supported in a formula\n  hint: convert to {dtype.wide} first")
+    return dtype
+
+
+def by_numpy(rule: Callable[..., Any], *kinds: Any) -> Any:
+    """The dtypes that a `rule` of NumPy's gives. bfloat16 promotes as float16 does, and with that to float32."""
+    names = [kind.name if isinstance(kind, np.dtype) else "" for kind in kinds]
+    if "bfloat16" not in names:
+        return rule(*kinds)
+    stand_in = np.dtype(np.float32 if "float16" in names else np.float16)
+    found = rule(*(stand_in if name == "bfloat16" else kind for name, kind in zip(names, kinds)))
+    return tuple(dtypes.bfloat16.numpy if each == np.float16 else each for each in found)
+
+
+def result_type(*kinds: Any) -> np.dtype:
+    try:
+        return by_numpy(lambda *each: (np.result_type(*each),), *kinds)[0]
+    except TypeError:
+        raise ModelError(f"no dtype holds {' and '.join(map(str, kinds))}\n  hint: convert with astype first") from None
 
 
 PUBLIC = {dtype: ElementType(dtype) for dtype in dtypes.BY_CODE.values()}

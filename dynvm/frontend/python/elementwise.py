@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dynvm.errors import ModelError, UnsupportedError
+from dynvm.errors import ModelError
 from dynvm.frontend.python.arrays import Array, ArrayLike, DTypeLike, as_tensor, is_weak, promoted, weak_type
-from dynvm.frontend.python.dtypes import as_dtype
+from dynvm.frontend.python.dtypes import as_dtype, by_numpy
 from dynvm.frontend.python.integers import Int, as_size, fixed, from_size
 from dynvm.frontend.python.tracing import library
 from dynvm.ir import sizes
@@ -35,13 +35,12 @@ def _operands(name: str, *operands: Any) -> list[Tensor]:
     spelled = " and ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
     alone = all(map(is_weak, given))
     try:
-        *dtypes, _ = getattr(np, name).resolve_dtypes(
-            (*(np.dtype(k) if alone or k is bool else k for k in kinds), None)
+        *dtypes, _ = by_numpy(
+            lambda *each: getattr(np, name).resolve_dtypes((*each, None)),
+            *(np.dtype(k) if alone or k is bool else k for k in kinds),
         )
     except TypeError:
         raise ModelError(f"{name} cannot take {spelled}\n  hint: convert with astype first") from None
-    if np.float16 in dtypes:
-        raise UnsupportedError(f"{name} of {spelled} would be float16\n  hint: convert with astype(dv.float32) first")
     return [as_tensor(x, dtype) for x, dtype in zip(given, dtypes)]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from dynvm.errors import ModelError, ShapeError, UnsupportedError
 from dynvm.frontend.python.arrays import Array, element_reader
-from dynvm.frontend.python.dtypes import as_dtype
+from dynvm.frontend.python.dtypes import in_formulas
 from dynvm.frontend.python.integers import Int, as_shape, as_size, described, dim
 from dynvm.frontend.python.scalars import Counter, Scalar, expr_of, operate
 from dynvm.frontend.python.tracing import LIBRARY, placed, traced, user_line
@@ -65,7 +65,7 @@ def placeholder(shape: Any, dtype: Any = "float32", name: str = "input") -> Arra
     """An input of a kernel. Its sizes are integers, dims or their names, and arithmetic on dims."""
     if active_builder():
         raise ModelError("a model cannot make a placeholder\n  hint: make it a parameter of the function")
-    return Array(Tensor(Value(TensorType(as_dtype(dtype), _shape(shape)), _name(name))))
+    return Array(Tensor(Value(TensorType(in_formulas(dtype), _shape(shape)), _name(name))))
 
 
 @placed
@@ -128,7 +128,7 @@ class _Writer:
                 index[axis] = as_expr(shape[axis] + int(at))
         self.operands.setdefault(id(array), array)
         self.reads.append(Read(list(self.operands).index(id(array)), name, shape, user_line()))
-        return Scalar(Element(len(self.reads) - 1, array.tensor.dtype, index))
+        return Scalar(Element(len(self.reads) - 1, in_formulas(array.tensor.dtype), index))
 
 
 def _described(part: Any) -> str:

@@ -186,7 +186,7 @@ def _scatter(combine: str, found: _Index, value: Tensor) -> Tensor:
 def _update(combine: str, x: Array, given: Any, value: Any) -> Array:
     dtype = x.tensor.dtype
     old, new = (as_tensor(x), as_tensor(value, dtype)) if combine == "set" else promoted(x, value)
-    if not np.can_cast(old.dtype.numpy, dtype.numpy, "same_kind"):
+    if not (dtype.is_float or np.can_cast(old.dtype.numpy, dtype.numpy, "same_kind")):
         raise ModelError(f"cannot store {old.dtype} in an array of {dtype}\n  hint: convert one of them with astype")
     if dtype is bool_:
         combine = {"add": "max", "mul": "min"}.get(combine, combine)

@@ -11,7 +11,7 @@ import numpy as np
 
 from dynvm.errors import ModelError
 from dynvm.frontend.python.arrays import Array, element_reader
-from dynvm.frontend.python.dtypes import PUBLIC, ElementType, as_dtype
+from dynvm.frontend.python.dtypes import PUBLIC, ElementType, as_dtype, in_formulas
 from dynvm.frontend.python.integers import Int, as_size, described
 from dynvm.frontend.python.tracing import placed, refusal
 from dynvm.ir import exprs, sizes
@@ -113,7 +113,7 @@ def expr_of(x: Any) -> Expr:
     if isinstance(x, Int):
         return exprs.cast(as_size(x), bool_ if x.is_bool else int64)
     if isinstance(x, (np.generic, np.ndarray)) and x.ndim == 0:
-        return Const(x.item(), as_dtype(x.dtype))
+        return Const(x.item(), as_dtype(x.dtype).wide)
     if isinstance(x, (int, float)) and not (isinstance(x, int) and not int64.lowest <= x <= int64.highest):
         return as_expr(x)
     hint = "\n  hint: give it an index for each axis" if isinstance(x, Array) else ""
@@ -191,7 +191,7 @@ maximum = _function("maximum", "The greater of two numbers, or NaN if either is.
 @placed
 def cast(value: Any, dtype: Any) -> Scalar:
     """Convert a number. Floats round toward zero and saturate, NaN gives 0, and integers wrap."""
-    return Scalar(exprs.cast(value if type(value) is float else expr_of(value), as_dtype(dtype)))
+    return Scalar(exprs.cast(value if type(value) is float else expr_of(value), in_formulas(dtype)))
 
 
 @placed

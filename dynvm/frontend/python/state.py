@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import attrs
-import numpy as np
 
 from dynvm.errors import ModelError, ShapeError
 from dynvm.frontend.python.arrays import Array, as_tensor, is_weak, weak_type
+from dynvm.frontend.python.dtypes import result_type
 from dynvm.frontend.python.values import pack, unpack
 from dynvm.ir.graph import TensorType
 from dynvm.ir.objects import IntType
@@ -90,7 +90,7 @@ def unified(first: tuple[Builder, Flat], second: tuple[Builder, Flat], what: str
             shapes = " and ".join(str(list(getattr(kind, "shape", ()))) for kind in kinds)
             raise ShapeError(f"{what} differ in rank: {shapes}\n  hint: sizes may vary, but the number of axes may not")
         number = None if None in numbers else max(numbers, key=_NUMBERS.index)
-        dtype = np.result_type(*(n() if n else kind.dtype.numpy for n, kind in zip(numbers, kinds)))
+        dtype = result_type(*(n() if n else kind.dtype.numpy for n, kind in zip(numbers, kinds)))
         in_register = all(isinstance(kind, IntType) for kind in kinds)
         for (builder, _), flat, own, kind in zip(sides, flats, numbers, kinds):
             if own is None and kind.dtype.numpy != dtype:

@@ -10,7 +10,7 @@ import numpy as np
 from dynvm.errors import ModelError, ShapeError
 from dynvm.frontend.python.annotations import Dims, as_spec, erased, families, read, record_type
 from dynvm.frontend.python.arrays import Array, as_tensor, is_weak, weak_type
-from dynvm.frontend.python.dtypes import ArraySpec
+from dynvm.frontend.python.dtypes import ArraySpec, result_type
 from dynvm.frontend.python.integers import Int, as_size, described, from_size
 from dynvm.frontend.python.records import Record
 from dynvm.frontend.python.tracing import Traced, refusal, traced, user_line
@@ -254,7 +254,7 @@ def _covers(wanted: Any, given: Any) -> bool:
 def _array(value: Any, spec: ArraySpec, dims: Dims, what: str) -> Tensor | None:
     if not isinstance(value, Array | Int | np.ndarray | np.generic | int | float):
         return None
-    adopts = is_weak(value) and np.result_type(weak_type(value)(), spec.dtype.numpy) == spec.dtype.numpy
+    adopts = is_weak(value) and result_type(weak_type(value)(), spec.dtype.numpy) == spec.dtype.numpy
     x = as_tensor(value, spec.dtype if adopts else None)
     if x.dtype is not spec.dtype:
         raise ModelError(f"{what} must be {spec}, but is {x.dtype}{list(x.shape)}\n  hint: use astype")

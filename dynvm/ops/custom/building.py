@@ -8,7 +8,7 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dynvm.errors import ScriptError
+from dynvm.errors import ScriptError, UnsupportedError
 from dynvm.hybrid.intrinsics import AtMost
 from dynvm.hybrid.user import holds_run_time_values
 from dynvm.ir import sizes
@@ -46,6 +46,8 @@ def apply_custom(instance: Any, inputs: list[Tensor | None]) -> Any:
     definition = definition_of(type(instance))
     assert definition is not None
     definition.admit(len(inputs))
+    if narrow := [x.dtype for x in inputs if x and x.dtype.is_narrow]:
+        raise UnsupportedError(f"{definition.title} cannot take {narrow[0]}\n  hint: cast it to {narrow[0].wide} first")
     if definition.shape is None:
         return _Call(definition, instance, inputs).made_outputs()
     result = on_symbols(definition.method("shape", instance, len(inputs)), inputs)

@@ -13,7 +13,7 @@ import numpy as np
 
 from dynvm.errors import DynvmError, ModelError, ScriptError
 from dynvm.hybrid.script import Script, source_file
-from dynvm.ir.dtypes import BY_NAME, DType
+from dynvm.ir.dtypes import IN_SCRIPTS, DType
 
 _USAGE = (
     "define `shape(self, *inputs)`, and either `compute(self, index, *inputs)` or `kernel(self, *inputs, *outputs)`"
@@ -165,7 +165,7 @@ def output_dtypes(instance: Any, inputs: list[Any], count: int) -> tuple[DType, 
         raise refuse(f"`dtype` gives {_counted(len(each), 'dtype')}, but `shape` gives {_counted(count, 'shape')}")
     for spelled in each:
         try:
-            BY_NAME[np.dtype("void" if spelled is None else spelled).name]
+            IN_SCRIPTS[np.dtype("void" if spelled is None else spelled).name]
         except (TypeError, KeyError):
-            raise refuse(f"`dtype` gives {spelled!r}\n  hint: the dtypes are {', '.join(BY_NAME)}") from None
-    return tuple(BY_NAME[np.dtype(spelled).name] for spelled in each)
+            raise refuse(f"`dtype` gives {spelled!r}\n  hint: the dtypes are {', '.join(IN_SCRIPTS)}") from None
+    return tuple(IN_SCRIPTS[np.dtype(spelled).name] for spelled in each)

@@ -9,7 +9,7 @@ import numpy as np
 from dynvm.errors import DataError, InputError, ShapeError, located
 from dynvm.hybrid.intrinsics import AtMost
 from dynvm.hybrid.user import described
-from dynvm.ir.dtypes import BY_NAME
+from dynvm.ir.dtypes import IN_SCRIPTS
 from dynvm.ir.graph import TensorType
 from dynvm.ops.custom.building import refuse_formula
 from dynvm.ops.custom.definitions import Definition, definition_of, output_dtypes
@@ -70,8 +70,8 @@ def _listed(value: Any) -> Any:
 
 def _read_only(array: Any) -> np.ndarray:
     view = np.asarray(array, order="C").view()
-    if view.dtype.name not in BY_NAME:
-        raise InputError(f"an input cannot have the dtype {view.dtype}\n  hint: the dtypes are {', '.join(BY_NAME)}")
+    if view.dtype.name not in IN_SCRIPTS:
+        raise InputError(f"an input cannot have the dtype {view.dtype}\n  hint: the dtypes are {', '.join(IN_SCRIPTS)}")
     view.flags.writeable = False
     return view
 

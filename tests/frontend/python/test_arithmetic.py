@@ -24,7 +24,7 @@ def dtype_or_refusal(function, *operands):
     except (TypeError, OverflowError, ValueError, dynvm.DynvmError) as fault:
         assert isinstance(fault, dynvm.DynvmError) == any(isinstance(x, dv.Array) for x in operands)
         return None
-    return None if dtype == "float16" else dtype
+    return dtype
 
 
 @pytest.mark.parametrize("name", OPERATORS)

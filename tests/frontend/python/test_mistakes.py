@@ -35,8 +35,7 @@ MISTAKES = [
     (lambda x, i: x == None, "expected an array or a number, not None"),  # noqa: E711
     (lambda x, i: x * 1j, "not 1j"),
     (lambda x, i: x & x, "bitwise_and cannot take float32 and float32"),
-    (lambda x, i: dv.exp(x > 0), "would be float16"),
-    (lambda x, i: x.astype(np.float16), "the dtype float16 is not supported"),
+    (lambda x, i: x.astype(np.complex64), "the dtype complex64 is not supported"),
     (lambda x, i: x.astype("real"), "'real' is not a dtype"),
     (lambda x, i: i + 2**40, "out of bounds for int32"),
     (lambda x, i: i**-1, "negative power -1"),
