@@ -41,7 +41,7 @@ def _power_of_two(exponent: Size) -> Size:
 
 def _times(x: Tensor, real: Tensor, imaginary: Tensor) -> Tensor:
     signs = with_shape(constant([-1, 1], float64), (2, *[1] * (x.ndim - 1)))
-    return ew.add(ew.multiply(x, real), ew.multiply(window(x, {0: (1, -1, 2)}), ew.multiply(imaginary, signs)))
+    return ew.add(ew.multiply(x, real), ew.multiply(ew.multiply(window(x, {0: (1, -1, 2)}), imaginary), signs))
 
 
 def _turned(x: Tensor, angle: Tensor) -> Tensor:
@@ -53,12 +53,15 @@ def _pass(x: Tensor, done: Size, radix: int, sign: int) -> Tensor:
     _, length, batch = x.shape
     rest = length // (done * radix) * batch
     parts = with_shape(x, (2, 1, done, radix * rest))
-    frequency = ew.add(ew.multiply(positions((1, radix, 1, 1), 1), scalar(done)), positions((1, 1, done, 1), 2))
-    turns = ew.divide(ew.cast(frequency, float64), _real(done * radix))
+    grid = (radix - 1, radix, done, 1)
+    frequency = ew.add(ew.multiply(positions(grid, 1), scalar(done)), positions(grid, 2))
+    steps = ew.cast(ew.multiply(frequency, ew.add(positions(grid, 0), 1)), float64)
+    angle = ew.divide(ew.multiply(steps, sign * 2 * math.pi), _real(done * radix))
+    cos, sin = ew.MATH["cos"](angle), ew.MATH["sin"](angle)
     total = narrow(parts, 3, 0, rest)
     for part in range(1, radix):
-        angle = ew.multiply(turns, sign * 2 * math.pi * part)
-        total = ew.add(total, _turned(narrow(parts, 3, part * rest, rest), angle))
+        factor = (narrow(table, 0, part - 1, 1) for table in (cos, sin))
+        total = ew.add(total, _times(narrow(parts, 3, part * rest, rest), *factor))
     return with_shape(total, x.shape)
 
 

@@ -14,12 +14,23 @@ from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor, apply, only_element, require, scalar
 from dynvm.ops.creation import positions
 from dynvm.ops.indexing import Lookup
-from dynvm.ops.reductions import reduce
+from dynvm.ops.primitive import operator
+from dynvm.ops.reductions import Reduce, reduce
 from dynvm.ops.resampling import cubic_weight
 from dynvm.ops.views import narrow, unsqueeze, with_shape
 
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
 _MOST_SAMPLES = 1 << 20  # along one side of a region's bin
+
+
+@operator
+class ReduceTaps(Reduce):
+    """A reduction of short axes into many results, which no target need do in two steps."""
+
+
+def reduce_taps(combine: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+    kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    return with_shape(apply(ReduceTaps(combine, tuple(axes)), x), kept)
 
 
 def number(size: Size, like: Tensor) -> Tensor:
@@ -42,11 +53,9 @@ def _mirrored(index: Tensor, size: Size, repeats_ends: bool) -> Tensor:
     return ew.minimum(phase, ew.subtract(scalar(period - repeats_ends), phase))
 
 
-def _weighed(values: Tensor, weights: Sequence[Tensor]) -> Tensor:
+def _weighed(values: Tensor, weight: Tensor) -> Tensor:
     """What weighs nothing counts for nothing, even if it is infinite."""
-    for weight in weights:
-        values = ew.where(ew.equal(weight, 0), 0, ew.multiply(values, weight))
-    return values
+    return ew.where(ew.equal(weight, 0), 0, ew.multiply(values, weight))
 
 
 def sample(x: Tensor, places: Sequence[Tensor], mode: str, outside: str) -> Tensor:
@@ -71,13 +80,12 @@ def sample(x: Tensor, places: Sequence[Tensor], mode: str, outside: str) -> Tens
         indices.append(_mirrored(index, size, outside == "symmetric") if mirrors else _clamped(index, size))
         insides.append(ew.bit_and(ew.less_equal(0, neighbours), ew.less(neighbours, number(size, place))))
     values = apply(Lookup(), x, counting(x.shape[0], 0, rank), counting(x.shape[1], 1, rank), *indices)
-    if outside == "zeros" and weights:
-        weights = [ew.where(inside, weight, 0) for inside, weight in zip(insides, weights)]
-    elif outside == "zeros":
-        values = ew.where(functools.reduce(ew.bit_and, insides), values, 0)
-    if not weights:
-        return with_shape(values, x.shape[:2] + values.shape[x.ndim :])
-    return reduce("add", _weighed(values, weights), tap_axes, keep=False)
+    values = functools.reduce(ew.multiply, weights, values)
+    for inside in insides if outside == "zeros" else ():
+        values = ew.where(inside, values, 0)
+    if weights:
+        return reduce_taps("add", values, tap_axes)
+    return with_shape(values, x.shape[:2] + values.shape[x.ndim :])
 
 
 # Regions have the axes [region, channel, row in the bin, column in the bin, bin's row, bin's column].
@@ -127,7 +135,8 @@ def align_regions(
         weight = ew.where(ew.equal(is_upper, 1), past, ew.subtract(1, past))
         indices.append(_clamped(ew.add(ew.cast(place, int64), is_upper), size))
         weights.append(ew.where(counts, weight if peaks else ew.divide(weight, own), 0))
-    return reduce("max" if peaks else "add", _weighed(_in_regions(x, images, indices), weights), (2, 3), keep=False)
+    terms = functools.reduce(_weighed, weights, _in_regions(x, images, indices))
+    return reduce_taps("max" if peaks else "add", terms, (2, 3))
 
 
 def pool_regions(x: Tensor, images: Tensor, boxes: Tensor, bins: Sequence[int]) -> Tensor:
@@ -142,8 +151,7 @@ def pool_regions(x: Tensor, images: Tensor, boxes: Tensor, bins: Sequence[int]) 
         steps = counting(_most(ew.subtract(stop, first)), axis, 6)
         indices.append(_clamped(ew.minimum(ew.add(first, steps), ew.subtract(stop, 1)), size))
         filled.append(ew.less(first, stop))
-    peaks = ew.where(ew.bit_and(*filled), reduce("max", _in_regions(x, images, indices), (2, 3)), 0)
-    return with_shape(peaks, peaks.shape[:2] + peaks.shape[4:])
+    return reduce_taps("max", ew.where(ew.bit_and(*filled), _in_regions(x, images, indices), 0), (2, 3))
 
 
 def round_away(x: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ from dynvm.ops.pooling import LocatePeaks, Pool
 from dynvm.ops.randomness import Uniform
 from dynvm.ops.reductions import CumProd, CumSum, Reduce
 from dynvm.ops.resampling import Blend, Magnify, Pick
+from dynvm.ops.sampling import ReduceTaps
 from dynvm.ops.sorting import TopK
 from dynvm.ops.sources import Reshape, Sizes
 from dynvm.ops.unique import OrderRows
@@ -73,6 +74,7 @@ TABLE = [
     # Reductions and products
     Row(Reduce("add", (0, 2)), "[k, m, n] -> [1, m, 1]"),
     Row(Reduce("max", (0,)), "[n] -> [1]"),
+    Row(ReduceTaps("add", (1, 2)), "[m, 2, k, n] -> [m, 1, 1, n]"),
     Row(CumSum(1), "[m, n] -> [m, n]"),
     Row(CumProd(1), "[m, n] -> [m, n]"),
     Row(MatMul(), "[b, m, k], [k, n] -> [b, m, n]"),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dynvm import DataError, ShapeError
-from tests.support import assert_same, compiled, model, noise, oracle
+from tests.support import assert_same, compiled, machine, model, noise, oracle
 
 
 def compare(graph, feeds, opset=20):
@@ -42,6 +42,13 @@ def test_roi_align(opset, settings):
         compiled(graph, opset)(noise(2, 3, 4, 4), boxes(1), [-1])
     with pytest.raises(ShapeError, match="a region is too large"):
         compiled(graph, opset)(noise(2, 3, 4, 4), [[0, 0, np.inf, 1]], [0])
+
+
+def test_neighbours_are_summed_without_being_stored():
+    graph = """g (float[n, c, h, w] x, float[r, 4] rois, int64[s] images) => (float[] y) {
+        y = RoiAlign(x, rois, images) }"""
+    vm = machine(model(graph), "cpu", memory_limit=100_000)
+    assert vm(noise(1, 500, 20, 20), [[0, 0, 20, 20]] * 10, [0] * 10).shape == (10, 500, 1, 1)
 
 
 def test_max_roi_pool():

@@ -18,7 +18,6 @@ from dynvm.ops.creation import full
 from dynvm.ops.indexing import Lookup, ScatterND
 from dynvm.ops.matmul import matmul
 from dynvm.ops.primitive import common_dtype
-from dynvm.ops.reductions import reduce
 from dynvm.ops.sampling import counting, number
 
 
@@ -103,7 +102,7 @@ def roi_align(
 def max_roi_pool(x: Tensor, rois: Tensor, *, pooled_shape: list[int], spatial_scale: float = 1.0) -> Tensor:
     common_dtype("MaxRoiPool", x, rois, kinds=ew.FLOATS)
     bins = per_axis(pooled_shape or [0], _spatial_rank(x, 2), "pooled_shape")
-    (rois,) = _precise(_shaped(rois, (*rois.shape[:1], 5)[-2:] if rois.ndim else (1, 5), "rois"))
+    (rois,) = _precise(_shaped(rois, (rois.shape[0] if rois.ndim else 1, 5), "rois"))
     boxes = sampling.round_away(ew.multiply(views.narrow(rois, 1, 1, 4), spatial_scale))
     return sampling.pool_regions(x, ew.cast(views.narrow(rois, 1, 0, 1), int64), boxes, bins)
 
@@ -191,7 +190,7 @@ def col2im(
         indices.append(ew.clip(ew.divide(start, stride), 0, scalar(count - 1)))
         covers.append(ew.equal(ew.multiply(indices[-1], stride), start))
     terms = functools.reduce(lambda terms, covered: ew.where(covered, terms, 0), covers, apply(Lookup(), x, *indices))
-    return reduce("max" if x.dtype.kind == "bool" else "add", terms, range(2, 2 + rank), keep=False)
+    return sampling.reduce_taps("max" if x.dtype.kind == "bool" else "add", terms, range(2, 2 + rank))
 
 
 @converts("MaxUnpool")
