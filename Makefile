@@ -4,7 +4,7 @@ FIRST ?= 0
 GPU_EVERY ?= 75
 EMULATED = DYNVM_TEST_DEVICE=cuda-emulated .venv/bin/python -m pytest -q -n auto -m portable
 
-.PHONY: demo test test-emulated fuzz lint docs benchmark clean
+.PHONY: demo test test-emulated conformance fuzz lint docs benchmark clean
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/python examples/expert_gate.py
@@ -16,6 +16,9 @@ test: lint
 test-emulated: .venv/.ready
 	$(EMULATED)
 
+conformance: .venv/.ready
+	DYNVM_CONFORMANCE_ONE_IN=1 .venv/bin/python -m pytest -q -n auto tests/test_conformance.py
+
 fuzz: .venv/.ready
 	.venv/bin/python -m tests.fuzz.running --count $(COUNT) --first $(FIRST) --gpu-every $(GPU_EVERY)
 
@@ -26,6 +29,7 @@ lint: .venv/.ready
 
 docs: .venv/.ready
 	.venv/bin/python docs/reference.py
+	.venv/bin/python docs/operators.py
 
 benchmark: .venv-bench/.ready
 	.venv-bench/bin/python -m benchmarks$(if $(WORKLOADS),.compare $(WORKLOADS))

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import pytest
 
-import dynvm.frontend.onnx.importer  # noqa: F401 (it registers the converters)
-from dynvm.frontend.onnx.registry import CONVERTERS
+from docs import operators
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -21,7 +20,5 @@ def test_the_examples_in_the_manual_run(name, tmp_path, monkeypatch):
     runpy.run_path(str(script), run_name="__main__")
 
 
-def test_the_manual_lists_exactly_the_supported_operators():
-    page = (DOCS / "onnx.md").read_text(encoding="utf-8")
-    listed = page.split("## Operators\n\n")[1].split("\n\n")[0]
-    assert re.findall(r"\w+", listed) == sorted(CONVERTERS)
+def test_the_page_of_operators_is_current():
+    assert operators.PAGE.read_text(encoding="utf-8") == operators.page(), "run `make docs`"

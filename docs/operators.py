@@ -1,0 +1,61 @@
+"""Writes operators.md from the importer's table and ONNX's schemas. Run it with `make docs`."""
+
+from collections import defaultdict
+from pathlib import Path
+
+import onnx
+
+import dynvm.frontend.onnx.importer  # noqa: F401 (it registers the converters)
+from dynvm.frontend.onnx import registry
+from dynvm.frontend.onnx.reader import OLDEST_OPSET
+
+PAGE = Path(__file__).with_suffix(".md")
+PREFACE = """\
+# ONNX operators
+
+`make docs` writes this page from the importer and the schemas of opsets {oldest} to {newest}. A version is the opset in
+which ONNX defined or changed the operator. Each has its own meaning here, and every attribute that the specification
+allows unless the last column says otherwise. [ONNX support](onnx.md) has the dtypes and limits.
+"""
+# What a converter refuses by value. Attributes that it does not take are found from its signature.
+REFUSED = {
+    "AveragePool": "`count_include_pad`, `ceil_mode` and dilations at once: ONNX's tests and ONNX Runtime disagree",
+    "Resize": "linear and cubic modes for bool; `antialias` in nearest mode",
+    "Scan": "`sequence_lens` of version 8",
+}
+
+
+def schemas_in_use():
+    """For each operator, the schemas that some supported opset has."""
+    found = defaultdict(list)
+    for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda each: (each.name, each.since_version)):
+        if not schema.domain:
+            if schema.since_version <= OLDEST_OPSET:
+                found[schema.name].clear()
+            found[schema.name].append(schema)
+    return found
+
+
+def row(name, schemas):
+    lacking = {key for schema in schemas for key in schema.attributes} - registry.CONVERTERS[name].parameters
+    refused = [f"`{key}`" for key in sorted(lacking)] + [REFUSED.get(name)]
+    versions = ", ".join(str(schema.since_version) for schema in schemas)
+    return f"| {name} | {versions} | {'; '.join(filter(None, refused))} |"
+
+
+def page():
+    schemas = schemas_in_use()
+    lines = [PREFACE.format(oldest=OLDEST_OPSET, newest=onnx.defs.onnx_opset_version()), "## The standard domain", ""]
+    lines += ["| operator | versions | refused |", "| --- | --- | --- |"]
+    lines += [row(name, own) for name, own in schemas.items() if name in registry.CONVERTERS]
+    missing = [name for name, own in schemas.items() if name not in registry.CONVERTERS and own]
+    lines += ["", f"Not supported: {', '.join(missing)}.", "", "## Other domains", ""]
+    lines += ["Any other operator is refused, unless it is a local function or [your own](custom-operators.md).", ""]
+    lines += ["| operator | attributes |", "| --- | --- |"]
+    for name, converter in sorted(registry.EXTENSIONS.items()):
+        lines.append(f"| {name} | {', '.join(f'`{key}`' for key in sorted(converter.schema.attributes))} |")
+    return "\n".join([*lines, ""])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
