@@ -73,7 +73,7 @@ def build_kernel(procedure: loops.Procedure, title: str, target: AnyTarget) -> t
     python = source.text.replace(PLACEHOLDER, symbol)
     blocks = source.blocks.value if isinstance(source.blocks, Const) else source.blocks.size
     assert blocks is not None, "the number of blocks must be a size"
-    ptx = limited(to_ptx(python, symbol, params, target), source.threads)
+    ptx = limited(to_ptx(python, symbol, params, target), source.registers)
     return Kernel(symbol, title, buffers, count + 1, tuple(source.messages), text, ptx, b"", python, source.threads), (
         blocks,
     )

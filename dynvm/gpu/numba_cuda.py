@@ -47,9 +47,9 @@ def _nvvm_version() -> str:
             raise UnsupportedError(_MISSING.format(error)) from None
 
 
-def limited(ptx: bytes, threads: int) -> bytes:
-    """Told the size of a block, the driver never gives a thread so many registers that the launch fails."""
-    return re.sub(rb"(\.entry \w+\([^)]*\))", rb"\1\n.maxntid %d, 1, 1" % threads, ptx, count=1)
+def limited(ptx: bytes, registers: int | None) -> bytes:
+    """`ptx`, with at most so many registers for each thread."""
+    return re.sub(rb"(\.entry \w+\([^)]*\))", rb"\1\n.maxnreg %d" % registers, ptx, count=1) if registers else ptx
 
 
 def _compile(source: str, name: str, params: Sequence[DType], target: CudaTarget) -> str:

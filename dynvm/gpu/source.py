@@ -10,6 +10,7 @@ import contextlib
 import math
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 import attrs
 
@@ -34,6 +35,7 @@ class Source:
     text: str
     blocks: Expr
     threads: int
+    registers: int | None  # the most for one thread, if it needs a limit
     messages: list[tuple[tuple[str, ...], int | None]]
 
 
@@ -52,14 +54,21 @@ def kernel_source(kernel: loops.Procedure) -> Source:
     writer.block(tuple(ahead))
     count = writer.value(grid.extent)
     block = writer.name(grid.var)
-    writer.line(f"{block} = int64(cuda.blockIdx.x)")
-    with writer.nested(f"while {block} < {count}"):  # a range with a step would cost every thread a division
+    writer.line(f"{block} = int64(cuda.blockIdx.y) * int64(cuda.gridDim.x) + int64(cuda.blockIdx.x)")
+    with writer.nested(f"if {block} < {count}"):  # a loop over blocks would double the registers that a thread needs
         writer.block((*between, *team.body))
-        if any(isinstance(stmt, loops.Allocate) and stmt.shared for stmt in loops.statements(grid.body)):
-            writer.line("cuda.syncthreads()  # before the next block of work reuses shared memory")
-        writer.line(f"{block} += int64(cuda.gridDim.x)")
     text = "\n".join([f"def {kernel.name}({params}):", *writer.declarations, *writer.lines, ""])
-    return Source(text, grid.extent, team.extent.value, writer.messages)
+    return Source(text, grid.extent, team.extent.value, _registers(team), writer.messages)
+
+
+def _registers(team: Any) -> int | None:
+    """A tile of sums must leave room for a second block, and a large block for itself.
+
+    Other kernels get no limit, since the assembler takes one as leave to use more.
+    """
+    scratch: Any = (stmt for stmt in loops.statements(team.body) if isinstance(stmt, loops.Allocate))
+    crowded = team.extent.value > 512 or any(not stmt.shared and stmt.count.value >= 32 for stmt in scratch)
+    return (64 if team.extent.value > 512 else 128) if crowded else None
 
 
 def _literal(value: Const) -> str:

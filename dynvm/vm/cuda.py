@@ -19,7 +19,7 @@ from dynvm.vm import libc
 from dynvm.vm.objects import fail, fail_with, new_storage
 from dynvm.vm.state import DEVICE_FAILED, INTERRUPTED, KERNEL_FAILED, RUNNING, Call, Device, Storage
 
-_MOST_BLOCKS = 1 << 20  # kernels stride over any more
+_MOST_BLOCKS = (1 << 31) - 1  # in a row of the grid
 _STATUS_WORDS = 2 + MAX_VALUES  # the site of the launch, or 0; the message; its values
 
 
@@ -122,8 +122,9 @@ def cuda_launch(call: Call, kernel: int, arguments: Pointer[int]) -> None:
     pointers = arguments + count
     for position in range(count):
         pointers[position] = reinterpret(int, arguments + position)
-    grid = min(blocks, _MOST_BLOCKS)
-    _note(call, cuda.cuLaunchKernel(launch.function, grid, 1, 1, launch.threads, 1, 1, 0, 0, pointers, 0))
+    rows = (blocks - 1) // _MOST_BLOCKS + 1
+    width = (blocks - 1) // rows + 1
+    _note(call, cuda.cuLaunchKernel(launch.function, width, rows, 1, launch.threads, 1, 1, 0, 0, pointers, 0))
 
 
 @native

@@ -14,6 +14,7 @@ from dynvm.ir import dtypes
 
 _DLPACK_CUDA = 2
 _DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 6: "b"}
+_DLPACK_BFLOAT = 4
 _LEGACY_STREAM = 1  # as both protocols number the default stream
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -61,7 +62,7 @@ _ANSWERS = struct.Struct("QiiiBBHQQQQ")  # a `_DLTensor`, then a stream
 _MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(0))  # to make arrays at any address
 _DTYPES = {
     (code, dtype.bits if dtype.kind != "bool" else 8, 1): dtype.numpy
-    for dtype in dtypes.ALL
+    for dtype in (*dtypes.ALL, dtypes.float16)
     for code, kind in _DLPACK_KINDS.items()
     if kind == dtype.numpy.kind
 }
@@ -92,7 +93,10 @@ class DeviceArray:
         """A run has finished before it returns, so no stream needs to wait."""
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("this array can only be shared on its GPU; .numpy() gives a copy")
-        capsule = self._memory.__dlpack__()
+        is_bfloat = self.dtype.name == "bfloat16"  # which NumPy will not export
+        capsule = (self._memory.view(np.uint16) if is_bfloat else self._memory).__dlpack__()
+        if is_bfloat:
+            _tensor_in(capsule).code = _DLPACK_BFLOAT
         _tensor_in(capsule).device_type = _DLPACK_CUDA
         return capsule
 
@@ -110,8 +114,9 @@ class DeviceArray:
 class _Described:
     """What NumPy builds an `OnDevice` from. It keeps the memory's owner alive."""
 
-    def __init__(self, owner: Any, address: int, typestr: str, shape: Any, strides: Any) -> None:
-        self.owner = owner
+    def __init__(self, owner: Any, address: int, dtype: Any, shape: Any, strides: Any) -> None:
+        self.owner, self.dtype = owner, np.dtype(dtype)
+        typestr = self.dtype.str
         data = (address if math.prod(shape) else 256, True)  # NumPy would replace a null pointer
         self.__array_interface__ = {"version": 3, "data": data, "typestr": typestr, "shape": shape, "strides": strides}
 
@@ -130,7 +135,7 @@ def on_device(given: Any, driver: Driver | None) -> OnDevice:
         return given._memory
     try:
         described = _by_dlpack(given) if hasattr(given, "__dlpack_device__") else _by_interface(given, driver)
-        array = np.asarray(described).view(OnDevice)
+        array = np.asarray(described).view(described.dtype, OnDevice)
     except (BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"cannot be shared: {error}") from None
     if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
@@ -177,11 +182,14 @@ def _by_dlpack(given: Any) -> _Described:
         raise ValueError("it is not on the first GPU")
     capsule = given.__dlpack__(stream=_LEGACY_STREAM)  # left unconsumed, it releases the memory when it is dropped
     tensor = _tensor_in(capsule)
-    if tensor.code not in _DLPACK_KINDS or tensor.lanes != 1:
+    if (tensor.code, tensor.bits, tensor.lanes) == (_DLPACK_BFLOAT, 16, 1):
+        dtype = dtypes.bfloat16.numpy
+    elif tensor.code in _DLPACK_KINDS and tensor.lanes == 1:
+        dtype = np.dtype(f"{_DLPACK_KINDS[tensor.code]}{tensor.bits // 8}")
+    else:
         raise TypeError("its dtype is not one of NumPy's")
-    dtype = np.dtype(f"{_DLPACK_KINDS[tensor.code]}{tensor.bits // 8}")
     strides = tuple(step * dtype.itemsize for step in tensor.strides[: tensor.ndim]) if tensor.strides else None
-    return _Described(capsule, tensor.data + tensor.byte_offset, dtype.str, tuple(tensor.shape[: tensor.ndim]), strides)
+    return _Described(capsule, tensor.data + tensor.byte_offset, dtype, tuple(tensor.shape[: tensor.ndim]), strides)
 
 
 def _by_interface(given: Any, driver: Driver) -> _Described:

@@ -51,12 +51,12 @@ def _limits(n: Any, parts: Any, part: Any) -> Any:
 
 @operator
 class TallyKeys(Primitive):
-    """The tallies for the byte `shift` bits up, from those for the byte above if there is one."""
+    """The tallies for the byte below bit `top`, from those for the byte above if there is one."""
 
     k: Size
     largest: bool
     parts: Size  # or 0, to do nothing
-    shift: Size
+    top: Size
 
     def dtype(self, *inputs: Any) -> DType:
         return int64
@@ -79,18 +79,18 @@ class TallyKeys(Primitive):
                 found, highest = 0, _BINS // 2 - 1
                 if earlier:
                     found, highest = _extend(earlier[0][row], self.k, thread)[0], _BINS - 1
-                    found -= _BINS // 2 * int(self.shift == dtype.bits - 16)
+                    found -= _BINS // 2 * int(self.top == dtype.bits - 8)
                 start, stop = _limits(n, self.parts, part)
                 for first in range(start + thread, stop, _ROUND):
                     for step in range(_EACH):
                         keys[step] = sort_key(x.reshape(rows, n)[row, min(first + step * _BINS, n - 1)], self.largest)
                     for step in range(_EACH):
-                        place = (found << 8) + highest - int(keys[step] >> cast(self.shift, dtype))
+                        leading = keys[step] >> cast(self.top - 8, dtype)
                         if first + step * _BINS < stop:
-                            top = int(keys[step] >> cast(self.shift, dtype) >> 8) if earlier else found
-                            ahead += int(top > found)
-                            if top == found:
-                                atomic_add(bins, place, 1)
+                            prefix = int(leading >> 8) if earlier else found
+                            ahead += int(prefix > found)
+                            if prefix == found:
+                                atomic_add(bins, (found << 8) + highest - int(leading), 1)
                 ahead = block_reduce("add", ahead, thread, _BINS)
                 tallies[row, part, thread] = bins[thread]
                 if thread == 0:
@@ -150,7 +150,7 @@ def narrowed(nodes: Nodes, x: Value, k: Size, largest: bool) -> tuple[tuple[Valu
     enough = sizes.maximum(1024 // sizes.maximum(rows, 1), 1)
     parts = sizes.select(pays, sizes.minimum(ceildiv(n, _ROUND), enough, _MOST_PARTS), 0)
     tallies: tuple[Value, ...] = ()
-    for shift in reversed(range(0, key_type(x.type.dtype).bits, 8)):
+    for top in range(key_type(x.type.dtype).bits, 0, -8):
         # Passes that differ in one opaque size share their kernel.
-        tallies = (nodes.add(TallyKeys(k, largest, parts, sizes.select(pays, shift, 1)), x, *tallies),)
+        tallies = (nodes.add(TallyKeys(k, largest, parts, sizes.select(pays, top, 0)), x, *tallies),)
     return (nodes.add(PickKeys(k, largest), x, *tallies),), sizes.select(pays, k, n)

@@ -8,6 +8,7 @@ Where `k` is a small part of a long row, only the elements that `selection` pick
 
 from typing import Any
 
+from dynvm.hybrid import tensors
 from dynvm.hybrid.gpu import barrier, blocks, shared, threads
 from dynvm.hybrid.intrinsics import cast, leading_zeros, trailing_zeros
 from dynvm.hybrid.script import script
@@ -94,8 +95,8 @@ class SortTiles(Primitive):
         return at
 
     @script
-    def kernel(self, x: Any, *tensors: Any) -> None:
-        (*picks, table), rows, n = tensors, _rows_and_length(x.shape, self.by_rows)[0], self.n
+    def kernel(self, x: Any, *buffers: Any) -> None:
+        (*picks, table), rows, n = buffers, _rows_and_length(x.shape, self.by_rows)[0], self.n
         tiles, together, kept = ceildiv(n, _SLOTS), _SLOTS // self.tile, min(self.k, _SLOTS)
         for block in blocks(ceildiv(rows, together) * tiles * min(self.k, 1)):
             for thread in threads(_SORTERS):
@@ -167,8 +168,8 @@ class MergeRuns(Primitive):
         return Access.REPEATED if position else Access.STORED
 
     @script
-    def kernel(self, _: Any, *tensors: Any) -> None:
-        *matrix, table = tensors
+    def kernel(self, _: Any, *buffers: Any) -> None:
+        *matrix, table = buffers
         rows, slots = table.shape[2:]
         run = self.tiles // self.fan * min(self.k, _SLOTS)
         live, runs = min(run, self.k), ceildiv(slots, max(run, 1))
@@ -196,6 +197,14 @@ class MergeRuns(Primitive):
                         table[1 - side, 1, row, first * run + rank] = index
 
 
+@operator
+class TakeRanked(TakeAlong):
+    """Along the last axis, at indices that need no check. A run with no checks saves a trip to the device."""
+
+    def compute(self, out: TensorType, x: tensors.Tensor, indices: tensors.Tensor) -> Any:
+        return lambda *index: x[*index[:-1], indices[index]]
+
+
 def ranking(nodes: Nodes, x: Value, k: Size, largest: bool = True, by_rows: bool = False) -> Value:
     """The indices of the first `k` in each row, in the shape `(1, 1, rows, k)`."""
     rows, n = _rows_and_length(x.type.shape, by_rows)
@@ -217,7 +226,7 @@ def ranking(nodes: Nodes, x: Value, k: Size, largest: bool = True, by_rows: bool
 def tune_top_k(node: Node, constant: list[bool], target: Any) -> list[Node]:
     (x,), (values, indices), nodes = node.inputs, node.outputs, Nodes(node)
     nodes.define(indices, Reshape(indices.type.shape), ranking(nodes, x, node.op.k, node.op.largest))
-    nodes.define(values, TakeAlong(x.type.ndim - 1), x, indices)
+    nodes.define(values, TakeRanked(x.type.ndim - 1), x, indices)
     return nodes.made
 
 
