@@ -20,8 +20,14 @@ allows unless the last column says otherwise. [ONNX support](onnx.md) has the dt
 # What a converter refuses by value. Attributes that it does not take are found from its signature.
 REFUSED = {
     "AveragePool": "`count_include_pad`, `ceil_mode` and dilations at once: ONNX's tests and ONNX Runtime disagree",
+    "BatchNormalization": "the outputs after the first, unless `training_mode` is 1",
     "Resize": "linear and cubic modes for bool; `antialias` in nearest mode",
     "Scan": "`sequence_lens` of version 8",
+    "com.microsoft.Attention": "`do_rotary`; `past_present_share_buffer`; `past_sequence_length`; a mask of rank 4",
+    "com.microsoft.MatMulNBits": "`g_idx`; `weight_prepacked`; `bits` other than 2, 4 or 8",
+    "com.microsoft.MultiHeadAttention": "packed inputs; `past_sequence_length`; `cache_indirection`; the output `qk`",
+    "com.microsoft.RotaryEmbedding": "`scale` other than 1; `is_packed_batching`",
+    "SimplifiedLayerNormalization": "`stash_type` other than float32",
 }
 
 
@@ -48,13 +54,19 @@ def page():
     lines = [PREFACE.format(oldest=OLDEST_OPSET, newest=onnx.defs.onnx_opset_version()), "## The standard domain", ""]
     lines += ["| operator | versions | refused |", "| --- | --- | --- |"]
     lines += [row(name, own) for name, own in schemas.items() if name in registry.CONVERTERS]
-    missing = [name for name, own in schemas.items() if name not in registry.CONVERTERS and own]
-    lines += ["", f"Not supported: {', '.join(missing)}.", "", "## Other domains", ""]
-    lines += ["Any other operator is refused, unless it is a local function or [your own](custom-operators.md).", ""]
-    lines += ["| operator | attributes |", "| --- | --- |"]
+    missing = [name for name, own in schemas.items() if name not in registry.CONVERTERS]
+    lines += ["", f"Not supported: {', '.join(missing)}.", "", "## ONNX Runtime's operators", ""]
+    lines += ["Its optimiser writes these. Those of `com.microsoft` are read in version 1.", ""]
+    lines += ["| operator | attributes | refused |", "| --- | --- | --- |"]
     for name, converter in sorted(registry.EXTENSIONS.items()):
-        lines.append(f"| {name} | {', '.join(f'`{key}`' for key in sorted(converter.schema.attributes))} |")
-    return "\n".join([*lines, ""])
+        taken = ", ".join(f"`{key}`" for key in sorted(converter.schema.attributes))
+        lines.append(f"| {name} | {taken} | {REFUSED.get(name, '')} |")
+    lines += [
+        "",
+        "Any other operator is refused, unless it is a local function or [your own](custom-operators.md).",
+        "",
+    ]
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":

@@ -19,15 +19,14 @@ SHARES = 1 if ONE_IN > 1 else 16  # each process that takes a share spends some 
 # All that dynvm refuses of the suite, by the name of the case. Each must be refused when it is compiled.
 UNSUPPORTED = {
     r"string|strnorm|regex_full_match|tfidf": "strings, and operators on text",
-    r"ai_onnx_ml|adagrad|adam|momentum|flexattention": "another domain than ai.onnx",
+    r"ai_onnx_ml|adagrad|adam|momentum|flexattention(?!.*expanded)": "another domain than ai.onnx",
     r"image_decoder": "decoding images is no tensor computation",
     r"test_not_\dd": "opset 1",
-    r"training_dropout(?!_zero)": "dropout in training mode",
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "ONNX Runtime gives another answer",
 }
 # These run, but their values cannot be compared.
 INCOMPARABLE = {
-    r"bernoulli": "the values are those of one random generator",
+    r"bernoulli|training_dropout(?!_zero)": "the values are those of one random generator",
     r"small_log_probability_float16.*expanded": "the expansion underflows in float16, in ONNX's own evaluator too",
 }
 
@@ -59,9 +58,11 @@ def assert_close(actual, expected, case):
             assert_close(*pair, case)
     else:
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        if listed(case, INCOMPARABLE):
+            return
         if "float" not in expected.dtype.name:
             np.testing.assert_array_equal(actual, expected)
-        elif not listed(case, INCOMPARABLE):
+        else:
             # A few steps of the type, which the order of rounding alone can cause.
             rtol = max(case.rtol, {"float16": 4e-3, "bfloat16": 2**-6}.get(expected.dtype.name, 0))
             np.testing.assert_allclose(actual.astype(float), expected.astype(float), rtol, max(case.atol, 1e-6))

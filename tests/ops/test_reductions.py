@@ -138,3 +138,10 @@ def test_cumsum(axis, exclusive, reverse, kind, shape):
     sums = np.flip(np.flip(x, axis).cumsum(axis), axis) if reverse else x.cumsum(axis)
     vm = reduction(f"CumSum<exclusive = {exclusive}, reverse = {reverse}>", [axis], kind)
     assert_same(vm(x), sums - x if exclusive else sums, 0)
+
+
+def test_running_products_go_in_order():
+    vm = compiled("g (float[m, n] x, int64 axis) => (float[] y) { y = CumProd<reverse = 1>(x, axis) }", 26)
+    for x in np.float32([[1e30, 1e30, 0]]), noise(3, 17), noise(0, 2), noise(2, 0):
+        for axis in 0, 1:
+            assert_same(vm(x, axis), np.flip(np.flip(x, axis).cumprod(axis), axis))

@@ -171,3 +171,10 @@ def test_blocks(call, shape):
     agree(graph, x=noise(*np.multiply(shape, (1, 9, 1, 1) if "mode" in call else (1, 1, 3, 3))))
     with pytest.raises(ShapeError, match="is no multiple of"):
         compiled(graph, 19)(noise(1, 4, 4, 4))
+
+
+def test_integers_are_rounded_and_saturate():
+    x = np.uint8([0, 255, 255, 0, 7, 100]).reshape(1, 1, 1, 6)
+    smooth = compiled(by_constants('mode = "cubic"', (1, 2)))(np.float32(x))
+    assert smooth.min() < 0 and smooth.max() > 255
+    assert_same(compiled(by_constants('mode = "cubic"', (1, 2), "uint8"))(x), np.uint8(smooth.round().clip(0, 255)))
