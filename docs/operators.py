@@ -21,12 +21,20 @@ allows unless the last column says otherwise. [ONNX support](onnx.md) has the dt
 REFUSED = {
     "AveragePool": "`count_include_pad`, `ceil_mode` and dilations at once: ONNX's tests and ONNX Runtime disagree",
     "BatchNormalization": "the outputs after the first, unless `training_mode` is 1",
+    "DequantizePacked": "the formats `gguf:iq1_*`, `gguf:iq2_*` and `gguf:iq3_*`",
     "Resize": "linear and cubic modes for bool; `antialias` in nearest mode",
     "Scan": "`sequence_lens` of version 8",
-    "com.microsoft.Attention": "`do_rotary`; `past_present_share_buffer`; `past_sequence_length`; a mask of rank 4",
-    "com.microsoft.MatMulNBits": "`g_idx`; `weight_prepacked`; `bits` other than 2, 4 or 8",
-    "com.microsoft.MultiHeadAttention": "packed inputs; `past_sequence_length`; `cache_indirection`; the output `qk`",
-    "com.microsoft.RotaryEmbedding": "`scale` other than 1; `is_packed_batching`",
+    "com.microsoft.Attention": (
+        "`do_rotary`, `rotary_embedding_dim`, `past_present_share_buffer`, `past_sequence_length`; a mask of rank"
+        " 4, or of `3 * batch + 2` entries"
+    ),
+    "com.microsoft.MatMulNBits": "`g_idx`, `weight_prepacked`, empty weights",
+    "com.microsoft.MultiHeadAttention": (
+        "packed inputs; `past_sequence_length`, `cache_indirection`; the output `qk`; the masks that Attention refuses"
+    ),
+    "com.microsoft.RotaryEmbedding": (
+        "a `scale` other than 1, `is_packed_batching`, caches wider than half of what is rotated"
+    ),
     "SimplifiedLayerNormalization": "`stash_type` other than float32",
 }
 
@@ -55,8 +63,8 @@ def page():
     lines += ["| operator | versions | refused |", "| --- | --- | --- |"]
     lines += [row(name, own) for name, own in schemas.items() if name in registry.CONVERTERS]
     missing = [name for name, own in schemas.items() if name not in registry.CONVERTERS]
-    lines += ["", f"Not supported: {', '.join(missing)}.", "", "## ONNX Runtime's operators", ""]
-    lines += ["Its optimiser writes these. Those of `com.microsoft` are read in version 1.", ""]
+    lines += ["", f"Not supported: {', '.join(missing)}.", "", "## Other domains", ""]
+    lines += ["ONNX Runtime's optimiser writes these. Those of `com.microsoft` are read in version 1.", ""]
     lines += ["| operator | attributes | refused |", "| --- | --- | --- |"]
     for name, converter in sorted(registry.EXTENSIONS.items()):
         taken = ", ".join(f"`{key}`" for key in sorted(converter.schema.attributes))
