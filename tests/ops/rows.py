@@ -9,7 +9,7 @@ import numpy as np
 
 from dynvm.frontend.python.arrays import Array
 from dynvm.hybrid.intrinsics import at_most
-from dynvm.ir.dtypes import dtype_of
+from dynvm.ir.dtypes import BY_NAME
 from dynvm.ir.graph import Function, TensorType, Value
 from dynvm.ir.sizes import Symbol
 from dynvm.ops.builder import Builder, Tensor, apply, constant
@@ -86,7 +86,7 @@ class Row:
                 unknown = () if arrays else self.unknown_axes(operand)
                 shape = tuple(Symbol("n") if axis in unknown else size for axis, size in enumerate(array.shape))
                 if not operand.is_constant:
-                    params.append(Value(TensorType(dtype_of(array.dtype), shape), f"x{n}"))
+                    params.append(Value(TensorType(BY_NAME[array.dtype.name], shape), f"x{n}"))
                 inputs.append(constant(array) if operand.is_constant else Tensor(params[-1]))
             if self.in_python:
                 results = [y.tensor for y in several(self.op(*map(Array, inputs)))]
