@@ -37,9 +37,9 @@ CASES = {  # inputs for a size, the number of outputs, and attributes
     ),
     "LogCumSumExp": (lambda n: [noise(2, n) * 100], 1, {"axis": -1}),
     "NegativeLogLikelihoodLoss": (
-        lambda n: [noise(n, 3), picks(4, n) - 1],
+        lambda n: [noise(n + 1, 3), picks(4, n + 1)],
         1,
-        {"ignore_index": -1, "reduction": "sum"},
+        {"ignore_index": 3, "reduction": "sum"},
     ),
     "RotaryEmbedding": (lambda n: [noise(2, 3, n, 4), noise(7, 2), noise(7, 2, seed=1), picks(7, 2, n)], 1, {}),
     "TensorScatter": (lambda n: [noise(2, 3, 6, 2), noise(2, 3, n, 2), np.array([4, 9])], 1, {"mode": "circular"}),

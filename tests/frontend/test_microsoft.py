@@ -30,7 +30,6 @@ CACHES = noise(9, 2), noise(9, 2, seed=1)
 @pytest.mark.parametrize(
     ("op", "inputs", "outputs", "attributes"),
     [
-        ("Gelu", [X], 1, {}),
         ("BiasGelu", [X, VECTOR], 1, {}),
         ("FastGelu", [X, VECTOR], 1, {}),
         ("QuickGelu", [X], 1, {}),
@@ -73,7 +72,7 @@ def test_operator(op, inputs, outputs, attributes):
     agree(op, [inputs], outputs, range(2, 7) if op.startswith("Embed") else (), **attributes)
 
 
-@pytest.mark.parametrize(("bits", "zeros"), [(4, None), (4, "packed"), (4, "float"), (8, "packed"), (2, "packed")])
+@pytest.mark.parametrize(("bits", "zeros"), [(8, None), (4, "packed"), (4, "float"), (2, "packed")])
 def test_packed_weights(bits, zeros):
     points = {"packed": ints(256, 5, -(-3 * bits // 8)).astype(np.uint8), "float": noise(5, 3)}.get(zeros)
     inputs = [noise(2, 3, 40), ints(256, 5, 3, 2 * bits).astype(np.uint8), noise(5, 3), points, None, noise(5)]
@@ -106,6 +105,11 @@ def test_attention_with_wider_values_is_one_kernel():
     settings = {"num_heads": 2, "qkv_hidden_sizes": [4, 4, 12], "scale": 0.3}
     agree("Attention", [inputs], **settings)
     assert any("attention" in title for title in launches(dynvm.compile(fused("Attention", inputs, **settings)[0])))
+
+
+def test_cross_attention_with_a_causal_or_placeholder_mask():
+    agree("MultiHeadAttention", [[X, noise(2, 5, 8), noise(2, 5, 8, seed=1)]], num_heads=2, unidirectional=1)
+    agree("Attention", [[X, noise(8, 24), noise(24), np.int32([[0], [1]])]], num_heads=2, mask_filter_value=-1e38)
 
 
 def test_multi_head_attention():

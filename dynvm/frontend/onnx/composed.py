@@ -10,14 +10,14 @@ from typing import Any
 from dynvm.errors import ModelError
 from dynvm.frontend.onnx.math import gelu
 from dynvm.frontend.onnx.operands import bounded, pick, plus, ranked, shaped, widened
-from dynvm.frontend.onnx.registry import converts, dtype_for, one_of
-from dynvm.frontend.onnx.shape_arguments import decided, exactly
+from dynvm.frontend.onnx.registry import converts, dtype_for
+from dynvm.frontend.onnx.shape_arguments import exactly
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import float64
 from dynvm.ir.sizes import Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import indexing, reductions, views
-from dynvm.ops.builder import Tensor, apply, constant, only_element, require, scalar
+from dynvm.ops.builder import Tensor, apply, constant, current, only_element, require, scalar
 from dynvm.ops.compaction import argwhere
 from dynvm.ops.creation import full, positions
 from dynvm.ops.looping import FOREVER, Step, loop
@@ -107,16 +107,15 @@ def center_crop_pad(x: Tensor, shape: Tensor, *, axes: Sequence[int] | None = No
 
 @converts("AffineGrid")
 def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
-    count = shaped(size, "size", None).shape[0] - 2
-    rank = decided(count if isinstance(count, int) else ranked(theta, "theta", 3)[1], 3, "the number of spatial axes")
-    batch, _, *image = exactly(size, "size", one_of(rank, "the number of spatial axes", 2, 3) + 2)
+    rank = 3 if current().decide(sizes.equal(size.size, 5)) else 2
+    batch, _, *image = exactly(size, "sizes", rank + 2)
     require(sizes.less_equal(0, sizes.minimum(*image)), "the image cannot have the size ", tuple(image))
     (matrix,) = widened(shaped(theta, "theta", batch, rank, rank + 1))
     *factors, grid = (views.unsqueeze(pick(matrix, 2, n), range(1, rank + 1)) for n in range(rank + 1))
     for axis, (extent, factor) in enumerate(zip(image, reversed(factors))):
         doubled = ew.multiply(positions((*image, 1), axis), 2)
         span = sizes.maximum(extent - 1, 1) if align_corners else extent
-        offsets = ew.cast(ew.subtract(doubled, scalar(span if align_corners else span - 1)), matrix.dtype)
+        offsets = ew.cast(ew.subtract(doubled, scalar(extent - 1)), matrix.dtype)
         grid = ew.add(grid, ew.multiply(ew.divide(offsets, ew.cast(scalar(span), matrix.dtype)), factor))
     return ew.cast(grid, theta.dtype)
 

@@ -7,7 +7,7 @@ from dynvm.errors import ModelError, ShapeError, UnsupportedError
 from dynvm.frontend.onnx.attention import after_past, attend, join_heads, rotary_embedding, split_heads
 from dynvm.frontend.onnx.composed import swish
 from dynvm.frontend.onnx.math import rms_normalization
-from dynvm.frontend.onnx.operands import pick, plus, positive, ranked, shaped, stretchable, widened
+from dynvm.frontend.onnx.operands import bounded, pick, plus, positive, ranked, shaped, stretchable, widened
 from dynvm.frontend.onnx.registry import converts_extension, one_of
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, float32, int32, int64, uint8
@@ -191,8 +191,9 @@ def embed_layer_normalization(
         raise ModelError("segment_ids and segment_embedding must be given together")
 
     def embedded(table: Tensor, what: str, chosen: Tensor) -> Tensor:
-        chosen = views.expand(stretchable(chosen, f"the {what} ids", *shape), shape)
-        return widened(indexing.take(shaped(table, f"{what}_embedding", None, width), chosen, 0))[0]
+        table = shaped(table, f"{what}_embedding", None, width)
+        chosen = bounded(stretchable(chosen, f"the {what} index", *shape), f"the {what} index", table.shape[0] - 1)
+        return widened(indexing.take(table, views.expand(chosen, shape), 0))[0]
 
     total = ew.add(embedded(words, "word", ids), embedded(places, "position", position_ids or positions(shape, 1)))
     if segments and segment_ids:
@@ -211,8 +212,9 @@ def _visible(mask: Tensor, shape: Shape) -> Tensor:
         raise UnsupportedError("a mask of rank 4 is not supported")
     if len(ranked(mask, "the mask", 1, 2, 3)) == 3:
         return ew.less(0, views.unsqueeze(shaped(mask, "the mask", batch, rows, keys), [1]))
-    if mask.ndim == 2:
-        return ew.less(0, views.unsqueeze(stretchable(mask, "the mask", batch, keys), [1, 2]))
+    if mask.ndim == 2:  # one that has to be broadcast is a placeholder, and hides nothing
+        whole = sizes.minimum(*map(sizes.equal, stretchable(mask, "the mask", batch, keys).shape, (batch, keys)))
+        return ew.less_equal(scalar(whole), ew.maximum(views.unsqueeze(ew.cast(mask, int64), [1, 2]), 0))
     count, key = mask.shape[0], positions(shape, 3)
     has_starts = sizes.equal(count, 2 * batch)
     fits = sizes.maximum(sizes.equal(count, batch), has_starts)
@@ -238,9 +240,10 @@ def _attended(
     keys, values = after_past(k, v, *(x and widened(x)[0] for x in past))
     shape = (*q.shape[:3], keys.shape[2])
     hiding = ew.where(_visible(mask, shape), constant(0, q.dtype), penalty) if mask else None
-    if unidirectional:  # a single query sees every key
-        reach = sizes.select(sizes.equal(shape[2], 1), shape[3], shape[3] - k.shape[2])
-        earlier = ew.less_equal(positions(shape, 3), ew.add(positions(shape, 2), scalar(reach)))
+    if unidirectional:  # the last query sees every key, even if there are more new keys than queries
+        row = positions(shape, 2)
+        earlier = ew.less_equal(positions(shape, 3), ew.add(row, scalar(shape[3] - k.shape[2])))
+        earlier = ew.bit_or(earlier, ew.equal(row, scalar(shape[2] - 1)))
         hiding = ew.where(earlier, hiding or constant(0, q.dtype), _LOWEST_FLOAT)
     biases = [x for x in (bias and stretchable(bias, "attention_bias", *shape), hiding) if x]
     y = join_heads(attend(q, keys, values, scale or None, biases)[0])

@@ -34,7 +34,7 @@ def causal_conv_with_state(
     series, weight, bias = widened(joined, weight, bias)
     if isinstance(taps, int) and taps <= _MOST_UNROLLED:
         shifted = (views.narrow(series, 2, tap * dilation, length) for tap in range(taps))
-        y = functools.reduce(ew.add, map(ew.multiply, shifted, views.split(weight, 2, [1] * taps)))
+        y = functools.reduce(ew.add, map(ew.multiply, shifted, (pick(weight, 2, tap) for tap in range(taps))))
     else:
         places = ew.add(positions((length, taps), 0), ew.multiply(positions((length, taps), 1), dilation))
         y = reduce("add", ew.multiply(indexing.take(series, places, 2), weight), [3], keep=False)
