@@ -19,6 +19,7 @@ from dynvm.bytecode.file_format import MAGIC
 from dynvm.bytecode.program import Entry
 from dynvm.cache import write_atomically
 from dynvm.errors import DynvmError, FileError, InputError, UnsupportedError
+from dynvm.ir import dtypes
 from dynvm.report import describe
 from dynvm.vm.devices import TARGETS
 
@@ -200,7 +201,16 @@ def _read_feed(inputs: tuple[str, ...], entry: Entry) -> dict[str, Any]:
             names = itertools.takewhile(feed.__contains__, (f"{spec.name}.{at}" for at in itertools.count()))
             if (items := [feed.pop(name) for name in names]) or "optional" not in spec.containers:
                 feed[spec.name] = items
+        if spec.name in feed and spec.dtype:
+            feed[spec.name] = _typed(feed[spec.name], dtypes.BY_NAME[spec.dtype])
     return feed
+
+
+def _typed(given: Any, dtype: dtypes.DType) -> Any:
+    """An .npy file holds the types of ml_dtypes as plain bytes."""
+    if isinstance(given, list):
+        return [_typed(item, dtype) for item in given]
+    return given.view(dtype.numpy) if dtype.is_narrow and given.dtype == f"V{dtype.itemsize}" else given
 
 
 def _read_size(given: str) -> tuple[str, int]:
@@ -236,7 +246,7 @@ def _write_outputs(path: Path, arrays: dict[str, np.ndarray]) -> None:
     with zipfile.ZipFile(content, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array)
+                np.save(member, array.view(f"V{array.itemsize}") if array.dtype.isbuiltin == 2 else array)
     try:
         write_atomically(path, [content.getbuffer()])
     except OSError as error:

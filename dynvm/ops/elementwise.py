@@ -105,8 +105,11 @@ def cast(x: Tensor, dtype: DType, saturate: bool = False, rounding: str = "neare
     x = current().widen(x)
     if not dtype.is_narrow:
         return x if x.dtype is dtype else apply(Cast(dtype), x)
-    if dtype.is_float != x.dtype.is_float:
-        x = cast(x, int32 if x.dtype.is_float else float32 if x.dtype.bits < 32 else float64)
+    if dtype.is_float and not x.dtype.is_float:
+        x = cast(x, float32 if x.dtype.bits < 32 else float64)
+    elif x.dtype.is_float and not dtype.is_float:  # out of range it gives 0, as in ml_dtypes
+        x = cast(x, int32)
+        x = where(equal(x, clip(x, dtype.lowest, dtype.highest)), x, 0)
     if dtype.bits == 16:  # a composed operator casts counts and factors too, which must not overflow on the way
         return current().narrow(cast(x, float32), dtype, x)
     return apply(Encode(dtype, saturate, rounding), x)

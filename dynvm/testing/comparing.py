@@ -21,7 +21,7 @@ def difference(ours: Any, theirs: Any, tolerance: float, slack: float = 0.0) -> 
     if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
         return f"it is {outline(ours)} versus {outline(theirs)}"
     wrong = ours != theirs
-    if ours.dtype.kind == "f" and wrong.any():
+    if is_float(ours) and wrong.any():
         size = np.where(np.isfinite(theirs), np.abs(theirs), 0).astype(np.float64)
         allowed = tolerance * np.maximum(size, size[size < _MASKING].max(initial=0)) + min(_FLOOR, tolerance) + slack
         with np.errstate(invalid="ignore"):
@@ -42,7 +42,7 @@ def gap(a: Any, b: Any) -> float:
 
 
 def is_float(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind == "f"
+    return isinstance(value, np.ndarray) and "float" in value.dtype.name
 
 
 def outline(value: Any) -> str:

@@ -128,7 +128,7 @@ class Space:
         for spec in self._free:
             if any(isinstance(kind, FunctionType) for kind in objects.reachable([spec.type], self._program.records)):
                 raise InputError(f"input {spec.name!r} holds a function, which cannot be drawn\n  hint: pin it")
-            if (ends := self._values.get(spec.name)) and np.dtype(spec.dtype or float).kind in "iu":
+            if (ends := self._values.get(spec.name)) and "int" in (spec.dtype or ""):
                 held = np.iinfo(spec.dtype or int)
                 if math.ceil(max(ends[0], held.min)) > min(ends[1], held.max):
                     raise InputError(f"input {spec.name!r} is {spec.dtype}, which has no value within {ends}")
@@ -265,7 +265,9 @@ class _Builder:
 
     def array(self, kind: BoxType, extents: Any, bounds: Bounds) -> np.ndarray:
         shape = tuple(self.size() if size is None else size for size in extents)
-        return fill(STYLES[self.choose(len(STYLES))], self.rng, shape, kind.dtype.numpy, bounds)
+        wide = fill(STYLES[self.choose(len(STYLES))], self.rng, shape, kind.dtype.wide.numpy, bounds)
+        with np.errstate(over="ignore"):
+            return wide.astype(kind.dtype.numpy, copy=False)
 
     def size(self) -> int:
         return self.choose(self.common + 1) if self.varied and self.choose(3) == 2 else self.common

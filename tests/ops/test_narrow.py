@@ -2,18 +2,22 @@
 
 import subprocess
 import sys
+import types
 
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from click.testing import CliRunner
 from onnx.reference import ReferenceEvaluator
 
 import dynvm
 from dynvm import kernels as dk
 from dynvm import lang as dv
+from dynvm.cli import main
 from dynvm.frontend.onnx.packing import _FORMATS
 from dynvm.ir import dtypes
+from tests.gpu.test_running import Foreign
 from tests.support import GPU, launches, machine, model, noise, single_node
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -151,6 +155,25 @@ def test_a_saved_model_imports_ml_dtypes_only_if_it_needs_it(tmp_path):
             print(dynvm.VirtualMachine(dynvm.load(name))([1.5]).dtype, "ml_dtypes" in sys.modules)"""
     shown = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
     assert shown.split() == ["float16", "False", "bfloat16", "True"]
+
+
+def test_bfloat16_stays_on_the_gpu_by_dlpack():
+    x = noise(5)
+    made = machine(model("g (float[n] x) => (bfloat16[n] y) { y = Cast<to = 16>(x) }"), GPU)(Foreign(x))
+    shared = types.SimpleNamespace(__dlpack__=made.__dlpack__, __dlpack_device__=made.__dlpack_device__)
+    same = machine(model("g (bfloat16[n] x) => (bfloat16[n] y) { y = Identity(x) }"), GPU)(shared)
+    assert_identical(same.numpy(), x.astype(ml_dtypes.bfloat16))
+
+
+def test_the_command_line_reads_back_what_it_writes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(model("g (float[n] x) => (float8e5m2[n] y) { y = Cast<to = 19>(x) }", 21), "to.onnx")
+    onnx.save(model("g (float8e5m2[n] y) => (float[n] x) { x = Cast<to = 1>(y) }", 21), "from.onnx")
+    np.savez("x.npz", x=np.float32([1.5, -3]))
+    for line in "run to.onnx -i x.npz -o y.npz", "run from.onnx -i y.npz -o z.npz":
+        assert CliRunner().invoke(main, line.split()).exit_code == 0
+    with np.load("z.npz") as outputs:
+        assert outputs["x"].tolist() == [1.5, -3]
 
 
 def test_packed_weights_are_read_from_external_files(tmp_path):

@@ -140,7 +140,7 @@ def _lp_norm(x: Tensor, p: int, total: Any) -> Tensor:
     if p < 1:
         raise ModelError(f"p is {p}, but must be at least 1")
     summed = total(ew.power(ew.absolute(x), constant(p, common_dtype("an Lp pool", x, kinds=ew.FLOATS))))
-    return ew.sqrt(summed) if p == 2 else ew.power(summed, constant(1 / p, x.dtype))
+    return ew.sqrt(summed) if p == 2 else ew.power(summed, constant(1 / p, x.dtype.wide))
 
 
 @converts("LpPool")

@@ -14,7 +14,7 @@ from dynvm.frontend.python.dtypes import as_dtype, by_numpy
 from dynvm.frontend.python.integers import Int, as_size, fixed, from_size
 from dynvm.frontend.python.tracing import library
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import bool_, float64, int64, uint8, uint64
+from dynvm.ir.dtypes import bool_, float16, float64, int64, uint8, uint64
 from dynvm.ops import elementwise as ew
 from dynvm.ops import matmul as products
 from dynvm.ops.builder import Tensor
@@ -233,8 +233,9 @@ def where(condition: ArrayLike, a: ArrayLike, b: ArrayLike, /) -> Array:
 def round(x: ArrayLike, decimals: int = 0) -> Array:
     """Round to the nearest, and halves to the even neighbour."""
     tensor, places, nearest = as_tensor(x), fixed(decimals, "decimals"), ew.MATH["round"]
-    if tensor.dtype is bool_:
+    if tensor.dtype is bool_ and places:
         raise ModelError("round cannot take bool")
+    tensor = ew.cast(tensor, float16) if tensor.dtype is bool_ else tensor  # as in NumPy
     if places == 0 or (places > 0 and not tensor.dtype.is_float):
         return Array(_on_floats(nearest)(tensor))
     if not -308 <= places <= 308:
