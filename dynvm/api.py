@@ -4,27 +4,35 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from dynvm.bytecode.executable import Executable
-from dynvm.errors import InputError, UnsupportedError
+from dynvm.errors import InputError
 
 if TYPE_CHECKING:
     from dynvm.explaining.explanation import Explanation
 
 
 def compile(
-    model: Any, target: str = "cpu", *, operators: Mapping[str, type] | None = None, checked: bool = False
+    model: Any,
+    target: str = "cpu",
+    *,
+    cpu: str | None = None,
+    operators: Mapping[str, type] | None = None,
+    checked: bool = False,
 ) -> Executable:
     """Compile a model for inputs of any size.
 
     It is ONNX, as a path, bytes or an `onnx.ModelProto`; or a `dynvm.lang.function`, or a list or dict of those.
+    `cpu` names the processor to tune for, such as "x86-64-v3", if that is not this one.
     `operators` gives the custom operator for each "domain.OpType". If `checked`, their kernels check every index.
     """
-    if target not in ("cpu", "cuda"):
-        raise UnsupportedError(f"the target {target!r} is not available\n  hint: the targets are 'cpu' and 'cuda'")
+    from dynvm.compiler.backends import target_named
     from dynvm.compiler.pipeline import compile_module
-    from dynvm.gpu.target import CudaTarget
+    from dynvm.cpu.target import named
     from dynvm.ir.graph import Module
     from dynvm.ops.custom.building import checking
 
+    if cpu is not None and target != "cpu":
+        raise InputError(f"`cpu` is for the target 'cpu', not {target!r}")
+    machine = target_named(target) if cpu is None else named(cpu)
     with checking(checked):
         if callable(model) or isinstance(model, list | tuple | Mapping):
             from dynvm.frontend.python.entries import import_functions
@@ -36,7 +44,7 @@ def compile(
             from dynvm.frontend.onnx.importer import import_onnx
 
             module, records = Module({"main": import_onnx(model, operators)}), []
-    return Executable(compile_module(module, CudaTarget() if target == "cuda" else None), records)
+    return Executable(compile_module(module, machine), records)
 
 
 def explain(

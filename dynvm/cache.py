@@ -5,12 +5,15 @@ The cache only ever saves time: an entry that is damaged, or a folder that canno
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import xxhash
 
 _DIGEST_BYTES = 16
+_OURS = re.compile(r"[0-9a-f]{30}|\.[0-9a-f]{16}\.partial")
+MOST_BYTES = 1 << 30  # each of the 256 subfolders keeps its share, so that a write has little to look through
 
 
 def folder() -> Path:
@@ -37,12 +40,25 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
         if entry[:_DIGEST_BYTES] == xxhash.xxh3_128_digest(entry[_DIGEST_BYTES:]):
+            with contextlib.suppress(OSError):
+                os.utime(path)
             return entry[_DIGEST_BYTES:]
     data = build()
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, [xxhash.xxh3_128_digest(data), data], durable=False)
+        _trim(path.parent)
     return data
+
+
+def _trim(subfolder: Path) -> None:
+    """Drop the entries that were used longest ago. Files that are not ours stay."""
+    ours = [(entry.stat(), entry.path) for entry in os.scandir(subfolder) if _OURS.fullmatch(entry.name)]
+    total = 0
+    for status, path in sorted(ours, key=lambda pair: -pair[0].st_mtime_ns):
+        if total and total + status.st_size > MOST_BYTES // 256:
+            os.unlink(path)
+        total += status.st_size
 
 
 def write_atomically(path: Path, pieces: Iterable[bytes | memoryview], durable: bool = True) -> None:

@@ -45,9 +45,10 @@ def main() -> None:
 @click.argument("model", type=_FILE)
 @click.option("-o", "--output", type=_FILE, help="The file to write. By default, MODEL with the suffix .dvm.")
 @click.option("--target", default="cpu", show_default=True, help="What to compile for: cpu or cuda.")
-def compile_(model: Path, output: Path | None, target: str) -> None:
+@click.option("--cpu", help="Another machine's processor: x86-64, x86-64-v2, -v3, -v4 or aarch64.")
+def compile_(model: Path, output: Path | None, target: str, cpu: str | None) -> None:
     """Compile an ONNX MODEL into a .dvm file."""
-    executable = dynvm.compile(model, target)
+    executable = dynvm.compile(model, target, cpu=cpu)
     executable.save(_spare(output or model.with_suffix(".dvm"), [model]))
 
 

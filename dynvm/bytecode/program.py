@@ -66,6 +66,7 @@ class Work:
     """For a profile: what a kernel does, as the text of sizes over its own `n0`, `n1` and so on."""
 
     shapes: tuple[tuple[str, ...], ...] = ()  # of its buffers
+    dtypes: tuple[str, ...] = ()
     outputs: int = 0
     flops: str = "0"
     bytes: str = "0"

@@ -21,10 +21,11 @@ from dynvm.compiler.reads import gather_reads
 from dynvm.compiler.simplify import hoist_checks, remove_dead_code, share_common
 from dynvm.compiler.tails import sink_result_checks
 from dynvm.compiler.workers import Workers
-from dynvm.cpu.target import Target, host, processors
+from dynvm.cpu.target import Target, host
 from dynvm.ir.graph import Function, Module, all_nodes
 from dynvm.ir.graph_verifier import verify_function
 from dynvm.tuning.layout import carry_layout
+from dynvm.vm.limits import processors
 from dynvm.vm.machine import VirtualMachine
 
 Pass = Callable[[Function], Function]

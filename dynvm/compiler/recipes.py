@@ -72,7 +72,13 @@ def _work(recipe: Recipe) -> Work:
     picked = {step.inputs[0]: step.outputs[0] for step in steps if isinstance(step.op, Gather | Window)}
     moved = sum(picked.get(at, kind).nbytes for at, kind in enumerate(recipe.params)) + sum(k.nbytes for k in results)
     shapes = tuple(tuple(map(sizes.format_size, kind.shape)) for kind in (*recipe.params, *results))
-    return Work(shapes, len(results), sizes.format_size(flops), sizes.format_size(moved))
+    return Work(
+        shapes,
+        tuple(kind.dtype.name for kind in (*recipe.params, *results)),
+        len(results),
+        sizes.format_size(flops),
+        sizes.format_size(moved),
+    )
 
 
 def _as_stored(recipe: Recipe) -> Recipe:

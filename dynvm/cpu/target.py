@@ -1,11 +1,12 @@
 """Which processor code is generated for."""
 
 import functools
-import os
 import platform
 
 import attrs
 import llvmlite.binding as llvm
+
+from dynvm.errors import UnsupportedError
 
 
 @attrs.frozen
@@ -35,9 +36,23 @@ class Target:
         return self.triple == other.triple and self.enabled <= other.enabled
 
 
-def processors() -> int:
-    """How many this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_LEVELS = {  # what each adds to the one before
+    "x86-64": "",
+    "x86-64-v2": "cx16 popcnt sahf sse3 sse4.1 sse4.2 ssse3",
+    "x86-64-v3": "avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave",
+    "x86-64-v4": "avx512bw avx512cd avx512dq avx512f avx512vl",
+}
+
+
+def named(cpu: str) -> Target:
+    """A family of processors, on this operating system."""
+    system = host().triple.partition("-")[2]
+    if cpu == "aarch64":
+        return Target(f"aarch64-{system}", "generic", "")
+    if not isinstance(cpu, str) or cpu not in _LEVELS:
+        raise UnsupportedError(f"the processor {cpu!r} is not known\n  hint: use {', '.join(_LEVELS)} or aarch64")
+    features = " ".join(list(_LEVELS.values())[: list(_LEVELS).index(cpu) + 1]).split()
+    return Target(f"x86_64-{system}", cpu, ",".join(f"+{feature}" for feature in sorted(features)))
 
 
 @functools.cache

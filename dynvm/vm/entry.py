@@ -18,6 +18,7 @@ from dynvm.vm.frames import drop_frame, new_frame, resume
 from dynvm.vm.host import offer_services
 from dynvm.vm.objects import borrow, release
 from dynvm.vm.state import INTERRUPTED, RETURNED, RUNNING, Call, Entry, Failure, Frame, Object, Storage
+from dynvm.vm.threads import now
 
 
 @script
@@ -46,6 +47,7 @@ def enter(bound: Any, feed: Any) -> Any:
     call.machine, call.bytes_used, call.outcome.status, call.outcome.pc = machine, 0, RUNNING, 0
     call.jumps, call.last_polled, call.gives_device_arrays = 0, 0, 0
     call.status, call.unheard = reinterpret(Storage, 0), 0
+    call.deadline = now() + entry.timeout if entry.timeout else 0
     offer_services(call)
     frame = new_frame(call, entry.routine, reinterpret(Frame, 0))
     if not frame:

@@ -15,7 +15,7 @@ _LINE = 64
 
 @native
 def host_allocate(device: Device, size: int) -> int:
-    return reinterpret(int, libc.aligned_alloc(_LINE, size))
+    return reinterpret(int, libc.aligned_alloc(_LINE, size)) if size <= device.largest else 0
 
 
 @native

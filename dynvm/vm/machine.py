@@ -3,6 +3,8 @@
 import copy
 import ctypes
 import functools
+import math
+import numbers
 import operator
 import os
 from collections.abc import Mapping
@@ -18,7 +20,7 @@ from dynvm.ir import dtypes
 from dynvm.ir.messages import Message
 from dynvm.ir.objects import BoxType, reachable
 from dynvm.ir.structs import ctype
-from dynvm.vm import devices, feeds, state
+from dynvm.vm import devices, feeds, limits, state
 from dynvm.vm.device_arrays import OnDevice, exposed, lent
 from dynvm.vm.runtime import runtime
 from dynvm.vm.structures import Structures, Table
@@ -31,7 +33,8 @@ class VirtualMachine:
     """Runs an executable on inputs of any size. Python threads may share one.
 
     `device` is "cpu", "cuda" or "cuda-emulated", by default the executable's target. `threads` defaults to the
-    processors that this process may use. `memory_limit` caps, in bytes, the working memory and outputs of one run.
+    processors that this process may use. `memory_limit` caps, in bytes, the working memory and outputs of one run,
+    and `timeout` its time in seconds.
     """
 
     def __init__(
@@ -41,6 +44,7 @@ class VirtualMachine:
         threads: int | None = None,
         device: str | None = None,
         memory_limit: int | None = None,
+        timeout: float | None = None,
     ) -> None:
         if not isinstance(executable, Executable):
             raise InputError(f"expected what dynvm.compile or dynvm.load gives, not {type(executable).__name__}")
@@ -48,6 +52,7 @@ class VirtualMachine:
         self._installed = installed = devices.install(program, device)
         self._kept: list[Any] = []  # all that the native machine points at
         self._memory_limit = 0 if memory_limit is None else _positive("memory_limit", memory_limit, _MOST_BYTES)
+        self._timeout = 0 if timeout is None else _nanoseconds(timeout)
         bytecode = program.bytecode
         self._routines = list(map(self._routine, bytecode.routines))
         self._machine = ctype(state.Machine)(
@@ -79,8 +84,13 @@ class VirtualMachine:
         other._entry, other._enter = self._entries[name]
         return other
 
-    def run(self, feed: Mapping[str, Any]) -> list[Any]:
+    def run(self, feed: Mapping[str, Any], timeout: float | None = None) -> list[Any]:
         """The outputs, in the model's order, for inputs given by name. They belong to the caller."""
+        if timeout is not None:
+            hurried = copy.copy(self)
+            hurried._kept, hurried._timeout = [self._kept], _nanoseconds(timeout)
+            hurried._enter = hurried._native(self._entry)
+            return hurried.run(feed)
         driver = self._installed.driver
         result: Any = False
         if type(feed) is dict:
@@ -127,7 +137,7 @@ class VirtualMachine:
 
     def _native(self, entry: Entry) -> Any:
         machine, ports = ctypes.addressof(self._machine), self._table(list(map(self._port, entry.inputs)))
-        return runtime().entry(self._struct(state.Entry, machine, self._routines[entry.routine], ports))
+        return runtime().entry(self._struct(state.Entry, machine, self._routines[entry.routine], ports, self._timeout))
 
     def _explain(self, failure: Any, feed: Any) -> DynvmError:
         program: Program = self._program
@@ -155,6 +165,8 @@ class VirtualMachine:
             case state.TOO_DEEP:
                 problem = f"the recursion is over {state.MOST_FRAMES:,} calls deep"
                 return ResourceError(located(f"{problem}\n  hint: check that it ends; tail calls do not count", place))
+            case state.TIMED_OUT:
+                return ResourceError(located(f"the run took over its timeout of {self._timeout / 1e9:g} s", place))
             case state.MISCALLED:
                 return FileError("the executable is damaged: a call does not fit its routine")
             case state.OVER_LIMIT:
@@ -171,12 +183,14 @@ def _descriptors(program: Program) -> list[np.dtype | None]:
     return [used.get(code) for code in range(max(dtypes.BY_CODE) + 1)]
 
 
+def _nanoseconds(timeout: Any) -> int:
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not float(timeout) > 0:
+        raise InputError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    return math.ceil(min(float(timeout), 1e9) * 1e9)
+
+
 def thread_count(threads: Any) -> int:
-    return _positive("threads", _processors() if threads is None else threads, _MOST_THREADS)
-
-
-def _processors() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return _positive("threads", limits.processors() if threads is None else threads, _MOST_THREADS)
 
 
 def _positive(name: str, value: Any, most: int) -> int:

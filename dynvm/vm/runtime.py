@@ -14,7 +14,7 @@ from dynvm.cpu import machine_code
 from dynvm.cpu.target import host
 from dynvm.errors import UnsupportedError
 from dynvm.ir.structs import ctype
-from dynvm.vm import python_api
+from dynvm.vm import limits, python_api
 from dynvm.vm.state import Device
 
 _EXPORTS = ("dynvm_enter", "dynvm_open_host", "dynvm_open_cuda", "dynvm_reset_workers")
@@ -66,7 +66,7 @@ class Runtime:
         code = cache.cached(cache.digest("runtime", machine_code.TOOLCHAIN, repr(host()), *sources), _build)
         self._workers = ctypes.create_string_buffer(_WORKERS_BYTES + 64)
         self._devices: list[Any] = []
-        self._host = ctype(Device)()
+        self._host = ctype(Device)(largest=limits.memory())
         self.host = ctypes.addressof(self._host)
         imports = _numpy_symbols() | {"Workers": ctypes.addressof(self._workers) + 63 & -64}
         self._library = machine_code.Library([code], _EXPORTS, imports)

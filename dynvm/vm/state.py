@@ -19,7 +19,7 @@ POOLED, BORROWED, TENSOR, LIST, INTEGER = range(5)
 
 # How a call stands
 RUNNING, RETURNED, CHECK_FAILED, KERNEL_FAILED, OVERFLOWED, OUT_OF_MEMORY, OVER_LIMIT = range(7)
-INTERRUPTED, DEVICE_FAILED, TOO_DEEP, MISCALLED = range(7, 11)
+INTERRUPTED, DEVICE_FAILED, TOO_DEEP, MISCALLED, TIMED_OUT = range(7, 12)
 
 
 class Object(Struct):
@@ -68,6 +68,7 @@ class Device(Struct):
     copy: Callable[[Call, Storage, int, Storage, int, int], None]
     launch: Callable[[Call, int, Pointer[int]], None]  # (kernel, arguments)
     synchronise: Callable[[Call], None]
+    largest: int  # on the host: the most bytes that one block may have
     lock: int
     idle_bytes: int
     busy_bytes: int
@@ -139,6 +140,7 @@ class Entry(Struct):
     machine: Machine
     routine: Routine
     inputs: Pointer[Port]  # pointers to them
+    timeout: int  # in nanoseconds, or 0
 
 
 class Failure(Struct):
@@ -163,5 +165,6 @@ class Call(Context):
     status: Storage  # where a device's kernels record a failed check
     unheard: int  # whether one may have since the last look
     jumps: int
+    deadline: int  # or 0
     last_polled: int  # for signals, in nanoseconds
     outcome: Failure
