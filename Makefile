@@ -4,7 +4,7 @@ FIRST ?= 0
 GPU_EVERY ?= 75
 EMULATED = DYNVM_TEST_DEVICE=cuda-emulated .venv/bin/python -m pytest -q -n auto -m portable
 
-.PHONY: demo test test-emulated conformance fuzz lint docs benchmark clean
+.PHONY: demo test test-emulated soak conformance fuzz lint docs benchmark clean
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/python examples/expert_gate.py
@@ -18,6 +18,9 @@ test-emulated: .venv/.ready
 
 conformance: .venv/.ready
 	DYNVM_CONFORMANCE_ONE_IN=1 .venv/bin/python -m pytest -q -n auto tests/test_conformance.py
+
+soak: .venv/.ready
+	DYNVM_TEST_LONG=1 .venv/bin/python -m pytest -q tests/reliability
 
 fuzz: .venv/.ready
 	.venv/bin/python -m tests.fuzz.running --count $(COUNT) --first $(FIRST) --gpu-every $(GPU_EVERY)

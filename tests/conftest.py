@@ -18,6 +18,7 @@ PORTABLE = (
     r"|frontend/python/test_(control|functions|records))"
 )
 ESSENTIAL = r"test_expert_gate|with_256_channels|as_tensorflow_exports_it|transposed_convolution_sweep"
+GUARDED = r"tests/(ops|tuning)/"  # whose CPU kernels run between unmapped pages
 
 
 def pytest_addoption(parser):
@@ -41,3 +42,14 @@ def private_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ.setdefault("DYNVM_CACHE_DIR", str(shared / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def guarded(request):
+    if not re.match(GUARDED, request.node.nodeid):
+        yield
+        return
+    from tests.reliability.guards import guard_pages
+
+    with guard_pages():
+        yield

@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -62,3 +63,23 @@ def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
     with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
         cache.write_atomically(pipe, [b"n", b"ew"])
         assert pipe.is_fifo() and reader.read() == b"new"
+
+
+def test_the_cache_keeps_what_was_used_last_within_its_bound(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MOST_BYTES", 256 * 3500)
+    keys = [f"00{number:030}" for number in range(6)]
+    cache.cached(keys[0], lambda: bytes(1000))
+    (folder / "00" / "notes.txt").write_bytes(bytes(9000))
+    for age, key in enumerate(keys[1:]):
+        cache.cached(keys[0], lambda: b"lost")
+        cache.cached(key, lambda: bytes(1000))
+        os.utime(folder / "00" / key[2:], (age, age))
+    assert {path.name for path in files(folder)} == {"notes.txt", *(key[2:] for key in (keys[0], *keys[-2:]))}
+
+
+def test_writers_of_one_entry_all_get_it_whole(folder):
+    with ThreadPoolExecutor(8) as threads:
+        found = threads.map(
+            lambda n: cache.cached(cache.digest(str(n // 8)), lambda: bytes([n // 8]) * 9999), range(200)
+        )
+    assert list(found) == [bytes([n // 8]) * 9999 for n in range(200)]
