@@ -42,7 +42,7 @@ def write():
 
     @dv.function
     def shifter(items: list[dv.float32[None]], by: int) -> Callable[[int], tuple[list[dv.float32[None]], int]]:
-        return lambda at: (items.without(at) + [items[at] + by], dv.minimum(dv.maximum(at * by // 2, 0), 5))
+        return lambda at: (items.without(at) + [items[at] + by], dv.minimum(dv.maximum(at * by // 2, 0), 5) + (at == 7))
 
     onnx = model(GRAPH, w=W, one=[1], zero=np.float32(0), shift=np.float32([1, 0, -1]))
     for name, source, settings in [
