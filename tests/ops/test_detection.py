@@ -55,3 +55,15 @@ def test_bad_arguments_are_named():
         both(0, True)[0](feed(noise(1, 5, 4), noise(1, 1, 6)))
     with pytest.raises(DynvmError, match="must lie between 0 and 1"):
         both(0, True)[0](feed(noise(1, 5, 4), noise(1, 1, 5), overlap=1.5))
+
+
+def test_boxes_and_scores_that_are_not_finite_give_distinct_boxes_in_range():
+    vm = compiled(
+        """g (float[1, n, 4] boxes, float[1, 2, n] scores) => (int64[?, 3] kept)
+        <int64[1] most = {50}, float[1] overlap = {0.4}> { kept = NonMaxSuppression(boxes, scores, most, overlap) }"""
+    )
+    rng, odd = np.random.default_rng(0), np.float32([np.nan, np.inf, -np.inf, 0, 1, 2, 3e38])
+    for n in 1, 9, 300:
+        kept = vm(boxes := rng.choice(odd, (1, n, 4)), scores := rng.choice(odd, (1, 2, n)))
+        assert len(np.unique(kept, axis=0)) == len(kept) <= 100 and ((kept >= 0) & (kept < [1, 2, n])).all()
+        assert_same(vm(boxes, scores), kept)

@@ -27,7 +27,7 @@ def titles(proto):
         ((3, 3), [1, 1], [1, 1, 1, 1], 288, 272, "host"),
         ((3,), [5], [5, 5], 32, 32, "host"),
         ((5,), [1], [4, 0], 24, 49, "host"),
-        ((7,), [3], [9, 9], 40, 24, "sse2"),
+        ((7,), [3], [9, 9], 72, 64, "sse2"),
     ],
 )
 def test_winograd_serves_every_image_size(window, dilations, pads, channels, filters, target):
