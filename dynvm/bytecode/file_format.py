@@ -1,6 +1,7 @@
 """Reads and writes `.dvm` files, as `docs/format.md` specifies them."""
 
 import json
+import keyword
 import mmap
 import struct
 from pathlib import Path
@@ -10,6 +11,7 @@ import attrs
 import numpy as np
 import xxhash
 
+from dynvm.bytecode.field_types import fits
 from dynvm.bytecode.program import Bytecode, Entry, Kernel, Program, Routine, Spec, Work
 from dynvm.bytecode.verifier import verify_program
 from dynvm.cache import write_atomically
@@ -94,11 +96,23 @@ def read(path: Path) -> Program:
         raise FileError(f"cannot read {path}: {error.strerror}") from None
     try:
         program = _program(_split(data, path))
+        _check_fields(program)
         verify_program(program)
     except (ValueError, TypeError, KeyError, IndexError, AttributeError) as error:
         cause = str(error) if type(error) is ValueError else f"its contents are malformed ({error!r})"
         raise FileError(f"{path} is damaged: {cause}") from None
     return program
+
+
+def _check_fields(program: Program) -> None:
+    declared = attrs.fields_dict(Program)
+    for name in "entries", "records", "bytecode", "kernels", "machine":
+        if not fits(getattr(program, name), declared[name].type):
+            raise ValueError(f"a field among its {name} is malformed")
+    for variant in (variant for family in program.records.values() for variant in family):
+        named = all(name.isidentifier() and not keyword.iskeyword(name) for name in variant.fields)
+        if not named or not len(set(variant.fields)) == len(variant.fields) == len(variant.types):
+            raise ValueError(f"the record {variant.name!r} is malformed")
 
 
 def _split(data: memoryview, path: Path) -> dict[str, memoryview]:

@@ -1,0 +1,32 @@
+"""Checks what was read from a file against the annotations of the classes that hold it."""
+
+import functools
+import types
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+
+def fits(value: Any, annotation: Any) -> bool:
+    return _test(annotation)(value)
+
+
+@functools.cache
+def _test(annotation: Any) -> Callable[[Any], bool]:
+    origin, args = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (typing.Union, types.UnionType):
+        return lambda value: any(fits(value, choice) for choice in args)
+    if origin is dict:
+        return lambda value: fits(tuple(value.items()), tuple[tuple[args], ...])  # type: ignore[valid-type]
+    if origin is tuple and args == (int, ...):
+        return lambda value: type(value) is tuple and set(map(type, value)) <= {int}
+    if origin is tuple and args[-1] is ...:
+        return lambda value: type(value) is tuple and all(map(_test(args[0]), value))
+    if origin is tuple:
+        return lambda value: type(value) is tuple and len(value) == len(args) and all(map(fits, value, args))
+    if attrs.has(annotation) and annotation.__eq__ is not object.__eq__:
+        fields = typing.get_type_hints(annotation)
+        return lambda value: type(value) is annotation and all(fits(getattr(value, n), t) for n, t in fields.items())
+    return lambda value: type(value) is annotation
