@@ -16,6 +16,8 @@ from dynvm.te.compute import broadcast_to
 from dynvm.tuning.nodes import Nodes
 from dynvm.tuning.tile import Rows, Tile, tile_for
 
+_RESIDENT_BYTES = 300_000
+
 
 @operator
 class PackPanels(Primitive):
@@ -61,10 +63,12 @@ class PackedMatMul(Primitive):
             out.reshape(rows, self.columns),
             panels.reshape(count, depth * width),
         )
-        blocks, block = self.tile.blocks(rows, self.tile.most_rows(depth))
+        # Weights that stay in the cache can go by often. The rows, and the epilogue's operands, are then read in order.
+        resident = panels.size * panels.dtype.itemsize <= _RESIDENT_BYTES
+        blocks, block = self.tile.blocks(rows, self.tile.height if resident else self.tile.most_rows(depth))
         for task in parallel(blocks * count, cost=self.tile.cycles(min(rows, block), depth)):
             start, panel = task // count * block, task % count
-            ahead = flat[min(panel + 1, count - 1)]
+            ahead = None if resident else flat[min(panel + 1, count - 1)]
             self.tile.multiply(
                 Rows(left, start), panels[panel], result, (start, min(block, rows - start)), panel * width, ahead
             )

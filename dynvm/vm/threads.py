@@ -8,6 +8,7 @@ While one call uses the workers, other calls run their loops alone.
 
 from __future__ import annotations
 
+import sys
 import time
 from typing import Annotated
 
@@ -36,6 +37,7 @@ _WAKE_CYCLES = 100_000  # nor is less than this worth waking a worker for, unles
 _TASKS_PER_THREAD = 8
 _SPIN_NANOSECONDS = 300_000
 _FRONT = 1 << 32
+_CAN_MOVE, _MASK_WORDS, _MOVE_NANOSECONDS = sys.platform == "linux", 16, 2_000_000
 
 
 class Workers(Struct):
@@ -48,6 +50,7 @@ class Workers(Struct):
     tasks: int
     unfinished: int
     failed: int
+    processor: int  # the caller's
     apart: Annotated[Pointer[int], 15]  # the fields above share cache lines with nothing else
     in_use: int
     started: int
@@ -99,12 +102,29 @@ def _work(number: int) -> bool:
 
 
 @native
+def _leave(processor: int) -> None:
+    """Move to any other processor. Linux often wakes a thread beside its waker, and may leave it there for seconds."""
+    mask = pointer_into(allocate((_MASK_WORDS,), int64))
+    if 0 <= processor < 64 * _MASK_WORDS and libc.sched_getaffinity(0, 8 * _MASK_WORDS, mask) == 0:
+        allowed = mask[processor >> 6]
+        mask[processor >> 6] = allowed & ~(1 << (processor & 63))
+        libc.sched_setaffinity(0, 8 * _MASK_WORDS, mask)
+        mask[processor >> 6] = allowed
+        libc.sched_setaffinity(0, 8 * _MASK_WORDS, mask)
+
+
+@native
 def _serve(number: int) -> int:
-    workers, idle_since = global_struct(Workers), now()
+    workers, idle_since, moved = global_struct(Workers), now(), 0
     while True:
+        if _CAN_MOVE and libc.sched_getcpu() == workers.processor and now() - moved > _MOVE_NANOSECONDS:
+            _leave(workers.processor)
+            moved = now()
         worked = False
         for _ in range(64):
-            worked = _work(number) or worked
+            if _work(number):
+                worked = True
+                break
             pause()
         if worked:
             idle_since = now()
@@ -133,6 +153,7 @@ def _summon(workers: Workers, helpers: int, cycles: int) -> None:
                     break
                 workers.started += 1
             libc.pthread_cond_broadcast(workers.wake)
+            libc.sched_yield()  # a worker that wakes on this processor can then leave it
 
 
 @native
@@ -144,6 +165,8 @@ def parallel_for(call: Call, task: Task, closure: Pointer[int], count: int, cost
         return task(call, closure, 0, count)
     workers.task, workers.call, workers.closure, workers.count = task, call, closure, count
     workers.tasks, workers.unfinished, workers.failed, workers.helpers = tasks, tasks, 0, threads - 1
+    if _CAN_MOVE:
+        workers.processor = libc.sched_getcpu()
     atomic_store(field_address(workers, "unclaimed"), tasks)
     _summon(workers, threads - 1, cycles)
     _work(0)
