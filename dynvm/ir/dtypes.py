@@ -29,7 +29,7 @@ class DType:
     def itemsize(self) -> int:
         return max(self.bits // 8, 1)
 
-    @property
+    @functools.cached_property
     def numpy(self) -> np.dtype:
         if self.is_narrow and self is not float16:
             import ml_dtypes  # which is slow to import

@@ -2,7 +2,6 @@
 
 import copy
 import ctypes
-import functools
 import math
 import numbers
 import operator
@@ -70,8 +69,8 @@ class VirtualMachine:
             table=id(Table),
             descriptors=self._table(list(map(id, _descriptors(program)))),
         )
-        as_array = functools.partial(feeds.as_array, driver=installed.driver)
-        self._structures = Structures(program, executable.records, as_array)
+        driver = installed.driver
+        self._structures = Structures(program, executable.records, lambda x, kind: feeds.as_array(x, kind, driver))
         self._entries = {entry.name: (entry, self._native(entry)) for entry in program.entries}
         self._entry, self._enter = self._entries[program.entries[0].name]
 

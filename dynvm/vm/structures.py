@@ -5,6 +5,7 @@ that occurs twice crosses once. Going in, a row is `(dtype, array)`, `(INTEGER_R
 *positions)`, and follows those that it refers to. Coming out, it is an array, an int or `(tag, *positions)`.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 from dynvm.bytecode.program import Program
 from dynvm.errors import DynvmError, InputError
 from dynvm.ir.dtypes import dtype_of
-from dynvm.ir.objects import BoxType, FunctionType, IntType, ListType, Nothing, RecordType, TupleType
+from dynvm.ir.objects import BoxType, FunctionType, IntType, ListType, Nothing, Records, RecordType, TupleType
 from dynvm.vm.state import INTEGER_ROW, LIST_ROW, NO_TAG
 
 
@@ -40,35 +41,35 @@ class Structures:
 
     def __init__(self, program: Program, classes: Mapping[str, type], array: Callable[[Any, BoxType], Any]) -> None:
         self.program, self.classes, self.array = program, classes, array
-        self.variants = {
-            name: {variant.name: (tag, variant.fields, variant.types) for tag, variant in enumerate(family)}
-            for name, family in program.records.items()
-        }
+        self._variant: Any = functools.lru_cache(256)(functools.partial(_variant, program.records))
 
     def encode(self, value: Any, kind: Any, name: str) -> Table:
-        rows, seen = Table(), dict[tuple[int, str], Any]()  # the row of each record, or None while inside it
-        kept = []  # so that no `id` is used twice
+        rows, seen = Table(), dict[Any, Any]()  # the row of each record, or None while inside it
+        kept, add, variant = [], rows.append, self._variant  # records are kept so that no `id` is used twice
         # For each object being filled: what remains of it, its row so far, the names of its fields, its key in `seen`.
         stack: list[tuple[Any, list[int], Any, Any]] = [(iter([(value, kind)]), [LIST_ROW, NO_TAG], None, None)]
         try:
             while True:
                 rest, row, _, key = stack[-1]
                 for given, kind in rest:
-                    if type(kind) is BoxType:
-                        rows.append((kind.dtype.code, self.array(given, kind)))
-                    elif type(kind) is RecordType:
-                        if (inner := (id(given), kind.name)) not in seen:
-                            tag, fields, types = self._variant(given, kind)
+                    if type(kind) is RecordType:
+                        tag, fields, types, read = variant(type(given), kind.name)
+                        if (inner := id(given)) not in seen:
                             seen[inner] = None
                             kept.append(given)
-                            stack.append((zip(_fields(given, fields), types), [LIST_ROW, tag], fields, inner))
+                            try:
+                                stack.append((zip(read(given), types), [LIST_ROW, tag], fields, inner))
+                            except AttributeError as error:
+                                raise InputError(f"lacks the field {error.name}") from None
                             break
                         if seen[inner] is None:
                             raise InputError("contains itself")
                         row.append(seen[inner])
                         continue
+                    if type(kind) is BoxType:
+                        add((kind.dtype.code, self.array(given, kind)))
                     elif type(kind) is IntType:
-                        rows.append((INTEGER_ROW, as_integer(given, kind)))
+                        add((INTEGER_ROW, as_integer(given, kind)))
                     elif type(kind) is FunctionType:
                         rows += self._closure(given, kind, len(rows))
                     else:
@@ -79,20 +80,13 @@ class Structures:
                     stack.pop()
                     if not stack:
                         return rows
-                    seen[key] = len(rows)
-                    stack[-1][1].append(len(rows))
-                    rows.append(tuple(row))
+                    seen[key] = position = len(rows)
+                    stack[-1][1].append(position)
+                    add(tuple(row))
         except DynvmError as error:
             steps = [f".{fields[len(row) - 2]}" if fields else f"[{len(row) - 2}]" for _, row, fields, _ in stack[1:]]
             path = "".join(steps if len(steps) < 12 else [*steps[:5], " ... ", *steps[-5:]])
             raise type(error)(f"input {name!r}{path} {error}") from None
-
-    def _variant(self, given: Any, kind: RecordType) -> Any:
-        variants = self.variants[kind.name]
-        for cls in type(given).__mro__:
-            if cls.__name__ in variants:
-                return variants[cls.__name__]
-        raise InputError(f"is {type(given).__name__}, but must be {' or '.join(variants)}")
 
     def _closure(self, given: Any, kind: FunctionType, start: int) -> list[tuple[Any, ...]]:
         if not isinstance(given, Closure) or given._program is not self.program or given._type != kind:
@@ -164,11 +158,15 @@ def _kept_by(rows: Sequence[Any], closure: int) -> Table:
     return table
 
 
-def _fields(given: Any, names: tuple[str, ...]) -> list[Any]:
-    try:
-        return [getattr(given, name) for name in names]
-    except AttributeError as error:
-        raise InputError(f"lacks the field {error.name}") from None
+def _variant(records: Records, cls: type, family: str) -> Any:
+    """The tag, the names and types of the fields, and a function that reads those and perhaps more."""
+    families = {variant.name: (name, tag) for name in records for tag, variant in enumerate(records[name])}
+    name, tag = next((families[base.__name__] for base in cls.__mro__ if base.__name__ in families), ("", 0))
+    if name != family:
+        raise InputError(f"is {cls.__name__}, but must be {' or '.join(each.name for each in records[family])}")
+    variant = records[family][tag]
+    padding = ["__class__"] * (2 - len(variant.fields))  # so that it always gives a tuple
+    return tag, variant.fields, variant.types, operator.attrgetter(*variant.fields, *padding)
 
 
 def _items(given: Any, kind: ListType | TupleType | Nothing) -> Any:
