@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import attrs
+
 from dynvm.cpu.target import Target
 from dynvm.hybrid import tensors
 from dynvm.hybrid.intrinsics import allocate, parallel, vectorize
@@ -11,9 +13,11 @@ from dynvm.ir.graph import Node, TensorType, Value
 from dynvm.ir.sizes import Size, ceildiv, product
 from dynvm.ops.matmul import MatMul
 from dynvm.ops.primitive import Primitive, operator
+from dynvm.ops.sources import Reshape
 from dynvm.shape_funcs.common import matmul_shape
 from dynvm.te.compute import broadcast_to
 from dynvm.tuning.nodes import Nodes
+from dynvm.tuning.patterns import Graph
 from dynvm.tuning.tile import Rows, Tile, tile_for
 
 _RESIDENT_BYTES = 300_000
@@ -116,3 +120,15 @@ def tune_matmul(node: Node, constant: list[bool], target: Target) -> list[Node]:
     if not dtype.is_float or 0 in b.type.shape:
         return [node]
     return multiply_tiled(Nodes(node), tile_for(b.type.shape[-1], dtype.bits, target), a, b, constant[1])
+
+
+def recognise_reshaped_product(node: Node, graph: Graph, target: Target) -> list[Node] | None:
+    """Reshape the rows that go into a product, not those that come out, so that what follows can be its epilogue."""
+    operands = graph.operands(node.inputs[0], MatMul()) if isinstance(node.op, Reshape) else None
+    if not operands or not graph.is_constant(operands[1]) or operands[1].type.ndim != 2:
+        return None
+    (a, b), kind, nodes = operands, node.outputs[0].type, Nodes(attrs.evolve(node, origin=graph.origin(node.inputs[0])))
+    if not kind.dtype.is_float or 0 in b.type.shape or kind.shape[-1:] != b.type.shape[1:]:
+        return None
+    rows = nodes.add(Reshape(kind.shape[:-1] + b.type.shape[:1]), a)
+    return multiply_tiled(nodes, tile_for(kind.shape[-1], kind.dtype.bits, target), rows, b, packed=True)

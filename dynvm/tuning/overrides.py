@@ -15,7 +15,7 @@ from dynvm.tuning.attention import recognise_attention
 from dynvm.tuning.convolution import tune_conv
 from dynvm.tuning.gpu import irregular, matmul, phases, reductions, scanning
 from dynvm.tuning.integer_matmul import tune_byte_matmul
-from dynvm.tuning.matmul import tune_matmul
+from dynvm.tuning.matmul import recognise_reshaped_product, tune_matmul
 from dynvm.tuning.reductions import tune_reduce
 
 # Each takes a node and which of its inputs are constant, and gives nodes that define the same outputs.
@@ -26,7 +26,7 @@ CPU: dict[type, Callable[[Node, list[bool], Any], list[Node]]] = {
     Reduce: tune_reduce,
 }
 # Each takes the last of several nodes, and gives what replaces it if it recognises them.
-CPU_PATTERNS = (recognise_attention, recognise_gelu)
+CPU_PATTERNS = (recognise_attention, recognise_gelu, recognise_reshaped_product)
 GPU = {
     MatMul: matmul.tune_matmul,
     ByteMatMul: matmul.tune_matmul,

@@ -27,6 +27,9 @@ class Graph:
         node = self.source(value, readers)
         return node.inputs if node and node.op == op else None
 
+    def origin(self, value: Value) -> str:
+        return self._sources[value].origin
+
     def is_constant(self, value: Value | None) -> bool:
         return value in self._sources and isinstance(self._sources[value].op, Constant)
 

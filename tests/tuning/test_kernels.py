@@ -85,6 +85,12 @@ def test_the_step_of_gelu_is_accurate_and_keeps_special_values(target):
     np.testing.assert_array_equal(vm([np.nan, -np.inf, np.inf, -3e38, 3e38, 0]), [np.nan, 0, 2, 0, 2, 1])
 
 
+def test_the_product_of_a_vector_keeps_its_epilogue():
+    proto = model("g (float[6] x) => (float[8] y) { p = MatMul(x, w) y = Tanh(p) }", w=noise(6, 8))
+    assert titles(proto).endswith("packed_mat_mul+tanh")
+    assert_same(machine_for(proto, TARGETS["host"])(noise(6)), np.tanh(noise(6) @ noise(6, 8)))
+
+
 RECURRENT = """g (float[steps, 2, 6] x, float[2, 8] h0, float[2, 8] shift) => (float[2, 8] last)
     <int64 zero = {0}, bool yes = {1}> {
     shape = Shape(x) count = Gather(shape, zero)
