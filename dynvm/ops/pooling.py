@@ -121,6 +121,8 @@ class LocatePeaks(Primitive):
 
     @script
     def shape(self, x: Any, peaks: Any) -> Any:
+        fits = all(given == wanted for given, wanted in zip(peaks.shape, self.pool.shape(x)))
+        assert fits, f"{peaks.shape} are not the peaks of {x.shape}"
         return peaks.shape
 
     def compute(self, out: TensorType, x: tensors.Tensor, peaks: tensors.Tensor) -> Any:

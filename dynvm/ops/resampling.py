@@ -91,6 +91,7 @@ class Blend(Primitive):
 
     @script
     def shape(self, x: Any, starts: Any, weights: Any) -> Any:
+        assert weights.shape[1] == starts.size, f"{starts.size} entries cannot have weights of {weights.shape}"
         return _resampled(x.shape, self.axis, starts.size)
 
     def permuted(self, order: tuple[int, ...]) -> Primitive | None:

@@ -101,6 +101,8 @@ def check_operator(
 
     if found := search(space.strategy(), test, seconds, examples, seed):
         raise found
+    for feed in space.smallest(9):
+        test(feed)
     if not accepted:
         raise InputError(f"{definition.name} refused every input: {refusals[0]}\n  hint: pin or bound its inputs")
 

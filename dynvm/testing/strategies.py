@@ -106,6 +106,10 @@ class Space:
         """With `stray`, a few feeds break the conditions, to see whether those are too strict."""
         return st.composite(lambda draw: self._draw(draw, stray))()
 
+    def smallest(self, most: int) -> list[Feed]:
+        """A feed for each size up to `most`, which random ones may all miss."""
+        return [] if self._drawn else [self._probe(dict.fromkeys(self._order, size)) for size in range(most + 1)]
+
     def measure(self, feed: Feed) -> dict[str, int]:
         given = self._defaults | feed
         return {v.name: limits.measure(v, given[v.input]) for v in self.analysis.variables if v.input in given}

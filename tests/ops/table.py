@@ -91,7 +91,7 @@ TABLE = [
     Row(LocatePeaks(MAX_POOL, False), "[b, c, n+1]=1, [b, c, n//2+1]=1 -> int64[b, c, n//2+1]"),
     Row(Magnify((2, 3)), "[m, n] -> [2*m, 3*n]"),
     Row(Pick((1,)), "[m, n+1], int64[k]<1 -> [m, k]"),
-    Row(Blend(1), "[m, n+2], int64[k]<1, [k, 2] -> [m, k]"),
+    Row(Blend(1), "[m, n+2], int64[k]<1, [2, k] -> [m, k]"),
     # Sorting, and sizes that depend on data
     Row(lambda x: TopK(x.shape[1] // 2), "[m, n] -> [m, n//2], int64[m, n//2]"),
     Row(TopK(2), "[m, n] -> [m, 2], int64[m, 2]"),
