@@ -190,7 +190,9 @@ class _Function(Expressions):
         if extent.known is not None:
             if extent.known <= 1:
                 return self.serial_loop(loop, constant(0), extent)
-            width = min(width, 1 << (extent.known - 1).bit_length())
+            # Two registers' worth at once interleaves two chains of dependent operations.
+            doubled = extent.known == 2 * width and not plan.reductions and not plan.serial
+            width = 2 * width if doubled else min(width, 1 << (extent.known - 1).bit_length())
         accumulators = {var: self.slot(var.dtype, width) for var in plan.reductions}
         with self.lanes(width, None):
             for var, operation in plan.reductions.items():

@@ -6,6 +6,7 @@ same bits in every lane and in scalar code, and treats NaN and infinity as C's l
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from dynvm.ir.dtypes import float32, int32
 from dynvm.ir.exprs import Expr, bitcast, cast, op, select
@@ -21,6 +22,13 @@ def _horner(x: Expr, *coefficients: float) -> Expr:
     for coefficient in reversed(coefficients[:-1]):
         total = op("fma", total, x, coefficient)
     return total
+
+
+def _estrin(x: Expr, *coefficients: Any) -> Expr:
+    """The same by pairs: a few more operations, but far fewer that wait for each other."""
+    terms = [cast(each, float32) for each in coefficients]
+    paired = [op("fma", high, x, low) for low, high in zip(terms[::2], terms[1::2])] + terms[len(terms) // 2 * 2 :]
+    return paired[0] if len(paired) == 1 else _estrin(x * x, *paired)
 
 
 def _with_sign(magnitude: Expr, source: Expr) -> Expr:
@@ -62,12 +70,12 @@ def fading_exp(x: Expr) -> Expr:
 def erf_plus_one(x: Expr) -> Expr:
     """Within 2e-7, which is as near as the sum of the two could come."""
     size = abs(x)
-    series = _horner(
+    series = _estrin(
         size, -1.6279137, -0.91832864, -0.14896366, 0.029452497, -0.0023022252, -4.6157712e-4, 1.0022153e-4
     )
     shifted = op("fma", size, series, _ROUNDER)  # the product is log2(erfc(size))
     rest = op("fma", size, series, _ROUNDER - shifted)
-    mantissa = _horner(rest, 1.0, 0.693147, 0.24022242, 0.055507336, 0.009671516, 0.0013264735)
+    mantissa = _estrin(rest, 1.0, 0.693147, 0.24022242, 0.055507336, 0.009671516, 0.0013264735)
     tail = select(size > 4.0, 0.0, mantissa * _power_of_two(bitcast(shifted, int32)))
     return select(x < 0.0, tail, 2.0 - tail)
 
