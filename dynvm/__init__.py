@@ -1,6 +1,6 @@
 """dynvm compiles a tensor model once and runs it at any size. The names here are its whole public interface."""
 
-from dynvm.api import compile, explain
+from dynvm.api import bench, compile, explain, profile
 from dynvm.bytecode.executable import Executable, load
 from dynvm.errors import (
     DataError,
@@ -15,7 +15,6 @@ from dynvm.errors import (
     ShapeError,
     UnsupportedError,
 )
-from dynvm.profiling import bench, profile
 from dynvm.vm.device_arrays import DeviceArray
 from dynvm.vm.machine import VirtualMachine
 from dynvm.vm.structures import Closure

@@ -1,4 +1,4 @@
-"""`dynvm.compile` and `dynvm.explain`. Their work is imported only when they are called, which keeps loading light."""
+"""`compile`, `explain`, `bench` and `profile`. Their work is imported when they are called, to keep loading light."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -8,6 +8,8 @@ from dynvm.errors import InputError
 
 if TYPE_CHECKING:
     from dynvm.explaining.explanation import Explanation
+    from dynvm.profiling import Profile, Timing
+    from dynvm.vm.machine import VirtualMachine
 
 
 def compile(
@@ -64,3 +66,17 @@ def explain(
     if not isinstance(executable, Executable):
         raise InputError(f"expected what dynvm.compile or dynvm.load gives, not {type(executable).__name__}")
     return explain_entry(executable, entry, sizes, feed, threads)
+
+
+def bench(vm: "VirtualMachine", feed: Mapping[str, Any], *, seconds: float = 1.0) -> "Timing":
+    """Time `vm.run(feed)`, again and again for about that many `seconds`."""
+    from dynvm.profiling import time_runs
+
+    return time_runs(vm, feed, seconds)
+
+
+def profile(vm: "VirtualMachine", feed: Mapping[str, Any], *, seconds: float = 1.0) -> "Profile":
+    """Time each kernel of `vm.run(feed)`, as medians over about that many `seconds`. On a GPU, each is waited for."""
+    from dynvm.profiling import profile_runs
+
+    return profile_runs(vm, feed, seconds)

@@ -110,8 +110,7 @@ def _need_machine(vm: Any) -> None:
         raise InputError(f"expected a dynvm.VirtualMachine, not {type(vm).__name__}")
 
 
-def bench(vm: VirtualMachine, feed: Mapping[str, Any], *, seconds: float = 1.0) -> Timing:
-    """Time `vm.run(feed)`, again and again for about that many `seconds`."""
+def time_runs(vm: VirtualMachine, feed: Mapping[str, Any], seconds: float) -> Timing:
     _need_machine(vm)
 
     def run() -> float:
@@ -123,8 +122,7 @@ def bench(vm: VirtualMachine, feed: Mapping[str, Any], *, seconds: float = 1.0) 
     return Timing(first, statistics.median(rest), min(rest), sorted(rest)[len(rest) * 9 // 10], len(rest))
 
 
-def profile(vm: VirtualMachine, feed: Mapping[str, Any], *, seconds: float = 1.0) -> Profile:
-    """Time each kernel of `vm.run(feed)`, as medians over about that many `seconds`. On a GPU, each is waited for."""
+def profile_runs(vm: VirtualMachine, feed: Mapping[str, Any], seconds: float) -> Profile:
     _need_machine(vm)
     observer = Observer(vm, [opcodes.INVOKE, *_ALLOCATING, *_COPYING])
     last: list[Observation] = []

@@ -1,11 +1,14 @@
 """Which processor code is generated for."""
 
+import contextlib
 import functools
-import platform
+import itertools
+import sysconfig
 
 import attrs
-import llvmlite.binding as llvm
+import llvmlite
 
+from dynvm import cache
 from dynvm.errors import UnsupportedError
 
 
@@ -36,6 +39,7 @@ class Target:
         return self.triple == other.triple and self.enabled <= other.enabled
 
 
+_IDENTITY = ("vendor_id", "cpu family", "model", "stepping", "flags")
 _LEVELS = {  # what each adds to the one before
     "x86-64": "",
     "x86-64-v2": "cx16 popcnt sahf sse3 sse4.1 sse4.2 ssse3",
@@ -57,8 +61,16 @@ def named(cpu: str) -> Target:
 
 @functools.cache
 def host() -> Target:
-    try:
-        features = ",".join(sorted(llvm.get_host_cpu_features().flatten().split(",")))
-    except RuntimeError:  # LLVM cannot tell on some systems; the baseline is always safe
-        return Target(llvm.get_process_triple(), "x86-64" if platform.machine() == "x86_64" else "generic", "")
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    """LLVM's answer is cached under what the system says of the processor, so that running need not import LLVM."""
+
+    def ask() -> bytes:
+        from dynvm.cpu.llvm import host_target
+
+        return " ".join(attrs.astuple(host_target())).encode()
+
+    said: list[str] = []
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as file:
+        said = [line for line in itertools.takewhile(str.strip, file) if line.startswith(_IDENTITY)]
+    known = any(line.startswith("flags") for line in said)
+    key = cache.digest("host", llvmlite.__version__, sysconfig.get_platform(), *said)
+    return Target(*(cache.cached(key, ask) if known else ask()).decode().split(" "))

@@ -16,7 +16,6 @@ from dynvm.cpu.target import Target, host
 from dynvm.errors import DeviceError, DynvmError, UnsupportedError
 from dynvm.gpu.driver import FUNCTIONS, Driver, libcuda
 from dynvm.ir.structs import ctype, layout
-from dynvm.vm.cuda import Cuda, Launch
 from dynvm.vm.runtime import runtime
 
 TARGETS = {"cpu": "cpu", "cuda": "cuda", "cuda-emulated": "cuda"}  # that each device runs
@@ -74,6 +73,8 @@ def emulator() -> Any:
 @functools.cache
 def open_gpu(device: str) -> tuple[Driver, int]:
     """The driver, and the native device, which both last as long as the process."""
+    from dynvm.vm.cuda import Cuda  # with all of hybrid script, which a run on the CPU does not need
+
     driver = Driver(libcuda() if device == "cuda" else emulator().address)
     table = ctype(Cuda)(
         context=driver.context, **{name: driver.address(name) for name in layout(Cuda) if name in FUNCTIONS}
@@ -82,6 +83,8 @@ def open_gpu(device: str) -> tuple[Driver, int]:
 
 
 def _on_gpu(program: Program, driver: Driver, device: int) -> Installed:
+    from dynvm.vm.cuda import Launch
+
     needed = divmod(int(program.machine[1].removeprefix("sm_")), 10)
     if driver.capability < needed:
         found, least = (".".join(map(str, capability)) for capability in (driver.capability, needed))

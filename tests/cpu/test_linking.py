@@ -3,13 +3,20 @@ import sys
 
 import pytest
 
-# Leaves the address space as a large library such as CUDA does: its first free pages lie gigabytes apart.
-FRAGMENTED = """
-import ctypes, mmap
-import numpy as np
 import dynvm
+from dynvm.cpu.target import host
 from tests.support import model
 
+# Leaves the address space as a large library such as CUDA does: its first free pages lie gigabytes apart.
+FRAGMENTED = """
+import ctypes, mmap, sys
+import numpy as np
+import dynvm
+from dynvm.cpu import elf
+from tests.support import model
+
+if sys.argv[1] == 'llvm':
+    elf._X86_64 = None
 executable = dynvm.compile(model("g (float[n] x) => (float[n] y) { y = Exp(x) }"))
 dynvm.VirtualMachine(dynvm.compile(model("g (float[n] x) => (float[n] y) { y = Neg(x) }")))
 libc = ctypes.CDLL(None)
@@ -29,6 +36,19 @@ np.testing.assert_allclose(dynvm.VirtualMachine(executable)(x), np.exp(x), rtol=
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it relies on how Linux places mappings")
-def test_code_links_when_free_pages_lie_far_apart():
-    done = subprocess.run([sys.executable, "-c", FRAGMENTED], capture_output=True, text=True, timeout=120)
+@pytest.mark.parametrize("linker", ["own", "llvm"])
+def test_code_links_when_free_pages_lie_far_apart(linker):
+    done = subprocess.run([sys.executable, "-c", FRAGMENTED, linker], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.skipif(not host().is_x86 or sys.platform != "linux", reason="elsewhere LLVM links")
+def test_a_saved_model_that_calls_the_c_library_runs_without_llvm(tmp_path):
+    executable = dynvm.compile(model("g (float[n] x) => (float[n] y) { s = Sin(x) y = Softmax(s) }"))
+    executable.save(tmp_path / "model.dvm")
+    dynvm.VirtualMachine(executable)
+    code = """import sys, dynvm
+print(dynvm.VirtualMachine(dynvm.load(sys.argv[1]))([0, 0, 0, 0]), "llvmlite.binding" in sys.modules)"""
+    for _ in range(2):  # the first may have to fill the cache
+        printed = subprocess.check_output([sys.executable, "-c", code, tmp_path / "model.dvm"], text=True)
+    assert printed == "[0.25 0.25 0.25 0.25] False\n"

@@ -1,0 +1,100 @@
+"""Links x86-64 ELF objects into this process without LLVM, whose import would be half of a short program's time.
+
+It knows only what our own objects need: read-only sections, and the relocations of small position-independent code.
+"""
+
+import ctypes
+import mmap
+import struct
+from collections.abc import Iterable, Mapping
+
+_HEAD = b"\x7fELF\x02\x01"  # 64 bits, little-endian
+_SECTION, _SYMBOL, _RELOCATION = map(struct.Struct, ("<IIQQQQIIQQ", "<IBBHQQ", "<QIIq"))
+_X86_64, _PROGRAM_BITS, _SYMBOLS, _RELOCATIONS, _WRITABLE, _ALLOCATED = 62, 1, 2, 4, 1, 2
+_ABSOLUTE, _RELATIVE, _CALL, _THROUGH_SLOT = 1, 2, 4, (9, 41, 42)
+_JUMP = b"\xff\x25\x02\0\0\0\xcc\xcc"  # to the address in the word that follows
+_process = ctypes.CDLL(None)
+
+
+class CannotLinkError(Exception):
+    """LLVM has to do it."""
+
+
+class Image:
+    """Linked code, which stays in memory as long as this object does."""
+
+    def __init__(self, objects: Iterable[bytes], imports: Mapping[str, int]) -> None:
+        self._content, self._imports = bytearray(), imports
+        self._defined: dict[str, int] = {}
+        self._stubs: dict[int | str, int] = {}
+        self._pointers: list[tuple[int, int]] = []  # words that hold an address within the image, and its offset
+        for data in objects:
+            self._add(data)
+        self._pages = mmap.mmap(-1, len(self._content) + 1, mmap.MAP_PRIVATE)
+        self._start = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
+        for place, offset in self._pointers:
+            struct.pack_into("<Q", self._content, place, self._start + offset)
+        self._pages.write(self._content)
+        self._content.clear()
+        if _process.mprotect(*map(ctypes.c_size_t, (self._start, len(self._pages))), mmap.PROT_READ | mmap.PROT_EXEC):
+            raise CannotLinkError
+
+    def __getitem__(self, name: str) -> int:
+        return self._start + self._defined[name]
+
+    def _append(self, data: bytes, alignment: int) -> int:
+        self._content += bytes(-len(self._content) % alignment) + data
+        return len(self._content) - len(data)
+
+    def _stub(self, target: int | str) -> int:
+        """A jump to an offset or an outside name. Its second word serves as the slot that holds that address."""
+        if target not in self._stubs:
+            address = 0 if isinstance(target, int) else self._imports.get(target) or _exported(target)
+            self._stubs[target] = self._append(_JUMP + address.to_bytes(8, "little"), 16)
+            if isinstance(target, int):
+                self._pointers.append((self._stubs[target] + 8, target))
+        return self._stubs[target]
+
+    def _add(self, data: bytes) -> None:
+        if not data.startswith(_HEAD) or data[18] != _X86_64:
+            raise CannotLinkError
+        table, count = struct.unpack_from("<40xQ12xH", data)
+        sections = list(_SECTION.iter_unpack(data[table : table + count * _SECTION.size]))
+        contents = [data[section[4] : section[4] + section[5]] for section in sections]
+        places: dict[int, int] = {}
+        symbols: list[int | str | None] = []  # an offset, an outside name, or what is in no section of ours
+        for number, (_, kind, flags, *_, alignment, _) in enumerate(sections):
+            if flags & _WRITABLE:
+                raise CannotLinkError
+            if kind == _PROGRAM_BITS and flags & _ALLOCATED:
+                places[number] = self._append(contents[number], max(alignment, 1))
+        for section, content in zip(sections, contents):
+            names = contents[section[6]]
+            for start, _, _, home, value, _ in _SYMBOL.iter_unpack(content if section[1] == _SYMBOLS else b""):
+                name = names[start : names.index(0, start)].decode()
+                if home in places:
+                    self._defined[name] = places[home] + value
+                symbols.append(self._defined[name] if home in places else None if home else name)
+        for section, content in zip(sections, contents):
+            if section[1] == _RELOCATIONS and section[7] in places:
+                for offset, kind, symbol, addend in _RELOCATION.iter_unpack(content):
+                    self._relocate(places[section[7]] + offset, kind, symbols[symbol], addend)
+
+    def _relocate(self, place: int, kind: int, target: int | str | None, addend: int) -> None:
+        if target is not None and kind in _THROUGH_SLOT:
+            target = self._stub(target) + 8
+        elif isinstance(target, str) and kind == _CALL:
+            target = self._stub(target)
+        elif not isinstance(target, int) or kind not in (_ABSOLUTE, _RELATIVE, _CALL):
+            raise CannotLinkError
+        if kind == _ABSOLUTE:
+            self._pointers.append((place, target + addend))
+        else:
+            struct.pack_into("<i", self._content, place, target + addend - place)
+
+
+def _exported(name: str) -> int:
+    try:
+        return ctypes.cast(_process[name], ctypes.c_void_p).value or 0
+    except AttributeError:
+        raise CannotLinkError from None
