@@ -11,7 +11,6 @@ from dynvm.hybrid.native import external
 from dynvm.ir.structs import Byte, Int32, Pointer, Struct
 
 C_CONTIGUOUS, ALIGNED, WRITEABLE = 0x1, 0x100, 0x400
-NUMPY_SLOTS = {"PyArray_Type": 2, "PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}  # in its table
 
 
 class PyObject(Struct):

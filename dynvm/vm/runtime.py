@@ -14,11 +14,12 @@ from dynvm.cpu import machine_code
 from dynvm.cpu.target import host
 from dynvm.errors import UnsupportedError
 from dynvm.ir.structs import ctype
-from dynvm.vm import limits, python_api
+from dynvm.vm import limits
 from dynvm.vm.state import Device
 
 _EXPORTS = ("dynvm_enter", "dynvm_open_host", "dynvm_open_cuda", "dynvm_reset_workers")
 _PACKAGES = ("ir", "hybrid", "cpu", "bytecode", "vm")  # whose source decides the runtime's code
+NUMPY_SLOTS = {"PyArray_Type": 2, "PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}  # in its table
 _WORKERS_BYTES = 4096
 _METH_O = 0x8
 _lock = threading.Lock()
@@ -50,7 +51,7 @@ def _numpy_symbols() -> dict[str, int]:
     capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
     address = _c_function("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(capsule, None)
     table = ctypes.cast(address, ctypes.POINTER(ctypes.c_size_t))
-    return {name: table[slot] for name, slot in python_api.NUMPY_SLOTS.items()}
+    return {name: table[slot] for name, slot in NUMPY_SLOTS.items()}
 
 
 class _MethodDefinition(ctypes.Structure):

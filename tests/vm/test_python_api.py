@@ -7,13 +7,14 @@ import numpy as np
 
 from dynvm.ir.structs import ctype
 from dynvm.vm import python_api as py
+from dynvm.vm.runtime import NUMPY_SLOTS
 
 HEADERS = Path(np.get_include()) / "numpy"
 
 
 def test_the_slots_and_flags_are_those_of_the_headers():
     table, types = ((HEADERS / name).read_text() for name in ("__multiarray_api.h", "ndarraytypes.h"))
-    for name, slot in py.NUMPY_SLOTS.items():
+    for name, slot in NUMPY_SLOTS.items():
         assert int(re.search(rf"#define {name}\b.*?PyArray_API\[(\d+)\]", table, re.S)[1]) == slot
     for name in "C_CONTIGUOUS", "ALIGNED", "WRITEABLE":
         assert int(re.search(rf"#define NPY_ARRAY_{name}\s+(\w+)", types)[1], 16) == getattr(py, name)
