@@ -11,7 +11,7 @@ demo: .venv-demo/.ready
 
 test: lint
 	.venv/bin/python -m pytest -q -n auto -rs
-	$(EMULATED) --one-in 8
+	$(EMULATED) --one-in 16
 
 test-emulated: .venv/.ready
 	$(EMULATED)
