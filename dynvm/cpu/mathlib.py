@@ -6,7 +6,6 @@ same bits in every lane and in scalar code, and treats NaN and infinity as C's l
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from dynvm.ir.dtypes import float32, int32
 from dynvm.ir.exprs import Expr, bitcast, cast, op, select
@@ -22,13 +21,6 @@ def _horner(x: Expr, *coefficients: float) -> Expr:
     for coefficient in reversed(coefficients[:-1]):
         total = op("fma", total, x, coefficient)
     return total
-
-
-def _estrin(x: Expr, *coefficients: Any) -> Expr:
-    """The same by pairs: a few more operations, but far fewer that wait for each other."""
-    terms = [cast(each, float32) for each in coefficients]
-    paired = [op("fma", high, x, low) for low, high in zip(terms[::2], terms[1::2])] + terms[len(terms) // 2 * 2 :]
-    return paired[0] if len(paired) == 1 else _estrin(x * x, *paired)
 
 
 def _with_sign(magnitude: Expr, source: Expr) -> Expr:
@@ -67,17 +59,19 @@ def fading_exp(x: Expr) -> Expr:
     return select(x < -87.0, 0.0, _moderate_exp(x))
 
 
-def erf_plus_one(x: Expr) -> Expr:
-    """Within 2e-7, which is as near as the sum of the two could come."""
-    size = abs(x)
-    series = _estrin(
-        size, -1.6279137, -0.91832864, -0.14896366, 0.029452497, -0.0023022252, -4.6157712e-4, 1.0022153e-4
-    )
-    shifted = op("fma", size, series, _ROUNDER)  # the product is log2(erfc(size))
-    rest = op("fma", size, series, _ROUNDER - shifted)
-    mantissa = _estrin(rest, 1.0, 0.693147, 0.24022242, 0.055507336, 0.009671516, 0.0013264735)
-    tail = select(size > 4.0, 0.0, mantissa * _power_of_two(bitcast(shifted, int32)))
-    return select(x < 0.0, tail, 2.0 - tail)
+def erf_plus_one(x: Expr, scale: float) -> Expr:
+    """`1 + erf(x * scale)`, within 6e-7 near 0 and 1.5e-7 beyond ±1, from a ratio whose square is `erfc`."""
+
+    def polynomial(*coefficients: float) -> Expr:
+        return _horner(size, *(each * abs(scale) ** power for power, each in enumerate(coefficients)))
+
+    end = 4.25 / abs(scale)
+    size = op("min", abs(x), end)
+    above = polynomial(1.0, 0.3336557387, -0.5834418449, 0.1739613943, -0.01603451179)
+    below = polynomial(*(end * c for c in (1, 0.6625501508, -0.1289866604, 0.2457356086, -0.04741566486, 0.01910913594)))
+    root = (end - size) * above / below
+    sides = root * root, 2.0 - root * root
+    return select(bitcast(x, int32) < 0, *(sides if scale > 0 else sides[::-1]))
 
 
 def tanh(x: Expr) -> Expr:

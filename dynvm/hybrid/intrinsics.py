@@ -85,6 +85,10 @@ def prefetch(tensor: Any, *index: Any) -> None:
     """Hint that an element will be read soon. `index` need not be in range."""
 
 
+def prepare_store(tensor: Any, *index: Any) -> None:
+    """Hint that an element will be stored soon: fetch its place, and what an epilogue reads for it."""
+
+
 @attrs.frozen
 class AtMost:
     bound: Any

@@ -27,7 +27,7 @@ from dynvm.hybrid.intrinsics import Loop
 from dynvm.hybrid.tensors import Tensor, buffer
 from dynvm.ir import exprs, loops, sizes
 from dynvm.ir.dtypes import DType, bool_, dtype_of, int64, pointer_to
-from dynvm.ir.exprs import Choose, Const, Expr, Load, Op, Var, as_expr, cast, var_of
+from dynvm.ir.exprs import Choose, Const, Expr, Load, Op, Var, as_expr, cast, var_of, walk
 from dynvm.ir.messages import Message
 from dynvm.ir.sizes import Symbol
 
@@ -88,6 +88,7 @@ class Lowering(Evaluator):
         self.open_loops: list[tuple[int, str]] = []  # for each, the depth of the call that it is in, and its kind
         self.final_statements: set[ast.stmt] = set()  # of vectorized loops
         self.special |= {intrinsics.allocate: self.allocate, intrinsics.prefetch: self.prefetch}
+        self.special[intrinsics.prepare_store] = self.prepare_store
         self.special[gpu.shared] = functools.partial(self.allocate, shared=True)
         for function in gpu.CALLS:
             self.special[function] = lambda *args, function=function: self.let("got", function.lowered(*args))
@@ -176,6 +177,11 @@ class Lowering(Evaluator):
     def prefetch(self, tensor: Tensor, *index: Any) -> None:
         if isinstance(element := tensor[index], Load):
             self.body.append(loops.Prefetch(element.args[0] + element.args[1]))
+
+    def prepare_store(self, tensor: Tensor, *index: Any) -> None:
+        if isinstance(store := tensor.store(index, 0), loops.Store):
+            places = [(store.pointer, store.index), *(node.args for node in walk([store.value]) if type(node) is Load)]
+            self.body += [loops.Prefetch(pointer + at) for pointer, at in places if at.size is not None]
 
     def on_sizes(self, function: Callable[..., Any], *args: Any) -> Any:
         """Shape functions that scan data give these functions integers that they have read."""

@@ -1,4 +1,4 @@
-"""The step of GELU, `1 + erf(x * scale)`, which is cheaper and more accurate as one function than as its parts."""
+"""The step of GELU, `1 + erf(x * scale)`, which is much cheaper as one function than as its parts."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ class ErfPlusOne(Primitive):
         return Access.ELEMENTWISE
 
     def compute(self, out: TensorType, x: tensors.Tensor) -> Any:
-        return lambda *index: mathlib.erf_plus_one(x[index] * self.scale)
+        return lambda *index: mathlib.erf_plus_one(x[index], self.scale)
 
 
 def recognise_gelu(node: Node, graph: Graph, target: Target) -> list[Node] | None:
@@ -36,7 +36,7 @@ def recognise_gelu(node: Node, graph: Graph, target: Target) -> list[Node] | Non
             x, scale = inside[0], 1.0
             for function, power in ("mul", 1), ("div", -1):
                 scaled, factor = graph.operands(inside[0], Map(function)) or (None, None)
-                if scaled and scaled.type == kind and 1e-6 < abs(graph.number(factor) or 0) < 1e6:
+                if scaled and scaled.type == kind and 1e-3 < abs(graph.number(factor) or 0) < 1e3:
                     x, scale = scaled, graph.number(factor) ** power
             return [Node(ErfPlusOne(scale), (x,), node.outputs, origin=node.origin)]
     return None

@@ -21,6 +21,7 @@ from dynvm.tuning.patterns import Graph
 from dynvm.tuning.tile import Rows, Tile, tile_for
 
 _RESIDENT_BYTES = 300_000
+_TASKS = 32  # with fewer tiles' worth of rows than this, each panel is a task of its own
 
 
 @operator
@@ -67,15 +68,31 @@ class PackedMatMul(Primitive):
             out.reshape(rows, self.columns),
             panels.reshape(count, depth * width),
         )
-        # Weights that stay in the cache can go by often. The rows, and the epilogue's operands, are then read in order.
-        resident = panels.size * panels.dtype.itemsize <= _RESIDENT_BYTES
-        blocks, block = self.tile.blocks(rows, self.tile.height if resident else self.tile.most_rows(depth))
-        for task in parallel(blocks * count, cost=self.tile.cycles(min(rows, block), depth)):
-            start, panel = task // count * block, task % count
-            ahead = None if resident else flat[min(panel + 1, count - 1)]
-            self.tile.multiply(
-                Rows(left, start), panels[panel], result, (start, min(block, rows - start)), panel * width, ahead
-            )
+        if panels.size * panels.dtype.itemsize <= _RESIDENT_BYTES:
+            self.row_by_row(left, panels, result)
+        else:
+            blocks, block = self.tile.blocks(rows, self.tile.most_rows(depth))
+            for task in parallel(blocks * count, cost=self.tile.cycles(min(rows, block), depth)):
+                start, panel = task // count * block, task % count
+                ahead, own = flat[min(panel + 1, count - 1)], (start, min(block, rows - start))
+                self.tile.multiply(Rows(left, start), panels[panel], result, own, panel * width, ahead)
+
+    @script
+    def row_by_row(self, left: Any, panels: Any, out: Any) -> None:
+        """Weights that stay in the cache can go by often. The rows and the epilogue's operands are read in order."""
+        (count, depth, width), rows, height = panels.shape, left.shape[0], self.tile.height
+        blocks = ceildiv(rows, height)
+        span = count if blocks >= _TASKS else 1  # of panels, in one task
+        spans = 1 if blocks >= _TASKS else count
+        for task in parallel(blocks * spans, cost=self.tile.cycles(min(rows, height), depth) * span):
+            start, first = task // spans * height, task % spans
+            own, sums = min(height, rows - start), allocate((height, width), panels.dtype)
+            for panel in range(first, first + span):
+                if rows == 1:
+                    self.tile.accumulate_one(left[0], panels[panel], sums)
+                else:
+                    self.tile.products(Rows(left, start), panels[panel], sums, 0, own)
+                self.tile.store(sums, out, start, own, panel * width)
 
 
 @operator

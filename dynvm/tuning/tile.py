@@ -11,7 +11,7 @@ import attrs
 
 from dynvm.cpu.target import Target
 from dynvm.hybrid import tensors
-from dynvm.hybrid.intrinsics import allocate, const_range, prefetch, vectorize
+from dynvm.hybrid.intrinsics import allocate, const_range, prefetch, prepare_store, vectorize
 from dynvm.hybrid.script import script
 from dynvm.ir import exprs, sizes
 from dynvm.ir.dtypes import DType, int64, pointer_to
@@ -94,6 +94,9 @@ class Tile(Operator):
             if a.segments == 1 and out.shape[0] == 1:
                 self.accumulate_one(a.segment(0, 0), panel, sums)
             else:
+                for i in range(min(self.height, count - row)):  # rows lie too far apart for the processor to foresee
+                    for j in const_range(0, self.width, _LINE // panel.dtype.itemsize):
+                        prepare_store(out, start + row + i, column + j)
                 self.products(a, panel, sums, row, count, ahead)
             self.store(sums, out, start + row, min(self.height, count - row), column)
 
