@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from dynvm.bytecode.executable import Executable
 from dynvm.errors import InputError
+from dynvm.vm import runtime
 
 if TYPE_CHECKING:
     from dynvm.explaining.explanation import Explanation
@@ -26,6 +27,13 @@ def compile(
     `cpu` names the processor to tune for, such as "x86-64-v3", if that is not this one.
     `operators` gives the custom operator for each "domain.OpType". If `checked`, their kernels check every index.
     """
+    with runtime.built_meanwhile():  # folding constants runs on it
+        return _compile(model, target, cpu, operators, checked)
+
+
+def _compile(
+    model: Any, target: str, cpu: str | None, operators: Mapping[str, type] | None, checked: bool
+) -> Executable:
     from dynvm.compiler.backends import target_named
     from dynvm.compiler.pipeline import compile_module
     from dynvm.cpu.target import named

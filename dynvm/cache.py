@@ -34,9 +34,13 @@ def digest(*parts: str | bytes) -> str:
     return state.hexdigest()
 
 
+def path_of(key: str) -> Path:
+    return folder() / key[:2] / key[2:]
+
+
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """The entry under `key`, made by `build` if there is none."""
-    path = folder() / key[:2] / key[2:]
+    path = path_of(key)
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
         if entry[:_DIGEST_BYTES] == xxhash.xxh3_128_digest(entry[_DIGEST_BYTES:]):

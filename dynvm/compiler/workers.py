@@ -1,15 +1,9 @@
-"""Compiles kernels in other processes, beside this one. They only ever save time: what they fail at is done here.
-
-They are started with `subprocess`, since `multiprocessing` would run a user's unguarded script again, and forking
-while another thread compiles can hang. Threads would not help, as llvmlite has one lock.
-"""
+"""Compiles kernels in other processes, beside this one. They only ever save time: what they fail at is done here."""
 
 import collections
 import contextlib
 import io
-import os
 import pickle
-import subprocess
 import sys
 import threading
 from collections.abc import Iterator
@@ -17,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from dynvm import processes
 from dynvm.bytecode.program import Kernel
 from dynvm.compiler.recipes import Recipe, compile_recipe, parameter
 from dynvm.cpu.target import Target
@@ -24,22 +19,14 @@ from dynvm.ir import dtypes, sizes
 from dynvm.ir.exprs import Expr
 from dynvm.ir.graph import Array
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; from dynvm.compiler.workers import serve; serve()"
+_START = "from dynvm.compiler.workers import serve; serve()"
 
 
 class Workers:
     def __init__(self, count: int) -> None:
         self._waiting: collections.deque[tuple[int, Recipe, Target]] = collections.deque()
         self._done: dict[int, Kernel] = {}
-        self._processes: list[subprocess.Popen[bytes]] = []
-        if os.path.basename(sys.executable or "").startswith("python") and not getattr(sys, "frozen", False):
-            command, pipe = [sys.executable, "-c", _START, *map(str, sys.path)], subprocess.PIPE
-            quiet = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
-            with contextlib.suppress(OSError):
-                for _ in range(count):
-                    self._processes.append(
-                        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=quiet)
-                    )
+        self._processes = [process for _ in range(count) if (process := processes.start(_START))]
 
     def compile_all(self, recipes: list[Recipe], target: Target) -> list[Kernel]:
         self._waiting.extend((number, recipe, target) for number, recipe in enumerate(recipes))
@@ -71,8 +58,7 @@ class Workers:
     def close(self) -> None:
         self._waiting.clear()
         for process in self._processes:
-            with contextlib.suppress(OSError), process:
-                process.kill()
+            processes.stop(process)
 
 
 class _Pickler(pickle.Pickler):

@@ -188,7 +188,7 @@ class _Function(Expressions):
     def vector_loop(self, loop: loops.For, plan: VectorPlan) -> None:
         extent, width = self.value(loop.extent), self.module.target.lanes
         if extent.known is not None:
-            if extent.known <= 1:
+            if extent.known <= 1 or (extent.known == 3 and not plan.reductions):  # masks would cost more
                 return self.serial_loop(loop, constant(0), extent)
             # Two registers' worth at once interleaves two chains of dependent operations.
             doubled = extent.known == 2 * width and not plan.reductions and not plan.serial

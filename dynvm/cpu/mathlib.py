@@ -68,7 +68,9 @@ def erf_plus_one(x: Expr, scale: float) -> Expr:
     end = 4.25 / abs(scale)
     size = op("min", abs(x), end)
     above = polynomial(1.0, 0.3336557387, -0.5834418449, 0.1739613943, -0.01603451179)
-    below = polynomial(*(end * c for c in (1, 0.6625501508, -0.1289866604, 0.2457356086, -0.04741566486, 0.01910913594)))
+    below = polynomial(
+        *(end * c for c in (1, 0.6625501508, -0.1289866604, 0.2457356086, -0.04741566486, 0.01910913594))
+    )
     root = (end - size) * above / below
     sides = root * root, 2.0 - root * root
     return select(bitcast(x, int32) < 0, *(sides if scale > 0 else sides[::-1]))

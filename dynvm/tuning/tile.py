@@ -90,15 +90,23 @@ class Tile(Operator):
         Meanwhile, fetch the next panel, `ahead`.
         """
         (start, count), sums = rows, allocate((self.height, self.width), panel.dtype)
-        for row in range(0, count, self.height):
+        for step in range(0, count, self.height):
+            row, stop = self.rows_at(step, count)
             if a.segments == 1 and out.shape[0] == 1:
                 self.accumulate_one(a.segment(0, 0), panel, sums)
             else:
-                for i in range(min(self.height, count - row)):  # rows lie too far apart for the processor to foresee
+                for i in range(row, stop):  # rows lie too far apart for the processor to foresee
                     for j in const_range(0, self.width, _LINE // panel.dtype.itemsize):
-                        prepare_store(out, start + row + i, column + j)
-                self.products(a, panel, sums, row, count, ahead)
-            self.store(sums, out, start + row, min(self.height, count - row), column)
+                        prepare_store(out, start + i, column + j)
+                self.products(a, panel, sums, row, stop, ahead)
+            self.store(sums, out, start + row, stop - row, column)
+
+    @script
+    def rows_at(self, step: Any, count: Any) -> Any:
+        """The range of the tile at `step`. The last two are both short if that is enough for their rows."""
+        spare, left = self.height - self.short, count - step
+        first = step - spare if step > 0 and left <= self.short - spare else step
+        return first, step + self.short if self.height < left <= 2 * self.short else min(step + self.height, count)
 
     @script
     def store(self, sums: Any, out: Any, row: Any, height: Any, column: Any) -> None:
@@ -123,7 +131,7 @@ class Tile(Operator):
     def accumulate(self, a: Any, panel: Any, sums: Any, row: Any, last: Any, height: int, ahead: Any) -> None:
         tile, length = allocate((height, self.width), panel.dtype), panel.shape[0] // a.segments
         places = tuple((i, v) for i in const_range(height) for v in self.vectors)
-        share = min(row // self.height, len(self.vectors) - 1) * panel.shape[0]  # of the next panel, to fetch
+        share = min(ceildiv(row, self.height), len(self.vectors) - 1) * panel.shape[0]  # of the next panel, to fetch
         for j in vectorize(self.lanes):
             for i, v in places:
                 tile[i, v + j] = 0

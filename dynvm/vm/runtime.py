@@ -1,11 +1,14 @@
 """Builds the native runtime, or takes it from the cache, and links it into this process for good."""
 
+import contextlib
 import ctypes
+import functools
 import importlib
 import os
 import sys
 import sysconfig
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +27,7 @@ _WORKERS_BYTES = 4096
 _METH_O = 0x8
 _lock = threading.Lock()
 _runtime: "Runtime | None" = None
+_builders: list[Any] = []  # processes that are putting the code in the cache
 
 
 def _build() -> bytes:
@@ -41,6 +45,35 @@ def _build() -> bytes:
         verify_procedure(procedure)
     bitcode = machine_code.to_bitcode(runtime_module(procedures, set(_EXPORTS), host()))
     return machine_code.to_object(bitcode, host(), optimise=True)
+
+
+@functools.cache
+def _key() -> str:
+    root = Path(__file__).parent.parent
+    sources = (path.read_bytes() for package in _PACKAGES for path in sorted((root / package).glob("*.py")))
+    return cache.digest("runtime", machine_code.TOOLCHAIN, repr(host()), *sources)
+
+
+def object_code() -> bytes:
+    return cache.cached(_key(), _build)
+
+
+@contextlib.contextmanager
+def built_meanwhile() -> Iterator[None]:
+    """If the runtime has yet to be built, have another process do that during this block."""
+    from dynvm import processes
+
+    wanted = not _runtime and not _builders and limits.processors() > 1 and not os.path.exists(cache.path_of(_key()))
+    if not wanted or not (builder := processes.start("from dynvm.vm.runtime import object_code; object_code()")):
+        yield
+        return
+    _builders.append(builder)
+    try:
+        yield
+        builder.wait()
+    finally:
+        _builders.remove(builder)
+        processes.stop(builder)
 
 
 def _c_function(name: str, result: Any, *params: Any) -> Any:
@@ -62,9 +95,9 @@ class Runtime:
     def __init__(self) -> None:
         if os.name != "posix" or sys.maxsize < 1 << 32 or sysconfig.get_config_var("Py_GIL_DISABLED"):
             raise UnsupportedError("dynvm needs a 64-bit POSIX system, and a build of CPython that has the GIL")
-        root = Path(__file__).parent.parent
-        sources = (path.read_bytes() for package in _PACKAGES for path in sorted((root / package).glob("*.py")))
-        code = cache.cached(cache.digest("runtime", machine_code.TOOLCHAIN, repr(host()), *sources), _build)
+        for builder in list(_builders):
+            builder.wait()
+        code = object_code()
         self._workers = ctypes.create_string_buffer(_WORKERS_BYTES + 64)
         self._devices: list[Any] = []
         self._host = ctype(Device)(largest=limits.memory())
