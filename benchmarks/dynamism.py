@@ -69,11 +69,12 @@ LINEAR = {
 }
 
 
-def tenfold(name: str) -> None:
-    vm, feeds = machine(workloads.model_path(name)), [LINEAR[name](n) for n in (1, 10)]
+def tenfold(name: str, first: int = 1) -> None:
+    vm, feeds = machine(workloads.model_path(name)), [LINEAR[name](n) for n in (first, 10 * first)]
     small, large = in_turns([lambda _, feed=feed: vm.run(feed) for feed in feeds], None)
     little, much = (dynvm.profile(vm, feed, seconds=0).peak_bytes for feed in feeds)
-    print(f"| {name}, ten times the input: time, and memory | {large / small:.1f}, {much / little:.1f} |", flush=True)
+    given = sum(array.nbytes for array in feeds[0].values()) / 1e6
+    print(f"| {name}, ten times {given:.2g} MB of input: time, and memory | {large / small:.1f}, {much / little:.1f} |")
 
 
 def main() -> None:
@@ -85,6 +86,7 @@ def main() -> None:
     one_operator()
     for name in LINEAR:
         tenfold(name)
+    tenfold("topk", 10)  # it is bound by reading, and only its smallest input fits in the cache
 
 
 if __name__ == "__main__":

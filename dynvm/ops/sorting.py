@@ -68,15 +68,22 @@ def sort_descending(keys: Any, order: Any, count: Any) -> Any:
 
 
 @script
-def _threshold(row: Any, k: Any, groups: Any, largest: bool) -> Any:
-    """A key that at least `k` elements reach, and usually few more: about the kth of the peaks of `groups` groups."""
+def _threshold(row: Any, k: Any, groups: Any, largest: bool, tops: Any) -> Any:
+    """A key that at least `k` elements reach, and usually few more: about the kth of the peaks of `groups` groups.
+
+    Each stretch of the row has one element of each group. Its largest key is put in `tops`.
+    """
     dtype = key_type(row.dtype)
     peaks = allocate((groups,), dtype)
     for j in vectorize(groups):
-        peaks[j] = sort_key(row[j], largest)
-    for start in range(groups, row.size, groups):
-        for j in vectorize(min(groups, row.size - start)):
-            peaks[j] = max(peaks[j], sort_key(row[start + j], largest))
+        peaks[j] = dtype.lowest
+    for stretch in range(tops.size):
+        top = cast(dtype.lowest, dtype)
+        for j in vectorize(min(groups, row.size - stretch * groups)):
+            key = sort_key(row[stretch * groups + j], largest)
+            peaks[j] = max(peaks[j], key)
+            top = max(top, key)
+        tops[stretch] = top
     low, high = peaks[0], peaks[0]
     for j in vectorize(groups):
         low = min(low, peaks[j])
@@ -139,12 +146,16 @@ class TopK(Primitive):
     @script
     def filter_and_sort(self, row: Any, best: Any, places: Any) -> None:
         dtype, groups = key_type(row.dtype), 64 * ceildiv(2 * self.k, 64)
-        floor = _threshold(row, self.k, groups, self.largest) if row.size >= 2 * groups else dtype.lowest
+        tops, is_long = allocate((ceildiv(row.size, groups),), dtype), row.size >= 2 * groups
+        floor = _threshold(row, self.k, groups, self.largest, tops) if is_long else dtype.lowest
         keys, order, count = allocate((2, row.size), dtype), allocate((2, row.size), int64), 0
-        for j in vectorize(row.size):
-            if sort_key(row[j], self.largest) >= floor:
-                keys[0, count], order[0, count] = sort_key(row[j], self.largest), j
-                count += 1
+        for stretch in range(tops.size):
+            if not is_long or tops[stretch] >= floor:  # so most of a long row is read only once
+                for j in vectorize(min(groups, row.size - stretch * groups)):
+                    at = stretch * groups + j
+                    if sort_key(row[at], self.largest) >= floor:
+                        keys[0, count], order[0, count] = sort_key(row[at], self.largest), at
+                        count += 1
         side = sort_descending(keys, order, count)
         for rank in range(self.k):
             best[rank], places[rank] = row[order[side, rank]], order[side, rank]
