@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from benchmarks import compare, dynamism, start_up, tree_lstm
+from benchmarks import compare, crowding, dynamism, start_up, tree_lstm
 
 compare.main([], Path(__file__).parent.parent / "docs" / "performance.svg")
-for measure in dynamism.main, start_up.main, tree_lstm.main:
+for measure in dynamism.main, start_up.main, crowding.main, tree_lstm.main:
     print()
     measure()
