@@ -18,6 +18,7 @@ from dynvm.ir.dtypes import bool_, int64, pointer_to, uint8
 from dynvm.ir.exprs import Var
 
 _STACK_BYTES = 32 << 10  # the most scratch of a fixed size that one allocation takes from the stack
+_FRAME_BYTES = 128 << 10  # and the most that a function's larger allocations take together
 _SMALL_BYTES = 4 << 10  # what the stack holds ready for scratch whose size varies
 
 
@@ -63,6 +64,7 @@ class _Function(Expressions):
     def __init__(self, module: Module, in_task: bool = False) -> None:
         super().__init__(module)
         self.in_task = in_task
+        self.stack_left = _FRAME_BYTES
         self.scratch: list[tuple[Slot, Slot]] = []  # pointers and capacities, freed on exit
         self.accumulators: dict[Var, Slot] = {}
         self.index: Var | None = None  # of the vectorized loop
@@ -136,7 +138,9 @@ class _Function(Expressions):
 
     def allocate(self, var: Var, count: Value) -> Value:
         element = stored_as(var.dtype.target)
-        if count.known is not None and count.known * element.itemsize <= _STACK_BYTES:
+        size = None if count.known is None else count.known * element.itemsize
+        if size is not None and size <= max(_SMALL_BYTES, min(_STACK_BYTES, self.stack_left)):
+            self.stack_left -= size if size > _SMALL_BYTES else 0
             return Value(self.stack(type_of(element), max(count.known, 0), 64), var.dtype)
         # The scratch only grows, and is kept until the function ends: allocating in a loop costs a comparison.
         pointer, capacity = self.slot(var.dtype), self.slot(int64)

@@ -98,7 +98,8 @@ class Writer:
 
     def text(self, header: str) -> str:
         lines = (line for item in self._lines for line in ([item] if isinstance(item, str) else item))
-        return f"{header} nounwind {{\n" + "\n".join(lines) + "\n}\n"
+        # Unprobed, a frame of over a page could step across the stack's guard and into other memory.
+        return f'{header} nounwind "probe-stack"="inline-asm" {{\n' + "\n".join(lines) + "\n}\n"
 
     def fresh(self, prefix: str = "%v") -> str:
         return f"{prefix}{next(self._numbers)}"
