@@ -9,6 +9,7 @@ import llvmlite.binding as llvm
 
 from dynvm.cpu import dot_product
 from dynvm.cpu.target import Target, host
+from dynvm.errors import UnsupportedError
 
 
 @functools.cache
@@ -70,13 +71,16 @@ def link(objects: list[bytes], exports: Iterable[str], imports: dict[str, int]) 
         builder.export_symbol(name)
     # One each, since a shared one never gives memory back. JITLink keeps an object's sections together; the older
     # linker maps them one by one, and aborts the process if they land over 2 GB apart.
-    jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
-    return jit, builder.link(jit, "dynvm")
+    try:
+        jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+        return jit, builder.link(jit, "dynvm")
+    except RuntimeError as error:
+        hint = "the C library may lack a function that it calls, or the system may forbid generated code"
+        raise UnsupportedError(f"machine code cannot be linked into this process: {error}\n  hint: {hint}") from None
 
 
 def host_target() -> Target:
-    try:
-        features = ",".join(sorted(llvm.get_host_cpu_features().flatten().split(",")))
-    except RuntimeError:  # LLVM cannot tell on some systems; the baseline is always safe
+    features = ",".join(sorted(llvm.get_host_cpu_features().flatten().split(",")))
+    if not features:  # LLVM cannot tell on some systems, and the processor's name would imply some that go unrecorded
         return Target(llvm.get_process_triple(), "x86-64" if platform.machine() == "x86_64" else "generic", "")
     return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)

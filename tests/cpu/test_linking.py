@@ -4,6 +4,7 @@ import sys
 import pytest
 
 import dynvm
+from dynvm.cpu import llvm, machine_code
 from dynvm.cpu.target import host
 from tests.support import model
 
@@ -52,3 +53,15 @@ print(dynvm.VirtualMachine(dynvm.load(sys.argv[1]))([0, 0, 0, 0]), "llvmlite.bin
     for _ in range(2):  # the first may have to fill the cache
         printed = subprocess.check_output([sys.executable, "-c", code, tmp_path / "model.dvm"], text=True)
     assert printed == "[0.25 0.25 0.25 0.25] False\n"
+
+
+def test_a_function_that_the_process_lacks_is_refused():
+    source = "declare void @absent_function()\ndefine void @f() {\ncall void @absent_function()\nret void\n}"
+    code = machine_code.to_object(machine_code.to_bitcode(source), host())
+    with pytest.raises(dynvm.UnsupportedError, match="cannot be linked into this process"):
+        machine_code.Library([code], ["f"])
+
+
+def test_a_processor_whose_features_are_unknown_gets_the_baseline(monkeypatch):
+    monkeypatch.setattr(llvm.llvm, "get_host_cpu_features", llvm.llvm.FeatureMap)
+    assert llvm.host_target().cpu in ("x86-64", "generic")
