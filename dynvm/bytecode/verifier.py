@@ -5,8 +5,8 @@
 - a reference register is read only where it holds, on every path, the kind of object that the instruction needs;
 - kernels, messages and the caller get as many operands as they take.
 
-Sizes, offsets and the types of what lists and closures hold are the compiler's word, as the kernels' code is: the
-verifier finds damage, not malice.
+That takes on trust the kind of what comes out of a list or through a call, which the handlers check as they use it.
+Sizes, offsets and dtypes are the compiler's word, as the kernels' code is: the verifier finds damage, not malice.
 """
 
 import math

@@ -7,7 +7,7 @@ from dynvm.hybrid.script import script
 from dynvm.ir.structs import size_of
 from dynvm.vm import libc
 from dynvm.vm.objects import fail_with, release
-from dynvm.vm.state import MOST_FRAMES, OUT_OF_MEMORY, TOO_DEEP, Call, Frame, Routine
+from dynvm.vm.state import MISCALLED, MOST_FRAMES, OUT_OF_MEMORY, TOO_DEEP, Call, Frame, Routine
 
 
 @native
@@ -31,6 +31,20 @@ def new_frame(call: Call, routine: Routine, parent: Frame) -> Frame:
 @script
 def resume(call: Call, frame: Any, pc: int) -> None:
     call.frame, call.s, call.r, call.pc = frame, frame.s, frame.s + frame.routine.ref_count, pc
+
+
+@script
+def sound(call: Call, condition: bool) -> bool:
+    """Fail the call unless `condition` holds, as it does in all that the compiler writes."""
+    if not condition:
+        fail_with(call, MISCALLED)
+    return condition
+
+
+@script
+def holds(call: Call, register: int, kind: int) -> bool:
+    """The verifier cannot know the kind of an object that came out of a list or through a call."""
+    return sound(call, call.s[register].kind == kind)
 
 
 @native

@@ -6,15 +6,21 @@ from dynvm.bytecode import opcodes
 from dynvm.hybrid.native import native, reinterpret
 from dynvm.hybrid.script import script
 from dynvm.vm import libc
-from dynvm.vm.frames import drop_frame, new_frame, resume
+from dynvm.vm.frames import drop_frame, holds, new_frame, resume, sound
 from dynvm.vm.handlers import Operands, count_jump, handles
-from dynvm.vm.objects import fail_with, new_integer, new_list, put, release, shared, with_room
-from dynvm.vm.state import MISCALLED, NO_TAG, RETURNED, RUNNING, Call, Frame, Integer, List
+from dynvm.vm.objects import new_integer, new_list, put, release, shared, with_room
+from dynvm.vm.state import INTEGER, LIST, NO_TAG, RETURNED, RUNNING, Call, Frame, Integer, List
 
 
 @script
 def list_in(call: Call, register: int) -> List:
     return reinterpret(List, call.s[register])
+
+
+@script
+def _has_place(call: Call, register: int, position: int, beyond: int = 0) -> bool:
+    """Whether it holds a list with this position, or one up to `beyond` past its last. If not, the call has failed."""
+    return holds(call, register, LIST) and sound(call, 0 <= position < list_in(call, register).length + beyond)
 
 
 @native
@@ -53,21 +59,26 @@ def make_closure(call: Call, out: int, routine: int, items: Operands) -> None:
 
 @handles(opcodes.LENGTH)
 def length(call: Call, out: int, items: int) -> None:
-    call.r[out] = list_in(call, items).length
+    if holds(call, items, LIST):
+        call.r[out] = list_in(call, items).length
 
 
 @handles(opcodes.TAG)
 def tag(call: Call, out: int, record: int) -> None:
-    call.r[out] = list_in(call, record).tag
+    if holds(call, record, LIST):
+        call.r[out] = list_in(call, record).tag
 
 
 @handles(opcodes.ITEM)
 def item(call: Call, out: int, items: int, at: int) -> None:
-    put(call, out, shared(list_in(call, items).items[call.r[at]]))
+    if _has_place(call, items, call.r[at]):
+        put(call, out, shared(list_in(call, items).items[call.r[at]]))
 
 
 @handles(opcodes.INSERT)
 def insert(call: Call, items: int, at: int, item: int) -> None:
+    if not _has_place(call, items, call.r[at], 1):
+        return
     own, position = _own_list(call, items), call.r[at]
     if own:
         libc.memmove(own.items + (position + 1), own.items + position, 8 * (own.length - position))
@@ -77,6 +88,8 @@ def insert(call: Call, items: int, at: int, item: int) -> None:
 
 @handles(opcodes.REMOVE)
 def remove(call: Call, items: int, at: int) -> None:
+    if not _has_place(call, items, call.r[at]):
+        return
     own, position = _own_list(call, items), call.r[at]
     if own:
         release(call, own.items[position])
@@ -91,15 +104,17 @@ def wrap(call: Call, out: int, a: int) -> None:
 
 @handles(opcodes.UNWRAP)
 def unwrap(call: Call, out: int, integer: int) -> None:
-    call.r[out] = reinterpret(Integer, call.s[integer]).value
+    if holds(call, integer, INTEGER):
+        call.r[out] = reinterpret(Integer, call.s[integer]).value
 
 
 @native
 def _start(call: Call, parent: Frame, closure: int, args: Operands, results: int) -> bool:
     """Go on in a new frame for a closure. Tells whether that worked."""
+    if not holds(call, closure, LIST) or not sound(call, list_in(call, closure).tag >= 0):
+        return False
     routine = call.machine.routines[list_in(call, closure).tag]
-    if routine.params != args[0] + 1 or routine.results != results:
-        fail_with(call, MISCALLED)
+    if not sound(call, routine.params == args[0] + 1 and routine.results == results):
         return False
     frame = new_frame(call, routine, parent)
     if not frame:

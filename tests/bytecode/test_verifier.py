@@ -13,7 +13,8 @@ from dynvm.bytecode.opcodes import Instruction
 from dynvm.bytecode.program import Bytecode
 from tests.support import assert_same, model, noise
 
-WEIGHTS, INPUT, SPARE = range(3)
+KINDS = ("storage", "tensor", "tensor", "list", "list", "integer", "closure", "storage")
+WEIGHTS, INPUT, SPARE, LIST, OTHER_LIST, INTEGER, CLOSURE, STORAGE = range(len(KINDS))
 ZERO, VARIABLE = range(2)
 
 
@@ -27,7 +28,7 @@ def negation():
 
 
 def program_with(code):
-    registers = {"constants": (0,), "int_count": 2, "ref_kinds": ("storage", "tensor", "tensor")}
+    registers = {"constants": (0,), "int_count": 2, "ref_kinds": KINDS}
     routine = attrs.evolve(negation().bytecode.routines[0], **registers)
     bytecode = Bytecode(tuple(code), (routine,), messages=(("is ", ""),), origins=())
     return attrs.evolve(negation(), bytecode=bytecode)
@@ -57,7 +58,7 @@ def test_well_formed_bytecode_loads_runs_and_reads_as_text(tmp_path):
         (words(op.MOVE, VARIABLE, 2) + RETURN, "names int 2"),
         (words(op.MOVE, VARIABLE, -1) + RETURN, "names int -1"),
         (words(op.MOVE, ZERO, VARIABLE) + RETURN, "writes a constant"),
-        (words(op.RETURN, (3,)), "names ref 3"),
+        (words(op.RETURN, (8,)), "names ref 8"),
         (words(op.RETURN, (WEIGHTS,)), "needs a tensor.* in s0"),
         (words(op.RETURN, (INPUT, INPUT)), "do not fit together"),
         (words(op.SHARE, SPARE, WEIGHTS) + RETURN, "do not fit together"),
@@ -76,6 +77,34 @@ def test_malformed_bytecode_is_refused(tmp_path, code, fault):
     dynvm.Executable(program_with(code)).save(tmp_path / "bad.dvm")
     with pytest.raises(dynvm.FileError, match=f"bad.dvm is damaged: .*{fault}"):
         dynvm.load(tmp_path / "bad.dvm")
+
+
+def mistaken(thing, register):
+    """Puts `thing` in a list, and takes it out into a register of another kind."""
+    return words(op.MAKE_LIST, LIST, (thing,)) + words(op.ITEM, register, LIST, ZERO)
+
+
+EMPTY = words(op.MAKE_LIST, OTHER_LIST, ())
+MISUSES = {
+    "length of a tensor": mistaken(INPUT, OTHER_LIST) + words(op.LENGTH, VARIABLE, OTHER_LIST),
+    "tag of a tensor": mistaken(INPUT, OTHER_LIST) + words(op.TAG, VARIABLE, OTHER_LIST),
+    "item of a tensor": mistaken(INPUT, OTHER_LIST) + words(op.ITEM, SPARE, OTHER_LIST, ZERO),
+    "insert in a tensor": mistaken(INPUT, OTHER_LIST) + words(op.INSERT, OTHER_LIST, ZERO, INPUT),
+    "unwrap a tensor": mistaken(INPUT, INTEGER) + words(op.UNWRAP, VARIABLE, INTEGER),
+    "call a tensor": mistaken(INPUT, CLOSURE) + words(op.CALL, (SPARE,), CLOSURE, ()),
+    "call a list": EMPTY + mistaken(OTHER_LIST, CLOSURE) + words(op.CALL, (SPARE,), CLOSURE, ()),
+    "item past the end": EMPTY + words(op.ITEM, SPARE, OTHER_LIST, ZERO),
+    "remove past the end": EMPTY + words(op.REMOVE, OTHER_LIST, ZERO),
+    "insert past the end": EMPTY + words(op.SIZE, VARIABLE, INPUT, 0) + words(op.INSERT, OTHER_LIST, VARIABLE, INPUT),
+}
+
+
+@pytest.mark.parametrize("misuse", MISUSES)
+def test_what_the_verifier_cannot_see_fails_the_run(tmp_path, misuse):
+    dynvm.Executable(program_with(MISUSES[misuse] + RETURN)).save(tmp_path / "bad.dvm")
+    vm = dynvm.VirtualMachine(dynvm.load(tmp_path / "bad.dvm"))
+    with pytest.raises(dynvm.FileError, match="the executable is damaged"):
+        vm(noise(3))
 
 
 @pytest.mark.parametrize("row", op.OPCODES.values(), ids=lambda row: row.name)
