@@ -13,7 +13,7 @@ from dynvm.frontend.onnx.operands import bounded, pick, plus, ranked, shaped, wi
 from dynvm.frontend.onnx.registry import converts, dtype_for
 from dynvm.frontend.onnx.shape_arguments import exactly
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import float64
+from dynvm.ir.dtypes import float32, float64
 from dynvm.ir.sizes import Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import indexing, reductions, views
@@ -78,7 +78,8 @@ def _cosine_window(size: Tensor, weights: Sequence[float], periodic: int = 1, ou
     total = constant(weights[0], float64)
     for multiple, weight in enumerate(weights[1:], 1):
         total = ew.add(total, ew.multiply(ew.MATH["cos"](ew.multiply(angles, multiple)), weight))
-    return ew.cast(total, dtype_for(output_datatype))
+    dtype = dtype_for(output_datatype)
+    return ew.cast(total if dtype.is_float else ew.cast(total, float32), dtype)  # or a peak of 1 - 1e-16 becomes 0
 
 
 _window = {"also": ["periodic", "output_datatype"]}

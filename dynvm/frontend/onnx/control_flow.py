@@ -21,7 +21,7 @@ from dynvm.ops.primitive import axis_of
 @converts("If")
 def if_(condition: Tensor, *, then_branch: Graph, else_branch: Graph) -> Graph:
     """A converter that gives a graph has it built in its place."""
-    if then_branch.inputs or else_branch.inputs:
+    if any(name.array is None for name in then_branch.inputs + else_branch.inputs):  # old files list initializers
         raise ModelError("the branches of an If take no inputs")
     return then_branch if current().decide(condition_of(condition)) else else_branch
 

@@ -1,5 +1,6 @@
 """Reads ONNX files and the tensors in them."""
 
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,32 @@ def open_model(source: Any) -> tuple[onnx.ModelProto, Path | None]:
     return source, folder
 
 
-def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
+def read_tensor(tensor: onnx.TensorProto | onnx.SparseTensorProto, folder: Path | None) -> Array:
+    return Array(_dense(tensor, folder) if isinstance(tensor, onnx.TensorProto) else _sparse(tensor, folder))
+
+
+def _sparse(tensor: onnx.SparseTensorProto, folder: Path | None) -> np.ndarray:
+    """With its zeros filled in. The indices are positions in row-major order, or rows of coordinates."""
+    values = _dense(tensor.values, folder)
+    try:
+        data = np.zeros(tuple(tensor.dims), values.dtype)
+        if values.size:
+            indices = _dense(tensor.indices, folder)
+            if values.ndim != 1 or indices.shape not in (values.shape, (values.size, data.ndim)):
+                raise ValueError(f"it has {list(values.shape)} values and {list(indices.shape)} indices")
+            flat = indices.ndim == 1
+            data.put(
+                np.ravel_multi_index((indices,) if flat else tuple(indices.T), data.size if flat else data.shape),
+                values,
+            )
+    except (ValueError, TypeError, MemoryError) as error:
+        raise ModelError(
+            f"the sparse tensor {tensor.values.name!r} cannot fill its shape {list(tensor.dims)}: {error}"
+        ) from None
+    return data
+
+
+def _dense(tensor: onnx.TensorProto, folder: Path | None) -> np.ndarray:
     dtype = dtype_for(tensor.data_type)
     try:
         if any(size < 0 for size in tensor.dims):
@@ -44,18 +70,20 @@ def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
             data = onnx.numpy_helper.to_array(tensor)
         elif dtype.is_narrow and dtype.bits < 8:  # a file packs these
-            raw = _external_bytes(tensor, folder)
+            raw = _external_bytes(tensor, folder, dtype.bits)
             data = onnx.numpy_helper.to_array(onnx.TensorProto(dims=tensor.dims, data_type=dtype.code, raw_data=raw))
         else:
-            data = np.frombuffer(_external_bytes(tensor, folder), dtype.numpy).reshape(tensor.dims)
+            raw = _external_bytes(tensor, folder, 8 * np.dtype(dtype.numpy).itemsize)
+            data = np.frombuffer(raw, dtype.numpy).reshape(tensor.dims)
     except (ValueError, TypeError) as error:
         raise ModelError(
             f"the data of tensor {tensor.name!r} does not fit its shape {list(tensor.dims)}: {error}"
         ) from None
-    return Array(data)
+    return data
 
 
-def _external_bytes(tensor: onnx.TensorProto, folder: Path | None) -> bytes:
+def _external_bytes(tensor: onnx.TensorProto, folder: Path | None, bits: int) -> bytes:
+    """Without a `length`, as many as the shape needs at `bits` for each element."""
     fields = {entry.key: entry.value for entry in tensor.external_data}
     name = fields.get("location", "")
     if folder is None:
@@ -66,6 +94,7 @@ def _external_bytes(tensor: onnx.TensorProto, folder: Path | None) -> bytes:
     try:
         with open(folder / name, "rb") as file:
             file.seek(int(fields.get("offset", 0)))
-            return file.read(min(int(fields.get("length", -1)), os.fstat(file.fileno()).st_size))
+            length = int(fields.get("length", (math.prod(tensor.dims) * bits + 7) // 8))
+            return file.read(min(length, os.fstat(file.fileno()).st_size))
     except OSError as error:
         raise ModelError(f"cannot read {folder / name}, which holds tensor {tensor.name!r}: {error.strerror}") from None

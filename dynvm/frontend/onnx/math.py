@@ -9,7 +9,7 @@ from dynvm.errors import ShapeError
 from dynvm.frontend.onnx.registry import converts, dtype_for, one_of
 from dynvm.frontend.onnx.shape_arguments import around, checked_axes, listed, named, without
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import float32, float64
+from dynvm.ir.dtypes import bfloat16, float16, float32, float64
 from dynvm.ops import elementwise as ew
 from dynvm.ops import reductions, views
 from dynvm.ops.builder import Tensor, apply, only_element, require
@@ -35,8 +35,14 @@ def _rounding(name: str) -> Callable[[Tensor], Tensor]:
     return lambda x: ew.MATH[name](x) if x.dtype.is_float else x
 
 
+def _in_floats(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, *rest: (
+        function(x, *rest) if x.dtype.is_float else ew.cast(function(ew.cast(x, float64), *rest), x.dtype)
+    )
+
+
 _DIRECT: dict[str, Callable[..., Tensor]] = {
-    **{name.capitalize(): ew.MATH[name] for name in ("sqrt", "exp", "expm1", "log", "log1p", "erf")},
+    **{name.capitalize(): ew.MATH[name] for name in ("sqrt", "exp", "expm1", "log", "log1p")},
     **{
         name.capitalize(): ew.MATH[name]
         for stem in ("sin", "cos", "tan")
@@ -56,6 +62,7 @@ _DIRECT: dict[str, Callable[..., Tensor]] = {
     **{"Greater": lambda a, b: ew.less(b, a), "GreaterOrEqual": lambda a, b: ew.less_equal(b, a)},
     **{"Sum": _variadic(ew.add), "Min": _variadic(ew.minimum), "Max": _variadic(ew.maximum)},
     **{"Sigmoid": ew.sigmoid, "Softplus": ew.softplus, "PRelu": ew.leaky_relu, "MatMul": matmul},
+    "Erf": _in_floats(ew.erf),
     "Mean": lambda *inputs: ew.divide(functools.reduce(ew.add, inputs), len(inputs)),
     "Reciprocal": lambda x: ew.divide(1, x),
     "Relu": lambda x: ew.maximum(x, 0),
@@ -68,7 +75,11 @@ for _op_type, _function in _DIRECT.items():
 
 @converts("Mod")
 def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
-    return ew.remainder(a, b) if fmod else ew.modulo(a, b)
+    if fmod:
+        return ew.remainder(a, b)
+    rest = ew.modulo(a, b)
+    # Even a zero has the sign of the divisor.
+    return ew.where(ew.less(b, 0), ew.negative(ew.absolute(rest)), ew.absolute(rest)) if rest.dtype.is_float else rest
 
 
 @converts("BitShift")
@@ -138,13 +149,15 @@ def gemm(
     if b.ndim != 2:
         raise ShapeError(f"the right operand of Gemm must be a matrix, not {list(b.shape)}")
     a = views.move_axis(a, -2, -1) if transA and a.ndim > 1 else a
-
-    def scaled(x: Tensor, factor: float) -> Tensor:
-        wide = x.dtype if x.dtype.is_float or factor == int(factor) else float64
-        return x if factor == 1 else ew.cast(ew.multiply(ew.cast(x, wide), factor), x.dtype)
-
-    result = scaled(matmul(a, views.move_axis(b, 0, bool(transB))), alpha)
-    return result if c is None or beta == 0 else ew.add(result, _stretched(scaled(c, beta), result))
+    product = matmul(a, views.move_axis(b, 0, bool(transB)))
+    terms = [(product, alpha)] if c is None or beta == 0 else [(product, alpha), (_stretched(c, product), beta)]
+    dtype = common_dtype("Gemm", *(x for x, _ in terms))
+    # Integers are scaled as floats if they cannot hold a factor, and only the sum is rounded.
+    held = dtype.is_float or all(dtype.lowest <= factor <= dtype.highest and factor % 1 == 0 for _, factor in terms)
+    terms = [(x if held else ew.cast(x, float64), factor) for x, factor in terms]
+    return ew.cast(
+        functools.reduce(ew.add, (x if factor == 1 else ew.multiply(x, factor) for x, factor in terms)), dtype
+    )
 
 
 def _stretched(x: Tensor, like: Tensor) -> Tensor:
@@ -170,12 +183,6 @@ def _reduction(op_type: str, fold: Callable[[Tensor, list[int], bool], Tensor]) 
         ]
         folded = fold(views.with_shape(x, sum(pairs, ())), list(range(1, 2 * x.ndim, 2)), False)
         return folded if keepdims else views.with_shape(folded, without(x.shape, chosen))
-
-
-def _in_floats(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda x, *rest: (
-        function(x, *rest) if x.dtype.is_float else ew.cast(function(ew.cast(x, float64), *rest), x.dtype)
-    )
 
 
 _sum = functools.partial(reductions.reduce, "add")
@@ -236,7 +243,7 @@ def _rows(x: Tensor, axis: int) -> Tensor:
 
 def _stashed(x: Tensor, stash_type: int) -> Tensor:
     """`x` in the precision that statistics are to have at least."""
-    wanted = dtype_for(one_of(stash_type, "stash_type", float32.code, float64.code))
+    wanted = dtype_for(one_of(stash_type, "stash_type", float32.code, float64.code, float16.code, bfloat16.code))
     return ew.cast(x, max(x.dtype, wanted, key=lambda dtype: dtype.bits))
 
 

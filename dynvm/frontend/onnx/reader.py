@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import json
 from collections import ChainMap, defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from dynvm.frontend.onnx.registry import CONVERTERS, EXTENSIONS, Converter
 from dynvm.ir.graph import Array
 
 OLDEST_OPSET = 7
+_NEWEST_OPSET = onnx.defs.onnx_opset_version()
 _MOST_NESTING = 32
 _Kind = onnx.AttributeProto
 _INLINE = Converter(lambda *inputs, body: body, frozenset())
@@ -60,19 +62,25 @@ class Graph:
 
 def read_model(model: onnx.ModelProto, folder: Path | None, operators: dict[tuple[str, str], type]) -> Graph:
     """`operators` are the user's, by domain and op_type. They take the place of any other meaning of a node."""
-    opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None)
-    newest = onnx.defs.onnx_opset_version()
-    if opset is not None and not OLDEST_OPSET <= opset <= newest:
-        raise UnsupportedError(f"the model uses opset {opset}, but only {OLDEST_OPSET} to {newest} are supported")
+    versions = {"": _NEWEST_OPSET} | _versions(model.opset_import, "the model")
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
-    reader = _Reader(
-        folder, opset or newest, functions, operators, {each.domain: each.version for each in model.opset_import}
-    )
+    reader = _Reader(folder, functions, operators, versions)
     graph = reader.graph(model.graph, ChainMap())
     if reader.unsupported:
         lines = (f"\n  {what}: {_listed(nodes)}" for what, nodes in reader.unsupported.items())
         raise UnsupportedError("the model needs what dynvm does not support:" + "".join(lines))
     return graph
+
+
+def _versions(imports: Iterable[onnx.OperatorSetIdProto], owner: str) -> dict[str, int]:
+    """The version of each domain: the highest, if it is imported twice. "ai.onnx" is the empty domain."""
+    ordered = sorted(imports, key=lambda entry: entry.version)
+    found = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in ordered}
+    if "" in found and not OLDEST_OPSET <= found[""] <= _NEWEST_OPSET:
+        raise UnsupportedError(
+            f"{owner} uses opset {found['']}, but only {OLDEST_OPSET} to {_NEWEST_OPSET} are supported"
+        )
+    return found
 
 
 def _listed(nodes: list[str]) -> str:
@@ -87,7 +95,6 @@ def label(node: onnx.NodeProto) -> str:
 @attrs.define
 class _Reader:
     folder: Path | None
-    opset: int
     functions: dict[tuple[str, str, str], onnx.FunctionProto]
     operators: dict[tuple[str, str], type]
     versions: dict[str, int]  # of each domain
@@ -95,18 +102,20 @@ class _Reader:
     arguments: dict[str, onnx.AttributeProto] = attrs.Factory(dict)  # the attributes of the innermost
     unsupported: defaultdict[str, list[str]] = attrs.Factory(lambda: defaultdict(list))
 
+    @property
+    def opset(self) -> int:
+        return self.versions[""]
+
     def graph(self, proto: onnx.GraphProto, outer: ChainMap[str, Name]) -> Graph:
         if len(outer.maps) > _MOST_NESTING:
             raise UnsupportedError(f"graphs are nested more than {_MOST_NESTING} deep")
-        if proto.sparse_initializer:
-            raise UnsupportedError("sparse initializers are not supported")
         scope = outer.new_child()
-        for tensor in proto.initializer:
+        for text, tensor in _initializers(proto).items():
             try:
-                scope[tensor.name] = Name(tensor.name, read_tensor(tensor, self.folder))
+                scope[text] = Name(text, read_tensor(tensor, self.folder))
             except UnsupportedError as error:
-                scope[tensor.name] = Name(tensor.name)
-                self.unsupported[str(error)].append(f"tensor {tensor.name!r}")
+                scope[text] = Name(text)
+                self.unsupported[str(error)].append(f"tensor {text!r}")
         inputs = tuple(scope.maps[0].setdefault(info.name, Name(info.name)) for info in proto.input)
         if len(set(inputs)) < len(inputs):
             raise ModelError("two inputs of a graph have the same name")
@@ -157,9 +166,9 @@ class _Reader:
             raise UnsupportedError(f"the function {proto.name} is recursive, or calls nest over {_MOST_NESTING} deep")
         if len(inputs) > len(proto.input):
             raise ModelError(located(f"the function takes {len(proto.input)} inputs, not {len(inputs)}", origin))
-        opset = next((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), self.opset)
+        versions = self.versions | _versions(proto.opset_import, f"the function {proto.name}")
         arguments = {attribute.name: attribute for attribute in (*proto.attribute_proto, *call.attribute)}
-        inner = attrs.evolve(self, opset=opset, callers=(*self.callers, call), arguments=arguments)
+        inner = attrs.evolve(self, versions=versions, callers=(*self.callers, call), arguments=arguments)
         outputs = [onnx.ValueInfoProto(name=name) for name in proto.output]
         given = dict(itertools.zip_longest(proto.input, inputs))  # None for one that is left out
         return inner.graph(onnx.GraphProto(node=proto.node, output=outputs), ChainMap(given))
@@ -215,13 +224,18 @@ class _Reader:
         match attribute.type:
             case _Kind.GRAPH:
                 return self.graph(attribute.g, scope)
-            case _Kind.TENSOR:
-                return read_tensor(attribute.t, self.folder)
+            case _Kind.TENSOR | _Kind.SPARSE_TENSOR:
+                return read_tensor(onnx.helper.get_attribute_value(attribute), self.folder)
             case _Kind.STRING:
                 return attribute.s.decode(errors="replace")
             case _Kind.STRINGS:
                 return [text.decode(errors="replace") for text in attribute.strings]
         return onnx.helper.get_attribute_value(attribute)
+
+
+def _initializers(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:
+    dense = {tensor.name: tensor for tensor in graph.initializer}
+    return dense | {tensor.values.name: tensor for tensor in graph.sparse_initializer}
 
 
 def _resolve(name: str, scope: ChainMap[str, Name], origin: str) -> Name:
@@ -234,9 +248,7 @@ def names_read(node: onnx.NodeProto) -> set[str]:
     """Including, in subgraphs, those that the subgraphs do not define."""
     names = set(node.input)
     for graph in (attribute.g for attribute in node.attribute if attribute.type == _Kind.GRAPH):
-        own = {value.name for value in (*graph.input, *graph.initializer)}.union(
-            *(inner.output for inner in graph.node)
-        )
+        own = {value.name for value in graph.input}.union(_initializers(graph), *(inner.output for inner in graph.node))
         names |= {value.name for value in graph.output}.union(*map(names_read, graph.node)) - own
     return names - {""}
 

@@ -33,14 +33,16 @@ converts("Tile")(lambda x, repeats: views.tile(x, exactly(repeats, "repeats", x.
 def constant_(
     *,
     value: Array | None = None,
+    sparse_value: Array | None = None,
     value_float: Any = None,
     value_floats: Any = None,
     value_int: Any = None,
     value_ints: Any = None,
 ) -> Tensor:
     spelled = zip((value_float, value_floats, value_int, value_ints), (np.float32, np.float32, np.int64, np.int64))
-    given = [Array(np.array(data, dtype)) for data, dtype in spelled if data is not None] + [value] * bool(value)
-    if len(given) != 1 or given[0] is None:
+    given = [Array(np.array(data, dtype)) for data, dtype in spelled if data is not None]
+    given += filter(None, (value, sparse_value))
+    if len(given) != 1:
         raise ModelError("a Constant needs exactly one value")
     return current().constant(given[0])
 
