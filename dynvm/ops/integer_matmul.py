@@ -40,11 +40,16 @@ def _as(dtype: DType, x: Tensor, zero: Tensor | None) -> tuple[Tensor, Tensor | 
     return x, ew.add(ew.cast(zero, int32), shift) if shift else ew.cast(zero, int32)
 
 
+def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, list[int]]:
+    """A vector `a` as a row and a vector `b` as a column, and the axes that this adds to their product."""
+    added = [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1)
+    return views.unsqueeze(a, [0] * (a.ndim == 1)), views.unsqueeze(b, [1] * (b.ndim == 1)), added
+
+
 def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
     """`(a - a_zero) @ (b - b_zero)`. A vector of zero points goes by the rows of `a`, or the columns of `b`."""
     (a, a_zero), (b, b_zero) = _as(uint8, a, a_zero), _as(int8, b, b_zero)
-    vectors = [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1)
-    a, b = views.unsqueeze(a, [0] * (a.ndim == 1)), views.unsqueeze(b, [1] * (b.ndim == 1))
+    a, b, added = as_matrices(a, b)
     result, wide = matmul(a, b, ByteMatMul()), ew.cast(b, int32)
     if b_zero is not None:
         result = ew.subtract(result, ew.multiply(reduce("add", ew.cast(a, int32), [-1]), b_zero))
@@ -52,4 +57,4 @@ def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: T
     if a_zero is not None:
         by_row = views.unsqueeze(a_zero, [1] * (a_zero.ndim == 1))
         result = ew.subtract(result, ew.multiply(by_row, reduce("add", wide, [-2])))
-    return views.squeeze(result, vectors)
+    return views.squeeze(result, added)

@@ -68,6 +68,8 @@ def sample(x: Tensor, places: Sequence[Tensor], mode: str, outside: str) -> Tens
     indices, weights, insides = [], [], []
     for axis, place in zip(tap_axes, places):
         place, size = unsqueeze(place, range(1, x.ndim)), x.shape[axis]
+        if outside == "edge":  # all neighbours from there on are the edge, and infinity has no fraction to weigh by
+            place = ew.clip(place, -1, number(size, place))
         if mode == "nearest":
             neighbours = ew.MATH["round"](place)
         else:

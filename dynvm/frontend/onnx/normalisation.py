@@ -3,7 +3,7 @@
 from dynvm.errors import ModelError, ShapeError, UnsupportedError
 from dynvm.frontend.onnx.registry import converts, dtype_for, one_of
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import float32, float64
+from dynvm.ir.dtypes import bfloat16, float16, float32, float64
 from dynvm.ir.sizes import Shape
 from dynvm.ops import elementwise as ew
 from dynvm.ops import reductions, views
@@ -41,7 +41,9 @@ def batch_normalization(
     """Inference is one product and one sum, which a convolution before it can absorb."""
     _check_channels(x, 1)
     if outputs > 1 and not training_mode:
-        raise UnsupportedError("the outputs of BatchNormalization after the first need training_mode = 1")
+        raise UnsupportedError(
+            "the outputs of BatchNormalization after the first need training_mode = 1, and so opset 14 or later"
+        )
     shape = (1,) if x.ndim == 1 else x.shape[1:2] if spatial else x.shape[1:]
     running = mean, variance
     named = {"scale": scale, "bias": bias, "mean": mean, "variance": variance}
@@ -74,14 +76,14 @@ def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: f
 def group_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, *, opset: int, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
-    """Before opset 21, the scale and bias are per group."""
+    """Before opset 21, the scale and bias are per group. `stash_type` is the least precision of the statistics."""
     _check_channels(x)
     if num_groups < 1:
         raise ModelError(f"num_groups is {num_groups}, but must be at least 1")
     require(sizes.equal(x.shape[1] % num_groups, 0), "the channels of ", x.shape, f" do not make {num_groups} groups")
     groups = views.with_shape(x, (x.shape[0], num_groups, x.shape[1] // num_groups * sizes.product(x.shape[2:])))
-    stashed = dtype_for(one_of(stash_type, "stash_type", float32.code, float64.code))
-    wide = max(x.dtype, stashed, key=lambda dtype: dtype.bits)
+    stashed = dtype_for(one_of(stash_type, "stash_type", float32.code, float16.code, float64.code, bfloat16.code))
+    wide = max(x.dtype, stashed.wide, key=lambda dtype: dtype.bits)
     normal = ew.cast(reductions.standardise(ew.cast(groups, wide), [2], epsilon)[0], x.dtype)
     if opset < 21:
         return views.with_shape(_affine(normal, scale, bias), x.shape)

@@ -3,7 +3,7 @@
 from dynvm.errors import ModelError, UnsupportedError
 from dynvm.frontend.onnx.registry import converts, dtype_for
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import DType, bool_, float8_e8m0fnu, float32, uint8
+from dynvm.ir.dtypes import DType, bool_, float8_e8m0fnu, float32, float64, int32, uint8
 from dynvm.ops import elementwise as ew
 from dynvm.ops import quantisation, views
 from dynvm.ops.builder import Tensor, apply, constant, require
@@ -60,6 +60,7 @@ def quantize_linear(
     _check_quantised(dtype)
     if zero and zero.dtype is not dtype:
         raise ModelError(f"output_dtype is {dtype}, but the zero point is {zero.dtype}")
+    scale = ew.cast(scale, float64) if scale.dtype is int32 else scale  # the quotient is rounded, not truncated
     exact = _float_type(precision, scale, "the precision, or else the scale,")
     scale = _spread("scale", ew.rounded_to(scale, exact), x, axis, block_size)
     zero = zero and _spread("zero point", zero, x, axis, block_size)

@@ -75,9 +75,10 @@ def mel_weight_matrix(
 ) -> Tensor:
     """Triangles whose corners are evenly spaced in `log(1 + hertz / 700)`, and rounded down to whole bins."""
     count, points = _count(bands, "num_mel_bins"), _count(length, "dft_length")
-    low, high = (ew.MATH["log1p"](ew.divide(ew.cast(views.reshape(x, ()), float64), 700)) for x in (lowest, highest))
-    pitch = ew.divide(ew.subtract(high, low), ew.cast(scalar(count + 2), float64))
-    hertz = ew.multiply(ew.MATH["expm1"](ew.add(ew.multiply(positions([count + 2], 0, float64), pitch), low)), 700)
+    low, high = (ew.add(ew.cast(views.reshape(x, ()), float64), 700) for x in (lowest, highest))
+    pitch = ew.divide(ew.log(ew.divide(high, low)), ew.cast(scalar(count + 2), float64))
+    # As multiples of the first corner, which is then exact and cannot round down into the bin below.
+    hertz = ew.subtract(ew.multiply(low, ew.exp(ew.multiply(positions([count + 2], 0, float64), pitch))), 700)
     scaled = ew.multiply(hertz, ew.cast(scalar(points + 1), float64))
     corners = ew.floor(ew.divide(scaled, ew.cast(scalar(_count(rate, "sample_rate", 1)), float64)))
     left, peak, right = (views.narrow(corners, 0, first, count) for first in range(3))

@@ -179,7 +179,9 @@ def lrn(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: 
     before, after = with_axis(zeros, 1, (size - 1) // 2), with_axis(zeros, 1, size // 2 + 1)
     sums = apply(Pool("sum", with_axis(ones, 1, size), ones, ones, before, after), ew.multiply(wide, wide))
     energy = ew.add(ew.multiply(views.narrow(sums, 1, 0, x.shape[1]), alpha / size), bias)
-    return ew.cast(ew.multiply(wide, ew.exp(ew.multiply(ew.log(energy), -beta))) if beta else wide, dtype)
+    if bias > 0 and alpha >= 0 and beta:  # the energy has a logarithm, which is quicker than a power
+        return ew.cast(ew.multiply(wide, ew.exp(ew.multiply(ew.log(energy), -beta))), dtype)
+    return ew.cast(ew.divide(wide, ew.power(energy, constant(beta, wide.dtype))), dtype)
 
 
 # Resizing
