@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 
 from dynvm.cpu import dot_product
 from dynvm.cpu.target import Target, host
-from dynvm.errors import UnsupportedError
+from dynvm.errors import FileError, UnsupportedError
 
 
 @functools.cache
@@ -32,7 +32,12 @@ def to_object(bitcode: bytes, target: Target, optimise: bool = False) -> bytes:
     """Machine code. Kernels are written as they should run and need no `optimise`, which is slow."""
     machine = _machine(target)
     context = llvm.create_context()
-    with llvm.parse_bitcode(bitcode, context) as module:
+    try:
+        module = llvm.parse_bitcode(bitcode, context)
+    except RuntimeError as error:
+        problem = f"a kernel's bitcode cannot be read: {str(error).splitlines()[-1]}"
+        raise FileError(f"{problem}\n  hint: if a newer llvmlite wrote it, upgrade this one") from None
+    with module:
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         defined = {function.name for function in module.functions}
         dots = [lanes for lanes in (2, 4, 8, 16) if dot_product.name(lanes) in defined]

@@ -62,6 +62,11 @@ def test_a_function_that_the_process_lacks_is_refused():
         machine_code.Library([code], ["f"])
 
 
+def test_bitcode_that_llvm_cannot_read_is_refused():
+    with pytest.raises(dynvm.FileError, match="bitcode cannot be read"):
+        machine_code.to_object(machine_code.to_bitcode("declare void @f()")[:64], host())
+
+
 def test_a_processor_whose_features_are_unknown_gets_the_baseline(monkeypatch):
     monkeypatch.setattr(llvm.llvm, "get_host_cpu_features", llvm.llvm.FeatureMap)
     assert llvm.host_target().cpu in ("x86-64", "generic")
