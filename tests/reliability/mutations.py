@@ -1,16 +1,24 @@
 """Feeds the readers damaged copies of the project's own files. Each must be read or refused with a `DynvmError`.
 
-python -m tests.reliability.mutations READER COUNT
+"model" also compiles and runs what it reads. So does "operator", which changes the numbers in ONNX's own tests.
+
+python -m tests.reliability.mutations READER COUNT [FIRST]
 """
 
 import faulthandler
+import functools
 import random
 import re
 import resource
 import sys
 import tempfile
 import traceback
+import warnings
 from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx.backend.test.loader import load_model_tests
 
 import dynvm
 from dynvm.bytecode import file_format
@@ -32,6 +40,9 @@ MODELS = [
 ]
 TOKENS = [*b'0 1 -1 99 4294967296 1e999 null true None () [] {} "" "x" n x'.split(), b""]
 
+NUMBERS = [*range(-3, 6), 17, -100, 1 << 16, (1 << 31) - 1, -1 << 31, 1 << 32, 1 << 62, (1 << 63) - 1, -1 << 63]
+FLOATS = [0.0, -1.0, 0.5, 3.0, 1e-30, 1e30, np.inf, -np.inf, np.nan]
+
 
 def mutated(data, rng, is_text):
     data = bytearray(data)
@@ -47,6 +58,68 @@ def mutated(data, rng, is_text):
 
 def onnx_trial(rng, folder):
     import_onnx(mutated(rng.choice(MODELS).SerializeToString(), rng, False))
+
+
+def run(executable, feed):
+    dynvm.VirtualMachine(executable, threads=2, memory_limit=64 << 20, timeout=2).run(feed)
+
+
+def model_trial(rng, folder):
+    executable, size = dynvm.compile(mutated(rng.choice(MODELS).SerializeToString(), rng, False)), rng.randrange(5)
+
+    def filled(spec):
+        return np.ones([min(n, 64) if isinstance(n, int) else size for n in spec.shape or ()], spec.dtype)
+
+    run(executable, {spec.name: filled(spec) for spec in executable.inputs})
+
+
+@functools.cache
+def operator_cases():
+    """For each operator, its tests whose inputs are small arrays."""
+    found = {}
+    with warnings.catch_warnings(action="ignore"):
+        for case in load_model_tests(kind="node"):
+            arrays = all(isinstance(x, np.ndarray | np.generic) and x.size < 5000 for x in case.data_sets[0][0])
+            if arrays and len(nodes := case.model.graph.node) == 1:
+                found.setdefault(nodes[0].op_type, []).append(case)
+    return [found[name] for name in sorted(found)]
+
+
+def changed(array, rng):
+    """With another length on one axis, or with an extreme element."""
+    if array.ndim and array.size and rng.random() < 0.4:
+        axis = rng.randrange(array.ndim)
+        return np.resize(array, (*array.shape[:axis], rng.choice([0, 1, 2, 7]), *array.shape[axis + 1 :]))
+    if array.size and array.dtype.kind in "iuf":
+        with np.errstate(all="ignore"):
+            value = np.array(rng.choice(FLOATS if array.dtype.kind == "f" else NUMBERS)).astype(array.dtype)
+        array.flat[rng.randrange(array.size)] = value
+    return array
+
+
+def operator_trial(rng, folder):
+    case, proto = rng.choice(rng.choice(operator_cases())), onnx.ModelProto()
+    proto.CopyFrom(case.model)
+    graph = proto.graph
+    feed = {given.name: np.array(x) for given, x in zip(graph.input, case.data_sets[0][0])}
+    places = [*feed, *graph.node[0].attribute, *graph.node[0].attribute]
+    for place in rng.sample(places, min(len(places), rng.choice([1, 1, 2]))):
+        if isinstance(place, str):
+            feed[place] = changed(feed[place], rng)
+        elif place.ints:
+            place.ints[rng.randrange(len(place.ints))] = rng.choice(NUMBERS)
+        elif place.type == place.INT:
+            place.i = rng.choice(NUMBERS)
+        elif place.type == place.FLOAT:
+            place.f = rng.choice(FLOATS)
+    for given in list(graph.input):
+        array, how = feed[given.name], rng.choice(["constant", "fixed", "any", "any"])
+        if how == "constant":
+            graph.initializer.append(onnx.numpy_helper.from_array(feed.pop(given.name), given.name))
+            graph.input.remove(given)
+        for size, actual in zip(given.type.tensor_type.shape.dim, array.shape):
+            size.Clear() if how == "any" and array.dtype.kind == "f" else setattr(size, "dim_value", actual)
+    run(dynvm.compile(proto), feed)
 
 
 TEXTS = [format_function(import_onnx(proto)).encode() for proto in MODELS]
@@ -75,9 +148,11 @@ def dvm_trial(rng, folder):
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_AS, (8 << 30, 8 << 30))
+    faulthandler.enable()
     trial, refused, faults = globals()[f"{sys.argv[1]}_trial"], 0, {}
     with tempfile.TemporaryDirectory() as folder:
-        for seed in range(int(sys.argv[2])):
+        count, first = map(int, [*sys.argv[2:], 0][:2])
+        for seed in range(first, first + count):
             faulthandler.dump_traceback_later(60, exit=True)
             try:
                 trial(random.Random(seed), Path(folder))
