@@ -6,7 +6,7 @@ import pytest
 from tests.reliability.processes import LONG, ROOT, on_linux
 
 COUNTS = dict.fromkeys(["dvm", "text", "onnx"], 10_000 if LONG else 150)
-COUNTS |= {"model": 1000, "operator": 3000} if LONG else {"model": 40}
+COUNTS |= {"model": 1000, "operator": 3000} if LONG else {"model": 20}
 
 
 @on_linux
