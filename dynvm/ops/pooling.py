@@ -21,6 +21,7 @@ from dynvm.shape_funcs.windows import window_count
 from dynvm.te import compute as te
 
 _UNROLLED = 9  # elements in a window, up to which it needs no loop
+_LONG = 256  # taps along one axis
 
 
 @operator
@@ -78,19 +79,32 @@ class Pool(Primitive):
     def fold(self, combine: str, dtype: DType, shape: Shape, index: Shape, term: Callable[[Shape], Expr]) -> Expr:
         """Combine `term(at)` for each `at` of the window for `index` that lies inside `shape`."""
 
-        def tap(*offsets: Size) -> Expr:
+        # A long window may be nearly all padding, so it is walked only from where it enters the data.
+        long = [axis for axis, window in enumerate(self.window) if window > _LONG]
+
+        def tap(*walked: Size) -> Expr:
+            offsets = [k + self._skipped(axis, index[axis]) if axis in long else k for axis, k in enumerate(walked)]
             steps = zip(index, self.strides, offsets, self.dilations, self.before)
             source = tuple(at * stride + offset * dilation - before for at, stride, offset, dilation, before in steps)
             inside = [
-                within(at, shape[axis], not sizes.provably_le(0, at), self._may_overhang(axis))
+                within(at, shape[axis])
+                if axis in long
+                else within(at, shape[axis], not sizes.provably_le(0, at), self._may_overhang(axis))
                 for axis, at in enumerate(source)
             ]
+            inside += [within(offsets[axis], self.window[axis], False, True) for axis in long]
             return exprs.choose(all_of(inside), lambda: term(source), lambda: exprs.identity(combine, dtype))
 
         if math.prod(self.window) > _UNROLLED:
-            return te.reduce(combine, self.window, tap)
+            extents = (sizes.minimum(n, shape[axis]) if axis in long else n for axis, n in enumerate(self.window))
+            return te.reduce(combine, tuple(extents), tap)
         taps = itertools.starmap(tap, itertools.product(*map(range, self.window)))
         return functools.reduce(functools.partial(exprs.op, combine), taps)
+
+    def _skipped(self, axis: int, at: Size) -> Size:
+        """How many taps of a window lie before the data."""
+        dilation = self.dilations[axis]
+        return sizes.maximum((self.before[axis] - at * self.strides[axis] + dilation - 1) // dilation, 0)
 
     def _may_overhang(self, axis: int) -> bool:
         return self.after[axis] != 0 or (self.ceil and self.strides[axis] > 1)

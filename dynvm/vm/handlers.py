@@ -12,8 +12,9 @@ from dynvm.ir.dtypes import int64, pointer_to, uint64
 from dynvm.ir.sizes import MAX_VALUE
 from dynvm.ir.structs import Int32, Pointer
 from dynvm.vm import python_api as py
+from dynvm.vm.frames import holds
 from dynvm.vm.objects import fail, fail_with, new_storage, new_tensor, on_stack, put, shared
-from dynvm.vm.state import CHECK_FAILED, INTERRUPTED, OVERFLOWED, TIMED_OUT, Call, Storage, Tensor
+from dynvm.vm.state import CHECK_FAILED, INTERRUPTED, OVERFLOWED, TENSOR, TIMED_OUT, Call, Storage, Tensor
 from dynvm.vm.threads import now
 
 Operands: TypeAlias = Pointer[Int32]
@@ -210,15 +211,17 @@ def make_tensor(call: Call, out: int, source: int, at: int, dtype: int, shape: O
 
 @handles(opcodes.LOCATE)
 def locate(call: Call, out: int, at: int, tensor: int) -> None:
-    found = tensor_in(call, tensor)
-    call.r[at] = found.offset
-    put(call, out, shared(found.storage))
+    if holds(call, tensor, TENSOR):
+        found = tensor_in(call, tensor)
+        call.r[at] = found.offset
+        put(call, out, shared(found.storage))
 
 
 @handles(opcodes.SIZE)
 def size(call: Call, out: int, tensor: int, axis: int) -> None:
-    found = tensor_in(call, tensor)
-    call.r[out] = found.shape[axis] if axis < found.rank else 0
+    if holds(call, tensor, TENSOR):
+        found = tensor_in(call, tensor)
+        call.r[out] = found.shape[axis] if axis < found.rank else 0
 
 
 @handles(opcodes.INVOKE)

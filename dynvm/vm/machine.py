@@ -57,6 +57,7 @@ class VirtualMachine:
         self._machine = ctype(state.Machine)(
             code=self._table(bytecode.code, np.int32),
             routines=self._table(self._routines),
+            routine_count=len(self._routines),
             most_arguments=max((2 * (k.buffers + k.sizes + 2) for k in program.kernels), default=0),
             kernels=self._table(installed.kernels),
             weights=installed.weights,
@@ -167,7 +168,7 @@ class VirtualMachine:
             case state.TIMED_OUT:
                 return ResourceError(located(f"the run took over its timeout of {self._timeout / 1e9:g} s", place))
             case state.MISCALLED:
-                return FileError("the executable is damaged: a call does not fit its routine")
+                return FileError("the executable is damaged: an instruction does not fit the object that it is given")
             case state.OVER_LIMIT:
                 problem = f"{failure.message:,} more bytes would exceed the memory_limit of {self._memory_limit:,}"
                 return ResourceError(located(problem, place))

@@ -111,7 +111,7 @@ def unwrap(call: Call, out: int, integer: int) -> None:
 @native
 def _start(call: Call, parent: Frame, closure: int, args: Operands, results: int) -> bool:
     """Go on in a new frame for a closure. Tells whether that worked."""
-    if not holds(call, closure, LIST) or not sound(call, list_in(call, closure).tag >= 0):
+    if not holds(call, closure, LIST) or not sound(call, 0 <= list_in(call, closure).tag < call.machine.routine_count):
         return False
     routine = call.machine.routines[list_in(call, closure).tag]
     if not sound(call, routine.params == args[0] + 1 and routine.results == results):

@@ -122,6 +122,7 @@ class Machine(Struct):
     trace: Trace  # usually null
     code: Pointer[Int32]
     routines: Pointer[Routine]  # pointers to them
+    routine_count: int
     most_arguments: int  # that any kernel takes
     kernels: Pointer[int]
     weights: int

@@ -85,7 +85,11 @@ def mistaken(thing, register):
 
 
 EMPTY = words(op.MAKE_LIST, OTHER_LIST, ())
+RECORD = words(op.MAKE_RECORD, OTHER_LIST, 1 << 30, ())
 MISUSES = {
+    "locate a list": EMPTY + mistaken(OTHER_LIST, SPARE) + words(op.LOCATE, STORAGE, VARIABLE, SPARE),
+    "size of a list": EMPTY + mistaken(OTHER_LIST, SPARE) + words(op.SIZE, VARIABLE, SPARE, 0),
+    "call a record": RECORD + mistaken(OTHER_LIST, CLOSURE) + words(op.CALL, (SPARE,), CLOSURE, ()),
     "length of a tensor": mistaken(INPUT, OTHER_LIST) + words(op.LENGTH, VARIABLE, OTHER_LIST),
     "tag of a tensor": mistaken(INPUT, OTHER_LIST) + words(op.TAG, VARIABLE, OTHER_LIST),
     "item of a tensor": mistaken(INPUT, OTHER_LIST) + words(op.ITEM, SPARE, OTHER_LIST, ZERO),
