@@ -11,7 +11,7 @@ from onnx.backend.base import BackendRep, namedtupledict
 from dynvm import api
 from dynvm.errors import DeviceError, DynvmError, InputError
 from dynvm.frontend.onnx.importer import import_onnx
-from dynvm.gpu.driver import Driver, libcuda
+from dynvm.gpu.cuda.driver import Driver, libcuda
 from dynvm.vm.machine import VirtualMachine
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]

@@ -21,7 +21,8 @@ from dynvm.cache import write_atomically
 from dynvm.errors import DynvmError, FileError, InputError, UnsupportedError
 from dynvm.ir import dtypes
 from dynvm.report import describe
-from dynvm.vm.devices import TARGETS
+from dynvm.vm.devices import target_of
+from dynvm.vm.listing import list_devices
 
 _FILE = click.Path(path_type=Path)
 
@@ -44,7 +45,7 @@ def main() -> None:
 @main.command("compile")
 @click.argument("model", type=_FILE)
 @click.option("-o", "--output", type=_FILE, help="The file to write. By default, MODEL with the suffix .dvm.")
-@click.option("--target", default="cpu", show_default=True, help="What to compile for: cpu or cuda.")
+@click.option("--target", default="cpu", show_default=True, help="What to compile for: cpu, cuda or opencl.")
 @click.option("--cpu", help="Another machine's processor: x86-64, x86-64-v2, -v3, -v4 or aarch64.")
 def compile_(model: Path, output: Path | None, target: str, cpu: str | None) -> None:
     """Compile an ONNX MODEL into a .dvm file."""
@@ -58,13 +59,13 @@ def _running(command: Callable[..., None]) -> Callable[..., None]:
     @click.argument("file", type=_FILE)
     @click.option("-i", "--input", "inputs", multiple=True, metavar="FEED.npz|NAME=X.npy", help="May be repeated.")
     @click.option("--threads", type=int, help="By default, one for each processor.")
-    @click.option("--device", help="cpu, cuda or cuda-emulated. By default, what FILE was compiled for.")
+    @click.option("--device", help="One that `dynvm devices` lists. By default, what FILE was compiled for.")
     @click.option("--entry", help="The function to run, if FILE has several. By default, the first.")
     @functools.wraps(command)
     def wrapped(file: Path, inputs: tuple[str, ...], threads: Any, device: Any, entry: Any, **options: Any) -> None:
         for path in filter(lambda option: isinstance(option, Path), options.values()):
             _spare(path, [file])
-        executable = _open(file, TARGETS.get(device or "cpu", "cpu"))
+        executable = _open(file, target_of(device or "cpu"))
         entry = entry or next(iter(executable.entries))
         vm = dynvm.VirtualMachine(executable, threads=threads, device=device)[entry]
         command(vm, executable.entries[entry], _read_feed(inputs, executable.entries[entry]), **options)
@@ -111,7 +112,7 @@ def run(vm: dynvm.VirtualMachine, entry: Entry, feed: dict[str, Any], output: Pa
 @main.command()
 @click.argument("file", type=_FILE)
 @click.option("--loops", is_flag=True, help="Show each kernel's loops too.")
-@click.option("--code", is_flag=True, help="Show each GPU kernel's Numba-CUDA source and PTX too.")
+@click.option("--code", is_flag=True, help="Show each GPU kernel's Numba-CUDA source and PTX, or OpenCL C.")
 def inspect(file: Path, loops: bool, code: bool) -> None:
     """Show the signature, sizes, kernels and bytecode of a .dvm or ONNX FILE."""
     click.echo(describe(program_of(_open(file)), loops, code))
@@ -120,8 +121,8 @@ def inspect(file: Path, loops: bool, code: bool) -> None:
 @main.command()
 @click.argument("model", type=_FILE)
 @click.option("--against", type=click.Choice(["onnxruntime", "reference"]), default="onnxruntime", show_default=True)
-@click.option("--target", help="cpu or cuda. By default, what --device runs, or cpu.")
-@click.option("--device", help="cpu, cuda or cuda-emulated. By default, the target.")
+@click.option("--target", help="cpu, cuda or opencl. By default, what --device runs, or cpu.")
+@click.option("--device", help="One that `dynvm devices` lists. By default, the target.")
 @click.option("--seconds", default=30.0, show_default=True, help="How long to take, unless compiling takes longer.")
 @click.option("--examples", default=1000, show_default=True, help="The most inputs to try.")
 @click.option("--seed", default=0, show_default=True)
@@ -144,7 +145,7 @@ def check(model: Path, inputs: Any, sizes: Any, values: Any, output: Path | None
 
 @main.command()
 @click.argument("file", type=_FILE)
-@click.option("--target", help="What to compile an ONNX FILE for: cpu, the default, or cuda.")
+@click.option("--target", help="What to compile an ONNX FILE for: cpu, the default, cuda or opencl.")
 @click.option("--entry", help="The function to explain, if FILE has several. By default, the first.")
 @click.option("-s", "--size", "sizes", multiple=True, metavar="NAME=N", help="For the memory. May be repeated.")
 @click.option("-i", "--input", "inputs", multiple=True, metavar="FEED.npz|NAME=X.npy", help="Take the sizes of these.")
@@ -162,6 +163,13 @@ def explain(
     feed = _read_feed(inputs, chosen) if inputs and chosen else None
     found = dynvm.explain(executable, feed, sizes=named, entry=entry, threads=threads)
     click.echo(found.to_json() if json else found.text(None) if whole else found)
+
+
+@main.command()
+def devices() -> None:
+    """List the devices that models can run on here, and say why any other kind cannot be used."""
+    for found in list_devices():
+        click.echo(f"{found.name:15}{found.description if found.usable else 'unavailable: ' + found.description}")
 
 
 def _arrays(name: str, result: Any) -> Iterator[tuple[str, np.ndarray]]:

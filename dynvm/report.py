@@ -46,7 +46,7 @@ def describe(program: Program, loops: bool = False, code: bool = False) -> str:
             f"  k{number:<4}{kernel.title}  ({in_bytes(len(kernel.machine_code))}, {launches[number]} in the bytecode)"
         )
         shown = [kernel.loops] * loops + (
-            [kernel.source, kernel.machine_code.decode()] if code and kernel.source else []
+            [kernel.source, kernel.machine_code.decode()] if code and kernel.threads else []
         )
-        lines += [f"        {line}".rstrip() for text in shown for line in text.split("\n")]
+        lines += [f"        {line}".rstrip() for text in filter(None, shown) for line in text.split("\n")]
     return "\n".join([*lines, "bytecode", disassemble(program)])

@@ -12,7 +12,7 @@ import dynvm
 from dynvm.bytecode import opcodes
 from dynvm.bytecode.executable import program_of
 
-# With DYNVM_TEST_DEVICE set to "cuda-emulated" or "cuda", every model from `machine` runs there instead.
+# With DYNVM_TEST_DEVICE set to "cuda-emulated", "cuda" or "opencl", every model from `machine` runs there instead.
 DEVICE = os.environ.get("DYNVM_TEST_DEVICE", "cpu")
 GPU = "cuda-emulated" if DEVICE == "cpu" else DEVICE
 

@@ -153,7 +153,7 @@ def _program(sections: dict[str, memoryview]) -> Program:
     signature, tables, origins, listing = (
         _frozen(json.loads(bytes(sections[name]))) for name in ("signature", "tables", "origins", "kernels")
     )
-    if listing["target"] not in ("cpu", "cuda"):
+    if listing["target"] not in ("cpu", "cuda", "opencl"):
         raise FileError(
             f"the file is for the target {listing['target']!r}, which this dynvm lacks\n  hint: upgrade dynvm"
         )

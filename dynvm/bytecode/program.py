@@ -83,7 +83,7 @@ class Kernel:
     loops: str  # its loop IR, only ever shown
     machine_code: bytes = attrs.field(repr=False)
     bitcode: bytes = attrs.field(repr=False)
-    source: str = ""  # for a GPU: the Numba-CUDA source, only ever shown, of the PTX that is its `machine_code`
+    source: str = ""  # for CUDA: the Numba-CUDA source, only ever shown, of the PTX that is its `machine_code`
     threads: int = 0  # for a GPU: in a block. The last of its sizes is then the number of blocks.
     work: Work = Work()
 

@@ -10,9 +10,11 @@ from dynvm.cpu import machine_code
 from dynvm.cpu.codegen import kernel_module
 from dynvm.cpu.target import Target, host
 from dynvm.errors import UnsupportedError
-from dynvm.gpu.numba_cuda import limited, to_ptx
-from dynvm.gpu.source import kernel_source
-from dynvm.gpu.target import CudaTarget
+from dynvm.gpu.cuda.numba_cuda import limited, to_ptx
+from dynvm.gpu.cuda.source import cuda_source, most_registers
+from dynvm.gpu.opencl.source import opencl_source
+from dynvm.gpu.target import CudaTarget, OpenCLTarget
+from dynvm.gpu.writer import launch_of
 from dynvm.hybrid.tensors import Tensor
 from dynvm.ir import loops
 from dynvm.ir.dtypes import int64, pointer_to
@@ -24,21 +26,23 @@ from dynvm.tuning.gpu.launch import launch
 from dynvm.tuning.gpu.schedules import default_gpu_schedule
 from dynvm.tuning.schedules import default_schedule
 
-AnyTarget: TypeAlias = Target | CudaTarget
+AnyTarget: TypeAlias = Target | CudaTarget | OpenCLTarget
+_TARGETS: dict[str, Any] = {"cpu": host, "cuda": CudaTarget, "opencl": OpenCLTarget}
 PLACEHOLDER = "dynvm_kernel"  # a procedure's name, until a hash of its code replaces that
 
 
 def target_named(name: Any) -> AnyTarget:
-    if name not in ("cpu", "cuda"):
-        raise UnsupportedError(f"the target {name!r} is not available\n  hint: the targets are 'cpu' and 'cuda'")
-    return host() if name == "cpu" else CudaTarget()
+    if not isinstance(name, str) or name not in _TARGETS:
+        known = ", ".join(map(repr, _TARGETS))
+        raise UnsupportedError(f"the target {name!r} is not available\n  hint: the targets are {known}")
+    return _TARGETS[name]()
 
 
 def describe(target: AnyTarget) -> tuple[str, Any]:
     """The name of the target, and the machine, as a program records them."""
-    return (
-        ("cpu", attrs.astuple(target)) if isinstance(target, Target) else ("cuda", ("nvptx64", target.architecture, ""))
-    )
+    if isinstance(target, CudaTarget):
+        return "cuda", ("nvptx64", target.architecture, "")
+    return ("cpu", attrs.astuple(target)) if isinstance(target, Target) else ("opencl", ("", "OpenCL 1.2", ""))
 
 
 def lower_formula(tensor: Tensor, output: Tensor, target: AnyTarget) -> loops.Body:
@@ -68,15 +72,18 @@ def build_kernel(procedure: loops.Procedure, title: str, target: AnyTarget) -> t
         bitcode = machine_code.to_bitcode(module.replace(PLACEHOLDER, symbol))
         code = machine_code.cached_object(bitcode, target)
         return Kernel(symbol, title, buffers, count, tuple(messages), text, code, bitcode), ()
-    source, params = kernel_source(procedure), [*(param.dtype for param in procedure.params), pointer_to(int64), int64]
+    launch, params = launch_of(procedure), [*(param.dtype for param in procedure.params), pointer_to(int64), int64]
+    source = (cuda_source if isinstance(target, CudaTarget) else opencl_source)(procedure)
     symbol = _symbol(source.text + repr(params))
-    python = source.text.replace(PLACEHOLDER, symbol)
-    blocks = source.blocks.value if isinstance(source.blocks, Const) else source.blocks.size
+    named, extent = source.text.replace(PLACEHOLDER, symbol), launch.grid.extent
+    blocks = extent.value if isinstance(extent, Const) else extent.size
     assert blocks is not None, "the number of blocks must be a size"
-    ptx = limited(to_ptx(python, symbol, params, target), source.registers)
-    return Kernel(symbol, title, buffers, count + 1, tuple(source.messages), text, ptx, b"", python, source.threads), (
-        blocks,
-    )
+    if isinstance(target, CudaTarget):
+        code, shown = limited(to_ptx(named, symbol, params, target), most_registers(launch)), named
+    else:
+        code, shown = named.encode(), ""
+    kernel = Kernel(symbol, title, buffers, count + 1, tuple(source.messages), text, code, b"", shown, launch.threads)
+    return kernel, (blocks,)
 
 
 def _symbol(code: str) -> str:

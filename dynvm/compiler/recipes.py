@@ -57,7 +57,7 @@ def compile_recipe(recipe: Recipe, target: AnyTarget) -> tuple[Kernel, Shape]:
     titles = [step.op.title for step in recipe.steps if step.inputs] or [recipe.steps[-1].op.title]
     title = "+".join(titles if len(titles) <= 6 else [*titles[:3], "...", *titles[-2:]])
     kernel, derived = build_kernel(procedure, title, target)
-    scratch = () if kernel.source else scratch_of(procedure, recipe.sizes)  # a GPU's is not in its memory
+    scratch = () if kernel.threads else scratch_of(procedure, recipe.sizes)  # a GPU's is not in its memory
     return attrs.evolve(kernel, work=attrs.evolve(_work(recipe), scratch=scratch)), derived
 
 

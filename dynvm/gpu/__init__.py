@@ -1,1 +1,1 @@
-"""The GPU back end: loop IR to Numba-CUDA source to PTX; the driver; and an emulator that stands in for it."""
+"""The GPU back ends: the loop IR as source for CUDA or OpenCL, their drivers, and an emulator for CUDA's."""

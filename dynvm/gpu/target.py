@@ -8,7 +8,15 @@ class CudaTarget:
     """PTX for this compute capability runs on every later one too, since the driver compiles it when it is loaded."""
 
     capability: tuple[int, int] = (7, 5)
+    shared_bytes = 48 << 10
 
     @property
     def architecture(self) -> str:
         return "sm_{}{}".format(*self.capability)
+
+
+@attrs.frozen
+class OpenCLTarget:
+    """Every device with the full profile of OpenCL 1.2."""
+
+    shared_bytes = 32 << 10

@@ -41,7 +41,7 @@ class _Call:
 
     def __call__(self, *args: Any) -> Any:
         if not self.__name__.startswith("atomic_"):
-            hint = 'compile for target="cuda"; device="cuda-emulated" runs that anywhere'
+            hint = 'compile for target="cuda" or "opencl"; device="cuda-emulated" runs that anywhere'
             raise UnsupportedError(f"`{self.__name__}` needs a GPU, and cannot run as plain Python\n  hint: {hint}")
         tensor, index, *operands = args
         old = tensor[index]

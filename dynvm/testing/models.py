@@ -19,7 +19,7 @@ from dynvm.testing.divergence import Engines, Judge
 from dynvm.testing.peers import Peer, PeerError
 from dynvm.testing.searching import Fault, admit_budget, search
 from dynvm.testing.strategies import MEMORY_LIMIT, Space
-from dynvm.vm.devices import TARGETS
+from dynvm.vm.devices import target_of
 from dynvm.vm.machine import VirtualMachine
 
 _OUTCOMES = {
@@ -58,7 +58,7 @@ def check(
     with contextlib.ExitStack() as stack:
         peer = stack.enter_context(contextlib.closing(Peer(against)))
         second = stack.enter_context(contextlib.closing(Peer("reference"))) if against != "reference" else None
-        target = target or TARGETS.get(device or "cpu", "cpu")
+        target = target or target_of(device or "cpu")
         proto, source, executable, fixed = _prepare(model, target)
 
         def build(part: onnx.ModelProto) -> VirtualMachine:

@@ -17,7 +17,7 @@ from dynvm.testing import costs
 from dynvm.testing.comparing import difference, outline
 from dynvm.testing.searching import Fault, admit_budget, search
 from dynvm.testing.strategies import Space
-from dynvm.vm.devices import TARGETS, open_gpu
+from dynvm.vm.devices import open_gpu, target_of
 from dynvm.vm.machine import VirtualMachine
 
 
@@ -47,8 +47,9 @@ def check_operator(
     definition.admit(len(types))
     if wrong := [kind for kind in types if not isinstance(kind, ArraySpec | np.ndarray | None)]:
         raise InputError(f"an input's type cannot be {wrong[0]!r}\n  hint: write dv.float32['n', 3] or the like")
-    if isinstance(devices, str) or any(device not in TARGETS for device in devices or ()):
-        raise InputError(f"devices must be a list of {', '.join(map(repr, TARGETS))}, not {devices!r}")
+    if isinstance(devices, str):
+        raise InputError(f"devices must be a list of names, not {devices!r}")
+    targets = {device: target_of(device) for device in (_devices() if devices is None else devices)}
     named = dict(zip(_input_names(definition, len(types)), types))
 
     def arguments(feed: Mapping[str, Any]) -> list[Any]:
@@ -59,8 +60,8 @@ def check_operator(
     space = Space(checked, inputs, sizes, values, budget=costs.PLAIN)
     # Checked code goes first, since a wrong index in any other could corrupt memory.
     machines = {"the checked code": space.vm}
-    for device in _devices() if devices is None else devices:
-        machines[f"the code on {device}"] = VirtualMachine(api.compile(model, TARGETS[device]), device=device)
+    for device, target in targets.items():
+        machines[f"the code on {device}"] = VirtualMachine(api.compile(model, target), device=device)
     accepted, refusals = list[bool](), list[str]()
 
     def test(feed: dict[str, Any]) -> None:

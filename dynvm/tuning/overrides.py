@@ -10,10 +10,11 @@ from dynvm.ops.integer_matmul import ByteMatMul
 from dynvm.ops.matmul import MatMul
 from dynvm.ops.reductions import Reduce
 from dynvm.ops.sources import ScanShape
+from dynvm.ops.views import Concat
 from dynvm.tuning.activations import recognise_gelu
 from dynvm.tuning.attention import recognise_attention
 from dynvm.tuning.convolution import tune_conv
-from dynvm.tuning.gpu import irregular, matmul, phases, reductions, scanning
+from dynvm.tuning.gpu import concat, irregular, matmul, phases, reductions, scanning
 from dynvm.tuning.integer_matmul import tune_byte_matmul
 from dynvm.tuning.matmul import recognise_reshaped_product, tune_matmul
 from dynvm.tuning.reductions import tune_reduce
@@ -32,6 +33,7 @@ GPU = {
     ByteMatMul: matmul.tune_matmul,
     Conv: matmul.tune_conv,
     Reduce: reductions.tune_reduce,
+    Concat: concat.tune_concat,
     ScanShape: scanning.tune_scan_shape,
     CustomKernel: phases.tune_custom,
     **irregular.OVERRIDES,

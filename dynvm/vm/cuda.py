@@ -1,8 +1,4 @@
-"""A CUDA GPU as a device. All work goes to the default stream, whose order makes it safe to reuse storage at once.
-
-A kernel cannot stop a call. It records a failed check in the call's `status` block on the device, which is looked at
-whenever the host has had to wait anyway.
-"""
+"""A CUDA GPU as a device. All work goes to the default stream, whose order makes it safe to reuse storage at once."""
 
 from __future__ import annotations
 
@@ -13,14 +9,13 @@ from dynvm.hybrid.intrinsics import allocate
 from dynvm.hybrid.native import address_of, native, pointer_into, reinterpret
 from dynvm.hybrid.script import script
 from dynvm.ir.dtypes import int64
-from dynvm.ir.messages import MAX_VALUES
-from dynvm.ir.structs import Int32, Pointer, Struct
+from dynvm.ir.structs import Int32, Pointer
 from dynvm.vm import libc
-from dynvm.vm.objects import fail, fail_with, new_storage
-from dynvm.vm.state import DEVICE_FAILED, INTERRUPTED, KERNEL_FAILED, RUNNING, Call, Device, Storage
+from dynvm.vm.launches import STATUS_BYTES, conclude, hear_kernels, note
+from dynvm.vm.objects import new_storage
+from dynvm.vm.state import Call, Device, Launch, Storage
 
 _MOST_BLOCKS = (1 << 31) - 1  # in a row of the grid
-_STATUS_WORDS = 2 + MAX_VALUES  # the site of the launch, or 0; the message; its values
 
 
 class Cuda(Device):
@@ -37,27 +32,11 @@ class Cuda(Device):
     cuStreamSynchronize: Callable[[Any], Int32]
 
 
-class Launch(Struct):
-    """A kernel as the adapter knows it. The last of its sizes is the number of blocks, which it is not given."""
-
-    function: int
-    threads: int
-    buffers: int
-    sizes: int
-    can_fail: int
-
-
 @script
 def _entered(device: Device) -> Cuda:
     cuda: Cuda = reinterpret(Cuda, device)
     cuda.cuCtxSetCurrent(cuda.context)
     return cuda
-
-
-@script
-def _note(call: Call, result: int) -> None:
-    if result:
-        fail_with(call, DEVICE_FAILED, result)
 
 
 @native
@@ -73,28 +52,18 @@ def cuda_free(device: Device, handle: int) -> None:
 
 
 @native
-def _hear_kernels(call: Call, cuda: Cuda) -> None:
-    if call.unheard and call.outcome.status == RUNNING:
-        call.unheard, status = 0, pointer_into(allocate((_STATUS_WORDS,), int64))
-        _note(call, cuda.cuMemcpyDtoH_v2(status, call.status.handle, 8 * _STATUS_WORDS))
-        if call.outcome.status == RUNNING and status[0]:
-            fail(call, KERNEL_FAILED, status[1], status + 2, MAX_VALUES)
-            call.outcome.pc = status[0] - 1
-
-
-@native
 def cuda_copy(call: Call, target: Storage, at: int, source: Storage, start: int, size: int) -> None:
     device, to, since = call.machine.device, target.handle + at, source.handle + start
     if size == 0:
         return
     cuda = _entered(device)
     if target.device == device and source.device == device:
-        _note(call, cuda.cuMemcpyDtoDAsync_v2(to, since, size, 0))
+        note(call, cuda.cuMemcpyDtoDAsync_v2(to, since, size, 0))
     elif target.device == device:
-        _note(call, cuda.cuMemcpyHtoD_v2(to, since, size))
+        note(call, cuda.cuMemcpyHtoD_v2(to, since, size))
     elif source.device == device:
-        _note(call, cuda.cuMemcpyDtoH_v2(to, since, size))
-        _hear_kernels(call, cuda)
+        note(call, cuda.cuMemcpyDtoH_v2(to, since, size))
+        hear_kernels(call)
     else:
         libc.memcpy(to, since, size)
 
@@ -109,10 +78,10 @@ def cuda_launch(call: Call, kernel: int, arguments: Pointer[int]) -> None:
         return
     cuda = _entered(call.machine.device)
     if launch.can_fail and not call.status:
-        call.status = new_storage(call, cuda, 8 * _STATUS_WORDS)
+        call.status = new_storage(call, cuda, STATUS_BYTES)
         if not call.status:
             return
-        _note(call, cuda.cuMemsetD8Async(call.status.handle, 0, 8 * _STATUS_WORDS, 0))
+        note(call, cuda.cuMemsetD8Async(call.status.handle, 0, STATUS_BYTES, 0))
     call.unheard |= launch.can_fail
     for position in range(buffers):
         arguments[position] = arguments[2 * position] + arguments[2 * position + 1]
@@ -124,16 +93,15 @@ def cuda_launch(call: Call, kernel: int, arguments: Pointer[int]) -> None:
         pointers[position] = reinterpret(int, arguments + position)
     rows = (blocks - 1) // _MOST_BLOCKS + 1
     width = (blocks - 1) // rows + 1
-    _note(call, cuda.cuLaunchKernel(launch.function, width, rows, 1, launch.threads, 1, 1, 0, 0, pointers, 0))
+    note(call, cuda.cuLaunchKernel(launch.function, width, rows, 1, launch.threads, 1, 1, 0, 0, pointers, 0))
 
 
 @native
 def cuda_synchronise(call: Call) -> None:
     cuda = _entered(call.machine.device)
-    _hear_kernels(call, cuda)  # first, so that its copy queues behind the kernels and the host waits only once
-    result = cuda.cuStreamSynchronize(0) or cuda.lapsed
-    if result and call.outcome.status != INTERRUPTED:  # it is the cause of any other failure too
-        call.outcome.status, call.outcome.message, cuda.lapsed = DEVICE_FAILED, result, 0
+    hear_kernels(call)  # first, so that its copy queues behind the kernels and the host waits only once
+    if conclude(call, cuda.cuStreamSynchronize(0) or cuda.lapsed):
+        cuda.lapsed = 0
 
 
 @native

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dynvm.errors import InputError
-from dynvm.gpu.driver import Driver
+from dynvm.gpu.cuda.driver import Driver
 from dynvm.ir import dtypes
 
 _DLPACK_CUDA = 2
@@ -130,7 +130,7 @@ def is_on_device(given: Any) -> bool:
 def on_device(given: Any, driver: Driver | None) -> OnDevice:
     """The memory of an array that `is_on_device`, once the work that fills it is ordered before ours."""
     if driver is None:
-        raise InputError("is on a GPU, but the VM runs on the CPU\n  hint: compile for 'cuda', or copy it")
+        raise InputError("is on a GPU, but the VM does not run on CUDA\n  hint: compile for 'cuda', or copy it")
     if isinstance(given, DeviceArray) and given._driver is driver:
         return given._memory
     try:

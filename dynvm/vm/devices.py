@@ -5,20 +5,26 @@ import ctypes
 import functools
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import attrs
 import numpy as np
 
-from dynvm.bytecode.program import Program
+from dynvm.bytecode import opcodes
+from dynvm.bytecode.program import Kernel, Program
 from dynvm.cpu import machine_code
 from dynvm.cpu.target import Target, host
 from dynvm.errors import DeviceError, DynvmError, UnsupportedError
-from dynvm.gpu.driver import FUNCTIONS, Driver, libcuda
+from dynvm.gpu.cuda.driver import FUNCTIONS, Driver, libcuda
+from dynvm.gpu.opencl import driver as opencl
+from dynvm.gpu.opencl.building import Wanted, build
 from dynvm.ir.structs import ctype, layout
 from dynvm.vm.runtime import runtime
+from dynvm.vm.state import Launch
 
-TARGETS = {"cpu": "cpu", "cuda": "cuda", "cuda-emulated": "cuda"}  # that each device runs
+TARGETS = {"cpu": "cpu", "cuda": "cuda", "cuda-emulated": "cuda", "opencl": "opencl"}  # that each device runs
+_MOST_ITEMS = 1 << 30  # in one OpenCL launch, since some devices count them in 32 bits
 
 
 @attrs.frozen(eq=False)
@@ -28,26 +34,38 @@ class Installed:
     device: int
     kernels: list[int]
     weights: int
-    driver: Driver | None
-    kept: Any
+    driver: Driver | None = None  # for arrays in a CUDA GPU's memory
+    error: Callable[[int, str], DynvmError] | None = None  # explains a GPU's result
+    kept: Any = None
 
 
 _lock = threading.Lock()
-_installed: weakref.WeakKeyDictionary[Program, dict[str, Installed]] = weakref.WeakKeyDictionary()
+_installed: weakref.WeakKeyDictionary[Program, dict[Any, Installed]] = weakref.WeakKeyDictionary()
+
+
+def target_of(device: Any) -> str:
+    """What must be compiled for to run on `device`."""
+    name = "opencl" if isinstance(device, str) and device.startswith("opencl:") else device
+    if not isinstance(name, str) or name not in TARGETS:
+        known = ", ".join(map(repr, TARGETS))
+        raise UnsupportedError(f"the device {device!r} is not known\n  hint: use {known}, or 'opencl:INDEX_OR_NAME'")
+    return TARGETS[name]
 
 
 def install(program: Program, device: Any) -> Installed:
     """Every VM of one program and device shares the result."""
     device = program.target if device is None else device
-    if not isinstance(device, str) or TARGETS.get(device) != program.target:
+    if target_of(device) != program.target:
         fitting = " or ".join(repr(name) for name, target in TARGETS.items() if target == program.target)
         raise UnsupportedError(
             f"device {device!r} cannot run this executable, which is for {program.target!r}\n  hint: use {fitting}"
         )
     with _lock:
         known = _installed.setdefault(program, {})
+        if program.target == "opencl":
+            device = opencl.choose(device.partition(":")[2])
         if device not in known:
-            known[device] = _on_cpu(program) if device == "cpu" else _on_gpu(program, *open_gpu(device))
+            known[device] = _on_cpu(program) if device == "cpu" else _on_gpu(program, device)
         return known[device]
 
 
@@ -59,7 +77,7 @@ def _on_cpu(program: Program) -> Installed:
     library: Any = machine_code.Library(code.values(), code) if code else None
     weights = np.frombuffer(program.weights, np.uint8)
     return Installed(
-        runtime().host, [library[k.symbol] for k in program.kernels], weights.ctypes.data, None, (library, weights)
+        runtime().host, [library[k.symbol] for k in program.kernels], weights.ctypes.data, kept=(library, weights)
     )
 
 
@@ -79,39 +97,72 @@ def open_gpu(device: str) -> tuple[Driver, int]:
     table = ctype(Cuda)(
         context=driver.context, **{name: driver.address(name) for name in layout(Cuda) if name in FUNCTIONS}
     )
-    return driver, runtime().open_cuda(table, driver)
+    return driver, runtime().open_device("cuda", table, driver)
 
 
-def _on_gpu(program: Program, driver: Driver, device: int) -> Installed:
-    from dynvm.vm.cuda import Launch
+@functools.cache
+def _open_opencl(device: opencl.Device) -> tuple[int, int]:
+    """The context, and the native device, which both last as long as the process."""
+    from dynvm.vm.opencl import OpenCL
 
-    needed = divmod(int(program.machine[1].removeprefix("sm_")), 10)
-    if driver.capability < needed:
-        found, least = (".".join(map(str, capability)) for capability in (driver.capability, needed))
-        raise DeviceError(f"the GPU has compute capability {found}, but {least} is needed\n  hint: compile for 'cpu'")
-    held: list[tuple[str, int]] = []
-    launches: list[Any] = []
-    try:
-        for kernel in program.kernels:
-            held.append(("cuModuleUnload", module := driver.get("cuModuleLoadData", kernel.machine_code)))
-            function = driver.get("cuModuleGetFunction", module, kernel.symbol.encode())
-            launches.append(
-                ctype(Launch)(function, kernel.threads, kernel.buffers, kernel.sizes, bool(kernel.messages))
-            )
-        held.append(("cuMemFree_v2", weights := driver.get("cuMemAlloc_v2", max(len(program.weights), 1))))
-        if len(program.weights):
-            driver.call(
-                "cuMemcpyHtoD_v2", weights, np.frombuffer(program.weights, np.uint8).ctypes.data, len(program.weights)
-            )
-    except DynvmError:
-        _let_go(driver, held)
-        raise
-    installed = Installed(device, list(map(ctypes.addressof, launches)), weights, driver, launches)
-    weakref.finalize(installed, _let_go, driver, held).atexit = False
+    context = opencl.create("clCreateContext", None, 1, ctypes.byref(ctypes.c_void_p(device.handle)), None, None)
+    queue = opencl.create("clCreateCommandQueue", context, device.handle, 0)
+    functions = {name: opencl.address(name) for name in layout(OpenCL) if name in opencl.FUNCTIONS}
+    table = ctype(OpenCL)(context=context, queue=queue, most_items=_MOST_ITEMS, **functions)
+    return context, runtime().open_device("opencl", table)
+
+
+def _on_gpu(program: Program, device: Any) -> Installed:
+    with contextlib.ExitStack() as held:
+        installed = (_on_cuda if program.target == "cuda" else _on_opencl)(program, device, held)
+        weakref.finalize(installed, held.pop_all().close).atexit = False
     return installed
 
 
-def _let_go(driver: Driver, held: list[tuple[str, int]]) -> None:
-    for name, handle in held:
-        with contextlib.suppress(DynvmError):  # a GPU that has failed refuses everything
-            driver.call(name, handle)
+def _launch(kernel: Kernel, function: int, threads: int, held: contextlib.ExitStack) -> int:
+    launch = ctype(Launch)(function, threads, kernel.buffers, kernel.sizes, bool(kernel.messages))
+    return ctypes.addressof(held.enter_context(contextlib.nullcontext(launch)))
+
+
+def _on_cuda(program: Program, name: str, held: contextlib.ExitStack) -> Installed:
+    (driver, device), needed = open_gpu(name), divmod(int(program.machine[1].removeprefix("sm_")), 10)
+    if driver.capability < needed:
+        found, least = (".".join(map(str, capability)) for capability in (driver.capability, needed))
+        raise DeviceError(f"the GPU has compute capability {found}, but {least} is needed\n  hint: compile for 'cpu'")
+    launches = []
+    for kernel in program.kernels:
+        held.callback(_let_go, driver, "cuModuleUnload", module := driver.get("cuModuleLoadData", kernel.machine_code))
+        function = driver.get("cuModuleGetFunction", module, kernel.symbol.encode())
+        launches.append(_launch(kernel, function, kernel.threads, held))
+    data = np.frombuffer(program.weights, np.uint8)
+    held.callback(_let_go, driver, "cuMemFree_v2", weights := driver.get("cuMemAlloc_v2", max(data.size, 1)))
+    if data.size:
+        driver.call("cuMemcpyHtoD_v2", weights, data.ctypes.data, data.size)
+    return Installed(device, launches, weights, driver, driver.error)
+
+
+def _let_go(driver: Driver, name: str, handle: int) -> None:
+    with contextlib.suppress(DynvmError):  # a GPU that has failed refuses everything
+        driver.call(name, handle)
+
+
+def _on_opencl(program: Program, chosen: opencl.Device, held: contextlib.ExitStack) -> Installed:
+    (context, device), origins = _open_opencl(chosen), dict(program.bytecode.origins)
+    invoked = opcodes.decode(program.bytecode.code).items()
+    places = {each.operands[0]: origins.get(pc, ("",))[-1] for pc, each in invoked if each.opcode is opcodes.INVOKE}
+    wanted = {
+        k.symbol: Wanted(
+            k.machine_code.decode(),
+            k.threads,
+            2 * k.buffers + k.sizes + 2,
+            f"{k.title}, at {places[number]}," if places.get(number) else k.title,
+        )
+        for number, k in enumerate(program.kernels)
+    }
+    built = build(wanted, chosen, context, held)
+    data = np.frombuffer(program.weights if len(program.weights) else b"\0", np.uint8)
+    flags = opencl.CONSTANTS["CL_MEM_READ_WRITE"] | opencl.CONSTANTS["CL_MEM_COPY_HOST_PTR"]
+    weights = opencl.create("clCreateBuffer", context, flags, data.size, data.ctypes.data)
+    held.callback(opencl.attempt, "clReleaseMemObject", weights)
+    launches = [_launch(kernel, *built[kernel.symbol], held) for kernel in program.kernels]
+    return Installed(device, launches, weights, None, opencl.error)

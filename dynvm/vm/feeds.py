@@ -7,7 +7,7 @@ import numpy as np
 
 from dynvm.bytecode.program import Entry, Spec
 from dynvm.errors import DynvmError, InputError, ShapeError
-from dynvm.gpu.driver import Driver
+from dynvm.gpu.cuda.driver import Driver
 from dynvm.ir.dtypes import BY_NAME
 from dynvm.ir.objects import BoxType
 from dynvm.ir.sizes import MAX_DIM

@@ -31,9 +31,9 @@ _MOST_BYTES = 1 << 62
 class VirtualMachine:
     """Runs an executable on inputs of any size. Python threads may share one.
 
-    `device` is "cpu", "cuda" or "cuda-emulated", by default the executable's target. `threads` defaults to the
-    processors that this process may use. `memory_limit` caps, in bytes, the working memory and outputs of one run,
-    and `timeout` its time in seconds.
+    `device` is "cpu", "cuda", "cuda-emulated", "opencl" or "opencl:INDEX_OR_NAME", by default the executable's
+    target. `threads` defaults to the processors that this process may use. `memory_limit` caps, in bytes, the working
+    memory and outputs of one run, and `timeout` its time in seconds.
     """
 
     def __init__(
@@ -158,8 +158,8 @@ class VirtualMachine:
                         str(Message(pieces, values[: len(pieces) - 1])), place if culprit is None else origins[culprit]
                     )
                 )
-            case state.DEVICE_FAILED if self._installed.driver:
-                return self._installed.driver.error(failure.message, "a run")
+            case state.DEVICE_FAILED if self._installed.error:
+                return self._installed.error(failure.message, "a run")
             case state.OVERFLOWED:
                 return ShapeError(located("a size is too large: its arithmetic overflows 64 bits", place))
             case state.TOO_DEEP:
@@ -172,7 +172,7 @@ class VirtualMachine:
             case state.OVER_LIMIT:
                 problem = f"{failure.message:,} more bytes would exceed the memory_limit of {self._memory_limit:,}"
                 return ResourceError(located(problem, place))
-        where = " on the GPU\n  hint: free some of its memory, or use smaller inputs" if self._installed.driver else ""
+        where = " on the GPU\n  hint: free some of its memory, or use smaller inputs" if self._installed.error else ""
         return ResourceError(located(f"out of memory: cannot allocate {failure.message:,} bytes{where}", place))
 
 

@@ -20,8 +20,8 @@ from dynvm.ir.structs import ctype
 from dynvm.vm import limits
 from dynvm.vm.state import Device
 
-_EXPORTS = ("dynvm_enter", "dynvm_open_host", "dynvm_open_cuda", "dynvm_reset_workers")
-_PACKAGES = ("ir", "hybrid", "cpu", "bytecode", "vm")  # whose source decides the runtime's code
+_EXPORTS = ("dynvm_enter", "dynvm_open_host", "dynvm_open_cuda", "dynvm_open_opencl", "dynvm_reset_workers")
+_PACKAGES = ("ir", "hybrid", "cpu", "gpu/opencl", "bytecode", "vm")  # whose source decides the runtime's code
 NUMPY_SLOTS = {"PyArray_Type": 2, "PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}  # in its table
 _WORKERS_BYTES = 4096
 _METH_O = 0x8
@@ -38,9 +38,10 @@ def _build() -> bytes:
     from dynvm.vm import entry, threads
     from dynvm.vm.cuda import open_cuda
     from dynvm.vm.host import open_host
+    from dynvm.vm.opencl import open_opencl
 
     assert size_of(threads.Workers) <= _WORKERS_BYTES
-    procedures = lower_natives([entry.enter, open_host, open_cuda, threads.reset_workers])
+    procedures = lower_natives([entry.enter, open_host, open_cuda, open_opencl, threads.reset_workers])
     for procedure in procedures:
         verify_procedure(procedure)
     bitcode = machine_code.to_bitcode(runtime_module(procedures, set(_EXPORTS), host()))
@@ -114,10 +115,10 @@ class Runtime:
         ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(self._library["dynvm_open_host"])(self.host)
         ctypes.PYFUNCTYPE(None)(self._library["dynvm_reset_workers"])()
 
-    def open_cuda(self, table: Any, driver: Any) -> int:
-        """Complete a `Cuda` struct, and give its address. Output arrays refer to it, so it is kept for good."""
+    def open_device(self, target: str, table: Any, driver: Any = None) -> int:
+        """Complete an adapter's struct, and give its address. Output arrays refer to it, so it is kept for good."""
         self._devices.append((table, driver))
-        ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(self._library["dynvm_open_cuda"])(ctypes.addressof(table))
+        ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(self._library[f"dynvm_open_{target}"])(ctypes.addressof(table))
         return ctypes.addressof(table)
 
     def entry(self, entry: int) -> Any:

@@ -76,6 +76,16 @@ class Device(Struct):
     idle: Annotated[Pointer[Storage], SIZE_CLASSES]
 
 
+class Launch(Struct):
+    """A kernel as a GPU's adapter knows it. The last of its sizes is the number of blocks, which it is not given."""
+
+    function: int
+    threads: int
+    buffers: int
+    sizes: int
+    can_fail: int
+
+
 class Port(Struct):
     """An input, as the entry from Python must find it."""
 

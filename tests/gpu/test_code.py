@@ -15,7 +15,7 @@ import dynvm
 from benchmarks import gpu_models, workloads
 from dynvm.bytecode.executable import program_of
 from dynvm.cli import main
-from dynvm.gpu import driver
+from dynvm.gpu.cuda import driver
 from tests.support import assemble, model, noise
 
 NETWORK = """g (float[?, 4, ?, ?] x) => (float[?, ?] y) {

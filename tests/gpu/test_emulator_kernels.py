@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from dynvm.gpu.numba_cuda import to_ptx
+from dynvm.gpu.cuda.numba_cuda import to_ptx
 from dynvm.gpu.target import CudaTarget
 from dynvm.ir import dtypes
 from tests.gpu.emulated import Device, Failure

@@ -11,7 +11,7 @@ import pytest
 
 import dynvm
 from benchmarks import gpu_models, workloads
-from dynvm.gpu.driver import FUNCTIONS, Driver, libcuda
+from dynvm.gpu.cuda.driver import FUNCTIONS, Driver, libcuda
 from dynvm.vm import devices
 from tests.support import GPU, assert_same, compiled, machine, model, noise, oracle
 

@@ -34,12 +34,21 @@ class _Tiling(NamedTuple):
     step: int
     teams: int
 
+    @property
+    def half(self) -> int:
+        """The elements of one step's operands. The padding puts neighbouring rows in different banks."""
+        return self.rows * (self.step + _RUN) + self.step * self.columns
 
-def _tiling(out: tensors.Tensor) -> _Tiling:
-    """Teams keep a multiprocessor busy even if a small product gives it only one block."""
-    if out.dtype.bits > 32:  # shared memory has room for half as many
-        return _Tiling(64, 64, 16, 1)
-    return _Tiling(64, 32, 32, 4) if provably_le(out.shape[2], 32) else _Tiling(64, 64, 32, 2)
+    @property
+    def room(self) -> int:
+        return max(2 * self.half, self.teams * self.rows * self.columns)
+
+
+def _tiling(out: tensors.Tensor, shared_bytes: int) -> _Tiling:
+    """The first that fits. Teams keep a multiprocessor busy even if a small product gives it only one block."""
+    best = _Tiling(64, 32, 32, 4) if provably_le(out.shape[2], 32) else _Tiling(64, 64, 32, 2)
+    choices = best, _Tiling(64, 64, 16, 1), _Tiling(64, 32, 16, 1)
+    return next(each for each in choices if each.room * out.dtype.itemsize < shared_bytes)
 
 
 def _laid(room: tensors.Tensor, start: int, shape: tuple[int, ...], sheet: int, pitch: int) -> Any:
@@ -54,16 +63,17 @@ def _digits(number: Any, base: int) -> Any:
 
 
 @script
-def _multiply(left: Any, right: Any, out: Any) -> None:
+def _multiply(left: Any, right: Any, out: Any, shared_bytes: int) -> None:
     """For stacks of matrices, each with one leading axis. Each step's operands are fetched during the step before."""
-    (stack, rows, columns), depth, (high, wide, step, teams) = out.shape, left.shape[2], _tiling(out)
+    (stack, rows, columns), depth, tiling = out.shape, left.shape[2], _tiling(out, shared_bytes)
+    high, wide, step, teams = tiling
     grid, team_size = (stack, ceildiv(rows, high), ceildiv(columns, wide)), high * wide // (_HIGH * _WIDE)
-    count, pitch = teams * team_size, step + _RUN  # the padding puts neighbouring rows in different banks
-    half, lefts, rights = high * pitch + step * wide, high * step // count, step * wide // count
+    count, pitch = teams * team_size, step + _RUN
+    half, lefts, rights = tiling.half, high * step // count, step * wide // count
     for block in blocks(product(grid)):
         for thread in threads(count):
             matrix, down, across = unravel(block, grid)
-            room = shared((max(2 * half, teams * high * wide),), out.dtype)
+            room = shared((tiling.room,), out.dtype)
             a, b = _laid(room, 0, (2, high, step), half, pitch), _laid(room, high * pitch, (2, step, wide), half, wide)
             partial = _laid(room, 0, (teams, high, wide), high * wide, wide)
             sums = allocate((_HIGH, _WIDE), out.dtype)
@@ -125,6 +135,7 @@ class BlockMatMul(Primitive):
     """`MatMul`, summing in `result`."""
 
     result: DType
+    shared_bytes: int
     takes_epilogue = True
     flops = MatMul.flops
 
@@ -141,12 +152,13 @@ class BlockMatMul(Primitive):
         stack, rows = (1, product(batch) * rows) if b.ndim == 2 else (product(batch), rows)
         left = broadcast_to(a, (*batch, *a.shape[-2:])).reshape(stack, rows, a.shape[-1])
         right = broadcast_to(b, b.shape if b.ndim == 2 else (*batch, *b.shape[-2:])).reshape(stack, *b.shape[-2:])
-        _multiply(left, right, out.reshape(stack, rows, columns))
+        _multiply(left, right, out.reshape(stack, rows, columns), self.shared_bytes)
 
 
 @operator
 class ImplicitConv(Primitive):
     conv: Conv
+    shared_bytes: int
     takes_epilogue = True
     flops = Conv.flops
 
@@ -173,14 +185,14 @@ class ImplicitConv(Primitive):
 
     @script
     def kernel(self, x: Any, weights: Any, out: Any) -> None:
-        _multiply(*self.matrices(x, weights, out))
+        _multiply(*self.matrices(x, weights, out), self.shared_bytes)
 
 
 def tune_matmul(node: Node, constant: list[bool], target: Any) -> list[Node]:
     return (
         [node]
         if 0 in node.inputs[1].type.shape
-        else Nodes(node).finish(BlockMatMul(node.outputs[0].type.dtype), *node.inputs)
+        else Nodes(node).finish(BlockMatMul(node.outputs[0].type.dtype, target.shared_bytes), *node.inputs)
     )
 
 
@@ -188,4 +200,8 @@ def tune_conv(node: Node, constant: list[bool], target: Any) -> list[Node]:
     """A depthwise convolution shares no operand between channels, so a thread for each element suits it as it is."""
     shape = node.inputs[1].type.shape
     depthwise = shape[-2] == 1 and node.op.groups > 1
-    return [node] if depthwise or 0 in shape else Nodes(node).finish(ImplicitConv(node.op), *node.inputs)
+    return (
+        [node]
+        if depthwise or 0 in shape
+        else Nodes(node).finish(ImplicitConv(node.op, target.shared_bytes), *node.inputs)
+    )

@@ -12,7 +12,7 @@ import numpy as np
 
 from dynvm import cache
 from dynvm.errors import UnsupportedError
-from dynvm.gpu.source import type_name
+from dynvm.gpu.cuda.source import type_name
 from dynvm.gpu.target import CudaTarget
 from dynvm.ir import dtypes
 from dynvm.ir.dtypes import DType, bool_, uint8

@@ -1,0 +1,1 @@
+"""NVIDIA's GPUs: Numba-CUDA source, its PTX, and the driver."""

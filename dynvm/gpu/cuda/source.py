@@ -1,0 +1,145 @@
+"""Writes a GPU kernel of the loop IR as Numba-CUDA source.
+
+Numba widens small integers and bare literals, so every result and constant is cast to its type.
+"""
+
+import math
+from typing import Any
+
+from dynvm.gpu.writer import INFIX, Launch, Source, Syntax, Writer, launch_of
+from dynvm.ir import dtypes, loops
+from dynvm.ir.dtypes import DType, bool_, float32, int32, int64
+from dynvm.ir.exprs import FLOAT_FUNCTIONS, Call, Const, Expr, Op, Var
+
+INTRINSICS = ("select", "quotient", "bits_as", "atomic_add", "atomic_swap_if")  # which `numba_cuda` provides
+_LIBDEVICE = {**{name: name for name in FLOAT_FUNCTIONS}, "round": "rint", "abs": "fabs", "rem": "fmod", "fma": "fma"}
+_WHOLE_WARP = "0xFFFFFFFF"
+
+
+def type_name(dtype: DType) -> str:
+    return "boolean" if dtype is bool_ else dtype.name
+
+
+def cuda_source(kernel: loops.Procedure) -> Source:
+    (ahead, grid, between, team, _), writer = launch_of(kernel), _Writer()
+    params = ", ".join([*map(writer.name, kernel.params), "status", "site"])
+    writer.line(f"{writer.name(team.var)} = int64(cuda.threadIdx.x)")
+    writer.block(ahead)
+    count = writer.value(grid.extent)
+    block = writer.name(grid.var)
+    writer.line(f"{block} = int64(cuda.blockIdx.y) * int64(cuda.gridDim.x) + int64(cuda.blockIdx.x)")
+    with writer.when(f"{block} < {count}"):  # a loop over blocks would double the registers that a thread needs
+        writer.block((*between, *team.body))
+    return Source(
+        "\n".join([f"def {kernel.name}({params}):", *writer.declarations, *writer.lines, ""]), writer.messages
+    )
+
+
+def most_registers(launch: Launch) -> int | None:
+    """For one thread. A tile of sums must leave room for a second block, and a large block for itself.
+
+    Other kernels get no limit, since the assembler takes one as leave to use more.
+    """
+    scratch: Any = (stmt for stmt in loops.statements(launch.team.body) if isinstance(stmt, loops.Allocate))
+    crowded = launch.threads > 512 or any(not stmt.shared and stmt.count.value >= 32 for stmt in scratch)
+    return (64 if launch.threads > 512 else 128) if crowded else None
+
+
+class _Writer(Writer):
+    syntax = Syntax(
+        when="if {}:",
+        unless="if not {}:",
+        otherwise="else:",
+        forever="while True:",
+        close=None,
+        nothing="pass",
+        end="",
+        barrier="cuda.syncthreads()",
+        claims_status="atomic_swap_if(status, 0, 0, site) == 0",
+    )
+
+    def __init__(self) -> None:
+        super().__init__(
+            ("cuda", "libdevice", "math", "range", "status", "site", "boolean", *dtypes.BY_NAME, *INTRINSICS)
+        )
+        self.arrays: set[Expr] = set()
+
+    def name(self, var: Var) -> str:
+        return self.names(var, var.name)
+
+    def variable(self, dtype: DType, hint: str) -> str:
+        return self.names(object(), hint)
+
+    def flag(self) -> str:
+        self.declarations.append(f"    {(name := self.variable(bool_, 'passed'))} = True")
+        return name
+
+    def literal(self, value: Const) -> str:
+        return _literal(value)
+
+    def converted(self, text: str, dtype: DType) -> str:
+        return f"{type_name(dtype)}({text})"
+
+    def assigned(self, value: Expr) -> str:
+        text = self.value(value)
+        return f"int64({text})" if isinstance(value, Const) and value.dtype is int64 else text
+
+    def counting(self, var: Var, extent: Expr) -> str:
+        return f"for {self.name(var)} in range({self.value(extent)}):"
+
+    def allocate(self, var: Var, count: int, element: DType, shared: bool) -> None:
+        self.arrays.add(var)
+        space, wide = ("shared", ", alignment=16") if shared else ("local", "")  # for 128-bit reads
+        self.declarations.append(f"    {self.name(var)} = cuda.{space}.array({count}, {element}{wide})")
+
+    def element(self, pointer: Expr, at: str) -> str:
+        """Numba counts a signed index into an array from the end if it is negative, which takes time to rule out."""
+        return super().element(pointer, f"uint64({at})" if pointer in self.arrays and not at.isdigit() else at)
+
+    def operation(self, node: Op, args: list[str]) -> str:
+        return _operation(node, args)
+
+    def call(self, node: Call, args: list[str]) -> str:
+        if node.callee in ("shuffle", "ballot"):
+            return self.temporary(_exchange(node, args), node.dtype)
+        return f"{node.callee}({', '.join(args)})"
+
+
+def _literal(value: Const) -> str:
+    number = value.value
+    if value.dtype in (bool_, int64) and number != int64.lowest:
+        return repr(number) if number >= 0 else f"({number})"
+    if value.dtype.is_float and not math.isfinite(number):
+        return f"{value.dtype}({'math.nan' if number != number else '-math.inf' if number < 0 else 'math.inf'})"
+    return f"{value.dtype}({number!r})"
+
+
+def _exchange(node: Call, args: list[str]) -> str:
+    if node.callee == "ballot":
+        return f"int64(uint32(cuda.ballot_sync({_WHOLE_WARP}, {args[0]})))"
+    carrier = node.dtype if node.dtype.is_float else int64 if node.dtype.bits == 64 else int32
+    return f"{type_name(node.dtype)}(cuda.shfl_sync({_WHOLE_WARP}, {carrier}({args[0]}), int32({args[1]})))"
+
+
+def _operation(node: Op, args: list[str]) -> str:
+    name, dtype, operand = node.name, node.dtype, node.args[0].dtype
+    listed = ", ".join(args)
+    if name == "select":
+        return f"select({listed})"
+    if name in ("cast", "raw_cast"):
+        return f"({args[0]} != {_literal(Const(0, operand))})" if dtype is bool_ else f"{dtype}({args[0]})"
+    if name == "bitcast":
+        return f"bits_as({args[0]}, {dtype}(0))"
+    if name == "raw_div":
+        return f"quotient({listed})"
+    if operand.is_float and name == "mul":  # which, unlike `*`, is never contracted with a sum: it rounds as on the CPU
+        return f"libdevice.{'f' if dtype is float32 else 'd'}mul_rn({listed})"
+    if operand.is_float and name in _LIBDEVICE:
+        return f"libdevice.{_LIBDEVICE[name]}{'f' * (dtype is float32)}({listed})"
+    if name in ("popcount", "clz"):
+        return f"{dtype}(libdevice.{'popc' if name == 'popcount' else 'clz'}ll(int64({args[0]})))"
+    if name in INFIX:
+        text = f"({args[0]} {INFIX[name]} {args[1]})"
+    else:
+        text = {"neg": "(-{})", "not": "(not {})" if dtype is bool_ else "(~{})"}[name].format(args[0])
+    return text if dtype in (bool_, int64) or dtype.is_float else f"{dtype}{text}"

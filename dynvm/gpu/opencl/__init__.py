@@ -1,0 +1,1 @@
+"""Any device with OpenCL 1.2: source in OpenCL C, and the system's loader."""
