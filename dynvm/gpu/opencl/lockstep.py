@@ -20,13 +20,14 @@ _MEETINGS = ("barrier", "shuffle", "ballot")
 
 def in_lockstep(body: loops.Body, thread: Var, threads: int) -> loops.Body:
     group = _Group(thread, threads)
-    done = group.body(body, None, None)
+    group.run(body, None, None)
+    group.together()
     start: list[loops.Stmt] = [loops.Let(group.meetings, as_expr(0))] if group.cells or group.votes else []
     start += [loops.Allocate(cells, as_expr(2 * threads), True) for cells in group.cells.values()]
     if group.votes:
         cleared = (loops.Store(group.votes[0], as_expr(side), cast(0, int32)) for side in (0, 1))
         start += [loops.Allocate(group.votes[0], as_expr(2), True), *cleared, _barrier()]
-    return (*start, *done)
+    return (*start, *group.done)
 
 
 def _barrier() -> loops.Stmt:
@@ -57,12 +58,16 @@ class _Group:
 
     def body(self, body: loops.Body, active: Expr | None, exits: tuple[Var, Var] | None) -> loops.Body:
         """`active` tells the threads that take part, if not all do. `exits` are the flags of the loop round this."""
-        self.together()
+        self.settle()
         outer, self.done = self.done, []
         self.run(body, active, exits)
-        self.together()
+        self.settle()
         done, self.done = self.done, outer
         return tuple(done)
+
+    def settle(self) -> None:
+        """End the threads' own work with a barrier. PoCL mistakes their branches for the group's if the two meet."""
+        self.together(*[_barrier()] * bool(self.pending))
 
     def each(self, active: Expr | None, *body: loops.Stmt) -> None:
         self.pending += body if active is None else [loops.If(active, body)]
