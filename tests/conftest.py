@@ -5,6 +5,8 @@ import zlib
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.gpu.opencl import has_opencl, pretending
+
 os.environ["DYNVM_VERIFY"] = "1"
 
 settings.register_profile(
@@ -30,6 +32,9 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if re.match(PORTABLE, item.nodeid):
             item.add_marker("portable")
+        on_opencl = os.environ.get("DYNVM_TEST_DEVICE") == "opencl" or "opencl" in item.nodeid
+        if on_opencl and "without_a_platform" not in item.nodeid and not has_opencl():
+            item.add_marker(pytest.mark.skip(reason="there is no OpenCL platform: install pocl-opencl-icd"))
     step = config.getoption("one_in")
     items[:] = [
         item for item in items if zlib.crc32(item.nodeid.encode()) % step == 0 or re.search(ESSENTIAL, item.nodeid)
@@ -42,6 +47,17 @@ def private_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ.setdefault("DYNVM_CACHE_DIR", str(shared / "cache"))
+    os.environ.setdefault("POCL_CACHE_DIR", os.path.join(os.environ["DYNVM_CACHE_DIR"], "pocl"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def work_items():
+    """DYNVM_TEST_ITEMS makes an OpenCL CPU run groups of up to that many work-items, as a GPU would."""
+    if most := int(os.environ.get("DYNVM_TEST_ITEMS", 0)):
+        with pretending(most_items=most):
+            yield
+    else:
+        yield
 
 
 @pytest.fixture(autouse=True)

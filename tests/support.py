@@ -15,6 +15,7 @@ from dynvm.bytecode.executable import program_of
 # With DYNVM_TEST_DEVICE set to "cuda-emulated", "cuda" or "opencl", every model from `machine` runs there instead.
 DEVICE = os.environ.get("DYNVM_TEST_DEVICE", "cpu")
 GPU = "cuda-emulated" if DEVICE == "cpu" else DEVICE
+CUDA = "cuda" if DEVICE == "cuda" else "cuda-emulated"  # for what OpenCL lacks
 
 # Zero, one, and both sides of each vector and tile width.
 sizes = st.sampled_from([0, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 130])

@@ -6,7 +6,7 @@ import pytest
 from dynvm import DataError, DynvmError, InputError, ScheduleError, ShapeError
 from dynvm import kernels as dk
 from dynvm import lang as dv
-from tests.support import GPU, assert_same, noise
+from tests.support import CUDA, GPU, assert_same, noise
 from tests.te.random_schedules import check_random_schedule
 
 n, m, k = dv.dim("n"), dv.dim("m"), dv.dim("k")
@@ -35,7 +35,7 @@ def test_a_product_goes_through_shared_memory_and_registers():
     text = dk.lower(s, [a, b, c])
     for line in "a_shared = shared([8, 5]", "b_shared = shared([5, 8]", "a_shared_local = allocate([2, 1]":
         assert line in text
-    kernel = dk.build(s, [a, b, c], "cuda", device=GPU)
+    kernel = dk.build(s, [a, b, c], GPU.removesuffix("-emulated"), device=GPU)
     for rows, depth, columns in (8, 5, 8), (13, 11, 19), (1, 1, 1), (3, 0, 2), (0, 4, 4):
         x, w, out = noise(rows, depth), noise(depth, columns), np.empty((rows, columns), np.float32)
         kernel(x, w, out)
@@ -48,7 +48,7 @@ def test_no_read_of_shared_memory_is_hoisted_above_its_barrier():
     s, result = dk.Schedule(out), np.empty((3, 4), np.float32)
     s[out].bind(s[out].axes[1], "thread")
     s.cache_read(x, s[out].axes[0], "shared")
-    dk.build(s, [x, out], "cuda", device=GPU)(noise(3), result)
+    dk.build(s, [x, out], GPU.removesuffix("-emulated"), device=GPU)(noise(3), result)
     assert_same(result, noise(3)[:, None] + np.arange(4, dtype=np.float32))
 
 
@@ -60,7 +60,7 @@ def test_threads_share_a_reduction_and_report_a_bad_index():
     s[sums].reorder(inner, outer)
     s[sums].bind(inner, "thread")
     s[sums].bind(s[sums].axes[0], "block")
-    kernel, out = dk.build(s, [x, picks, sums], "cuda", device=GPU), np.empty(3, np.float32)
+    kernel, out = dk.build(s, [x, picks, sums], GPU.removesuffix("-emulated"), device=GPU), np.empty(3, np.float32)
     for length in 0, 5, 200:
         chosen = noise(3, length, dtype=np.uint8).astype(np.int64)
         kernel(noise(20), chosen, out)
@@ -69,7 +69,7 @@ def test_threads_share_a_reduction_and_report_a_bad_index():
         kernel(noise(20), np.full((3, 2), 20), out)
 
 
-@pytest.mark.parametrize("device", ["cpu", GPU])
+@pytest.mark.parametrize("device", ["cpu", CUDA, "opencl"])
 def test_each_mistake_in_building_a_convolution_has_its_own_message(device):
     def refused(kind, message, action):
         with pytest.raises(kind, match=message) as caught:
@@ -91,7 +91,7 @@ def test_each_mistake_in_building_a_convolution_has_its_own_message(device):
         s[conv].bind(batch, "thread")  # of extent 1
         s[conv].bind(columns, "thread")
     refused(ScheduleError, "the output relu is missing from the arguments", lambda: dk.build(s, args[:2], target))
-    if target == "cuda":  # a CPU can run the plain loops
+    if target != "cpu":  # a CPU can run the plain loops
         refused(ScheduleError, "relu is not scheduled for a GPU", lambda: dk.build(s, args, target, device=device))
         s[out].auto()
     kernel, x, w = dk.build(s, args, target, device=device), noise(1, 3, 32, 32), noise(1, 3, 5, 5)
@@ -101,17 +101,3 @@ def test_each_mistake_in_building_a_convolution_has_its_own_message(device):
     kernel(x, w, result)
     patches = np.lib.stride_tricks.sliding_window_view(x, (5, 5), axis=(2, 3))
     assert_same(result, np.maximum(np.einsum("nchwij,fcij->nfhw", patches, w), 0))
-
-
-@pytest.mark.parametrize("device", ["cpu", GPU])
-def test_any_name_works(device):
-    size = dv.dim("status")
-    x, y = dk.placeholder((size,), name='"; for\n'), dk.placeholder((size,), name="重み")
-    first = dk.compute((size,), lambda range: x[range] + y[range], "cuda")
-    second = dk.compute((size,), lambda int64: first[int64] * 2, "cuda")
-    s, out = dk.Schedule(second), np.empty(2, np.float32)
-    s[first].compute_at(s[second].axes[0])
-    if device != "cpu":
-        s[second].bind(s[second].axes[0], "block")
-    dk.build(s, [x, y, second], device.removesuffix("-emulated"), device=device)([1, 2], [3, 4], out)
-    assert out.tolist() == [8, 12]

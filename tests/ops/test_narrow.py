@@ -18,7 +18,7 @@ from dynvm.cli import main
 from dynvm.frontend.onnx.packing import _FORMATS
 from dynvm.ir import dtypes
 from tests.gpu.test_running import Foreign
-from tests.support import GPU, launches, machine, model, noise, single_node
+from tests.support import CUDA, GPU, launches, machine, model, noise, single_node
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 FLOATS = [dtype for dtype in dtypes.NARROW if dtype.is_float and dtype is not dtypes.float8_e8m0fnu]
@@ -159,9 +159,9 @@ def test_a_saved_model_imports_ml_dtypes_only_if_it_needs_it(tmp_path):
 
 def test_bfloat16_stays_on_the_gpu_by_dlpack():
     x = noise(5)
-    made = machine(model("g (float[n] x) => (bfloat16[n] y) { y = Cast<to = 16>(x) }"), GPU)(Foreign(x))
+    made = machine(model("g (float[n] x) => (bfloat16[n] y) { y = Cast<to = 16>(x) }"), CUDA)(Foreign(x))
     shared = types.SimpleNamespace(__dlpack__=made.__dlpack__, __dlpack_device__=made.__dlpack_device__)
-    same = machine(model("g (bfloat16[n] x) => (bfloat16[n] y) { y = Identity(x) }"), GPU)(shared)
+    same = machine(model("g (bfloat16[n] x) => (bfloat16[n] y) { y = Identity(x) }"), CUDA)(shared)
     assert_identical(same.numpy(), x.astype(ml_dtypes.bfloat16))
 
 

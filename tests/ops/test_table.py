@@ -9,12 +9,14 @@ import pytest
 import dynvm
 from dynvm import DataError, ShapeError
 from dynvm.compiler import pipeline
+from dynvm.compiler.backends import target_named
 from dynvm.compiler.counting import separate_counts
 from dynvm.cpu.target import host
 from dynvm.gpu.target import CudaTarget
 from dynvm.hybrid.intrinsics import AtMost
 from dynvm.ir.graph import all_nodes
 from dynvm.ops.primitive import Primitive
+from dynvm.vm.devices import target_of
 from tests.fuzz.comparisons import assert_close, assert_inferred, outcome, unoptimised
 from tests.ops.rows import several
 from tests.ops.table import TABLE
@@ -22,7 +24,7 @@ from tests.support import DEVICE
 
 
 def machine(function):
-    executable = pipeline.compile_function(function, None if DEVICE == "cpu" else CudaTarget())
+    executable = pipeline.compile_function(function, target_named(target_of(DEVICE)))
     return dynvm.VirtualMachine(executable, threads=2, device=DEVICE)
 
 

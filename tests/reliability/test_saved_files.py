@@ -14,7 +14,7 @@ from dynvm import lang as dv
 from dynvm.bytecode import opcodes
 from dynvm.bytecode.executable import program_of
 from dynvm.cpu.target import host
-from tests.support import GPU, assert_same, model, noise
+from tests.support import CUDA, assert_same, model, noise
 
 SAVED = Path(__file__).parent / "saved"
 W = np.arange(12, dtype=np.float32).reshape(3, 4) / 8
@@ -49,16 +49,17 @@ def write():
         ("1-onnx", onnx, {"cpu": "x86-64"}),
         ("1-onnx-for-aarch64", onnx, {"cpu": "aarch64"}),
         ("1-onnx-for-cuda", onnx, {"target": "cuda"}),
+        ("1-onnx-for-opencl", onnx, {"target": "opencl"}),
         ("1-python", [reverse, shifter], {"cpu": "x86-64"}),
     ]:
         if not (path := SAVED / f"{name}.dvm").exists():
             dynvm.compile(source, **settings).save(path)
 
 
-@pytest.mark.parametrize("name", ["1-onnx", "1-onnx-for-aarch64", "1-onnx-for-cuda"])
+@pytest.mark.parametrize("name", ["1-onnx", "1-onnx-for-aarch64", "1-onnx-for-cuda", "1-onnx-for-opencl"])
 def test_a_saved_onnx_model_runs(name):
     executable, x, shift = dynvm.load(SAVED / f"{name}.dvm"), noise(5, 3), np.float32([1, 0, -1])
-    vm = dynvm.VirtualMachine(executable, device=GPU if executable.target == "cuda" else "cpu")
+    vm = dynvm.VirtualMachine(executable, device=CUDA if executable.target == "cuda" else None)
     y, sums, draws = vm(x, [4, 0, 2, -1])
     rows = (x + shift)[[4, 0, 2, -1]]
     assert_same([y, sums], [rows[rows.max(1) > 0] @ W, x.cumsum(0) + shift])

@@ -168,13 +168,16 @@ def _described(handle: int, platform: int) -> Device:
         "its OpenCL is older than 1.2": text("VERSION").startswith(("OpenCL 1.0", "OpenCL 1.1")),
         "it has no 64-bit integers": text("PROFILE") != "FULL_PROFILE" and "cles_khr_int64" not in extensions,
     }
+    kind = next((kind for kind in ("GPU", "CPU") if number("TYPE") & CONSTANTS[f"CL_DEVICE_TYPE_{kind}"]), "device")
+    # A CPU would run a group's items in turns, which our kernels can do themselves; and PoCL miscompiles some barriers.
+    most_items = 1 if kind == "CPU" else min(number("MAX_WORK_GROUP_SIZE"), number("MAX_WORK_ITEM_SIZES"))
     return Device(
         handle,
         text("NAME"),
         ask_text("clGetPlatformInfo", "CL_PLATFORM_NAME", platform),
-        next((kind for kind in ("GPU", "CPU") if number("TYPE") & CONSTANTS[f"CL_DEVICE_TYPE_{kind}"]), "device"),
+        kind,
         number("GLOBAL_MEM_SIZE"),
-        min(number("MAX_WORK_GROUP_SIZE"), number("MAX_WORK_ITEM_SIZES")),
+        most_items,
         number("LOCAL_MEM_SIZE"),
         number("MAX_PARAMETER_SIZE"),
         bool(number("SINGLE_FP_CONFIG") & CONSTANTS["CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT"]),

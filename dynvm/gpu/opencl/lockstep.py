@@ -13,7 +13,7 @@ Names keep their values from one thread loop to the next. Outside those loops, a
 from dynvm.hybrid.gpu import WARP
 from dynvm.ir import loops
 from dynvm.ir.dtypes import DType, bool_, int32, int64, pointer_to
-from dynvm.ir.exprs import Call, Expr, Load, Var, as_expr, cast, walk
+from dynvm.ir.exprs import Call, Expr, Guard, Load, Var, as_expr, cast, walk
 
 _MEETINGS = ("barrier", "shuffle", "ballot")
 
@@ -70,7 +70,7 @@ class _Group:
         self.together(*[_barrier()] * bool(self.pending))
 
     def each(self, active: Expr | None, *body: loops.Stmt) -> None:
-        self.pending += body if active is None else [loops.If(active, body)]
+        self.pending += body if active is None or not body else [loops.If(active, body)]
 
     def together(self, *body: loops.Stmt) -> None:
         if self.pending:
@@ -81,7 +81,7 @@ class _Group:
     def is_uniform(self, value: Expr) -> bool:
         return not any(
             node in self.varying
-            or isinstance(node, Load)
+            or isinstance(node, Load | Guard)
             or (isinstance(node, Var) and node.mutable)
             or (isinstance(node, Call) and node.callee != "all_passed")
             for node in walk([value])
@@ -101,12 +101,12 @@ class _Group:
             if isinstance(stmt, loops.Let) and (active is not None or not self.is_uniform(stmt.value)):
                 self.varying.add(stmt.var)
             if _meets(stmt) or _escapes(stmt):
-                self.each(active, *plain) if plain else None
+                self.each(active, *plain)
                 self.statement(stmt, active, exits)
                 plain = []
             else:
                 plain.append(stmt)
-        self.each(active, *plain) if plain else None
+        self.each(active, *plain)
 
     def statement(self, stmt: loops.Stmt, active: Expr | None, exits: tuple[Var, Var] | None) -> None:
         match stmt:
@@ -120,18 +120,16 @@ class _Group:
                 (cells, first), lane = self.posted(condition, active), Var("lane", int64)
                 vote = loops.Assign(var, var | cast(Load(cells, first + lane), int64) << lane)
                 self.each(active, loops.Let(var, as_expr(0)), loops.For(lane, as_expr(WARP), (vote,)))
-            case loops.If(condition, then, otherwise) if active is None and self.is_uniform(condition):
+            case loops.If(condition, then, otherwise) if self.is_uniform(condition):
                 taken = self.noted("taken", condition, None)
-                self.together(loops.If(taken, self.body(then, None, None), self.body(otherwise, None, None)))
+                self.together(loops.If(taken, self.body(then, active, exits), self.body(otherwise, active, exits)))
             case loops.If(condition, then, otherwise):
                 taken = self.noted("taken", condition, active)
                 for arm, flag in (then, taken), (otherwise, ~taken):
                     self.run(arm, flag if active is None else active & flag, exits)
-            case loops.For(var, extent, body) if (
-                active is None and self.is_uniform(extent) and not any(map(_escapes, body))
-            ):
+            case loops.For(var, extent, body) if self.is_uniform(extent) and not any(map(_escapes, body)):
                 count = self.noted("count", extent, None)
-                self.together(loops.For(var, count, self.body(body, None, None)))
+                self.together(loops.For(var, count, self.body(body, active, None)))
             case loops.For(var, extent, body):
                 self.voted_loop(var, extent, body, active)
             case loops.Forever(body):
@@ -165,4 +163,4 @@ class _Group:
             loops.If(Load(self.votes[0], side) != stamp, (loops.Break(),)),
         )
         inner = self.body(body, looping & going, (looping, going))
-        self.together(loops.For(var, as_expr(int64.highest), (*vote, *inner)))
+        self.together(loops.Let(var, as_expr(0)), loops.Forever((*vote, *inner, loops.Assign(var, var + 1))))

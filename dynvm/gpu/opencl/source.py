@@ -29,7 +29,7 @@ def opencl_source(kernel: loops.Procedure) -> Source:
     for param in kernel.params:
         name = writer.declared[param] = writer.fresh(param.name)
         if param.dtype.kind == "pointer":
-            kind = f"__global {writer.type(stored_as(param.dtype))} *"
+            kind = writer.type(param.dtype)
             params += [f"__global char *{name}buffer", f"long {name}offset"]
             located.append(f"    {kind}{name} = ({kind})({name}buffer + {name}offset);")
         else:
@@ -73,7 +73,7 @@ class _Writer(Writer):
         close="}",
         nothing="",
         end=";",
-        barrier="barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)",
+        barrier="if (GROUP > 1) barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)",
         claims_status="atomic_cmpxchg((volatile __global int *)status, 0, (int)site) == 0",
     )
 
@@ -87,6 +87,8 @@ class _Writer(Writer):
         self.turn = "0"
 
     def type(self, dtype: DType) -> str:
+        if dtype.kind == "pointer":  # to a buffer, since scratch keeps its own name
+            return f"__global {self.type(stored_as(dtype))} *"
         if dtype is float64:
             self.extensions.add("cl_khr_fp64")
         if dtype.is_integer:
