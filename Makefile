@@ -2,9 +2,11 @@ PYTHON ?= python3
 COUNT ?= 5000
 FIRST ?= 0
 GPU_EVERY ?= 75
+ITEMS ?= 0
 EMULATED = DYNVM_TEST_DEVICE=cuda-emulated .venv/bin/python -m pytest -q -n auto -m portable
+OPENCL = DYNVM_TEST_DEVICE=opencl DYNVM_TEST_ITEMS=$(ITEMS) .venv/bin/python -m pytest -q -n auto -rs -m portable
 
-.PHONY: demo test test-emulated soak conformance fuzz lint docs benchmark clean
+.PHONY: demo test test-emulated test-opencl soak conformance fuzz lint docs benchmark clean
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/python examples/expert_gate.py
@@ -12,9 +14,13 @@ demo: .venv-demo/.ready
 test: lint
 	.venv/bin/python -m pytest -q -n auto -rs
 	$(EMULATED) --one-in 16
+	$(OPENCL) --one-in 32
 
 test-emulated: .venv/.ready
 	$(EMULATED)
+
+test-opencl: .venv/.ready
+	$(OPENCL)
 
 conformance: .venv/.ready
 	DYNVM_CONFORMANCE_ONE_IN=1 .venv/bin/python -m pytest -q -n auto tests/test_conformance.py

@@ -2,6 +2,8 @@
 
 import attrs
 
+from dynvm.ir.dtypes import int32, int64
+
 
 @attrs.frozen
 class CudaTarget:
@@ -9,6 +11,7 @@ class CudaTarget:
 
     capability: tuple[int, int] = (7, 5)
     shared_bytes = 48 << 10
+    widest_atomic = int64
 
     @property
     def architecture(self) -> str:
@@ -20,3 +23,4 @@ class OpenCLTarget:
     """Every device with the full profile of OpenCL 1.2."""
 
     shared_bytes = 32 << 10
+    widest_atomic = int32

@@ -172,6 +172,12 @@ def test_float32_models_need_no_extension(name):
     assert kernels and not [kernel.title for kernel in kernels if b"EXTENSION" in kernel.machine_code]
 
 
+def test_a_scatter_that_sets_needs_no_extension():
+    with pretending(extensions=frozenset()):
+        vm = machine(model(ADD_AT.replace("add", "none")), "opencl")
+    assert vm([7, 7, 7], [2, -1, 0]).tolist() == [0, 7, -1]
+
+
 def test_a_device_is_chosen_by_index_or_name_and_else_is_the_first_gpu():
     with pretending(
         {"name": "Slow", "kind": "CPU"},

@@ -62,6 +62,7 @@ TABLE = [
     Row(lambda x: Window((0, 1), (1, 2), (x.shape[0], x.shape[1] // 2)), "[m, n] -> [m, n//2]"),
     Row(lambda x: Expand((2, x.shape[0], x.shape[0])), "[m, 1] -> [2, m, m]"),
     Row(Concat(1), "[k, m], [k, n], [k, 1] -> [k, m+n+1]"),
+    Row(Concat(0), "[1], " * 24 + "[n] -> [n+24]"),
     Row(Pad((1, 0), (2, -1), "constant"), "[m, n], [] -> [m+3, n-1]"),
     Row(Pad((0, 3), (0, 2), "reflect"), "[m, n] -> [m, n+5]"),
     # Indexing

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from dynvm.hybrid.gpu import atomic_add, atomic_swap_if, blocks, threads
-from dynvm.hybrid.intrinsics import bitcast, const_range
+from dynvm.hybrid.intrinsics import bitcast, cast, const_range
 from dynvm.hybrid.script import script
 from dynvm.ir import exprs, sizes
 from dynvm.ir.dtypes import DType, bool_, int32, int64
@@ -68,9 +68,10 @@ class ClaimSlots(Primitive):
 
     of: Primitive
     extents: Shape
+    numbers: DType
 
     def dtype(self, *inputs: Any) -> DType:
-        return int64
+        return self.numbers
 
     @script
     def shape(self, indices: Any) -> Any:
@@ -85,7 +86,9 @@ class ClaimSlots(Primitive):
                 if update < count:
                     slot = _slot(self.of, self.extents, indices, update)
                     if slot < slots:
-                        claims[slot] = update
+                        if self.numbers is int32:
+                            assert count <= int32.highest, f"this target cannot scatter {count} updates at once"
+                        claims[slot] = cast(update, self.numbers)
 
 
 @operator
@@ -113,7 +116,7 @@ class SettleClaims(Primitive):
                 if update >= 0:
                     slot = _slot(self.of, self.extents, indices, update)
                     if slot < slots:
-                        _combine_atomically("max", claims, slot, update)
+                        _combine_atomically("max", claims, slot, cast(update, claims.dtype))
 
 
 @operator
@@ -148,7 +151,7 @@ class ApplyUpdates(Primitive):
                         at, value = slot * width + task % span, given[task]
                         if self.of.combine != "set":
                             _combine_atomically(self.of.combine, targets, at, value)
-                        elif not claims or count == 1 or claims[0][slot] == task // span:
+                        elif not claims or count == 1 or int(claims[0][slot]) == task // span:
                             targets[at] = value
 
 
@@ -156,7 +159,9 @@ def tune_scatter(node: Node, constant: list[bool], target: Any) -> list[Node]:
     (x, indices, updates), op, nodes = node.inputs, node.op, Nodes(node)
     dtype, shape = x.type.dtype, x.type.shape
     if op.combine == "set" and not sizes.provably_le(_layout(op, shape, indices.type)[0], 1):
-        claims = nodes.add(SettleClaims(op, shape), nodes.add(ClaimSlots(op, shape), indices), indices)
+        claims = nodes.add(
+            SettleClaims(op, shape), nodes.add(ClaimSlots(op, shape, target.widest_atomic), indices), indices
+        )
         return nodes.finish(ApplyUpdates(op), x, indices, updates, claims)
     if op.combine == "set" or dtype.bits >= 32:
         return nodes.finish(ApplyUpdates(op), x, indices, updates)
