@@ -115,7 +115,7 @@ def test_arrays_on_the_gpu_that_cannot_be_used_are_explained():
         vm(Foreign(x, shape=(2,), strides=(8,)), x)
     with pytest.raises(dynvm.InputError, match="'x' is float64, but must be float32"):
         vm(Foreign(x.astype(np.float64)), x)
-    with pytest.raises(dynvm.InputError, match="'x' is on a GPU, but the VM runs on the CPU"):
+    with pytest.raises(dynvm.InputError, match="'x' is on a GPU, but the VM does not run on CUDA"):
         compiled(DOUBLE, device="cpu")(Foreign(x), x)
 
 
