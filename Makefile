@@ -5,8 +5,9 @@ GPU_EVERY ?= 75
 ITEMS ?= 0
 EMULATED = DYNVM_TEST_DEVICE=cuda-emulated .venv/bin/python -m pytest -q -n auto -m portable
 OPENCL = DYNVM_TEST_DEVICE=opencl DYNVM_TEST_ITEMS=$(ITEMS) .venv/bin/python -m pytest -q -n auto -rs -m portable
+CORE := .venv-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
 
-.PHONY: demo test test-emulated test-opencl soak conformance fuzz lint docs benchmark clean
+.PHONY: demo test test-core test-install test-emulated test-opencl soak conformance fuzz lint docs benchmark clean
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/python examples/expert_gate.py
@@ -15,6 +16,12 @@ test: lint
 	.venv/bin/python -m pytest -q -n auto -rs
 	$(EMULATED) --one-in 16
 	$(OPENCL) --one-in 32
+
+test-core: $(CORE)/.ready
+	$(CORE)/bin/python -m pytest -q -rs tests/hybrid tests/vm tests/bytecode tests/reliability/test_saved_files.py
+
+test-install: $(CORE)/.ready
+	DYNVM_TEST_LONG=1 $(CORE)/bin/python -m pytest -q tests/test_packaging.py
 
 test-emulated: .venv/.ready
 	$(EMULATED)
@@ -45,6 +52,7 @@ benchmark: .venv-bench/.ready
 
 .venv-demo/.ready: PACKAGE = .
 .venv/.ready: PACKAGE = .[dev]
+$(CORE)/.ready: PACKAGE = .[dev-core]
 .venv-bench/.ready: PACKAGE = .[bench]
 %/.ready: pyproject.toml
 	$(PYTHON) -m venv $*
@@ -52,4 +60,4 @@ benchmark: .venv-bench/.ready
 	touch $@
 
 clean:
-	rm -rf .venv .venv-demo .venv-bench
+	rm -rf .venv .venv-*

@@ -19,6 +19,7 @@ from dynvm.vm.device_arrays import DeviceArray
 from dynvm.vm.machine import VirtualMachine
 from dynvm.vm.structures import Closure
 
+__version__ = "0.1.0"
 __all__ = [
     "Closure",
     "DataError",
