@@ -18,6 +18,7 @@ def compile(
     target: str = "cpu",
     *,
     cpu: str | None = None,
+    dims: Mapping[str, int | tuple[int, int]] | None = None,
     operators: Mapping[str, type] | None = None,
     checked: bool = False,
 ) -> Executable:
@@ -25,36 +26,20 @@ def compile(
 
     It is ONNX, as a path, bytes or an `onnx.ModelProto`; or a `dynvm.lang.function`, or a list or dict of those.
     `cpu` names the processor to tune for, such as "x86-64-v3", if that is not this one.
+    `dims` pins or bounds the sizes of inputs by their names, as in {"batch": 1, "length": (1, 512)}.
     `operators` gives the custom operator for each "domain.OpType". If `checked`, their kernels check every index.
     """
-    with runtime.built_meanwhile():  # folding constants runs on it
-        return _compile(model, target, cpu, operators, checked)
+    with runtime.built_meanwhile():  # beside the imports too, which take about as long
+        from dynvm.compiler.backends import target_named
+        from dynvm.compiler.pipeline import compile_module
+        from dynvm.cpu.target import named
+        from dynvm.frontend.models import import_model
 
-
-def _compile(
-    model: Any, target: str, cpu: str | None, operators: Mapping[str, type] | None, checked: bool
-) -> Executable:
-    from dynvm.compiler.backends import target_named
-    from dynvm.compiler.pipeline import compile_module
-    from dynvm.cpu.target import named
-    from dynvm.ir.graph import Module
-    from dynvm.ops.custom.building import checking
-
-    if cpu is not None and target != "cpu":
-        raise InputError(f"`cpu` is for the target 'cpu', not {target!r}")
-    machine = target_named(target) if cpu is None else named(cpu)
-    with checking(checked):
-        if callable(model) or isinstance(model, list | tuple | Mapping):
-            from dynvm.frontend.python.entries import import_functions
-
-            if operators:
-                raise InputError("`operators` is for ONNX nodes\n  hint: a model in Python just calls its operators")
-            module, records = import_functions(model)
-        else:
-            from dynvm.frontend.onnx.importer import import_onnx
-
-            module, records = Module({"main": import_onnx(model, operators)}), []
-    return Executable(compile_module(module, machine), records)
+        if cpu is not None and target != "cpu":
+            raise InputError(f"`cpu` is for the target 'cpu', not {target!r}")
+        machine = target_named(target) if cpu is None else named(cpu)
+        module, records = import_model(model, dims, operators, checked)
+        return Executable(compile_module(module, machine), records)
 
 
 def explain(

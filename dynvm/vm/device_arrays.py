@@ -1,4 +1,4 @@
-"""Arrays in a GPU's memory, which go in and come out without a copy."""
+"""Other libraries' arrays, which go in without a copy; and those in a GPU's memory, which come out so too."""
 
 import ctypes
 import functools
@@ -13,8 +13,13 @@ from dynvm.gpu.cuda.driver import Driver
 from dynvm.ir import dtypes
 
 _DLPACK_CUDA = 2
+_DLPACK_HOST = 1, 3  # the second is pinned for a GPU
 _DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 6: "b"}
 _DLPACK_BFLOAT = 4
+_DLPACK_NARROW = {
+    _DLPACK_BFLOAT: "bfloat16",
+    **dict(enumerate(("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"), 10)),
+}
 _LEGACY_STREAM = 1  # as both protocols number the default stream
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -116,7 +121,7 @@ class _Described:
 
     def __init__(self, owner: Any, address: int, dtype: Any, shape: Any, strides: Any) -> None:
         self.owner, self.dtype = owner, np.dtype(dtype)
-        typestr = self.dtype.str
+        typestr = f"|V{self.dtype.itemsize}" if self.dtype.isbuiltin == 2 else self.dtype.str
         data = (address if math.prod(shape) else 256, True)  # NumPy would replace a null pointer
         self.__array_interface__ = {"version": 3, "data": data, "typestr": typestr, "shape": shape, "strides": strides}
 
@@ -180,10 +185,25 @@ def _exchange(kind: Any) -> tuple[Any, Any] | None:
 def _by_dlpack(given: Any) -> _Described:
     if given.__dlpack_device__()[1] != 0:
         raise ValueError("it is not on the first GPU")
-    capsule = given.__dlpack__(stream=_LEGACY_STREAM)  # left unconsumed, it releases the memory when it is dropped
+    return _unpacked(given.__dlpack__(stream=_LEGACY_STREAM))
+
+
+def in_host_memory(given: Any) -> np.ndarray:
+    """The memory of an array that offers DLPack. NumPy's own reader lacks the narrow floats."""
+    if given.__dlpack_device__()[0] not in _DLPACK_HOST:
+        raise TypeError("it is on a device that dynvm cannot read: copy it to the CPU")
+    try:
+        return np.from_dlpack(given)
+    except (BufferError, RuntimeError):
+        described = _unpacked(given.__dlpack__())
+        return np.asarray(described).view(described.dtype)
+
+
+def _unpacked(capsule: Any) -> _Described:
+    """Left unconsumed, the capsule releases the memory when it is dropped."""
     tensor = _tensor_in(capsule)
-    if (tensor.code, tensor.bits, tensor.lanes) == (_DLPACK_BFLOAT, 16, 1):
-        dtype = dtypes.bfloat16.numpy
+    if tensor.code in _DLPACK_NARROW and tensor.lanes == 1:
+        dtype = dtypes.BY_NAME[_DLPACK_NARROW[tensor.code]].numpy
     elif tensor.code in _DLPACK_KINDS and tensor.lanes == 1:
         dtype = np.dtype(f"{_DLPACK_KINDS[tensor.code]}{tensor.bits // 8}")
     else:

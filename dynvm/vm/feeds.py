@@ -11,7 +11,7 @@ from dynvm.gpu.cuda.driver import Driver
 from dynvm.ir.dtypes import BY_NAME
 from dynvm.ir.objects import BoxType
 from dynvm.ir.sizes import MAX_DIM
-from dynvm.vm.device_arrays import OnDevice, is_on_device, on_device
+from dynvm.vm.device_arrays import OnDevice, in_host_memory, is_on_device, on_device
 from dynvm.vm.structures import Structures
 
 
@@ -68,19 +68,39 @@ def as_array(given: Any, kind: BoxType, driver: Driver | None, shown: Any = None
     if type(given) is np.ndarray and given.dtype is dtype and given.shape == extents and given.flags.carray:
         return given
     try:
-        array = on_device(given, driver) if is_on_device(given) else np.asarray(given)
-    except (TypeError, ValueError, RuntimeError) as error:
+        array = on_device(given, driver) if is_on_device(given) else _in_host_memory(given)
+    except (BufferError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"cannot be read as an array: {error}") from None
     if isinstance(given, (bool, int, float, list, tuple)) and not isinstance(given, np.generic):
         array = _adopt(array, dtype)
     if array.dtype is not dtype and array.dtype.name != dtype.name:
-        home = "np" if dtype.type.__module__ == "numpy" else "ml_dtypes"
-        raise InputError(f"is {array.dtype}, but must be {dtype}\n  hint: use .astype({home}.{dtype})")
+        raise InputError(f"is {array.dtype}, but must be {dtype}\n  hint: use {_cast_to(dtype, given)}")
     if hint := _misfit(array.shape, (None,) * array.ndim if extents is None else extents):
         raise ShapeError(f"has shape {list(array.shape)}, but the model takes {shown or kind}\n  hint: {hint}")
     if isinstance(array, OnDevice) or (array.dtype is dtype and array.flags.carray):
         return array.view(dtype)
     return np.require(array, dtype, ["C", "A"]).view(dtype)
+
+
+def _in_host_memory(given: Any) -> np.ndarray:
+    """Without a copy, for any array that offers DLPack."""
+    if isinstance(given, np.ndarray | np.generic) or not hasattr(given, "__dlpack__"):
+        return np.asarray(given)
+    given = given.detach() if getattr(given, "requires_grad", False) else given  # a run only reads it
+    if getattr(given, "is_neg", bool)():  # PyTorch would leave out a negation that it has put off
+        given = given.resolve_neg()
+    try:
+        return in_host_memory(given)
+    except (BufferError, TypeError):
+        if not hasattr(given, "__array__"):
+            raise
+        return np.asarray(given)
+
+
+def _cast_to(dtype: np.dtype, given: Any) -> str:
+    if type(given).__module__.partition(".")[0] == "torch":
+        return f".to(torch.{dtype})"
+    return f".astype({'np' if dtype.type.__module__ == 'numpy' else 'ml_dtypes'}.{dtype})"
 
 
 def _misfit(shape: tuple[int, ...], extents: tuple[int | None, ...]) -> str:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from dynvm.errors import ShapeError
+from dynvm.frontend.limits import Limits
 from dynvm.frontend.onnx import (  # noqa: F401 (they register converters)
     attention,
     casts,
@@ -34,25 +35,25 @@ from dynvm.frontend.onnx.files import open_model
 from dynvm.frontend.onnx.reader import Name, read_model
 from dynvm.frontend.onnx.walk import build_graph
 from dynvm.frontend.paths import Path
-from dynvm.ir.graph import Function, Value
-from dynvm.ir.sizes import Symbol
+from dynvm.ir.graph import Function
 from dynvm.ops.builder import Builder, Tensor
 
 _OVERRIDABLE_FROM = 4  # before this IR version, every initializer had to be listed as an input too
 
 
-def import_onnx(source: Any, operators: Any = None) -> Function:
+def import_onnx(source: Any, operators: Any = None, dims: Any = None) -> Function:
     """The graph IR for a path, bytes or a `ModelProto`."""
+    limits, builder = Limits(dims), Builder()
     model, folder = open_model(source)
     graph = read_model(model, folder, {} if operators is None else by_node_type(operators))
     inputs = [name for name in graph.inputs if name.array is None or model.ir_version >= _OVERRIDABLE_FROM]
-    params = tuple(Value(input_type(name), name.text) for name in inputs)
-    path = Path(Builder(), {name: Tensor(param) for name, param in zip(inputs, params)})
+    params, symbols = limits.inputs([(name.text, input_type(name)) for name in inputs], builder)
+    limits.need_all_used()
+    path = Path(builder, {name: Tensor(param) for name, param in zip(inputs, params)})
     results = tuple(Name(name.text) for name in graph.outputs)
     build_graph(path, graph, results)
     path.merge(finally_=True)
     if path.failure is not None:
         raise ShapeError(path.failure)
-    symbols = tuple(size for param in params for size in getattr(param.type, "shape", ()) if isinstance(size, Symbol))
     body = path.builder.block([path.names[name] for name in results], params, symbols)
     return Function(body, tuple(name.text for name in results), {n.text: n.array for n in inputs if n.array})

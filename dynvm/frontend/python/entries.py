@@ -11,12 +11,13 @@ import numpy as np
 from dynvm.bytecode.executable import Executable
 from dynvm.compiler.pipeline import compile_module
 from dynvm.errors import DynvmError, InputError, ModelError, located
+from dynvm.frontend.limits import Limits
 from dynvm.frontend.python.annotations import Dims, Family, erased, families
 from dynvm.frontend.python.forks import explore, setting, unrepeated
 from dynvm.frontend.python.functions import Calls, Declaration, Function, RecursError, call, calls
 from dynvm.frontend.python.values import pack, unpack
 from dynvm.ir import graph, objects
-from dynvm.ir.graph import Module, Value
+from dynvm.ir.graph import Module
 from dynvm.ir.objects import BoxType, FunctionType, IntType
 from dynvm.ops.builder import Builder, Tensor
 from dynvm.vm.feeds import as_array
@@ -24,9 +25,9 @@ from dynvm.vm.machine import VirtualMachine
 from dynvm.vm.structures import as_integer
 
 
-def import_functions(model: Any) -> tuple[Module, list[type]]:
+def import_functions(model: Any, dims: Any = None) -> tuple[Module, list[type]]:
     """The module for one function, a list of them, or a dict that names them; and the classes of its records."""
-    given = [model] if callable(model) else model
+    given, limits = [model] if callable(model) else model, Limits(dims)
     functions = list(given.values() if isinstance(given, Mapping) else given)
     if not functions or not all(isinstance(function, Function) for function in functions):
         raise InputError("a model in Python is a function decorated with @dv.function, or a list or dict of those")
@@ -34,7 +35,8 @@ def import_functions(model: Any) -> tuple[Module, list[type]]:
     if len(set(names)) < len(names) or not all(isinstance(name, str) and name.isidentifier() for name in names):
         raise InputError(f"the entries need identifiers that differ as their names, not {names}\n  hint: pass a dict")
     with setting(families, dict[str, Family]()) as known, setting(calls, Calls()):
-        entries = {name: _function_entry(function.declaration()) for name, function in zip(names, functions)}
+        entries = {name: _function_entry(each.declaration(), limits) for name, each in zip(names, functions)}
+        limits.need_all_used()
         records = {name: family.variants() for name, family in known.items()}
         outputs = (value.type for entry in entries.values() for value in entry.body.results)
         for kind in objects.reachable(list(outputs), records):
@@ -48,13 +50,13 @@ def machine_for(function: Function) -> VirtualMachine:
     return VirtualMachine(Executable(compile_module(module), classes))
 
 
-def _function_entry(declared: Declaration) -> graph.Function:
+def _function_entry(declared: Declaration, limits: Limits) -> graph.Function:
     declared.need_annotations("is an entry")
     state = calls.get()
     assert state
     while True:
         try:
-            return _entry(declared.params, lambda args: call(declared, args, "input {!r}"), declared)
+            return _entry(declared.params, lambda args: call(declared, args, "input {!r}"), limits, declared)
         except RecursError as found:
             state.recursive.add(found.code)
         except RecursionError:
@@ -72,17 +74,19 @@ def _applier(kind: FunctionType) -> graph.Function:
         closure, *rest = args.values()
         return (closure(*rest),)
 
-    return _entry({"function": kind} | {f"argument_{at}": param for at, param in enumerate(kind.params, 1)}, apply)
+    return _entry(
+        {"function": kind} | {f"argument_{at}": param for at, param in enumerate(kind.params, 1)}, apply, Limits()
+    )
 
 
 def _entry(
-    params: dict[str, Any], body: Callable[[dict[str, Any]], Any], declared: Declaration | None = None
+    params: dict[str, Any], body: Callable[[dict[str, Any]], Any], limits: Limits, declared: Declaration | None = None
 ) -> graph.Function:
-    kinds, symbols = Dims().types(list(params.values()), trusted=False)
-    values = tuple(map(Value, kinds, params))
+    kinds, _ = Dims().types(list(params.values()), trusted=False)
     with Builder().active() as builder, unrepeated():
+        values, symbols = limits.inputs(list(zip(params, kinds)), builder)
         outputs = _named(explore(lambda: body({value.name: unpack(Tensor(value)) for value in values})))
-        block = builder.block([pack(output) for output in outputs.values()], values, tuple(symbols))
+        block = builder.block([pack(output) for output in outputs.values()], values, symbols)
     return graph.Function(block, tuple(outputs), _defaults(declared) if declared else {})
 
 
