@@ -336,7 +336,10 @@ class _Walk:
                     put(out, end.refs.get(position, _BORROWED), _FRAME + position)
                 state.held = _moved(state.held, inner, (), inner)
             case _:
-                assert opcode is opcodes.COPY, f"the memory of {opcode.name} is not accounted for"
+                for kind, out in opcodes.Instruction(opcode, operands).flat():
+                    if kind.access != "read":
+                        assert kind is opcodes.IntOut, f"the memory of {opcode.name} is not accounted for"
+                        r[out] = Range(-MOST, MOST, f"nothing bounds the result of {opcode.name}")
         return True
 
     def read(self, ints: list[Range]) -> Range:
