@@ -1,8 +1,6 @@
-"""Other libraries' arrays, which go in without a copy; and those in a GPU's memory, which come out so too."""
+"""Arrays in a CUDA GPU's memory, which go in and come out without a copy."""
 
 import ctypes
-import functools
-import math
 import struct
 from typing import Any
 
@@ -10,20 +8,9 @@ import numpy as np
 
 from dynvm.errors import InputError
 from dynvm.gpu.cuda.driver import Driver
-from dynvm.ir import dtypes
+from dynvm.vm import dlpack
 
-_DLPACK_CUDA = 2
-_DLPACK_HOST = 1, 3  # the second is pinned for a GPU
-_DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 6: "b"}
-_DLPACK_BFLOAT = 4
-_DLPACK_NARROW = {
-    _DLPACK_BFLOAT: "bfloat16",
-    **dict(enumerate(("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"), 10)),
-}
 _LEGACY_STREAM = 1  # as both protocols number the default stream
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 class OnDevice(np.ndarray):
@@ -35,46 +22,9 @@ class OnDevice(np.ndarray):
         return f"<{self.dtype}{list(self.shape)} on a GPU>"
 
 
-class _DLTensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_size_t),
-        ("device_type", ctypes.c_int32),
-        ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-    )
-
-
-class _Exchange(ctypes.Structure):
-    """DLPack's table of C functions for a type of array, which are many times quicker than its Python methods."""
-
-    _fields_ = (
-        ("major", ctypes.c_uint32),
-        ("minor", ctypes.c_uint32),
-        ("unused", ctypes.c_size_t * 4),
-        ("describe", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)),
-        ("stream", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.c_void_p)),
-    )
-
-
 _Answers = ctypes.c_uint64 * 7
-_ANSWERS = struct.Struct("QiiiBBHQQQQ")  # a `_DLTensor`, then a stream
+_ANSWERS = struct.Struct("QiiiBBHQQQQ")  # a `dlpack.Tensor`, then a stream
 _MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(0))  # to make arrays at any address
-_DTYPES = {
-    (code, dtype.bits if dtype.kind != "bool" else 8, 1): dtype.numpy
-    for dtype in (*dtypes.ALL, dtypes.float16)
-    for code, kind in _DLPACK_KINDS.items()
-    if kind == dtype.numpy.kind
-}
-
-
-def _tensor_in(capsule: Any) -> _DLTensor:
-    return _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
 
 
 class DeviceArray:
@@ -90,7 +40,7 @@ class DeviceArray:
         return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": (address, False), "stream": None}
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CUDA, 0
+        return dlpack.CUDA, 0
 
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
@@ -101,8 +51,8 @@ class DeviceArray:
         is_bfloat = self.dtype.name == "bfloat16"  # which NumPy will not export
         capsule = (self._memory.view(np.uint16) if is_bfloat else self._memory).__dlpack__()
         if is_bfloat:
-            _tensor_in(capsule).code = _DLPACK_BFLOAT
-        _tensor_in(capsule).device_type = _DLPACK_CUDA
+            dlpack.tensor_in(capsule).code = dlpack.BFLOAT
+        dlpack.tensor_in(capsule).device_type = dlpack.CUDA
         return capsule
 
     def numpy(self) -> np.ndarray:
@@ -116,19 +66,9 @@ class DeviceArray:
         return f"<dynvm.DeviceArray: {self.dtype}{list(self.shape)}>"
 
 
-class _Described:
-    """What NumPy builds an `OnDevice` from. It keeps the memory's owner alive."""
-
-    def __init__(self, owner: Any, address: int, dtype: Any, shape: Any, strides: Any) -> None:
-        self.owner, self.dtype = owner, np.dtype(dtype)
-        typestr = f"|V{self.dtype.itemsize}" if self.dtype.isbuiltin == 2 else self.dtype.str
-        data = (address if math.prod(shape) else 256, True)  # NumPy would replace a null pointer
-        self.__array_interface__ = {"version": 3, "data": data, "typestr": typestr, "shape": shape, "strides": strides}
-
-
 def is_on_device(given: Any) -> bool:
     if hasattr(given, "__dlpack_device__"):
-        return given.__dlpack_device__()[0] == _DLPACK_CUDA
+        return given.__dlpack_device__()[0] == dlpack.CUDA
     return hasattr(given, "__cuda_array_interface__")
 
 
@@ -153,18 +93,18 @@ def lent(given: Any, driver: Driver) -> Any:
     kind: Any = type(given)
     if kind is DeviceArray:
         return given._memory if given._driver is driver else given
-    if (exchange := _exchange(kind)) is None or getattr(given, "requires_grad", False):
+    if (exchange := dlpack.exchange_of(kind)) is None or getattr(given, "requires_grad", False):
         return given
     describe, current_stream = exchange
     answers = _Answers()
     try:
-        if describe(given, answers) or answers[1] != _DLPACK_CUDA:  # with the number of the GPU in its high half
+        if describe(given, answers) or answers[1] != dlpack.CUDA:  # with the number of the GPU in its high half
             return given
-        current_stream(_DLPACK_CUDA, 0, ctypes.addressof(answers) + ctypes.sizeof(_DLTensor))
+        current_stream(dlpack.CUDA, 0, ctypes.addressof(answers) + ctypes.sizeof(dlpack.Tensor))
         data, _, _, rank, code, bits, lanes, shape, steps, offset, stream = _ANSWERS.unpack(answers)
         if stream > _LEGACY_STREAM or not data:
             return given
-        dtype, numbers = _DTYPES[code, bits, lanes], f"{rank}q"
+        dtype, numbers = dlpack.DTYPES[code, bits, lanes], f"{rank}q"
         strides = [step * bits // 8 for step in struct.unpack_from(numbers, _MEMORY, steps)] if steps else None
         array = OnDevice(struct.unpack_from(numbers, _MEMORY, shape), dtype, _MEMORY[1:], data + offset - 1, strides)
     except (BufferError, KeyError, RuntimeError, TypeError, ValueError):
@@ -173,52 +113,19 @@ def lent(given: Any, driver: Driver) -> Any:
     return array
 
 
-@functools.lru_cache(64)
-def _exchange(kind: Any) -> tuple[Any, Any] | None:
-    try:
-        table = _Exchange.from_address(_capsule_pointer(kind.__dlpack_c_exchange_api__, b"dlpack_exchange_api"))
-    except (AttributeError, ValueError):
-        return None
-    return (table.describe, table.stream) if table.major == 1 and table.describe else None
-
-
-def _by_dlpack(given: Any) -> _Described:
+def _by_dlpack(given: Any) -> dlpack.Described:
     if given.__dlpack_device__()[1] != 0:
         raise ValueError("it is not on the first GPU")
-    return _unpacked(given.__dlpack__(stream=_LEGACY_STREAM))
+    return dlpack.unpacked(given.__dlpack__(stream=_LEGACY_STREAM))
 
 
-def in_host_memory(given: Any) -> np.ndarray:
-    """The memory of an array that offers DLPack. NumPy's own reader lacks the narrow floats."""
-    if given.__dlpack_device__()[0] not in _DLPACK_HOST:
-        raise TypeError("it is on a device that dynvm cannot read: copy it to the CPU")
-    try:
-        return np.from_dlpack(given)
-    except (BufferError, RuntimeError):
-        described = _unpacked(given.__dlpack__())
-        return np.asarray(described).view(described.dtype)
-
-
-def _unpacked(capsule: Any) -> _Described:
-    """Left unconsumed, the capsule releases the memory when it is dropped."""
-    tensor = _tensor_in(capsule)
-    if tensor.code in _DLPACK_NARROW and tensor.lanes == 1:
-        dtype = dtypes.BY_NAME[_DLPACK_NARROW[tensor.code]].numpy
-    elif tensor.code in _DLPACK_KINDS and tensor.lanes == 1:
-        dtype = np.dtype(f"{_DLPACK_KINDS[tensor.code]}{tensor.bits // 8}")
-    else:
-        raise TypeError("its dtype is not one of NumPy's")
-    strides = tuple(step * dtype.itemsize for step in tensor.strides[: tensor.ndim]) if tensor.strides else None
-    return _Described(capsule, tensor.data + tensor.byte_offset, dtype, tuple(tensor.shape[: tensor.ndim]), strides)
-
-
-def _by_interface(given: Any, driver: Driver) -> _Described:
+def _by_interface(given: Any, driver: Driver) -> dlpack.Described:
     fields = given.__cuda_array_interface__
     if fields.get("mask") is not None:
         raise TypeError("it has a mask")
     if fields.get("stream") not in (None, _LEGACY_STREAM):
         driver.call("cuStreamSynchronize", fields["stream"])
-    return _Described(given, fields["data"][0], fields["typestr"], tuple(fields["shape"]), fields.get("strides"))
+    return dlpack.Described(given, fields["data"][0], fields["typestr"], tuple(fields["shape"]), fields.get("strides"))
 
 
 def exposed(array: np.ndarray, driver: Driver | None) -> Any:

@@ -119,9 +119,8 @@ def _on_gpu(program: Program, device: Any) -> Installed:
     return installed
 
 
-def _launch(kernel: Kernel, function: int, threads: int, held: contextlib.ExitStack) -> int:
-    launch = ctype(Launch)(function, threads, kernel.buffers, kernel.sizes, bool(kernel.messages))
-    return ctypes.addressof(held.enter_context(contextlib.nullcontext(launch)))
+def _launch(kernel: Kernel, function: int, threads: int) -> Any:
+    return ctype(Launch)(function, threads, kernel.buffers, kernel.sizes, bool(kernel.messages))
 
 
 def _on_cuda(program: Program, name: str, held: contextlib.ExitStack) -> Installed:
@@ -133,12 +132,12 @@ def _on_cuda(program: Program, name: str, held: contextlib.ExitStack) -> Install
     for kernel in program.kernels:
         held.callback(_let_go, driver, "cuModuleUnload", module := driver.get("cuModuleLoadData", kernel.machine_code))
         function = driver.get("cuModuleGetFunction", module, kernel.symbol.encode())
-        launches.append(_launch(kernel, function, kernel.threads, held))
+        launches.append(_launch(kernel, function, kernel.threads))
     data = np.frombuffer(program.weights, np.uint8)
     held.callback(_let_go, driver, "cuMemFree_v2", weights := driver.get("cuMemAlloc_v2", max(data.size, 1)))
     if data.size:
         driver.call("cuMemcpyHtoD_v2", weights, data.ctypes.data, data.size)
-    return Installed(device, launches, weights, driver, driver.error)
+    return Installed(device, list(map(ctypes.addressof, launches)), weights, driver, driver.error, launches)
 
 
 def _let_go(driver: Driver, name: str, handle: int) -> None:
@@ -164,5 +163,5 @@ def _on_opencl(program: Program, chosen: opencl.Device, held: contextlib.ExitSta
     flags = opencl.CONSTANTS["CL_MEM_READ_WRITE"] | opencl.CONSTANTS["CL_MEM_COPY_HOST_PTR"]
     weights = opencl.create("clCreateBuffer", context, flags, data.size, data.ctypes.data)
     held.callback(opencl.attempt, "clReleaseMemObject", weights)
-    launches = [_launch(kernel, *built[kernel.symbol], held) for kernel in program.kernels]
-    return Installed(device, launches, weights, None, opencl.error)
+    launches = [_launch(kernel, *built[kernel.symbol]) for kernel in program.kernels]
+    return Installed(device, list(map(ctypes.addressof, launches)), weights, None, opencl.error, launches)
