@@ -18,11 +18,11 @@ import attrs
 from dynvm.errors import ScriptError
 from dynvm.hybrid.intrinsics import Loop
 from dynvm.hybrid.script import Script, unbind
+from dynvm.hybrid.values import is_dynamic
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import bool_
 from dynvm.ir.exprs import Expr
 from dynvm.ir.messages import Message
-from dynvm.ir.sizes import SizeExpr
 
 OPERATORS: dict[type, Callable[..., Any]] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
@@ -70,11 +70,7 @@ class Frame:
     unrolling: bool = False  # whether the innermost loop runs at compile time
 
 
-def is_dynamic(value: Any) -> bool:
-    return isinstance(value, (SizeExpr, Expr))
-
-
-def assigned_names(body: list[ast.stmt]) -> list[str]:
+def assigned_names(body: Iterable[ast.AST]) -> list[str]:
     stores = (n for s in body for n in ast.walk(s) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
     return list(dict.fromkeys(node.id for node in stores))
 
@@ -146,8 +142,11 @@ class Evaluator:
 
     # Calls
 
+    def is_special(self, callee: Any) -> bool:
+        return callable(callee) and callee.__hash__ is not None and callee in self.special
+
     def call(self, callee: Any, *args: Any, **kwargs: Any) -> Any:
-        if callable(callee) and callee.__hash__ is not None and callee in self.special:
+        if self.is_special(callee):
             return self.special[callee](*args, **kwargs)
         if (found := unbind(callee)) is None:
             return callee(*args, **kwargs)  # any other Python runs now, as a macro
@@ -243,7 +242,7 @@ class Evaluator:
 
     def forget_counter(self, node: ast.For | ast.While) -> list[str]:
         """A loop's variable belongs to that loop alone."""
-        counter = assigned_names([ast.Expr(node.target)]) if isinstance(node, ast.For) else []
+        counter = assigned_names([node.target]) if isinstance(node, ast.For) else []
         for name in counter:
             if getattr(self.frame.names.pop(name, None), "mutable", False):
                 raise self.refuse(f"`{name}` cannot both count this loop and be carried by an outer one")
@@ -411,8 +410,8 @@ class Evaluator:
             yield self.value(item)
             return
         for element in self.value(clauses[0].iter):
-            for node in ast.walk(clauses[0].target):
-                self.frame.names.pop(getattr(node, "id", ""), None)
+            for name in assigned_names([clauses[0].target]):
+                self.frame.names.pop(name, None)
             self.store(clauses[0].target, element)
             if all(self.truth(self.value(test)) for test in clauses[0].ifs):
                 yield from self._generate(item, clauses[1:])

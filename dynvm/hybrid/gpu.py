@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dynvm.errors import UnsupportedError
-from dynvm.hybrid.intrinsics import Loop, allocate
+from dynvm.hybrid.intrinsics import allocate, bind
 from dynvm.ir.dtypes import bool_, int64
 from dynvm.ir.exprs import Call, Expr, Load, as_expr, cast
 
@@ -22,11 +22,11 @@ CALLS: list[Any] = []
 
 
 def blocks(count: Any) -> Any:
-    return Loop.over("block", count)
+    return bind("block", count)
 
 
 def threads(count: int) -> Any:
-    return Loop.over("thread", count)
+    return bind("thread", count)
 
 
 def shared(shape: tuple[int, ...], dtype: Any) -> Any:

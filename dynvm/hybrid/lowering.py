@@ -13,18 +13,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from dynvm.hybrid import gpu, intrinsics
-from dynvm.hybrid.evaluator import (
-    GONE,
-    ON_SIZES,
-    UNDEFINED,
-    UNREACHABLE,
-    Evaluator,
-    Exit,
-    assigned_names,
-    is_dynamic,
-)
+from dynvm.hybrid.costs import cycles
+from dynvm.hybrid.evaluator import GONE, ON_SIZES, UNDEFINED, UNREACHABLE, Evaluator, Exit, assigned_names
 from dynvm.hybrid.intrinsics import Loop
 from dynvm.hybrid.tensors import Tensor, buffer
+from dynvm.hybrid.values import described, is_dynamic, is_integer
 from dynvm.ir import exprs, loops, sizes
 from dynvm.ir.dtypes import DType, bool_, dtype_of, int64, pointer_to
 from dynvm.ir.exprs import Choose, Const, Expr, Load, Op, Var, as_expr, cast, var_of, walk
@@ -33,8 +26,6 @@ from dynvm.ir.sizes import Symbol
 
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 _CONCURRENT = ("parallel", "block", "thread")
-_TYPICAL_TRIPS = 64  # of a loop whose length is not known beforehand
-_NAMED: dict[Any, str] = {min: "min", max: "max", abs: "abs"}
 
 
 def lower_script(kernel: Any, *args: Any) -> loops.Body:
@@ -59,26 +50,6 @@ def _writes(stmt: loops.Stmt) -> bool:
 
 def _to_int(value: Any) -> Any:
     return cast(value, int64) if isinstance(value, Expr) else value if is_dynamic(value) else int(value)
-
-
-def _limit(value: Any) -> Any:
-    """A range's limit in int64, where the distance to another cannot wrap."""
-    if not sizes.is_size(value) and not (isinstance(value, Expr) and not value.dtype.is_float):
-        raise TypeError("the limits of a range must be integers")
-    return _to_int(value)
-
-
-def _cycles(body: loops.Body, inner: set[Var]) -> Expr:
-    """About how long `body` takes, in terms of what is known before the variables `inner` are."""
-    total = as_expr(1 + sum(bool(node.args) for stmt in body for node in exprs.walk(stmt.operands)) // 2)
-    for stmt in body:
-        trips: Any = 1 if isinstance(stmt, loops.If) else _TYPICAL_TRIPS
-        if isinstance(stmt, loops.For):
-            if not any(node in inner or isinstance(node, Load) for node in exprs.walk([stmt.extent])):
-                trips = exprs.op("max", stmt.extent, 0)
-            trips = trips // 4 if stmt.kind == "vectorize" else trips
-        total = sum((trips * _cycles(each, inner) for each in stmt.bodies), total)
-    return total
 
 
 class Lowering(Evaluator):
@@ -128,8 +99,8 @@ class Lowering(Evaluator):
         first, last = operands[0], operands[-1]
         if operation is operator.ne and isinstance(first, Expr) and isinstance(last, int) and last == 0:
             result = cast(first, bool_)
-        elif operation in _NAMED:
-            result = exprs.op(_NAMED[operation], *operands)
+        elif operation in (min, max, abs):
+            result = exprs.op(operation.__name__, *operands)
         else:
             result = operation(*(as_expr(operand) if is_dynamic(operand) else operand for operand in operands))
         return result.value if isinstance(result, Const) and result.dtype is bool_ else result
@@ -187,6 +158,13 @@ class Lowering(Evaluator):
         """Shape functions that scan data give these functions integers that they have read."""
         return function(*(self.size(arg, "size", int64.lowest, int64.highest) for arg in args))
 
+    @staticmethod
+    def integer(value: Any, what: str) -> Any:
+        """`value` in int64, where the distance to another cannot wrap."""
+        if not is_integer(value):
+            raise TypeError(f"{what} must be an integer, not {described(value)}")
+        return _to_int(value)
+
     def size(self, value: Any, name: str, lo: int = 0, hi: int = sizes.MAX_DIM) -> sizes.Size:
         """The present value of an integer, as a size."""
         if sizes.is_size(value):
@@ -220,7 +198,7 @@ class Lowering(Evaluator):
                 return UNDEFINED
             typed = exprs.unify(*values)
             if straight:
-                lazy = any(not isinstance(part, (Const, Var, Op)) for part in exprs.walk(typed))
+                lazy = any(not isinstance(part, (Const, Var, Op)) for part in walk(typed))
                 return Choose(test, *typed) if lazy else exprs.select(test, *typed)
             cell = self.let("chosen", Const(0, typed[0].dtype), mutable=True)
             for (body, _), value in zip(live, typed):
@@ -247,7 +225,7 @@ class Lowering(Evaluator):
 
     @staticmethod
     def _is_visible(value: Any, body: list[loops.Stmt]) -> bool:
-        return loops.variables_bound(body).isdisjoint(exprs.walk([as_expr(value)]))
+        return loops.variables_bound(body).isdisjoint(walk([as_expr(value)]))
 
     def jump(self, how: str, value: Any = None) -> Exit:
         if how != "return":
@@ -275,12 +253,8 @@ class Lowering(Evaluator):
         counter = self.forget_counter(node)
         changed = [name for name in assigned_names(node.body) if name not in counter]
         if over:
-            start, stop, step = self.keep("limit", tuple(map(_limit, (over.start, over.stop, over.step))))
-            if isinstance(step, int) and step == 0:
-                raise self.refuse("the step of a range cannot be 0")
+            start, step, extent = self.trips(over)
             cost = None if over.cost is None else cast(over.cost, int64)
-            span = self.operate(operator.sub, stop, start)
-            extent = span if isinstance(step, int) and step == 1 else self._trips(span, step)
         if over and over.kind in _CONCURRENT and (shared := [name for name in changed if name in names]):
             raise self.refuse(f"a {over.kind} loop cannot assign `{shared[0]}`, which is defined outside it")
         carried = [name for name in changed if name in names and not _is_cell(names[name])]
@@ -301,7 +275,7 @@ class Lowering(Evaluator):
 
             body = tuple(self.capture(iteration)[0])
             if cost is None and over.kind == "parallel":
-                cost = _cycles(body, loops.variables_bound(body) | {var_of(index)})
+                cost = cycles(body, loops.variables_bound(body) | {var_of(index)})
             self.body.append(loops.For(var_of(index), cast(extent, int64), body, over.kind, cost))
         else:
             assert isinstance(node, ast.While)
@@ -314,8 +288,16 @@ class Lowering(Evaluator):
             names[name] = self.keep(name, names[name])
         return None
 
-    def _trips(self, span: Any, step: Any) -> Any:
-        """`ceil(span / step)`, which is negative or zero if the step points away."""
+    def trips(self, over: Loop) -> tuple[Any, Any, Any]:
+        """The start and step of a loop, and its number of iterations, which may be negative."""
+        limits = over.start, over.stop, over.step
+        start, stop, step = self.keep("limit", tuple(self.integer(limit, "the limit of a range") for limit in limits))
+        if isinstance(step, int) and step == 0:
+            raise self.refuse("the step of a range cannot be 0")
+        span = self.operate(operator.sub, stop, start)
+        if isinstance(step, int) and step == 1:
+            return start, step, span
         if sizes.is_size(span) and sizes.is_size(step) and sizes.provably_le(0, step):
-            return sizes.ceildiv(span, step)
-        return self.operate(operator.neg, self.operate(operator.floordiv, self.operate(operator.neg, span), step))
+            return start, step, sizes.ceildiv(span, step)
+        backwards = self.operate(operator.floordiv, self.operate(operator.neg, span), step)
+        return start, step, self.operate(operator.neg, backwards)

@@ -8,6 +8,7 @@ import functools
 import inspect
 import linecache
 import os
+import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -36,6 +37,20 @@ _INSTEAD: dict[type, str] = {
 _files: weakref.WeakKeyDictionary[Any, tuple[types.CodeType, list[str]]] = weakref.WeakKeyDictionary()
 
 
+def _outside_the_subset(node: ast.AST) -> str | None:
+    match node:
+        case ast.For(orelse=[_, *_]) | ast.While(orelse=[_, *_]):
+            return "`else` on a loop"
+        case ast.FormattedValue() if node.format_spec or node.conversion != -1:
+            return "format specifications"
+        case ast.comprehension(is_async=1):
+            return "`async for`"
+        case ast.keyword(arg=None):
+            return "`**` in a call"
+    hint = f"\n  hint: {_INSTEAD[type(node)]}" if type(node) in _INSTEAD else ""
+    return None if type(node) in SYNTAX else type(node).__name__ + hint
+
+
 def source_file(function: Callable[..., Any]) -> list[str]:
     """The lines of the function's file as they were when first asked for: it may be edited later."""
     code = function.__code__
@@ -43,6 +58,15 @@ def source_file(function: Callable[..., Any]) -> list[str]:
         linecache.checkcache(code.co_filename)  # or a module that is reloaded would get its old text
         _files[function] = code, linecache.getlines(code.co_filename, function.__globals__)
     return _files[function][1]
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """From Python 3.14 an annotation may name what does not exist. It is then a `typing.ForwardRef`, and no error."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
 
 
 class Script:
@@ -61,7 +85,7 @@ class Script:
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
-        return inspect.signature(self.function)
+        return signature_of(self.function)
 
     @functools.cached_property
     def _source(self) -> tuple[list[str], int]:
@@ -81,19 +105,14 @@ class Script:
             definition = ast.increment_lineno(tree.body[0], -1) if text[0].isspace() else tree
         if not isinstance(definition, ast.FunctionDef):
             raise self.error("only a plain `def` can be hybrid script", 1)
-        for statement in definition.body:
-            self._admit(statement, statement.lineno)
+        for node in *getattr(definition, "type_params", ()), *definition.body:
+            self._admit(node, node.lineno)
         return [*definition.body, ast.Return(None, lineno=definition.end_lineno or 1, col_offset=0)]
 
     def _admit(self, node: ast.AST, line: int) -> None:
         line = getattr(node, "lineno", line)
-        if type(node) not in SYNTAX:
-            hint = f"\n  hint: {_INSTEAD[type(node)]}" if type(node) in _INSTEAD else ""
-            raise self.error(f"hybrid script has no {type(node).__name__}{hint}", line)
-        if isinstance(node, (ast.For, ast.While)) and node.orelse:
-            raise self.error("hybrid script has no `else` on a loop", line)
-        if isinstance(node, ast.FormattedValue) and (node.format_spec or node.conversion != -1):
-            raise self.error("hybrid script has no format specifications", line)
+        if lacking := _outside_the_subset(node):
+            raise self.error(f"hybrid script has no {lacking}", line)
         for child in ast.iter_child_nodes(node):
             self._admit(child, line)
 
@@ -102,7 +121,7 @@ class Script:
         code = self.function.__code__
         if name in code.co_freevars:
             return (self.function.__closure__ or ())[code.co_freevars.index(name)].cell_contents
-        if name not in code.co_varnames:
+        if name not in code.co_varnames + code.co_cellvars:
             for scope in self.function.__globals__, vars(builtins):
                 if name in scope:
                     return scope[name]

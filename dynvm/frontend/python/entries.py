@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +15,7 @@ from dynvm.frontend.python.annotations import Dims, Family, erased, families
 from dynvm.frontend.python.forks import explore, setting, unrepeated
 from dynvm.frontend.python.functions import Calls, Declaration, Function, RecursError, call, calls
 from dynvm.frontend.python.values import pack, unpack
+from dynvm.hybrid.script import signature_of
 from dynvm.ir import graph, objects
 from dynvm.ir.graph import Module
 from dynvm.ir.objects import BoxType, FunctionType, IntType
@@ -102,7 +102,7 @@ def _named(result: Any) -> dict[str, Any]:
 
 def _defaults(declared: Declaration) -> dict[str, graph.Array]:
     found = {}
-    for name, param in inspect.signature(declared.python).parameters.items():
+    for name, param in signature_of(declared.python).parameters.items():
         if param.default is param.empty:
             continue
         try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from dynvm.frontend.python.dtypes import in_formulas
 from dynvm.frontend.python.integers import Int, as_shape, as_size, described, dim
 from dynvm.frontend.python.scalars import Counter, Scalar, expr_of, operate
 from dynvm.frontend.python.tracing import LIBRARY, placed, traced, user_line
+from dynvm.hybrid.script import signature_of
 from dynvm.ir import exprs, sizes
 from dynvm.ir.dtypes import bool_, int64
 from dynvm.ir.exprs import Expr, as_expr, walk
@@ -176,7 +176,7 @@ def _index_names(element: Any, rank: int) -> list[str]:
     if not callable(element):
         raise ModelError(f"compute needs a function from an index to the element, not {described(element)}")
     try:
-        signature = inspect.signature(element)
+        signature = signature_of(element)
     except ValueError:
         return [f"i{axis}" for axis in range(rank)]
     try:

@@ -27,6 +27,7 @@ from dynvm.frontend.python.pinning import pinned
 from dynvm.frontend.python.records import local_names
 from dynvm.frontend.python.tracing import Traced, bindings, traced
 from dynvm.frontend.python.values import Handle, pack, unpack
+from dynvm.hybrid.script import signature_of
 from dynvm.ir import graph
 from dynvm.ir.graph import Value
 from dynvm.ir.objects import FunctionType, Nothing, TupleType
@@ -89,9 +90,7 @@ class Declaration:
         plain = {name: pinned(arg) for name, arg in args.items() if name not in given}
 
         def body() -> Any:
-            call = inspect.BoundArguments(
-                inspect.signature(self.python), plain | {n: unpack(x) for n, x in given.items()}
-            )
+            call = inspect.BoundArguments(signature_of(self.python), plain | {n: unpack(x) for n, x in given.items()})
             with setting(bindings, dims.sizes):
                 result = pinned(self.python(*call.args, **call.kwargs))
             if self.result is None:
@@ -162,6 +161,8 @@ class Function:
 
     def __init__(self, python: Callable[..., Any], scope: dict[str, Any], outer: Mapping[Symbol, Size]) -> None:
         functools.update_wrapper(self, python)
+        with contextlib.suppress(NameError):  # Python 3.14 would evaluate them later, when a name may mean another size
+            inspect.get_annotations(python)
         self._python, self._scope, self._outer = python, scope, outer
         self._machine: Any = None
 
@@ -173,7 +174,7 @@ class Function:
         return bound
 
     def declaration(self) -> Declaration:
-        python, signature = self._python, inspect.signature(self._python)
+        python, signature = self._python, signature_of(self._python)
         name, place = python.__name__.strip("<>"), _first_line(python)
         scope = inspect.unwrap(python).__globals__ | self._scope
 
@@ -205,7 +206,7 @@ class Function:
     def _traced(self, /, *args: Any, **keywords: Any) -> Any:
         declared = self.declaration()
         try:
-            bound = inspect.signature(self._python).bind(*args, **keywords)
+            bound = signature_of(self._python).bind(*args, **keywords)
         except TypeError as fault:
             raise ModelError(f"cannot call {declared.name}: {fault}") from None
         bound.apply_defaults()
@@ -268,7 +269,7 @@ def _closure_of(given: Callable[..., Any], kind: FunctionType | None) -> Tensor:
     names, name = [f"argument_{at}" for at in range(1, len(kind.params) + 1)], getattr(given, "__name__", "function")
     try:
         with contextlib.suppress(ValueError):  # some builtins have no signature
-            inspect.signature(given).bind(*names)
+            signature_of(given).bind(*names)
     except TypeError as fault:
         raise ModelError(f"{name} is no function of type {kind}: {fault}") from None
     adapter: Any = lambda *args: given(*args)  # noqa: E731

@@ -1,0 +1,41 @@
+"""The kinds of value that a script meets while it is evaluated."""
+
+from typing import Any
+
+import numpy as np
+
+from dynvm.ir.dtypes import DType
+from dynvm.ir.exprs import Expr, as_expr
+from dynvm.ir.sizes import SizeExpr, is_size
+
+
+def is_dynamic(value: Any) -> bool:
+    """Whether it is a number that only the run knows."""
+    return isinstance(value, (SizeExpr, Expr))
+
+
+def is_integer(value: Any) -> bool:
+    return is_size(value) or (isinstance(value, Expr) and not value.dtype.is_float)
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(getattr(value, "dtype", None), DType) and hasattr(value, "ndim")
+
+
+def holds_run_time_values(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(holds_run_time_values, value))
+    return is_dynamic(value) or is_tensor(value)
+
+
+def described(value: Any) -> str:
+    """A value that is out of place, for a message."""
+    if is_tensor(value) or isinstance(value, np.ndarray):
+        return "a tensor"
+    if is_dynamic(value):
+        return f"a number of type {as_expr(value).dtype}"
+    if isinstance(value, tuple):
+        return f"a tuple of {len(value)}"
+    if type(value) is object:
+        return "something that differs in form from path to path"
+    return repr(value) if value is None or isinstance(value, (int, float, str)) else f"a {type(value).__name__}"
