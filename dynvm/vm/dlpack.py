@@ -1,5 +1,7 @@
 """DLPack, by which arrays pass between libraries without a copy."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import math
