@@ -149,7 +149,8 @@ class Arithmetic(Writer):
             case "mod":
                 rest, zero = do("rem", a, b), self._like(0, a)
                 wrong_sign = do("and", do("ne", rest, zero), do("ne", do("lt", rest, zero), do("lt", b, zero)))
-                return do("select", wrong_sign, do("add", rest, b), rest)
+                size = do("abs", do("select", wrong_sign, do("add", rest, b), rest))
+                return do("select", do("lt", b, zero), do("neg", size), size)
         return self.intrinsic(_INTRINSICS[name], *args) if name in _INTRINSICS else self._library(name, args)
 
     def _library(self, name: str, args: list[Value]) -> Value:

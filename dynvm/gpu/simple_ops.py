@@ -35,7 +35,8 @@ def _on_floats(name: str, a: Expr, b: Expr) -> Expr | None:
         return op("floor", a / b)
     if name == "mod":
         rest = op("rem", a, b)
-        return select((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+        size = abs(select((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest))
+        return select(b < 0, -size, size)
     return None
 
 

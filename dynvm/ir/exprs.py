@@ -26,7 +26,7 @@ FLOAT_FUNCTIONS = {
 OPERATIONS = {
     *("add", "sub", "mul", "neg", "abs", "fma"),
     *("div", "rem"),  # of integers, these round toward zero
-    *("floordiv", "mod"),
+    *("floordiv", "mod"),  # these round down, so `mod` has the divisor's sign, even where it is zero
     "dot2",  # of int32s: the third plus the products of the signed halves of the first with those of the second
     "dot4",  # of int32s: the third plus the products of the first's unsigned bytes with the second's signed bytes
     *("min", "max"),  # these give NaN if either operand is NaN

@@ -185,3 +185,10 @@ def test_an_unfit_driver_or_device_is_explained(name, behaviour, message, monkey
     monkeypatch.setattr(devices, "open_gpu", lambda device: (altered_driver(name, behaviour), 0))
     with pytest.raises(dynvm.DeviceError, match=message):
         dynvm.VirtualMachine(dynvm.compile(model(DOUBLE), "cuda"))
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU, "opencl"])
+def test_even_a_zero_modulo_has_the_sign_of_the_divisor(device):
+    a, b = np.meshgrid(np.float32([-4, -3, -0.0, 0, 3, 4]), np.float32([-np.inf, -3, 3, np.inf]))
+    vm = machine(model("g (float[n, m] a, float[n, m] b) => (float[n, m] y) { y = Mod(a, b) }", 28), device)
+    assert vm(a, b).tobytes() == np.mod(a, b).tobytes()

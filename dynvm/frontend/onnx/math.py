@@ -75,11 +75,7 @@ for _op_type, _function in _DIRECT.items():
 
 @converts("Mod")
 def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
-    if fmod:
-        return ew.remainder(a, b)
-    rest = ew.modulo(a, b)
-    # Even a zero has the sign of the divisor.
-    return ew.where(ew.less(b, 0), ew.negative(ew.absolute(rest)), ew.absolute(rest)) if rest.dtype.is_float else rest
+    return ew.remainder(a, b) if fmod else ew.modulo(a, b)
 
 
 @converts("BitShift")
