@@ -5,10 +5,10 @@ import re
 import numpy as np
 import pytest
 
-from dynvm import DataError, UnsupportedError
+from dynvm import DataError, UnsupportedError, VirtualMachine
 from dynvm import lang as dv
 from dynvm.bytecode.executable import program_of
-from dynvm.script import allocate, ballot, barrier, bind, parallel, popcount, shared, shuffle
+from dynvm.script import allocate, atomic_add, ballot, barrier, bind, parallel, popcount, shared, shuffle
 from tests.custom.operators import CASES, Head, Histogram, Pick, Repeat, Shift, Zeros
 from tests.custom.running import INTEGERS, MATRIX, VECTOR, agrees, executable_of, machine_of
 from tests.support import GPU, assert_same, launches, noise
@@ -118,6 +118,28 @@ def test_threads_can_work_together_only_on_a_gpu():
         machine_of(WarpFacts(), kind)
     with pytest.raises(UnsupportedError, match="`barrier` needs a GPU, and cannot run as plain Python"):
         WarpFacts()(x)
+
+
+@dv.operator
+class CountOnes:
+    def shape(self, x):
+        return (x.shape[0],)
+
+    def kernel(self, x, out):
+        for i in parallel(x.shape[0]):
+            bins = allocate((2,), x.dtype)
+            bins[0], bins[1] = 0, 0
+            for j in range(x.shape[1]):
+                atomic_add(bins, x[i, j] % 2, 1)
+            out[i] = bins[1]
+
+
+@pytest.mark.parametrize("device", [GPU, "opencl"])
+def test_an_iteration_may_update_its_own_scratch_atomically(device):
+    executable = executable_of(CountOnes(), dv.int64[None, None], device=device)
+    assert not any(b".local" in kernel.machine_code for kernel in program_of(executable).kernels)
+    x = np.random.default_rng(0).integers(0, 9, (300, 7))
+    assert_same(VirtualMachine(executable, device=device)(x), (x % 2).sum(1))
 
 
 def test_scratch_on_a_gpu_is_sized_by_sizes():

@@ -2,8 +2,10 @@
 
 import ctypes
 import functools
+import glob
 import os
 import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +19,7 @@ from click.testing import CliRunner
 import dynvm
 from benchmarks import gpu_models
 from dynvm import DeviceError
+from dynvm import kernels as dk
 from dynvm import lang as dv
 from dynvm.bytecode.executable import program_of
 from dynvm.cli import main
@@ -27,6 +30,7 @@ from tests.custom.running import machine_of
 from tests.gpu.opencl import pretending
 from tests.support import assert_same, machine, model, noise, oracle, single_node
 
+CLANG = shutil.which("clang") or min(glob.glob("/usr/bin/clang-[0-9]*"), default=None)  # Debian's PoCL brings one
 NEGATE = "g (float[n] x) => (float[n] y) { y = Neg(x) }"
 ADD_AT = 'g (int64[n] x, int64[m] at) => (int64[n] y) { y = ScatterElements<reduction = "add">(x, at, at) }'
 MIXED = """g (float[n, 40] x, int64[1] k) => (float[n, ?] best, int64[n, ?] at, int64[2, ?] found, float[n, 40] sums) {
@@ -166,10 +170,35 @@ def test_what_a_device_lacks_is_named(graph, lack, message):
         dynvm.VirtualMachine(for_opencl(graph))
 
 
+def test_scratch_that_would_overrun_a_cpus_stack_is_refused():
+    a, w, r = dk.placeholder(("n", 8192), name="a"), dk.placeholder((8192,), name="w"), dk.reduce_axis(8192)
+    s = dk.Schedule(y := dk.compute(a.shape[:1], lambda i: dk.sum(a[i, r] * w[r], r)))
+    block, thread = s[y].split(s[y].axes[0], 1024)
+    s[y].bind(block, "block")
+    s[y].bind(thread, "thread")
+    s.cache_read(a, thread)
+    s.cache_read(w, s[y].split(r, 64)[0], "shared")
+    with pretending(kind="CPU"), pytest.raises(DeviceError, match="lacks 33,554,432 bytes of private memory"):
+        dk.build(s, [a, w, y], "opencl")
+
+
+@functools.cache
+def sources_of(name):
+    kernels = program_of(dynvm.compile(gpu_models.CASES[name].model(), "opencl")).kernels
+    return b"".join(kernel.machine_code for kernel in kernels)
+
+
 @pytest.mark.parametrize("name", gpu_models.CASES)
 def test_float32_models_need_no_extension(name):
-    kernels = program_of(dynvm.compile(gpu_models.CASES[name].model(), "opencl")).kernels
-    assert kernels and not [kernel.title for kernel in kernels if b"EXTENSION" in kernel.machine_code]
+    assert b"__kernel" in sources_of(name) and b"EXTENSION" not in sources_of(name)
+
+
+@pytest.mark.skipif(not CLANG, reason="install clang")
+@pytest.mark.parametrize("name", gpu_models.CASES)
+def test_the_source_is_strict_opencl_c(name):
+    options = "-x cl -cl-std=CL1.2 -target spir -Xclang -cl-ext=-all -pedantic-errors -fsyntax-only -DGROUP=32 -"
+    done = subprocess.run([CLANG, *options.split()], input=sources_of(name), capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
 
 
 def test_a_scatter_that_sets_needs_no_extension():

@@ -14,6 +14,8 @@ _NEEDS = {
     "cl_khr_fp64": "float64\n  hint: export the model in float32",
     "cl_khr_int64_base_atomics": "atomic operations on 64 bits\n  hint: use a 32-bit dtype there if you can",
 }
+# A CPU keeps a work-group's private memory on one thread's stack, which may be 2 MiB, and overruns it unchecked.
+_STACK_BYTES = 3 << 19
 
 
 class Wanted(NamedTuple):
@@ -31,11 +33,7 @@ class Built(NamedTuple):
 def build(wanted: Mapping[str, Wanted], device: Device, context: int, held: contextlib.ExitStack) -> dict[str, Built]:
     """The kernels by their symbols. They last until `held` is closed."""
     for kernel in wanted.values():
-        for extension in re.findall(r"^#pragma OPENCL EXTENSION (\w+)", kernel.source, re.MULTILINE):
-            if extension not in device.extensions:
-                raise _refusal(kernel, device, _NEEDS.get(extension, f"{extension}\n  hint: update its driver"))
-        if 8 * kernel.parameters > device.parameter_bytes:
-            raise _refusal(kernel, device, f"room for {kernel.parameters} parameters\n  hint: use fewer operands")
+        _admit(kernel, device)
     built: dict[str, Built] = {}
     limits = dict.fromkeys(wanted, device.most_items)
     while limits:  # a kernel that needs many registers may turn out to allow fewer work-items than its device
@@ -55,6 +53,19 @@ def build(wanted: Mapping[str, Wanted], device: Device, context: int, held: cont
             if 0 < allowed < items:
                 limits[symbol] = allowed
     return built
+
+
+def _admit(kernel: Wanted, device: Device) -> None:
+    """Refuse a kernel whose source alone shows that the device cannot run it."""
+    for extension in re.findall(r"^#pragma OPENCL EXTENSION (\w+)", kernel.source, re.MULTILINE):
+        if extension not in device.extensions:
+            raise _refusal(kernel, device, _NEEDS.get(extension, f"{extension}\n  hint: update its driver"))
+    if 8 * kernel.parameters > device.parameter_bytes:
+        raise _refusal(kernel, device, f"room for {kernel.parameters} parameters\n  hint: use fewer operands")
+    private = re.search(r"^// private bytes in a work-group: (\d+)", kernel.source, re.MULTILINE)
+    if private and device.kind == "CPU" and int(private[1]) > _STACK_BYTES:
+        lack = f"{int(private[1]):,} bytes of private memory for one block\n  hint: use fewer threads or less scratch"
+        raise _refusal(kernel, device, lack)
 
 
 def _group(threads: int, most: int) -> int:

@@ -40,6 +40,7 @@ def opencl_source(kernel: loops.Procedure) -> Source:
     lines = [
         *(f"#pragma OPENCL EXTENSION {name} : enable" for name in sorted(writer.extensions)),
         "#pragma OPENCL FP_CONTRACT OFF",
+        *[f"// private bytes in a work-group: {writer.kept_bytes}"] * bool(writer.kept_bytes),
         "__kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))",
         f"void {kernel.name}({', '.join([*params, '__global long *status', 'long site', 'long first'])}) {{",
         f"    enum {{ TURNS = ({threads} + GROUP - 1) / GROUP }};",
@@ -84,6 +85,7 @@ class _Writer(Writer):
         self.shared: set[Expr] = set()
         self.flags: list[str] = []
         self.extensions: set[str] = set()
+        self.kept_bytes = 0  # of the scratch that all the threads keep across barriers
         self.turn = "0"
 
     def type(self, dtype: DType) -> str:
@@ -121,6 +123,8 @@ class _Writer(Writer):
         if shared:
             self.shared.add(var)
             self.carried.discard(var)
+        elif var in self.carried and var not in self.declared:
+            self.kept_bytes += self.threads * count * element.itemsize
         self.declare(var, element, "__local " * shared, f"[{count}]")
 
     def statement(self, stmt: loops.Stmt) -> None:

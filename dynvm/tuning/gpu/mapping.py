@@ -185,10 +185,11 @@ class Mapper:
     def placed(self, body: loops.Body, worker: Size, workers: Size, local: bool) -> loops.Body:
         """`body` with its scratch moved to a part of a workspace for this worker, unless it is small and `local`."""
         starts: dict[Expr, Expr] = {}
+        atomic = {call.args[0] for call in _calls(body) if _is_atomic(call)}  # no GPU does those in local memory
         for stmt in loops.statements(body):
             if isinstance(stmt, loops.Allocate) and not stmt.shared and stmt.var not in self.locals:
                 count = stmt.count.value if isinstance(stmt.count, Const) else MAX_DIM
-                if local and count * stmt.var.dtype.target.itemsize <= _MOST_LOCAL:
+                if local and stmt.var not in atomic and count * stmt.var.dtype.target.itemsize <= _MOST_LOCAL:
                     self.locals.add(stmt.var)
                 else:
                     self.workspaces[stmt.var] = workers * (room := self.room(stmt))
