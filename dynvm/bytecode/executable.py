@@ -1,7 +1,9 @@
 """The compiled model as users hold it."""
 
 import dataclasses
+import itertools
 import os
+import pickle
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import MappingProxyType
@@ -13,7 +15,10 @@ from dynvm.errors import InputError
 
 
 class Executable:
-    """A compiled model: bytecode, kernels and weights. `dynvm.compile` and `dynvm.load` make one; it never changes."""
+    """A compiled model: bytecode, kernels and weights. `dynvm.compile` and `dynvm.load` make one; it never changes.
+
+    It pickles as the bytes of its `.dvm` file, with those of its record classes that can be pickled.
+    """
 
     def __init__(self, program: Program, records: Iterable[type] = ()) -> None:
         self._program = program
@@ -53,9 +58,23 @@ class Executable:
         """Write a `.dvm` file. If that fails, whatever was at `path` is left whole."""
         file_format.write(self._program, _path(path))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (file_format.to_bytes(self._program), list(filter(_pickles, self._records.values())))
+
+    def __copy__(self) -> "Executable":
+        return self
+
+    def __deepcopy__(self, memo: Any) -> "Executable":
+        return self
+
     def __repr__(self) -> str:
-        shown = [f"{name if len(self.entries) > 1 else ''}{entry}" for name, entry in self.entries.items()]
-        return f"<dynvm.Executable for {self.target}: {'; '.join(shown)}>"
+        signatures = [
+            f"{name if len(self.entries) > 1 else ''}({_first(entry.inputs, 160)}) -> ({_first(entry.outputs, 120)})"
+            for name, entry in self.entries.items()
+        ]
+        kernels, weights = len(self._program.kernels), len(self._program.weights)
+        contents = f"{kernels} kernel{'s' * (kernels != 1)}, {weights:,} bytes of weights"
+        return f"<dynvm.Executable for {self.target}: {_first(signatures, 360)}; {contents}>"
 
 
 def load(path: str | os.PathLike[str], *, records: Iterable[type] = ()) -> Executable:
@@ -68,6 +87,26 @@ def load(path: str | os.PathLike[str], *, records: Iterable[type] = ()) -> Execu
 
 def program_of(executable: Executable) -> Program:
     return executable._program
+
+
+def _unpickle(data: bytes, records: Iterable[type]) -> Executable:
+    """Stored pickles refer to this function by its module and name, so both must stay."""
+    return Executable(file_format.from_bytes(data, "the pickled executable"), records)
+
+
+def _pickles(cls: type) -> bool:
+    try:
+        pickle.dumps(cls)
+    except (pickle.PicklingError, AttributeError):  # it was defined in a function, or made for the record
+        return False
+    return True
+
+
+def _first(items: Iterable[object], width: int) -> str:
+    """As many as fit in `width` characters, or the start of the first, and a count of the rest."""
+    texts = [text if len(text) <= width else text[: width - 3] + "..." for text in map(str, items)]
+    count = sum(end <= width + 2 for end in itertools.accumulate(len(text) + 2 for text in texts))
+    return ", ".join(texts[:count] + [f"and {len(texts) - count} more"] * (count < len(texts)))
 
 
 def _path(path: Any) -> Path:

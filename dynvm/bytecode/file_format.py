@@ -69,7 +69,7 @@ def _sections(program: Program) -> dict[str, bytes | memoryview]:
     }
 
 
-def write(program: Program, path: Path) -> None:
+def _pieces(program: Program) -> list[bytes | memoryview]:
     sections = _sections(program)
     head = _HEADER.pack(MAGIC, VERSION, len(sections))
     pieces: list[bytes | memoryview] = []
@@ -79,8 +79,16 @@ def write(program: Program, path: Path) -> None:
         head += _SECTION.pack(name.encode(), len(data), checksum.intdigest())
         pieces += [data, _padding(len(data))]
     head += _padding(len(head) + _CHECKSUM.size)
+    return [head, _CHECKSUM.pack(xxhash.xxh3_64_intdigest(head)), *pieces]
+
+
+def to_bytes(program: Program) -> bytes:
+    return b"".join(_pieces(program))
+
+
+def write(program: Program, path: Path) -> None:
     try:
-        write_atomically(path, [head, _CHECKSUM.pack(xxhash.xxh3_64_intdigest(head)), *pieces])
+        write_atomically(path, _pieces(program))
     except OSError as error:
         raise FileError(f"cannot write {path}: {error.strerror}") from None
 
@@ -94,13 +102,25 @@ def read(path: Path) -> Program:
             data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}") from None
+    return _verified(data, str(path))
+
+
+def from_bytes(data: bytes, source: str) -> Program:
+    """`source` names the bytes in errors. They are copied, since the weights must be aligned."""
+    room = np.empty(len(data) + ALIGNMENT, np.uint8)
+    aligned = room[-room.ctypes.data % ALIGNMENT :][: len(data)].data
+    aligned[:] = data
+    return _verified(aligned.toreadonly(), source)
+
+
+def _verified(data: memoryview, source: str) -> Program:
     try:
-        program = _program(_split(data, path))
+        program = _program(_split(data, source))
         _check_fields(program)
         verify_program(program)
     except (ValueError, TypeError, KeyError, IndexError, AttributeError) as error:
         cause = str(error) if type(error) is ValueError else f"its contents are malformed ({error!r})"
-        raise FileError(f"{path} is damaged: {cause}") from None
+        raise FileError(f"{source} is damaged: {cause}") from None
     return program
 
 
@@ -115,13 +135,13 @@ def _check_fields(program: Program) -> None:
             raise ValueError(f"the record {variant.name!r} is malformed")
 
 
-def _split(data: memoryview, path: Path) -> dict[str, memoryview]:
+def _split(data: memoryview, source: str) -> dict[str, memoryview]:
     if len(data) < _HEADER.size:
         raise ValueError("it is truncated")
     _, version, count = _HEADER.unpack_from(data)
     if version > VERSION:
         raise FileError(
-            f"{path} has format version {version}, but this dynvm reads up to {VERSION}\n  hint: upgrade dynvm"
+            f"{source} has format version {version}, but this dynvm reads up to {VERSION}\n  hint: upgrade dynvm"
         )
     table_end = _HEADER.size + count * _SECTION.size
     position = table_end + _CHECKSUM.size + len(_padding(table_end + _CHECKSUM.size))

@@ -7,7 +7,7 @@ import numbers
 import operator
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -107,6 +107,16 @@ class VirtualMachine:
         """`run` as a Python call. A single output comes bare, and several as a tuple."""
         outputs = self.run(feeds.by_name(args, kwargs, self._entry))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def __copy__(self) -> "VirtualMachine":
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError(
+            "a VirtualMachine cannot be pickled\n  hint: send its executable, and make a VirtualMachine where it runs"
+        )
 
     def _tracing(self, trace: int) -> "VirtualMachine":
         """A VM like this one that records into the `Trace` at this address, and counts its memory."""
