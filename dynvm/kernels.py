@@ -1,8 +1,8 @@
 """Tensor expressions and their schedules: `from dynvm import kernels as dk`. The names here are its whole interface."""
 
-from dynvm.frontend.python.building import Kernel, build, lower
-from dynvm.frontend.python.formulas import compute, max, min, placeholder, reduce_axis, sum
-from dynvm.frontend.python.scalars import (
+from dynvm.frontend.kernels.building import Kernel, build, lower
+from dynvm.frontend.kernels.formulas import compute, max, min, placeholder, reduce_axis, sum
+from dynvm.frontend.kernels.scalars import (
     cast,
     ceil,
     cos,
@@ -18,7 +18,7 @@ from dynvm.frontend.python.scalars import (
     sqrt,
     tanh,
 )
-from dynvm.frontend.python.schedules import Schedule, Stage
+from dynvm.frontend.kernels.schedules import Schedule, Stage
 from dynvm.te.stages import Loop
 
 __all__ = [

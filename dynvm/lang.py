@@ -3,7 +3,6 @@
 from dynvm.frontend.python.arrays import Array
 from dynvm.frontend.python.checks import check
 from dynvm.frontend.python.control import cond, for_loop, while_loop
-from dynvm.frontend.python.creation import arange, asarray, full, full_like, ones, ones_like, zeros, zeros_like
 from dynvm.frontend.python.dtypes import (
     bfloat16,
     bool_,
@@ -19,7 +18,10 @@ from dynvm.frontend.python.dtypes import (
     uint32,
     uint64,
 )
-from dynvm.frontend.python.elementwise import (
+from dynvm.frontend.python.functions import function
+from dynvm.frontend.python.integers import Int, dim
+from dynvm.frontend.python.library.creation import arange, asarray, full, full_like, ones, ones_like, zeros, zeros_like
+from dynvm.frontend.python.library.elementwise import (
     abs,
     add,
     arccos,
@@ -81,9 +83,7 @@ from dynvm.frontend.python.elementwise import (
     trunc,
     where,
 )
-from dynvm.frontend.python.functions import function
-from dynvm.frontend.python.integers import Int, dim
-from dynvm.frontend.python.networks import (
+from dynvm.frontend.python.library.networks import (
     avg_pool2d,
     conv1d,
     conv2d,
@@ -98,11 +98,32 @@ from dynvm.frontend.python.networks import (
     sigmoid,
     softmax,
 )
-from dynvm.frontend.python.operators import operator
-from dynvm.frontend.python.records import Record
-from dynvm.frontend.python.reductions import all, any, argmax, argmin, cumsum, max, mean, min, prod, std, sum, var
-from dynvm.frontend.python.selection import argsort, argwhere, nms, nonzero, sort, take, take_along_axis, topk, unique
-from dynvm.frontend.python.shapes import (
+from dynvm.frontend.python.library.reductions import (
+    all,
+    any,
+    argmax,
+    argmin,
+    cumsum,
+    max,
+    mean,
+    min,
+    prod,
+    std,
+    sum,
+    var,
+)
+from dynvm.frontend.python.library.selection import (
+    argsort,
+    argwhere,
+    nms,
+    nonzero,
+    sort,
+    take,
+    take_along_axis,
+    topk,
+    unique,
+)
+from dynvm.frontend.python.library.shapes import (
     broadcast_to,
     concatenate,
     expand_dims,
@@ -118,6 +139,8 @@ from dynvm.frontend.python.shapes import (
     tile,
     transpose,
 )
+from dynvm.frontend.python.operators import operator
+from dynvm.frontend.python.records import Record
 from dynvm.frontend.python.values import List
 
 __all__ = [

@@ -1,1 +1,1 @@
-"""Models to graph IR."""
+"""To graph IR: from `onnx`, from models in `python`, and from users' scheduled `kernels`."""

@@ -15,7 +15,7 @@ import dynvm
 from dynvm import kernels as dk
 from dynvm import lang as dv
 from dynvm.cli import main
-from dynvm.frontend.onnx.packing import _FORMATS
+from dynvm.frontend.onnx.converters.gguf import _FORMATS
 from dynvm.ir import dtypes
 from tests.gpu.test_running import Foreign
 from tests.support import CUDA, GPU, launches, machine, model, noise, single_node

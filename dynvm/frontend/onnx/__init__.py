@@ -1,1 +1,4 @@
-"""The ONNX importer: `reader` checks a file, `importer` walks it, and the other modules convert its operators."""
+"""ONNX to graph IR.
+
+`files` opens a model, `reader` checks it, and `importer` has `walk` build each node with one of the `converters`.
+"""

@@ -4,31 +4,7 @@ from typing import Any
 
 from dynvm.errors import ShapeError
 from dynvm.frontend.limits import Limits
-from dynvm.frontend.onnx import (  # noqa: F401 (they register converters)
-    attention,
-    casts,
-    composed,
-    control_flow,
-    convolution,
-    integer_matmul,
-    linear_algebra,
-    losses,
-    math,
-    microsoft,
-    normalisation,
-    packing,
-    quantisation,
-    randomness,
-    recurrent,
-    sampling,
-    selection,
-    sequences,
-    shapes,
-    signals,
-    spatial,
-    state_space,
-    unique,
-)
+from dynvm.frontend.onnx import converters  # noqa: F401 (it registers them)
 from dynvm.frontend.onnx.custom import by_node_type
 from dynvm.frontend.onnx.declarations import input_type
 from dynvm.frontend.onnx.files import open_model

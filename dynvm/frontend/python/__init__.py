@@ -1,6 +1,7 @@
-"""Models written in Python, traced into graph IR. `dynvm.lang` is the public face."""
+"""Models written in Python, traced into graph IR. `dynvm.lang` is the public face.
 
-# Importing these fills `tracing.LIBRARY`, through which arrays reach their operators and methods.
-from dynvm.frontend.python import creation, elementwise, indexing, networks, reductions, selection, shapes
+A model computes with `arrays`, `integers` and other `values`, through the `library`; `tracing` is what their calls
+share. `entries` starts a trace, `functions` follows calls, and `control` and `forks` build branches and loops.
+"""
 
-__all__ = ["creation", "elementwise", "indexing", "networks", "reductions", "selection", "shapes"]
+from dynvm.frontend.python import library  # noqa: F401 (arrays need it for their operators)

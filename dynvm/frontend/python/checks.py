@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from dynvm.errors import ModelError, ShapeError
-from dynvm.frontend.python import reductions
 from dynvm.frontend.python.arrays import Array, ArrayLike
 from dynvm.frontend.python.integers import Int, as_size
+from dynvm.frontend.python.library import reductions
 from dynvm.frontend.python.tracing import library
 from dynvm.ir import sizes
 from dynvm.ops.builder import require

@@ -17,8 +17,10 @@ from dynvm.ir.sizes import Size, Symbol
 from dynvm.ops.builder import Tensor, apply, current
 from dynvm.ops.custom.code import Parameters
 from dynvm.ops.custom.definitions import Definition, definition_of, output_dtypes
-from dynvm.ops.custom.formulas import CustomFormula, trace_formulas
-from dynvm.ops.custom.kernels import CustomKernel, KernelTracer, MakingTracer, Program, ScanTracer, Tracer, flattened
+from dynvm.ops.custom.formula_tracing import trace_formulas
+from dynvm.ops.custom.formulas import CustomFormula
+from dynvm.ops.custom.kernel_tracing import KernelTracer, MakingTracer, ScanTracer, Tracer, flattened
+from dynvm.ops.custom.kernels import CustomKernel, Program
 from dynvm.ops.custom.shapes import bound_of, counted, has_several, map_result, on_symbols, shapes_in
 from dynvm.ops.views import Window
 

@@ -13,7 +13,7 @@ from dynvm.ir.dtypes import IN_SCRIPTS
 from dynvm.ir.graph import TensorType
 from dynvm.ops.custom.building import refuse_formula
 from dynvm.ops.custom.definitions import Definition, definition_of, output_dtypes
-from dynvm.ops.custom.kernels import counts_in, miscounted
+from dynvm.ops.custom.kernel_tracing import counts_in, miscounted
 from dynvm.ops.custom.shapes import bound_of, counted, has_several, shapes_in, unfit_size
 
 

@@ -1,0 +1,80 @@
+"""Converters for arithmetic, comparisons and logic."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from dynvm.frontend.onnx.converters.operands import LARGEST_FLOAT, in_floats
+from dynvm.frontend.onnx.registry import converts, one_of
+from dynvm.ops import elementwise as ew
+from dynvm.ops import views
+from dynvm.ops.builder import Tensor
+from dynvm.ops.primitive import common_dtype
+
+
+def _variadic(combine: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda *inputs: functools.reduce(combine, inputs)
+
+
+def _logical(bitwise: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def convert(*inputs: Tensor) -> Tensor:
+        common_dtype("a logical operator", *inputs, kinds="bool")
+        return bitwise(*inputs)
+
+    return convert
+
+
+def _rounding(name: str) -> Callable[[Tensor], Tensor]:
+    return lambda x: ew.MATH[name](x) if x.dtype.is_float else x
+
+
+_DIRECT: dict[str, Callable[..., Tensor]] = {
+    **{name.capitalize(): ew.MATH[name] for name in ("sqrt", "exp", "expm1", "log", "log1p")},
+    **{
+        name.capitalize(): ew.MATH[name]
+        for stem in ("sin", "cos", "tan")
+        for name in (stem, f"a{stem}", f"{stem}h", f"a{stem}h")
+    },
+    **{name.capitalize(): _rounding(name) for name in ("floor", "ceil", "round")},
+    **{"Add": ew.add, "Sub": ew.subtract, "Mul": ew.multiply, "Div": ew.divide, "Pow": ew.power},
+    **{"Neg": ew.negative, "Abs": ew.absolute, "Sign": ew.sign, "IsNaN": ew.is_nan, "Where": ew.where},
+    **{
+        "And": _logical(ew.bit_and),
+        "Or": _logical(ew.bit_or),
+        "Xor": _logical(ew.bit_xor),
+        "Not": _logical(ew.bit_not),
+    },
+    **{"BitwiseAnd": ew.bit_and, "BitwiseOr": ew.bit_or, "BitwiseXor": ew.bit_xor, "BitwiseNot": ew.bit_not},
+    **{"Equal": ew.equal, "Less": ew.less, "LessOrEqual": ew.less_equal},
+    **{"Greater": lambda a, b: ew.less(b, a), "GreaterOrEqual": lambda a, b: ew.less_equal(b, a)},
+    **{"Sum": _variadic(ew.add), "Min": _variadic(ew.minimum), "Max": _variadic(ew.maximum)},
+    "Erf": in_floats(ew.erf),
+    "Mean": lambda *inputs: ew.divide(functools.reduce(ew.add, inputs), len(inputs)),
+    "Reciprocal": lambda x: ew.divide(1, x),
+}
+for _op_type, _function in _DIRECT.items():
+    converts(_op_type)(_function)
+
+
+@converts("Mod")
+def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    return ew.remainder(a, b) if fmod else ew.modulo(a, b)
+
+
+@converts("BitShift")
+def bit_shift(a: Tensor, b: Tensor, *, direction: str) -> Tensor:
+    return ew.shift_left(a, b) if one_of(direction, "direction", "LEFT", "RIGHT") == "LEFT" else ew.shift_right(a, b)
+
+
+@converts("IsInf")
+def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    below, above = ew.equal(x, -math.inf), ew.equal(x, math.inf)
+    return ew.bit_or(ew.bit_and(below, bool(detect_negative)), ew.bit_and(above, bool(detect_positive)))
+
+
+@converts("Clip")
+def clip(x: Tensor, min: Any = None, max: Any = None, *, opset: int) -> Tensor:
+    if opset < 11:  # the limits were attributes, which default to the range of float32
+        return ew.clip(x, -LARGEST_FLOAT if min is None else min, LARGEST_FLOAT if max is None else max)
+    return ew.clip(x, *(limit and views.reshape(limit, ()) for limit in (min, max)))

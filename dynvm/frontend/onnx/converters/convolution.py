@@ -1,0 +1,121 @@
+"""Converters for convolutions."""
+
+from typing import Any
+
+from dynvm.errors import ModelError, ShapeError
+from dynvm.frontend.onnx.converters.quantisation import requantise
+from dynvm.frontend.onnx.converters.windows import padding_for, per_axis
+from dynvm.frontend.onnx.registry import converts, one_of
+from dynvm.ir import sizes
+from dynvm.ir.dtypes import int32
+from dynvm.ops import convolution, views
+from dynvm.ops import elementwise as ew
+from dynvm.ops.builder import Tensor, require
+
+_WINDOW = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
+
+
+def geometry(x: Tensor, w: Tensor, kernel_shape: Any, strides: Any, dilations: Any, group: int) -> Any:
+    """The strides and dilations, once all is known to fit."""
+    if x.ndim < 3 or w.ndim != x.ndim:
+        raise ShapeError(f"cannot convolve {list(x.shape)} with {list(w.shape)}: they need one rank, of at least 3")
+    if group < 1:
+        raise ModelError(f"group is {group}, but must be at least 1")
+    rank, window = x.ndim - 2, w.shape[2:]
+    stated = per_axis(kernel_shape, rank, "kernel_shape") if kernel_shape else window
+    require(sizes.minimum(*map(sizes.equal, window, stated)), "the weights ", w.shape, " lack the window ", stated)
+    require(sizes.minimum(*(sizes.less(0, n) for n in window)), "the weights ", w.shape, " have an empty window")
+    return per_axis(strides, rank, "strides"), per_axis(dilations, rank, "dilations")
+
+
+@converts("Conv")
+def conv(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Any = None,
+    group: int = 1,
+    kernel_shape: Any = None,
+    pads: Any = None,
+    strides: Any = None,
+) -> Tensor:
+    strides, dilations = geometry(x, w, kernel_shape, strides, dilations, group)
+    padding = padding_for(x.shape[2:], w.shape[2:], strides, dilations, auto_pad, pads)
+    return convolution.conv(x, w, bias, strides, dilations, padding, group)
+
+
+@converts("ConvInteger", also=_WINDOW)
+def conv_integer(
+    x: Tensor,
+    w: Tensor,
+    x_zero: Tensor | None = None,
+    w_zero: Tensor | None = None,
+    bias: Tensor | None = None,
+    **window: Any,
+) -> Tensor:
+    """Only `QLinearConv` has a bias."""
+
+    def centred(values: Tensor, zero: Tensor | None, shape: tuple[int, ...]) -> Tensor:
+        wide = ew.cast(values, int32)
+        return wide if zero is None else ew.subtract(wide, ew.cast(views.reshape(zero, shape), int32))
+
+    x, w = centred(x, x_zero, ()), centred(w, w_zero, (-1, *[1] * (w.ndim - 1)))
+    return conv(x, w, bias, **window)
+
+
+@converts("QLinearConv", also=_WINDOW)
+def qlinear_conv(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    bias: Tensor | None = None,
+    **window: Any,
+) -> Tensor:
+    def by_filter(values: Tensor) -> Tensor:
+        return views.reshape(values, (-1, *[1] * (x.ndim - 2)))
+
+    sums = conv_integer(x, w, x_zero, w_zero, bias, **window)
+    factor = ew.divide(ew.multiply(views.reshape(x_scale, ()), by_filter(w_scale)), views.reshape(scale, ()))
+    return requantise(sums, factor, views.reshape(zero, ()))
+
+
+@converts("ConvTranspose")
+def conv_transpose(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Any = None,
+    group: int = 1,
+    kernel_shape: Any = None,
+    output_padding: Any = None,
+    output_shape: Any = None,
+    pads: Any = None,
+    strides: Any = None,
+) -> Tensor:
+    strides, dilations = geometry(x, w, kernel_shape, strides, dilations, group)
+    mode, rank = one_of(auto_pad or "NOTSET", "auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), len(strides)
+    axes = zip(x.shape[2:], w.shape[2:], strides, dilations, per_axis(output_padding, rank, "output_padding", least=0))
+    whole = [
+        stride * (size - 1) + dilation * (window - 1) + 1 + extra for size, window, stride, dilation, extra in axes
+    ]
+    extents: Any
+    if output_shape or mode.startswith("SAME"):
+        if output_shape:  # which some exporters begin with the batch and channels
+            extents = per_axis(output_shape[2:] if len(output_shape) == x.ndim else output_shape, rank, "output_shape")
+        else:
+            extents = tuple(sizes.minimum(size * stride, n) for size, stride, n in zip(x.shape[2:], strides, whole))
+        spare = [sizes.maximum(n - wanted, 0) for n, wanted in zip(whole, extents)]
+        before = tuple(n // 2 if mode == "SAME_UPPER" else n - n // 2 for n in spare)
+    else:
+        before, after = padding_for(x.shape[2:], w.shape[2:], strides, dilations, mode, pads)
+        extents = tuple(n - a - b for n, a, b in zip(whole, before, after))
+    return convolution.conv_transpose(x, w, bias, strides, dilations, before, extents, group)

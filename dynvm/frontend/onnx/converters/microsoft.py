@@ -1,0 +1,203 @@
+"""Converters for the fused operators that ONNX Runtime's optimiser writes. They mean what they mean on its CPU."""
+
+import math
+from collections.abc import Sequence
+
+from dynvm.errors import ModelError, ShapeError
+from dynvm.frontend.onnx.converters.activations import swish
+from dynvm.frontend.onnx.converters.normalisation import rms_normalization
+from dynvm.frontend.onnx.converters.operands import (
+    bounded,
+    plus,
+    positive,
+    ranked,
+    refuse_inputs,
+    shaped,
+    stretchable,
+    widened,
+)
+from dynvm.frontend.onnx.registry import converts_extension, one_of
+from dynvm.ir import sizes
+from dynvm.ir.dtypes import float32, int32, uint8
+from dynvm.ops import elementwise as ew
+from dynvm.ops import indexing, reductions, views
+from dynvm.ops.builder import Tensor, constant, require
+from dynvm.ops.creation import full, positions
+from dynvm.ops.matmul import matmul
+from dynvm.ops.primitive import axis_of, common_dtype
+
+
+@converts_extension("com.microsoft.Gelu")
+def gelu(x: Tensor) -> Tensor:
+    return ew.cast(ew.gelu(*widened(x)), x.dtype)
+
+
+@converts_extension("com.microsoft.BiasGelu")
+def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
+    return ew.cast(ew.gelu(plus(*widened(x, bias))), x.dtype)
+
+
+@converts_extension("com.microsoft.FastGelu")
+def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return ew.cast(ew.gelu(plus(*widened(x, bias)), approximate=True), x.dtype)
+
+
+@converts_extension("com.microsoft.QuickGelu")
+def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
+    return swish(x, alpha=alpha)
+
+
+@converts_extension("com.microsoft.FusedMatMul")
+def fused_matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    alpha: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Tensor:
+    if (transBatchA or transBatchB) and not a.ndim == b.ndim >= 3:
+        raise ShapeError(f"to transpose batches, {list(a.shape)} and {list(b.shape)} need the same rank, at least 3")
+
+    def arranged(x: Tensor, batch: int, matrix: int) -> Tensor:
+        x = views.move_axis(x, 0, -2) if batch else x
+        return views.move_axis(x, -1, -2) if matrix and x.ndim > 1 else x
+
+    left, right = widened(a, b)
+    product = matmul(arranged(left, transBatchA, transA), arranged(right, transBatchB, transB))
+    return ew.cast(product if alpha == 1 else ew.multiply(product, alpha), a.dtype)
+
+
+def _unpacked(packed: Tensor, bits: int) -> Tensor:
+    """The fields of each row of bytes, the lowest bits first."""
+    fields = ew.shift_right(views.unsqueeze(packed, [2]), constant(range(0, 8, bits), uint8))
+    return views.with_shape(ew.bit_and(fields, 2**bits - 1), (packed.shape[0], packed.shape[1] * (8 // bits)))
+
+
+@converts_extension("com.microsoft.MatMulNBits")
+def matmul_n_bits(
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    g_idx: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+    weight_prepacked: int = 0,
+) -> Tensor:
+    """`accuracy_level` allows a rougher product, which is never used."""
+    refuse_inputs(g_idx=g_idx)
+    one_of(weight_prepacked, "weight_prepacked", 0)
+    one_of(bits, "bits", 2, 4, 8)
+    if block_size < 16 or block_size.bit_count() != 1:
+        raise ModelError(f"block_size is {block_size}, but must be a power of two from 16")
+    common_dtype("the packed weights", b, constant(0, uint8))
+    (x, scales, bias), blocks = widened(a, scales, bias), math.ceil(positive(K, "K") / block_size)
+
+    def rows(given: Tensor, what: str, width: int) -> Tensor:
+        require(
+            sizes.equal(given.size, N * width), f"{what} has shape ", given.shape, f", but needs {N} rows of {width}"
+        )
+        return views.with_shape(given, (positive(N, "N"), width))
+
+    def per_block(given: Tensor) -> Tensor:
+        return views.unsqueeze(ew.cast(views.narrow(given, 1, 0, blocks), x.dtype), [2])
+
+    if zeros and zeros.dtype is uint8:
+        zeros = _unpacked(rows(zeros, "zero_points", math.ceil(blocks * bits / 8)), bits)
+    elif zeros:
+        zeros = rows(zeros, "zero_points", blocks)
+    levels = views.with_shape(_unpacked(rows(b, "B", blocks * block_size * bits // 8), bits), (N, blocks, block_size))
+    levels = ew.subtract(ew.cast(levels, x.dtype), per_block(zeros) if zeros else 2 ** (bits - 1))
+    weights = views.with_shape(ew.multiply(levels, per_block(rows(scales, "scales", blocks))), (N, blocks * block_size))
+    return ew.cast(plus(matmul(x, views.move_axis(views.narrow(weights, 1, 0, K), 0, 1)), bias), a.dtype)
+
+
+def _normalised(total: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    normal, mean, inverse = reductions.standardise(total, [-1], epsilon)
+    return plus(ew.multiply(normal, shaped(gamma, "gamma", total.shape[-1])), beta, "beta"), mean, inverse
+
+
+def _inverse_root_mean_square(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
+    return ew.divide(1, ew.sqrt(ew.add(reductions.mean(ew.multiply(x, x), axes), epsilon)))
+
+
+def _with_skip(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
+    return plus(ew.add(x, views.expand(stretchable(skip, "skip", *ranked(x, "the input", 2, 3)), x.shape)), bias)
+
+
+@converts_extension("com.microsoft.SkipLayerNormalization")
+def skip_layer_normalization(
+    x: Tensor,
+    skip: Tensor,
+    gamma: Tensor,
+    beta: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> list[Tensor]:
+    wide, skip, gamma, beta, bias = widened(x, skip, gamma, beta, bias)
+    y, mean, inverse = _normalised(total := _with_skip(wide, skip, bias), gamma, beta, epsilon)
+    return list(map(ew.cast, (y, mean, inverse, total), (x.dtype, float32, float32, x.dtype)))
+
+
+@converts_extension("com.microsoft.SkipSimplifiedLayerNormalization")
+def skip_simplified_layer_normalization(
+    x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
+) -> list[Tensor]:
+    wide, skip, gamma, bias = widened(x, skip, gamma, bias)
+    inverse = _inverse_root_mean_square(total := _with_skip(wide, skip, bias), [-1], epsilon)
+    y = ew.multiply(ew.multiply(total, inverse), shaped(gamma, "gamma", x.shape[-1]))
+    return [ew.cast(y, x.dtype), full(inverse.shape, 0, float32), ew.cast(inverse, float32), ew.cast(total, x.dtype)]
+
+
+@converts_extension("SimplifiedLayerNormalization")
+def simplified_layer_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Tensor]:
+    """ONNX Runtime puts this one in the standard domain."""
+    y = rms_normalization(x, scale, axis=axis, epsilon=epsilon, stash_type=one_of(stash_type, "stash_type", 1))
+    inverse = _inverse_root_mean_square(widened(x)[0], range(axis_of(axis, x.ndim), x.ndim), epsilon)
+    return [y, ew.cast(inverse, float32)]
+
+
+@converts_extension("com.microsoft.EmbedLayerNormalization")
+def embed_layer_normalization(
+    ids: Tensor,
+    segment_ids: Tensor | None,
+    words: Tensor,
+    places: Tensor,
+    segments: Tensor | None,
+    gamma: Tensor,
+    beta: Tensor,
+    mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> list[Tensor]:
+    """`mask_index_type` only tells ONNX Runtime's shape inference whether there is a second output."""
+    one_of(mask_index_type, "mask_index_type", 0, 1)
+    shape, width = ranked(ids, "input_ids", 2), ranked(words, "word_embedding", 2)[1]
+    if bool(segment_ids) != bool(segments):
+        raise ModelError("segment_ids and segment_embedding must be given together")
+
+    def embedded(table: Tensor, what: str, chosen: Tensor) -> Tensor:
+        table = shaped(table, f"{what}_embedding", None, width)
+        chosen = bounded(stretchable(chosen, f"the {what} index", *shape), f"the {what} index", table.shape[0] - 1)
+        return widened(indexing.take(table, views.expand(chosen, shape), 0))[0]
+
+    total = ew.add(embedded(words, "word", ids), embedded(places, "position", position_ids or positions(shape, 1)))
+    if segments and segment_ids:
+        total = ew.add(total, embedded(segments, "segment", segment_ids))
+    gamma, beta = widened(gamma, beta)
+    ones = ew.cast(ew.equal(shaped(mask, "mask", *shape), 1), int32) if mask else full(shape, 0, int32)
+    y = ew.cast(_normalised(total, gamma, beta, epsilon)[0], words.dtype)
+    return [y, reductions.reduce("add", ones, [1], keep=False), ew.cast(total, words.dtype)]

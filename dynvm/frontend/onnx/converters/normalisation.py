@@ -1,0 +1,162 @@
+"""Converters for the normalisations."""
+
+from collections.abc import Sequence
+
+from dynvm.errors import ModelError, ShapeError, UnsupportedError
+from dynvm.frontend.onnx.converters.operands import (
+    as_rows,
+    widened,
+)
+from dynvm.frontend.onnx.registry import converts, dtype_for, one_of
+from dynvm.ir import sizes
+from dynvm.ir.dtypes import bfloat16, float16, float32, float64
+from dynvm.ir.sizes import Shape
+from dynvm.ops import elementwise as ew
+from dynvm.ops import reductions, views
+from dynvm.ops.builder import Tensor, apply, constant, require
+from dynvm.ops.conditions import broadcastable
+from dynvm.ops.pooling import Pool
+from dynvm.ops.primitive import common_dtype
+from dynvm.shape_funcs.common import with_axis
+
+
+def _parameter(what: str, given: Tensor, shape: Shape, x: Tensor) -> Tensor:
+    """`given`, which must have `shape`, lined up with the axes of `x` from the second on."""
+    fits = sizes.minimum(int(given.ndim == len(shape)), *map(sizes.equal, given.shape, shape))
+    require(fits, f"the {what} is ", given.shape, ", but an input of ", x.shape, " needs ", shape)
+    return views.with_shape(ew.cast(given, x.dtype), (*shape, *[1] * (x.ndim - 1 - len(shape))))
+
+
+def _check_channels(x: Tensor, least: int = 2) -> None:
+    common_dtype("normalisation", x, kinds=ew.FLOATS)
+    if x.ndim < least:
+        raise ShapeError(f"the input needs at least {least} axes, but its shape is {list(x.shape)}")
+
+
+@converts("BatchNormalization")
+def batch_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    outputs: int,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> list[Tensor]:
+    """Inference is one product and one sum, which a convolution before it can absorb."""
+    _check_channels(x, 1)
+    if outputs > 1 and not training_mode:
+        raise UnsupportedError(
+            "the outputs of BatchNormalization after the first need training_mode = 1, and so opset 14 or later"
+        )
+    shape = (1,) if x.ndim == 1 else x.shape[1:2] if spatial else x.shape[1:]
+    running = mean, variance
+    named = {"scale": scale, "bias": bias, "mean": mean, "variance": variance}
+    scale, bias, mean, variance = (_parameter(what, given, shape, x) for what, given in named.items())
+    updated = []
+    if training_mode:
+        others = [axis for axis in range(x.ndim) if axis != 1]
+        mean = reductions.mean(x, others)
+        centred = ew.subtract(x, mean)
+        variance = reductions.mean(ew.multiply(centred, centred), others)
+        for old, new in zip(running, (mean, variance)):
+            new = ew.cast(views.with_shape(new, shape), old.dtype)
+            updated.append(ew.add(ew.multiply(old, momentum), ew.multiply(new, 1 - momentum)))
+    scale = ew.divide(scale, ew.sqrt(ew.add(variance, epsilon)))
+    return [ew.add(ew.multiply(x, scale), ew.subtract(bias, ew.multiply(mean, scale))), *updated]
+
+
+def _affine(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    scale, bias = _parameter("scale", scale, x.shape[1:2], x), _parameter("bias", bias, x.shape[1:2], x)
+    return ew.add(ew.multiply(x, scale), bias)
+
+
+@converts("InstanceNormalization")
+def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    _check_channels(x, 3)
+    return _affine(reductions.standardise(x, range(2, x.ndim), epsilon)[0], scale, bias)
+
+
+@converts("GroupNormalization")
+def group_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, *, opset: int, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    """Before opset 21, the scale and bias are per group. `stash_type` is the least precision of the statistics."""
+    _check_channels(x)
+    if num_groups < 1:
+        raise ModelError(f"num_groups is {num_groups}, but must be at least 1")
+    require(sizes.equal(x.shape[1] % num_groups, 0), "the channels of ", x.shape, f" do not make {num_groups} groups")
+    groups = views.with_shape(x, (x.shape[0], num_groups, x.shape[1] // num_groups * sizes.product(x.shape[2:])))
+    stashed = dtype_for(one_of(stash_type, "stash_type", float32.code, float16.code, float64.code, bfloat16.code))
+    wide = max(x.dtype, stashed.wide, key=lambda dtype: dtype.bits)
+    normal = ew.cast(reductions.standardise(ew.cast(groups, wide), [2], epsilon)[0], x.dtype)
+    if opset < 21:
+        return views.with_shape(_affine(normal, scale, bias), x.shape)
+    return _affine(views.with_shape(normal, x.shape), scale, bias)
+
+
+@converts("LpNormalization")
+def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    _check_channels(x, 1)
+    if one_of(p, "p", 1, 2) == 1:
+        norm = reductions.reduce("add", ew.absolute(x), [axis])
+    else:
+        norm = ew.sqrt(reductions.reduce("add", ew.multiply(x, x), [axis]))
+    return ew.where(ew.equal(norm, 0), 0, ew.divide(x, norm))
+
+
+def _stashed(x: Tensor, stash_type: int) -> Tensor:
+    """`x` in the precision that statistics are to have at least."""
+    wanted = dtype_for(one_of(stash_type, "stash_type", float32.code, float64.code, float16.code, bfloat16.code))
+    return ew.cast(x, max(x.dtype, wanted, key=lambda dtype: dtype.bits))
+
+
+@converts("LayerNormalization")
+def layer_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Tensor]:
+    normal, *statistics = reductions.standardise(_stashed(as_rows(x, axis), stash_type), [-1], epsilon)
+    y = ew.multiply(ew.cast(views.with_shape(normal, x.shape), x.dtype), broadcastable(scale, x.shape))
+    shape = (*normal.shape[:-1], *[1] * (x.ndim - normal.ndim + 1))
+    y = y if bias is None else ew.add(y, broadcastable(bias, x.shape))
+    return [y, *(ew.cast(views.with_shape(each, shape), dtype_for(stash_type)) for each in statistics)]
+
+
+@converts("RMSNormalization")
+def rms_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    rows = _stashed(as_rows(x, axis), stash_type)
+    inverse = ew.divide(1, ew.sqrt(ew.add(reductions.mean(ew.multiply(rows, rows), [-1]), epsilon)))
+    return ew.multiply(
+        ew.cast(views.with_shape(ew.multiply(rows, inverse), x.shape), scale.dtype),
+        broadcastable(scale, x.shape),
+    )
+
+
+@converts("MeanVarianceNormalization")
+def mean_variance_normalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
+    (wide,), axes = widened(x), axes or range(x.ndim)
+    centred = ew.subtract(wide, reductions.mean(wide, axes))
+    deviation = ew.sqrt(reductions.mean(ew.multiply(centred, centred), axes))
+    return ew.cast(ew.divide(centred, ew.add(deviation, epsilon)), x.dtype)
+
+
+@converts("LRN")
+def lrn(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
+    if x.ndim < 2 or size < 1:
+        raise ShapeError(f"LRN needs channels and a positive size, but the shape is {list(x.shape)} and size is {size}")
+    dtype = common_dtype("LRN", x, kinds=ew.FLOATS)
+    wide = x if dtype.bits >= 32 else ew.cast(x, float32)
+    ones, zeros = (1,) * x.ndim, (0,) * x.ndim
+    # One window too many, so that there is one even without channels.
+    before, after = with_axis(zeros, 1, (size - 1) // 2), with_axis(zeros, 1, size // 2 + 1)
+    sums = apply(Pool("sum", with_axis(ones, 1, size), ones, ones, before, after), ew.multiply(wide, wide))
+    energy = ew.add(ew.multiply(views.narrow(sums, 1, 0, x.shape[1]), alpha / size), bias)
+    if bias > 0 and alpha >= 0 and beta:  # the energy has a logarithm, which is quicker than a power
+        return ew.cast(ew.multiply(wide, ew.exp(ew.multiply(ew.log(energy), -beta))), dtype)
+    return ew.cast(ew.divide(wide, ew.power(energy, constant(beta, wide.dtype))), dtype)

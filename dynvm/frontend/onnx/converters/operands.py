@@ -1,0 +1,111 @@
+"""Checks and views of operands, which the converters share."""
+
+from collections.abc import Callable
+from typing import Any
+
+from dynvm.errors import ModelError, ShapeError, UnsupportedError
+from dynvm.ir import sizes
+from dynvm.ir.dtypes import float32, float64, int64
+from dynvm.ir.sizes import Shape, Size
+from dynvm.ops import elementwise as ew
+from dynvm.ops import views
+from dynvm.ops.builder import Tensor, constant, only_element, require
+from dynvm.ops.primitive import axis_of, common_dtype
+from dynvm.ops.reductions import reduce
+
+LARGEST_FLOAT = (2 - 2**-23) * 2.0**127  # of float32
+
+
+def ranked(x: Tensor, what: str, *ranks: int) -> Shape:
+    """The shape of `x`, which must have one of `ranks`."""
+    if x.ndim not in ranks:
+        raise ShapeError(f"{what} has shape {list(x.shape)}, but must have rank {' or '.join(map(str, ranks))}")
+    return x.shape
+
+
+def shaped(x: Tensor, what: str, *shape: Size | None) -> Tensor:
+    """`x`, checked to have `shape`, in which None is any size."""
+    wanted = tuple(own if size is None else size for own, size in zip(ranked(x, what, len(shape)), shape))
+    require(
+        sizes.minimum(1, *map(sizes.equal, x.shape, wanted)), f"{what} has shape ", x.shape, ", but must have ", wanted
+    )
+    return views.with_shape(x, wanted)
+
+
+def stretchable(x: Tensor, what: str, *shape: Size) -> Tensor:
+    """`x` in the rank of `shape`, checked to broadcast to it."""
+    own = (1,) * (len(shape) - x.ndim) + x.shape
+    fits = (sizes.maximum(sizes.equal(n, full), sizes.equal(n, 1)) for n, full in zip(own, shape))
+    require(sizes.minimum(int(x.ndim <= len(shape)), *fits), f"{what} ", x.shape, " does not broadcast to ", shape)
+    return views.with_shape(x, own)
+
+
+def bounded(x: Tensor, what: str, highest: Size) -> Tensor:
+    """`x` as int64, checked to lie from 0 to `highest`."""
+    common_dtype(what, x, kinds="int uint")
+    x = ew.cast(x, int64)
+    least, most = (only_element(reduce(combine, x, range(x.ndim))) for combine in ("min", "max"))
+    fits = sizes.minimum(sizes.less_equal(0, least), sizes.less_equal(most, highest))
+    require(fits, f"{what} runs from ", least, " to ", most, ", but must lie between 0 and ", highest)
+    return x
+
+
+def positive(value: int, what: str) -> int:
+    if value < 1:
+        raise ModelError(f"{what} is {value}, but must be at least 1")
+    return value
+
+
+def widened(*inputs: Tensor | None) -> list[Any]:
+    """Floats of one dtype in at least float32, so that a composed operator rounds only once. None stays None."""
+    dtype = common_dtype("the operator", *filter(None, inputs), kinds=ew.FLOATS)
+    return [x and ew.cast(x, float32 if dtype.bits < 32 else dtype) for x in inputs]
+
+
+def plus(x: Tensor, bias: Tensor | None, what: str = "the bias") -> Tensor:
+    """`x` with a vector, if there is one, added along its last axis."""
+    return x if bias is None else ew.add(x, shaped(bias, what, *x.shape[-1:]))
+
+
+def pick(x: Tensor, axis: int, at: Size) -> Tensor:
+    return views.squeeze(views.narrow(x, axis, at, 1), [axis])
+
+
+def vector(x: Tensor, length: int, what: str) -> Tensor:
+    """`x`, of any rank, as a vector that must have this `length`."""
+    require(sizes.equal(x.size, length), f"{what} must have {length} entries, but its shape is ", x.shape)
+    return views.with_shape(x, (length,))
+
+
+def entry(x: Tensor, position: int) -> Tensor:
+    """One element of a vector, as a constant if it is one: exporters often join constants to computed numbers."""
+    if x.data is not None:
+        return constant(x.data[position], x.dtype)
+    if isinstance(x.op, views.Concat):
+        rest = position
+        for part in x.inputs:
+            if not isinstance(length := part.size, int):
+                break
+            if rest < length:
+                return entry(part, rest)
+            rest -= length
+    return views.with_shape(views.narrow(x, 0, position, 1), ())
+
+
+def in_floats(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`function`, which for integers computes in float64 and truncates its result."""
+    return lambda x, *rest: (
+        function(x, *rest) if x.dtype.is_float else ew.cast(function(ew.cast(x, float64), *rest), x.dtype)
+    )
+
+
+def as_rows(x: Tensor, axis: int) -> Tensor:
+    """`x` with the axes from `axis` on made one."""
+    axis = axis_of(axis, x.ndim)
+    return views.with_shape(x, (*x.shape[:axis], sizes.product(x.shape[axis:])))
+
+
+def refuse_inputs(**inputs: Tensor | None) -> None:
+    for name, given in inputs.items():
+        if given:
+            raise UnsupportedError(f"the input {name} is not supported")

@@ -1,0 +1,177 @@
+"""Converters for constants, shapes, and operators that only move elements."""
+
+from typing import Any
+
+import numpy as np
+
+from dynvm.errors import ModelError, ShapeError
+from dynvm.frontend.onnx.converters.shape_arguments import (
+    checked_axes,
+    decided,
+    exactly,
+    listed,
+    named,
+    with_entries,
+    with_ones,
+    without,
+)
+from dynvm.frontend.onnx.registry import converts, dtype_for, one_of
+from dynvm.ir import sizes
+from dynvm.ir.graph import Array
+from dynvm.ir.sizes import Size
+from dynvm.ops import creation, views
+from dynvm.ops import elementwise as ew
+from dynvm.ops.builder import Tensor, constant, current, require, scalar
+from dynvm.ops.primitive import axis_of, common_dtype
+
+converts("Identity")(lambda x: x)
+converts("Size")(lambda x: scalar(x.size))
+converts("Expand")(lambda x, shape: views.expand(x, listed(shape, "sizes")))
+converts("Tile")(lambda x, repeats: views.tile(x, exactly(repeats, "repeats", x.ndim)))
+
+
+@converts("Constant")
+def constant_(
+    *,
+    value: Array | None = None,
+    sparse_value: Array | None = None,
+    value_float: Any = None,
+    value_floats: Any = None,
+    value_int: Any = None,
+    value_ints: Any = None,
+) -> Tensor:
+    spelled = zip((value_float, value_floats, value_int, value_ints), (np.float32, np.float32, np.int64, np.int64))
+    given = [Array(np.array(data, dtype)) for data, dtype in spelled if data is not None]
+    given += filter(None, (value, sparse_value))
+    if len(given) != 1:
+        raise ModelError("a Constant needs exactly one value")
+    return current().constant(given[0])
+
+
+@converts("ConstantOfShape")
+def constant_of_shape(shape: Tensor, *, value: Array | None = None) -> Tensor:
+    filler = constant(np.float32(0)) if value is None else views.reshape(current().constant(value), ())
+    return views.expand(filler, listed(shape, "sizes"))
+
+
+@converts("Range")
+def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
+    """`stash_type` is what the 16-bit floats are computed in."""
+    wide = dtype_for(one_of(stash_type, "stash_type", 1, 11)) if start.dtype.is_narrow else start.dtype
+    dtype = common_dtype("range", start, limit, delta)
+    return ew.cast(creation.arange(*(ew.cast(x, wide) for x in (start, limit, delta))), dtype)
+
+
+@converts("Shape")
+def shape_(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    part = x.shape[start:end]
+    return current().from_sizes(part, (len(part),))
+
+
+@converts("Reshape")
+def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    target = listed(shape, "sizes")
+    return views.reshape(x, views.without_minus_one(x.shape, target) if allowzero else target, not allowzero)
+
+
+@converts("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    axis = axis if axis == x.ndim else axis_of(axis, x.ndim)
+    return views.with_shape(x, (sizes.product(x.shape[:axis]), sizes.product(x.shape[axis:])))
+
+
+@converts("Squeeze")
+def squeeze(x: Tensor, axes: Any = None) -> Tensor:
+    chosen = () if axes is None else checked_axes(listed(axes, "axes", x.ndim), x.ndim)
+    if not chosen:
+        return views.squeeze(x, [axis for axis, n in enumerate(x.shape) if current().decide(sizes.equal(n, 1))])
+    shape = x.shape
+    for axis, gone in enumerate(named(chosen, x.ndim)):
+        possible = sizes.maximum(1 - gone, sizes.equal(shape[axis], 1))
+        require(possible, f"cannot squeeze axis {axis} of ", shape, ": its size is not 1")
+    return views.with_shape(x, without(shape, chosen))
+
+
+@converts("Unsqueeze")
+def unsqueeze(x: Tensor, axes: Any) -> Tensor:
+    axes = listed(axes, "axes")
+    return views.with_shape(x, with_ones(x.shape, checked_axes(axes, x.ndim + len(axes))))
+
+
+@converts("Transpose")
+def transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
+    return views.transpose(x, range(x.ndim)[::-1] if perm is None else perm)
+
+
+@converts("Concat")
+def concat(*inputs: Tensor, axis: int) -> Tensor:
+    return views.concat(inputs, axis)
+
+
+@converts("Slice")
+def slice_(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Tensor:
+    lists = [each for each in (starts, ends, axes, steps) if each is not None]
+    lengths = [each.size if isinstance(each, Tensor) else len(each) for each in lists]
+    count = decided(min(lengths, key=sizes.order), x.ndim, "the number of axes to slice")
+    starts, ends = exactly(starts, "starts", count), exactly(ends, "ends", count)
+    axes = checked_axes(tuple(range(count)) if axes is None else exactly(axes, "axes", count), x.ndim)
+    steps = [1] * count if steps is None else exactly(steps, "steps", count)
+    slices = zip(
+        with_entries(axes, starts, [0] * x.ndim),
+        with_entries(axes, ends, x.shape),
+        with_entries(axes, steps, [1] * x.ndim),
+    )
+    return views.slice_axes(x, {axis: limits for axis, limits in enumerate(slices) if limits != (0, x.shape[axis], 1)})
+
+
+@converts("Split")
+def split(x: Tensor, split: Any = None, *, outputs: int, axis: int = 0, num_outputs: int | None = None) -> list[Tensor]:
+    axis = axis_of(axis, x.ndim)
+    total = x.shape[axis]
+    if not outputs or num_outputs not in (None, outputs):
+        raise ModelError(f"the node's {outputs} outputs are not as many as its parts")
+    if split is not None and (split.size if isinstance(split, Tensor) else len(split)) != 0:
+        lengths = exactly(split, "parts", outputs)
+    else:
+        if num_outputs is None:
+            require(
+                sizes.equal(total % outputs, 0),
+                f"cannot split axis {axis} of ",
+                x.shape,
+                f" into {outputs} equal parts",
+            )
+        each = sizes.ceildiv(total, outputs)
+        lengths = (*[each] * (outputs - 1), total - each * (outputs - 1))
+    return views.split(x, axis, lengths)
+
+
+def _block_order(x: Tensor, blocksize: int, mode: str) -> list[int]:
+    """The transposition from the axes of a tensor whose blocks lie in its channels to [n, c, h, row, w, column]."""
+    if x.ndim != 4:
+        raise ShapeError(f"moving blocks needs the axes [n, c, h, w], but the shape is {list(x.shape)}")
+    if blocksize < 1:
+        raise ModelError(f"blocksize is {blocksize}, but must be at least 1")
+    return [0, 3, 4, 1, 5, 2] if one_of(mode, "mode", "DCR", "CRD") == "DCR" else [0, 1, 4, 2, 5, 3]
+
+
+def _divided(x: Tensor, axis: int, divisor: int) -> Size:
+    require(sizes.equal(x.shape[axis] % divisor, 0), f"axis {axis} of ", x.shape, f" is no multiple of {divisor}")
+    return x.shape[axis] // divisor
+
+
+@converts("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    order, channels = _block_order(x, blocksize, mode), _divided(x, 1, blocksize**2)
+    n, _, h, w = x.shape
+    spread = (n, channels, h, blocksize, w, blocksize)
+    blocks = views.transpose(views.with_shape(x, [spread[order.index(axis)] for axis in range(6)]), order)
+    return views.with_shape(blocks, (n, channels, h * blocksize, w * blocksize))
+
+
+@converts("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    order, h, w = _block_order(x, blocksize, mode), _divided(x, 2, blocksize), _divided(x, 3, blocksize)
+    n, channels, *_ = x.shape
+    spread = views.with_shape(x, (n, channels, h, blocksize, w, blocksize))
+    blocks = views.transpose(spread, [order.index(axis) for axis in range(6)])
+    return views.with_shape(blocks, (n, channels * blocksize**2, h, w))
