@@ -41,4 +41,4 @@ def test_a_layer_imports_only_lower_ones(layer):
 
 
 def test_every_package_has_its_place():
-    assert {path.parent.name for path in ROOT.glob("*/__init__.py")} <= {*LAYERS, "explaining", "testing"}
+    assert {path.parent.name for path in ROOT.glob("*/__init__.py")} <= {*LAYERS, "cli", "explaining", "ort", "testing"}

@@ -3,6 +3,7 @@
 from typing import Any
 
 from dynvm.bytecode.program import Kernel
+from dynvm.compiler import progress
 from dynvm.compiler.backends import AnyTarget
 from dynvm.compiler.recipes import Recipe, Step, compile_recipe, parameter
 from dynvm.compiler.workers import Workers
@@ -39,6 +40,7 @@ class KernelTable:
         if recipe not in self._numbers:
             derived: Shape = ()
             if not isinstance(self.target, Target):  # the launch needs sizes that only compiling it tells
+                progress.report("compiling kernels", len(self._for_gpu))
                 kernel, derived = compile_recipe(recipe, self.target)
                 self._for_gpu.append(kernel)
             self._numbers[recipe] = len(self._numbers), derived

@@ -58,7 +58,7 @@ class Notes:
             if sizes.symbols_of([size]) <= given and sizes.weight(size) <= _LONGEST_KEPT
         )
         deciding = [node for node in all_nodes(body) if isinstance(node.op, graph.If | graph.Loop | graph.Call)]
-        in_shapes = _in_shapes(body) if self.reads or deciding else frozenset()
+        in_shapes = symbols_in_shapes(body) if self.reads or deciding else frozenset()
         outcomes = [
             analysis.Outcome(self.name(symbol), node.origin, self._bound(symbol))
             for node in deciding
@@ -157,7 +157,7 @@ def _indices(block: Block, sources: dict[Value, Any], always: bool = True) -> It
                 sources[outputs[0]] = name, whole and not isinstance(op, Window)
 
 
-def _in_shapes(body: Block) -> frozenset[Symbol]:
+def symbols_in_shapes(body: Block) -> frozenset[Symbol]:
     """The symbols on which the shape of some tensor depends."""
     nodes = list(all_nodes(body))
     found = set(sizes.symbols_of({size for n in nodes for x in n.outputs for size in getattr(x.type, "shape", ())}))

@@ -11,6 +11,7 @@ import numpy as np
 from dynvm.bytecode.executable import Executable
 from dynvm.bytecode.program import Program
 from dynvm.bytecode.verifier import verify_program
+from dynvm.compiler import progress
 from dynvm.compiler.backends import AnyTarget
 from dynvm.compiler.constants import choose_tuned, fold_constants, fold_scales, recognise_patterns
 from dynvm.compiler.counting import separate_counts
@@ -73,7 +74,9 @@ def compile_module(module: Module, target: AnyTarget | None = None) -> Program:
 
 def evaluate(function: Function) -> list[np.ndarray]:
     """The results of a function that takes no inputs and has no size that depends on data."""
-    program = _compile(Module({"main": function}), [remove_dead_code, share_common, fuse, remove_dead_code], host())
+    steps = [remove_dead_code, share_common, fuse, remove_dead_code]
+    with progress.reported_to(None):  # this is one step of another compile
+        program = _compile(Module({"main": function}), steps, host())
     return VirtualMachine(Executable(program)).run({})
 
 
@@ -81,7 +84,8 @@ def optimise(function: Function, steps: list[Any]) -> Function:
     verifying = bool(os.environ.get("DYNVM_VERIFY"))
     if verifying:
         verify_function(function, "the front end")
-    for step in steps:
+    for done, step in enumerate(steps):
+        progress.report("optimising", done, len(steps))
         function = step(function)
         if verifying:
             verify_function(function, getattr(step, "func", step).__name__)
@@ -91,6 +95,7 @@ def optimise(function: Function, steps: list[Any]) -> Function:
 def _compile(module: Module, steps: list[Any], target: AnyTarget, helpers: int = 0) -> Program:
     with contextlib.closing(Workers(helpers)) as workers:
         entries = {name: optimise(function, steps) for name, function in module.entries.items()}
+        progress.report("writing bytecode")
         program = emit_program(Module(entries, module.records), target, workers)
     try:
         verify_program(program)

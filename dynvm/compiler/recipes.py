@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -16,7 +17,7 @@ from dynvm.hybrid.tensors import Tensor, buffer
 from dynvm.ir import loops, sizes
 from dynvm.ir.dtypes import pointer_to
 from dynvm.ir.exprs import Const, Expr, Var, var_of
-from dynvm.ir.graph import Constant, TensorType
+from dynvm.ir.graph import Constant, Node, TensorType
 from dynvm.ir.loop_verifier import verify_procedure
 from dynvm.ir.sizes import Shape, Symbol
 from dynvm.ops.indexing import Gather
@@ -54,31 +55,28 @@ def parameter(position: int, natural: bool) -> Symbol:
 def compile_recipe(recipe: Recipe, target: AnyTarget) -> tuple[Kernel, Shape]:
     procedure = _procedure(_as_stored(recipe), target)
     verify_procedure(procedure)
-    titles = [step.op.title for step in recipe.steps if step.inputs] or [recipe.steps[-1].op.title]
-    title = "+".join(titles if len(titles) <= 6 else [*titles[:3], "...", *titles[-2:]])
-    kernel, derived = build_kernel(procedure, title, target)
+    kernel, derived = build_kernel(procedure, kernel_title(recipe.steps), target)
     scratch = () if kernel.threads else scratch_of(procedure, recipe.sizes)  # a GPU's is not in its memory
     return attrs.evolve(kernel, work=attrs.evolve(_work(recipe), scratch=scratch)), derived
 
 
+def kernel_title(steps: Sequence[Step | Node]) -> str:
+    titles = [step.op.title for step in steps if step.inputs] or [steps[-1].op.title]
+    return "+".join(titles if len(titles) <= 6 else [*titles[:3], "...", *titles[-2:]])
+
+
 def _work(recipe: Recipe) -> Work:
     """Each buffer counts as moved once, but for the data of a gather, which counts as what is picked from it."""
-    types, results = (
-        [*recipe.params, *(kind for step in recipe.steps for kind in step.outputs)],
-        recipe.steps[-1].outputs,
-    )
+    types = [*recipe.params, *(kind for step in recipe.steps for kind in step.outputs)]
+    results = recipe.steps[-1].outputs
+    buffers = (*recipe.params, *results)
     steps = [step for step in recipe.steps if not isinstance(step.op, Constant)]
     flops = sum(step.op.flops(step.outputs[0], *(types[at] for at in step.inputs)) for step in steps)
     picked = {step.inputs[0]: step.outputs[0] for step in steps if isinstance(step.op, Gather | Window)}
     moved = sum(picked.get(at, kind).nbytes for at, kind in enumerate(recipe.params)) + sum(k.nbytes for k in results)
-    shapes = tuple(tuple(map(sizes.format_size, kind.shape)) for kind in (*recipe.params, *results))
-    return Work(
-        shapes,
-        tuple(kind.dtype.name for kind in (*recipe.params, *results)),
-        len(results),
-        sizes.format_size(flops),
-        sizes.format_size(moved),
-    )
+    shapes = tuple(tuple(map(sizes.format_size, kind.shape)) for kind in buffers)
+    dtypes = tuple(kind.dtype.name for kind in buffers)
+    return Work(shapes, dtypes, len(results), sizes.format_size(flops), sizes.format_size(moved))
 
 
 def _as_stored(recipe: Recipe) -> Recipe:
@@ -116,9 +114,8 @@ def _procedure(recipe: Recipe, target: AnyTarget) -> loops.Procedure:
     values = formulas()
     if scripted is None and isinstance(last := recipe.steps[-1].op, Concat) and isinstance(target, Target):
         parts = [values[position] for position in recipe.steps[-1].inputs]
-        pairs = zip(
-            parts, last.slots(outputs[0], parts)
-        )  # loops for each part, which then need not ask whose turn it is
+        # Each part gets loops of its own, which then need not ask whose turn it is.
+        pairs = zip(parts, last.slots(outputs[0], parts))
         body = tuple(stmt for part, slot in pairs for stmt in lower_formula(part, slot, target))
     elif scripted is None:
         body = lower_formula(values[-1], outputs[0], target)

@@ -13,6 +13,7 @@ import numpy as np
 
 from dynvm import processes
 from dynvm.bytecode.program import Kernel
+from dynvm.compiler import progress
 from dynvm.compiler.recipes import Recipe, compile_recipe, parameter
 from dynvm.cpu.target import Target
 from dynvm.ir import dtypes, sizes
@@ -20,6 +21,7 @@ from dynvm.ir.exprs import Expr
 from dynvm.ir.graph import Array
 
 _START = "from dynvm.compiler.workers import serve; serve()"
+_SENT = ("dynvm.ops", "dynvm.tuning", "dynvm.compiler", "dynvm.ir", "dynvm.cpu")  # whose classes and functions may be
 
 
 class Workers:
@@ -34,6 +36,7 @@ class Workers:
         for feeder in feeders:
             feeder.start()
         for number, recipe, _ in self._taken():
+            progress.report("compiling kernels", len(self._done), len(recipes))
             self._done[number] = compile_recipe(recipe, target)[0]
         if len(self._done) < len(recipes):
             for feeder in feeders:
@@ -76,9 +79,6 @@ class _Pickler(pickle.Pickler):
         if isinstance(item, Expr) or (callable(item) and not getattr(item, "__module__", "").startswith(_SENT)):
             raise pickle.PicklingError
         return None
-
-
-_SENT = ("dynvm.ops", "dynvm.tuning", "dynvm.compiler", "dynvm.ir", "dynvm.cpu")
 
 
 class _Unpickler(pickle.Unpickler):

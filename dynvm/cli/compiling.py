@@ -1,0 +1,60 @@
+"""The commands that need the ONNX model itself: `compile` and `graph`."""
+
+from pathlib import Path
+
+import click
+
+import dynvm
+from dynvm.cli import graphviz
+from dynvm.cli.files import is_compiled, output_for, write
+from dynvm.cli.options import DIMS, JSON, PATH, TARGET, command, read_limits
+from dynvm.cli.terminal import compile_progress, tell
+from dynvm.errors import InputError
+from dynvm.report import signature
+
+
+@command(
+    "compile", "model.onnx -o model.dvm", "model.onnx --dim batch=1 --dim length=1:512", "model.onnx --target cuda"
+)
+@click.argument("model", type=PATH)
+@click.option("-o", "--output", type=PATH, help="The file to write. By default, MODEL with the suffix .dvm.")
+@TARGET
+@click.option("--cpu", metavar="NAME", help="Another machine's processor: x86-64, x86-64-v2, -v3, -v4 or aarch64.")
+@DIMS
+@JSON
+def compile_(
+    model: Path, output: Path | None, target: str, cpu: str | None, dims: tuple[str, ...], as_json: bool
+) -> None:
+    """Compile an ONNX MODEL into a .dvm file."""
+    output = output_for(model, output, ".dvm")
+    with compile_progress():
+        executable = dynvm.compile(model, target, cpu=cpu, dims=read_limits(dims))
+        executable.save(output)
+    if as_json:
+        tell("", {"file": str(output), "bytes": output.stat().st_size, "target": target, **signature(executable)}, True)
+
+
+@command("graph", "model.onnx -o model.svg", "model.onnx --dim batch=1 -o model.png")
+@click.argument("model", type=PATH)
+@click.option("-o", "--output", type=PATH, help="A .svg, .png, .pdf or .dot file. By default, MODEL with .svg.")
+@TARGET
+@DIMS
+def graph(model: Path, output: Path | None, target: str, dims: tuple[str, ...]) -> None:
+    """Draw an ONNX MODEL as it is compiled.
+
+    Each box is a kernel, and lists the nodes that fused into it. Edges have their shapes, and nodes whose sizes depend
+    on the data are marked. Any format but .dot needs Graphviz.
+    """
+    from dynvm.cli.picture import draw
+    from dynvm.compiler.backends import target_named
+    from dynvm.compiler.pipeline import optimise, passes
+    from dynvm.frontend.onnx.importer import import_onnx
+
+    if is_compiled(model):
+        raise InputError(f"{model} is compiled, and no longer holds the graph\n  hint: give the ONNX model")
+    output = output_for(model, output, ".svg")
+    render, steps = graphviz.renderer_for(output), passes(target_named(target))
+    with compile_progress() as update:
+        function = optimise(import_onnx(model, dims=read_limits(dims)), steps)
+        update("laying out the picture", 0, 0)
+        write(output, render(draw(function, f"{model.name}, compiled for {target}")))

@@ -1,0 +1,40 @@
+"""Opens the models that commands are given, and writes what they make."""
+
+from pathlib import Path
+from typing import Any
+
+import dynvm
+from dynvm.bytecode.file_format import MAGIC
+from dynvm.cache import write_atomically
+from dynvm.cli.terminal import compile_progress
+from dynvm.errors import FileError, InputError
+
+
+def is_compiled(path: Path) -> bool:
+    try:
+        with open(path, "rb") as file:
+            return path.suffix == ".dvm" or file.read(len(MAGIC)) == MAGIC
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}") from None
+
+
+def open_executable(path: Path, target: str = "cpu") -> dynvm.Executable:
+    if is_compiled(path):
+        return dynvm.load(path)
+    with compile_progress():
+        return dynvm.compile(path, target)
+
+
+def output_for(model: Path, output: Path | None, suffix: str = "") -> Path:
+    """Where to write: by default beside the model, and never over it."""
+    output = output or model.parent / f"{model.stem}{suffix}"
+    if output.exists() and model.exists() and output.samefile(model):
+        raise InputError(f"{output} is the model itself\n  hint: choose another output file")
+    return output
+
+
+def write(path: Path, content: Any) -> None:
+    try:
+        write_atomically(path, [content])
+    except OSError as error:
+        raise FileError(f"cannot write {path}: {error.strerror}") from None
