@@ -5,8 +5,6 @@ import ctypes
 import functools
 import importlib
 import os
-import sys
-import sysconfig
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +13,6 @@ from typing import Any
 from dynvm import cache
 from dynvm.cpu import machine_code
 from dynvm.cpu.target import host
-from dynvm.errors import UnsupportedError
 from dynvm.ir.structs import ctype
 from dynvm.vm import limits
 from dynvm.vm.state import Device
@@ -94,8 +91,6 @@ class _MethodDefinition(ctypes.Structure):
 
 class Runtime:
     def __init__(self) -> None:
-        if os.name != "posix" or sys.maxsize < 1 << 32 or sysconfig.get_config_var("Py_GIL_DISABLED"):
-            raise UnsupportedError("dynvm needs a 64-bit POSIX system, and a build of CPython that has the GIL")
         for builder in list(_builders):
             builder.wait()
         code = object_code()

@@ -1,0 +1,26 @@
+"""Importing this refuses a platform on which dynvm cannot work, before another module fails on it obscurely."""
+
+import os
+import sys
+
+from dynvm.errors import UnsupportedError
+
+
+class _PlatformError(UnsupportedError, ImportError):
+    """An `ImportError` too, as a program that cannot import dynvm cannot name its errors."""
+
+
+def _refuse_the_unfit() -> None:
+    """The runtime calls POSIX threads and reads CPython's objects, and files are mapped as little-endian words."""
+    for unfit, what, remedy in (
+        (os.name != "posix" or sys.platform == "cygwin", "Windows", "Linux, for example under WSL"),
+        (sys.maxsize < 1 << 32, "a 32-bit Python", "a 64-bit one"),
+        (sys.byteorder != "little", "a big-endian processor", "x86-64"),
+        (sys.implementation.name != "cpython", sys.implementation.name, "CPython"),
+        ("t" in getattr(sys, "abiflags", ""), "free-threaded CPython", "the usual build: a run releases the GIL"),
+    ):
+        if unfit:
+            raise _PlatformError(f"dynvm cannot work on {what}\n  hint: use {remedy}")
+
+
+_refuse_the_unfit()
