@@ -249,14 +249,10 @@ class Arithmetic(Writer):
             return self._saturate(value, dtype)
         if "pointer" in (source.kind, dtype.kind):
             name = "ptrtoint" if source.kind == "pointer" else "inttoptr"
+        elif source.is_float:
+            name = "fpext" if dtype.bits > source.bits else "fptrunc"
         elif dtype.is_float:
-            name = (
-                ("fpext" if dtype.bits > source.bits else "fptrunc")
-                if source.is_float
-                else "sitofp"
-                if signed
-                else "uitofp"
-            )
+            name = "sitofp" if signed else "uitofp"
         else:
             name = "trunc" if dtype.bits < source.bits else "sext" if signed else "zext"
         result = self.pure(f"{name} {value} to {target}", dtype, value.lanes, value)

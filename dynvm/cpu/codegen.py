@@ -9,20 +9,19 @@ from __future__ import annotations
 import attrs
 
 from dynvm.cpu.expressions import CONTEXT, WORDS, Expressions, Module
-from dynvm.cpu.memory import stored_as
 from dynvm.cpu.target import Target
-from dynvm.cpu.vector_plan import VectorPlan, ballot, contribution, plan_vector_loop
+from dynvm.cpu.vector_plan import VectorPlan, ballot, plan_vector_loop
 from dynvm.cpu.writer import Slot, Value, constant, linear, type_of
 from dynvm.ir import exprs, loops
-from dynvm.ir.dtypes import bool_, int64, pointer_to, uint8
-from dynvm.ir.exprs import Var
+from dynvm.ir.dtypes import bool_, int64, pointer_to, stored_as, uint8
+from dynvm.ir.exprs import GuardMessage, Var
 
 _STACK_BYTES = 32 << 10  # the most scratch of a fixed size that one allocation takes from the stack
 _FRAME_BYTES = 128 << 10  # and the most that a function's larger allocations take together
 _SMALL_BYTES = 4 << 10  # what the stack holds ready for scratch whose size varies
 
 
-def kernel_module(kernel: loops.Procedure, target: Target) -> tuple[str, list[tuple[tuple[str, ...], int | None]]]:
+def kernel_module(kernel: loops.Procedure, target: Target) -> tuple[str, list[GuardMessage]]:
     """The module that defines `kernel` with the calling convention of `abi`, and its messages."""
     module = Module(target)
     function = _Function(module)
@@ -234,7 +233,7 @@ class _Function(Expressions):
             )
 
     def accumulate(self, stmt: loops.Assign) -> None:
-        found = contribution(stmt)
+        found = loops.contribution(stmt)
         assert found and self.index is not None
         operation, operand = found
         if (condition := ballot(operation, operand, self.index)) is not None:

@@ -14,7 +14,7 @@ from dynvm.cpu.memory import Memory
 from dynvm.cpu.target import Target
 from dynvm.cpu.writer import Slot, Value, constant, type_of
 from dynvm.ir.dtypes import bool_, float32, int64, pointer_to, uint8
-from dynvm.ir.exprs import Address, Call, Choose, Const, Expr, Guard, Load, Op, Var
+from dynvm.ir.exprs import Address, Call, Choose, Const, Expr, Guard, GuardMessage, Load, Op, Var
 from dynvm.ir.structs import Signature, layout
 
 CONTEXT = Value("%context", pointer_to(uint8))
@@ -28,7 +28,7 @@ class Module:
     target: Target
     functions: list[str] = attrs.Factory(list)
     declarations: dict[str, str] = attrs.Factory(dict)
-    messages: list[tuple[tuple[str, ...], int | None]] = attrs.Factory(list)  # each guard's text and culprit
+    messages: list[GuardMessage] = attrs.Factory(list)
 
 
 class Expressions(Memory):
@@ -145,8 +145,8 @@ class Expressions(Memory):
         return self.get(slot)
 
     def _guard(self, expr: Guard, condition: Value, shown: list[Value]) -> None:
-        if (message := (expr.pieces, expr.culprit)) not in self.module.messages:
-            self.module.messages.append(message)
+        if expr.message not in self.module.messages:
+            self.module.messages.append(expr.message)
         failing = self.apply("not", condition)
         if all(value.is_uniform for value in (condition, *shown)):
             lanes = self.cast(failing, int64)
@@ -157,7 +157,7 @@ class Expressions(Memory):
             # Pinned here, so that picking the lane is not hoisted into the path that succeeds.
             lane = self.effect(f"call i64 @llvm.cttz({lanes}, i1 false)", int64)
             values = self.pack([self.lane(value, lane) for value in shown])
-            self.call_runtime("fail", constant(self.module.messages.index(message)), values, constant(len(shown)))
+            self.call_runtime("fail", constant(self.module.messages.index(expr.message)), values, constant(len(shown)))
             self.exit(constant(1))
 
         self.branch(self.cast(lanes, bool_), fail, rare=True)

@@ -4,11 +4,7 @@ from collections.abc import Callable
 
 from dynvm.cpu.arithmetic import Arithmetic
 from dynvm.cpu.writer import Value, constant, type_of
-from dynvm.ir.dtypes import DType, bool_, uint8
-
-
-def stored_as(dtype: DType) -> DType:
-    return uint8 if dtype is bool_ else dtype
+from dynvm.ir.dtypes import bool_, stored_as
 
 
 class Memory(Arithmetic):

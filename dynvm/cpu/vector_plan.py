@@ -4,7 +4,7 @@ import attrs
 
 from dynvm.ir import loops, sizes
 from dynvm.ir.dtypes import bool_, int64
-from dynvm.ir.exprs import ASSOCIATIVE, Call, Expr, Load, Op, Var, walk
+from dynvm.ir.exprs import Call, Expr, Load, Op, Var, walk
 
 
 @attrs.frozen
@@ -71,16 +71,6 @@ def _order_matters(loop: loops.For, final: loops.Body) -> set[Expr]:
     return found
 
 
-def contribution(stmt: loops.Assign) -> tuple[str, Expr] | None:
-    """The operation and the operand, if `stmt` accumulates into its variable."""
-    value = stmt.value
-    if isinstance(value, Op) and value.name in ASSOCIATIVE:
-        for own, other in value.args, value.args[::-1]:
-            if own is stmt.var and not any(part is own for part in walk([other])):
-                return value.name, other
-    return None
-
-
 def ballot(operation: str, operand: Expr, index: Var) -> Expr | None:
     """The condition, if this is `bits |= int(condition) << index`, which a mask gives at once."""
     if operation == "or" and isinstance(operand, Op) and operand.name == "shl" and operand.args[1] is index:
@@ -99,7 +89,7 @@ def _reductions(loop: loops.For, body: loops.Body) -> dict[Var, str] | None:
         if not isinstance(stmt, (loops.Let, loops.Assign, loops.Store, loops.If, loops.For, loops.Prefetch)):
             return None
         if isinstance(stmt, loops.Assign) and stmt.var not in inner:
-            found = contribution(stmt)
+            found = loops.contribution(stmt)
             if found is None or reductions.setdefault(stmt.var, found[0]) != found[0]:
                 return None
             operands = [found[1]]

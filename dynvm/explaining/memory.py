@@ -7,10 +7,8 @@ they meet. It follows a loop trip by trip while that is cheap, and then looks fo
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
-
-import attrs
 
 from dynvm.bytecode import opcodes
 from dynvm.bytecode.analysis import Analysis, Loop
@@ -22,11 +20,10 @@ from dynvm.explaining.ranges import (
     Range,
     Thing,
     exactly,
-    join,
-    join_things,
     limits_on_operands,
     merged,
 )
+from dynvm.explaining.states import State, after_return
 from dynvm.ir import dtypes, sizes
 from dynvm.ir.size_text import parse_size
 from dynvm.vm import pool
@@ -53,7 +50,7 @@ def peak_bytes(
     """The bound, and the node at which it is reached. `known` has a range for each variable."""
     walk = _Walk(program, found, known, threads)
     try:
-        end = walk.call([(entry.routine, inputs)], _State([], {}, {}), 0)
+        end = walk.call([(entry.routine, inputs)], State([], {}, {}), 0)
     except RecursionError:
         raise UnboundedError("the inputs are nested too deeply to follow") from None
     if end and program.target != "cpu":  # outputs that stay on the GPU may have to be copied there
@@ -68,46 +65,6 @@ def _rounded(size: Range) -> int:
     last = max(size.hi, pool.SMALLEST) - 1
     shift = last.bit_length() - 3
     return (last >> shift) + 1 << shift
-
-
-@attrs.define
-class _State:
-    """`held` has, for each set of registers, the most bytes that stay in use until all of those have let go."""
-
-    ints: list[Any]
-    refs: dict[int, Thing]
-    held: dict[frozenset[int], int]
-
-    def copy(self) -> _State:
-        return _State(list(self.ints), dict(self.refs), dict(self.held))
-
-    def hold(self, holder: int, sources: Iterable[int] = ()) -> None:
-        """Let `holder` keep alive what `sources` do, and nothing else."""
-        held: dict[frozenset[int], int] = {}
-        for holders, size in self.held.items():
-            if not holders.isdisjoint(sources):
-                holders |= {holder}
-            elif holder in holders:
-                holders -= {holder}
-            if holders:
-                held[holders] = held.get(holders, 0) + size
-        self.held = held
-
-    def cover(self, other: _State, widen: str = "") -> bool:
-        """Grow to cover `other` too. Tells whether that changed anything."""
-        changed = False
-        for number, (a, b) in enumerate(zip(self.ints, other.ints)):
-            if a is not b and b is not None:
-                self.ints[number] = b if a is None else join(a, b, widen)
-                changed |= self.ints[number] is not a
-        for number, thing in other.refs.items():
-            old = self.refs.get(number)
-            self.refs[number] = thing if old is None else join_things(old, thing, widen)
-            changed |= self.refs[number] is not old
-        for holders, size in other.held.items():
-            if size > self.held.get(holders, 0):
-                self.held[holders], changed = size, True
-        return changed
 
 
 class _Walk:
@@ -131,7 +88,7 @@ class _Walk:
         self.peak, self.peak_pc, self.pc, self.steps = self.base, -1, 0, 0
         self.scratch = functools.cache(self._scratch)
 
-    def reach(self, state: _State, more: int) -> None:
+    def reach(self, state: State, more: int) -> None:
         if (total := self.base + sum(state.held.values()) + more) > self.peak:
             self.peak, self.peak_pc = total, self.pc
 
@@ -143,7 +100,7 @@ class _Walk:
 
     # Calls
 
-    def call(self, targets: list[tuple[int, list[Thing]]], caller: _State, base: int) -> _State | None:
+    def call(self, targets: list[tuple[int, list[Thing]]], caller: State, base: int) -> State | None:
         """Run one of the routines on its arguments, whose storage is held from register `base + 1` on.
 
         The results are in the first registers of the state that this gives, and held likewise from `base` on.
@@ -157,13 +114,13 @@ class _Walk:
                 place = self.origins.get(self.pc, ("",))[-1]
                 raise UnboundedError(f"the recursion of {routine.name} has no bound that can be found, at {place}")
             ints = [*map(exactly, routine.constants), *[None] * (routine.int_count - len(routine.constants))]
-            start = _State(ints, dict(enumerate([_BORROWED, *args])), dict(held))
+            start = State(ints, dict(enumerate([_BORROWED, *args])), dict(held))
             for state, instruction in self.run(number, start, base):
                 is_return = instruction.opcode is opcodes.RETURN
                 *closure, passed = instruction.operands
                 registers, first = (*closure, *passed), base + (not is_return)
                 things = [state.refs[register] for register in registers]
-                left = _State([], dict(enumerate(things)), _moved(state.held, base, registers, first))
+                left = State([], dict(enumerate(things)), after_return(state.held, base, registers, first))
                 if not is_return:
                     waiting += [(*target, left.held) for target in self.targets(things)]
                 elif result is None:
@@ -182,17 +139,17 @@ class _Walk:
 
     # Control flow
 
-    def run(self, number: int, state: _State, base: int) -> list[tuple[_State, opcodes.Instruction]]:
+    def run(self, number: int, state: State, base: int) -> list[tuple[State, opcodes.Instruction]]:
         """The states in which the routine leaves. Earlier positions go first, so paths are merged where they meet."""
         waiting, exits = {self.program.bytecode.routines[number].start: state}, []
         trips: dict[int, int] = {}  # these are by the loop's end
-        covering: dict[int, tuple[_State, int]] = {}
+        covering: dict[int, tuple[State, int]] = {}
 
-        def go(pc: int, state: _State) -> None:
+        def go(pc: int, state: State) -> None:
             if waiting.setdefault(pc, state) is not state:
                 waiting[pc].cover(state)
 
-        def repeat(loop: Loop, state: _State) -> None:
+        def repeat(loop: Loop, state: State) -> None:
             done, last = trips.get(loop.end, 0) + 1, state.ints[loop.last]
             trips[loop.end] = done
             if loop.end not in covering:
@@ -243,7 +200,7 @@ class _Walk:
                     break
         return exits
 
-    def narrow(self, state: _State, routine: int, register: int, lo: int, hi: int) -> bool:
+    def narrow(self, state: State, routine: int, register: int, lo: int, hi: int) -> bool:
         """Learn that a register lies in `lo..hi`, and what follows for its operands. False if it cannot."""
         pending = [(register, (lo, hi))]
         while pending:
@@ -261,7 +218,7 @@ class _Walk:
 
     # The other instructions
 
-    def step(self, state: _State, base: int, opcode: Any, operands: Any) -> bool:
+    def step(self, state: State, base: int, opcode: Any, operands: Any) -> bool:
         """False if no run gets past it."""
         r, s = state.ints, state.refs
 
@@ -334,7 +291,7 @@ class _Walk:
                 state.held = end.held
                 for position, out in enumerate(outs):
                     put(out, end.refs.get(position, _BORROWED), _FRAME + position)
-                state.held = _moved(state.held, inner, (), inner)
+                state.held = after_return(state.held, inner, (), inner)
             case _:
                 for kind, out in opcodes.Instruction(opcode, operands).flat():
                     if kind.access != "read":
@@ -364,16 +321,6 @@ def _most(text: str, named: Mapping[str, Range]) -> Range:
     values = {name: lo if lo == hi else sizes.Symbol(name, lo, hi) for name, (lo, hi, _) in named.items()}
     lo, hi = sizes.bounds(parse_size(text, values))
     return Range(lo, hi, next((each.why for each in named.values() if each.why), "") if hi > VAST else "")
-
-
-def _moved(held: Mapping[frozenset[int], int], base: int, kept: tuple[int, ...], to: int) -> dict[frozenset[int], int]:
-    """After the frame at `base` is dropped, and its registers `kept` are moved to those from `to` on."""
-    left: dict[frozenset[int], int] = {}
-    for holders, size in held.items():
-        moved = (to + position for position, register in enumerate(kept) if base + register in holders)
-        if holders := frozenset([*(holder for holder in holders if holder < base), *moved]):
-            left[holders] = left.get(holders, 0) + size
-    return left
 
 
 def _spliced(old: Thing, at: Range, added: tuple[Thing, ...]) -> Thing:

@@ -50,8 +50,9 @@ def bound_memory(executable: Executable, entry: Entry, found: Analysis, sizes: A
 
     known = {each.name: possible(each) for each in found.variables}
     inputs = [_actual(feed[spec.name]) if feed else _described(spec, found, known) for spec in entry.inputs]
-    shown = {name: value for name, value in values.items() if values.get(needs.symbols[name].name) != value}
-    shown = {name: value for name, value in values.items() if name in shown or needs.symbols[name].name == name}
+    # A variable that goes by another's name is shown only where the two differ.
+    called = {name: needs.symbols[name].name for name in values}
+    shown = {name: n for name, n in values.items() if called[name] == name or values.get(called[name]) != n}
     try:
         peak, at = peak_bytes(program, entry, found, inputs, known, threads)
     except UnboundedError as reason:

@@ -16,21 +16,22 @@ import attrs
 
 from dynvm.gpu.simple_ops import simplified
 from dynvm.ir import loops
-from dynvm.ir.dtypes import DType, bool_, uint8
-from dynvm.ir.exprs import Call, Choose, Const, Expr, Guard, Load, Op, Var, cast, walk
+from dynvm.ir.dtypes import DType, bool_, stored_as, uint8
+from dynvm.ir.exprs import FLOAT_FUNCTIONS, Call, Choose, Const, Expr, Guard, GuardMessage, Load, Op, Var, cast, walk
 from dynvm.ir.names import Names
 
 INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"},
     **{"raw_shl": "<<", "raw_shr": ">>", "eq": "==", "ne": "!=", "lt": "<", "le": "<="},
 }
+C_FUNCTIONS = {**{name: name for name in FLOAT_FUNCTIONS}, "round": "rint", "abs": "fabs", "rem": "fmod", "fma": "fma"}
 _LONG = 70  # characters, beyond which an expression gets a line of its own
 
 
 @attrs.frozen
 class Source:
     text: str
-    messages: list[tuple[tuple[str, ...], int | None]]
+    messages: list[GuardMessage]
 
 
 class Launch(NamedTuple):
@@ -72,7 +73,7 @@ class Writer(abc.ABC):
         self.names = Names(reserved)
         self.lines: list[str] = []
         self.declarations: list[str] = []
-        self.messages: list[tuple[tuple[str, ...], int | None]] = []
+        self.messages: list[GuardMessage] = []
         self.indent = "    "
         self.checks: dict[Expr, frozenset[str]] = {}  # the flags of the guards that each value depends on
         self.texts: dict[Expr, str] = {}  # within one statement
@@ -162,7 +163,7 @@ class Writer(abc.ABC):
                     self.line(f"{self.element(pointer, at)} = {stored}")
             case loops.Allocate(var, count, shared):
                 assert isinstance(count, Const), "scratch on a GPU needs a constant size"
-                self.allocate(var, max(count.value, 1), stored_as(var.dtype), shared)
+                self.allocate(var, max(count.value, 1), stored_as(var.dtype.target), shared)
             case loops.If(condition, then, otherwise):
                 with self.when(self.value(condition)):
                     self.block(then)
@@ -231,18 +232,14 @@ class Writer(abc.ABC):
         return f"({element} != 0)" if node.dtype is bool_ else element
 
     def guard(self, node: Guard, args: list[str]) -> str:
-        if (message := (node.pieces, node.culprit)) not in self.messages:
-            self.messages.append(message)
+        if node.message not in self.messages:
+            self.messages.append(node.message)
         flag, result = self.flag(), self.temporary(self.converted(args[1], node.dtype), node.dtype, "checked")
         with self.nested(self.syntax.unless.format(args[0])):
             self.line(f"{flag} = {self.literal(Const(False, bool_))}")
             self.line(f"{result} = {self.zero(node.dtype)}")
             with self.when(self.syntax.claims_status):
-                for position, shown in enumerate([self.messages.index(message), *args[2:]], 1):
+                for position, shown in enumerate([self.messages.index(node.message), *args[2:]], 1):
                     self.line(f"status[{position}] = {shown}")
         self.checks[node] = frozenset([flag])
         return result
-
-
-def stored_as(pointer: DType) -> DType:
-    return uint8 if pointer.target is bool_ else pointer.target

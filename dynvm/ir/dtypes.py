@@ -119,6 +119,11 @@ def pointer_to(target: Any) -> DType:
     return DType(f"{getattr(target, '__name__', target)}*", "pointer", 64, target=target)
 
 
+def stored_as(dtype: DType) -> DType:
+    """The type of an element in memory, where a bool takes a byte."""
+    return uint8 if dtype is bool_ else dtype
+
+
 def dtype_of(spelled: Any) -> DType:
     """The `DType` for itself, its name, or NumPy's dtype. Scripts use this, so it knows no narrow type by name."""
     return spelled if isinstance(spelled, DType) else IN_SCRIPTS[np.dtype(spelled).name]

@@ -10,12 +10,12 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, bool_, float32, int64, uint64
 from dynvm.ir.messages import Message
-from dynvm.ir.sizes import Apply, SizeExpr, Symbol
+from dynvm.ir.sizes import Apply, Size, SizeExpr, Symbol
 
 COMPARISONS = {"eq", "ne", "lt", "le"}
 ASSOCIATIVE = {"add", "mul", "min", "max", "larger", "and", "or", "xor"}
@@ -144,6 +144,9 @@ class Choose(Expr):
         return Choose(*args)
 
 
+GuardMessage: TypeAlias = tuple[tuple[str, ...], int | None]  # the text round the values shown, and the culprit
+
+
 class Guard(Expr):
     """`value`, unless `condition` is false: then the kernel stops with a message that shows the other operands.
 
@@ -155,6 +158,10 @@ class Guard(Expr):
     def __init__(self, args: tuple[Expr, ...], pieces: tuple[str, ...], culprit: int | None = None) -> None:
         super().__init__(args[1].dtype, args)
         self.pieces, self.culprit = pieces, culprit
+
+    @property
+    def message(self) -> GuardMessage:
+        return self.pieces, self.culprit
 
     def with_args(self, args: tuple[Expr, ...]) -> Expr:
         return Guard(args, self.pieces, self.culprit)
@@ -204,6 +211,11 @@ def var_of(symbol: Symbol) -> Var:
     var = as_expr(symbol)
     assert isinstance(var, Var)
     return var
+
+
+def size_of(expr: Expr) -> Size | None:
+    """The size that `expr` was made from, if any."""
+    return expr.value if isinstance(expr, Const) and expr.dtype is int64 else expr.size
 
 
 def _lower_size(size: SizeExpr) -> Expr:
@@ -342,6 +354,10 @@ def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda expr: Tru
             if enter(expr):
                 stack.append((expr, True))
                 stack.extend((arg, False) for arg in reversed(expr.args))
+
+
+def is_atomic(expr: Expr) -> bool:
+    return isinstance(expr, Call) and str(expr.callee).startswith("atomic_")
 
 
 def identity(name: str, dtype: DType) -> Const:

@@ -14,8 +14,8 @@ from typing import Literal, TypeAlias
 
 import attrs
 
-from dynvm.ir.dtypes import DType
-from dynvm.ir.exprs import Expr, Var, walk
+from dynvm.ir.dtypes import DType, int64
+from dynvm.ir.exprs import ASSOCIATIVE, Call, Expr, Op, Var, walk
 
 Body: TypeAlias = "tuple[Stmt, ...]"
 LoopKind: TypeAlias = Literal["serial", "parallel", "vectorize", "unroll", "block", "thread"]
@@ -122,6 +122,11 @@ class Procedure:
     result: DType | None = None
 
 
+def barrier() -> Let:
+    """The statement at which a block's threads wait for each other."""
+    return Let(Var("waited", int64), Call("barrier", int64, ()))
+
+
 def statements(body: Iterable[Stmt]) -> Iterator[Stmt]:
     """Every statement of `body`, at any depth, in order."""
     for stmt in body:
@@ -134,6 +139,10 @@ def variables_read(body: Iterable[Stmt]) -> list[Var]:
     return [node for node in walk(e for stmt in statements(body) for e in stmt.operands) if isinstance(node, Var)]
 
 
+def calls(body: Iterable[Stmt]) -> list[Call]:
+    return [node for stmt in statements(body) for node in walk(stmt.operands) if isinstance(node, Call)]
+
+
 def variables_bound(body: Iterable[Stmt]) -> set[Var]:
     return {stmt.var for stmt in statements(body) if isinstance(stmt, (Let, Allocate, For))}
 
@@ -142,3 +151,13 @@ def outer_assignments(body: Body) -> list[Assign]:
     """The assignments in `body` to variables bound outside it."""
     inner = variables_bound(body)
     return [stmt for stmt in statements(body) if isinstance(stmt, Assign) and stmt.var not in inner]
+
+
+def contribution(stmt: Assign) -> tuple[str, Expr] | None:
+    """The operation and the operand, if `stmt` accumulates into its variable."""
+    value = stmt.value
+    if isinstance(value, Op) and value.name in ASSOCIATIVE:
+        for own, other in value.args, value.args[::-1]:
+            if own is stmt.var and not any(part is own for part in walk([other])):
+                return value.name, other
+    return None

@@ -33,8 +33,13 @@ class Sweep(Expr):
 
 
 class Reduce(Sweep):
+    """The values, folded with the operation `combine`."""
+
     __slots__ = ("combine",)
-    combine: str
+
+    def __init__(self, combine: str, index: Symbol, extent: Any, term: Expr) -> None:
+        super().__init__(term.dtype, var_of(index), extent, term)
+        self.combine = combine
 
 
 class Table(Sweep):
@@ -76,9 +81,7 @@ def reduce(combine: str, extents: Shape, element: Callable[..., Any]) -> Expr:
     if isinstance(extent, int) and extent <= _UNROLLED and len(extents) == 1 and not body.dtype.is_float:
         if not any(isinstance(part, (Load, Sweep)) for part in exprs.walk([body])):
             return functools.reduce(functools.partial(exprs.op, combine), (as_expr(element(i)) for i in range(extent)))
-    result = Reduce(body.dtype, var_of(index), extent, body)
-    result.combine = combine
-    return result
+    return Reduce(combine, index, extent, body)
 
 
 def stage_rows(tensor: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ import attrs
 from dynvm.hybrid.tensors import Tensor
 from dynvm.ir import exprs, sizes
 from dynvm.ir.dtypes import DType, bool_, int64
-from dynvm.ir.exprs import Choose, Const, Expr, Load, Op, Var, as_expr, cast, var_of, walk
+from dynvm.ir.exprs import Choose, Const, Expr, Load, Op, Var, as_expr, cast, size_of, var_of, walk
 from dynvm.ir.sizes import Shape, Size, Symbol
 from dynvm.te.compute import Reduce, Sweep
 from dynvm.te.regions import Bounds
@@ -35,17 +35,6 @@ class Element(Load):
 
 def operand(position: int, shape: Shape, dtype: DType) -> Tensor:
     return Tensor(shape, dtype, lambda *index: Element(position, dtype, index))
-
-
-def reduction(combine: str, symbol: Symbol, extent: Any, term: Expr) -> Reduce:
-    result = Reduce(term.dtype, var_of(symbol), extent, term)
-    result.combine = combine
-    return result
-
-
-def size_of(expr: Expr) -> Size | None:
-    """The size that `expr` was made from, if any."""
-    return expr.value if isinstance(expr, Const) and expr.dtype is int64 else expr.size
 
 
 def symbol_of(sweep: Sweep) -> Symbol:
@@ -93,7 +82,7 @@ class Rewriter:
             return self.operands[node.position][args]
         if isinstance(node, Reduce):
             symbol: Any = self.size(symbol_of(node))
-            return reduction(node.combine, symbol, *args)
+            return Reduce(node.combine, symbol, *args)
         if isinstance(node, Choose) and isinstance(args[0], Const):
             return args[1 if args[0].value else 2]
         if isinstance(node, Op) and node.name == "and" and node.dtype is bool_:

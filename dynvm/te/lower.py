@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator, Sequence, Set
 
 import attrs
 
-from dynvm.hybrid.gpu import barrier
 from dynvm.hybrid.tensors import Tensor
 from dynvm.ir import exprs, loops, sizes
 from dynvm.ir.dtypes import int64
@@ -269,7 +268,7 @@ class _Lowering:
 
     def wait(self, unseen: list[Var]) -> None:
         """A barrier. The shared scratch that was `unseen` gets its level after it, so no read is hoisted above it."""
-        self.body.append(loops.Let(Var("barrier", int64), barrier.lowered()))
+        self.body.append(loops.barrier())
         while unseen:
             self.open(unseen.pop())
 

@@ -25,10 +25,8 @@ def meter(vm: VirtualMachine) -> Callable[[Mapping[str, Any]], float]:
     @functools.cache
     def launch(pc: int, ints: tuple[int, ...]) -> float:
         kernel, buffers, _ = observer.instructions[pc].operands
-        names, work = (
-            {f"n{at}": size for at, size in enumerate(ints[len(buffers) // 2 :])},
-            vm._program.kernels[kernel].work,
-        )
+        names = {f"n{at}": size for at, size in enumerate(ints[len(buffers) // 2 :])}
+        work = vm._program.kernels[kernel].work
         return int(parse_size(work.flops, names)) + int(parse_size(work.bytes, names)) / 8
 
     def cost(feed: Mapping[str, Any]) -> float:

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,21 +14,21 @@ from dynvm.bytecode.executable import Executable, program_of
 from dynvm.bytecode.program import Spec
 from dynvm.errors import InputError, ShapeError
 from dynvm.ir import objects
-from dynvm.ir.objects import BoxType, FunctionType, IntType, ListType, Nothing, RecordType, TupleType
+from dynvm.ir.objects import BoxType, FunctionType, IntType, ListType
 from dynvm.ir.size_text import parse_size
 from dynvm.testing import costs, limits
 from dynvm.testing.coverage import Goal, Tracker
-from dynvm.testing.filling import STYLES, Bounds, fill, mutated, size_choices
+from dynvm.testing.filling import Bounds, mutated, size_choices
 from dynvm.testing.guards import guarded_conditions
+from dynvm.testing.making import MOST_PARTS, Choose, Maker
 from dynvm.testing.solving import Solver, names_in, numbers_in
 from dynvm.vm import feeds as native_feeds
 from dynvm.vm.machine import VirtualMachine
 
 Feed = dict[str, Any]
-Choose = Callable[[int], int]  # a number below the one given, where 0 is the plainest
+
 MEMORY_LIMIT = 2 << 30
 _MOST_TRIES = 32  # at reaching a goal
-_MOST_PARTS = 24  # of a list or tree, before it is closed off
 _UNNAMED = "sizes inside lists, tuples and records"
 
 
@@ -162,7 +162,7 @@ class Space:
         if chosen and hi - lo < 1 << 24:
             return lo, hi
         lo = min(max(lo, 0), hi)
-        cap = min(cap, _MOST_PARTS) if variable.axis is None and variable.element is None else cap
+        cap = min(cap, MOST_PARTS) if variable.axis is None and variable.element is None else cap
         return lo, min(hi, max(cap, lo + 2))
 
     def _wishes(self, choose: Choose) -> tuple[dict[str, int], float]:
@@ -190,8 +190,8 @@ class Space:
     def _probe(self, wishes: dict[str, int]) -> Feed:
         sizes, rng = self._solve(wishes, self._pins) or {}, np.random.default_rng(0)
         specs = [*self._free, *(spec for spec in self._entry.inputs if spec.name in self._drawn and spec.dtype)]
-        builder = _Builder(self, lambda n: n // 2, rng, wishes.get(_UNNAMED, 1), False)
-        return self._pins | {spec.name: builder.input(spec, sizes) for spec in specs}
+        maker = Maker(self._executable, lambda n: n // 2, rng, wishes.get(_UNNAMED, 1), False)
+        return self._pins | {spec.name: self._input(maker, spec, sizes) for spec in specs}
 
     def _draw(self, draw: Any, stray: bool) -> Feed:
         def choose(n: int) -> int:
@@ -210,18 +210,16 @@ class Space:
             sizes[variable.name] = min(max([0, 1, now - 1, now + 1, wishes.get(variable.label, 1)][choose(5)], lo), hi)
         seed = draw(st.integers(0, 1 << 16))
         for varied in (True, False)[: 1 + self._nested]:
-            builder = _Builder(self, choose, np.random.default_rng(seed), wishes.get(_UNNAMED, 1), varied)
-            feed = pins | {spec.name: builder.input(spec, sizes) for spec in self._free}
+            maker = Maker(self._executable, choose, np.random.default_rng(seed), wishes.get(_UNNAMED, 1), varied)
+            feed = pins | {spec.name: self._input(maker, spec, sizes) for spec in self._free}
             # What ties the sizes inside a structure is not known, so if they do not fit they are all made equal.
             if not (self._nested and varied and isinstance(self.tracker.run(feed, sizes)[0].error, ShapeError)):
                 break
         if (goals := self.tracker.goals) and (at := choose(2 * len(goals))) >= len(goals):
-            feed = self._steer(
-                feed, sizes, goals[at - len(goals)], builder.rng, int(min(max(2 * left, 3), _MOST_TRIES))
-            )
+            feed = self._steer(feed, sizes, goals[at - len(goals)], maker.rng, int(min(max(2 * left, 3), _MOST_TRIES)))
         return {spec.name: feed[spec.name] for spec in self._entry.inputs if spec.name in feed}
 
-    def bounds(self, name: str, sizes: Mapping[str, int]) -> Bounds:
+    def _bounds(self, name: str, sizes: Mapping[str, int]) -> Bounds:
         """What the elements of an input must lie within."""
         ends = [int(parse_size(each.size, sizes)) for each in self.analysis.indices if each.input == name]
         if not ends:
@@ -242,68 +240,20 @@ class Space:
                 break
             name = arrays[rng.integers(len(arrays))]
             others = [feed[other] for other in arrays if other != name]
-            tried = feed | {name: mutated(feed[name], rng, others, self.bounds(name, sizes))}
+            tried = feed | {name: mutated(feed[name], rng, others, self._bounds(name, sizes))}
             if (distance := self.tracker.distance(goal, tried, sizes)) <= best:
                 feed, best = tried, distance
         return feed
 
-
-class _Builder:
-    """Makes the values of one feed. A size that has no variable is `common`, or sometimes less if they are `varied`."""
-
-    def __init__(self, space: Space, choose: Choose, rng: np.random.Generator, common: int, varied: bool) -> None:
-        self.space, self.choose, self.rng, self.common, self.varied = space, choose, rng, common, varied
-        self.parts = _MOST_PARTS
-
-    def input(self, spec: Spec, sizes: Mapping[str, int]) -> Any:
-        bounds, kind = self.space.bounds(spec.name, sizes), spec.type
-        own = [v for v in self.space.analysis.variables if v.input == spec.name and v.axis is None]
+    def _input(self, maker: Maker, spec: Spec, sizes: Mapping[str, int]) -> Any:
+        """A value for `spec` that has these `sizes`."""
+        bounds, kind = self._bounds(spec.name, sizes), spec.type
+        own = [v for v in self.analysis.variables if v.input == spec.name and v.axis is None]
         if isinstance(kind, BoxType):
-            array = self.array(kind, [sizes.get(size, size) for size in self.space._shape(spec)], bounds)
+            array = maker.array(kind, [sizes.get(size, size) for size in self._shape(spec)], bounds)
             for variable in own:
                 array.flat[variable.element or 0] = sizes[variable.name]
             return array
         if own and isinstance(kind, IntType):
             return (bool if kind.boolean else int)(sizes[own[0].name])
-        return self.value(kind, bounds, sizes[own[0].name] if own and isinstance(kind, ListType) else None)
-
-    def array(self, kind: BoxType, extents: Any, bounds: Bounds) -> np.ndarray:
-        shape = tuple(self.size() if size is None else size for size in extents)
-        wide = fill(STYLES[self.choose(len(STYLES))], self.rng, shape, kind.dtype.wide.numpy, bounds)
-        with np.errstate(over="ignore"):
-            return wide.astype(kind.dtype.numpy, copy=False)
-
-    def size(self) -> int:
-        return self.choose(self.common + 1) if self.varied and self.choose(3) == 2 else self.common
-
-    def value(self, kind: Any, bounds: Bounds, length: int | None = None) -> Any:
-        self.parts -= 1
-        match kind:
-            case BoxType(_, extents):
-                return self.array(kind, [None] if extents is None else extents, bounds)
-            case IntType(boolean):
-                style = STYLES[self.choose(len(STYLES))]
-                return fill(style, self.rng, (), np.dtype(bool if boolean else np.int64), bounds).item()
-            case TupleType(items):
-                return tuple(self.value(item, bounds) for item in items)
-            case ListType(item, optional):
-                if length is None:
-                    length = 0 if isinstance(item, Nothing) or self.parts <= 0 else self.choose(2 if optional else 5)
-                made = [self.value(item, bounds) for _ in range(length)]
-                return next(iter(made), None) if optional else made
-        family = sorted(self.space._program.records[kind.name], key=lambda variant: self.depth(variant.types, {kind}))
-        if self.depth(family[0].types, {kind}) == math.inf:
-            raise InputError(f"every {kind} contains another, so none can be drawn")
-        variant = family[self.choose(len(family)) if self.parts > 0 else 0]
-        return self.space._executable.records[variant.name](*(self.value(each, bounds) for each in variant.types))
-
-    def depth(self, kinds: Any, inside: set[RecordType]) -> float:
-        """How deep records must nest in a value of these types."""
-        depths = [0.0]
-        for kind in kinds:
-            if isinstance(kind, TupleType):
-                depths.append(self.depth(kind.items, inside))
-            elif isinstance(kind, RecordType):
-                family = () if kind in inside else self.space._program.records[kind.name]
-                depths.append(1 + min((self.depth(v.types, inside | {kind}) for v in family), default=math.inf))
-        return max(depths)
+        return maker.value(kind, bounds, sizes[own[0].name] if own and isinstance(kind, ListType) else None)

@@ -22,6 +22,7 @@ from dynvm.ops.primitive import Primitive, operator, reordered
 from dynvm.ops.reductions import Reduce
 from dynvm.ops.views import Transpose
 from dynvm.te.compute import broadcast_to
+from dynvm.tuning.matrices import rows_from, transposed
 from dynvm.tuning.patterns import Graph
 from dynvm.tuning.tile import Rows, Tile, tile_for
 
@@ -71,7 +72,7 @@ class Attention(Primitive):
         blocks, work = ceildiv(rows, width), v.shape[-2] * (q.shape[-1] + columns + 24)
         for task in parallel(product(batch) * blocks, cost=work * min(rows, _FEW) // 2):
             *head, block = unravel(task, (*batch, blocks))
-            own = (q[head], _transposed(k[head]), v[head], tuple(x[head] for x in others), out[head])
+            own = (q[head], transposed(k[head]), v[head], tuple(x[head] for x in others), out[head])
             if rows < _FEW:
                 for row in range(rows):
                     self.attend_one(*own, row)
@@ -87,7 +88,7 @@ class Attention(Primitive):
             for d in range(depth):
                 queries[d, j] = q[min(first + j, rows - 1), d]
         for key in range(0, keys, height):
-            self.tile.products(Rows(k), queries, _rows(weights, key, height), key, keys)
+            self.tile.products(Rows(k), queries, rows_from(weights, key, height), key, keys)
         for j in vectorize(width):
             peak, total = cast(-float("inf"), float32), cast(0, float32)
             for key in range(keys):
@@ -98,8 +99,8 @@ class Attention(Primitive):
                 total += weight
             factors[j] = 1 / total if keys else 0
         for column in range(0, columns, height):
-            target = _rows(mixed, column, height)
-            self.tile.products(Rows(_transposed(v)), _rows(weights, 0, keys), target, column, columns)
+            target = rows_from(mixed, column, height)
+            self.tile.products(Rows(transposed(v)), rows_from(weights, 0, keys), target, column, columns)
         for j in range(min(width, rows - first)):
             for column in range(columns):
                 out[first + j, column] = self.normalised(mixed[column, j], factors[j])
@@ -130,14 +131,6 @@ class Attention(Primitive):
     def normalised(self, mixed: Any, factor: Any) -> Any:
         factor = exprs.cast(factor, float32)
         return exprs.select(factor != factor, 0.0, mixed * factor) if self.drops_nan else mixed * factor
-
-
-def _transposed(matrix: Any) -> Any:
-    return matrix.view(matrix.shape[::-1], lambda at: at[::-1])
-
-
-def _rows(matrix: Any, first: Any, count: Any) -> Any:
-    return matrix.view((count, matrix.shape[1]), lambda at: (first + at[0], at[1]))
 
 
 def recognise_attention(node: Node, graph: Graph, target: Target) -> list[Node] | None:

@@ -7,7 +7,6 @@ zeros. A window of one tap is a plain matrix product; `depthwise` and `winograd`
 from typing import Any
 
 from dynvm.cpu.target import Target
-from dynvm.hybrid import tensors
 from dynvm.hybrid.intrinsics import allocate, parallel, vectorize
 from dynvm.hybrid.script import script
 from dynvm.ir.graph import Node, TensorType
@@ -20,16 +19,13 @@ from dynvm.ops.sources import Reshape
 from dynvm.ops.views import Transpose
 from dynvm.tuning.depthwise import DepthwiseConv
 from dynvm.tuning.matmul import PackPanels, tune_matmul
+from dynvm.tuning.matrices import columns_from
 from dynvm.tuning.nodes import Nodes
 from dynvm.tuning.tile import Pieces, Tile, address_of, tile_for
 from dynvm.tuning.winograd import by_winograd
 
 _TASKS = 8  # at least, if need be by locating the same windows for several ranges of filters
 _WIDEST_DEPTHWISE = 32  # taps along the last axis, which are unrolled
-
-
-def _columns(matrix: tensors.Tensor, first: Size, count: Size) -> tensors.Tensor:
-    return matrix.view((matrix.shape[0], count), lambda at: (at[0], first + at[1]))
 
 
 @operator
@@ -79,10 +75,8 @@ class PackedConv(Primitive):
                 for row in range(max(start, line * across), min(stop, (line + 1) * across)):
                     place, i = (*above, row - line * across), row - start
                     self.locate(x[batch], place, group, addresses[i], zeros, copies[i])
-            left, result = (
-                Pieces(addresses, length, x.dtype),
-                _columns(out.reshape(rows, self.filters), group * each, each),
-            )
+            left = Pieces(addresses, length, x.dtype)
+            result = columns_from(out.reshape(rows, self.filters), group * each, each)
             for panel in range(first * span, min((first + 1) * span, count)):
                 ahead = flat[group, min(panel + 1, count - 1)]
                 self.tile.multiply(left, panels[group, panel], result, (start, stop - start), panel * width, ahead)

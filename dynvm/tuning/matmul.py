@@ -63,11 +63,8 @@ class PackedMatMul(Primitive):
     def kernel(self, a: Any, panels: Any, out: Any) -> None:
         count, depth, width = panels.shape
         rows = product(a.shape[:-1])
-        left, result, flat = (
-            a.reshape(rows, depth),
-            out.reshape(rows, self.columns),
-            panels.reshape(count, depth * width),
-        )
+        left, result = a.reshape(rows, depth), out.reshape(rows, self.columns)
+        flat = panels.reshape(count, depth * width)
         if panels.size * panels.dtype.itemsize <= _RESIDENT_BYTES:
             self.row_by_row(left, panels, result)
         else:

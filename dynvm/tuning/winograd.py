@@ -27,6 +27,7 @@ from dynvm.ops.primitive import Access, Primitive, operator
 from dynvm.ops.sources import Reshape
 from dynvm.ops.views import Transpose
 from dynvm.tuning.matmul import PackPanels
+from dynvm.tuning.matrices import as_matrix, rows_from
 from dynvm.tuning.nodes import Nodes
 from dynvm.tuning.tile import Rows, Tile, address_of, at_address, tile_for
 
@@ -160,7 +161,7 @@ class WinogradConv(Primitive):
                 for point in range(points):
                     ahead = flat[min(panel * points + point + 1, count * points - 1)]
                     for row in range(0, rows, height):
-                        left, target = Rows(_matrix(spread[point], most, channels)), _from(sums[point], row)
+                        left, target = Rows(as_matrix(spread[point], most, channels)), rows_from(sums[point], row)
                         self.tile.products(left, panels[panel, point], target, row, rows, ahead)
                 for i in range(rows):
                     self.gather_patch(sums, i, out, corners[i], panel * width)
@@ -193,9 +194,8 @@ class WinogradConv(Primitive):
         *heights, length = (min(m, ceildiv(n - at, d)) for m, n, at, d in zip(shape, out.shape[1:], place, steps))
         for line in range(heights[0] if heights else 1):
             above = tuple(at + line * step for at, step in zip(place[:-1], steps))
-            self.tile.store(
-                _from(results, line * shape[-1]), _every(out[batch, *above], place[-1], steps[-1]), 0, length, column
-            )
+            target = rows_from(out[batch, *above], place[-1], step=steps[-1])
+            self.tile.store(rows_from(results, line * shape[-1]), target, 0, length, column)
 
 
 @attrs.frozen
@@ -218,18 +218,6 @@ def _lanes(matrix: Any, shape: tuple[int, ...], first: Any) -> Any:
     """The columns from `first` on, with the rows arranged in `shape`."""
     whole = matrix.reshape(*shape, matrix.shape[1])
     return whole.view(whole.shape, lambda at: (*at[:-1], first + at[-1]))
-
-
-def _matrix(vector: Any, rows: int, columns: int) -> Any:
-    return vector.view((rows, columns), lambda at: (at[0] * columns + at[1],))
-
-
-def _from(matrix: Any, row: Any) -> Any:
-    return _every(matrix, row, 1)
-
-
-def _every(matrix: Any, row: Any, step: int) -> Any:
-    return matrix.view(matrix.shape, lambda at: (row + at[0] * step, at[1]))
 
 
 @script

@@ -16,13 +16,14 @@ from dynvm.frontend.python.tracing import LIBRARY, placed, traced, user_line
 from dynvm.hybrid.script import signature_of
 from dynvm.ir import exprs, sizes
 from dynvm.ir.dtypes import bool_, int64
-from dynvm.ir.exprs import Expr, as_expr, walk
+from dynvm.ir.exprs import Expr, as_expr, size_of, walk
 from dynvm.ir.graph import TensorType, Value
 from dynvm.ir.sizes import MAX_DIM, Shape, Symbol
 from dynvm.ops.builder import Tensor, active_builder, current, require
 from dynvm.ops.formulas import Compute
-from dynvm.te.formula import Element, Formula, Rewriter, reduction, size_of
-from dynvm.te.ranges import Read, with_checks
+from dynvm.te.compute import Reduce
+from dynvm.te.formula import Element, Formula, Rewriter
+from dynvm.te.safety import Read, with_checks
 
 _DEEPEST = 120  # operations, one on the result of another; lowering recurses
 
@@ -93,7 +94,7 @@ def _reduction(name: str, combine: str, meaning: str) -> Callable[..., Scalar]:
         folds = combine if value.dtype is not bool_ else {"add": "add", "max": "or", "min": "and"}[combine]
         value = exprs.cast(value, int64) if value.dtype is bool_ and folds == "add" else value
         for symbol, extent in reversed(list(zip(fresh.values(), extents))):
-            value = reduction(folds, symbol, extent, value)
+            value = Reduce(folds, symbol, extent, value)
         return Scalar(value)
 
     function.__name__, function.__qualname__, function.__doc__ = name, name, meaning

@@ -16,9 +16,8 @@ from dynvm.frontend.python.integers import Int, as_size, described
 from dynvm.frontend.python.tracing import placed, refusal
 from dynvm.ir import exprs, sizes
 from dynvm.ir.dtypes import DType, bool_, float32, int64
-from dynvm.ir.exprs import Choose, Const, Expr, as_expr
+from dynvm.ir.exprs import Choose, Const, Expr, as_expr, size_of
 from dynvm.ir.sizes import Size, Symbol
-from dynvm.te.formula import size_of
 
 _LARGE = 1 << 24  # arithmetic with a larger factor, as in a hash, may be meant to wrap, which sizes never do
 _HEAVIEST = 200

@@ -6,13 +6,12 @@ Numba widens small integers and bare literals, so every result and constant is c
 import math
 from typing import Any
 
-from dynvm.gpu.writer import INFIX, Launch, Source, Syntax, Writer, launch_of
+from dynvm.gpu.writer import C_FUNCTIONS, INFIX, Launch, Source, Syntax, Writer, launch_of
 from dynvm.ir import dtypes, loops
 from dynvm.ir.dtypes import DType, bool_, float32, int32, int64
-from dynvm.ir.exprs import FLOAT_FUNCTIONS, Call, Const, Expr, Op, Var
+from dynvm.ir.exprs import Call, Const, Expr, Op, Var
 
 INTRINSICS = ("select", "quotient", "bits_as", "atomic_add", "atomic_swap_if")  # which `numba_cuda` provides
-_LIBDEVICE = {**{name: name for name in FLOAT_FUNCTIONS}, "round": "rint", "abs": "fabs", "rem": "fmod", "fma": "fma"}
 _WHOLE_WARP = "0xFFFFFFFF"
 
 
@@ -134,8 +133,8 @@ def _operation(node: Op, args: list[str]) -> str:
         return f"quotient({listed})"
     if operand.is_float and name == "mul":  # which, unlike `*`, is never contracted with a sum: it rounds as on the CPU
         return f"libdevice.{'f' if dtype is float32 else 'd'}mul_rn({listed})"
-    if operand.is_float and name in _LIBDEVICE:
-        return f"libdevice.{_LIBDEVICE[name]}{'f' * (dtype is float32)}({listed})"
+    if operand.is_float and name in C_FUNCTIONS:
+        return f"libdevice.{C_FUNCTIONS[name]}{'f' * (dtype is float32)}({listed})"
     if name in ("popcount", "clz"):
         return f"{dtype}(libdevice.{'popc' if name == 'popcount' else 'clz'}ll(int64({args[0]})))"
     if name in INFIX:

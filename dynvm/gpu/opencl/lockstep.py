@@ -26,12 +26,8 @@ def in_lockstep(body: loops.Body, thread: Var, threads: int) -> loops.Body:
     start += [loops.Allocate(cells, as_expr(2 * threads), True) for cells in group.cells.values()]
     if group.votes:
         cleared = (loops.Store(group.votes[0], as_expr(side), cast(0, int32)) for side in (0, 1))
-        start += [loops.Allocate(group.votes[0], as_expr(2), True), *cleared, _barrier()]
+        start += [loops.Allocate(group.votes[0], as_expr(2), True), *cleared, loops.barrier()]
     return (*start, *group.done)
-
-
-def _barrier() -> loops.Stmt:
-    return loops.Let(Var("waited", int64), Call("barrier", int64, ()))
 
 
 def _meets(stmt: loops.Stmt) -> bool:
@@ -67,7 +63,7 @@ class _Group:
 
     def settle(self) -> None:
         """End the threads' own work with a barrier. PoCL mistakes their branches for the group's if the two meet."""
-        self.together(*[_barrier()] * bool(self.pending))
+        self.together(*[loops.barrier()] * bool(self.pending))
 
     def each(self, active: Expr | None, *body: loops.Stmt) -> None:
         self.pending += body if active is None or not body else [loops.If(active, body)]
@@ -144,7 +140,7 @@ class _Group:
         side = (self.meetings & 1) * self.threads
         self.together(loops.Assign(self.meetings, self.meetings + 1))
         self.each(active, loops.Store(cells, side + self.thread, value))
-        self.together(_barrier())
+        self.together(loops.barrier())
         return cells, side + (self.thread & -WARP)
 
     def voted_loop(self, var: Var, extent: Expr, body: loops.Body, active: Expr | None) -> None:
@@ -159,7 +155,7 @@ class _Group:
         vote = (
             loops.Assign(self.meetings, self.meetings + 1),
             loops.For(self.thread, as_expr(self.threads), ballot, "thread"),
-            _barrier(),
+            loops.barrier(),
             loops.If(Load(self.votes[0], side) != stamp, (loops.Break(),)),
         )
         inner = self.body(body, looping & going, (looping, going))

@@ -12,12 +12,11 @@ from collections import Counter
 from typing import Any
 
 from dynvm.gpu.opencl.lockstep import in_lockstep
-from dynvm.gpu.writer import INFIX, Source, Syntax, Writer, launch_of, stored_as
+from dynvm.gpu.writer import C_FUNCTIONS, INFIX, Source, Syntax, Writer, launch_of
 from dynvm.ir import loops
-from dynvm.ir.dtypes import DType, bool_, float64, int64
-from dynvm.ir.exprs import FLOAT_FUNCTIONS, Call, Const, Expr, Op, Var
+from dynvm.ir.dtypes import DType, bool_, float64, int64, stored_as
+from dynvm.ir.exprs import Call, Const, Expr, Op, Var
 
-_FUNCTIONS = {**{name: name for name in FLOAT_FUNCTIONS}, "round": "rint", "abs": "fabs", "rem": "fmod", "fma": "fma"}
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
 _WRAPPING = ("add", "sub", "mul", "raw_shl")
 
@@ -90,7 +89,7 @@ class _Writer(Writer):
 
     def type(self, dtype: DType) -> str:
         if dtype.kind == "pointer":  # to a buffer, since scratch keeps its own name
-            return f"__global {self.type(stored_as(dtype))} *"
+            return f"__global {self.type(stored_as(dtype.target))} *"
         if dtype is float64:
             self.extensions.add("cl_khr_fp64")
         if dtype.is_integer:
@@ -163,8 +162,8 @@ class _Writer(Writer):
             return f"({args[0]} != 0)" if dtype is bool_ else self.converted(args[0], dtype)
         if name == "bitcast":
             return f"as_{self.type(dtype)}({args[0]})"
-        if (operand.is_float and name in _FUNCTIONS) or name in ("popcount", "clz"):
-            return f"{_FUNCTIONS.get(name, name)}({', '.join(args)})"
+        if (operand.is_float and name in C_FUNCTIONS) or name in ("popcount", "clz"):
+            return f"{C_FUNCTIONS.get(name, name)}({', '.join(args)})"
         wraps = dtype.is_integer and name in (*_WRAPPING, "neg")
         first = f"({'ulong' if dtype.bits == 64 else 'uint'}){args[0]}" if wraps else args[0]
         if name == "select":

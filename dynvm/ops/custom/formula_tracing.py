@@ -25,8 +25,9 @@ from dynvm.ir.indexing import as_index
 from dynvm.ir.messages import Message
 from dynvm.ir.sizes import MAX_DIM, Shape, Size, Symbol
 from dynvm.ops.custom.code import Parameters, fingerprint
-from dynvm.ops.custom.formulas import Element, Formula, eager_operands, reduction
+from dynvm.ops.custom.formulas import Element, Formula, eager_operands
 from dynvm.ops.primitive import Access
+from dynvm.te.compute import Reduce
 
 _UNROLLED = 32  # the most iterations of a loop that is written out
 _DEEPEST = 200  # operations, each on the result of the one before
@@ -160,7 +161,7 @@ class _Tracer(UserLowering):
         self.extents.append(extent)
         term = self.provided(assertions, as_expr(term))
         self.extents.pop()
-        return reduction(combine, index, extent, term)
+        return Reduce(combine, index, extent, term)
 
     def sweep(self, combine: str, extent: Any, term: Callable[[Size], Any]) -> Any:
         index, value, assertions = self.swept(extent, term)

@@ -9,7 +9,7 @@ import attrs
 from dynvm.hybrid.tensors import Tensor
 from dynvm.ir import exprs, sizes
 from dynvm.ir.dtypes import DType, int64
-from dynvm.ir.exprs import Choose, Expr, Guard, cast, var_of, walk
+from dynvm.ir.exprs import Choose, Expr, Guard, cast, walk
 from dynvm.ir.graph import TensorType
 from dynvm.ir.indexing import as_index
 from dynvm.ir.messages import Message
@@ -101,19 +101,13 @@ class _Instance:
             extent, counter = self.of(node.args[0]), node.var.size
             assert isinstance(counter, Symbol)
             index: Any = self.known.setdefault(counter, Symbol(counter.name, upper=self.size(counter.upper)))
-            return reduction(node.combine, index, extent, self.of(node.args[1]))
+            return Reduce(node.combine, index, extent, self.of(node.args[1]))
         args = tuple(map(self.of, node.args))
         if isinstance(node, Element):
             return self.inputs[node.position][args]
         if isinstance(node, Guard):
             return checked(args[0], args[1], Message(node.pieces, args[2:]))
         return node.with_args(args) if args else node
-
-
-def reduction(combine: str, index: Symbol, extent: Any, term: Expr) -> Reduce:
-    total = Reduce(term.dtype, var_of(index), extent, term)
-    total.combine = combine
-    return total
 
 
 def eager_operands(node: Expr) -> tuple[Expr, ...]:

@@ -9,17 +9,14 @@ from typing import Any
 
 import attrs
 
-from dynvm.cpu.vector_plan import contribution
 from dynvm.hybrid.gpu import WARP
-from dynvm.hybrid.lowering import Lowering
-from dynvm.hybrid.script import script
 from dynvm.ir import loops, sizes
 from dynvm.ir.dtypes import int64
-from dynvm.ir.exprs import Const, Expr, Var, as_expr, var_of
+from dynvm.ir.exprs import Const, Expr, Var, as_expr, size_of, var_of
 from dynvm.ir.indexing import unravel
 from dynvm.ir.sizes import Size, Symbol
 from dynvm.te.nest import Nest
-from dynvm.tuning.gpu.collectives import block_reduce
+from dynvm.tuning.gpu.sharing import accumulators, joined, strided
 
 _PACKED = 4
 
@@ -63,16 +60,14 @@ class _Team:
                 case loops.For(var, extent, inner, kind) if var in self.digits:
                     digit, most = self.digits[var]
                     own = (loops.Let(var, as_expr(digit)), *self.share(inner, alike and kind == "block"))
-                    is_full = (extent.value if isinstance(extent, Const) else extent.size) == most
+                    is_full = size_of(extent) == most
                     # Only the last statement can bind the variable here: a reduction goes over its tile thrice.
                     inline = is_full and stmt is body[-1]
                     shared += own if inline else [loops.If(as_expr(True) if is_full else as_expr(digit) < extent, own)]
                     shared += self.combined(inner) if kind == "thread" else []
                 case loops.For(var, extent, inner, kind) if kind == "thread" or (alike and self.is_reduction(stmt)):
-                    turn = Var("turn", int64)
-                    turns = (extent - self.thread + (self.count - 1)) // self.count
-                    own = (loops.Let(var, turn * self.count + self.thread), *self.share(inner, alike=False))
-                    shared += [loops.For(turn, turns, own), *self.combined(inner)]
+                    turns = strided(var, extent, self.thread, self.count, self.share(inner, alike=False))
+                    shared += [turns, *self.combined(inner)]
                 case loops.For():
                     shared.append(attrs.evolve(stmt, body=self.share(stmt.body, alike)))
                 case loops.If(condition, then, otherwise):
@@ -88,18 +83,4 @@ class _Team:
 
     def combined(self, body: loops.Body) -> list[loops.Stmt]:
         """Statements that fold the threads' partial results from `body`, which all began as the identity."""
-        lowering = Lowering()
-        for assignment in {stmt.var: stmt for stmt in loops.outer_assignments(body)}.values():
-            found = contribution(assignment)
-            assert found
-
-            def settle(total: Expr, var: Var = assignment.var) -> None:
-                lowering.body.append(loops.Assign(var, total))
-
-            lowering.call(_reduce_into, settle, found[0], assignment.var, self.thread, self.count)
-        return [stmt for stmt in lowering.body if not isinstance(stmt, loops.Return)]
-
-
-@script
-def _reduce_into(settle: Any, combine: str, partial: Any, thread: Any, threads: int) -> None:
-    settle(block_reduce(combine, partial, thread, threads))
+        return joined(accumulators(body), self.thread, self.count)

@@ -189,19 +189,15 @@ class ImplicitConv(Primitive):
 
 
 def tune_matmul(node: Node, constant: list[bool], target: Any) -> list[Node]:
-    return (
-        [node]
-        if 0 in node.inputs[1].type.shape
-        else Nodes(node).finish(BlockMatMul(node.outputs[0].type.dtype, target.shared_bytes), *node.inputs)
-    )
+    if 0 in node.inputs[1].type.shape:
+        return [node]
+    return Nodes(node).finish(BlockMatMul(node.outputs[0].type.dtype, target.shared_bytes), *node.inputs)
 
 
 def tune_conv(node: Node, constant: list[bool], target: Any) -> list[Node]:
     """A depthwise convolution shares no operand between channels, so a thread for each element suits it as it is."""
     shape = node.inputs[1].type.shape
     depthwise = shape[-2] == 1 and node.op.groups > 1
-    return (
-        [node]
-        if depthwise or 0 in shape
-        else Nodes(node).finish(ImplicitConv(node.op, target.shared_bytes), *node.inputs)
-    )
+    if depthwise or 0 in shape:
+        return [node]
+    return Nodes(node).finish(ImplicitConv(node.op, target.shared_bytes), *node.inputs)

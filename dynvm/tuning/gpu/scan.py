@@ -1,4 +1,4 @@
-"""Running sums on a GPU.
+"""Running sums and products on a GPU.
 
 A *line* is the elements along the summed axis. A *team* sums a chunk of one line: a warp where the line's elements lie
 close together, and a single thread where those of neighbouring lines do. Lines are cut into several chunks only if they
@@ -15,10 +15,11 @@ from dynvm.ir.dtypes import DType, int32, int64
 from dynvm.ir.graph import Node, TensorType
 from dynvm.ir.sizes import Shape, Size, ceildiv, product
 from dynvm.ops.primitive import Access, Primitive, operator
+from dynvm.ops.reductions import CumProd
 from dynvm.tuning.gpu.collectives import block_offsets, block_reduce, warp_scan
 from dynvm.tuning.nodes import Nodes
 
-_THREADS = 256
+_THREADS, _MULTIPLIERS = 256, 128  # in a block, for sums and for products
 _ENOUGH = 1 << 16  # threads, to fill a device
 _LEAST_STEPS = 64  # that a team takes, before cutting its line is worth two more launches
 _AHEAD = 4  # loads that a thread has in flight
@@ -158,6 +159,25 @@ class Offsets(Primitive):
                     carry += added
                 if thread == 0 and part == parts - 1:
                     total[()] = carry
+
+
+@operator
+class MultiplyLines(CumProd):
+    """A thread takes a whole line, since in another order a product may overflow."""
+
+    @script
+    def kernel(self, x: Any, out: Any) -> None:
+        outer, length, inner = _around(x.shape, self.axis)
+        terms, products = x.reshape(outer, length, inner), out.reshape(outer, length, inner)
+        for block in blocks(ceildiv(outer * inner, _MULTIPLIERS)):
+            for thread in threads(_MULTIPLIERS):
+                line = block * _MULTIPLIERS + thread
+                if line < outer * inner:
+                    self.scan_line(terms, products, line // inner, line % inner)
+
+
+def tune_cumprod(node: Node, constant: list[bool], target: Any) -> list[Node]:
+    return Nodes(node).finish(MultiplyLines(node.op.axis, node.op.exclusive, node.op.reverse), *node.inputs)
 
 
 def tune_cumsum(node: Node, constant: list[bool], target: Any) -> list[Node]:

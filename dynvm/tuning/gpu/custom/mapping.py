@@ -1,30 +1,26 @@
 """Maps the loops of a user's kernel to blocks and threads.
 
-An iteration of an outermost parallel loop gets a thread, or a block if it holds loops that threads can share. All the
-threads of such a *team* run what lies between those loops alike, and one of them stores.
-
-A thread cannot stop when a check fails. It goes on as *dead* instead, touching no memory and leaving its loops.
+An iteration of an outermost parallel loop gets a thread, or a whole block if it holds loops that threads can share.
 """
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any
 
 import attrs
 
-from dynvm.cpu.vector_plan import contribution, plan_vector_loop
+from dynvm.cpu.vector_plan import plan_vector_loop
 from dynvm.errors import UnsupportedError, located
 from dynvm.hybrid.gpu import WARP
-from dynvm.hybrid.lowering import Lowering
-from dynvm.hybrid.script import script
-from dynvm.ir import exprs, loops, sizes
-from dynvm.ir.dtypes import DType, bool_, int64, pointer_to
-from dynvm.ir.exprs import Call, Choose, Const, Expr, Guard, Load, Var, as_expr, var_of, walk
+from dynvm.ir import loops, sizes
+from dynvm.ir.dtypes import DType, bool_, pointer_to
+from dynvm.ir.exprs import Call, Const, Expr, Guard, Load, Var, as_expr, is_atomic, size_of, var_of, walk
 from dynvm.ir.sizes import MAX_DIM, Size, Symbol
 from dynvm.ops.custom.code import rewritten
-from dynvm.ops.custom.kernels import Program, is_check
-from dynvm.tuning.gpu.collectives import block_reduce
+from dynvm.ops.custom.kernels import Program
+from dynvm.tuning.gpu.custom.failures import stopping_at_failure
+from dynvm.tuning.gpu.custom.teams import Team
+from dynvm.tuning.gpu.sharing import strided
 
 _THREADS = 128
 _MOST_WORKERS = 16384  # threads, where each needs scratch of its own or the number of iterations comes from data
@@ -74,20 +70,6 @@ def _shared_loops(body: loops.Body) -> list[loops.For]:
     return [stmt for stmt in loops.statements(body) if isinstance(stmt, loops.For) and stmt.kind != "serial"]
 
 
-def _is_atomic(node: Any) -> bool:
-    return isinstance(node, Call) and str(node.callee).startswith("atomic_")
-
-
-def _calls(body: loops.Body) -> list[Call]:
-    return [node for stmt in loops.statements(body) for node in walk(stmt.operands) if isinstance(node, Call)]
-
-
-def _strided(var: Var, extent: Expr, first: Any, stride: Any, body: loops.Body) -> loops.For:
-    turn = Var("turn", int64)
-    turns = (extent - first + (stride - 1)) // stride
-    return loops.For(turn, turns, (loops.Let(var, turn * stride + first), *body))
-
-
 class Mapper:
     """Makes the launches of one program, and collects the memory that they need beside its buffers."""
 
@@ -108,14 +90,14 @@ class Mapper:
 
     def size(self, value: Expr) -> Size | None:
         """`value`, if the host knows it before the launch."""
-        size = value.value if isinstance(value, Const) else value.size
+        size = size_of(value)
         if size is None or not sizes.symbols_of([size]) <= set(self.program.symbols):
             return None
         return sizes.maximum(size, 0)
 
     def room(self, stmt: loops.Allocate) -> Size:
         """A bound on the count of `stmt` that the host knows."""
-        count = stmt.count.value if isinstance(stmt.count, Const) else stmt.count.size
+        count = size_of(stmt.count)
         while count is not None and (inner := sizes.symbols_of([count]) - set(self.program.symbols)):
             counter = max(inner, key=sizes.order)
             ends = (sizes.substitute(count, {counter: end}) for end in (counter.upper, counter.lo))
@@ -135,7 +117,7 @@ class Mapper:
             thread, work = self.team(body, block, 1)
         else:
             thread = Symbol("thread", upper=WARP - 1)
-            work = (loops.If(as_expr(thread) == 0, _mortal(self.placed(body, 0, 1, local=True))),)
+            work = (loops.If(as_expr(thread) == 0, stopping_at_failure(self.placed(body, 0, 1, local=True))),)
         return _launch(block, 1, thread, work)
 
     def grid(self, prelude: loops.Body, when: Expr | None, loop: Any) -> loops.For:
@@ -152,18 +134,18 @@ class Mapper:
         else:
             blocks, thread = sizes.ceildiv(workers, _THREADS), Symbol("thread", upper=_THREADS - 1)
             worker = block * _THREADS + thread
-            body = _mortal(self.placed(body, worker, workers, local=True))
+            body = stopping_at_failure(self.placed(body, worker, workers, local=True))
         if workers == count:
             body = (loops.Let(loop.var, as_expr(worker)), *body)
         else:
-            body = (_strided(loop.var, loop.extent, as_expr(worker), as_expr(workers), body),)
+            body = (strided(loop.var, loop.extent, as_expr(worker), as_expr(workers), body),)
         runs = as_expr(worker) < workers
         return _launch(block, blocks, thread, (*prelude, loops.If(runs if when is None else runs & when, body)))
 
     def collapsed(self, loop: loops.For) -> loops.For:
         """One loop for a nest of independent ones, so that neighbouring threads get neighbouring elements."""
         written = {stmt.pointer for stmt in loops.statements(loop.body) if isinstance(stmt, loops.Store)}
-        written |= {call.args[0] for call in _calls(loop.body) if _is_atomic(call)}
+        written |= {call.args[0] for call in loops.calls(loop.body) if is_atomic(call)}
 
         def can_repeat(stmt: loops.Stmt) -> bool:
             if not isinstance(stmt, loops.Let) or stmt.var.mutable:
@@ -185,7 +167,7 @@ class Mapper:
     def placed(self, body: loops.Body, worker: Size, workers: Size, local: bool) -> loops.Body:
         """`body` with its scratch moved to a part of a workspace for this worker, unless it is small and `local`."""
         starts: dict[Expr, Expr] = {}
-        atomic = {call.args[0] for call in _calls(body) if _is_atomic(call)}  # no GPU does those in local memory
+        atomic = {call.args[0] for call in loops.calls(body) if is_atomic(call)}  # no GPU does those in local memory
         for stmt in loops.statements(body):
             if isinstance(stmt, loops.Allocate) and not stmt.shared and stmt.var not in self.locals:
                 count = stmt.count.value if isinstance(stmt.count, Const) else MAX_DIM
@@ -196,7 +178,7 @@ class Mapper:
                     starts[stmt.var] = as_expr(worker * room)
 
         def expression(node: Expr) -> Expr:
-            if (isinstance(node, Load) or _is_atomic(node)) and node.args[0] in starts:
+            if (isinstance(node, Load) or is_atomic(node)) and node.args[0] in starts:
                 return node.with_args((node.args[0], starts[node.args[0]] + node.args[1], *node.args[2:]))
             return node
 
@@ -222,7 +204,7 @@ class Mapper:
             return [stmt]
 
         body = self.placed(rewritten(body, lambda node: node, own_scratch), block, blocks, local=False)
-        return thread, _Team(thread, threads, body).run(_mortal(body))
+        return thread, Team(thread, threads, body).run(stopping_at_failure(body))
 
 
 def _never_more(count: Size, end: Size, counter: Symbol) -> bool:
@@ -239,95 +221,3 @@ def _launch(block: Symbol, blocks: Size, thread: Symbol, body: loops.Body) -> lo
     work = loops.If(Call("all_passed", bool_, ()), body)
     team = loops.For(var_of(thread), as_expr(thread.hi + 1), (work,), "thread")
     return loops.For(var_of(block), as_expr(blocks), (team,), "block")
-
-
-def _mortal(body: loops.Body) -> loops.Body:
-    """`body`, doing nothing more once a check has failed."""
-    if not any(map(is_check, loops.statements(body))):
-        return body
-    alive = Var("alive", bool_, mutable=True)
-    leave = loops.If(~alive, (loops.Break(),))
-
-    def expression(node: Expr) -> Expr:
-        return Choose(alive, node, Const(0, node.dtype)) if isinstance(node, Load) or _is_atomic(node) else node
-
-    def statement(stmt: loops.Stmt) -> list[loops.Stmt]:
-        match stmt:
-            case loops.Let(var, Guard(args=(condition, *rest)) as guard):
-                holds = Var("holds", bool_)
-                reported = loops.Let(var, guard.with_args((holds | ~alive, *rest)))
-                return [loops.Let(holds, condition), reported, loops.Assign(alive, alive & holds)]
-            case loops.Store():
-                return [loops.If(alive, (stmt,))]
-            case loops.For(kind="vectorize" | "serial") if all(map(_is_atomic, _calls(stmt.body))):
-                return [attrs.evolve(stmt, body=(leave, *stmt.body))]
-            case loops.Forever(inner):
-                return [loops.Forever((leave, *inner))]
-        return [stmt]
-
-    return (loops.Let(alive, as_expr(True)), *rewritten(body, expression, statement))
-
-
-def _barrier() -> loops.Stmt:
-    return loops.Let(Var("waited", int64), Call("barrier", int64, ()))
-
-
-class _Team:
-    def __init__(self, thread: Symbol, threads: int, body: loops.Body) -> None:
-        self.thread, self.threads, self.is_first = thread, threads, as_expr(thread) == 0
-        self.uses = Counter(node for stmt in loops.statements(body) for node in walk(stmt.operands))
-        stores = (stmt for stmt in loops.statements(body) if isinstance(stmt, loops.Store))
-        self.uses.update(stmt.pointer for stmt in stores if stmt.pointer in set(walk([stmt.index, stmt.value])))
-
-    def run(self, body: loops.Body) -> loops.Body:
-        return tuple(new for stmt in body for new in self.statement(stmt))
-
-    def statement(self, stmt: loops.Stmt) -> list[loops.Stmt]:
-        match stmt:
-            case loops.For(kind="serial") | loops.Forever():
-                return [attrs.evolve(stmt, body=self.run(stmt.bodies[0]))]
-            case loops.For():
-                return self.share(stmt)
-            case loops.If(condition, then, otherwise):
-                return [loops.If(condition, self.run(then), self.run(otherwise))]
-            case loops.Store(pointer):
-                once = loops.If(self.is_first, (stmt,))
-                return [_barrier(), once, _barrier()] if self.uses[pointer] > 1 else [once]
-            case loops.Let(var, value) if _calls((stmt,)):  # an atomic operation, whose result all the threads need
-                cell = Var("cell", pointer_to(var.dtype))
-                once = loops.If(self.is_first, (loops.Store(cell, as_expr(0), value),))
-                return [
-                    loops.Allocate(cell, as_expr(1), True),
-                    _barrier(),
-                    once,
-                    _barrier(),
-                    loops.Let(var, Load(cell, 0)),
-                ]
-        return [stmt]
-
-    def share(self, loop: loops.For) -> list[loops.Stmt]:
-        thread, before, after = as_expr(self.thread), [], []
-        for var, found in {stmt.var: contribution(stmt) for stmt in loops.outer_assignments(loop.body)}.items():
-            assert found
-            if found[0] in ("add", "mul", "xor"):  # the other operations can take the first value many times
-                before.append(loops.Assign(var, exprs.select(self.is_first, var, exprs.identity(found[0], var.dtype))))
-            after += self.combined(var, found[0])
-        shared: loops.Stmt = _strided(loop.var, loop.extent, thread, self.threads, loop.body)
-        if loop.kind == "thread":
-            shared = loops.If(thread < loop.extent, (loops.Let(loop.var, thread), *loop.body))
-        writes = _calls(loop.body) or any(isinstance(stmt, loops.Store) for stmt in loops.statements(loop.body))
-        return [*before, _barrier(), shared, _barrier(), *after] if writes else [*before, shared, *after]
-
-    def combined(self, var: Var, combine: str) -> list[loops.Stmt]:
-        lowering = Lowering()
-
-        def settle(total: Expr) -> None:
-            lowering.body.append(loops.Assign(var, total))
-
-        lowering.call(_reduce_into, settle, combine, var, self.thread, self.threads)
-        return [stmt for stmt in lowering.body if not isinstance(stmt, loops.Return)]
-
-
-@script
-def _reduce_into(settle: Any, combine: str, partial: Any, thread: Any, threads: int) -> None:
-    settle(block_reduce(combine, partial, thread, threads))

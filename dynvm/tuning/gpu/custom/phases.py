@@ -12,14 +12,14 @@ from typing import Any
 import attrs
 
 from dynvm.ir import loops
-from dynvm.ir.dtypes import DType, bool_, int64, pointer_to
-from dynvm.ir.exprs import Call, Choose, Const, Expr, Guard, Load, Var, as_expr, walk
+from dynvm.ir.dtypes import bool_, int64, pointer_to
+from dynvm.ir.exprs import Call, Choose, Const, Expr, Guard, Load, Var, as_expr, size_of, walk
 from dynvm.ir.graph import Node, TensorType, Value
 from dynvm.ir.sizes import Shape, Size
 from dynvm.ops.custom.code import bound_to
 from dynvm.ops.custom.kernels import CustomKernel, Program, is_check
 from dynvm.ops.primitive import Primitive, operator
-from dynvm.tuning.gpu.mapping import Mapper, is_independent
+from dynvm.tuning.gpu.custom.mapping import Mapper, is_independent
 from dynvm.tuning.nodes import Nodes
 
 
@@ -29,7 +29,8 @@ class Launch(CustomKernel):
 
     def statements(self, pointers: list[Var]) -> loops.Body:
         grid: Any = self.program.body[0]
-        blocks = grid.extent.value if isinstance(grid.extent, Const) else grid.extent.size
+        blocks = size_of(grid.extent)
+        assert blocks is not None
         extent = as_expr(bound_to(self.program.symbols, self.values)(blocks))
         return (*self.bindings(pointers), attrs.evolve(grid, extent=extent))
 
@@ -141,7 +142,7 @@ def _flattened(body: loops.Body, when: Expr | None) -> Iterator[tuple[Expr | Non
             yield when, stmt
         elif isinstance(stmt, loops.Let) and isinstance(stmt.value, Call):
             cell, got = Var("cell", stmt.var.dtype, mutable=True), Var("got", stmt.var.dtype)
-            yield None, loops.Let(cell, _zero(cell.dtype))
+            yield None, loops.Let(cell, Const(0, cell.dtype))
             yield None, loops.If(when, (loops.Let(got, stmt.value), loops.Assign(cell, got)))
             yield None, loops.Let(stmt.var, cell)
         elif isinstance(stmt, loops.Let) and not is_check(stmt):
@@ -150,12 +151,8 @@ def _flattened(body: loops.Body, when: Expr | None) -> Iterator[tuple[Expr | Non
             yield None, loops.If(when, (stmt,))
 
 
-def _zero(dtype: DType) -> Const:
-    return Const(0, dtype)
-
-
 def _if(when: Expr, value: Expr) -> Expr:
-    return Choose(when, value, _zero(value.dtype))
+    return Choose(when, value, Const(0, value.dtype))
 
 
 def _without_returns(body: loops.Body) -> loops.Body:

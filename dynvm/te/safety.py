@@ -11,11 +11,11 @@ import attrs
 from dynvm.errors import ShapeError, located
 from dynvm.ir import exprs, sizes
 from dynvm.ir.dtypes import bool_
-from dynvm.ir.exprs import Choose, Const, Expr, Op, as_expr
+from dynvm.ir.exprs import Choose, Const, Expr, Op, as_expr, size_of
 from dynvm.ir.messages import Message
 from dynvm.ir.sizes import Shape, Size, Symbol
 from dynvm.te.compute import Reduce
-from dynvm.te.formula import Element, Formula, reduction, size_of, symbol_of
+from dynvm.te.formula import Element, Formula, symbol_of
 from dynvm.te.regions import Bounds
 
 
@@ -59,7 +59,7 @@ class _Scope:
             elif isinstance(node, Reduce):
                 extent = self.checked(node.args[0])
                 term = attrs.evolve(self, extents=(*self.extents, extent)).checked(node.args[1])
-                self.done[node] = reduction(node.combine, symbol_of(node), extent, term)
+                self.done[node] = Reduce(node.combine, symbol_of(node), extent, term)
             else:
                 args = tuple(map(self.checked, node.args))
                 self.done[node] = self.element(node, args) if isinstance(node, Element) else node.with_args(args)
