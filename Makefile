@@ -7,7 +7,7 @@ EMULATED = DYNVM_TEST_DEVICE=cuda-emulated .venv/bin/python -m pytest -q -n auto
 OPENCL = DYNVM_TEST_DEVICE=opencl DYNVM_TEST_ITEMS=$(ITEMS) .venv/bin/python -m pytest -q -n auto -rs -m portable
 CORE := .venv-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
 
-.PHONY: demo test test-core test-install test-emulated test-opencl soak conformance fuzz lint docs benchmark clean
+.PHONY: demo test test-core test-install test-clients test-emulated test-opencl soak conformance fuzz lint docs benchmark clean
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/python examples/expert_gate.py
@@ -18,10 +18,15 @@ test: lint
 	$(OPENCL) --one-in 32
 
 test-core: $(CORE)/.ready
-	$(CORE)/bin/python -m pytest -q -rs tests/hybrid tests/vm tests/bytecode tests/reliability/test_saved_files.py
+	$(CORE)/bin/python -m pytest -q -rs tests/hybrid tests/vm tests/test_platforms.py tests/reliability/test_saved_files.py
+	$(CORE)/bin/python -m pytest -q -rs --one-in 4 tests/frontend/python tests/bytecode tests/ir
+	$(CORE)/bin/python -m pytest -q -rs --one-in 32 tests/ops tests/custom
 
 test-install: $(CORE)/.ready
 	DYNVM_TEST_LONG=1 $(CORE)/bin/python -m pytest -q tests/test_packaging.py
+
+test-clients: .venv-clients/.ready
+	DYNVM_TEST_LONG=1 .venv-clients/bin/python -m pytest -q tests/test_ort_clients.py
 
 test-emulated: .venv/.ready
 	$(EMULATED)
@@ -53,6 +58,7 @@ benchmark: .venv-bench/.ready
 .venv-demo/.ready: PACKAGE = .
 .venv/.ready: PACKAGE = .[dev]
 $(CORE)/.ready: PACKAGE = .[dev-core]
+.venv-clients/.ready: PACKAGE = .[dev-clients]
 .venv-bench/.ready: PACKAGE = .[bench]
 %/.ready: pyproject.toml
 	$(PYTHON) -m venv $*
