@@ -1,13 +1,19 @@
 """Writes reference.md from the signatures and docstrings of the public modules. Run it with `make docs`."""
 
 import importlib
-import importlib.util
 import inspect
 import re
 from pathlib import Path
 
 PAGE = Path(__file__).with_suffix(".md")
-MODULES = {"dynvm.lang": "dv.", "dynvm.kernels": "dk.", "dynvm.script": "", "dynvm.testing": "", "dynvm.backend": ""}
+MODULES = {
+    "dynvm.lang": "dv.",
+    "dynvm.kernels": "dk.",
+    "dynvm.script": "",
+    "dynvm.testing": "",
+    "dynvm.backend": "",
+    "dynvm.ort": "ort.",
+}
 # In dynvm.lang, by the file that defines a name. Any other file's names come first.
 SECTIONS = {
     "arrays": "Arrays and integers",
@@ -83,8 +89,6 @@ def section(prefix, things):
 def page():
     lines = [PREFACE]
     for path, prefix in MODULES.items():
-        if importlib.util.find_spec(path) is None:
-            continue
         module = importlib.import_module(path)
         lines += [f"## {path}", "", " ".join(module.__doc__.split()), ""]
         sections = {title: [] for title in ("", *SECTIONS.values())}

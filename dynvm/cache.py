@@ -8,12 +8,17 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
 
 import xxhash
 
+from dynvm.errors import FileError
+
 _DIGEST_BYTES = 16
-_OURS = re.compile(r"[0-9a-f]{30}|\.[0-9a-f]{16}\.partial")
+_OURS = re.compile(r"[0-9a-f]{30,32}|\.[0-9a-f]{16}\.partial")
 MOST_BYTES = 1 << 30  # each of the 256 subfolders keeps its share, so that a write has little to look through
+MOST_MODEL_BYTES = 4 << 30  # whole models are too large for such a share, so they have one folder and a bound apart
+_Model = TypeVar("_Model")
 
 
 def folder() -> Path:
@@ -34,6 +39,18 @@ def digest(*parts: str | bytes) -> str:
     return state.hexdigest()
 
 
+def file_digest(path: Path) -> str:
+    """A key that changes with the file's content. It is empty if that cannot be read."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with open(path, "rb") as file:
+                state = xxhash.xxh3_128()
+                while piece := file.read(1 << 18):
+                    state.update(piece)
+                return state.hexdigest()
+    return ""
+
+
 def path_of(key: str) -> Path:
     return folder() / key[:2] / key[2:]
 
@@ -51,17 +68,39 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, [xxhash.xxh3_128_digest(data), data], durable=False)
-        _trim(path.parent)
+        _trim(path.parent, MOST_BYTES // 256)
     return data
 
 
-def _trim(subfolder: Path) -> None:
+def cached_model(
+    key: str, build: Callable[[], _Model], load: Callable[[Path], _Model], save: Callable[[_Model, Path], None]
+) -> _Model:
+    """As `cached`, for a file of its own. `load` must refuse a damaged one, and `save` must write atomically."""
+    path = folder() / "models" / key
+    with contextlib.suppress(FileError):
+        model = load(path)
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        return model
+    model = build()
+    with contextlib.suppress(OSError, FileError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save(model, path)
+        _trim(path.parent, MOST_MODEL_BYTES)
+    return model
+
+
+def _trim(subfolder: Path, most_bytes: int) -> None:
     """Drop the entries that were used longest ago. Files that are not ours stay."""
-    ours = [(entry.stat(), entry.path) for entry in os.scandir(subfolder) if _OURS.fullmatch(entry.name)]
+    ours = []
+    for entry in os.scandir(subfolder):
+        if _OURS.fullmatch(entry.name):
+            with contextlib.suppress(FileNotFoundError):  # another process has just renamed or dropped it
+                ours.append((entry.stat(), entry.path))
     total = 0
     for status, path in sorted(ours, key=lambda pair: -pair[0].st_mtime_ns):
-        if total and total + status.st_size > MOST_BYTES // 256:
-            os.unlink(path)
+        if total and total + status.st_size > most_bytes:
+            Path(path).unlink(missing_ok=True)
         total += status.st_size
 
 

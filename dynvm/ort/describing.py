@@ -1,0 +1,111 @@
+"""Reads from an ONNX model what its executable does not keep. It needs `onnx`, so only a first start imports it."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+from google.protobuf.message import Message
+
+from dynvm.bytecode.executable import Executable
+from dynvm.bytecode.program import Spec
+from dynvm.frontend.onnx.files import open_model
+from dynvm.ir import dtypes
+from dynvm.ort.descriptions import Description, ModelMetadata, NodeArg
+
+_Shape = list[int | str | None]
+_NO_VERSION = (1 << 63) - 1
+_CONTAINERS = {"sequence": "seq", "optional": "optional"}
+
+
+def external_files(source: Any) -> list[str]:
+    """The files in the model's folder that hold its tensors, wherever in the model those are."""
+    names, pending = set(), list[Any](open_model(source)[:1])
+    while pending:
+        message = pending.pop()
+        if isinstance(message, onnx.TensorProto):
+            names |= {_text(entry.value) for entry in message.external_data if entry.key == "location"}
+            continue
+        for field, value in message.ListFields():
+            if field.message_type:
+                pending += [value] if isinstance(value, Message) else value
+    return sorted(name for name in names if not os.path.normpath(name).startswith(("/", "../")))
+
+
+def dims_of_inputs(source: Any, dims: Mapping[str, int]) -> dict[str, int]:
+    """Those of `dims` that the model's inputs have. ONNX Runtime ignores the others."""
+    if not dims:
+        return {}
+    inputs = open_model(source)[0].graph.input
+    names = {dim.dim_param for info in inputs for dim in info.type.tensor_type.shape.dim}
+    return {name: size for name, size in dims.items() if name and name in names}
+
+
+def describe(source: Any, executable: Executable) -> Description:
+    model, _ = open_model(source)
+    declared = {info.name: _declared(info.type) for info in model.graph.input}
+    tensors = (spec for spec in executable.inputs if not spec.containers)
+    names = {size: name for spec in tensors for size, name in zip(spec.shape or (), declared[spec.name] or ())}
+
+    def node_arg(spec: Spec, shape: _Shape | None) -> NodeArg:
+        return NodeArg(_text(spec.name), _type(spec), [] if "sequence" in spec.containers else shape or [])
+
+    def input_arg(spec: Spec) -> NodeArg:
+        return node_arg(spec, declared[spec.name] and _merged(declared[spec.name], spec, {}))
+
+    return Description(
+        [input_arg(spec) for spec in executable.inputs if not spec.default],
+        [input_arg(spec) for spec in executable.inputs if spec.default],
+        [
+            node_arg(spec, _merged(_declared(info.type), spec, names))
+            for spec, info in zip(executable.outputs, model.graph.output)
+        ],
+        _metadata(model),
+    )
+
+
+def _declared(kind: onnx.TypeProto) -> _Shape | None:
+    tensor = (kind.optional_type.elem_type if kind.HasField("optional_type") else kind).tensor_type
+    if not tensor.HasField("shape"):
+        return None
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else _text(dim.dim_param) or None
+        for dim in tensor.shape.dim
+    ]
+
+
+def _merged(declared: _Shape | None, spec: Spec, names: Mapping[int | str, int | str | None]) -> _Shape | None:
+    """For each axis: a size that the compiler proved, or else what is declared, or else the name of an equal size."""
+    if spec.shape is None:
+        return declared
+    if declared is None or len(declared) != len(spec.shape):
+        declared = [None] * len(spec.shape)
+    return [
+        size if isinstance(size, int) else names.get(size) if given is None else given
+        for size, given in zip(spec.shape, declared)
+    ]
+
+
+def _type(spec: Spec) -> str:
+    assert spec.dtype
+    text = f"tensor({onnx.TensorProto.DataType.Name(dtypes.BY_NAME[spec.dtype].code).lower()})"
+    for container in reversed(spec.containers):
+        text = f"{_CONTAINERS[container]}({text})"
+    return text
+
+
+def _metadata(model: onnx.ModelProto) -> ModelMetadata:
+    return ModelMetadata(
+        producer_name=_text(model.producer_name),
+        graph_name=_text(model.graph.name),
+        graph_description=_text(model.graph.doc_string),
+        domain=_text(model.domain),
+        description=_text(model.doc_string),
+        version=model.model_version if model.HasField("model_version") else _NO_VERSION,
+        custom_metadata_map={_text(entry.key): _text(entry.value) for entry in model.metadata_props},
+    )
+
+
+def _text(field: str | bytes) -> str:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    return os.fsdecode(field)
