@@ -7,7 +7,7 @@ EMULATED = DYNVM_TEST_DEVICE=cuda-emulated .venv/bin/python -m pytest -q -n auto
 OPENCL = DYNVM_TEST_DEVICE=opencl DYNVM_TEST_ITEMS=$(ITEMS) .venv/bin/python -m pytest -q -n auto -rs -m portable
 CORE := .venv-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
 
-.PHONY: demo test test-core test-install test-clients test-emulated test-opencl soak conformance fuzz lint docs benchmark clean
+.PHONY: demo test test-core test-install test-clients test-examples test-emulated test-opencl soak conformance fuzz lint docs benchmark clean
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/python examples/expert_gate.py
@@ -27,6 +27,9 @@ test-install: $(CORE)/.ready
 
 test-clients: .venv-clients/.ready
 	DYNVM_TEST_LONG=1 .venv-clients/bin/python -m pytest -q tests/test_ort_clients.py
+
+test-examples: .venv-examples/.ready
+	DYNVM_TEST_LONG=1 .venv-examples/bin/python -m pytest -q -rs tests/test_examples.py
 
 test-emulated: .venv/.ready
 	$(EMULATED)
@@ -59,6 +62,7 @@ benchmark: .venv-bench/.ready
 .venv/.ready: PACKAGE = .[dev]
 $(CORE)/.ready: PACKAGE = .[dev-core]
 .venv-clients/.ready: PACKAGE = .[dev-clients]
+.venv-examples/.ready: PACKAGE = .[dev-core,examples]
 .venv-bench/.ready: PACKAGE = .[bench]
 %/.ready: pyproject.toml
 	$(PYTHON) -m venv $*
