@@ -6,7 +6,7 @@ import sys
 from dynvm.errors import UnsupportedError
 
 
-class _PlatformError(UnsupportedError, ImportError):
+class PlatformError(UnsupportedError, ImportError):
     """An `ImportError` too, as a program that cannot import dynvm cannot name its errors."""
 
 
@@ -20,7 +20,7 @@ def _refuse_the_unfit() -> None:
         ("t" in getattr(sys, "abiflags", ""), "free-threaded CPython", "the usual build: a run releases the GIL"),
     ):
         if unfit:
-            raise _PlatformError(f"dynvm cannot work on {what}\n  hint: use {remedy}")
+            raise PlatformError(f"dynvm cannot work on {what}\n  hint: use {remedy}")
 
 
 _refuse_the_unfit()
