@@ -19,6 +19,8 @@ test: lint
 
 test-core: $(CORE)/.ready
 	$(CORE)/bin/python -m pytest -q -rs tests/hybrid tests/vm tests/test_platforms.py tests/reliability/test_saved_files.py
+	$(CORE)/bin/python -m pytest -q -rs tests/frontend/python/test_mistakes.py tests/frontend/python/test_records.py \
+		tests/frontend/python/test_functions.py tests/custom/test_mistakes.py
 	$(CORE)/bin/python -m pytest -q -rs --one-in 4 tests/frontend/python tests/bytecode tests/ir
 	$(CORE)/bin/python -m pytest -q -rs --one-in 32 tests/ops tests/custom
 
