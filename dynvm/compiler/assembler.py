@@ -89,9 +89,8 @@ class Assembler:
                 return self.operate(opcodes.SELECT, *args)
             for arg in rest:
                 if size.function == "broadcast":
-                    total = self.operate(
-                        opcodes.SELECT, self.operate(opcodes.EQUAL, total, self.register(1)), arg, total
-                    )
+                    is_one = self.operate(opcodes.EQUAL, total, self.register(1))
+                    total = self.operate(opcodes.SELECT, is_one, arg, total)
                 else:
                     total = self.operate(_BINARY[size.function], total, arg)
             return total

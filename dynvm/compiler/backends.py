@@ -72,17 +72,17 @@ def build_kernel(procedure: loops.Procedure, title: str, target: AnyTarget) -> t
         bitcode = machine_code.to_bitcode(module.replace(PLACEHOLDER, symbol))
         code = machine_code.cached_object(bitcode, target)
         return Kernel(symbol, title, buffers, count, tuple(messages), text, code, bitcode), ()
-    launch, params = launch_of(procedure), [*(param.dtype for param in procedure.params), pointer_to(int64), int64]
+    shape, params = launch_of(procedure), [*(param.dtype for param in procedure.params), pointer_to(int64), int64]
     source = (cuda_source if isinstance(target, CudaTarget) else opencl_source)(procedure)
     symbol = _symbol(source.text + repr(params))
-    named, extent = source.text.replace(PLACEHOLDER, symbol), launch.grid.extent
+    named, extent = source.text.replace(PLACEHOLDER, symbol), shape.grid.extent
     blocks = extent.value if isinstance(extent, Const) else extent.size
     assert blocks is not None, "the number of blocks must be a size"
     if isinstance(target, CudaTarget):
-        code, shown = limited(to_ptx(named, symbol, params, target), most_registers(launch)), named
+        code, shown = limited(to_ptx(named, symbol, params, target), most_registers(shape)), named
     else:
         code, shown = named.encode(), ""
-    kernel = Kernel(symbol, title, buffers, count + 1, tuple(source.messages), text, code, b"", shown, launch.threads)
+    kernel = Kernel(symbol, title, buffers, count + 1, tuple(source.messages), text, code, b"", shown, shape.threads)
     return kernel, (blocks,)
 
 

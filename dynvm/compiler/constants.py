@@ -8,17 +8,7 @@ import numpy as np
 from dynvm.compiler.backends import AnyTarget
 from dynvm.cpu.target import Target
 from dynvm.errors import DataError
-from dynvm.ir.graph import (
-    Array,
-    Block,
-    Constant,
-    Function,
-    Node,
-    Value,
-    all_nodes,
-    rewrite_nodes,
-    symbols_used,
-)
+from dynvm.ir.graph import Array, Block, Constant, Function, Node, Value, all_nodes, rewrite_nodes, symbols_used
 from dynvm.ops.convolution import Conv
 from dynvm.ops.elementwise import Map
 from dynvm.ops.primitive import Primitive
@@ -46,6 +36,10 @@ def foldable_nodes(function: Function) -> list[Node]:
     return nodes
 
 
+def _constant_values(function: Function) -> set[Value]:
+    return {output for node in foldable_nodes(function) for output in node.outputs}
+
+
 def recognise_patterns(function: Function, target: Any) -> Function:
     """Replace groups of operators for which the CPU has one kernel or formula."""
     graph = Graph(function)
@@ -59,7 +53,7 @@ def recognise_patterns(function: Function, target: Any) -> Function:
 
 def choose_tuned(function: Function, target: AnyTarget) -> Function:
     """Replace operators by their versions for the target, which may rearrange weights."""
-    known = {output for node in foldable_nodes(function) for output in node.outputs}
+    known = _constant_values(function)
 
     def rule(node: Node) -> list[Node]:
         tune = (overrides.CPU if isinstance(target, Target) else overrides.GPU).get(type(node.op))
@@ -70,12 +64,11 @@ def choose_tuned(function: Function, target: AnyTarget) -> Function:
 
 def fold_scales(function: Function) -> Function:
     """Move a constant factor for each channel, such as a batch norm's, into the weights and bias of a convolution."""
-    known = {output for node in foldable_nodes(function) for output in node.outputs}
-    graph = Graph(function)
+    known, graph = _constant_values(function), Graph(function)
 
-    def split(node: Node | None, function: str) -> tuple[Node | None, Value | None]:
-        """If `node` applies `function` to a constant for each channel: what gives its other operand, and that."""
-        if node and node.op == Map(function):
+    def split(node: Node | None, name: str) -> tuple[Node | None, Value | None]:
+        """If `node` applies `name` to a constant for each channel: what gives its other operand, and that."""
+        if node and node.op == Map(name):
             for x, given in node.inputs, node.inputs[::-1]:
                 if given in known and x.type == node.outputs[0].type and set(given.type.shape[:-1]) <= {1}:
                     return graph.source(x), given

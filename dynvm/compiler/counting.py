@@ -22,8 +22,8 @@ def _steps(node: Node) -> list[Node]:
         counter, filler = node.op.steps(node.outputs[0].type, *types)
         shapes, _ = evaluate(counter.shape, *types)
         *carried, count = (Value(TensorType(*kind), counter.title) for kind in zip(counter.dtype(*types), shapes))
-        first, last = Node(counter, node.inputs, (*carried, count), origin=origin), []
-        last.append(Node(filler, tuple(carried), node.outputs, origin=origin))
+        first = Node(counter, node.inputs, (*carried, count), origin=origin)
+        last = [Node(filler, tuple(carried), node.outputs, origin=origin)]
     else:
         count, roomy, last = Value(TensorType(int64, ()), "count"), [], []
         for output in node.outputs:
@@ -31,8 +31,7 @@ def _steps(node: Node) -> list[Node]:
             assert symbol not in sizes.symbols_of(shape[1:]), "a kernel can report the length of the first axis only"
             kind = map_sizes(output.type, lambda size: sizes.substitute(size, {symbol: symbol.upper}))
             roomy.append(Value(kind, output.name))
-            last.append(
-                Node(Window((0,) * len(shape), (1,) * len(shape), shape), (roomy[-1],), (output,), origin=origin)
-            )
+            kept = Window((0,) * len(shape), (1,) * len(shape), shape)
+            last.append(Node(kept, (roomy[-1],), (output,), origin=origin))
         first = Node(node.op, node.inputs, (*roomy, count), origin=origin)
     return [first, Node(Read(), (count,), (), (symbol,), origin=origin), *last]

@@ -174,10 +174,6 @@ class _Emitter(Places):
 
     # Objects
 
-    def new_object(self, value: Value) -> int:
-        self.places[value] = Place(self.new_ref(register_kind(value.type)))
-        return self.places[value].register
-
     def splice(self, node: Node, plan: StoragePlan) -> None:
         (source, *inserted), out = node.inputs, self.new_object(node.outputs[0])
         self.emit(opcodes.SHARE, out, self.places[source].register)

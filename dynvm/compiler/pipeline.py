@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -36,7 +35,7 @@ _NODES_PER_WORKER, _MOST_WORKERS = 200, 7
 def passes(target: AnyTarget) -> list[Pass]:
     tune: Pass = functools.partial(choose_tuned, target=target)
     fold: Pass = functools.partial(fold_constants, run=evaluate)
-    recognise: Any = functools.partial(recognise_patterns, target=target)
+    recognise: Pass = functools.partial(recognise_patterns, target=target)
     on_cpu = isinstance(target, Target)
     # Folding runs on the host. So it can pack weights for the CPU's operators, but cannot run a GPU's.
     for_target: list[Pass] = (
@@ -74,13 +73,13 @@ def compile_module(module: Module, target: AnyTarget | None = None) -> Program:
 
 def evaluate(function: Function) -> list[np.ndarray]:
     """The results of a function that takes no inputs and has no size that depends on data."""
-    steps = [remove_dead_code, share_common, fuse, remove_dead_code]
+    steps: list[Pass] = [remove_dead_code, share_common, fuse, remove_dead_code]
     with progress.reported_to(None):  # this is one step of another compile
         program = _compile(Module({"main": function}), steps, host())
     return VirtualMachine(Executable(program)).run({})
 
 
-def optimise(function: Function, steps: list[Any]) -> Function:
+def optimise(function: Function, steps: list[Pass]) -> Function:
     verifying = bool(os.environ.get("DYNVM_VERIFY"))
     if verifying:
         verify_function(function, "the front end")
@@ -92,7 +91,7 @@ def optimise(function: Function, steps: list[Any]) -> Function:
     return function
 
 
-def _compile(module: Module, steps: list[Any], target: AnyTarget, helpers: int = 0) -> Program:
+def _compile(module: Module, steps: list[Pass], target: AnyTarget, helpers: int = 0) -> Program:
     with contextlib.closing(Workers(helpers)) as workers:
         entries = {name: optimise(function, steps) for name, function in module.entries.items()}
         progress.report("writing bytecode")

@@ -49,12 +49,16 @@ class Places(Assembler):
         self.define(symbol)
         return symbol
 
+    def new_object(self, value: Value) -> int:
+        self.places[value] = Place(self.new_ref(register_kind(value.type)))
+        return self.places[value].register
+
     def new_place(self, value: Value) -> None:
         """Give `value` registers of its own, which can be pointed at any other of its type."""
         if isinstance(value.type, TensorType):
             self.places[value] = Place(self.new_ref(), self.variable())
         else:
-            self.places[value] = Place(self.new_ref(register_kind(value.type)))
+            self.new_object(value)
 
     def locate(self, value: Value) -> tuple[int, Any]:
         return self.places[value].register, self.register(self.places[value].offset)
