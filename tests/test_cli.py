@@ -68,6 +68,7 @@ def test_inspect():
         ("compile model.onnx -o model.onnx", "is the model itself"),
         ("compile model.onnx -o absent/model.dvm", "cannot write absent/model.dvm"),
         ("compile model.onnx -o .", "cannot write .: Is a directory"),
+        pytest.param(f"compile model.onnx -o {'a' * 300}", "File name too long", id="long name"),
         ("inspect junk.dvm", "is not a .dvm file"),
         ("run absent.dvm", "cannot read absent.dvm"),
         ("run model.onnx -i x=x.npy", "missing input at"),
@@ -195,6 +196,23 @@ def test_a_traceback_is_shown_only_if_asked_for(error, start, status, monkeypatc
     assert result.exit_code == status and result.stderr.startswith(start) and result.stderr.count("\n") <= 2
     for line in "compile model.onnx --traceback", "--traceback compile model.onnx":
         assert (result := command(line)).exit_code == status and "in fail" in result.stderr
+
+
+def test_a_fault_that_check_finds_comes_as_json(monkeypatch):
+    from dynvm import testing
+
+    def differ(*args, **options):
+        raise testing.Fault("they differ", {"x": X}, 'node "a"')
+
+    monkeypatch.setattr(testing, "check", differ)
+    result = command("check model.onnx --json")
+    fault = json.loads(result.stdout)["fault"]
+    assert fault == {
+        "problem": "they differ",
+        "node": 'node "a"',
+        "file": "model.fault.npz",
+    }
+    assert result.exit_code == 1 and np.load("model.fault.npz")["x"].tolist() == X.tolist()
 
 
 def test_a_closed_pipe_ends_it_without_a_word():

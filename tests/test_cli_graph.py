@@ -17,7 +17,8 @@ POSITIVE = """g (float[n, 4] x) => (int64[2, m] at, float[n, 4] y) {
 NESTED = """g (float[n] x, int64 trips, bool flag) => (float[n] y) {
     y = Loop(trips, "", x) <body = b (int64 i, bool on, float[n] s) => (bool go, float[n] t) {
         go = Identity(on)
-        t = If(flag) <then_branch = a () => (float[n] u) { u = Exp(s) }, else_branch = c () => (float[n] v) { v = Sin(s) }>
+        t = If(flag) <then_branch = a () => (float[n] u) { u = Exp(s) },
+                      else_branch = c () => (float[n] v) { v = Sin(s) }>
     }> }"""
 
 
@@ -48,6 +49,13 @@ def test_nodes_are_grouped_by_kernel_and_marked_if_data_decides_their_size(graph
     assert {kind for box in boxes for colour, kind in box if colour != "white"} == {"NonZero"}
     (found,) = re.findall(r"read (\w+) ≤ 4 \* n", dot)
     assert f"int64[2, {found}]" in dot and "float32[n, 4]" in dot and "weights 16 bytes" in dot
+
+
+def test_a_node_that_a_pattern_took_over_is_still_listed(graph):
+    text = """g (float[2, n, 8] q, float[2, 8, m] k, float[2, m, 8] v) => (float[2, n, 8] y) {
+        scores = MatMul(q, k) shares = Softmax(scores) y = MatMul(shares, v) }"""
+    (box,) = [line for line in graph(model(text), "m.dot").decode().split("\n") if "attention" in line]
+    assert re.findall(r"<b>(\w+)</b>", box) == ["MatMul", "Softmax", "MatMul"]
 
 
 def test_a_pinned_size_is_drawn_as_its_number(graph):

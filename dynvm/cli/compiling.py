@@ -31,7 +31,8 @@ def compile_(
         executable = dynvm.compile(model, target, cpu=cpu, dims=read_limits(dims))
         executable.save(output)
     if as_json:
-        tell("", {"file": str(output), "bytes": output.stat().st_size, "target": target, **signature(executable)}, True)
+        facts = {"file": str(output), "bytes": output.stat().st_size, "target": target}
+        tell("", facts | signature(executable), as_json)
 
 
 @command("graph", "model.onnx -o model.svg", "model.onnx --dim batch=1 -o model.png")
@@ -55,6 +56,6 @@ def graph(model: Path, output: Path | None, target: str, dims: tuple[str, ...]) 
     output = output_for(model, output, ".svg")
     render, steps = graphviz.renderer_for(output), passes(target_named(target))
     with compile_progress() as update:
-        function = optimise(import_onnx(model, dims=read_limits(dims)), steps)
+        function = optimise(source := import_onnx(model, dims=read_limits(dims)), steps)
         update("laying out the picture", 0, 0)
-        write(output, render(draw(function, f"{model.name}, compiled for {target}")))
+        write(output, render(draw(source, function, f"{model.name}, compiled for {target}")))

@@ -1,13 +1,14 @@
 """Ends every failure with one short message on stderr, and with `--json` also an object on stdout."""
 
-import json
+import contextlib
 import textwrap
 import traceback
 from typing import Any
 
 import click
 
-from dynvm.errors import DynvmError
+from dynvm.cli.terminal import tell
+from dynvm.errors import DynvmError, FileError
 
 
 class Commands(click.Group):
@@ -27,7 +28,8 @@ class Commands(click.Group):
                 raise  # nobody is reading, and click leaves without a word
             kind, message, status = _describe(error)
             if "--json" in given:
-                click.echo(json.dumps({"error": {"type": kind, "message": message}}, indent=2))
+                with contextlib.suppress(FileError):  # stdout may be what failed
+                    tell("", {"error": {"type": kind, "message": message}}, as_json=True)
             if isinstance(error, click.UsageError):
                 raise  # click adds the usage
             click.echo(f"{kind}: {message}", err=True)

@@ -1,5 +1,6 @@
 """Opens the models that commands are given, and writes what they make."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ def open_executable(path: Path, target: str = "cpu") -> dynvm.Executable:
 def output_for(model: Path, output: Path | None, suffix: str = "") -> Path:
     """Where to write: by default beside the model, and never over it."""
     output = output or model.parent / f"{model.stem}{suffix}"
-    if output.exists() and model.exists() and output.samefile(model):
+    if os.path.exists(output) and os.path.exists(model) and output.samefile(model):
         raise InputError(f"{output} is the model itself\n  hint: choose another output file")
     return output
 

@@ -6,8 +6,10 @@ import re
 from collections.abc import Iterable, Sequence
 
 from dynvm.cli.graphviz import escaped
+from dynvm.compiler.constants import foldable_nodes
 from dynvm.compiler.notes import symbols_in_shapes
 from dynvm.compiler.recipes import kernel_title
+from dynvm.compiler.simplify import remove_dead_code, share_common
 from dynvm.ir import graph, sizes
 from dynvm.ir.graph import Block, Function, Node, TensorType, Value, all_nodes, sizes_in, symbols_used
 from dynvm.ir.names import Names
@@ -17,7 +19,7 @@ from dynvm.report import in_bytes
 
 # The colour of each kind of box's line, and of its heading.
 _PORT, _KERNEL, _DATA = ("#2f7d4f", "#d9f2e1"), ("#3b6ea8", "#dbe9f9"), ("#c2570c", "#ffe2c2")
-_FREE, _CONTROL = ("#9aa3ad", "#f1f3f5"), ("#7450b0", "#e9e0f8")
+_FREE, _CONTROL = ("#6f7983", "#eef0f3"), ("#7450b0", "#e9e0f8")
 _KEY = {"input, output": _PORT, "kernel": _KERNEL, "depends on data": _DATA, "no kernel": _FREE, "control": _CONTROL}
 _FAINT = "#66707a"
 _LONGEST_NAME, _LONGEST_SIZE, _LONGEST_FORMULA = 48, 24, 100  # letters
@@ -29,9 +31,9 @@ node [fontname="Helvetica", fontsize=11, shape=plain];
 edge [fontname="Helvetica", fontsize=9, color="#66707a", fontcolor="#39424b", arrowsize=0.7];"""
 
 
-def draw(function: Function, title: str) -> str:
-    picture = _Picture(function)
-    body = function.body
+def draw(source: Function, function: Function, title: str) -> str:
+    """`function` is what the passes made of `source`."""
+    picture, body = _Picture(function, _absorbed(source, function)), function.body
     for param in body.params:
         picture.sources[param] = picture.box(_PORT, param.name)
     picture.block(body)
@@ -41,13 +43,29 @@ def draw(function: Function, title: str) -> str:
     return "digraph model {\n" + "\n".join(lines) + "\n}\n"
 
 
+def _absorbed(source: Function, function: Function) -> dict[str, list[str]]:
+    """By origin, the nodes that a later one took over without a trace, as attention does its softmax."""
+    drawn = {node.origin for node in all_nodes(function.body) if node.inputs}
+    source = remove_dead_code(share_common(source))
+    folded, readers, found = set(foldable_nodes(source)), dict[Value, str](), dict[str, list[str]]()
+    for node in reversed(list(all_nodes(source.body))):
+        heir = node.origin if node.origin in drawn else next(filter(None, map(readers.get, node.outputs)), None)
+        if heir and node.inputs and isinstance(node.op, Primitive) and node not in folded:
+            readers.update(dict.fromkeys(node.inputs, heir))
+            if heir != node.origin:
+                found.setdefault(heir, []).insert(0, node.origin)
+    return found
+
+
 class _Picture:
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, absorbed: dict[str, list[str]]) -> None:
+        self.absorbed = absorbed
         self.boxes: list[str] = []
         self.edges: list[str] = []  # apart from the boxes, since an edge inside a frame would draw its ends in
         self.sources: dict[Value, str] = {}  # the box that gives each value, if it is not a constant
         self.deciders: dict[Symbol, list[str]] = {}  # the boxes that find each size that the inputs' shapes do not tell
         self.formulas: dict[str, str] = {}  # by the name that stands for each
+        self.terms: dict[str, str] = {}  # those of them that end in a bracket, which later ones can use by name
         self.numbers, self.names = itertools.count(), Names(sizes.FUNCTIONS)
         for symbol in function.body.defines:
             self.text(symbol)
@@ -80,6 +98,7 @@ class _Picture:
         if isinstance(node.op, graph.Fused):
             members = node.blocks[0].nodes
             origins = [member.origin for member in members if member.inputs] or [node.origin]
+            origins = [each for origin in origins for each in (*self.absorbed.pop(origin, ()), origin)]
             weights = sum(value.type.nbytes for value in node.inputs if value not in self.sources)
             note = f"weights {in_bytes(weights)}" if weights else ""
             return self.box(_KERNEL, kernel_title(members), origins, note)
@@ -94,10 +113,10 @@ class _Picture:
         self.depends(head, sizes.symbols_of([node.op.condition]))
         end = self.box(_CONTROL, "end if")
         for word, block in zip(("then", "else"), node.blocks):
-            first, before = len(self.boxes), set(self.sources.values())
+            first, before = len(self.boxes), len(self.sources)
             self.open_frame(word)
             self.block(block)
-            own = [box for box in dict.fromkeys(self.sources.values()) if box not in before]
+            own = list(self.sources.values())[before:]
             if own:
                 self.boxes.append("}")
             else:
@@ -169,7 +188,12 @@ class _Picture:
         text = self.text(size)
         if isinstance(size, int | Symbol) or (len(text) <= _LONGEST_SIZE and sizes.weight(size) <= _HEAVIEST):
             return text
-        self.formulas[name := self.names(size, "s")] = text
+        if (name := self.names(size, "s")) not in self.formulas:
+            for known, formula in self.terms.items():
+                text = text.replace(formula, known)
+            self.formulas[name] = text
+            if isinstance(size, sizes.Apply) and sizes.weight(size) <= _HEAVIEST:
+                self.terms[name] = text
         return name
 
     def bounded(self, symbol: Symbol) -> str:
