@@ -61,10 +61,10 @@ class Path:
             Path(self.builder.branch(c), dict(self.names), self.root) for c in (condition, 1 - condition)
         )
 
-    def merge(self, finally_: bool = False) -> None:
-        """Merge the sides that can be. `finally_`, tensors that still differ in rank are boxed."""
+    def merge(self, last: bool = False) -> None:
+        """Merge the sides that can be. If this is the `last` chance, tensors that still differ in rank are boxed."""
         for side in self.sides:
-            side.merge(finally_)
+            side.merge(last)
         alive = [side for side in self.sides if side.failure is None]
         if self.sides and not alive:
             self.failure, self.sides = self.sides[0].failure, ()
@@ -73,7 +73,7 @@ class Path:
         elif alive and not any(side.sides for side in alive):
             then, otherwise = alive
             changed = [name for name in then.names if then.names[name] is not otherwise.names[name]]
-            if finally_ or all(_agree(then.names[name], otherwise.names[name]) for name in changed):
+            if last or all(_agree(then.names[name], otherwise.names[name]) for name in changed):
                 try:
                     with self.builder.active(self.origin):
                         self._join(changed)

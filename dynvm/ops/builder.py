@@ -202,13 +202,12 @@ class Builder:
         size = self.facts.simplify(size)
         if sizes.weight(size) <= _HEAVIEST:
             return size
+        return self.facts.simplify(self.once(Define(size), lambda: self.define(size)))
 
-        def define() -> Symbol:
-            symbol = Symbol("size", *sizes.bounds(size))
-            self.add(Define(size), (), (), [symbol])
-            return symbol
-
-        return self.facts.simplify(self.once(Define(size), define))
+    def define(self, size: Size) -> Symbol:
+        symbol = Symbol("size", *sizes.bounds(size))
+        self.add(Define(size), (), (), [symbol])
+        return symbol
 
     def from_sizes(self, values: Shape, shape: tuple[int, ...], dtype: DType = int64) -> Tensor:
         values = tuple(map(self.compact, values))

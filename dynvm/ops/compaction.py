@@ -9,11 +9,11 @@ from dynvm.hybrid.intrinsics import allocate, at_most, cast, const_range, parall
 from dynvm.hybrid.script import script
 from dynvm.ir.dtypes import DType, int64, uint64
 from dynvm.ir.graph import TensorType
-from dynvm.ir.sizes import Shape, ceildiv, product
+from dynvm.ir.sizes import Shape, ceildiv
 from dynvm.ops.builder import Tensor, apply
 from dynvm.ops.indexing import take
 from dynvm.ops.primitive import Access, Primitive, operator
-from dynvm.ops.views import with_shape
+from dynvm.ops.views import flat
 
 BITS = 64  # elements per word of the mask
 WORDS = 64  # words per chunk, the unit of parallel work
@@ -119,5 +119,4 @@ def argwhere(x: Tensor, by_axis: bool = False) -> Tensor:
 
 def compress(x: Tensor, condition: Tensor, axis: int) -> Tensor:
     """The entries along `axis` where the vector `condition` holds. If it is short, the rest counts as false."""
-    found = argwhere(condition)
-    return take(x, with_shape(found, [product(found.shape)]), axis)
+    return take(x, flat(argwhere(condition)), axis)

@@ -16,6 +16,10 @@ from dynvm.ir.sizes import Shape, Size, ceildiv, product
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
 from dynvm.ops.builder import Tensor, apply, current, require
+from dynvm.ops.conditions import (
+    all_at_least,
+    same_shape,
+)
 from dynvm.ops.padding import all_of, within
 from dynvm.ops.primitive import Primitive, common_dtype, operator
 from dynvm.shape_funcs.windows import window_count
@@ -114,8 +118,9 @@ class PhaseWeights(Primitive):
 
 
 def _checked_bias(bias: Tensor, filters: Size) -> Tensor:
-    fits = bias.ndim == 1 and sizes.equal(bias.shape[0], filters)
-    require(fits * 1, "the bias has shape ", bias.shape, ", but there are ", filters, " filters")
+    require(
+        same_shape(bias.shape, [filters]), "the bias has shape ", bias.shape, ", but there are ", filters, " filters"
+    )
     return bias
 
 
@@ -148,7 +153,7 @@ def conv_transpose(
 ) -> Tensor:
     """With `weights[channels, filters // groups, *window]`: `extents` places of the result, leaving out `before`."""
     rank, each, ones = len(strides), weights.shape[1], (1,) * len(strides)
-    require(sizes.minimum(*(sizes.less(0, n) for n in extents)), "the output would have the sizes ", extents)
+    require(all_at_least(1, extents), "the output would have the sizes ", extents)
     phased = apply(PhaseWeights(strides, dilations, groups), weights)
     taps, by_phase = phased.shape[:rank], phased.shape[rank + 1 :]
     firsts = [skipped // stride for skipped, stride in zip(before, strides)]

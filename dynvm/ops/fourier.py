@@ -9,14 +9,13 @@ import math
 
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import float64
-from dynvm.ir.graph import Define
-from dynvm.ir.sizes import Size, Symbol
+from dynvm.ir.sizes import Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor, constant, current, require, scalar
 from dynvm.ops.creation import positions
 from dynvm.ops.looping import Step, loop
 from dynvm.ops.padding import pad
-from dynvm.ops.views import concat, narrow, window, with_shape
+from dynvm.ops.views import concat, flip, narrow, with_shape
 
 _RADICES = (4, 2, 3, 5, 7)
 _MOST_BITS = 31  # in a length, whose square must fit an integer
@@ -28,11 +27,7 @@ def _real(size: Size) -> Tensor:
 
 def _named(size: Size) -> Size:
     """A symbol for a sum of many terms, which products would otherwise multiply out."""
-    if isinstance(size, int):
-        return size
-    symbol = Symbol("size", *sizes.bounds(size))
-    current().add(Define(size), (), (), [symbol])
-    return symbol
+    return size if isinstance(size, int) else current().define(size)
 
 
 def _power_of_two(exponent: Size) -> Size:
@@ -41,7 +36,7 @@ def _power_of_two(exponent: Size) -> Size:
 
 def _times(x: Tensor, real: Tensor, imaginary: Tensor) -> Tensor:
     signs = with_shape(constant([-1, 1], float64), (2, *[1] * (x.ndim - 1)))
-    return ew.add(ew.multiply(x, real), ew.multiply(ew.multiply(window(x, {0: (1, -1, 2)}), imaginary), signs))
+    return ew.add(ew.multiply(x, real), ew.multiply(ew.multiply(flip(x, [0]), imaginary), signs))
 
 
 def _turned(x: Tensor, angle: Tensor) -> Tensor:

@@ -15,7 +15,10 @@ from dynvm.ir.graph import TensorType
 from dynvm.ir.indexing import unravel
 from dynvm.ir.sizes import Shape, Size, product
 from dynvm.ops import elementwise as ew
-from dynvm.ops.builder import Tensor, apply, require
+from dynvm.ops.builder import Tensor, apply
+from dynvm.ops.conditions import (
+    checked_position,
+)
 from dynvm.ops.creation import full
 from dynvm.ops.primitive import Access, Primitive, axis_of, common_dtype, operator
 from dynvm.ops.views import narrow, with_shape
@@ -210,9 +213,7 @@ def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
         return apply(Take(axis), x, indices)
     # One index that is already in a register needs no kernel.
     (at,), shape = known, x.shape
-    inside = sizes.minimum(sizes.less_equal(-shape[axis], at), sizes.less(at, shape[axis]))
-    require(inside, "index ", at, " is out of range for an axis of size ", shape[axis])
-    picked = narrow(x, axis, sizes.select(sizes.less(at, 0), at + shape[axis], at), 1)
+    picked = narrow(x, axis, checked_position(at, shape[axis]), 1)
     return with_shape(picked, shape[:axis] + indices.shape + shape[axis + 1 :])
 
 

@@ -10,7 +10,7 @@ from dynvm.ir.graph import TensorType
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
 from dynvm.ops.builder import Tensor, constant
-from dynvm.ops.matmul import MatMul, matmul
+from dynvm.ops.matmul import MatMul, as_matrices, matmul
 from dynvm.ops.primitive import operator
 from dynvm.ops.reductions import reduce
 
@@ -38,12 +38,6 @@ def _as(dtype: DType, x: Tensor, zero: Tensor | None) -> tuple[Tensor, Tensor | 
     if zero is None or (zero.data is not None and (zero.data == -shift).all()):
         return x, constant(shift, int32) if shift and zero is None else None
     return x, ew.add(ew.cast(zero, int32), shift) if shift else ew.cast(zero, int32)
-
-
-def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, list[int]]:
-    """A vector `a` as a row and a vector `b` as a column, and the axes that this adds to their product."""
-    added = [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1)
-    return views.unsqueeze(a, [0] * (a.ndim == 1)), views.unsqueeze(b, [1] * (b.ndim == 1)), added
 
 
 def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:

@@ -10,6 +10,10 @@ from dynvm.ir.graph import Length, MakeList, Splice
 from dynvm.ir.objects import ListType, Nothing, ObjectType, common, lacks_rank
 from dynvm.ir.sizes import Size, Symbol
 from dynvm.ops.builder import Tensor, current, require
+from dynvm.ops.conditions import (
+    between,
+    from_start,
+)
 from dynvm.ops.objects import field, held, record
 
 
@@ -43,9 +47,9 @@ def length(items: Tensor) -> Size:
 
 def _position(items: Tensor, at: Size, room: int = 0) -> Size:
     count = length(items)
-    inside = sizes.minimum(sizes.less_equal(-count, at), sizes.less(at, count + room))
+    inside = between(-count, at, count + room - 1)
     require(inside, "position ", at, " is out of range for a sequence of length ", count)
-    return current().facts.simplify(sizes.select(sizes.less(at, 0), at + count, at))
+    return current().facts.simplify(from_start(at, count))
 
 
 def item(items: Tensor, at: Size) -> Tensor:

@@ -21,6 +21,9 @@ from dynvm.ir.objects import BoxType, IntType, common
 from dynvm.ir.sizes import Size, Symbol
 from dynvm.ops import lists, objects, views
 from dynvm.ops.builder import Builder, Tensor, UndecidedError, current, require
+from dynvm.ops.conditions import (
+    same_shape,
+)
 from dynvm.ops.creation import full
 
 FOREVER = sizes.MAX_VALUE
@@ -140,9 +143,9 @@ def _peeled(limit: Size, state: Sequence[Tensor], body: Body) -> Step:
 
     def joined(head: Tensor, tail: Tensor) -> Tensor:
         rows = tail.shape[0]
-        alike = head.ndim == tail.ndim and sizes.minimum(1, *map(sizes.equal, head.shape[1:], tail.shape[1:]))
+        alike = same_shape(head.shape[1:], tail.shape[1:])
         problem = "parts of one output differ in shape: ", head.shape[1:], " is now ", tail.shape[1:]
-        require(sizes.maximum(sizes.equal(rows, 0), alike * 1), *problem)
+        require(sizes.maximum(sizes.equal(rows, 0), alike), *problem)
         return views.concat([head, views.with_shape(tail, (rows, *head.shape[1:]))], 0)
 
     return Step(rest.state, list(map(joined, first.parts, rest.parts)))

@@ -42,9 +42,15 @@ class MatMul(Primitive):
         return element
 
 
+def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, list[int]]:
+    """A vector `a` as a row and a vector `b` as a column, and the axes that this adds to their product."""
+    added = [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1)
+    return unsqueeze(a, [0] * (a.ndim == 1)), unsqueeze(b, [1] * (b.ndim == 1)), added
+
+
 def matmul(a: Tensor, b: Tensor, op: MatMul | None = None) -> Tensor:
     """As NumPy's: a vector counts as one row on the left, and as one column on the right."""
     if not a.ndim or not b.ndim:
         raise ShapeError(f"cannot multiply {list(a.shape)} by {list(b.shape)}: matmul needs at least rank 1")
-    result = apply(op or MatMul(), unsqueeze(a, [0] * (a.ndim == 1)), unsqueeze(b, [1] * (b.ndim == 1)))
-    return squeeze(result, [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1))
+    a, b, added = as_matrices(a, b)
+    return squeeze(apply(op or MatMul(), a, b), added)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from dynvm.hybrid import tensors
@@ -117,6 +117,19 @@ class Pool(Primitive):
         first = sizes.maximum(sizes.ceildiv(low - start, dilation), 0)
         stop = sizes.minimum(sizes.ceildiv(high - start, dilation), window) if self._may_overhang(axis) else window
         return sizes.maximum(stop - first, 1)
+
+
+def image_pool(
+    statistic: str,
+    window: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    padding: tuple[Shape, Shape],
+    ceil: bool,
+) -> Pool:
+    """A `Pool` for `[batch, channels, *image]`, from its settings on the image's axes."""
+    before, after = ((0, 0, *side) for side in padding)
+    return Pool(statistic, (1, 1, *window), (1, 1, *strides), (1, 1, *dilations), before, after, ceil)
 
 
 @operator

@@ -50,7 +50,7 @@ class Primitive(Operator):
 
     @property
     def title(self) -> str:
-        return "".join("_" * letter.isupper() + letter.lower() for letter in type(self).__name__).lstrip("_")
+        return snake_case(type(self).__name__)
 
     @property
     def takes_narrow(self) -> bool:
@@ -83,6 +83,10 @@ class Primitive(Operator):
         That goes for the outputs, and for each input that has their rank or is read elementwise.
         """
         return None
+
+
+def snake_case(name: str) -> str:
+    return "".join("_" * letter.isupper() + letter.lower() for letter in name).lstrip("_")
 
 
 def reordered(items: tuple[T, ...], order: tuple[int, ...]) -> tuple[T, ...]:

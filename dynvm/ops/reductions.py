@@ -1,10 +1,9 @@
-"""Reductions and scans, and what is composed of them. Fusion makes each composition one kernel."""
+"""Reductions, and what is composed of them. Fusion makes each composition one kernel."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from dynvm.hybrid import tensors
-from dynvm.hybrid.intrinsics import cast, parallel, vectorize
 from dynvm.hybrid.script import script
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, int32, int64, uint64
@@ -52,62 +51,6 @@ class Reduce(Primitive):
             return te.reduce(self.combine, tuple(x.shape[axis] for axis in self.axes), term)
 
         return element
-
-
-@operator
-class CumSum(Primitive):
-    """Running sums along `axis`. An `exclusive` sum leaves out its own element."""
-
-    axis: int
-    exclusive: bool = False
-    reverse: bool = False
-
-    def dtype(self, *inputs: Any) -> DType:
-        return common_dtype("cumsum", *inputs, kinds=ew.NUMBERS)
-
-    @script
-    def shape(self, x: Any) -> Any:
-        return x.shape
-
-    def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
-        return Access.ONCE
-
-    @script
-    def kernel(self, x: Any, out: Any) -> None:
-        outer, length, inner = product(x.shape[: self.axis]), x.shape[self.axis], product(x.shape[self.axis + 1 :])
-        terms, sums = x.reshape(outer, length, inner), out.reshape(outer, length, inner)
-        for i in parallel(outer, cost=length * (inner // 4 + 3)):
-            for j in vectorize(inner):
-                total = cast(0, x.dtype)
-                for step in range(length):
-                    at = length - 1 - step if self.reverse else step
-                    before = total
-                    total += terms[i, at, j]
-                    sums[i, at, j] = before if self.exclusive else total
-
-
-@operator
-class CumProd(CumSum):
-    """Running products, in the same way."""
-
-    def dtype(self, *inputs: Any) -> DType:
-        return common_dtype("cumprod", *inputs, kinds=ew.NUMBERS)
-
-    @script
-    def scan_line(self, terms: Any, products: Any, i: Any, j: Any) -> None:
-        total, length = cast(1, terms.dtype), terms.shape[1]
-        for step in range(length):
-            at = length - 1 - step if self.reverse else step
-            before = total
-            total *= terms[i, at, j]
-            products[i, at, j] = before if self.exclusive else total
-
-    @script
-    def kernel(self, x: Any, out: Any) -> None:
-        outer, length, inner = product(x.shape[: self.axis]), x.shape[self.axis], product(x.shape[self.axis + 1 :])
-        for i in parallel(outer, cost=length * (inner // 4 + 3)):
-            for j in vectorize(inner):
-                self.scan_line(x.reshape(outer, length, inner), out.reshape(outer, length, inner), i, j)
 
 
 def reduce(combine: str, x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
@@ -166,9 +109,13 @@ def log_sum_exp(x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
     return ew.add(ew.log(total), with_shape(peak, total.shape))
 
 
+def inverse_root_mean_square(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
+    return ew.divide(1, ew.sqrt(ew.add(mean(ew.multiply(x, x), axes), epsilon)))
+
+
 def standardise(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """`x` with mean 0 and variance 1 over `axes`; the mean that it had; and the inverse of its deviation."""
     centre = mean(x, axes)
     centred = ew.subtract(x, centre)
-    inverse = ew.divide(1, ew.sqrt(ew.add(mean(ew.multiply(centred, centred), axes), epsilon)))
+    inverse = inverse_root_mean_square(centred, axes, epsilon)
     return ew.multiply(centred, inverse), centre, inverse

@@ -14,7 +14,8 @@ from dynvm.ops.creation import full, positions
 from dynvm.ops.indexing import ScatterAlong, take
 from dynvm.ops.padding import pad
 from dynvm.ops.primitive import Primitive, axis_of, common_dtype, operator
-from dynvm.ops.reductions import CumSum, reduce
+from dynvm.ops.reductions import reduce
+from dynvm.ops.running import CumSum
 from dynvm.ops.sorting import sort, sort_key
 
 
@@ -87,7 +88,7 @@ def _opens_run(rows: Tensor) -> Tensor:
 
 def unique(x: Tensor, axis: int | None = None, ascending: bool = True) -> Distinct:
     """The distinct slices along `axis`, or else elements; if not `ascending`, in the order that they first occur."""
-    x, axis = (views.with_shape(x, [x.size]), 0) if axis is None else (x, axis_of(axis, x.ndim))
+    x, axis = (views.flat(x), 0) if axis is None else (x, axis_of(axis, x.ndim))
     moved = views.move_axis(ew.cast(x, uint8) if x.dtype is bool_ else x, axis, 0)
     count = x.shape[axis]
     rows = views.with_shape(moved, (count, product(moved.shape[1:])))

@@ -13,6 +13,9 @@ from dynvm.ir.graph import TensorType
 from dynvm.ir.indexing import ravel
 from dynvm.ir.sizes import Shape, Size, product
 from dynvm.ops.builder import Tensor, apply, current, require
+from dynvm.ops.conditions import (
+    all_at_least,
+)
 from dynvm.ops.primitive import Access, Primitive, axes_of, axis_of, common_dtype, operator, reordered
 from dynvm.ops.sources import Reshape
 from dynvm.shape_funcs.common import broadcast_shapes, slice_span, with_axis
@@ -162,6 +165,10 @@ def with_shape(x: Tensor, shape: Sequence[Size]) -> Tensor:
     return x if x.value.type.shape == shape else apply(Reshape(shape), x)
 
 
+def flat(x: Tensor) -> Tensor:
+    return with_shape(x, [x.size])
+
+
 def reshape(x: Tensor, target: Sequence[Size], zero_copies: bool = False) -> Tensor:
     return with_shape(x, current().infer(resolve_shape, x.shape, tuple(target), zero_copies))
 
@@ -230,6 +237,15 @@ def narrow(x: Tensor, axis: int, start: Size, count: Size) -> Tensor:
     return window(x, {axis: (start, 1, count)})
 
 
+def pick(x: Tensor, axis: int, at: Size) -> Tensor:
+    """The entry at a position that is known to be in range, without `axis`."""
+    return squeeze(narrow(x, axis, at, 1), [axis])
+
+
+def flip(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return window(x, {axis: (x.shape[axis] - 1, -1, x.shape[axis]) for axis in axes})
+
+
 def slice_axes(x: Tensor, slices: dict[int, tuple[Size, Size, Size]]) -> Tensor:
     """For each axis in `slices`, the elements at a (start, stop, step) as Python would take them."""
     spans = {}
@@ -240,7 +256,7 @@ def slice_axes(x: Tensor, slices: dict[int, tuple[Size, Size, Size]]) -> Tensor:
 
 
 def split(x: Tensor, axis: int, lengths: Sequence[Size]) -> list[Tensor]:
-    valid = sizes.minimum(sizes.equal(sum(lengths), x.shape[axis]), *(sizes.less_equal(0, n) for n in lengths))
+    valid = sizes.minimum(sizes.equal(sum(lengths), x.shape[axis]), all_at_least(0, lengths))
     require(valid, f"cannot split axis {axis} of ", x.shape, " into ", lengths)
     return [narrow(x, axis, sum(lengths[:position]), length) for position, length in enumerate(lengths)]
 
@@ -257,12 +273,7 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
 def tile(x: Tensor, repeats: Sequence[Size]) -> Tensor:
     if len(repeats) != x.ndim:
         raise ShapeError(f"cannot tile {list(x.shape)} by {list(repeats)}: the ranks differ")
-    require(
-        sizes.minimum(1, *(sizes.less_equal(0, n) for n in repeats)),
-        "cannot tile by ",
-        repeats,
-        ": a count is negative",
-    )
+    require(all_at_least(0, repeats), "cannot tile by ", repeats, ": a count is negative")
     paired = [size for pair in zip(repeats, x.shape) for size in pair]
     copies = expand(unsqueeze(x, range(0, 2 * x.ndim, 2)), paired)
     return with_shape(copies, [count * size for count, size in zip(repeats, x.shape)])

@@ -3,6 +3,7 @@
 from typing import Any
 
 from dynvm.hybrid.script import script
+from dynvm.ir.sizes import Size
 
 
 @script
@@ -25,3 +26,8 @@ def same_padding(size: Any, window: Any, stride: int, dilation: int, upper: bool
     reach = dilation * (window - 1) + 1
     total = max(((size + stride - 1) // stride - 1) * stride + reach - size, 0)
     return (total // 2, total - total // 2) if upper else (total - total // 2, total // 2)
+
+
+def transposed_extent(size: Size, window: Size, stride: int, dilation: int = 1, extra: int = 0) -> Size:
+    """How long an axis is on which the window takes `size` places, with `extra` elements left over."""
+    return stride * (size - 1) + dilation * (window - 1) + 1 + extra

@@ -11,7 +11,8 @@ from dynvm.ops.detection import NonMaxSuppression
 from dynvm.ops.indexing import ScatterAlong, ScatterND
 from dynvm.ops.integer_matmul import ByteMatMul
 from dynvm.ops.matmul import MatMul
-from dynvm.ops.reductions import CumProd, CumSum, Reduce
+from dynvm.ops.reductions import Reduce
+from dynvm.ops.running import CumProd, CumSum
 from dynvm.ops.sorting import TopK
 from dynvm.ops.sources import ScanShape
 from dynvm.ops.unique import OrderRows

@@ -7,7 +7,7 @@ import pytest
 
 from dynvm.compiler import pipeline
 from dynvm.ir.graph import rewrite_nodes
-from dynvm.ops.reductions import CumSum
+from dynvm.ops.running import CumSum
 from tests.fuzz.exported_graphs import PATTERNS
 from tests.fuzz.running import Worker, attempt, graph_of, report
 

@@ -15,6 +15,7 @@ from dynvm.ops.matmul import matmul
 from dynvm.ops.padding import pad
 from dynvm.ops.pooling import Pool
 from dynvm.ops.resampling import Magnify
+from dynvm.ops.running import CumSum
 from dynvm.ops.unique import unique
 from tests.fuzz.plans import MOST_ELEMENTS, Plan, quarters, resized
 
@@ -145,7 +146,7 @@ class TypedGraph(Plan):
         return reductions.standardise(x, [self.axis(x)], 0.1)[0]
 
     def cumsum(self, x):
-        return self.like(apply(reductions.CumSum(self.axis(x), self.maybe(), self.maybe()), x), x)
+        return self.like(apply(CumSum(self.axis(x), self.maybe(), self.maybe()), x), x)
 
     def of_sizes(self, x):
         axis = self.axis(x)

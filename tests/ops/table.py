@@ -25,8 +25,9 @@ from dynvm.ops.narrow import Decode, Encode, Reinterpret
 from dynvm.ops.padding import Pad
 from dynvm.ops.pooling import LocatePeaks, Pool
 from dynvm.ops.randomness import Uniform
-from dynvm.ops.reductions import CumProd, CumSum, Reduce
+from dynvm.ops.reductions import Reduce
 from dynvm.ops.resampling import Blend, Magnify, Pick
+from dynvm.ops.running import CumProd, CumSum
 from dynvm.ops.sampling import ReduceTaps
 from dynvm.ops.sorting import TopK
 from dynvm.ops.sources import Reshape, Sizes

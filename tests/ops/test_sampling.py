@@ -85,7 +85,7 @@ def test_col2im():
     cases = [((2, 12, 15), (5, 7), (2, 3)), ((1, 1, 3), (1, 1), (1, 1))]
     compare(graph, [{"x": noise(*x), "image": pair(image), "block": pair(block)} for x, image, block in cases])
     assert compiled(graph, 20)(noise(0, 12, 15), [5, 7], [2, 3]).shape == (0, 2, 5, 7)
-    with pytest.raises(ShapeError, match=r"the shape of the input is \[2, 12, 14\], but must be \[2, 12, 15\]"):
+    with pytest.raises(ShapeError, match=r"the input has shape \[2, 12, 14\], but must have \[2, 12, 15\]"):
         compiled(graph, 20)(noise(2, 12, 14), [5, 7], [2, 3])
 
 

@@ -14,7 +14,7 @@ from dynvm.compiler.counting import separate_counts
 from dynvm.cpu.target import host
 from dynvm.gpu.target import CudaTarget
 from dynvm.hybrid.intrinsics import AtMost
-from dynvm.ir.graph import all_nodes
+from dynvm.ir.graph import OPERATORS, all_nodes
 from dynvm.ops.primitive import Primitive
 from dynvm.vm.devices import target_of
 from tests.fuzz.comparisons import assert_close, assert_inferred, outcome, unoptimised
@@ -91,7 +91,8 @@ def operators_of(package):
         for cls in vars(importlib.import_module(module.name)).values():
             if isinstance(cls, type) and issubclass(cls, Primitive) and cls.__module__ == module.name:
                 computes = any(hasattr(cls, way) for way in ("compute", "kernel", "statements", "steps"))
-                if computes and (hasattr(cls, "shape") or not cls.__subclasses__()):
+                is_base = cls.__subclasses__() and not (cls.__name__ in OPERATORS and hasattr(cls, "shape"))
+                if computes and not is_base:
                     yield cls.__name__
 
 

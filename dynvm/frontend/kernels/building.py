@@ -25,6 +25,9 @@ from dynvm.ir.exprs import Var, as_expr, var_of
 from dynvm.ir.graph import Function, TensorType, Value, map_sizes
 from dynvm.ir.sizes import Shape, Size, Symbol
 from dynvm.ops.builder import Builder, Tensor
+from dynvm.ops.conditions import (
+    between,
+)
 from dynvm.ops.formulas import Scheduled
 from dynvm.ops.sources import Reshape
 from dynvm.te.lower import Job
@@ -192,7 +195,7 @@ def _function(plan: Plan, arguments: list[Stage], target: AnyTarget) -> Function
 
     with builder.active():
         for symbol, value in values.items():
-            inside = sizes.minimum(sizes.less_equal(symbol.lo, value), sizes.less_equal(value, symbol.hi))
+            inside = between(symbol.lo, value, symbol.hi)
             allowed = f"at least {symbol.lo}" if symbol.hi == sizes.MAX_DIM else f"from {symbol.lo} to {symbol.hi}"
             builder.require(inside, f"the inputs make {symbol} ", value, f", but it must be {allowed}")
         for stage, param in params.items():

@@ -12,7 +12,7 @@ from dynvm.frontend.kernels.scalars import Counter, Scalar, expr_of, operate
 from dynvm.frontend.python.arrays import Array, element_reader
 from dynvm.frontend.python.dtypes import in_formulas
 from dynvm.frontend.python.integers import Int, as_shape, as_size, described, dim
-from dynvm.frontend.python.tracing import LIBRARY, placed, traced, user_line
+from dynvm.frontend.python.tracing import LIBRARY, placed, setting, traced, user_line
 from dynvm.hybrid.script import signature_of
 from dynvm.ir import exprs, sizes
 from dynvm.ir.dtypes import bool_, int64
@@ -149,11 +149,8 @@ def compute(shape: Any, element: Callable[..., Any], name: str = "compute") -> A
     """The array whose element at an index is `element(*index)`. That is called once, with symbolic indices."""
     extents, name, writer = _shape(shape), _name(name), _Writer()
     index = tuple(Counter(called, upper=n - 1) for called, n in zip(_index_names(element, len(extents)), extents))
-    token = element_reader.set(writer)
-    try:
+    with setting(element_reader, writer):
         value = expr_of(element(*(Scalar(as_expr(at)) for at in index)))
-    finally:
-        element_reader.reset(token)
     _check_depth(value)
     formula = Formula.of(index, extents, value)
     if loose := [symbol for symbol in formula.sizes if isinstance(symbol, Counter)]:

@@ -28,7 +28,7 @@ def import_onnx(source: Any, operators: Any = None, dims: Any = None) -> Functio
     path = Path(builder, {name: Tensor(param) for name, param in zip(inputs, params)})
     results = tuple(Name(name.text) for name in graph.outputs)
     build_graph(path, graph, results)
-    path.merge(finally_=True)
+    path.merge(last=True)
     if path.failure is not None:
         raise ShapeError(path.failure)
     body = path.builder.block([path.names[name] for name in results], params, symbols)

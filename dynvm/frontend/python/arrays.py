@@ -11,16 +11,28 @@ from typing import Any, TypeAlias
 import numpy as np
 import xxhash
 
-from dynvm.errors import ModelError, ShapeError, UnsupportedError
+from dynvm.errors import ModelError, UnsupportedError
 from dynvm.frontend.python.dtypes import PUBLIC, ElementType, as_dtype, result_type
-from dynvm.frontend.python.integers import Int, as_size, described, from_size
-from dynvm.frontend.python.tracing import LIBRARY, MadeBy, StageBuilder, Traced, operator_method, refusal, traced
+from dynvm.frontend.python.integers import Int, as_size, described, fixed, from_size
+from dynvm.frontend.python.tracing import (
+    LIBRARY,
+    MadeBy,
+    StageBuilder,
+    Traced,
+    operator_method,
+    refusal,
+    traced,
+)
 from dynvm.ir import graph, sizes
-from dynvm.ir.dtypes import DType, bool_, int64
+from dynvm.ir.dtypes import DType, bool_, float64, int64
 from dynvm.ir.sizes import MAX_VALUE, Shape
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
 from dynvm.ops.builder import Tensor, active_builder, current, require, scalar
+from dynvm.ops.conditions import (
+    broadcastable,
+)
+from dynvm.ops.primitive import axis_of
 
 ArrayLike: TypeAlias = "Array | Int | np.ndarray | np.generic | float | list[Any] | tuple[Any, ...]"
 IntLike: TypeAlias = "int | Int | Array | np.integer"
@@ -285,15 +297,18 @@ def weak_type(x: Any) -> type:
     return bool if isinstance(x, bool) or getattr(x, "is_bool", False) else float if isinstance(x, float) else int
 
 
-def flat(x: Tensor) -> Tensor:
-    return views.with_shape(x, [x.size])
+def along_axis(x: Any, axis: Any) -> tuple[Tensor, int]:
+    """The tensor and the axis to work along, which for None is that of the flattened tensor."""
+    tensor = as_tensor(x)
+    return (views.flat(tensor), 0) if axis is None else (tensor, axis_of(fixed(axis, "axis"), tensor.ndim))
+
+
+def floating(x: Any) -> Tensor:
+    """`x` as floats: its own, or float64 for integers."""
+    tensor = as_tensor(x)
+    return tensor if tensor.dtype.is_float else ew.cast(tensor, float64)
 
 
 def stretched(x: Tensor, shape: Shape) -> Tensor:
     """`x` broadcast to exactly `shape`."""
-    if x.ndim > len(shape):
-        raise ShapeError(f"cannot broadcast {list(x.shape)} to {list(shape)}")
-    for own, full in zip(x.shape[::-1], shape[::-1]):
-        fits = sizes.maximum(sizes.equal(own, full), sizes.equal(own, 1))
-        require(fits, "cannot broadcast ", x.shape, " to ", shape)
-    return views.with_shape(views.expand(x, current().facts.simplify_shape(shape)), shape)
+    return views.with_shape(views.expand(broadcastable(x, shape), current().facts.simplify_shape(shape)), shape)

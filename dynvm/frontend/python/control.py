@@ -9,10 +9,10 @@ import attrs
 
 from dynvm.errors import ModelError, ShapeError
 from dynvm.frontend.python.arrays import Array, IntLike
-from dynvm.frontend.python.forks import branch, doubts, excuse, explore, once, setting
+from dynvm.frontend.python.forks import branch, doubts, excuse, explore, once
 from dynvm.frontend.python.integers import Int, as_size, described, from_size
 from dynvm.frontend.python.state import Flat, flatten, unified
-from dynvm.frontend.python.tracing import traced
+from dynvm.frontend.python.tracing import setting, traced
 from dynvm.ir import sizes
 from dynvm.ir.sizes import Size
 from dynvm.ops.builder import Tensor, current

@@ -12,8 +12,9 @@ from dynvm.compiler.pipeline import compile_module
 from dynvm.errors import DynvmError, InputError, ModelError, located
 from dynvm.frontend.limits import Limits
 from dynvm.frontend.python.annotations import Dims, Family, erased, families
-from dynvm.frontend.python.forks import explore, setting, unrepeated
+from dynvm.frontend.python.forks import explore, unrepeated
 from dynvm.frontend.python.functions import Calls, Declaration, Function, RecursError, call, calls
+from dynvm.frontend.python.tracing import setting
 from dynvm.frontend.python.values import pack, unpack
 from dynvm.hybrid.script import signature_of
 from dynvm.ir import graph, objects

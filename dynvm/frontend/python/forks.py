@@ -17,6 +17,7 @@ import attrs
 from dynvm.errors import DynvmError, ModelError, ShapeError, located
 from dynvm.frontend.python.checks import FailedCheckError
 from dynvm.frontend.python.state import Flat, flatten, unified
+from dynvm.frontend.python.tracing import setting
 from dynvm.frontend.python.values import ForkError
 from dynvm.ir.sizes import Size
 from dynvm.ops.branching import join
@@ -37,15 +38,6 @@ class _Run:
 _run: contextvars.ContextVar[_Run | None] = contextvars.ContextVar("run", default=None)
 # While a loop's body is built for a guess at its state, a branch may fail merely because the guess is too narrow.
 doubts: contextvars.ContextVar[list[ShapeError] | None] = contextvars.ContextVar("doubts", default=None)
-
-
-@contextlib.contextmanager
-def setting(variable: contextvars.ContextVar[T], value: T) -> Iterator[T]:
-    token = variable.set(value)
-    try:
-        yield value
-    finally:
-        variable.reset(token)
 
 
 @contextlib.contextmanager

@@ -21,11 +21,11 @@ import attrs
 
 from dynvm.errors import DynvmError, ModelError, located
 from dynvm.frontend.python.annotations import Dims, erased, leaves, read
-from dynvm.frontend.python.forks import blamed, explore, once, setting
+from dynvm.frontend.python.forks import blamed, explore, once
 from dynvm.frontend.python.integers import described
 from dynvm.frontend.python.pinning import pinned
 from dynvm.frontend.python.records import local_names
-from dynvm.frontend.python.tracing import Traced, bindings, traced
+from dynvm.frontend.python.tracing import Traced, bindings, setting, traced
 from dynvm.frontend.python.values import Handle, pack, unpack
 from dynvm.hybrid.script import signature_of
 from dynvm.ir import graph

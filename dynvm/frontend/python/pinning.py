@@ -8,10 +8,9 @@ import operator
 import types
 from typing import Any
 
-from dynvm.frontend.python.forks import setting
 from dynvm.frontend.python.integers import Dim, Int, as_size, from_size
 from dynvm.frontend.python.records import Record
-from dynvm.frontend.python.tracing import bindings
+from dynvm.frontend.python.tracing import bindings, setting
 from dynvm.ir import sizes
 
 

@@ -5,13 +5,14 @@ A call outside any model is a *stage*: it gets a builder of its own, and its res
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import inspect
 import linecache
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, TypeVar, cast
 
 import attrs
@@ -23,12 +24,22 @@ from dynvm.ir.graph import Node
 from dynvm.ir.sizes import Size, Symbol
 from dynvm.ops.builder import Builder, active_builder
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 # What each declared dim stands for in the function being traced. While it is unset, dims stand for themselves.
 bindings: contextvars.ContextVar[Mapping[Symbol, Size]] = contextvars.ContextVar("bindings")
 LIBRARY: dict[str, Callable[..., Any]] = {}  # by name, which is NumPy's wherever NumPy has the function
 _NOT_THE_USERS = (*(os.path.dirname(module.__file__ or "") + os.sep for module in (errors, np)), "<attrs ")
+
+
+@contextlib.contextmanager
+def setting(variable: contextvars.ContextVar[T], value: T) -> Iterator[T]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
 
 
 def user_line() -> str:

@@ -14,6 +14,7 @@ import numpy as np
 from dynvm.errors import DynvmError, ModelError, ScriptError
 from dynvm.hybrid.script import Script, source_file
 from dynvm.ir.dtypes import IN_SCRIPTS, DType
+from dynvm.ops.primitive import snake_case
 
 _USAGE = (
     "define `shape(self, *inputs)`, and either `compute(self, index, *inputs)` or `kernel(self, *inputs, *outputs)`"
@@ -50,7 +51,7 @@ class Definition:
 
     @property
     def title(self) -> str:
-        return "".join("_" * letter.isupper() + letter.lower() for letter in self.name).lstrip("_")
+        return snake_case(self.name)
 
     def admit(self, inputs: int) -> None:
         """Refuse a call with this number of inputs, if the operator does not take it."""

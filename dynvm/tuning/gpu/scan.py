@@ -15,7 +15,7 @@ from dynvm.ir.dtypes import DType, int32, int64
 from dynvm.ir.graph import Node, TensorType
 from dynvm.ir.sizes import Shape, Size, ceildiv, product
 from dynvm.ops.primitive import Access, Primitive, operator
-from dynvm.ops.reductions import CumProd
+from dynvm.ops.running import CumProd
 from dynvm.tuning.gpu.collectives import block_offsets, block_reduce, warp_scan
 from dynvm.tuning.nodes import Nodes
 

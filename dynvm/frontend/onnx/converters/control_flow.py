@@ -34,7 +34,7 @@ def call_graph(graph: Graph, outer: Path, inputs: Sequence[Tensor]) -> list[Tens
     path = Path(current(), outer.names | dict(zip(graph.inputs, inputs)))
     build_graph(path, graph, results)
     forked = bool(path.sides)
-    path.merge(finally_=True)
+    path.merge(last=True)
     current().origin = origin
     if path.failure is not None:
         raise ShapeError(path.failure)
@@ -81,10 +81,6 @@ def loop_(
     return [*last.state, *last.parts]
 
 
-def _flipped(x: Tensor, backward: int) -> Tensor:
-    return views.window(x, {0: (x.shape[0] - 1, -1, x.shape[0])}) if backward else x
-
-
 @converts("Scan")
 def scan(
     *inputs: Tensor,
@@ -105,21 +101,22 @@ def scan(
         raise UnsupportedError("sequence_lens of Scan is not supported")
     if not 0 <= carried < len(inputs) or made < 0:
         raise ModelError(f"num_scan_inputs = {num_scan_inputs} does not fit the node and its body")
-    settings = [
-        list(given or [0] * count)
-        for count, *givens in (
-            (num_scan_inputs, scan_input_axes, scan_input_directions or directions),
-            (made, scan_output_axes, scan_output_directions),
-        )
-        for given in givens
-    ]
-    if list(map(len, settings)) != [num_scan_inputs] * 2 + [made] * 2:
-        raise ModelError("the axes or directions of Scan are not as many as its inputs or outputs")
+
+    def for_each(count: int, given: Sequence[int]) -> Sequence[int]:
+        if given and len(given) != count:
+            raise ModelError("the axes or directions of Scan are not as many as its inputs or outputs")
+        return given or [0] * count
+
+    input_axes = for_each(num_scan_inputs, scan_input_axes)
+    input_directions = for_each(num_scan_inputs, scan_input_directions or directions)
+    output_axes, output_directions = for_each(made, scan_output_axes), for_each(made, scan_output_directions)
 
     def along_time(given: Sequence[Tensor]) -> list[Tensor]:
-        series = [_flipped(views.move_axis(x, axis, 0), back) for x, axis, back in zip(given[carried:], *settings[:2])]
+        scanned = zip(given[carried:], input_axes, input_directions)
+        series = [views.flip(views.move_axis(x, axis, 0), [0] if back else []) for x, axis, back in scanned]
         last = _scan(given[:carried], series, lambda values: call_graph(body, path, values), _idle(body, carried))
-        joined = (views.move_axis(_flipped(x, back), 0, axis) for x, axis, back in zip(last.parts, *settings[2:]))
+        parts = zip(last.parts, output_axes, output_directions)
+        joined = (views.move_axis(views.flip(x, [0] if back else []), 0, axis) for x, axis, back in parts)
         return [*last.state, *joined]
 
     return along_time(inputs) if opset >= 9 else list(_scan([], inputs, along_time).parts)  # a batch axis came first
@@ -137,7 +134,7 @@ def _scan(
     )
 
     def iteration(counter: Size, carried: list[Tensor]) -> Step:
-        outputs = body([*carried, *(views.squeeze(views.narrow(x, 0, counter, 1), [0]) for x in series)])
+        outputs = body([*carried, *(views.pick(x, 0, counter) for x in series)])
         return Step(outputs[: len(state)], [views.unsqueeze(x, [0]) for x in outputs[len(state) :]])
 
     return loop(lengths[0], state, iteration, idle)

@@ -2,15 +2,21 @@
 
 from typing import Any
 
-from dynvm.errors import ModelError, ShapeError
+from dynvm.errors import ShapeError
+from dynvm.frontend.onnx.converters.operands import positive
 from dynvm.frontend.onnx.converters.quantisation import requantise
-from dynvm.frontend.onnx.converters.windows import padding_for, per_axis
-from dynvm.frontend.onnx.registry import converts, one_of
+from dynvm.frontend.onnx.converters.windows import pad_mode, padding_for, per_axis
+from dynvm.frontend.onnx.registry import converts
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import int32
 from dynvm.ops import convolution, views
 from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor, require
+from dynvm.ops.conditions import (
+    all_at_least,
+    same_shape,
+)
+from dynvm.shape_funcs.windows import transposed_extent
 
 _WINDOW = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
 
@@ -19,12 +25,11 @@ def geometry(x: Tensor, w: Tensor, kernel_shape: Any, strides: Any, dilations: A
     """The strides and dilations, once all is known to fit."""
     if x.ndim < 3 or w.ndim != x.ndim:
         raise ShapeError(f"cannot convolve {list(x.shape)} with {list(w.shape)}: they need one rank, of at least 3")
-    if group < 1:
-        raise ModelError(f"group is {group}, but must be at least 1")
+    positive(group, "group")
     rank, window = x.ndim - 2, w.shape[2:]
     stated = per_axis(kernel_shape, rank, "kernel_shape") if kernel_shape else window
-    require(sizes.minimum(*map(sizes.equal, window, stated)), "the weights ", w.shape, " lack the window ", stated)
-    require(sizes.minimum(*(sizes.less(0, n) for n in window)), "the weights ", w.shape, " have an empty window")
+    require(same_shape(window, stated), "the weights ", w.shape, " lack the window ", stated)
+    require(all_at_least(1, window), "the weights ", w.shape, " have an empty window")
     return per_axis(strides, rank, "strides"), per_axis(dilations, rank, "dilations")
 
 
@@ -102,11 +107,9 @@ def conv_transpose(
     strides: Any = None,
 ) -> Tensor:
     strides, dilations = geometry(x, w, kernel_shape, strides, dilations, group)
-    mode, rank = one_of(auto_pad or "NOTSET", "auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), len(strides)
+    mode, rank = pad_mode(auto_pad), len(strides)
     axes = zip(x.shape[2:], w.shape[2:], strides, dilations, per_axis(output_padding, rank, "output_padding", least=0))
-    whole = [
-        stride * (size - 1) + dilation * (window - 1) + 1 + extra for size, window, stride, dilation, extra in axes
-    ]
+    whole = [transposed_extent(*axis) for axis in axes]
     extents: Any
     if output_shape or mode.startswith("SAME"):
         if output_shape:  # which some exporters begin with the batch and channels

@@ -6,7 +6,6 @@ from typing import Any
 from dynvm.errors import ShapeError
 from dynvm.frontend.onnx.converters.operands import (
     bounded,
-    pick,
     plus,
     ranked,
     shaped,
@@ -72,8 +71,10 @@ def grouped_matmul(x: Tensor, weights: Tensor, chosen: Tensor, bias: Any = None,
     def one_group(group: Size, state: list[Tensor]) -> Step:
         places = argwhere(ew.equal(flat, scalar(group)))
         rows = indexing.take(wide, ew.divide(views.squeeze(places, [1]), scalar(sizes.maximum(picks, 1))), 0)
-        product = matmul(rows, views.move_axis(pick(weights, 0, group), 0, bool(transB)))
-        return Step([apply(indexing.ScatterND(1), *state, places, plus(product, bias and pick(bias, 0, group)))], [])
+        product = matmul(rows, views.move_axis(views.pick(weights, 0, group), 0, bool(transB)))
+        return Step(
+            [apply(indexing.ScatterND(1), *state, places, plus(product, bias and views.pick(bias, 0, group)))], []
+        )
 
     (y,) = loop(groups, [full((tokens * picks, width), 0, wide.dtype)], one_group).state
     return ew.cast(views.with_shape(y, (tokens, picks, width)), x.dtype)

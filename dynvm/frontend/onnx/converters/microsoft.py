@@ -1,7 +1,6 @@
 """Converters for the fused operators that ONNX Runtime's optimiser writes. They mean what they mean on its CPU."""
 
 import math
-from collections.abc import Sequence
 
 from dynvm.errors import ModelError, ShapeError
 from dynvm.frontend.onnx.converters.activations import swish
@@ -125,10 +124,6 @@ def _normalised(total: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: floa
     return plus(ew.multiply(normal, shaped(gamma, "gamma", total.shape[-1])), beta, "beta"), mean, inverse
 
 
-def _inverse_root_mean_square(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
-    return ew.divide(1, ew.sqrt(ew.add(reductions.mean(ew.multiply(x, x), axes), epsilon)))
-
-
 def _with_skip(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
     return plus(ew.add(x, views.expand(stretchable(skip, "skip", *ranked(x, "the input", 2, 3)), x.shape)), bias)
 
@@ -153,7 +148,7 @@ def skip_simplified_layer_normalization(
     x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
 ) -> list[Tensor]:
     wide, skip, gamma, bias = widened(x, skip, gamma, bias)
-    inverse = _inverse_root_mean_square(total := _with_skip(wide, skip, bias), [-1], epsilon)
+    inverse = reductions.inverse_root_mean_square(total := _with_skip(wide, skip, bias), [-1], epsilon)
     y = ew.multiply(ew.multiply(total, inverse), shaped(gamma, "gamma", x.shape[-1]))
     return [ew.cast(y, x.dtype), full(inverse.shape, 0, float32), ew.cast(inverse, float32), ew.cast(total, x.dtype)]
 
@@ -164,7 +159,7 @@ def simplified_layer_normalization(
 ) -> list[Tensor]:
     """ONNX Runtime puts this one in the standard domain."""
     y = rms_normalization(x, scale, axis=axis, epsilon=epsilon, stash_type=one_of(stash_type, "stash_type", 1))
-    inverse = _inverse_root_mean_square(widened(x)[0], range(axis_of(axis, x.ndim), x.ndim), epsilon)
+    inverse = reductions.inverse_root_mean_square(widened(x)[0], range(axis_of(axis, x.ndim), x.ndim), epsilon)
     return [y, ew.cast(inverse, float32)]
 
 

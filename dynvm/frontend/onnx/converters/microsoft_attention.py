@@ -6,7 +6,6 @@ from dynvm.errors import ModelError, UnsupportedError
 from dynvm.frontend.onnx.converters.attention import after_past, attend, join_heads, rotary_embedding, split_heads
 from dynvm.frontend.onnx.converters.operands import (
     LARGEST_FLOAT,
-    pick,
     plus,
     ranked,
     refuse_inputs,
@@ -21,6 +20,9 @@ from dynvm.ir.sizes import Shape
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
 from dynvm.ops.builder import Tensor, constant, require, scalar
+from dynvm.ops.conditions import (
+    same_shape,
+)
 from dynvm.ops.creation import positions
 from dynvm.ops.matmul import matmul
 from dynvm.ops.primitive import common_dtype
@@ -35,7 +37,7 @@ def _visible(mask: Tensor, shape: Shape) -> Tensor:
     if len(ranked(mask, "the mask", 1, 2, 3)) == 3:
         return ew.less(0, views.unsqueeze(shaped(mask, "the mask", batch, rows, keys), [1]))
     if mask.ndim == 2:  # one that has to be broadcast is a placeholder, and hides nothing
-        whole = sizes.minimum(*map(sizes.equal, stretchable(mask, "the mask", batch, keys).shape, (batch, keys)))
+        whole = same_shape(stretchable(mask, "the mask", batch, keys).shape, (batch, keys))
         return ew.less_equal(scalar(whole), ew.maximum(views.unsqueeze(ew.cast(mask, int64), [1, 2]), 0))
     count, key = mask.shape[0], positions(shape, 3)
     has_starts = sizes.equal(count, 2 * batch)
@@ -102,7 +104,7 @@ def attention(
     biases = views.split(shaped(bias, "the bias", sum(widths)), 0, widths) if bias else [None] * 3
     projected = (plus(matmul(wide, part), own) for part, own in zip(views.split(weights, 1, widths), biases))
     new = [split_heads(each, what, num_heads) for each, what in zip(projected, ("the query", "the key", "the value"))]
-    before = [past and pick(shaped(past, "past", 2, None, None, None, None), 0, half) for half in (0, 1)]
+    before = [past and views.pick(shaped(past, "past", 2, None, None, None, None), 0, half) for half in (0, 1)]
     y, *present = _attended(new, before, mask, attention_bias, x.dtype, unidirectional, scale, mask_filter_value)
     return [y, views.concat([views.unsqueeze(each, [0]) for each in present], 0)] if outputs > 1 else [y]
 

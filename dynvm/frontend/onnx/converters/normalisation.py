@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from dynvm.errors import ModelError, ShapeError, UnsupportedError
+from dynvm.errors import ShapeError, UnsupportedError
 from dynvm.frontend.onnx.converters.operands import (
     as_rows,
+    positive,
     widened,
 )
 from dynvm.frontend.onnx.registry import converts, dtype_for, one_of
@@ -14,7 +15,10 @@ from dynvm.ir.sizes import Shape
 from dynvm.ops import elementwise as ew
 from dynvm.ops import reductions, views
 from dynvm.ops.builder import Tensor, apply, constant, require
-from dynvm.ops.conditions import broadcastable
+from dynvm.ops.conditions import (
+    broadcastable,
+    same_shape,
+)
 from dynvm.ops.pooling import Pool
 from dynvm.ops.primitive import common_dtype
 from dynvm.shape_funcs.common import with_axis
@@ -22,8 +26,9 @@ from dynvm.shape_funcs.common import with_axis
 
 def _parameter(what: str, given: Tensor, shape: Shape, x: Tensor) -> Tensor:
     """`given`, which must have `shape`, lined up with the axes of `x` from the second on."""
-    fits = sizes.minimum(int(given.ndim == len(shape)), *map(sizes.equal, given.shape, shape))
-    require(fits, f"the {what} is ", given.shape, ", but an input of ", x.shape, " needs ", shape)
+    require(
+        same_shape(given.shape, shape), f"the {what} is ", given.shape, ", but an input of ", x.shape, " needs ", shape
+    )
     return views.with_shape(ew.cast(given, x.dtype), (*shape, *[1] * (x.ndim - 1 - len(shape))))
 
 
@@ -87,8 +92,7 @@ def group_normalization(
 ) -> Tensor:
     """Before opset 21, the scale and bias are per group. `stash_type` is the least precision of the statistics."""
     _check_channels(x)
-    if num_groups < 1:
-        raise ModelError(f"num_groups is {num_groups}, but must be at least 1")
+    positive(num_groups, "num_groups")
     require(sizes.equal(x.shape[1] % num_groups, 0), "the channels of ", x.shape, f" do not make {num_groups} groups")
     groups = views.with_shape(x, (x.shape[0], num_groups, x.shape[1] // num_groups * sizes.product(x.shape[2:])))
     stashed = dtype_for(one_of(stash_type, "stash_type", float32.code, float16.code, float64.code, bfloat16.code))
@@ -131,7 +135,7 @@ def rms_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
     rows = _stashed(as_rows(x, axis), stash_type)
-    inverse = ew.divide(1, ew.sqrt(ew.add(reductions.mean(ew.multiply(rows, rows), [-1]), epsilon)))
+    inverse = reductions.inverse_root_mean_square(rows, [-1], epsilon)
     return ew.multiply(
         ew.cast(views.with_shape(ew.multiply(rows, inverse), x.shape), scale.dtype),
         broadcastable(scale, x.shape),

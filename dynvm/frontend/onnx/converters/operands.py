@@ -10,6 +10,10 @@ from dynvm.ir.sizes import Shape, Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
 from dynvm.ops.builder import Tensor, constant, only_element, require
+from dynvm.ops.conditions import (
+    broadcasts_to,
+    same_shape,
+)
 from dynvm.ops.primitive import axis_of, common_dtype
 from dynvm.ops.reductions import reduce
 
@@ -26,18 +30,14 @@ def ranked(x: Tensor, what: str, *ranks: int) -> Shape:
 def shaped(x: Tensor, what: str, *shape: Size | None) -> Tensor:
     """`x`, checked to have `shape`, in which None is any size."""
     wanted = tuple(own if size is None else size for own, size in zip(ranked(x, what, len(shape)), shape))
-    require(
-        sizes.minimum(1, *map(sizes.equal, x.shape, wanted)), f"{what} has shape ", x.shape, ", but must have ", wanted
-    )
+    require(same_shape(x.shape, wanted), f"{what} has shape ", x.shape, ", but must have ", wanted)
     return views.with_shape(x, wanted)
 
 
 def stretchable(x: Tensor, what: str, *shape: Size) -> Tensor:
     """`x` in the rank of `shape`, checked to broadcast to it."""
-    own = (1,) * (len(shape) - x.ndim) + x.shape
-    fits = (sizes.maximum(sizes.equal(n, full), sizes.equal(n, 1)) for n, full in zip(own, shape))
-    require(sizes.minimum(int(x.ndim <= len(shape)), *fits), f"{what} ", x.shape, " does not broadcast to ", shape)
-    return views.with_shape(x, own)
+    require(broadcasts_to(x.shape, shape), f"{what} ", x.shape, " does not broadcast to ", shape)
+    return views.with_shape(x, (1,) * (len(shape) - x.ndim) + x.shape)
 
 
 def bounded(x: Tensor, what: str, highest: Size) -> Tensor:
@@ -65,10 +65,6 @@ def widened(*inputs: Tensor | None) -> list[Any]:
 def plus(x: Tensor, bias: Tensor | None, what: str = "the bias") -> Tensor:
     """`x` with a vector, if there is one, added along its last axis."""
     return x if bias is None else ew.add(x, shaped(bias, what, *x.shape[-1:]))
-
-
-def pick(x: Tensor, axis: int, at: Size) -> Tensor:
-    return views.squeeze(views.narrow(x, axis, at, 1), [axis])
 
 
 def vector(x: Tensor, length: int, what: str) -> Tensor:

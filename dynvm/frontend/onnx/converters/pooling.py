@@ -4,12 +4,13 @@ import functools
 from typing import Any
 
 from dynvm.errors import ModelError, ShapeError, UnsupportedError
+from dynvm.frontend.onnx.converters.operands import positive
 from dynvm.frontend.onnx.converters.windows import padding_for, per_axis
 from dynvm.frontend.onnx.registry import converts, one_of
 from dynvm.ops import elementwise as ew
 from dynvm.ops import reductions
 from dynvm.ops.builder import Tensor, apply, constant
-from dynvm.ops.pooling import LocatePeaks, Pool
+from dynvm.ops.pooling import LocatePeaks, Pool, image_pool
 from dynvm.ops.primitive import common_dtype
 
 
@@ -29,9 +30,8 @@ def _pool(
         raise ModelError("kernel_shape is empty")
     window, strides = per_axis(kernel_shape, rank, "kernel_shape"), per_axis(strides, rank, "strides")
     dilations = per_axis(dilations, rank, "dilations")
-    before, after = padding_for(x.shape[2:], window, strides, dilations, auto_pad, pads)
-    steps = ((1, 1, *window), (1, 1, *strides), (1, 1, *dilations))
-    return Pool(statistic, *steps, (0, 0, *before), (0, 0, *after), bool(ceil_mode))
+    padding = padding_for(x.shape[2:], window, strides, dilations, auto_pad, pads)
+    return image_pool(statistic, window, strides, dilations, padding, bool(ceil_mode))
 
 
 @converts("MaxPool")
@@ -74,8 +74,7 @@ def average_pool(
 
 
 def _lp_norm(x: Tensor, p: int, total: Any) -> Tensor:
-    if p < 1:
-        raise ModelError(f"p is {p}, but must be at least 1")
+    positive(p, "p")
     summed = total(ew.power(ew.absolute(x), constant(p, common_dtype("an Lp pool", x, kinds=ew.FLOATS))))
     return ew.sqrt(summed) if p == 2 else ew.power(summed, constant(1 / p, x.dtype.wide))
 

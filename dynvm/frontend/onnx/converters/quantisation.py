@@ -7,8 +7,11 @@ from dynvm.ir.dtypes import DType, bool_, float8_e8m0fnu, float32, float64, int3
 from dynvm.ops import elementwise as ew
 from dynvm.ops import quantisation, views
 from dynvm.ops.builder import Tensor, apply, constant, require
-from dynvm.ops.integer_matmul import as_matrices, integer_matmul
-from dynvm.ops.matmul import matmul
+from dynvm.ops.conditions import (
+    same_shape,
+)
+from dynvm.ops.integer_matmul import integer_matmul
+from dynvm.ops.matmul import as_matrices, matmul
 from dynvm.ops.primitive import axis_of, common_dtype
 from dynvm.ops.resampling import Magnify
 from dynvm.shape_funcs.common import with_axis
@@ -30,7 +33,7 @@ def _spread(what: str, given: Tensor, x: Tensor, axis: int, block_size: int) -> 
         require(fits, *problem, f"one number, or one for each entry of axis {axis}")
         return views.with_shape(given, (given.size, *[1] * (x.ndim - 1 - axis)))
     blocks = with_axis(x.shape, axis, sizes.ceildiv(length, block_size))
-    require(sizes.minimum(int(given.ndim == x.ndim), *map(sizes.equal, given.shape, blocks)), *problem, blocks)
+    require(same_shape(given.shape, blocks), *problem, blocks)
     return views.narrow(apply(Magnify(with_axis((1,) * x.ndim, axis, block_size)), given), axis, 0, length)
 
 

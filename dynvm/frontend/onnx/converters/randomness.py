@@ -11,6 +11,7 @@ from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor, condition_of, constant, only_element, require
 from dynvm.ops.creation import full
 from dynvm.ops.primitive import common_dtype
+from dynvm.ops.running import CumSum
 
 
 @converts("RandomUniform")
@@ -46,7 +47,7 @@ def multinomial(logits: Tensor, *, dtype: int = int32.code, sample_size: int = 1
         raise ShapeError(f"Multinomial needs the axes [batch, classes], but the shape is {list(logits.shape)}")
     batch, classes = logits.shape
     require(sizes.less(0, classes), "Multinomial needs at least one class, but the shape is ", logits.shape)
-    totals = builder.apply(reductions.CumSum(1), ew.cast(reductions.softmax(logits, 1), float64))
+    totals = builder.apply(CumSum(1), ew.cast(reductions.softmax(logits, 1), float64))
     totals = views.with_shape(totals, (batch, 1, classes))
     draws = randomness.uniform(builder.random_key(seed), (batch, sample_size, 1), float64)
     reached = ew.less_equal(totals, ew.multiply(draws, views.narrow(totals, 2, classes - 1, 1)))

@@ -6,10 +6,11 @@ from typing import Any
 import attrs
 
 from dynvm.errors import ModelError, ShapeError
+from dynvm.frontend.onnx.converters.operands import ranked, shaped
 from dynvm.frontend.onnx.registry import CONVERTERS, converts, one_of
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import int64
-from dynvm.ir.sizes import Shape, Size
+from dynvm.ir.sizes import Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
 from dynvm.ops.builder import Tensor, only_element, require, scalar
@@ -40,16 +41,6 @@ def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[
         return lambda x: (_OWN.get(name) or CONVERTERS[name].function)(x, **settings)
 
     return list(map(activation, names))
-
-
-def _expect(x: Tensor, shape: Shape, what: str) -> Tensor:
-    fits = x.ndim == len(shape) and sizes.minimum(*map(sizes.equal, x.shape, shape))
-    require(fits * 1, f"{what} has shape ", x.shape, ", but must have ", shape)
-    return x
-
-
-def _pick(x: Tensor, at: Size) -> Tensor:
-    return views.squeeze(views.narrow(x, 0, at, 1), [0])
 
 
 @attrs.frozen
@@ -99,34 +90,32 @@ class _Layer:
         major = one_of(self.layout, "layout", 0, 1)  # the axis that batches come before
         x = views.move_axis(x, major, 0)
         (steps, batch, features), hidden, count = x.shape, self.hidden_size or r.shape[2], len(backward)
-        _expect(w, (count, gates * hidden, features), "W")
-        _expect(r, (count, gates * hidden, hidden), "R")
-        bias = bias and _expect(bias, (count, 2 * gates * hidden), "B")
+        w = shaped(w, "W", count, gates * hidden, features)
+        r = shaped(r, "R", count, gates * hidden, hidden)
+        bias = bias and shaped(bias, "B", count, 2 * gates * hidden)
         functions = _activations(self.activations or defaults * count, self.activation_alpha, self.activation_beta)
         if len(functions) < len(defaults) * count:
             raise ModelError(f"the layer needs {len(defaults) * count} activations, not {len(functions)}")
-        states = [
-            full((count, batch, hidden), 0, x.dtype)
-            if s is None
-            else views.move_axis(s, major, 0)
-            if s.ndim == 3
-            else s
-            for s in initial
-        ]
-        for state in states:
-            _expect(state, (count, batch, hidden), "an initial state")
-        lengths = lengths and _checked_lengths(_expect(lengths, (batch,), "sequence_lens"), steps)
+
+        def starting(given: Tensor | None) -> Tensor:
+            if given is None:
+                return full((count, batch, hidden), 0, x.dtype)
+            ranked(given, "an initial state", 3)
+            return shaped(views.move_axis(given, major, 0), "an initial state", count, batch, hidden)
+
+        states = list(map(starting, initial))
+        lengths = lengths and _checked_lengths(shaped(lengths, "sequence_lens", batch), steps)
         results = []
         for number, reverse in enumerate(backward):
-            projected, later = matmul(x, views.transpose(_pick(w, number), (1, 0))), None
+            projected, later = matmul(x, views.transpose(views.pick(w, 0, number), (1, 0))), None
             if bias is not None:
-                own, later = views.split(_pick(bias, number), 0, [gates * hidden] * 2)
+                own, later = views.split(views.pick(bias, 0, number), 0, [gates * hidden] * 2)
                 projected, later = (
                     (ew.add(projected, ew.add(own, later)), None) if merge_biases else (ew.add(projected, own), later)
                 )
-            recurrent = views.transpose(_pick(r, number), (1, 0))
+            recurrent = views.transpose(views.pick(r, 0, number), (1, 0))
             direction = _Direction(number, recurrent, later, functions[number * len(defaults) :], self.clip)
-            first = [_pick(state, number) for state in states]
+            first = [views.pick(state, 0, number) for state in states]
             results.append(_unroll(projected, first, lengths, reverse, lambda *args, d=direction: cell(d, *args)))
         outputs, *last = (views.concat([views.unsqueeze(y, [-3]) for y in each], -3) for each in zip(*results))
         return [views.move_axis(outputs, 2, 0) if major else outputs, *(views.move_axis(y, 0, major) for y in last)]
@@ -145,7 +134,7 @@ def _unroll(projected: Tensor, first: list[Tensor], lengths: Tensor | None, reve
 
     def step(counter: Size, state: list[Tensor]) -> Step:
         time = steps - 1 - counter if reverse else counter
-        following = cell(_pick(projected, time), *state)
+        following = cell(views.pick(projected, 0, time), *state)
         output = following[0]
         if lengths is not None:
             running = ew.less(scalar(time), lengths)
@@ -158,7 +147,7 @@ def _unroll(projected: Tensor, first: list[Tensor], lengths: Tensor | None, reve
     last, (outputs,), _ = loop(steps, first, step)
     if lengths is not None:  # as in ONNX Runtime, a sequence of no steps ends with zeros
         last = [ew.where(ew.less(0, lengths), state, 0) for state in last]
-    return [views.window(outputs, {0: (steps - 1, -1, steps)}) if reverse else outputs, *last]
+    return [views.flip(outputs, [0]) if reverse else outputs, *last]
 
 
 def _recurrent(op_type: str) -> Callable[[Callable[..., list[Tensor]]], Any]:
@@ -223,7 +212,7 @@ def lstm(
         def gate(which: int, seen: Tensor) -> Tensor:
             if peepholes is None:
                 return direction.activate(0, gates[which])
-            own = _pick(_expect(peepholes, (w.shape[0], 3 * h.shape[1]), "P"), direction.number)
+            own = views.pick(shaped(peepholes, "P", w.shape[0], 3 * h.shape[1]), 0, direction.number)
             return direction.activate(0, ew.add(gates[which], ew.multiply(direction.gates(own, 3)[which], seen)))
 
         admit = gate(0, c)

@@ -19,6 +19,7 @@ from dynvm.ops.builder import Tensor, apply, constant, only_element, scalar
 from dynvm.ops.looping import FOREVER, Step, loop
 from dynvm.ops.padding import pad
 from dynvm.ops.primitive import axis_of
+from dynvm.ops.running import CumProd, CumSum, Running
 
 
 def _reduction(op_type: str, fold: Callable[[Tensor, list[int], bool], Tensor]) -> None:
@@ -60,7 +61,7 @@ _arg_extreme("ArgMax", "max")
 _arg_extreme("ArgMin", "min")
 
 
-def _running(op_type: str, scan: type[reductions.CumSum]) -> None:
+def _running(op_type: str, scan: type[Running]) -> None:
     @converts(op_type)
     def convert(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
         (along,) = checked_axes((only_element(axis),), x.ndim)
@@ -70,8 +71,8 @@ def _running(op_type: str, scan: type[reductions.CumSum]) -> None:
         return views.with_shape(apply(scan(1, bool(exclusive), bool(reverse)), lines), x.shape)
 
 
-_running("CumSum", reductions.CumSum)
-_running("CumProd", reductions.CumProd)
+_running("CumSum", CumSum)
+_running("CumProd", CumProd)
 
 
 @converts("LogCumSumExp")

@@ -17,6 +17,10 @@ from dynvm.ir.sizes import Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import resampling
 from dynvm.ops.builder import Tensor, constant, only_element, require, scalar
+from dynvm.ops.conditions import (
+    all_at_least,
+    between,
+)
 from dynvm.ops.primitive import axes_of
 from dynvm.ops.resampling import Stretch, as_float
 
@@ -30,8 +34,7 @@ _SIMPLE = 256  # a scale whose denominator is at most this gives its size by int
 def _read_count(count: Tensor, axis: int) -> Size:
     """A size that was computed as a float."""
     read = only_element(ew.cast(count, int64))
-    valid = sizes.minimum(sizes.less_equal(0, read), sizes.less_equal(read, sizes.MAX_DIM))
-    require(valid, f"the scale for axis {axis} is not positive, or is too large")
+    require(between(0, read, sizes.MAX_DIM), f"the scale for axis {axis} is not positive, or is too large")
     return sizes.minimum(sizes.maximum(read, 0), sizes.MAX_DIM)
 
 
@@ -49,9 +52,7 @@ def _by_scale(axis: int, size: Size, scale: Tensor) -> Stretch:
 
 
 def _by_counts(x: Tensor, axes: Sequence[int], counts: Sequence[Size], policy: str) -> list[Stretch]:
-    require(
-        sizes.minimum(1, *(sizes.less_equal(0, n) for n in counts)), "cannot resize to ", counts, ": a size is negative"
-    )
+    require(all_at_least(0, counts), "cannot resize to ", counts, ": a size is negative")
     stretches = []
     for axis, count in zip(axes, counts):
         size = x.shape[axis]

@@ -5,7 +5,7 @@ from typing import Any
 
 from dynvm.errors import ModelError, ShapeError
 from dynvm.frontend.onnx.converters.convolution import geometry
-from dynvm.frontend.onnx.converters.operands import pick, shaped, widened
+from dynvm.frontend.onnx.converters.operands import shaped, widened
 from dynvm.frontend.onnx.converters.shape_arguments import exactly, listed
 from dynvm.frontend.onnx.converters.windows import per_axis
 from dynvm.frontend.onnx.registry import converts, one_of
@@ -15,17 +15,15 @@ from dynvm.ir.sizes import Shape, Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import sampling, views
 from dynvm.ops.builder import Tensor, apply, current, require, scalar
+from dynvm.ops.conditions import (
+    all_at_least,
+)
 from dynvm.ops.creation import full, positions
 from dynvm.ops.indexing import Lookup, ScatterND
 from dynvm.ops.matmul import matmul
 from dynvm.ops.primitive import common_dtype
 from dynvm.ops.sampling import counting, number
-
-
-def _shaped(x: Tensor, shape: Shape, what: str) -> Tensor:
-    fits = x.ndim == len(shape) and sizes.minimum(1, *map(sizes.equal, x.shape, shape))
-    require(fits * 1, f"the shape of {what} is ", x.shape, ", but must be ", shape)
-    return views.with_shape(x, shape)
+from dynvm.shape_funcs.windows import transposed_extent
 
 
 def _precise(*inputs: Tensor) -> list[Tensor]:
@@ -34,14 +32,16 @@ def _precise(*inputs: Tensor) -> list[Tensor]:
     return [ew.cast(x, float64 if wide else float32) for x in inputs]
 
 
-def _spatial_rank(x: Tensor, most: int | None = None) -> int:
-    if x.ndim < 3 or x.ndim - 2 != (most or x.ndim - 2):
-        raise ShapeError(f"expected a batch, channels and {most or 'some'} more axes, but the shape is {list(x.shape)}")
+def _spatial_rank(x: Tensor, wanted: int | None = None) -> int:
+    if x.ndim < 3 or x.ndim - 2 != (wanted or x.ndim - 2):
+        raise ShapeError(
+            f"expected a batch, channels and {wanted or 'some'} more axes, but the shape is {list(x.shape)}"
+        )
     return x.ndim - 2
 
 
 def _positive(values: Any, what: str) -> None:
-    require(sizes.minimum(1, *(sizes.less(0, n) for n in values)), f"{what} must be positive, but is ", tuple(values))
+    require(all_at_least(1, values), f"{what} must be positive, but is ", tuple(values))
 
 
 @converts("AffineGrid")
@@ -50,7 +50,7 @@ def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tenso
     batch, _, *image = exactly(size, "sizes", rank + 2)
     require(sizes.less_equal(0, sizes.minimum(*image)), "the image cannot have the size ", tuple(image))
     (matrix,) = widened(shaped(theta, "theta", batch, rank, rank + 1))
-    *factors, grid = (views.unsqueeze(pick(matrix, 2, n), range(1, rank + 1)) for n in range(rank + 1))
+    *factors, grid = (views.unsqueeze(views.pick(matrix, 2, n), range(1, rank + 1)) for n in range(rank + 1))
     for axis, (extent, factor) in enumerate(zip(image, reversed(factors))):
         doubled = ew.multiply(positions((*image, 1), axis), 2)
         span = sizes.maximum(extent - 1, 1) if align_corners else extent
@@ -72,12 +72,12 @@ def grid_sample(
     common_dtype("a grid", grid, kinds=ew.FLOATS)
     points = grid.shape[1:-1]
     grid = views.with_shape(
-        _shaped(grid, (x.shape[0], *points, rank), "the grid"), (x.shape[0], sizes.product(points), rank)
+        shaped(grid, "the grid", x.shape[0], *points, rank), (x.shape[0], sizes.product(points), rank)
     )
     images, grid = (x, *_precise(grid)) if mode == "nearest" else _precise(x, grid)
 
     def place(axis: int) -> Tensor:
-        shifted, size = ew.add(views.squeeze(views.narrow(grid, 2, x.ndim - 1 - axis, 1), [2]), 1), x.shape[axis]
+        shifted, size = ew.add(views.pick(grid, 2, x.ndim - 1 - axis), 1), x.shape[axis]
         if align_corners:
             return ew.multiply(ew.divide(shifted, 2), number(size - 1, grid))
         return ew.divide(ew.subtract(ew.multiply(shifted, number(size, grid)), 1), 2)
@@ -108,7 +108,7 @@ def roi_align(
     if sampling_ratio < 0:
         raise ModelError(f"sampling_ratio is {sampling_ratio}, but cannot be negative")
     dtype = common_dtype("RoiAlign", x, rois, kinds=ew.FLOATS)
-    x, boxes = _precise(x, _shaped(rois, (batch_indices.size, 4), "rois"))
+    x, boxes = _precise(x, shaped(rois, "rois", batch_indices.size, 4))
     boxes = ew.subtract(ew.multiply(boxes, spatial_scale), 0.5 * shifts)
     y = sampling.align_regions(x, batch_indices, boxes, bins, sampling_ratio, None if shifts else 1, peaks)
     return ew.cast(y, dtype)
@@ -118,14 +118,14 @@ def roi_align(
 def max_roi_pool(x: Tensor, rois: Tensor, *, pooled_shape: list[int], spatial_scale: float = 1.0) -> Tensor:
     common_dtype("MaxRoiPool", x, rois, kinds=ew.FLOATS)
     bins = per_axis(pooled_shape or [0], _spatial_rank(x, 2), "pooled_shape")
-    (rois,) = _precise(_shaped(rois, (rois.shape[0] if rois.ndim else 1, 5), "rois"))
+    (rois,) = _precise(shaped(rois, "rois", None, 5))
     boxes = sampling.round_away(ew.multiply(views.narrow(rois, 1, 1, 4), spatial_scale))
     return sampling.pool_regions(x, ew.cast(views.narrow(rois, 1, 0, 1), int64), boxes, bins)
 
 
 def _window_counts(shape: Shape, window: Shape, strides: Any, dilations: Any, pads: Any) -> Shape:
     spans = [n + a + b - d * (k - 1) for n, k, d, a, b in zip(shape, window, dilations, pads, pads[len(shape) :])]
-    require(sizes.minimum(*(sizes.less(0, n) for n in spans)), "the window ", window, " exceeds the image ", shape)
+    require(all_at_least(1, spans), "the window ", window, " exceeds the image ", shape)
     return tuple(sizes.maximum(span - 1, 0) // stride + 1 for span, stride in zip(spans, strides))
 
 
@@ -154,10 +154,10 @@ def deform_conv(
     _positive([offset_group], "offset_group")
     dtype, rank = common_dtype("DeformConv", x, w, offset, kinds=ew.FLOATS), x.ndim - 2
     (batch, channels), filters, window = x.shape[:2], w.shape[0], w.shape[2:]
-    w = _shaped(w, (filters, _share(channels, group, "channels"), *window), "the weights")
+    w = shaped(w, "W", filters, _share(channels, group, "channels"), *window)
     pads = per_axis(pads, 2 * rank, "pads", least=0)
     counts, taps = _window_counts(x.shape[2:], window, strides, dilations, pads), sizes.product(window)
-    x, w, offset = _precise(x, w, _shaped(offset, (batch, offset_group * taps * rank, *counts), "the offsets"))
+    x, w, offset = _precise(x, w, shaped(offset, "offset", batch, offset_group * taps * rank, *counts))
     images, points = batch * offset_group, sizes.product(counts)
     offset = views.with_shape(offset, (images, *window, rank, *counts))
 
@@ -172,13 +172,13 @@ def deform_conv(
     x = views.with_shape(x, (images, _share(channels, offset_group, "channels"), *x.shape[2:]))
     columns = sampling.sample(x, [place(axis) for axis in range(rank)], "linear", "zeros")
     if mask is not None:
-        mask = ew.cast(_shaped(mask, (batch, offset_group * taps, *counts), "the mask"), x.dtype)
+        mask = ew.cast(shaped(mask, "the mask", batch, offset_group * taps, *counts), x.dtype)
         columns = ew.multiply(columns, views.with_shape(mask, (images, 1, taps * points)))
     depth = w.shape[1] * taps
     w = views.with_shape(w, (group, _share(filters, group, "filters"), depth))
     y = views.with_shape(matmul(w, views.with_shape(columns, (batch, group, depth, points))), (batch, filters, *counts))
     if bias is not None:
-        y = ew.add(y, views.unsqueeze(ew.cast(_shaped(bias, (filters,), "the bias"), y.dtype), range(1, rank + 1)))
+        y = ew.add(y, views.unsqueeze(ew.cast(shaped(bias, "the bias", filters), y.dtype), range(1, rank + 1)))
     return ew.cast(y, dtype)
 
 
@@ -192,12 +192,12 @@ def col2im(
         raise ShapeError(f"Col2Im needs the axes [batch, channels * block, blocks] and an image, not {list(x.shape)}")
     rank, block = len(image), exactly(block_shape, "sizes of the block", len(image))
     _positive(block, "block_shape")
-    require(sizes.minimum(*(sizes.less_equal(0, n) for n in image)), "image_shape has a negative size: ", image)
+    require(all_at_least(0, image), "image_shape has a negative size: ", image)
     image, block = (tuple(sizes.maximum(n, least) for n in each) for each, least in ((image, 0), (block, 1)))
     strides, dilations = per_axis(strides, rank, "strides"), per_axis(dilations, rank, "dilations")
     pads = per_axis(pads, 2 * rank, "pads", least=0)
     counts, channels = _window_counts(image, block, strides, dilations, pads), x.shape[1] // sizes.product(block)
-    x = _shaped(x, (x.shape[0], channels * sizes.product(block), sizes.product(counts)), "the input")
+    x = shaped(x, "the input", None, channels * sizes.product(block), sizes.product(counts))
     x = views.with_shape(x, (x.shape[0], channels, *block, *counts))
     indices, covers = [counting(size, axis, x.ndim) for axis, size in enumerate(x.shape[: 2 + rank])], []
     for axis, (size, stride, count) in enumerate(zip(image, strides, counts)):
@@ -217,10 +217,10 @@ def max_unpool(
     window, strides = per_axis(kernel_shape or [0] * rank, rank, "kernel_shape"), per_axis(strides, rank, "strides")
     pads = per_axis(pads, 2 * rank, "pads", least=0)
     axes = zip(x.shape[2:], window, strides, pads, pads[rank:])
-    whole = x.shape[:2] + tuple((n - 1) * stride + k - a - b for n, k, stride, a, b in axes)
+    whole = x.shape[:2] + tuple(transposed_extent(n, k, stride) - a - b for n, k, stride, a, b in axes)
     whole = whole if shape is None else exactly(shape, "sizes of the output", x.ndim)
-    require(sizes.minimum(*(sizes.less_equal(0, n) for n in whole)), "cannot unpool to ", whole, ": a size is negative")
+    require(all_at_least(0, whole), "cannot unpool to ", whole, ": a size is negative")
     whole = tuple(sizes.maximum(n, 0) for n in whole)
-    places = views.with_shape(_shaped(indices, x.shape, "the indices"), (x.size, 1))
-    zeros = views.with_shape(full(whole, 0, x.dtype), [sizes.product(whole)])
-    return views.with_shape(apply(ScatterND(1), zeros, places, views.with_shape(x, [x.size])), whole)
+    places = views.with_shape(shaped(indices, "indices", *x.shape), (x.size, 1))
+    zeros = views.flat(full(whole, 0, x.dtype))
+    return views.with_shape(apply(ScatterND(1), zeros, places, views.flat(x)), whole)

@@ -14,6 +14,9 @@ from dynvm.ir.sizes import Size
 from dynvm.ops import compaction, indexing, sorting, views
 from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor, apply, constant, only_element, require, scalar
+from dynvm.ops.conditions import (
+    between,
+)
 from dynvm.ops.creation import positions
 from dynvm.ops.detection import NonMaxSuppression
 from dynvm.ops.primitive import axis_of
@@ -95,8 +98,7 @@ def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, opset: int, axis:
     if depth.data is not None and depth.dtype.is_float and (abs(depth.data) <= sizes.MAX_DIM).all():
         depth = constant(depth.data, int64)  # a cast would hide the size until run time
     count = only_element(ew.cast(depth, int64))
-    valid = sizes.minimum(sizes.less_equal(0, count), sizes.less_equal(count, sizes.MAX_DIM))
-    require(valid, "the depth of OneHot cannot be ", count)
+    require(between(0, count, sizes.MAX_DIM), "the depth of OneHot cannot be ", count)
     count = sizes.maximum(count, 0)
     hot = ew.cast(views.unsqueeze(indices, [axis]), int64)
     if opset >= 11:
@@ -114,7 +116,7 @@ def non_zero(x: Tensor) -> Tensor:
 def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
     if condition.ndim != 1:
         raise ShapeError(f"the condition of Compress must be a vector, not {list(condition.shape)}")
-    return compaction.compress(views.with_shape(x, [x.size]) if axis is None else x, condition, axis or 0)
+    return compaction.compress(views.flat(x) if axis is None else x, condition, axis or 0)
 
 
 @converts("Unique")

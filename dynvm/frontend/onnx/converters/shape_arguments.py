@@ -10,6 +10,10 @@ from dynvm.frontend.onnx.registry import sizes_from
 from dynvm.ir import sizes
 from dynvm.ir.sizes import Shape, Size
 from dynvm.ops.builder import Tensor, current, require
+from dynvm.ops.conditions import (
+    between,
+    from_start,
+)
 from dynvm.ops.views import with_shape
 
 MOST_AXES = 8  # in a list whose length nothing else bounds
@@ -40,9 +44,8 @@ def exactly(given: Tensor | list[int], what: str, length: int) -> Shape:
 def checked_axes(axes: Shape, rank: int) -> Shape:
     """`axes`, which must be in range and differ, with each negative one counted from the end."""
     for axis in axes:
-        inside = sizes.minimum(sizes.less_equal(-rank, axis), sizes.less(axis, rank))
-        require(inside, "axis ", axis, f" is out of range for rank {rank}")
-    found = tuple(sizes.select(sizes.less(axis, 0), axis + rank, axis) for axis in axes)
+        require(between(-rank, axis, rank - 1), "axis ", axis, f" is out of range for rank {rank}")
+    found = tuple(from_start(axis, rank) for axis in axes)
     for a, b in itertools.combinations(found, 2):
         require(1 - sizes.equal(a, b), "the axes ", axes, " name one axis twice")
     return found

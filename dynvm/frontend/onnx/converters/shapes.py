@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from dynvm.errors import ModelError, ShapeError
+from dynvm.frontend.onnx.converters.operands import positive
 from dynvm.frontend.onnx.converters.shape_arguments import (
     checked_axes,
     decided,
@@ -149,8 +150,7 @@ def _block_order(x: Tensor, blocksize: int, mode: str) -> list[int]:
     """The transposition from the axes of a tensor whose blocks lie in its channels to [n, c, h, row, w, column]."""
     if x.ndim != 4:
         raise ShapeError(f"moving blocks needs the axes [n, c, h, w], but the shape is {list(x.shape)}")
-    if blocksize < 1:
-        raise ModelError(f"blocksize is {blocksize}, but must be at least 1")
+    positive(blocksize, "blocksize")
     return [0, 3, 4, 1, 5, 2] if one_of(mode, "mode", "DCR", "CRD") == "DCR" else [0, 1, 4, 2, 5, 3]
 
 

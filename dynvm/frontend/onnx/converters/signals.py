@@ -13,6 +13,9 @@ from dynvm.ir.sizes import Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import fourier, indexing, views
 from dynvm.ops.builder import Tensor, constant, only_element, require, scalar
+from dynvm.ops.conditions import (
+    between,
+)
 from dynvm.ops.creation import positions
 from dynvm.ops.padding import pad
 from dynvm.ops.primitive import common_dtype
@@ -20,8 +23,7 @@ from dynvm.ops.primitive import common_dtype
 
 def _count(given: Tensor | Size, what: str, least: int = 0) -> Size:
     count = only_element(given) if isinstance(given, Tensor) else given
-    valid = sizes.minimum(sizes.less_equal(least, count), sizes.less_equal(count, sizes.MAX_DIM))
-    require(valid, f"{what} cannot be ", count)
+    require(between(least, count, sizes.MAX_DIM), f"{what} cannot be ", count)
     return sizes.minimum(sizes.maximum(count, least), sizes.MAX_DIM)
 
 
@@ -34,7 +36,7 @@ def dft(x: Tensor, length: Any = None, axis: Any = None, *, opset: int, inverse:
     (axis,) = checked_axes((only_element(axis) if isinstance(axis, Tensor) else axis,), x.ndim)
     require(sizes.less(axis, x.ndim - 1), "the last axis holds real and imaginary parts, and cannot be transformed")
     (outer, given, inner), parts = around(x.shape[:-1], axis), x.shape[-1]
-    valid = sizes.minimum(sizes.less_equal(1, parts), sizes.less_equal(parts, 2))
+    valid = between(1, parts, 2)
     require(valid, "the last axis must have size 1 or 2, for real or complex numbers, but the shape is ", x.shape)
     to_real = inverse and onesided
     if length is None:

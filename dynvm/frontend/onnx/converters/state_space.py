@@ -5,7 +5,7 @@ from typing import Any
 
 from dynvm.errors import ModelError
 from dynvm.frontend.onnx.converters.attention import scaled, split_heads
-from dynvm.frontend.onnx.converters.operands import pick, positive, ranked, shaped, stretchable, widened
+from dynvm.frontend.onnx.converters.operands import positive, ranked, shaped, stretchable, widened
 from dynvm.frontend.onnx.registry import converts, one_of
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import float32
@@ -34,7 +34,7 @@ def causal_conv_with_state(
     series, weight, bias = widened(joined, weight, bias)
     if isinstance(taps, int) and taps <= _MOST_UNROLLED:
         shifted = (views.narrow(series, 2, tap * dilation, length) for tap in range(taps))
-        y = functools.reduce(ew.add, map(ew.multiply, shifted, (pick(weight, 2, tap) for tap in range(taps))))
+        y = functools.reduce(ew.add, map(ew.multiply, shifted, (views.pick(weight, 2, tap) for tap in range(taps))))
     else:
         places = ew.add(positions((length, taps), 0), ew.multiply(positions((length, taps), 1), dilation))
         y = reduce("add", ew.multiply(indexing.take(series, places, 2), weight), [3], keep=False)
@@ -98,12 +98,12 @@ def linear_attention(
     def step(time: Size, carried: list[Tensor]) -> Step:
         (state,), address, written = carried, views.narrow(k, 2, time, 1), views.narrow(v, 2, time, 1)
         if decay:
-            state = ew.multiply(state, views.unsqueeze(pick(decay, 2, time), [3]))
+            state = ew.multiply(state, views.unsqueeze(views.pick(decay, 2, time), [3]))
         if beta:
-            rate = views.unsqueeze(pick(beta, 1, time), [2, 3])
+            rate = views.unsqueeze(views.pick(beta, 1, time), [2, 3])
             written = ew.multiply(ew.subtract(written, matmul(address, state)), rate)
         state = ew.add(state, ew.multiply(views.move_axis(address, 2, 3), written))
-        read = matmul(views.with_shape(pick(q, 2, time), (batch, heads, group, depth)), state)
+        read = matmul(views.with_shape(views.pick(q, 2, time), (batch, heads, group, depth)), state)
         parts = [views.with_shape(read, (1, batch, heads * group * width)), views.unsqueeze(state, [0])]
         return Step([state], parts[: 1 + (outputs > 2)])
 

@@ -18,6 +18,10 @@ def per_axis(given: Sequence[int] | None, count: int, what: str, least: int = 1)
     return tuple(given) if given else (least,) * count
 
 
+def pad_mode(auto_pad: str) -> str:
+    return one_of(auto_pad or "NOTSET", "auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+
+
 def padding_for(
     shape: Shape,
     window: Sequence[Size],
@@ -27,7 +31,7 @@ def padding_for(
     pads: Sequence[int] | None,
 ) -> tuple[Shape, Shape]:
     """The padding before and after each of the spatial axes, whose sizes are `shape`."""
-    mode = one_of(auto_pad or "NOTSET", "auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+    mode = pad_mode(auto_pad)
     if mode.startswith("SAME"):
         pairs = [
             current().infer(same_padding, *axis, mode == "SAME_UPPER")

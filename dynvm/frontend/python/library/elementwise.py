@@ -251,9 +251,3 @@ def round(x: ArrayLike, decimals: int = 0) -> Array:
 def astype(x: ArrayLike, dtype: DTypeLike) -> Array:
     """Convert the elements. Integers wrap; floats round toward zero and saturate, and NaN gives 0."""
     return Array(ew.cast(as_tensor(x), as_dtype(dtype)))
-
-
-def floating(x: Any) -> Tensor:
-    """`x` as floats: its own, or float64 for integers."""
-    tensor = as_tensor(x)
-    return tensor if tensor.dtype.is_float else ew.cast(tensor, float64)

@@ -12,7 +12,7 @@ import attrs
 import numpy as np
 
 from dynvm.errors import ModelError, ShapeError
-from dynvm.frontend.python.arrays import Array, ArrayLike, as_tensor, flat, promoted, stretched
+from dynvm.frontend.python.arrays import Array, ArrayLike, as_tensor, promoted, stretched
 from dynvm.frontend.python.integers import Int, as_size, described
 from dynvm.frontend.python.tracing import LIBRARY, refusal, traced
 from dynvm.ir import sizes
@@ -21,6 +21,10 @@ from dynvm.ir.sizes import MAX_VALUE, Shape, Size
 from dynvm.ops import compaction, creation, views
 from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor, apply, current, require, scalar
+from dynvm.ops.conditions import (
+    checked_position,
+    same_shape,
+)
 from dynvm.ops.indexing import GatherND, ScatterND, take
 from dynvm.shape_funcs.common import broadcast_shapes, slice_span
 
@@ -85,12 +89,6 @@ def _span(size: Size, part: slice) -> tuple[Size, Size, Size]:
     return first, 1 if count == 1 else step, count
 
 
-def _point(size: Size, at: Size) -> Size:
-    inside = sizes.minimum(sizes.less_equal(-size, at), sizes.less(at, size))
-    require(inside, "index ", at, " is out of range for an axis of size ", size)
-    return sizes.select(sizes.less(at, 0), at + size, at)
-
-
 def _parts(x: Tensor, index: Any) -> list[Any]:
     """The parts, with a slice for each axis left out. An Ellipsis stays too: even an empty one separates arrays."""
     parts = [_part(item) for item in (index if isinstance(index, tuple) else [index])]
@@ -104,7 +102,7 @@ def _parts(x: Tensor, index: Any) -> list[Any]:
 
 
 def _check_mask(mask: Tensor, covered: Shape) -> None:
-    same = sizes.minimum(1, *map(sizes.equal, mask.shape, covered))
+    same = same_shape(mask.shape, covered)
     require(same, "a mask of shape ", mask.shape, " cannot select from axes of sizes ", covered)
 
 
@@ -119,11 +117,11 @@ def _resolve(x: Tensor, parts: list[Any]) -> _Index:
             spans[axis] = _span(size, part or slice(None))
         elif _is_mask(part):
             _check_mask(part, covered)
-            picks[axis] = flat(compaction.argwhere(flat(part)))
+            picks[axis] = views.flat(compaction.argwhere(views.flat(part)))
         elif not isinstance(part, Tensor):
-            points[axis] = _point(size, part)
+            points[axis] = checked_position(part, size)
         elif part.ndim == 0 and part.holds_sizes:
-            points[axis] = _point(size, *current().elements(part))
+            points[axis] = checked_position(current().elements(part)[0], size)
         else:
             picks[axis] = part
     # Beside arrays, integers count as arrays too. Their axes stay in place if they are neighbours, or else come first.
@@ -133,7 +131,7 @@ def _resolve(x: Tensor, parts: list[Any]) -> _Index:
     for axis, pick in picks.items():
         if pick.data is not None and sizes.provably_le(1, sizes.product(block)):  # these need not wait for a kernel
             for extreme in pick.data.min(), pick.data.max():
-                _point(shape[axis], as_size(extreme, "an index"))
+                checked_position(as_size(extreme, "an index"), shape[axis])
     return _Index(views.with_shape(x, shape), spans, points, picks, block, min([*points, *picks]) if together else 0)
 
 

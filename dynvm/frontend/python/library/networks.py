@@ -5,17 +5,19 @@ from __future__ import annotations
 from typing import Any, TypeAlias
 
 from dynvm.errors import ModelError, ShapeError
-from dynvm.frontend.python.arrays import Array, ArrayLike, as_tensor, promoted
+from dynvm.frontend.python.arrays import Array, ArrayLike, as_tensor, floating, promoted
 from dynvm.frontend.python.integers import described, fixed
-from dynvm.frontend.python.library.elementwise import floating
 from dynvm.frontend.python.tracing import library
 from dynvm.ir import sizes
-from dynvm.ir.sizes import Shape
 from dynvm.ops import convolution, reductions, views
 from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor, apply, current, require
-from dynvm.ops.pooling import Pool
-from dynvm.shape_funcs.windows import same_padding
+from dynvm.ops.conditions import (
+    all_at_least,
+    same_shape,
+)
+from dynvm.ops.pooling import image_pool
+from dynvm.shape_funcs.windows import same_padding, transposed_extent
 
 Pair: TypeAlias = "int | tuple[int, int]"
 
@@ -75,8 +77,8 @@ def layer_norm(
     for name, combine, term in ("weight", ew.multiply, weight), ("bias", ew.add, bias):
         if term is not None:
             y, other = promoted(Array(y), term)
-            fits = other.ndim == 1 and sizes.equal(other.shape[0], y.shape[-1])
-            require(fits * 1, f"the {name} has shape ", other.shape, ", but the last axis has size ", y.shape[-1])
+            fits = same_shape(other.shape, y.shape[-1:])
+            require(fits, f"the {name} has shape ", other.shape, ", but the last axis has size ", y.shape[-1])
             y = combine(y, other)
     return Array(y)
 
@@ -113,7 +115,7 @@ def _filter_operands(rank: int, x: Any, weight: Any, bias: Any) -> tuple[Tensor,
     image, filters, *offsets = promoted(x, weight, *([] if bias is None else [bias]))
     if filters.ndim != rank + 2:
         raise ShapeError(f"the weight must have {rank + 2} axes, but its shape is {list(filters.shape)}")
-    require(sizes.minimum(*(sizes.less(0, n) for n in filters.shape[2:])), "the window is empty: ", filters.shape[2:])
+    require(all_at_least(1, filters.shape[2:]), "the window is empty: ", filters.shape[2:])
     return _batched(image, rank), filters, offsets[0] if offsets else None
 
 
@@ -185,8 +187,8 @@ def conv_transpose2d(
     image, filters, offsets = _filter_operands(2, x, weight, bias)
     channels = image.shape[1], filters.shape[0]
     require(sizes.equal(*channels), "the input has ", channels[0], " channels, but the weight is for ", channels[1])
-    axes = zip(image.shape[2:], filters.shape[2:], strides, dilations, margins, extras)
-    extents: Shape = tuple((n - 1) * s + d * (k - 1) + 1 - 2 * margin + extra for n, k, s, d, margin, extra in axes)
+    axes = zip(image.shape[2:], filters.shape[2:], strides, dilations, extras)
+    extents = tuple(transposed_extent(*axis) - 2 * margin for axis, margin in zip(axes, margins))
     return _like(convolution.conv_transpose(image, filters, offsets, strides, dilations, margins, extents, count), x)
 
 
@@ -195,8 +197,7 @@ def _pool(statistic: str, x: Tensor, kernel_size: Any, stride: Any, padding: Any
     strides, dilations = _geometry(2, window if stride is None else stride, dilation)
     if any(2 * margin > size for margin, size in zip(margins, window)):
         raise ModelError(f"padding must be at most half of kernel_size, but they are {padding} and {kernel_size}")
-    around = (0, 0, *margins)
-    op = Pool(statistic, (1, 1, *window), (1, 1, *strides), (1, 1, *dilations), around, around, bool(ceil))
+    op = image_pool(statistic, window, strides, dilations, (margins, margins), bool(ceil))
     return _like(apply(op, _batched(x, 2)), Array(x))
 
 

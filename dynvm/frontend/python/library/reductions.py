@@ -5,17 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from dynvm.errors import ModelError
-from dynvm.frontend.python.arrays import Array, ArrayLike, Axes, DTypeLike, as_tensor, flat
+from dynvm.frontend.python.arrays import Array, ArrayLike, Axes, DTypeLike, along_axis, as_tensor, floating
 from dynvm.frontend.python.dtypes import as_dtype
 from dynvm.frontend.python.integers import as_axes, as_size, fixed
-from dynvm.frontend.python.library.elementwise import floating
 from dynvm.frontend.python.tracing import library
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import bool_, int64, uint64
 from dynvm.ops import elementwise as ew
 from dynvm.ops import reductions, views
 from dynvm.ops.builder import Tensor, apply, require, scalar
-from dynvm.ops.primitive import axis_of
+from dynvm.ops.running import CumSum
 
 
 def _fold(combine: str, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
@@ -46,9 +45,8 @@ def prod(x: ArrayLike, axis: Axes = None, dtype: DTypeLike | None = None, *, kee
 @library
 def cumsum(x: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None) -> Array:
     """The running sums along `axis`, or along the flattened array."""
-    terms = _accumulated(x, dtype)
-    terms, along = (flat(terms), 0) if axis is None else (terms, axis_of(fixed(axis, "axis"), terms.ndim))
-    return Array(apply(reductions.CumSum(along), terms))
+    terms, along = along_axis(Array(_accumulated(x, dtype)), axis)
+    return Array(apply(CumSum(along), terms))
 
 
 @library
@@ -113,7 +111,7 @@ def all(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
 def _place(combine: str, x: Tensor, axis: Any, keepdims: bool) -> Array:
     if axis is not None:
         return Array(reductions.arg_extreme(combine, x, fixed(axis, "axis"), keepdims))
-    return Array(views.with_shape(reductions.arg_extreme(combine, flat(x), 0), [1] * (x.ndim if keepdims else 0)))
+    return Array(views.with_shape(reductions.arg_extreme(combine, views.flat(x), 0), [1] * (x.ndim if keepdims else 0)))
 
 
 @library

@@ -5,25 +5,20 @@ from __future__ import annotations
 from typing import Any
 
 from dynvm.errors import ModelError, ShapeError
-from dynvm.frontend.python.arrays import Array, ArrayLike, IntLike, as_tensor, flat, promoted
-from dynvm.frontend.python.integers import as_size, fixed
-from dynvm.frontend.python.library.elementwise import floating
+from dynvm.frontend.python.arrays import Array, ArrayLike, IntLike, along_axis, as_tensor, floating, promoted
+from dynvm.frontend.python.integers import as_size
 from dynvm.frontend.python.tracing import library
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import bool_, int64, uint8
 from dynvm.ops import compaction, indexing, sorting, views
 from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor, apply, current, require
+from dynvm.ops.conditions import (
+    same_shape,
+)
 from dynvm.ops.detection import NonMaxSuppression
-from dynvm.ops.primitive import axis_of
 from dynvm.ops.unique import unique as distinct
 from dynvm.shape_funcs.common import broadcast_shapes, with_axis
-
-
-def _along(x: Any, axis: Any) -> tuple[Tensor, int]:
-    """The tensor and the axis to work along, which for None is that of the flattened tensor."""
-    tensor = as_tensor(x)
-    return (flat(tensor), 0) if axis is None else (tensor, axis_of(fixed(axis, "axis"), tensor.ndim))
 
 
 def _indices(given: Any) -> Tensor:
@@ -36,14 +31,14 @@ def _indices(given: Any) -> Tensor:
 @library
 def take(x: ArrayLike, indices: ArrayLike, axis: int | None = None) -> Array:
     """The entries at `indices` along `axis`, or in the flattened array. A negative index counts from the end."""
-    tensor, along = _along(x, axis)
+    tensor, along = along_axis(x, axis)
     return Array(indexing.take(tensor, _indices(indices), along))
 
 
 @library
 def take_along_axis(x: ArrayLike, indices: ArrayLike, axis: int | None = -1) -> Array:
     """For each place on the other axes, the entries at that place's `indices`, such as `argsort` gives."""
-    (tensor, along), picks = _along(x, axis), _indices(indices)
+    (tensor, along), picks = along_axis(x, axis), _indices(indices)
     if picks.ndim != tensor.ndim:
         raise ShapeError(f"the data {list(tensor.shape)} and the indices {list(picks.shape)} differ in rank")
     shape = current().infer(broadcast_shapes, *(with_axis(each.shape, along, 1) for each in (tensor, picks)))
@@ -64,7 +59,7 @@ def nonzero(x: ArrayLike) -> tuple[Array, ...]:
     if tensor.ndim == 0:
         raise ShapeError("nonzero needs at least rank 1")
     found = compaction.argwhere(tensor, by_axis=True)
-    return tuple(Array(flat(views.narrow(found, 0, axis, 1))) for axis in range(tensor.ndim))
+    return tuple(Array(views.flat(views.narrow(found, 0, axis, 1))) for axis in range(tensor.ndim))
 
 
 @library
@@ -79,7 +74,7 @@ def unique(
 
     The flags add, in a tuple: where each first occurs, which of them each entry of `x` is, and how often each occurs.
     """
-    found = distinct(*_along(x, axis))
+    found = distinct(*along_axis(x, axis))
     inverse = views.with_shape(found.inverse, as_tensor(x).shape) if axis is None else found.inverse
     extras = zip((found.firsts, inverse, found.counts), (return_index, return_inverse, return_counts))
     results = Array(found.values), *(Array(extra) for extra, wanted in extras if wanted)
@@ -87,7 +82,7 @@ def unique(
 
 
 def _best(x: Any, k: Any, axis: Any, largest: bool) -> tuple[Array, Array]:
-    tensor, along = _along(x, axis)
+    tensor, along = along_axis(x, axis)
     count = tensor.shape[along] if k is None else k
     values, places = sorting.top_k(ew.cast(tensor, uint8) if tensor.dtype is bool_ else tensor, count, along, largest)
     return Array(ew.cast(values, tensor.dtype)), Array(places)
@@ -126,9 +121,8 @@ def nms(
     `iou_threshold`, or if its score does not exceed `score_threshold`.
     """
     corners, merits = promoted(Array(floating(boxes)), Array(floating(scores)))
-    ranks = corners.ndim == 2 and merits.ndim == 1
-    fits = ranks and sizes.minimum(*map(sizes.equal, corners.shape, (*merits.shape, 4)))
-    require(fits * 1, "the boxes must be [n, 4] and the scores [n], not ", corners.shape, " and ", merits.shape)
+    fits = same_shape(corners.shape, (merits.shape[0], 4)) if merits.ndim == 1 else 0
+    require(fits, "the boxes must be [n, 4] and the scores [n], not ", corners.shape, " and ", merits.shape)
     limit = merits.shape[0] if max_boxes is None else as_size(max_boxes, "max_boxes")
     require(sizes.less_equal(0, limit), "max_boxes must be at least 0, not ", limit)
     if isinstance(iou_threshold, (int, float)) and not 0 <= iou_threshold <= 1:
@@ -137,4 +131,4 @@ def nms(
     thresholds = (views.reshape(as_tensor(threshold, corners.dtype), ()) for threshold in given)
     op = NonMaxSuppression(limit, score_threshold is not None)
     kept = apply(op, views.unsqueeze(corners, [0]), views.unsqueeze(merits, [0, 1]), *thresholds)
-    return Array(flat(views.narrow(kept, 1, 2, 1)))
+    return Array(views.flat(views.narrow(kept, 1, 2, 1)))

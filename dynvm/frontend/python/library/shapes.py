@@ -7,12 +7,15 @@ from itertools import pairwise
 from typing import Any
 
 from dynvm.errors import ModelError, ShapeError, UnsupportedError
-from dynvm.frontend.python.arrays import Array, ArrayLike, Axes, ShapeLike, as_tensor, flat, promoted, stretched
+from dynvm.frontend.python.arrays import Array, ArrayLike, Axes, ShapeLike, as_tensor, promoted, stretched
 from dynvm.frontend.python.integers import as_axes, as_extents, as_shape, described, fixed
 from dynvm.frontend.python.tracing import library
 from dynvm.ir import sizes
 from dynvm.ops import padding, views
 from dynvm.ops.builder import Tensor, current, require
+from dynvm.ops.conditions import (
+    same_shape,
+)
 from dynvm.ops.primitive import axis_of
 
 _PAD_MODES = ("constant", "edge", "reflect", "wrap")
@@ -27,7 +30,7 @@ def reshape(x: ArrayLike, shape: ShapeLike) -> Array:
 @library
 def ravel(x: ArrayLike) -> Array:
     """The elements as a vector."""
-    return Array(flat(as_tensor(x)))
+    return Array(views.flat(as_tensor(x)))
 
 
 @library
@@ -99,7 +102,7 @@ def concatenate(arrays: Any, axis: int | None = 0) -> Array:
         return arrays.joined(fixed(axis, "axis"), False)
     parts = _parts(arrays, "concatenate")
     if axis is None:
-        return Array(views.concat([flat(part) for part in parts], 0))
+        return Array(views.concat([views.flat(part) for part in parts], 0))
     return Array(views.concat(parts, fixed(axis, "axis")))
 
 
@@ -111,7 +114,7 @@ def stack(arrays: Any, axis: int = 0) -> Array:
         return arrays.joined(axis, True)
     parts = _parts(arrays, "stack")
     for part in parts[1:]:
-        same = sizes.minimum(int(part.ndim == parts[0].ndim), *map(sizes.equal, part.shape, parts[0].shape))
+        same = same_shape(part.shape, parts[0].shape)
         require(same, "cannot stack arrays of the shapes ", parts[0].shape, " and ", part.shape)
     return Array(views.concat([views.unsqueeze(part, [axis]) for part in parts], axis))
 
@@ -143,8 +146,7 @@ def tile(x: ArrayLike, reps: ShapeLike) -> Array:
 def flip(x: ArrayLike, axis: Axes = None) -> Array:
     """Reverse the order along some axes, or along all."""
     tensor = as_tensor(x)
-    spans: Any = {at: (tensor.shape[at] - 1, -1, tensor.shape[at]) for at in as_axes(axis, tensor.ndim)}
-    return Array(views.window(tensor, spans))
+    return Array(views.flip(tensor, as_axes(axis, tensor.ndim)))
 
 
 @library

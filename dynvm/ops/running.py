@@ -1,0 +1,60 @@
+"""Running sums and products."""
+
+from typing import Any, ClassVar
+
+import attrs
+
+from dynvm.hybrid.intrinsics import cast, parallel, vectorize
+from dynvm.hybrid.script import script
+from dynvm.ir.dtypes import DType
+from dynvm.ir.graph import TensorType
+from dynvm.ir.sizes import product
+from dynvm.ops import elementwise as ew
+from dynvm.ops.primitive import Access, Primitive, common_dtype, operator
+
+
+@attrs.frozen
+class Running(Primitive):
+    """Running totals along `axis`, in order. An `exclusive` total leaves out its own element."""
+
+    combine: ClassVar[str]
+    axis: int
+    exclusive: bool = False
+    reverse: bool = False
+
+    def dtype(self, *inputs: Any) -> DType:
+        return common_dtype(self.title.replace("_", ""), *inputs, kinds=ew.NUMBERS)
+
+    @script
+    def shape(self, x: Any) -> Any:
+        return x.shape
+
+    def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
+        return Access.ONCE
+
+    @script
+    def scan_line(self, terms: Any, totals: Any, i: Any, j: Any) -> None:
+        total, length = cast(0 if self.combine == "add" else 1, terms.dtype), terms.shape[1]
+        for step in range(length):
+            at = length - 1 - step if self.reverse else step
+            before = total
+            total = total + terms[i, at, j] if self.combine == "add" else total * terms[i, at, j]
+            totals[i, at, j] = before if self.exclusive else total
+
+    @script
+    def kernel(self, x: Any, out: Any) -> None:
+        outer, length, inner = product(x.shape[: self.axis]), x.shape[self.axis], product(x.shape[self.axis + 1 :])
+        terms, totals = x.reshape(outer, length, inner), out.reshape(outer, length, inner)
+        for i in parallel(outer, cost=length * (inner // 4 + 3)):
+            for j in vectorize(inner):
+                self.scan_line(terms, totals, i, j)
+
+
+@operator
+class CumSum(Running):
+    combine = "add"
+
+
+@operator
+class CumProd(Running):
+    combine = "mul"
