@@ -15,7 +15,6 @@ from dynvm.hybrid.evaluator import Evaluator
 from dynvm.hybrid.folds import Folding
 from dynvm.hybrid.script import Script
 from dynvm.hybrid.tensors import Tensor
-from dynvm.hybrid.values import described as described
 from dynvm.hybrid.values import holds_run_time_values, is_dynamic, is_integer, is_tensor
 from dynvm.ir import exprs, sizes
 from dynvm.ir.dtypes import ALL, DType, dtype_of, float32, int64

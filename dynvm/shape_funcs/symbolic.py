@@ -14,8 +14,9 @@ from typing import Any
 import attrs
 
 from dynvm.errors import ShapeError
-from dynvm.hybrid.evaluator import ON_SIZES, UNDEFINED, UNREACHABLE, Evaluator, Exit, is_dynamic
+from dynvm.hybrid.evaluator import ON_SIZES, UNDEFINED, UNREACHABLE, Evaluator, Exit
 from dynvm.hybrid.intrinsics import AtMost, Loop, allocate, output_tensor
+from dynvm.hybrid.values import is_dynamic
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType
 from dynvm.ir.exprs import Expr

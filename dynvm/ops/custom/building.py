@@ -10,7 +10,7 @@ from typing import Any
 
 from dynvm.errors import ScriptError, UnsupportedError
 from dynvm.hybrid.intrinsics import AtMost
-from dynvm.hybrid.user import holds_run_time_values
+from dynvm.hybrid.values import holds_run_time_values
 from dynvm.ir import sizes
 from dynvm.ir.graph import Read, TensorType
 from dynvm.ir.sizes import Size, Symbol

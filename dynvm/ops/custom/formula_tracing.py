@@ -13,10 +13,11 @@ from typing import Any
 
 from dynvm.errors import ShapeError
 from dynvm.hybrid import gpu, intrinsics
-from dynvm.hybrid.evaluator import UNDEFINED, UNREACHABLE, Exit, assigned_names, is_dynamic
+from dynvm.hybrid.evaluator import UNDEFINED, UNREACHABLE, Exit, assigned_names
 from dynvm.hybrid.intrinsics import Loop
 from dynvm.hybrid.tensors import Tensor
-from dynvm.hybrid.user import UserLowering, described
+from dynvm.hybrid.user import UserLowering
+from dynvm.hybrid.values import described, is_dynamic
 from dynvm.ir import exprs, loops, sizes
 from dynvm.ir.dtypes import DType, bool_
 from dynvm.ir.exprs import Choose, Const, Expr, Op, Var, as_expr, cast, var_of, walk

@@ -12,7 +12,8 @@ from dynvm.hybrid import gpu, intrinsics
 from dynvm.hybrid.evaluator import Exit
 from dynvm.hybrid.intrinsics import AtMost, Loop
 from dynvm.hybrid.tensors import Tensor, buffer
-from dynvm.hybrid.user import UserLowering, described
+from dynvm.hybrid.user import UserLowering
+from dynvm.hybrid.values import described
 from dynvm.ir import exprs, loops, sizes
 from dynvm.ir.dtypes import dtype_of, int64, pointer_to
 from dynvm.ir.exprs import Const, Expr, Load, Var, as_expr, cast, var_of, walk

@@ -8,7 +8,7 @@ import numpy as np
 
 from dynvm.errors import DataError, InputError, ShapeError, located
 from dynvm.hybrid.intrinsics import AtMost
-from dynvm.hybrid.user import described
+from dynvm.hybrid.values import described
 from dynvm.ir.dtypes import IN_SCRIPTS
 from dynvm.ir.graph import TensorType
 from dynvm.ops.custom.building import refuse_formula

@@ -10,7 +10,8 @@ import numpy as np
 from dynvm.errors import ScriptError
 from dynvm.hybrid.evaluator import UNDEFINED, Exit
 from dynvm.hybrid.intrinsics import AtMost
-from dynvm.hybrid.user import UserCode, UserLowering, described
+from dynvm.hybrid.user import UserCode, UserLowering
+from dynvm.hybrid.values import described
 from dynvm.ir import sizes
 from dynvm.ir.graph import map_sizes
 from dynvm.ir.messages import Message
