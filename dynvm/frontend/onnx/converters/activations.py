@@ -18,8 +18,16 @@ converts("Sigmoid")(ew.sigmoid)
 converts("Softplus")(ew.softplus)
 converts("PRelu")(ew.leaky_relu)
 converts("Relu")(lambda x: ew.maximum(x, 0))
-converts("Softsign")(lambda x: ew.divide(x, ew.add(ew.absolute(x), 1)))
-converts("Mish")(lambda x: ew.multiply(x, ew.tanh(ew.softplus(x))))
+
+
+@converts("Softsign")
+def softsign(x: Tensor) -> Tensor:
+    return ew.divide(x, ew.add(ew.absolute(x), 1))
+
+
+@converts("Mish")
+def mish(x: Tensor) -> Tensor:
+    return ew.multiply(x, ew.tanh(ew.softplus(x)))
 
 
 @converts("LeakyRelu")

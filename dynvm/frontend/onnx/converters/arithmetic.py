@@ -30,29 +30,41 @@ def _rounding(name: str) -> Callable[[Tensor], Tensor]:
 
 
 _DIRECT: dict[str, Callable[..., Tensor]] = {
-    **{name.capitalize(): ew.MATH[name] for name in ("sqrt", "exp", "expm1", "log", "log1p")},
-    **{
-        name.capitalize(): ew.MATH[name]
-        for stem in ("sin", "cos", "tan")
-        for name in (stem, f"a{stem}", f"{stem}h", f"a{stem}h")
-    },
-    **{name.capitalize(): _rounding(name) for name in ("floor", "ceil", "round")},
-    **{"Add": ew.add, "Sub": ew.subtract, "Mul": ew.multiply, "Div": ew.divide, "Pow": ew.power},
-    **{"Neg": ew.negative, "Abs": ew.absolute, "Sign": ew.sign, "IsNaN": ew.is_nan, "Where": ew.where},
-    **{
-        "And": _logical(ew.bit_and),
-        "Or": _logical(ew.bit_or),
-        "Xor": _logical(ew.bit_xor),
-        "Not": _logical(ew.bit_not),
-    },
-    **{"BitwiseAnd": ew.bit_and, "BitwiseOr": ew.bit_or, "BitwiseXor": ew.bit_xor, "BitwiseNot": ew.bit_not},
-    **{"Equal": ew.equal, "Less": ew.less, "LessOrEqual": ew.less_equal},
-    **{"Greater": lambda a, b: ew.less(b, a), "GreaterOrEqual": lambda a, b: ew.less_equal(b, a)},
-    **{"Sum": _variadic(ew.add), "Min": _variadic(ew.minimum), "Max": _variadic(ew.maximum)},
-    "Erf": in_floats(ew.erf),
-    "Mean": lambda *inputs: ew.divide(functools.reduce(ew.add, inputs), len(inputs)),
+    "Add": ew.add,
+    "Sub": ew.subtract,
+    "Mul": ew.multiply,
+    "Div": ew.divide,
+    "Pow": ew.power,
+    "Neg": ew.negative,
+    "Abs": ew.absolute,
+    "Sign": ew.sign,
     "Reciprocal": lambda x: ew.divide(1, x),
+    "Erf": in_floats(ew.erf),
+    "Floor": _rounding("floor"),
+    "Ceil": _rounding("ceil"),
+    "Round": _rounding("round"),
+    "Sum": _variadic(ew.add),
+    "Min": _variadic(ew.minimum),
+    "Max": _variadic(ew.maximum),
+    "Mean": lambda *inputs: ew.divide(functools.reduce(ew.add, inputs), len(inputs)),
+    "Equal": ew.equal,
+    "Less": ew.less,
+    "LessOrEqual": ew.less_equal,
+    "Greater": lambda a, b: ew.less(b, a),
+    "GreaterOrEqual": lambda a, b: ew.less_equal(b, a),
+    "IsNaN": ew.is_nan,
+    "Where": ew.where,
+    "And": _logical(ew.bit_and),
+    "Or": _logical(ew.bit_or),
+    "Xor": _logical(ew.bit_xor),
+    "Not": _logical(ew.bit_not),
+    "BitwiseAnd": ew.bit_and,
+    "BitwiseOr": ew.bit_or,
+    "BitwiseXor": ew.bit_xor,
+    "BitwiseNot": ew.bit_not,
 }
+for _op_type in "Sqrt Exp Expm1 Log Log1p Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh".split():
+    converts(_op_type)(ew.MATH[_op_type.lower()])
 for _op_type, _function in _DIRECT.items():
     converts(_op_type)(_function)
 
