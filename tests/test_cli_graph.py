@@ -58,6 +58,13 @@ def test_a_node_that_a_pattern_took_over_is_still_listed(graph):
     assert re.findall(r"<b>(\w+)</b>", box) == ["MatMul", "Softmax", "MatMul"]
 
 
+def test_a_tensor_that_is_read_far_below_is_named_in_place_of_a_long_edge(graph):
+    chain = " ".join(f"x{at + 1} = MatMul(x{at}, again)" for at in range(24))
+    proto = model(f"g (float[n, n] x0, float[n, n] again) => (float[n, n] x24) {{ {chain} }}")
+    dot = graph(proto, "m.dot", "--dim", "n=4").decode()
+    assert dot.count("n1 -> ") + dot.count(">from again<") == 24 and ">from again<" in dot
+
+
 def test_a_pinned_size_is_drawn_as_its_number(graph):
     dot = graph(positive(), "m.dot", "--dim", "n=3").decode()
     assert "float32[3, 4]" in dot and "≤ 12" in dot

@@ -23,6 +23,7 @@ _FREE, _CONTROL = ("#6f7983", "#eef0f3"), ("#7450b0", "#e9e0f8")
 _KEY = {"input, output": _PORT, "kernel": _KERNEL, "depends on data": _DATA, "no kernel": _FREE, "control": _CONTROL}
 _FAINT = "#66707a"
 _LONGEST_NAME, _LONGEST_SIZE, _LONGEST_FORMULA = 48, 24, 100  # letters
+_FARTHEST = 20  # boxes that an edge may pass, unless it is its value's first
 _HEAVIEST = 200  # terms of a size that is written out at all
 _ORIGIN = re.compile(r'[a-z ]+ ("(?:[^"\\]|\\.)*") \((.*?)\)')
 _STYLE = """\
@@ -63,6 +64,8 @@ class _Picture:
         self.boxes: list[str] = []
         self.edges: list[str] = []  # apart from the boxes, since an edge inside a frame would draw its ends in
         self.sources: dict[Value, str] = {}  # the box that gives each value, if it is not a constant
+        self.linked: set[Value] = set()  # those that have an edge
+        self.captions: dict[str, str] = {}  # how to refer to each box from afar
         self.deciders: dict[Symbol, list[str]] = {}  # the boxes that find each size that the inputs' shapes do not tell
         self.formulas: dict[str, str] = {}  # by the name that stands for each
         self.terms: dict[str, str] = {}  # those of them that end in a bracket, which later ones can use by name
@@ -113,10 +116,10 @@ class _Picture:
         self.depends(head, sizes.symbols_of([node.op.condition]))
         end = self.box(_CONTROL, "end if")
         for word, block in zip(("then", "else"), node.blocks):
-            first, before = len(self.boxes), len(self.sources)
+            first, before = len(self.boxes), len(self.captions)
             self.open_frame(word)
             self.block(block)
-            own = list(self.sources.values())[before:]
+            own = list(self.captions)[before:]
             if own:
                 self.boxes.append("}")
             else:
@@ -168,7 +171,13 @@ class _Picture:
         if value in self.sources:
             kind = value.type
             shown = f"{kind.dtype}[{', '.join(map(self.size, kind.shape))}]" if isinstance(kind, TensorType) else kind
-            self.edges.append(f"{self.sources[value]} -> {box} [label=<{escaped(f' {shown} ')}>];")
+            source = self.sources[value]
+            if value in self.linked and int(box[1:]) - int(source[1:]) > _FARTHEST:
+                # Else a mask that every layer reads would fill the page with lines, and take minutes to lay out.
+                caption, source = self.captions[source], f"{source}_{box}_{len(self.edges)}"
+                self.boxes.append(f"{source} [label=<{_font(f'from {caption}', _PORT[0], 9)}>];")
+            self.linked.add(value)
+            self.edges.append(f"{source} -> {box} [label=<{escaped(f' {shown} ')}>];")
 
     def depends(self, box: str, symbols: Iterable[Symbol]) -> None:
         self.edges += [f'{source} -> {box} [style=dashed, color="{_DATA[0]}"];' for source in self.deciding(symbols)]
@@ -204,7 +213,7 @@ class _Picture:
 
     def box(self, colours: tuple[str, str], title: str, origins: Sequence[str] = (), note: str = "") -> str:
         """Add a box with a row for each of the model's nodes, and give its name."""
-        line, fill = colours
+        (line, fill), name = colours, title  # a box goes by the name of its last node
         rows = [f'<td colspan="2" bgcolor="{fill}" cellpadding="4">{_font(title[:_LONGEST_FORMULA], line)}</td>']
         for origin in filter(None, dict.fromkeys(origins)):
             match = _ORIGIN.match(origin)
@@ -213,9 +222,10 @@ class _Picture:
             name = name if len(name) <= _LONGEST_NAME else f"…{name[-_LONGEST_NAME:]}"
             rows.append(f"{cell}<b>{escaped(kind)}</b> </td>{cell}{_font(name, _FAINT, 9)}</td>")
         rows += [f'<td colspan="2" align="right" bgcolor="white">{_font(note, _FAINT, 8)}</td>'] * bool(note)
-        name, frame = f"n{next(self.numbers)}", f'border="1" color="{line}" cellpadding="2" cellspacing="0"'
-        self.boxes.append(f"{name} [label=<{_table(rows, frame)}>];")
-        return name
+        box, frame = f"n{next(self.numbers)}", f'border="1" color="{line}" cellpadding="2" cellspacing="0"'
+        self.boxes.append(f"{box} [label=<{_table(rows, frame)}>];")
+        self.captions[box] = name
+        return box
 
     def heading(self, title: str) -> str:
         key = "".join(f'<td bgcolor="{fill}">{_font(text, line, 9)}</td>' for text, (line, fill) in _KEY.items())
