@@ -144,13 +144,6 @@ class Arithmetic(Writer):
                     return do("select", do("lt", b, a) if name == "max" else do("lt", a, b), a, b)
                 best = do("select", do("lt", a, b) if name == "max" else do("lt", b, a), b, a)
                 return do("select", do("ne", b, b), b, best)
-            case "floordiv":
-                return do("floor", do("div", a, b))
-            case "mod":
-                rest, zero = do("rem", a, b), self._like(0, a)
-                wrong_sign = do("and", do("ne", rest, zero), do("ne", do("lt", rest, zero), do("lt", b, zero)))
-                size = do("abs", do("select", wrong_sign, do("add", rest, b), rest))
-                return do("select", do("lt", b, zero), do("neg", size), size)
         return self.intrinsic(_INTRINSICS[name], *args) if name in _INTRINSICS else self._library(name, args)
 
     def _library(self, name: str, args: list[Value]) -> Value:

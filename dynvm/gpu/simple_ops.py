@@ -18,7 +18,7 @@ def simplified(node: Op) -> Expr | None:
             return a & b if name == "min" else a | b
         best = select(b < a if name == "min" else a < b, b, a)
         return select(b != b, b, best) if a.dtype.is_float and name != "larger" else best
-    return _on_floats(name, a, b) if a.dtype.is_float else _on_integers(node, a, b)
+    return None if a.dtype.is_float else _on_integers(node, a, b)
 
 
 def _saturated(value: Expr, node: Op) -> Expr:
@@ -28,16 +28,6 @@ def _saturated(value: Expr, node: Op) -> Expr:
         value >= float(dtype.highest + 1), dtype.highest, select(value <= float(dtype.lowest), dtype.lowest, inside)
     )
     return select(value != value, 0, clamped)
-
-
-def _on_floats(name: str, a: Expr, b: Expr) -> Expr | None:
-    if name == "floordiv":
-        return op("floor", a / b)
-    if name == "mod":
-        rest = op("rem", a, b)
-        size = abs(select((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest))
-        return select(b < 0, -size, size)
-    return None
 
 
 def _on_integers(node: Op, a: Expr, b: Expr) -> Expr | None:

@@ -278,6 +278,8 @@ def op(name: str, *operands: Any) -> Expr:
         args = tuple(cast(arg, float32) for arg in args)
     if name in ("add", "sub", "mul", "neg") and args[0].dtype is bool_:
         args = tuple(cast(arg, int64) for arg in args)
+    if name in ("floordiv", "mod") and args[0].dtype.is_float:
+        return _float_divmod(*args)[name == "mod"]
     dtype = bool_ if name in COMPARISONS else args[0].dtype
     if not args[0].dtype.is_float:
         known = [arg.value if isinstance(arg, Const) else None for arg in args]
@@ -289,6 +291,14 @@ def op(name: str, *operands: Any) -> Expr:
         if neutral is not None and known[0] == neutral and name != "sub":
             return args[1]
     return Op(name, dtype, args)
+
+
+def _float_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """As Python's and NumPy's, where 1 // 0.1 is nine, though `floor(1 / 0.1)` is ten."""
+    rest = op("rem", a, b)
+    overshot = (rest != 0) & ((rest < 0) != (b < 0))
+    whole, size = op("round", (a - rest) / b) - cast(overshot, a.dtype), abs(select(overshot, rest + b, rest))
+    return select(b == 0, a / b, select(whole == 0, a / b * 0, whole)), select(b < 0, -size, size)
 
 
 def _true_divide(a: Any, b: Any) -> Expr:

@@ -33,6 +33,17 @@ def test_arithmetic_follows_numpy():
     assert_same(machine([dk.compute((n,), rule) for rule, _ in cases], x, c)(xs, cs), [each for _, each in cases])
 
 
+def test_floats_divide_and_leave_remainders_as_in_numpy():
+    values = np.float32([-np.inf, -1e10, -3, -0.1, -0.0, 0, 0.1, 1, 3, 1e10, np.inf, np.nan])
+    a, b = dk.placeholder((n,), name="a"), dk.placeholder((n,), name="b")
+    outputs = [dk.compute((n, n), lambda i, j: a[i] // b[j]), dk.compute((n, n), lambda i, j: a[i] % b[j])]
+    with np.errstate(all="ignore"):
+        expected = np.divmod(values[:, None], values)
+    for ours, theirs in zip(machine(outputs, a, b)(values, values), expected):
+        np.testing.assert_array_equal(ours, theirs)
+        assert (np.signbit(ours) == np.signbit(theirs))[theirs == 0].all()
+
+
 def test_one_axis_serves_nested_reductions():
     x, r = dk.placeholder((n, m), name="x"), dk.reduce_axis(m)
     y = dk.compute((n,), lambda i: dk.sum(dk.if_then_else(x[i, r] > 0, x[i, r] - dk.min(x[i, r], r), 0), r))

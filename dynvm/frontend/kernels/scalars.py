@@ -143,9 +143,6 @@ def operate(name: str, *operands: Any) -> Scalar:
             return Scalar(as_expr(size))
     if dtype.is_float and name in ("and", "or", "xor", "not", "shl", "shr"):
         raise ModelError(f"bitwise operators cannot take {dtype}\n  hint: put each comparison in parentheses")
-    if dtype.is_float and name in ("floordiv", "mod"):
-        whole = exprs.op("floor", args[0] / args[1])
-        return Scalar(whole if name == "floordiv" else args[0] - whole * args[1])
     if dtype is bool_ and name not in ("and", "or", "xor", "not", "eq", "ne"):
         if name in ("min", "max"):
             return Scalar(exprs.op("and" if name == "min" else "or", *args))

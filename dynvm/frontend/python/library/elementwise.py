@@ -94,19 +94,6 @@ def _logical(name: str, build: Callable[..., Tensor], word: str) -> Binary:
     return _named(function, name, f"Whether {word} true, which is to say not zero.")
 
 
-def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
-    if not a.dtype.is_float:
-        return ew.floor_divide(a, b)
-    # `floor(a / b)` would make 1 // 0.1 ten, where Python and NumPy have nine.
-    rest = ew.remainder(a, b)
-    whole = ew.divide(ew.subtract(a, rest), b)
-    overshot = ew.less(ew.multiply(ew.sign(rest), ew.sign(b)), 0)
-    whole = ew.where(overshot, ew.subtract(whole, 1), whole)
-    below = ew.floor(whole)
-    nearest = ew.where(ew.less(0.5, ew.subtract(whole, below)), ew.add(below, 1), below)
-    return ew.where(ew.equal(b, 0), ew.divide(a, b), nearest)
-
-
 def _power(base: Tensor, exponent: Tensor) -> Tensor:
     known = exponent.data.item() if exponent.data is not None and exponent.ndim == 0 else None
     if base.dtype.is_float:
@@ -136,7 +123,7 @@ add = _binary("add", ew.add, "`a + b`.", ew.bit_or)
 subtract = _binary("subtract", ew.subtract, "`a - b`.")
 multiply = _binary("multiply", ew.multiply, "`a * b`.", ew.bit_and)
 divide = _binary("divide", ew.divide, "`a / b`. Integers give floats.")
-floor_divide = _binary("floor_divide", _floor_divide, "`a // b`. Dividing an integer by zero is an error.")
+floor_divide = _binary("floor_divide", ew.floor_divide, "`a // b`. Dividing an integer by zero is an error.")
 remainder = _binary("remainder", ew.modulo, "`a % b`, with the sign of `b`. Dividing an integer by zero is an error.")
 power = _binary("power", _power, "`a ** b`. A negative power of an integer is an error.")
 matmul = _binary("matmul", products.matmul, "`a @ b`, of vectors, matrices or stacks of them.", _boolean_product)
