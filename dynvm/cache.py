@@ -1,4 +1,4 @@
-"""The cache of compiled code on disk, and atomic writing of files.
+"""The cache of compiled code on disk.
 
 The cache only ever saves time: an entry that is damaged, or a folder that cannot be written, counts as a miss.
 """
@@ -6,13 +6,14 @@ The cache only ever saves time: an entry that is damaged, or a folder that canno
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
 import xxhash
 
 from dynvm.errors import FileError
+from dynvm.files import write_atomically
 
 _DIGEST_BYTES = 16
 _OURS = re.compile(r"[0-9a-f]{30,32}|\.[0-9a-f]{16}\.partial")
@@ -102,23 +103,3 @@ def _trim(subfolder: Path, most_bytes: int) -> None:
         if total and total + status.st_size > most_bytes:
             Path(path).unlink(missing_ok=True)
         total += status.st_size
-
-
-def write_atomically(path: Path, pieces: Iterable[bytes | memoryview], durable: bool = True) -> None:
-    """Replace `path` in one step, so that a reader or a crash sees the old file or the new one, whole."""
-    if path.exists() and not path.is_file():  # a device or a pipe must be written to, never replaced
-        with open(path, "wb") as file:
-            file.writelines(pieces)
-        return
-    path = Path(os.path.realpath(path))  # a link stays a link
-    partial = path.parent / f".{os.urandom(8).hex()}.partial"
-    try:
-        with open(partial, "xb") as file:
-            for piece in pieces:
-                file.write(piece)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)

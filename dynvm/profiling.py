@@ -13,8 +13,8 @@ import attrs
 
 from dynvm.bytecode import opcodes
 from dynvm.bytecode.program import Program
-from dynvm.cache import write_atomically
-from dynvm.errors import FileError, InputError
+from dynvm.errors import InputError
+from dynvm.files import save
 from dynvm.ir.size_text import parse_size
 from dynvm.report import in_bytes, in_seconds
 from dynvm.vm.machine import VirtualMachine
@@ -90,10 +90,7 @@ class Profile:
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write one run in the Trace Event format, which Perfetto and Chrome open."""
-        try:
-            write_atomically(Path(path), [json.dumps({"traceEvents": self._spans}).encode()])
-        except OSError as error:
-            raise FileError(f"cannot write {path}: {error.strerror}") from None
+        save(Path(path), [json.dumps({"traceEvents": self._spans}).encode()])
 
 
 def _repeat(run: Callable[[], Any], seconds: float, most: int) -> list[Any]:

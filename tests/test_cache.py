@@ -6,6 +6,7 @@ import pytest
 import dynvm
 from dynvm import cache
 from dynvm.cpu import machine_code
+from dynvm.files import write_atomically
 from tests.support import assert_same, model, noise
 
 KEY = cache.digest("key")
@@ -54,14 +55,14 @@ def test_writing_follows_a_link(tmp_path):
     real, link = tmp_path / "real", tmp_path / "link"
     real.write_bytes(b"old")
     link.symlink_to(real)
-    cache.write_atomically(link, [b"n", b"ew"])
+    write_atomically(link, [b"n", b"ew"])
     assert link.is_symlink() and real.read_bytes() == b"new"
 
 
 def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
-        cache.write_atomically(pipe, [b"n", b"ew"])
+        write_atomically(pipe, [b"n", b"ew"])
         assert pipe.is_fifo() and reader.read() == b"new"
 
 

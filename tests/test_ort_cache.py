@@ -13,6 +13,7 @@ import pytest
 import dynvm
 from dynvm import api, cache, ort
 from dynvm.cpu.target import host
+from dynvm.files import write_atomically
 from dynvm.ort import compiling
 from dynvm.vm.runtime import object_code
 from tests.support import assert_same, model, noise
@@ -127,7 +128,7 @@ def test_a_damaged_cache_is_mended(damage, tmp_path, folder, compiles):
     (path := tmp_path / "m.onnx").write_bytes(adding(1))
     assert_adds(path, 1)
     for entry in filter(os.path.isfile, list(folder.rglob("*"))):
-        cache.write_atomically(entry, [damage(entry.read_bytes())], durable=False)
+        write_atomically(entry, [damage(entry.read_bytes())], durable=False)
     assert_adds(path, 1)
     assert_adds(path, 1)
     assert len(compiles) == 2

@@ -14,8 +14,8 @@ import xxhash
 from dynvm.bytecode.field_types import fits
 from dynvm.bytecode.program import Bytecode, Entry, Kernel, Program, Routine, Spec, Work
 from dynvm.bytecode.verifier import verify_program
-from dynvm.cache import write_atomically
 from dynvm.errors import FileError
+from dynvm.files import save
 from dynvm.ir.objects import from_json, to_json
 
 MAGIC = b"\x89DVM\r\n\x1a\n"
@@ -87,10 +87,7 @@ def to_bytes(program: Program) -> bytes:
 
 
 def write(program: Program, path: Path) -> None:
-    try:
-        write_atomically(path, _pieces(program))
-    except OSError as error:
-        raise FileError(f"cannot write {path}: {error.strerror}") from None
+    save(path, _pieces(program))
 
 
 def read(path: Path) -> Program:

@@ -6,9 +6,9 @@ from typing import Any
 
 import dynvm
 from dynvm.bytecode.file_format import MAGIC
-from dynvm.cache import write_atomically
 from dynvm.cli.terminal import compile_progress
 from dynvm.errors import FileError, InputError
+from dynvm.files import save
 
 
 def is_compiled(path: Path) -> bool:
@@ -35,7 +35,4 @@ def output_for(model: Path, output: Path | None, suffix: str = "") -> Path:
 
 
 def write(path: Path, content: Any) -> None:
-    try:
-        write_atomically(path, [content])
-    except OSError as error:
-        raise FileError(f"cannot write {path}: {error.strerror}") from None
+    save(path, [content])
