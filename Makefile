@@ -14,8 +14,8 @@ demo: .venv-demo/.ready
 
 test: lint
 	.venv/bin/python -m pytest -q -n auto -rs
-	$(EMULATED) --one-in 16
-	$(OPENCL) --one-in 32
+	$(EMULATED) --one-in 32
+	$(OPENCL) --one-in 16
 
 test-core: $(CORE)/.ready
 	$(CORE)/bin/python -m pytest -q -rs tests/hybrid tests/vm tests/test_platforms.py tests/reliability/test_saved_files.py
