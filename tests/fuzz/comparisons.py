@@ -9,11 +9,12 @@ import onnxruntime
 
 import dynvm
 from dynvm.compiler import fusion, pipeline
+from dynvm.compiler.backends import target_named
 from dynvm.compiler.counting import separate_counts
 from dynvm.compiler.simplify import remove_dead_code
-from dynvm.gpu.target import CudaTarget
 from dynvm.ir import sizes
 from dynvm.ir.sizes import Symbol
+from dynvm.vm.devices import target_of
 from tests.fuzz.exported_graphs import ExportedGraph
 from tests.fuzz.plans import EMPTY_SIZES, SIZES
 from tests.fuzz.typed_graphs import TypedGraph
@@ -68,7 +69,9 @@ def check_typed(graph, gpu=False):
     plain, optimised, saved = (
         dynvm.VirtualMachine(each, threads=2) for each in (unoptimised(function), fresh, reloaded(fresh))
     )
-    device = gpu and dynvm.VirtualMachine(reloaded(pipeline.compile_function(function, CudaTarget())), device=GPU)
+    device = gpu and dynvm.VirtualMachine(
+        reloaded(pipeline.compile_function(function, target_named(target_of(GPU)))), device=GPU
+    )
     for free in SIZES + EMPTY_SIZES:
         feed = graph.feed(*free)
         expected, actual = outcome(plain, feed), outcome(optimised, feed)
@@ -93,7 +96,7 @@ def check_onnx(graph, gpu=False):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     oracle = onnxruntime.InferenceSession(proto.SerializeToString(), options)
     vm = dynvm.VirtualMachine(dynvm.compile(proto), threads=2)
-    device = gpu and dynvm.VirtualMachine(dynvm.compile(proto, target="cuda"), device=GPU)
+    device = gpu and dynvm.VirtualMachine(dynvm.compile(proto, target_of(GPU)), device=GPU)
     for free in SIZES:
         expected = oracle.run(None, feed := graph.feed(*free))
         assert_close(f"dynvm with ONNX Runtime at {free}", outcome(vm, feed), expected)
