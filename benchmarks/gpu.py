@@ -1,6 +1,6 @@
 """Runs the GPU tests on a real GPU, then times dynvm beside PyTorch there. It needs no network.
 
-    python -m benchmarks.gpu             in an environment with dynvm[dev] and a CUDA build of PyTorch
+    python -m benchmarks.gpu             in an environment with the dev extra and a CUDA build of PyTorch
     python -m benchmarks.gpu --no-tests  only times
     python -m benchmarks.gpu --rehearse  checks the same comparisons on the emulator, at small sizes, and times nothing
 

@@ -5,7 +5,9 @@ import importlib.util
 from dynvm.errors import UnsupportedError
 
 if importlib.util.find_spec("hypothesis") is None:
-    raise UnsupportedError("dynvm.testing and `dynvm check` need Hypothesis\n  hint: pip install 'dynvm[testing]'")
+    raise UnsupportedError(
+        "dynvm.testing and `dynvm check` need Hypothesis\n  hint: in dynvm's folder, run pip install '.[testing]'"
+    )
 
 from dynvm.testing.models import check
 from dynvm.testing.operators import check_operator

@@ -167,7 +167,7 @@ def test_what_is_missing_is_named(monkeypatch):
     with pytest.raises(dynvm.UnsupportedError, match="pip install onnxruntime"):
         check(model(CHAIN))
     monkeypatch.delitem(sys.modules, "dynvm.testing")
-    with pytest.raises(dynvm.UnsupportedError, match=r"pip install 'dynvm\[testing\]'"):
+    with pytest.raises(dynvm.UnsupportedError, match=r"pip install '\.\[testing\]'"):
         importlib.import_module("dynvm.testing")
 
 
