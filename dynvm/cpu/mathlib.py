@@ -60,18 +60,15 @@ def fading_exp(x: Expr) -> Expr:
 
 
 def erf_plus_one(x: Expr, scale: float) -> Expr:
-    """`1 + erf(x * scale)`, within 6e-7 near 0 and 1.5e-7 beyond ±1, from a ratio whose square is `erfc`."""
+    """`1 + erf(x * scale)` within 3e-7, from a ratio whose square is `erfc` up to 4.25."""
 
-    def polynomial(*coefficients: float) -> Expr:
-        return _horner(size, *(each * abs(scale) ** power for power, each in enumerate(coefficients)))
+    def polynomial(factor: float, *coefficients: float) -> Expr:
+        return _horner(size, *(factor * each * abs(scale) ** power for power, each in enumerate(coefficients)))
 
-    end = 4.25 / abs(scale)
-    size = op("min", abs(x), end)
-    above = polynomial(1.0, 0.3336557387, -0.5834418449, 0.1739613943, -0.01603451179)
-    below = polynomial(
-        *(end * c for c in (1, 0.6625501508, -0.1289866604, 0.2457356086, -0.04741566486, 0.01910913594))
-    )
-    root = (end - size) * above / below
+    size = abs(x)
+    above = polynomial(-abs(scale), 0.5641885297, 0.5329624171, -0.06550621979, 0.009550939706, 0.01533630964)
+    below = polynomial(1, 1, 0.6625501508, -0.1289866604, 0.2457356086, -0.04741566486, 0.01910913594)
+    root = select(size >= 4.25 / abs(scale), 0.0, op("fma", size, above / below, 1.0))
     sides = root * root, 2.0 - root * root
     return select(bitcast(x, int32) < 0, *(sides if scale > 0 else sides[::-1]))
 
