@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import dynvm
 from dynvm.bytecode import opcodes
 from dynvm.bytecode.executable import program_of
+from dynvm.gpu.cuda.capabilities import specialised
 
 # With DYNVM_TEST_DEVICE set to "cuda-emulated", "cuda" or "opencl", every model from `machine` runs there instead.
 DEVICE = os.environ.get("DYNVM_TEST_DEVICE", "cpu")
@@ -107,6 +108,7 @@ def assemble(ptx, architecture):
     """The machine code that NVIDIA's own assembler makes of PTX. It needs no driver."""
     from cuda.bindings import nvjitlink
 
+    ptx = specialised(ptx, divmod(int(architecture.removeprefix("sm_")), 10))
     handle = nvjitlink.create(1, [f"-arch={architecture}"])
     try:
         nvjitlink.add_data(handle, nvjitlink.InputType.PTX, ptx, len(ptx), "kernel")

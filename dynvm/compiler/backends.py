@@ -10,8 +10,8 @@ from dynvm.cpu import machine_code
 from dynvm.cpu.codegen import kernel_module
 from dynvm.cpu.target import Target, host
 from dynvm.errors import UnsupportedError
-from dynvm.gpu.cuda.numba_cuda import limited, to_ptx
-from dynvm.gpu.cuda.source import cuda_source, most_registers
+from dynvm.gpu.cuda.numba_cuda import to_ptx, with_directives
+from dynvm.gpu.cuda.source import check_shared_memory, cuda_source, launch_bounds
 from dynvm.gpu.opencl.source import opencl_source
 from dynvm.gpu.target import CudaTarget, OpenCLTarget
 from dynvm.gpu.writer import launch_of
@@ -79,7 +79,8 @@ def build_kernel(procedure: loops.Procedure, title: str, target: AnyTarget) -> t
     blocks = extent.value if isinstance(extent, Const) else extent.size
     assert blocks is not None, "the number of blocks must be a size"
     if isinstance(target, CudaTarget):
-        code, shown = limited(to_ptx(named, symbol, params, target), most_registers(shape)), named
+        check_shared_memory(procedure, title, target)
+        code, shown = with_directives(to_ptx(named, symbol, params, target), launch_bounds(shape)), named
     else:
         code, shown = named.encode(), ""
     kernel = Kernel(symbol, title, buffers, count + 1, tuple(source.messages), text, code, b"", shown, shape.threads)

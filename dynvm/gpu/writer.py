@@ -17,7 +17,21 @@ import attrs
 from dynvm.gpu.simple_ops import simplified
 from dynvm.ir import loops
 from dynvm.ir.dtypes import DType, bool_, stored_as, uint8
-from dynvm.ir.exprs import FLOAT_FUNCTIONS, Call, Choose, Const, Expr, Guard, GuardMessage, Load, Op, Var, cast, walk
+from dynvm.ir.exprs import (
+    FLOAT_FUNCTIONS,
+    Call,
+    Choose,
+    Const,
+    Expr,
+    Guard,
+    GuardMessage,
+    Load,
+    Op,
+    Var,
+    cast,
+    is_atomic,
+    walk,
+)
 from dynvm.ir.names import Names
 
 INFIX = {
@@ -218,7 +232,7 @@ class Writer(abc.ABC):
         if isinstance(node, Call) and node.callee == "all_passed":  # every check of the earlier launches
             self.messages += [] if self.messages else [(("",), None)]  # only a kernel with messages is given `status`
             return "((status[0] == 0) | (status[0] == site))"
-        if node.args[0].dtype.kind != "pointer" or not self.checks.get(node.args[1]):
+        if not (isinstance(node, Load) or is_atomic(node)) or not self.checks.get(node.args[1]):
             return self.access(node, args)
         result = self.temporary(self.zero(node.dtype), node.dtype)
         with self.provided(node.args[1]):

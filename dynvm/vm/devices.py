@@ -16,6 +16,7 @@ from dynvm.bytecode.program import Kernel, Program
 from dynvm.cpu import machine_code
 from dynvm.cpu.target import Target, host
 from dynvm.errors import DeviceError, DynvmError, UnsupportedError
+from dynvm.gpu.cuda.capabilities import specialised
 from dynvm.gpu.cuda.driver import FUNCTIONS, Driver, libcuda
 from dynvm.gpu.opencl import driver as opencl
 from dynvm.gpu.opencl.building import Wanted, build
@@ -130,7 +131,8 @@ def _on_cuda(program: Program, name: str, held: contextlib.ExitStack) -> Install
         raise DeviceError(f"the GPU has compute capability {found}, but {least} is needed\n  hint: compile for 'cpu'")
     launches = []
     for kernel in program.kernels:
-        held.callback(_let_go, driver, "cuModuleUnload", module := driver.get("cuModuleLoadData", kernel.machine_code))
+        module = driver.get("cuModuleLoadData", specialised(kernel.machine_code, driver.capability))
+        held.callback(_let_go, driver, "cuModuleUnload", module)
         function = driver.get("cuModuleGetFunction", module, kernel.symbol.encode())
         launches.append(_launch(kernel, function, kernel.threads))
     data = np.frombuffer(program.weights, np.uint8)

@@ -12,12 +12,16 @@ import numpy as np
 
 from dynvm import cache
 from dynvm.errors import UnsupportedError
+from dynvm.gpu.cuda.instructions import INSTRUCTIONS, Instruction
 from dynvm.gpu.cuda.source import type_name
 from dynvm.gpu.target import CudaTarget
 from dynvm.ir import dtypes
 from dynvm.ir.dtypes import DType, bool_, uint8
 
 _MISSING = "compiling for 'cuda' needs dynvm's cuda extra: {}\n  hint: in dynvm's folder, run pip install '.[cuda]'"
+
+_REGISTERS = {"uint16": "h", "int32": "r", "uint32": "r", "float32": "f", "shared": "r", "global": "l"}
+_SHARED_SPACE = 3  # NVVM's number for it
 
 
 def to_ptx(source: str, name: str, params: Sequence[DType], target: CudaTarget) -> bytes:
@@ -33,7 +37,7 @@ def _toolchain() -> str:
     except importlib.metadata.PackageNotFoundError as error:
         raise UnsupportedError(_MISSING.format(f"{error.name} is not installed")) from None
     with open(__file__, "rb") as own:
-        return cache.digest(*versions, own.read())
+        return cache.digest(*versions, own.read(), repr(INSTRUCTIONS))
 
 
 def _nvvm_version() -> str:
@@ -47,9 +51,9 @@ def _nvvm_version() -> str:
             raise UnsupportedError(_MISSING.format(error)) from None
 
 
-def limited(ptx: bytes, registers: int | None) -> bytes:
-    """`ptx`, with at most so many registers for each thread."""
-    return re.sub(rb"(\.entry \w+\([^)]*\))", rb"\1\n.maxnreg %d" % registers, ptx, count=1) if registers else ptx
+def with_directives(ptx: bytes, directives: str) -> bytes:
+    """`ptx`, with `directives` after its kernel's parameters."""
+    return re.sub(rb"\.entry \w+\([^)]*\)", lambda found: found[0] + b"\n" + directives.encode(), ptx, count=1)
 
 
 def _compile(source: str, name: str, params: Sequence[DType], target: CudaTarget) -> str:
@@ -68,6 +72,16 @@ def _compile(source: str, name: str, params: Sequence[DType], target: CudaTarget
     numbers = itertools.count()
     rename = functools.cache(lambda old: f"symbol{next(numbers)}")  # Numba's own hold process-wide counters
     return re.sub(r"(?<![\w$])(_ZN|_cudapy_)[\w$]+", lambda found: rename(found[0]), ptx)
+
+
+def _constraints(instruction: Instruction) -> str:
+    """The kind of register for each result and operand, as LLVM spells it."""
+    results = [f"={_REGISTERS[str(kind)]}" for kind in instruction.results]
+    operands = [_REGISTERS[str(kind)] for kind in instruction.operands]
+    if instruction.accumulates:
+        operands[-len(results) :] = map(str, range(len(results)))
+    only_registers = instruction.is_pure or instruction.accumulates
+    return ",".join([*results, *operands, *([] if only_registers else ["~{memory}"])])
 
 
 @functools.cache
@@ -97,8 +111,68 @@ def _namespace() -> dict[str, Any]:
     def bits_as(typing: Any, value: Any, like: Any) -> Any:
         return like(plain(value), like), lambda context, builder, sig, args: builder.bitcast(args[0], args[1].type)
 
+    def start_of(typing: Any, array: Any) -> Any:
+        def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+            return context.make_array(array)(context, builder, args[0]).data
+
+        return types.CPointer(array.dtype)(array), generate
+
+    def offset(typing: Any, pointer: Any, count: Any) -> Any:
+        return pointer(pointer, types.int64), lambda context, builder, sig, args: builder.gep(args[0], args[1:])
+
+    def address(typing: Any, pointer: Any) -> Any:
+        return types.int64(pointer), lambda context, builder, sig, args: builder.ptrtoint(args[0], ir.IntType(64))
+
+    def as_vector(builder: Any, pointer: Any, values: Any) -> Any:
+        return builder.bitcast(pointer, ir.VectorType(values.type.element, values.type.count).as_pointer())
+
+    def load_vector(typing: Any, pointer: Any, like: Any) -> Any:
+        def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+            vector = builder.load(as_vector(builder, *args), align=like.count * like.dtype.bitwidth // 8)
+            parts = [builder.extract_element(vector, ir.IntType(32)(n)) for n in range(like.count)]
+            return context.make_tuple(builder, like, parts)
+
+        return like(pointer, like), generate
+
+    def store_vector(typing: Any, pointer: Any, values: Any) -> Any:
+        def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+            vector = ir.VectorType(args[1].type.element, values.count)(ir.Undefined)
+            for n in range(values.count):
+                vector = builder.insert_element(vector, builder.extract_value(args[1], n), ir.IntType(32)(n))
+            builder.store(vector, as_vector(builder, *args), align=values.count * values.dtype.bitwidth // 8)
+            return context.get_dummy_value()
+
+        return types.none(pointer, values), generate
+
+    def inline_assembly(instruction: Instruction) -> Any:
+        """Numba reads the number of operands from a function's signature, so they come as one tuple."""
+        results = [scalars[dtype.name] for dtype in instruction.results]
+        result = types.none if not results else results[0] if len(results) == 1 else types.Tuple(results)
+        # A comment in the first column would be dropped, and llvmlite does not escape quotes.
+        text = instruction.text.replace("\n", "\n\t").replace('"', r"\22")
+
+        def operand(builder: Any, value: Any, kind: DType | str) -> Any:
+            if kind == "shared":
+                within = builder.addrspacecast(value, ir.PointerType(value.type.pointee, _SHARED_SPACE))
+                return builder.ptrtoint(within, ir.IntType(32))
+            return builder.ptrtoint(value, ir.IntType(64)) if kind == "global" else value
+
+        def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+            operands = [operand(builder, builder.extract_value(args[0], n), kind) for n, kind in kinds]
+            given = [context.get_value_type(each) for each in results]
+            returned = ir.VoidType() if not given else given[0] if len(given) == 1 else ir.LiteralStructType(given)
+            shape = ir.FunctionType(returned, [each.type for each in operands])
+            assembly = ir.InlineAsm(shape, text, _constraints(instruction), side_effect=not instruction.is_pure)
+            made = builder.call(assembly, operands, attrs=("readnone",) if instruction.is_pure else ("convergent",))
+            if len(results) > 1:
+                return context.make_tuple(builder, result, [builder.extract_value(made, n) for n in range(len(given))])
+            return made if results else context.get_dummy_value()
+
+        kinds = list(enumerate(instruction.operands))
+        return intrinsic(lambda typing, operands: (result(operands), generate))
+
     def atomic(operation: str, memory: Any, count: int) -> Any:
-        """An atomic on an element of a raw pointer, which Numba's own do not take, or of an array."""
+        """An atomic on an element of a raw pointer, which Numba's own do not take."""
         kind = memory.dtype
         is_float = isinstance(kind, types.Float)
         suffix = f"{'b' if operation == 'cas' else 'f' if is_float else 'u'}{kind.bitwidth}"
@@ -106,8 +180,6 @@ def _namespace() -> dict[str, Any]:
 
         def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
             start, index, *values = args
-            if isinstance(memory, types.Array):
-                start = context.make_array(memory)(context, builder, start).data
             operands = [builder.ptrtoint(builder.gep(start, [index]), ir.IntType(64)), *values]
             shape = ir.FunctionType(values[0].type, [operand.type for operand in operands])
             text = f"atom.{operation}.{suffix} $0, [$1], {', '.join(f'${2 + n}' for n in range(count))};"
@@ -121,6 +193,8 @@ def _namespace() -> dict[str, Any]:
     def atomic_swap_if(typing: Any, memory: Any, index: Any, expected: Any, value: Any) -> Any:
         return atomic("cas", memory, 2)
 
-    own = {each.__name__: intrinsic(each) for each in (select, quotient, bits_as, atomic_add, atomic_swap_if)}
     scalars = {type_name(dtype): getattr(types, type_name(dtype)) for dtype in dtypes.ALL}
+    on_pointers = start_of, offset, address, load_vector, store_vector, atomic_add, atomic_swap_if
+    own = {each.__name__: intrinsic(each) for each in (select, quotient, bits_as, *on_pointers)}
+    own |= {name: inline_assembly(instruction) for name, instruction in INSTRUCTIONS.items()}
     return {"__name__": __name__, "cuda": cuda, "libdevice": libdevice, "math": math, "types": types, **own, **scalars}

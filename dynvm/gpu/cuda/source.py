@@ -6,12 +6,17 @@ Numba widens small integers and bare literals, so every result and constant is c
 import math
 from typing import Any
 
+from dynvm.errors import UnsupportedError
+from dynvm.gpu.cuda.instructions import INSTRUCTIONS
+from dynvm.gpu.target import CudaTarget
 from dynvm.gpu.writer import C_FUNCTIONS, INFIX, Launch, Source, Syntax, Writer, launch_of
 from dynvm.ir import dtypes, loops
 from dynvm.ir.dtypes import DType, bool_, float32, int32, int64
 from dynvm.ir.exprs import Call, Const, Expr, Op, Var
 
-INTRINSICS = ("select", "quotient", "bits_as", "atomic_add", "atomic_swap_if")  # which `numba_cuda` provides
+_ON_POINTERS = ("start_of", "offset", "address", "load_vector", "store_vector", "atomic_add", "atomic_swap_if")
+INTRINSICS = ("select", "quotient", "bits_as", *_ON_POINTERS, *INSTRUCTIONS)  # which `numba_cuda` provides
+_SHARED_ALIGNMENT = 16  # bytes, for 128-bit accesses
 _WHOLE_WARP = "0xFFFFFFFF"
 
 
@@ -34,14 +39,28 @@ def cuda_source(kernel: loops.Procedure) -> Source:
     )
 
 
-def most_registers(launch: Launch) -> int | None:
-    """For one thread. A tile of sums must leave room for a second block, and a large block for itself.
+def launch_bounds(launch: Launch) -> str:
+    """The PTX directives from which the assembler works out how many registers a thread may have.
 
-    Other kernels get no limit, since the assembler takes one as leave to use more.
+    Without the size of the block, it may use so many that the launch fails. A tile of sums must also leave room for a
+    second block, unless that would leave under 128 registers. Other kernels do not ask for one, since the assembler
+    takes that as leave to use more.
     """
-    scratch: Any = (stmt for stmt in loops.statements(launch.team.body) if isinstance(stmt, loops.Allocate))
-    crowded = launch.threads > 512 or any(not stmt.shared and stmt.count.value >= 32 for stmt in scratch)
-    return (64 if launch.threads > 512 else 128) if crowded else None
+    has_tile = any(not stmt.shared and stmt.count.value >= 32 for stmt in _scratch(launch.team.body))
+    return f".maxntid {launch.threads}, 1, 1" + ("\n.minnctapersm 2" if has_tile and launch.threads <= 256 else "")
+
+
+def check_shared_memory(kernel: loops.Procedure, title: str, target: CudaTarget) -> None:
+    """The assembler would refuse it too, but only on the machine that loads it."""
+    each = (max(stmt.count.value, 1) * stmt.var.dtype.target.itemsize for stmt in _scratch(kernel.body) if stmt.shared)
+    needed = sum(size + -size % _SHARED_ALIGNMENT for size in each)
+    if needed > target.shared_bytes:
+        problem = f"the kernel {title} needs {needed:,} bytes of shared memory, but a block has {target.shared_bytes:,}"
+        raise UnsupportedError(f"{problem}\n  hint: use smaller tiles")
+
+
+def _scratch(body: loops.Body) -> list[Any]:
+    return [stmt for stmt in loops.statements(body) if isinstance(stmt, loops.Allocate)]
 
 
 class _Writer(Writer):
@@ -61,7 +80,6 @@ class _Writer(Writer):
         super().__init__(
             ("cuda", "libdevice", "math", "range", "status", "site", "boolean", *dtypes.BY_NAME, *INTRINSICS)
         )
-        self.arrays: set[Expr] = set()
 
     def name(self, var: Var) -> str:
         return self.names(var, var.name)
@@ -77,7 +95,7 @@ class _Writer(Writer):
         return _literal(value)
 
     def converted(self, text: str, dtype: DType) -> str:
-        return f"{type_name(dtype)}({text})"
+        return text if dtype.kind == "pointer" else f"{type_name(dtype)}({text})"
 
     def assigned(self, value: Expr) -> str:
         text = self.value(value)
@@ -87,13 +105,9 @@ class _Writer(Writer):
         return f"for {self.name(var)} in range({self.value(extent)}):"
 
     def allocate(self, var: Var, count: int, element: DType, shared: bool) -> None:
-        self.arrays.add(var)
-        space, wide = ("shared", ", alignment=16") if shared else ("local", "")  # for 128-bit reads
-        self.declarations.append(f"    {self.name(var)} = cuda.{space}.array({count}, {element}{wide})")
-
-    def element(self, pointer: Expr, at: str) -> str:
-        """Numba counts a signed index into an array from the end if it is negative, which takes time to rule out."""
-        return super().element(pointer, f"uint64({at})" if pointer in self.arrays and not at.isdigit() else at)
+        """Only a pointer is kept: Numba would check each index into an array, to count a negative one from the end."""
+        space, aligned = ("shared", f", alignment={_SHARED_ALIGNMENT}") if shared else ("local", "")
+        self.declarations.append(f"    {self.name(var)} = start_of(cuda.{space}.array({count}, {element}{aligned}))")
 
     def operation(self, node: Op, args: list[str]) -> str:
         return _operation(node, args)
@@ -101,6 +115,12 @@ class _Writer(Writer):
     def call(self, node: Call, args: list[str]) -> str:
         if node.callee in ("shuffle", "ballot"):
             return self.temporary(_exchange(node, args), node.dtype)
+        if node.callee in INSTRUCTIONS:
+            return f"{node.callee}(({''.join(f'{arg}, ' for arg in args).rstrip()}))"
+        if node.callee == "part":
+            return f"{args[0]}[{args[1]}]"
+        if node.callee in ("load_vector", "store_vector"):
+            return f"{node.callee}({args[0]}, ({', '.join(args[1:])},))"
         return f"{node.callee}({', '.join(args)})"
 
 
@@ -123,8 +143,8 @@ def _exchange(node: Call, args: list[str]) -> str:
 def _operation(node: Op, args: list[str]) -> str:
     name, dtype, operand = node.name, node.dtype, node.args[0].dtype
     listed = ", ".join(args)
-    if name == "select":
-        return f"select({listed})"
+    if name in ("select", "offset"):
+        return f"{name}({listed})"
     if name in ("cast", "raw_cast"):
         return f"({args[0]} != {_literal(Const(0, operand))})" if dtype is bool_ else f"{dtype}({args[0]})"
     if name == "bitcast":
