@@ -7,7 +7,7 @@ EMULATED = DYNVM_TEST_DEVICE=cuda-emulated .venv/bin/python -m pytest -q -n auto
 OPENCL = DYNVM_TEST_DEVICE=opencl DYNVM_TEST_ITEMS=$(ITEMS) .venv/bin/python -m pytest -q -n auto -rs -m portable
 CORE := .venv-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
 
-.PHONY: demo test test-core test-install test-clients test-examples test-emulated test-opencl soak conformance fuzz lint docs benchmark clean
+.PHONY: demo test test-core test-install test-clients test-examples test-triton test-emulated test-opencl soak conformance fuzz lint docs benchmark clean
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/python examples/expert_gate.py
@@ -32,6 +32,9 @@ test-clients: .venv-clients/.ready
 
 test-examples: .venv-examples/.ready
 	DYNVM_TEST_LONG=1 .venv-examples/bin/python -m pytest -q -rs tests/test_examples.py
+
+test-triton: .venv-triton/.ready
+	DYNVM_TEST_LONG=1 .venv-triton/bin/python -m pytest -q tests/gpu/test_emulator_triton.py
 
 test-emulated: .venv/.ready
 	$(EMULATED)
@@ -65,6 +68,7 @@ benchmark: .venv-bench/.ready
 $(CORE)/.ready: PACKAGE = .[dev-core]
 .venv-clients/.ready: PACKAGE = .[dev-clients]
 .venv-examples/.ready: PACKAGE = .[dev-core,examples]
+.venv-triton/.ready: PACKAGE = .[dev-triton]
 .venv-bench/.ready: PACKAGE = .[bench]
 %/.ready: pyproject.toml
 	$(PYTHON) -m venv $*

@@ -1,6 +1,8 @@
 """Writing the body of an LLVM function as text."""
 
+import contextlib
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 _FLOATS = {"half": 16, "float": 32, "double": 64}
@@ -59,6 +61,13 @@ class Builder:
     def leave(self, terminator: str) -> None:
         """End the block. What follows is out of reach until the next label."""
         self.do(f"{terminator}\n{self.label()}:")
+
+    @contextlib.contextmanager
+    def only_if(self, condition: Value) -> Iterator[None]:
+        taken, after = self.label(), self.label()
+        self.do(f"br {condition}, label %{taken}, label %{after}\n{taken}:")
+        yield
+        self.enter(after)
 
     def op(self, name: str, a: Value, b: Value | float) -> Value:
         return self.let("i1" if "cmp " in name else a.type, f"{name} {a}, {_like(a, b).name}")

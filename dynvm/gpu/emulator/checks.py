@@ -1,8 +1,9 @@
 """LLVM IR for the functions that check an address and turn it into a host pointer, or else stop the launch.
 
-Each byte of shared memory has a stamp for its latest writer and one for its readers. A stamp is an epoch, which rises
-at each barrier, plus a thread. Two threads race when they touch a byte in one epoch and either of them writes, so a
-race is found whichever of them runs first.
+Each byte of shared memory has a stamp for its latest writer and one for its readers. A stamp is an epoch plus a
+thread. The epoch rises whenever a warp begins to run, and at a barrier within the warp. An earlier access is *settled*
+if it came before the block's latest barrier, or from this warp before its own latest barrier, or from this thread.
+Two accesses race when the earlier is not settled and either writes, so a race is found whichever thread runs first.
 """
 
 from dynvm.gpu.emulator import memory
@@ -12,6 +13,7 @@ EPOCH = 2 * MOST_THREADS
 SEVERAL = MOST_THREADS  # in place of a thread: several readers
 ATOMICS = MOST_THREADS + 1  # in place of a thread: atomic operations, by any threads
 UNWRITTEN = 0
+IN_FLIGHT = 2**31 - 2  # the writer of the bytes that an asynchronous copy has yet to fill
 GAP = 2**31 - 1  # the writer of the bytes between variables
 
 SIZES = (1, 2, 4, 8, 16)
@@ -24,6 +26,8 @@ def name(space: str, access: Access, size: int) -> str:
 
 
 NAMES = ["fault", *(name(space, access, size) for space in SPACES for access in Access for size in SIZES)]
+
+DECLARE_FAULT = "declare void @fault(ptr, i32, i64, i32, i32) noreturn"
 
 _FAULT = f"""
 declare void @_longjmp(ptr, i32) noreturn
@@ -88,29 +92,44 @@ def _shared(access: Access, size: int) -> str:
         return f"""%{result}.one = insertelement {stamps} poison, i32 {scalar}, i32 0
   %{result} = shufflevector {stamps} %{result}.one, {stamps} poison, {stamps} zeroinitializer"""
 
+    def settled(kind: str) -> str:
+        return f"""%{kind}.old = icmp slt {stamps} %{kind}, %barrier
+  %{kind}.other.warp = icmp slt {stamps} %{kind}, %warp
+  %{kind}.past = icmp slt {stamps} %{kind}, %now
+  %{kind}.mine = icmp eq {stamps} %{kind}, %me
+  %{kind}.behind = or {flags} %{kind}.past, %{kind}.mine
+  %{kind}.settled = select {flags} %{kind}.other.warp, {flags} %{kind}.old, {flags} %{kind}.behind"""
+
+    # The unsettled stamp of another warp stays, since no barrier within this one can settle it.
     allowed, record = {
         Access.READ: (
             f"and {flags} %write.settled, %written",
-            f"""%new = select {flags} %read.settled, {stamps} %me, {stamps} %several
+            f"""%crowd = select {flags} %read.other.warp, {stamps} %read, {stamps} %several
+  %new = select {flags} %read.settled, {stamps} %me, {stamps} %crowd
   store {stamps} %new, ptr %read.at, align 4""",
         ),
         Access.WRITE: (
             f"and {flags} %write.settled, %read.settled",
             f"store {stamps} %me, ptr %write.at, align 4",
         ),
-        # A plain write of this epoch keeps its stamp: another thread's atomic operation would race with it.
+        # This thread's plain write keeps its stamp: another thread's atomic operation would race with it.
         Access.ATOMIC: (
             f"and {flags} %atomic.ready, %read.settled",
-            f"""%new = select {flags} %write.mine, {stamps} %me, {stamps} %atomics
+            f"""%crowd = select {flags} %write.settled, {stamps} %atomics, {stamps} %write
+  %new = select {flags} %write.mine, {stamps} %me, {stamps} %crowd
   store {stamps} %new, ptr %write.at, align 4""",
         ),
     }[access]
-    return f"""{fields("shared", "shared_size", "writers", "readers", "epoch", "stamp")}
+    return f"""{fields("shared", "shared_size", "writers", "readers", "epoch", "barrier_epoch", "warp_epoch", "stamp")}
   {_within("%address", "%shared_size", Fault.SHARED_BOUNDS, size)}
   %several.stamp = or i32 %epoch, {SEVERAL}
   %atomics.stamp = or i32 %epoch, {ATOMICS}
   {spread("me", "%stamp")}
   {spread("now", "%epoch")}
+  {spread("barrier", "%barrier_epoch")}
+  {spread("warp", "%warp_epoch")}
+  {spread("thread.bits", str(EPOCH - 1))}
+  {spread("any.atomics", str(ATOMICS))}
   {spread("several", "%several.stamp")}
   {spread("atomics", "%atomics.stamp")}
   %write.at = getelementptr i32, ptr %writers, i64 %address
@@ -118,13 +137,10 @@ def _shared(access: Access, size: int) -> str:
   %write = load {stamps}, ptr %write.at, align 4
   %read = load {stamps}, ptr %read.at, align 4
   %written = icmp ne {stamps} %write, zeroinitializer
-  %write.old = icmp slt {stamps} %write, %now
-  %write.mine = icmp eq {stamps} %write, %me
-  %write.settled = or {flags} %write.old, %write.mine
-  %read.old = icmp slt {stamps} %read, %now
-  %read.mine = icmp eq {stamps} %read, %me
-  %read.settled = or {flags} %read.old, %read.mine
-  %write.atomic = icmp eq {stamps} %write, %atomics
+  {settled("write")}
+  {settled("read")}
+  %writer = and {stamps} %write, %thread.bits
+  %write.atomic = icmp eq {stamps} %writer, %any.atomics
   %atomic.settled = or {flags} %write.settled, %write.atomic
   %atomic.ready = and {flags} %atomic.settled, %written
   %allowed = {allowed}

@@ -154,9 +154,9 @@ class EmulatedDriver:
             fault, self._fault = self._fault, None
             raise fault
 
-    def _run(self, launcher: Launcher, blocks: int, threads: int, arguments: bytes) -> None:
+    def _run(self, launcher: Launcher, blocks: int, threads: int, arguments: bytes, dynamic_shared: int) -> None:
         if not self._fault:
-            launcher.run(blocks, threads, arguments)
+            launcher.run(blocks, threads, arguments, dynamic_shared)
 
     @_export("cuInit", c_uint, needs="nothing")
     def _init(self, flags: int) -> None:
@@ -279,15 +279,15 @@ class EmulatedDriver:
         launcher, variables = self._functions[function]
         kernel = launcher.kernel
         _require(0 < blocks <= _MOST_BLOCKS, f"kernel {kernel.name} cannot have a grid of {blocks} blocks")
-        most_threads = min(MOST_THREADS, kernel.most_threads)
-        _require(0 < threads <= most_threads, f"kernel {kernel.name} cannot have blocks of {threads} threads")
+        launcher.check(threads, dynamic_shared)
         _require(grid_y == grid_z == block_y == block_z == 1, "the emulator has only one-dimensional launches")
-        _require(not dynamic_shared and not extra, "the emulator takes no dynamic shared memory, and no `extra`")
+        _require(not extra, "the emulator takes no `extra`")
         arguments = []
         for index, size in enumerate(kernel.parameter_sizes):
             _require(parameters and parameters[index], "a parameter of the kernel is missing")
             arguments.append(ctypes.string_at(parameters[index], size).ljust(8, b"\0"))
-        self._enqueue(stream, functools.partial(self._run, launcher, blocks, threads, b"".join(arguments) + variables))
+        packed = b"".join(arguments) + variables
+        self._enqueue(stream, functools.partial(self._run, launcher, blocks, threads, packed, dynamic_shared))
         self.launches += 1
 
     @_export("cuStreamSynchronize", c_void_p)

@@ -58,10 +58,10 @@ def _redirected(t: Thread, nearest: Value, excess: Value, rounding: str) -> Valu
     return t.select(moves, t.cast("bitcast", t.op("add", bits, step), nearest.type), nearest)
 
 
-def _directed_sum(t: Thread, x: Value, y: Value, type: str, rounding: str) -> Value:
+def directed_sum(t: Thread, x: Value, y: Value, type: str, rounding: str) -> Value:
     """The exact sum of two doubles, rounded once."""
     if rounding == "rm":  # by symmetry, which also makes x - x the -0 that it should be
-        return _negated(t, _directed_sum(t, _negated(t, x), _negated(t, y), type, "rp"))
+        return _negated(t, directed_sum(t, _negated(t, x), _negated(t, y), type, "rp"))
     total = t.op("fadd", x, y)
     x_leads = t.op("fcmp oge", t.intrinsic("fabs", x), t.intrinsic("fabs", y))
     lost = t.op("fsub", t.select(x_leads, y, x), t.op("fsub", total, t.select(x_leads, x, y)))
@@ -82,7 +82,7 @@ def directed(
     if op == "mul":
         terms.append(t.intrinsic("copysign", constant("double", 0), terms[0]))
     x, y = terms
-    result = _directed_sum(t, x, _negated(t, y) if op == "sub" else y, llvm_type(kind), rounding)
+    result = directed_sum(t, x, _negated(t, y) if op == "sub" else y, llvm_type(kind), rounding)
     _finish(t, d, result, flush, saturate)
 
 
@@ -111,15 +111,20 @@ def rough(t: Thread, d: Operand, a: Operand, *, op: str) -> None:
     t.write(d, t.op("and", t.as_integer(flushed(t, _function(t, op, flushed(t, x)))), -1 << 32))
 
 
-@instruction(f"(?P<op>min|max){FLUSH}.{FLOAT}")
-def extreme(t: Thread, d: Operand, a: Operand, b: Operand, *, op: str, flush: str, kind: str) -> None:
+def extreme_of(t: Thread, op: str, x: Value, y: Value) -> Value:
     """A NaN is dropped, and -0 is less than 0."""
-    x, y = _inputs(t, kind, flush, a, b)
     x, y = t.select(t.op("fcmp uno", x, x), y, x), t.select(t.op("fcmp uno", y, y), x, y)
     tie = t.cast("bitcast", t.op("or" if op == "min" else "and", t.as_integer(x), t.as_integer(y)), x.type)
-    t.write(
-        d, t.select(t.op("fcmp oeq", x, y), tie, t.select(t.op("fcmp olt" if op == "min" else "fcmp ogt", x, y), x, y))
-    )
+    strict = t.select(t.op("fcmp olt" if op == "min" else "fcmp ogt", x, y), x, y)
+    return t.select(t.op("fcmp oeq", x, y), tie, strict)
+
+
+@instruction(f"(?P<op>min|max){FLUSH}(?P<keeps_nan>).{FLOAT}")
+@instruction(f"(?P<op>min|max){FLUSH}(?P<keeps_nan>.NaN).(?P<kind>f32)", since=80)
+def extreme(t: Thread, d: Operand, a: Operand, b: Operand, *, op: str, flush: str, keeps_nan: str, kind: str) -> None:
+    x, y = _inputs(t, kind, flush, a, b)
+    result = extreme_of(t, op, x, y)
+    t.write(d, t.select(t.op("fcmp uno", x, y), math.nan, result) if keeps_nan else result)
 
 
 @instruction(f"copysign.{FLOAT}")
@@ -183,27 +188,3 @@ def from_integer(
         excess = t.op("fadd", t.op("fsub", high, t.cast("fpext", result, "double")), low)
         result = _redirected(t, result, excess, rounding)
     _finish(t, d, result, "", saturate)
-
-
-# float16 is converted by arithmetic: LLVM's own conversions can need helpers that do not link.
-@instruction("cvt.(?P<to>f32|f64).f16")
-def from_half(t: Thread, d: Operand, a: Operand, *, to: str) -> None:
-    half = t.resize(t.read(a, "b16"), 32, signed=True)
-    moved = t.op("shl", t.op("and", half, 0x7FFF), 13)
-    finite = t.as_integer(t.op("fmul", t.cast("bitcast", moved, "float"), 2.0**112))
-    size = t.select(t.op("icmp uge", moved, 0x7C00 << 13), t.op("or", moved, 0x7F800000), finite)
-    result = t.cast("bitcast", t.op("or", size, t.op("and", half, 1 << 31)), "float")
-    t.write(d, t.cast("fpext", result, llvm_type(to)))
-
-
-@instruction(f"cvt.rn.f16.{FLOAT}")
-def to_half(t: Thread, d: Operand, a: Operand, *, kind: str) -> None:
-    x = t.cast("fpext", t.read(a, kind), "double")
-    size = t.intrinsic("fabs", x)
-    bits = t.as_integer(size)
-    subnormal = _saturated(t, t.intrinsic("rint", t.op("fmul", size, 2.0**24)), "i64", signed=True)
-    nudge = t.op("add", t.op("and", t.op("lshr", bits, 42), 1), (1 << 41) - 1)  # to nearest, and ties to even
-    normal = t.op("sub", t.op("lshr", t.op("add", bits, nudge), 42), (1023 - 15) << 10)
-    half = t.select(t.op("fcmp olt", size, 2.0**-14), subnormal, t.intrinsic("umin", normal, 0x7C00))
-    half = t.op("or", half, t.op("and", t.op("lshr", t.as_integer(x), 48), 0x8000))
-    t.write(d, t.resize(t.select(t.op("fcmp uno", x, x), 0x7FFF, half), 16))

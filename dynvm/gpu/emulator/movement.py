@@ -10,7 +10,9 @@ from dynvm.gpu.emulator.thread import Thread, instruction
 KIND = "(?P<kind>[bsu](8|16|32|64)|f32|f64)"
 _SCOPE = "(.cta|.gpu|.sys)?"
 _ORDERED = f"(.volatile|.relaxed|.acquire|.release)?{_SCOPE}"
-_ELEMENTS = f"(.ca|.cg|.cs|.lu|.cv|.wb|.wt)?(.nc)?(?P<vector>.v2|.v4)?.{KIND}"
+PREFETCH = "(.L2::(64|128|256)B)?"
+_CACHING = f"(.ca|.cg|.cs|.lu|.cv|.wb|.wt)?(.nc)?(.L1::(evict_(normal|first|last)|no_allocate))?{PREFETCH}"
+_ELEMENTS = f"{_CACHING}(?P<vector>.v2|.v4)?.{KIND}"
 _ATOMIC = f"(.relaxed|.acquire|.release|.acq_rel)?{_SCOPE}(?P<space>.global|.shared)?{_SCOPE}"
 
 

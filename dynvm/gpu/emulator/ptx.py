@@ -1,5 +1,6 @@
 """PTX text to data. Scopes are resolved here: within a function, one name means one thing."""
 
+import math
 import re
 import struct
 
@@ -33,6 +34,7 @@ class Variable:
     size: int
     alignment: int
     initial: bytes  # zeros follow
+    is_dynamic: bool  # whether it is the shared memory whose size the launch gives
 
 
 @attrs.define
@@ -42,6 +44,7 @@ class Function:
     parameters: list[Variable]
     results: list[Variable]
     most_threads: int = 1024
+    least_threads: int = 1
     registers: dict[str, str] = attrs.Factory(dict)  # their types
     variables: dict[str, Variable] = attrs.Factory(dict)
     jump_tables: dict[str, list[str]] = attrs.Factory(dict)
@@ -50,12 +53,18 @@ class Function:
 
 @attrs.frozen
 class Module:
+    target: int  # 80 for `sm_80`
     functions: dict[str, Function]
     variables: dict[str, Variable]
 
 
 _NAME = r"[\w$%]+"
-_IGNORED = re.compile(r"//.*|/\*(?s:.*?)\*/|^[ \t]*\.(?:version|target|address_size|loc|file|pragma)\b.*", re.M)
+_OLDEST_TARGET = 75
+_COMMENT = re.compile(r"//.*|/\*(?s:.*?)\*/")
+_TARGET = re.compile(r"\.target\s+sm_(\d+)")
+_IGNORED = re.compile(
+    r"\.(?:version|target|address_size)\s+[\w.]+(?:,\s*\w+)*|^[ \t]*\.(?:loc|file|pragma)\b.*|\.section\b[^}]*\}", re.M
+)
 _LINKAGE = r"(?:\.(?:visible|extern|weak|common)\s+)*"
 _HEADER = re.compile(
     rf"\s*{_LINKAGE}\.(entry|func)\s*(?:\(([^)]*)\))?\s*({_NAME})\s*(?:\(([^)]*)\))?([^{{;]*)([{{;])",
@@ -63,23 +72,27 @@ _HEADER = re.compile(
 _STATEMENT = re.compile(rf"\s*(?:([{{}}])|({_NAME}):(?!:)|([^;]+);)")
 _VARIABLE = re.compile(
     rf"\s*{_LINKAGE}\.(global|const|shared|local|param)\s+(?:\.align\s+(\d+)\s+)?\.([bsuf](?:8|16|32|64))\s+"
-    rf"(?:\.ptr\s+(?:\.global\s+)?\.align\s+\d+\s+)?({_NAME})(?:\[(\d+)\])?\s*(?:=\s*\{{?([^{{}}]*)\}}?)?\s*"
+    rf"(?:\.ptr\s+(?:\.global\s+)?\.align\s+\d+\s+)?({_NAME})(?:\[(\d*)\])?\s*(?:=\s*\{{?([^{{}}]*)\}}?)?\s*"
 )
-_REGISTERS = re.compile(r"\.reg\s+\.(pred|[bsuf](?:8|16|32|64))\s+(.*)", re.S)
+_REGISTERS = re.compile(r"\.reg\s*\.(pred|f16x2|[bsuf](?:8|16|32|64))\s+(.*)", re.S)
 _INSTRUCTION = re.compile(rf"(?:@(!?{_NAME})\s+)?([a-z][\w.:]*)\s*(.*)", re.S)
 _OPERAND = re.compile(r"[{(][^})]*[})]|[^,]+")
 _ADDRESS = re.compile(rf"\[({_NAME})(?:\+?(-?\w+))?\]")
 
 
 def parse(text: str) -> Module:
-    text = _IGNORED.sub(lambda found: "\n" * found[0].count("\n"), text).rstrip()
-    module, at = Module({}, {}), 0
+    text = _without(_COMMENT, text)
+    target = _TARGET.search(text)
+    text = _without(_IGNORED, text).rstrip()
+    module, at = Module(int(target[1]) if target else _OLDEST_TARGET, {}, {}), 0
     while at < len(text):
         if header := _HEADER.match(text, at):
             kind, results, name, parameters, directives, ending = header.groups()
             function = Function(name, kind == "entry", _variables(parameters), _variables(results))
-            if limit := re.search(r"\.(?:maxntid|reqntid)\s+(\d+)", directives):
-                function.most_threads = int(limit[1])
+            for bound, extents in re.findall(r"\.(maxntid|reqntid)\s+(\d+(?:\s*,\s*\d+)*)", directives):
+                function.most_threads = math.prod(map(int, extents.split(",")))
+                if bound == "reqntid":
+                    function.least_threads = function.most_threads
             at = header.end()
             if ending == "{":
                 at = _Body(function).read(text, at)
@@ -111,6 +124,11 @@ def literal(text: str, kind: str) -> int:
         raise PtxError(f"`{text}` is neither a register nor a .{kind} literal") from None
 
 
+def _without(pattern: re.Pattern[str], text: str) -> str:
+    """The lines keep their numbers."""
+    return pattern.sub(lambda found: "\n" * found[0].count("\n"), text)
+
+
 def _unreadable(text: str) -> PtxError:
     return PtxError(f"cannot read the PTX at `{' '.join(text[:200].split())[:80]}`")
 
@@ -128,13 +146,16 @@ def _variable(text: str) -> Variable:
     size = width * int(count or 1)
     if len(initial) > size:
         raise PtxError(f"{name} has more initial values than elements")
-    return Variable(name, space, size, int(alignment or width), initial)
+    if count == "" and space != "shared":
+        raise PtxError(f"{name} has no size")
+    return Variable(name, space, size, int(alignment or width), initial, is_dynamic=count == "")
 
 
 class _Body:
     def __init__(self, function: Function) -> None:
         self.function = function
         self.scopes: list[dict[str, str]] = [{}]
+        self.starts: list[int] = []  # where each inner scope begins in the body
 
     def read(self, text: str, at: int) -> int:
         """Fill in the function from the text after its opening brace, and say where it ends."""
@@ -145,8 +166,11 @@ class _Body:
             (brace, label, statement), at = found.groups(), found.end()
             if brace == "{":
                 self.scopes.append({})
+                self.starts.append(len(self.function.body))
             elif brace == "}":
                 self.scopes.pop()
+                if self.starts:
+                    self._hide_labels(self.starts.pop())
             elif label:
                 self.function.body.append(label)
             elif statement[0] == ".":
@@ -156,13 +180,23 @@ class _Body:
                 self._instruction(statement, line)
         return at
 
+    def _hide_labels(self, start: int) -> None:
+        """Rename the labels of the scope that has just ended, since each copy of inline assembly has the same ones."""
+        body = self.function.body
+        renamed: dict[Operand, str] = {item: f"{item}#{start}" for item in body[start:] if isinstance(item, str)}
+        for index, item in enumerate(body[start:] if renamed else [], start):
+            if isinstance(item, str):
+                body[index] = renamed[item]
+            else:
+                body[index] = attrs.evolve(item, operands=tuple(renamed.get(each, each) for each in item.operands))
+
     def _directive(self, text: str) -> None:
         function = self.function
         if registers := _REGISTERS.fullmatch(text):
             for part in registers[2].split(","):
                 name, _, count = part.strip().rstrip(">").partition("<")
                 for each in [f"{name}{i}" for i in range(int(count))] if count.isdigit() else [name]:
-                    function.registers[self._declare(each)] = registers[1]
+                    function.registers[self._declare(each)] = "b32" if registers[1] == "f16x2" else registers[1]
         elif text.startswith(".branchtargets") and function.body and isinstance(label := function.body.pop(), str):
             function.jump_tables[label] = text.replace(",", " ").split()[1:]
         else:
@@ -188,6 +222,7 @@ class _Body:
             raise _unreadable(text)
         guard, opcode, rest = found.groups()
         operands = tuple(map(self._operand, _OPERAND.findall("".join(rest.split()))))
+        opcode = opcode.replace(".shared::cta", ".shared")  # which is the same thing
         self.function.body.append(Instruction(opcode, operands, guard and self._name(guard), line))
 
     def _operand(self, text: str) -> Operand:

@@ -5,7 +5,7 @@ point where it stopped: 0 once it has returned, a positive number at a barrier, 
 within the warp. Blocks run last to first, so that a kernel which counts on their order goes wrong here too.
 """
 
-from dynvm.gpu.emulator.checks import EPOCH, GAP
+from dynvm.gpu.emulator.checks import EPOCH, IN_FLIGHT
 from dynvm.gpu.emulator.state import WARP, Fault, fields
 
 LAST_EPOCH = EPOCH << 19
@@ -59,7 +59,9 @@ def _equal(result: str, vector: str, scalar: str) -> str:
 _WARP = f"""
 define internal void @warp(ptr %state, i32 %first) {{
 start:
-  {fields("threads", "thread", "points", "masks", "offers", "exchanged", "group", "ballot")}
+  {fields("threads", "thread", "points", "masks", "offers", "exchanged", "group", "ballot", "actions", "turn")}
+  %first.turn = add i64 %turn, 1
+  store i64 %first.turn, ptr %turn.at
   %own.points.at = getelementptr i32, ptr %points.at, i32 %first
   %remaining = sub i32 %threads, %first
   %absent = call i32 @llvm.usub.sat.i32(i32 {WARP}, i32 %remaining)
@@ -67,7 +69,7 @@ start:
   %at.first = call i32 @resume(ptr %state, i32 %first, i32 %present)
   br label %round
 round:
-  %waiting = phi i32 [%at.first, %start], [%still, %meet]
+  %waiting = phi i32 [%at.first, %start], [%still, %go]
   %any = icmp ne i32 %waiting, 0
   br i1 %any, label %try, label %done
 try:
@@ -105,6 +107,19 @@ meet:
   %votes = and i32 %nonzero, %met
   store i32 %votes, ptr %ballot.at
   store i32 %met, ptr %group.at
+  %whole = icmp eq i32 %met, %present
+  br i1 %whole, label %together, label %go
+together:
+  %last.turn = load i64, ptr %turn.at
+  %next.turn = add i64 %last.turn, 1
+  store i64 %next.turn, ptr %turn.at
+  %action = load ptr, ptr %actions.at
+  %has.action = icmp ne ptr %action, null
+  br i1 %has.action, label %act, label %go
+act:
+  call void %action(ptr %state)
+  br label %go
+go:
   %again = call i32 @resume(ptr %state, i32 %first, i32 %met)
   %bystanders = xor i32 %waiting, %met
   %still = or i32 %bystanders, %again
@@ -114,29 +129,44 @@ done:
 }}
 """
 
-# Starts a new epoch. Before stamps overflow, all that was written is dated back to the first.
+
+def _redated(kind: str) -> str:
+    """Move a stamp to the first, second or third epoch: from before the barrier, from another warp, or from this."""
+    return f"""%{kind}.at = getelementptr i32, ptr %{kind}s, i64 %i
+  %{kind} = load i32, ptr %{kind}.at
+  %{kind}.is.old = icmp slt i32 %{kind}, %barrier_epoch
+  %{kind}.is.other = icmp slt i32 %{kind}, %warp_epoch
+  %{kind}.is.mark = icmp sge i32 %{kind}, {IN_FLIGHT}
+  %{kind}.old = call i32 @llvm.umin.i32(i32 %{kind}, i32 {EPOCH})
+  %{kind}.thread = and i32 %{kind}, {EPOCH - 1}
+  %{kind}.epoch = select i1 %{kind}.is.other, i32 {2 * EPOCH}, i32 {3 * EPOCH}
+  %{kind}.recent = or i32 %{kind}.epoch, %{kind}.thread
+  %{kind}.dated = select i1 %{kind}.is.old, i32 %{kind}.old, i32 %{kind}.recent
+  %{kind}.new = select i1 %{kind}.is.mark, i32 %{kind}, i32 %{kind}.dated
+  store i32 %{kind}.new, ptr %{kind}.at"""
+
+
+# Starts a new epoch, which is all that a barrier within a warp has to do. Before stamps overflow, they are dated back.
 _ADVANCE = f"""
-define internal void @advance(ptr %state) {{
+define void @advance(ptr %state) {{
 start:
-  {fields("epoch", "writers", "readers", "shared_size")}
+  {fields("epoch", "barrier_epoch", "warp_epoch", "writers", "readers", "shared_size")}
   %later = add i32 %epoch, {EPOCH}
   store i32 %later, ptr %epoch.at
   %late = icmp sgt i32 %later, {LAST_EPOCH}
-  br i1 %late, label %test, label %done
+  br i1 %late, label %restart, label %done
+restart:
+  store i32 {2 * EPOCH}, ptr %barrier_epoch.at
+  store i32 {3 * EPOCH}, ptr %warp_epoch.at
+  store i32 {4 * EPOCH}, ptr %epoch.at
+  br label %test
 test:
-  %i = phi i64 [0, %start], [%next, %redate]
-  store i32 {2 * EPOCH}, ptr %epoch.at
+  %i = phi i64 [0, %restart], [%next, %redate]
   %more = icmp ult i64 %i, %shared_size
   br i1 %more, label %redate, label %done
 redate:
-  %write.at = getelementptr i32, ptr %writers, i64 %i
-  %read.at = getelementptr i32, ptr %readers, i64 %i
-  %write = load i32, ptr %write.at
-  %is.gap = icmp eq i32 %write, {GAP}
-  %early = call i32 @llvm.umin.i32(i32 %write, i32 {EPOCH})
-  %new = select i1 %is.gap, i32 %write, i32 %early
-  store i32 %new, ptr %write.at
-  store i32 0, ptr %read.at
+  {_redated("writer")}
+  {_redated("reader")}
   %next = add i64 %i, 1
   br label %test
 done:
@@ -147,15 +177,23 @@ done:
 _BLOCK = f"""
 define internal void @block(ptr %state) {{
 start:
-  {fields("threads", "thread", "points", "epoch", "writers", "readers", "fresh_writers", "shared_size")}
+  {fields("threads", "thread", "points", "writers", "readers", "fresh_writers", "shared_size")}
+  {fields("epoch", "barrier_epoch", "warp_epoch")}
   %stamp.bytes = mul i64 %shared_size, 4
   call void @llvm.memcpy.p0.p0.i64(ptr %writers, ptr %fresh_writers, i64 %stamp.bytes, i1 false)
   call void @llvm.memset.p0.i64(ptr %readers, i8 0, i64 %stamp.bytes, i1 false)
   store i32 {EPOCH}, ptr %epoch.at
+  br label %barrier
+barrier:
+  %settling = load i32, ptr %epoch.at
+  store i32 %settling, ptr %barrier_epoch.at
   br label %warps
 warps:
-  %first = phi i32 [0, %start], [0, %barrier], [%following, %warps]
+  %first = phi i32 [0, %barrier], [%following, %warps]
+  %beginning = load i32, ptr %epoch.at
+  store i32 %beginning, ptr %warp_epoch.at
   call void @warp(ptr %state, i32 %first)
+  call void @advance(ptr %state)
   %following = add i32 %first, {WARP}
   %more = icmp slt i32 %following, %threads
   br i1 %more, label %warps, label %compare
@@ -177,9 +215,6 @@ same:
 together:
   %returned = icmp eq i32 %point, 0
   br i1 %returned, label %done, label %barrier
-barrier:
-  call void @advance(ptr %state)
-  br label %warps
 done:
   ret void
 }}

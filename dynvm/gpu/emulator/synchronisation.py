@@ -11,7 +11,7 @@ from dynvm.gpu.emulator.thread import Thread, instruction
 def barrier(t: Thread, number: Operand) -> None:
     if number != "0":
         raise PtxError("the emulator knows only barrier 0")
-    t.stop(in_warp=False)
+    t.stop("barrier", in_warp=False)
 
 
 @instruction("membar.(cta|gl|sys)")
@@ -20,11 +20,26 @@ def fence(t: Thread) -> None:
     """One thread runs at a time, so its writes are in order already."""
 
 
-def _exchange(t: Thread, offer: Value, mask: Operand) -> None:
+def meet(t: Thread, what: str, mask: Operand, action: str | None = None) -> None:
+    """Wait for the lanes in `mask`. If they are the whole warp, the function `action` runs once before they go on."""
     lane = t.lane()
-    t.store(offer, t.field("offers", lane))
     t.store(t.read(mask, "b32"), t.field("masks", lane))
-    t.stop(in_warp=True)
+    if action:
+        t.declarations[action] = f"declare void @{action}(ptr)"
+    place = t.let("ptr", f"getelementptr ptr, {t.field('actions')}, {lane}")
+    t.store(Value("ptr", f"@{action}" if action else "null"), place)
+    t.stop(what, in_warp=True)
+
+
+@instruction("bar.warp.sync")
+def warp_barrier(t: Thread, mask: Operand) -> None:
+    """Only a barrier of the whole warp is taken to order its accesses to shared memory."""
+    meet(t, "warp barrier", mask, action="advance")
+
+
+def _exchange(t: Thread, offer: Value, mask: Operand) -> None:
+    t.store(offer, t.field("offers", t.lane()))
+    meet(t, "shuffle or vote", mask)
 
 
 @instruction("shfl.sync.(?P<mode>idx|bfly|up|down).b32")

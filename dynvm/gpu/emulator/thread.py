@@ -14,34 +14,36 @@ from dynvm.gpu.emulator import checks
 from dynvm.gpu.emulator.builder import Builder, Value, constant, llvm_type
 from dynvm.gpu.emulator.errors import PtxError
 from dynvm.gpu.emulator.ptx import Address, Function, Module, Operand, Variable, literal
-from dynvm.gpu.emulator.state import WARP, Access, Fault, State, site
+from dynvm.gpu.emulator.state import MOST_SHARED, WARP, Access, Fault, Site, State
 
 STATE, FRAME, KEPT = Value("ptr", "%state"), Value("ptr", "%frame"), Value("ptr", "%kept")
 
-_MOST_SHARED = 48 << 10
 _GEOMETRY = {"%tid": ("thread", 0), "%ntid": ("threads", 1), "%ctaid": ("block", 0), "%nctaid": ("blocks", 1)}
 
 Rule = Callable[..., None]
-_RULES: list[tuple[re.Pattern[str], Rule]] = []
+_RULES: list[tuple[re.Pattern[str], Rule, int]] = []
 
 
-def instruction(pattern: str) -> Callable[[Rule], Rule]:
+def instruction(pattern: str, since: int = 0) -> Callable[[Rule], Rule]:
     """Translate the opcodes that match `pattern` in full, so that an unknown modifier is refused and not ignored.
 
     A dot in it is a plain dot. The rule gets the thread, the operands, and each named group without its leading dot.
+    `since` is the first target that has the instruction, such as 80 for `sm_80`.
     """
 
     def register(rule: Rule) -> Rule:
-        _RULES.append((re.compile(pattern.replace(".", r"\.")), rule))
+        _RULES.append((re.compile(pattern.replace(".", r"\.")), rule, since))
         return rule
 
     return register
 
 
 @functools.cache
-def rule_for(opcode: str) -> Rule:
-    for pattern, rule in _RULES:
+def rule_for(opcode: str, target: int) -> Rule:
+    for pattern, rule, since in _RULES:
         if found := pattern.fullmatch(opcode):
+            if target < since:
+                raise PtxError(f"it needs sm_{since}, but the module's target is sm_{target}")
             return functools.partial(rule, **{key: text.lstrip(".") for key, text in found.groupdict("").items()})
     raise PtxError("the emulator does not know this instruction")
 
@@ -73,10 +75,14 @@ class Thread(Builder):
         self.prologue: list[str] = []
         self.scopes: list[Scope] = []
         self.registers: list[Register] = []
-        self.stops: dict[int, tuple[str, int]] = {}  # the label and the PTX line of each point
+        self.stops: dict[int, tuple[str, str]] = {}  # the label of each point, and its description
+        self.sites = [Site(line=0)]
+        self.helpers: dict[str, str] = {}  # LLVM IR for the functions that this kernel needs, and most do not
+        self.dynamic_shared: list[Variable] = []  # all at one address
+        self.copies: Value | None = None  # where the thread keeps track of its asynchronous copies
         self.shared: dict[str, tuple[int, int]] = {}  # the address and size of each variable
         self.globals: dict[str, Variable] = {}
-        self.shared_size = self.local_size = self.kept_size = 0
+        self.local_size = self.kept_size = 0
         self.line = self.stretch = 0
         self.is_guarded = False
         self.carry = self._new_register("i1", is_kept=True)
@@ -123,20 +129,30 @@ class Thread(Builder):
 
     def pointer(self, operand: Operand, space: str, access: Access, size: int) -> Value:
         """Where the host keeps the `size` bytes at an address, once the access has passed its checks."""
-        if not isinstance(operand, Address):
-            raise PtxError("expected an address")
-        if space == "param":
+        if space == "param" and isinstance(operand, Address):
             start, length = self.parameter(operand.base)
             if operand.offset + size > length:
                 raise PtxError(f"the access is outside {operand.base}")
             return self.offset(start, operand.offset)
-        if size not in checks.SIZES:
-            raise PtxError(f"no access has {size} bytes")
+        return self.checked(self.address(operand), space, access, size, self.site(access, size))
+
+    def address(self, operand: Operand) -> Value:
+        if not isinstance(operand, Address):
+            raise PtxError("expected an address")
         address = self.op("add", self.read(operand.base, "u64"), operand.offset)
         if self.scope.function.registers.get(operand.base, "").endswith("32"):
-            address = self.op("and", address, 2**32 - 1)
+            return self.op("and", address, 2**32 - 1)
+        return address
+
+    def checked(self, address: Value, space: str, access: Access, size: int, site: Value) -> Value:
+        if size not in checks.SIZES:
+            raise PtxError(f"no access has {size} bytes")
         check = checks.name({"const": "global", "": "generic"}.get(space, space), access, size)
-        return self.call("ptr", check, STATE, address, constant("i32", site(self.line, access)))
+        return self.call("ptr", check, STATE, address, site)
+
+    def site(self, access: Access = Access.READ, size: int = 0, is_matrix_row: bool = False) -> Value:
+        self.sites.append(Site(self.line, access, size, is_matrix_row))
+        return constant("i32", len(self.sites) - 1)
 
     def parameter(self, name: str) -> tuple[Value, int]:
         if name not in self.scope.parameters:
@@ -159,18 +175,18 @@ class Thread(Builder):
             raise PtxError(f"`{name}` is not a label")
         return self.scope.labels[name]
 
-    def stop(self, in_warp: bool) -> None:
+    def stop(self, what: str, in_warp: bool) -> None:
         """Hand over to the scheduler, and go on from here when it says so."""
         point = (len(self.stops) + 1) * (-1 if in_warp else 1)
         label = self.label()
-        self.stops[point] = label, self.line
+        self.stops[point] = label, f"the {what} on PTX line {self.line}"
         self.do(f"ret i32 {point}\n{label}:")
         self.stretch += 1
 
-    def fault(self, fault: Fault, detail: Value, unless: Value) -> None:
+    def fault(self, fault: Fault, detail: Value, unless: Value, size: int = 0) -> None:
         good, bad = self.label(), self.label()
         self.do(f"br {unless}, label %{good}, label %{bad}\n{bad}:")
-        where = [constant("i32", site(self.line)), constant("i32", 0)]
+        where = [self.site(), constant("i32", size)]
         self.call("void", "fault", STATE, constant("i32", fault), self.resize(detail, 64), *where)
         self.do(f"unreachable\n{good}:")
 
@@ -198,6 +214,10 @@ class Thread(Builder):
         variable = self.scope.function.variables.get(name) or self.module.variables.get(name)
         if variable is None or variable.space == "param":
             raise PtxError(f"`{name}` is unknown")
+        if variable.is_dynamic:
+            if variable not in self.dynamic_shared:
+                self.dynamic_shared.append(variable)
+            return self.load("i32", self.field("dynamic_shared"))
         if variable.space == "shared":
             return constant("i64", self._shared_address(variable))
         if variable.space == "local":
@@ -211,15 +231,19 @@ class Thread(Builder):
 
     def _shared_address(self, variable: Variable) -> int:
         if variable.name not in self.shared:
-            # A gap between variables makes an overrun of one a fault, and not a use of the next.
-            gap = max([256, variable.size, *(size for _, size in self.shared.values())]) if self.shared else 0
-            # It is aligned no better than it asks to be, since a GPU promises no more.
-            start = round_up(self.shared_size + gap, 2 * variable.alignment) + variable.alignment
-            self.shared[variable.name] = start, variable.size
-            self.shared_size = start + variable.size
-            if sum(size for _, size in self.shared.values()) > _MOST_SHARED:
-                raise PtxError(f"a kernel may have at most {_MOST_SHARED} bytes of shared memory")
+            self.shared[variable.name] = next_shared_address(self.shared, variable), variable.size
+            if sum(size for _, size in self.shared.values()) > MOST_SHARED:
+                raise PtxError(f"a kernel may have at most {MOST_SHARED} bytes of shared memory")
         return self.shared[variable.name][0]
+
+
+def next_shared_address(placed: dict[str, tuple[int, int]], variable: Variable) -> int:
+    """Where a shared variable goes, given the address and size of those before it."""
+    end = max((start + size for start, size in placed.values()), default=0)
+    # A gap between variables makes an overrun of one a fault, and not a use of the next.
+    gap = max([256, variable.size, *(size for _, size in placed.values())]) if placed else 0
+    # It is aligned no better than it asks to be, since a GPU promises no more.
+    return round_up(end + gap, 2 * variable.alignment) + variable.alignment
 
 
 def round_up(size: int, step: int) -> int:

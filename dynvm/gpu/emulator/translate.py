@@ -2,12 +2,13 @@
 
 import attrs
 
-from dynvm.gpu.emulator import floats, integers, movement, synchronisation  # noqa: F401  (they fill the table)
+# These modules fill the table of instructions.
+from dynvm.gpu.emulator import copies, floats, halves, integers, matrices, movement, synchronisation  # noqa: F401
 from dynvm.gpu.emulator.builder import Value, constant
 from dynvm.gpu.emulator.errors import PtxError
 from dynvm.gpu.emulator.memory import POISON
 from dynvm.gpu.emulator.ptx import Function, Instruction, Module, Operand, Variable
-from dynvm.gpu.emulator.state import Fault, fields
+from dynvm.gpu.emulator.state import Fault, Site, fields
 from dynvm.gpu.emulator.thread import FRAME, KEPT, Scope, Thread, instruction, round_up, rule_for
 
 
@@ -17,12 +18,16 @@ class Kernel:
     source: str  # LLVM IR that defines `@kernel`
     parameter_sizes: tuple[int, ...]
     globals: tuple[Variable, ...]  # their addresses follow the parameters
+    helpers: dict[str, str]  # LLVM IR for each function that it calls, beyond the checks
+    target: int  # 80 for `sm_80`
+    least_threads: int
     most_threads: int
     frame_size: int
     local_size: int
-    shared_size: int
     shared: dict[str, tuple[int, int]]  # the address and size of each variable
-    lines: dict[int, int]  # the PTX line of each point at which a thread can stop
+    dynamic_shared: Variable | None
+    stops: dict[int, str]  # a description of each point at which a thread can stop
+    sites: tuple[Site, ...]
 
 
 def translate(module: Module, kernel: Function) -> Kernel:
@@ -52,6 +57,7 @@ def translate(module: Module, kernel: Function) -> Kernel:
         f"switch i32 %point, label %start [{resumptions}]",
         "start:",
         f"call void @llvm.memset.p0.i64({FRAME}, i8 {POISON}, i64 {t.local_size}, i1 false)",
+        f"store i64 0, {t.copies}" if t.copies else "",
         *t.lines,
         "ret i32 0\n}",
         *t.declarations.values(),
@@ -61,12 +67,16 @@ def translate(module: Module, kernel: Function) -> Kernel:
         source="\n".join(source),
         parameter_sizes=tuple(parameter.size for parameter in kernel.parameters),
         globals=tuple(t.globals.values()),
+        helpers=t.helpers,
+        target=module.target,
+        least_threads=kernel.least_threads,
         most_threads=kernel.most_threads,
         frame_size=round_up(kept_from + t.kept_size, 16),
         local_size=t.local_size,
-        shared_size=t.shared_size,
         shared=t.shared,
-        lines={point: line for point, (_, line) in t.stops.items()},
+        dynamic_shared=max(t.dynamic_shared, key=lambda variable: variable.alignment, default=None),
+        stops={point: description for point, (_, description) in t.stops.items()},
+        sites=tuple(t.sites),
     )
 
 
@@ -93,12 +103,10 @@ def _inline(t: Thread, function: Function, parameters: dict[str, tuple[Value, in
 def _translate(t: Thread, item: Instruction) -> None:
     t.line, t.is_guarded = item.line, bool(item.guard)
     try:
-        rule = rule_for(item.opcode)
+        rule = rule_for(item.opcode, t.module.target)
         if item.guard:
-            taken, after = t.label(), t.label()
-            t.do(f"br {t.read(item.guard, 'pred')}, label %{taken}, label %{after}\n{taken}:")
-            rule(t, *item.operands)
-            t.enter(after)
+            with t.only_if(t.read(item.guard, "pred")):
+                rule(t, *item.operands)
         else:
             rule(t, *item.operands)
     except PtxError as error:
