@@ -59,6 +59,13 @@ class DenseProduct(BlockMatMul):
         return "block_mat_mul"
 
 
+class _Windows(Operand):
+    def __init__(self, values: tensors.Tensor, arithmetic: Arithmetic, inside: tensors.Tensor, channels: Size) -> None:
+        super().__init__(values, arithmetic, inside)
+        if channels % arithmetic.per_run != 0:  # a run could then cross the edge of the image
+            self.is_vectorised = False
+
+
 @operator
 class ImplicitConv(Primitive):
     """`conv`, with its weights as `[filters, *window, channels]`."""
@@ -88,7 +95,7 @@ class ImplicitConv(Primitive):
             return batch, *self.conv.source(place, tap), group * channels + channel
 
         inside = tensors.Tensor(shape, bool_, lambda *at: all_of(list(map(within, source(at)[1:-1], x.shape[1:]))))
-        return Operand(x.view(shape, source), self.arithmetic, inside)
+        return _Windows(x.view(shape, source), self.arithmetic, inside, channels)
 
     def by_group(self, out: tensors.Tensor) -> tensors.Tensor:
         flat, each = out.reshape(product(out.shape[:-1]), out.shape[-1]), out.shape[-1] // self.conv.groups

@@ -18,7 +18,7 @@ from dynvm.ir.dtypes import int64
 from dynvm.ir.indexing import as_index, unravel
 from dynvm.ir.sizes import Shape, ceildiv, product
 from dynvm.tuning.gpu.products.operands import WORDS, Operand, digits
-from dynvm.tuning.gpu.products.tile import partial_sums
+from dynvm.tuning.gpu.products.tile import finished, partial_sums
 
 SIDE = 8  # of a patch
 _LANES = WARP // SIDE  # that share a line
@@ -52,14 +52,17 @@ def patches_for(right: Operand, shape: Shape, warps: int) -> Patches:
         return Patches(warps, warps, most // 2)
     patches = product(size for size in Patches(warps, 1, 1).grid(shape) if isinstance(size, int))
     team = warps
-    while team > 1 and (right.runs < 2 * team * _LANES or patches * team > _ENOUGH_BLOCKS * warps):
+    while team > 1 and (right.runs < max(2, right.span) * team * _LANES or patches * team > _ENOUGH_BLOCKS * warps):
         team //= 2
-    each = ceildiv(right.runs, team * _LANES)
-    return Patches(warps, team, max(ceildiv(each, max(ceildiv(each, most), 1)), 1))
+    spans = ceildiv(right.runs, team * _LANES * right.span)
+    turns = ceildiv(spans * right.span, most)
+    return Patches(warps, team, ceildiv(spans, turns) * right.span)
 
 
 @script
-def multiply_patches(left: Operand, right: Operand, out: Any, plan: Patches, room: Any, block: Any, thread: Any) -> None:
+def multiply_patches(
+    left: Operand, right: Operand, out: Any, plan: Patches, room: Any, block: Any, thread: Any
+) -> None:
     (_, rows, columns), arithmetic, grid = out.shape, left.arithmetic, plan.grid(out.shape)
     warp, lane = digits(thread, WARP)
     (slot, member), (g, t) = digits(warp, plan.team), digits(lane, _LANES)
@@ -72,10 +75,13 @@ def multiply_patches(left: Operand, right: Operand, out: Any, plan: Patches, roo
     sums = allocate((4 if arithmetic.on_tensor_cores else SIDE,), arithmetic.sums)
     for n in range(sums.shape[0]):
         sums[n] = 0
+    if member == 0:  # a bias is as far away as the weights, so it should come at the same time
+        _started = cuda.prefetches(finished(out, (matrix, min(top + g, rows - 1), min(start + 2 * t, columns - 1)), 0))
     for turn in range(ceildiv(left.runs, plan.team * plan.runs * _LANES)):
-        first = (turn * plan.team + member) * (plan.runs * _LANES) + t
-        right.read(those, column, first, _LANES)
-        left.read(these, row, first, _LANES)
+        first = (turn * plan.team + member) * (plan.runs * _LANES) + t * right.span
+        right.load(those, column, first, _LANES * right.span, right.span)
+        left.load(these, row, first, _LANES * right.span, right.span)
+        right.finish(those)
         if arithmetic.on_tensor_cores:
             _add_on_tensor_cores(sums, these, those, arithmetic.operand)
         else:

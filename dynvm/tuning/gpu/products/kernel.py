@@ -29,9 +29,9 @@ def _choice(operand: Operand, shape: Shape, may_vary: bool) -> Size:
 
 
 @script
-def multiply(left: Operand, right: Operand, out: Any, shared_bytes: int, may_vary: bool = True) -> None:
+def multiply(left: Operand, right: Operand, out: Any, may_vary: bool = True) -> None:
     """Fill `out[stack, rows, columns]`. Unless it `may_vary`, only one way is compiled, which takes half the time."""
-    tiling, in_patches = tiling_for(left, right, out, shared_bytes), _choice(left, out.shape, may_vary)
+    tiling, in_patches = tiling_for(left, right, out), _choice(left, out.shape, may_vary)
     patches = patches_for(right, out.shape, tiling.threads // WARP)
     for block in blocks(sizes.select(in_patches, patches.blocks(out.shape), product(tiling.grid(out.shape)))):
         for thread in threads(tiling.threads):

@@ -8,27 +8,28 @@ four in a uint32. Beyond the depth a line holds zeros.
 import functools
 from typing import Any
 
-import attrs
-
 from dynvm.gpu.cuda import intrinsics as cuda
 from dynvm.hybrid.intrinsics import cast
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import Tensor
 from dynvm.ir import exprs, sizes
 from dynvm.ir.dtypes import DType, int64, uint32
+from dynvm.ir.graph import Operator
 from dynvm.ir.indexing import as_index, unravel
 from dynvm.ir.sizes import ceildiv
+from dynvm.ops.primitive import operator
 
 WORDS = 4  # in a run, which one instruction moves if they have 32 bits
 
 
-@attrs.frozen
-class Arithmetic:
+@operator
+class Arithmetic(Operator):
     """What a kernel multiplies, and with which instructions."""
 
     operand: DType  # narrower than `sums` only for tensor cores, where int8 stands for uint8 times int8
     sums: DType
     has_intrinsics: bool
+    shared_bytes: int
 
     @property
     def on_tensor_cores(self) -> bool:
@@ -90,7 +91,7 @@ class Operand:
         shape = (*tensor.shape[:-1], self.runs, WORDS, per_word)
         return tensor.view(shape, lambda at: (*at[:-3], at[-3] * per_run + at[-2] * per_word + at[-1]))
 
-    def _is_wanted(self, line: tuple[Any, ...], run: Any, word: Any = 0, element: int = 0) -> Any:
+    def _is_wanted(self, line: tuple[Any, ...], run: Any, word: Any = 0, element: Any = 0) -> Any:
         per_run, per_word = self.arithmetic.per_run, self.arithmetic.per_word
         if self.runs * per_run == self.depth:
             inside = exprs.cast(run, int64) < self.runs
@@ -98,26 +99,24 @@ class Operand:
             inside = exprs.cast(run, int64) * per_run + word * per_word + element < self.depth
         return inside & self._by_runs(self.present)[*line, run, word, element] if self.present else inside
 
-    def word(self, line: tuple[Any, ...], run: Any, word: Any) -> Any:
+    @script
+    def word(self, line: Any, run: Any, word: Any) -> Any:
         """One word, put together from its elements."""
-        kind, values = self.arithmetic.word, self._by_runs(self.values)
-
-        def element(n: int) -> Any:
-            wanted = self._is_wanted(line, run, word, n)
-            return exprs.choose(wanted, lambda: values[*line, run, word, n], lambda: exprs.cast(0, values.dtype))
-
+        kind, bits, values = self.arithmetic.word, self.arithmetic.operand.bits, self._by_runs(self.values)
         if not self.arithmetic.on_tensor_cores:
-            return exprs.cast(element(0), kind)
-        bits = self.arithmetic.operand.bits
-        fields = ((exprs.cast(element(n), kind) & (1 << bits) - 1) << n * bits for n in range(kind.bits // bits))
-        return functools.reduce(exprs.Expr.__or__, fields)
+            return cast(values[*line, run, word, 0], kind) if self._is_wanted(line, run, word) else cast(0, kind)
+        whole = cast(0, kind)
+        for n in range(self.arithmetic.per_word):
+            element = values[*line, run, word, n] if self._is_wanted(line, run, word, n) else 0
+            whole |= (cast(element, kind) & (1 << bits) - 1) << cast(n * bits, kind)
+        return whole
 
     @script
-    def read(self, words: Any, line: Any, first: Any, step: int) -> None:
-        """Fill `words[n]` with the run `first + n * step`. No load waits for another."""
+    def load(self, words: Any, line: Any, first: Any, step: int, span: int) -> None:
+        """Fill `words` with runs from `first` on: `span` neighbours every `step`. No load waits for another."""
         if self.is_vectorised and cuda.is_aligned(self.values):
             for n in range(words.shape[0]):
-                run = cast(first + n * step, int64)
+                run = cast(first + n // span * step + n % span, int64)
                 for word in range(WORDS):
                     words[n, word] = 0
                 if self._is_wanted(line, run):
@@ -126,7 +125,11 @@ class Operand:
         else:
             for n in range(words.shape[0]):
                 for word in range(WORDS):
-                    words[n, word] = self.word(line, first + n * step, word)
+                    words[n, word] = self.word(line, first + n // span * step + n % span, word)
+
+    @script
+    def finish(self, words: Any) -> None:
+        """Whatever must be done to loaded words, which waits for them and so is left until they are needed."""
 
     @script
     def start_copy(self, target: Any, line: Any, run: Any) -> None:

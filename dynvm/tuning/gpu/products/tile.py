@@ -59,13 +59,13 @@ def _shapes(arithmetic: Arithmetic, columns: Any) -> list[tuple[int, int, int]]:
     return [(64, 64, 2)] if arithmetic.on_tensor_cores else [(32, 64, 4), (32, 64, 2)]
 
 
-def tiling_for(left: Operand, right: Operand, out: Tensor, shared_bytes: int) -> Tiling:
+def tiling_for(left: Operand, right: Operand, out: Tensor) -> Tiling:
     """The best that fits. Only copies that bypass the registers can be more than one step ahead."""
     word = left.arithmetic.word
     runs = 8 if word.bits <= 32 else 4  # 128 bytes, which is one word from each bank
     stages = range(_MOST_STAGES if left.is_vectorised or right.is_vectorised else 2, 1, -1)
     choices = (Tiling(*shape, runs, count) for shape in _shapes(left.arithmetic, out.shape[2]) for count in stages)
-    return next(each for each in choices if each.room * word.itemsize <= shared_bytes)
+    return next(each for each in choices if each.room * word.itemsize <= left.arithmetic.shared_bytes)
 
 
 def _staged(room: Tensor, tiling: Tiling, skipped: int, lines: int) -> Tensor:
@@ -75,7 +75,9 @@ def _staged(room: Tensor, tiling: Tiling, skipped: int, lines: int) -> Tensor:
 
     def locate(at: Any) -> Any:
         stage, line, run, word = (exprs.cast(each, int64) for each in at)
-        return (stage * tiling.stage + ((skipped + line) * tiling.runs + (run ^ line & tiling.runs - 1)) * WORDS + word,)
+        return (
+            stage * tiling.stage + ((skipped + line) * tiling.runs + (run ^ line & tiling.runs - 1)) * WORDS + word,
+        )
 
     return room.view((tiling.stages, lines, tiling.runs, WORDS), locate)
 
@@ -97,11 +99,12 @@ class _Share:
             if self.operand.is_vectorised:
                 self.operand.start_copy(self.staged[stage, self.places[n], self.run], self.lines[n], first + self.run)
             else:
-                self.operand.read(self.words[n], self.lines[n], first + self.run, 1)
+                self.operand.load(self.words[n], self.lines[n], first + self.run, 1, 1)
 
     @script
     def deposit(self, stage: Any) -> None:
         for n in const_range(0 if self.operand.is_vectorised else len(self.lines)):
+            self.operand.finish(self.words[n])
             _copy_run(self.words[n, 0], self.staged[stage, self.places[n], self.run], self.operand.arithmetic, False)
 
 
@@ -145,14 +148,14 @@ def multiply_tile(left: Operand, right: Operand, out: Any, tiling: Tiling, room:
     for i in range(8):
         for j in range(4):
             sums[i, j] = 0
-    steps, each, copies = ceildiv(left.runs, tiling.runs), tiling.runs // tiling.teams, stages > 2 or left.is_vectorised
-    filled = cast(0, int64)
+    steps, each = ceildiv(left.runs, tiling.runs), tiling.runs // tiling.teams
+    filled, copies = cast(0, int64), left.is_vectorised or right.is_vectorised
     for step in range(steps + stages - 1):
         oldest = filled + 1 if filled < stages - 1 else 0
         if step < steps:
             of_left.fetch(filled, step * tiling.runs)
             of_right.fetch(filled, step * tiling.runs)
-        if copies or right.is_vectorised:
+        if copies:
             cuda.commit_copies()
         if step >= stages - 1:
             if arithmetic.on_tensor_cores:
@@ -162,7 +165,7 @@ def multiply_tile(left: Operand, right: Operand, out: Any, tiling: Tiling, room:
         if step < steps:
             of_left.deposit(filled)
             of_right.deposit(filled)
-        if copies or right.is_vectorised:
+        if copies:
             cuda.wait_for_copies(stages - 2)
         barrier()
         filled = oldest
@@ -236,20 +239,20 @@ def _store(partial: Any, out: Any, matrix: Any, top: Any, start: Any, tiling: Ti
     """
     (_, rows, columns), apart = out.shape, tiling.threads // tiling.columns
     first, own = digits(thread, tiling.columns)
-    results, column = allocate((tiling.rows // apart,), _finished(out, (0, 0, 0), 0).dtype), start + own
+    results, column = allocate((tiling.rows // apart,), finished(out, (0, 0, 0), 0).dtype), start + own
     if column < columns:
         for n in range(tiling.rows // apart):
             row = min(first + n * apart, rows - 1 - top)
             total = partial[0, row, own]
             for team in range(1, tiling.teams):
                 total += partial[team, row, own]
-            results[n] = _finished(out, (matrix, top + row, column), total)
+            results[n] = finished(out, (matrix, top + row, column), total)
         for n in range(tiling.rows // apart):
             if top + first + n * apart < rows:
                 _without_epilogue(out, results.dtype)[matrix, top + first + n * apart, column] = results[n]
 
 
-def _finished(out: Tensor, index: Any, total: Any) -> Any:
+def finished(out: Tensor, index: Any, total: Any) -> Any:
     """What would be stored for a sum, after the epilogue."""
     store = out.store(index, total)
     assert isinstance(store, loops.Store)
