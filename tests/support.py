@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import dynvm
 from dynvm.bytecode import opcodes
 from dynvm.bytecode.executable import program_of
-from dynvm.gpu.cuda.capabilities import specialised
+from dynvm.gpu.cuda.assembler import assemble
 
 # With DYNVM_TEST_DEVICE set to "cuda-emulated", "cuda" or "opencl", every model from `machine` runs there instead.
 DEVICE = os.environ.get("DYNVM_TEST_DEVICE", "cpu")
@@ -64,7 +64,8 @@ def machine(proto, device=DEVICE, **settings):
     executable = dynvm.compile(proto, target=device.removesuffix("-emulated"))
     for kernel in program_of(executable).kernels if device == "cuda-emulated" else ():
         for architecture in "sm_75", "sm_90":
-            assemble(kernel.machine_code, architecture)
+            used = assemble(kernel.machine_code, architecture)
+            assert used.fits(kernel.threads), f"{kernel.title}: {kernel.threads} threads of {used.registers} registers"
     return dynvm.VirtualMachine(executable, **{"threads": 2, "device": device, **settings})
 
 
@@ -101,20 +102,3 @@ def launches(executable):
     program = program_of(executable)
     instructions = opcodes.decode(program.bytecode.code).values()
     return [program.kernels[each.operands[0]].title for each in instructions if each.opcode is opcodes.INVOKE]
-
-
-@functools.cache
-def assemble(ptx, architecture):
-    """The machine code that NVIDIA's own assembler makes of PTX. It needs no driver."""
-    from cuda.bindings import nvjitlink
-
-    ptx = specialised(ptx, divmod(int(architecture.removeprefix("sm_")), 10))
-    handle = nvjitlink.create(1, [f"-arch={architecture}"])
-    try:
-        nvjitlink.add_data(handle, nvjitlink.InputType.PTX, ptx, len(ptx), "kernel")
-        nvjitlink.complete(handle)
-        cubin = bytearray(nvjitlink.get_linked_cubin_size(handle))
-        nvjitlink.get_linked_cubin(handle, cubin)
-        return bytes(cubin)
-    finally:
-        nvjitlink.destroy(handle)

@@ -13,15 +13,17 @@ class Failure(Exception):
 
 
 class Device:
-    def __init__(self, **options):
+    def __init__(self, real=None, **options):
+        """`real` gives the addresses of a real driver's functions, to be used in place of the emulator's."""
         self.driver = EmulatedDriver(**options)
+        self.address = real or self.driver.address
         self.context = c_void_p()
         self.cuInit(0)
         self.cuDevicePrimaryCtxRetain(byref(self.context), 0)
         self.cuCtxSetCurrent(self.context)
 
     def result(self, name, *arguments):
-        function = ctypes.CFUNCTYPE(c_int, *[c_void_p] * len(arguments))(self.driver.address(name))
+        function = ctypes.CFUNCTYPE(c_int, *[c_void_p] * len(arguments))(self.address(name))
         return function(*arguments)
 
     def __getattr__(self, name):

@@ -16,7 +16,8 @@ from benchmarks import gpu_models, workloads
 from dynvm.bytecode.executable import program_of
 from dynvm.cli import main
 from dynvm.gpu.cuda import driver
-from tests.support import assemble, model, noise
+from dynvm.gpu.cuda.assembler import assemble
+from tests.support import model, noise
 
 NETWORK = """g (float[?, 4, ?, ?] x) => (float[?, ?] y) {
     a = Conv<pads = [1, 1, 1, 1]>(x, w)
@@ -41,7 +42,7 @@ def kernels(name):
 def test_kernels_assemble_and_keep_to_float32(name):
     for kernel in kernels(name):
         for architecture in "sm_75", "sm_90":
-            assert assemble(kernel.machine_code, architecture).startswith(b"\x7fELF")
+            assert assemble(kernel.machine_code, architecture).fits(kernel.threads)
         assert b".f64" not in kernel.machine_code, kernel.title
 
 

@@ -63,7 +63,9 @@ _OLDEST_TARGET = 75
 _COMMENT = re.compile(r"//.*|/\*(?s:.*?)\*/")
 _TARGET = re.compile(r"\.target\s+sm_(\d+)")
 _IGNORED = re.compile(
-    r"\.(?:version|target|address_size)\s+[\w.]+(?:,\s*\w+)*|^[ \t]*\.(?:loc|file|pragma)\b.*|\.section\b[^}]*\}", re.M
+    r"\.(?:version|target|address_size)\s+[\w.]+(?:,\s*\w+)*|\.pragma\b[^;]*;|\.section\b[^}]*\}"
+    r"|^[ \t]*\.(?:loc|file)\b.*",
+    re.M,
 )
 _LINKAGE = r"(?:\.(?:visible|extern|weak|common)\s+)*"
 _HEADER = re.compile(
