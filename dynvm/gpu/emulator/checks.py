@@ -100,6 +100,26 @@ def _shared(access: Access, size: int) -> str:
   %{kind}.behind = or {flags} %{kind}.past, %{kind}.mine
   %{kind}.settled = select {flags} %{kind}.other.warp, {flags} %{kind}.old, {flags} %{kind}.behind"""
 
+    # Most reads are of a tile that was filled before the barrier and that others have read since, and change no stamp.
+    # Each condition is left in a sign bit, which is far quicker than a vector of flags.
+    shortcut = f"""%was.written = sub {stamps} zeroinitializer, %write
+  %was.settled = sub {stamps} %write, %barrier
+  %is.stale = sub {stamps} %read, %barrier
+  %is.fresh = xor {stamps} %is.stale, splat (i32 -1)
+  %is.other.warp = sub {stamps} %read, %warp
+  %difference = xor {stamps} %read, %several
+  %is.several = sub {stamps} %difference, splat (i32 1)
+  %is.crowd = or {stamps} %is.other.warp, %is.several
+  %is.marked = and {stamps} %is.fresh, %is.crowd
+  %was.filled = and {stamps} %was.written, %was.settled
+  %signs = and {stamps} %was.filled, %is.marked
+  %sign = call i32 @llvm.vector.reduce.and.v{size}i32({stamps} %signs)
+  %routine = icmp slt i32 %sign, 0
+  br i1 %routine, label %quick, label %thorough
+quick:
+  ret ptr %pointer
+thorough:"""
+
     # The unsettled stamp of another warp stays, since no barrier within this one can settle it.
     allowed, record = {
         Access.READ: (
@@ -122,25 +142,25 @@ def _shared(access: Access, size: int) -> str:
     }[access]
     return f"""{fields("shared", "shared_size", "writers", "readers", "epoch", "barrier_epoch", "warp_epoch", "stamp")}
   {_within("%address", "%shared_size", Fault.SHARED_BOUNDS, size)}
+  %pointer = getelementptr i8, ptr %shared, i64 %address
   %several.stamp = or i32 %epoch, {SEVERAL}
-  %atomics.stamp = or i32 %epoch, {ATOMICS}
-  {spread("me", "%stamp")}
-  {spread("now", "%epoch")}
   {spread("barrier", "%barrier_epoch")}
   {spread("warp", "%warp_epoch")}
-  {spread("thread.bits", str(EPOCH - 1))}
-  {spread("any.atomics", str(ATOMICS))}
   {spread("several", "%several.stamp")}
-  {spread("atomics", "%atomics.stamp")}
   %write.at = getelementptr i32, ptr %writers, i64 %address
   %read.at = getelementptr i32, ptr %readers, i64 %address
   %write = load {stamps}, ptr %write.at, align 4
   %read = load {stamps}, ptr %read.at, align 4
+  {shortcut if access == Access.READ else ""}
+  %atomics.stamp = or i32 %epoch, {ATOMICS}
+  {spread("me", "%stamp")}
+  {spread("now", "%epoch")}
+  {spread("atomics", "%atomics.stamp")}
   %written = icmp ne {stamps} %write, zeroinitializer
   {settled("write")}
   {settled("read")}
-  %writer = and {stamps} %write, %thread.bits
-  %write.atomic = icmp eq {stamps} %writer, %any.atomics
+  %writer = and {stamps} %write, splat (i32 {EPOCH - 1})
+  %write.atomic = icmp eq {stamps} %writer, splat (i32 {ATOMICS})
   %atomic.settled = or {flags} %write.settled, %write.atomic
   %atomic.ready = and {flags} %atomic.settled, %written
   %allowed = {allowed}
@@ -152,7 +172,6 @@ refuse:
   unreachable
 pass:
   {record}
-  %pointer = getelementptr i8, ptr %shared, i64 %address
   ret ptr %pointer"""
 
 
