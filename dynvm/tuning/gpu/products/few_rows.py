@@ -72,8 +72,8 @@ def multiply_patches(
     top, start = cast(down * SIDE, int64), cast(across * SIDE, int64)
     row, column = left.locate(matrix, min(top + g, rows - 1)), right.locate(matrix, min(start + g, columns - 1))
     these, those = allocate((plan.runs, WORDS), arithmetic.word), allocate((plan.runs, WORDS), arithmetic.word)
-    sums = allocate((4 if arithmetic.on_tensor_cores else SIDE,), arithmetic.sums)
-    for n in range(sums.shape[0]):
+    sums = allocate((4,), arithmetic.sums)
+    for n in range(4):
         sums[n] = 0
     if member == 0:  # a bias is as far away as the weights, so it should come at the same time
         _started = cuda.prefetches(finished(out, (matrix, min(top + g, rows - 1), min(start + 2 * t, columns - 1)), 0))
@@ -85,17 +85,12 @@ def multiply_patches(
         if arithmetic.on_tensor_cores:
             _add_on_tensor_cores(sums, these, those, arithmetic.operand)
         else:
-            _add_in_threads(sums, these, those, rows - top, t)
+            _add_in_threads(sums, these, those, min(rows - top, SIDE), lane)
     partial = partial_sums(room, (plan.warps, SIDE, SIDE), arithmetic)
     if arithmetic.on_tensor_cores:
         partial[warp, g, 2 * t], partial[warp, g, 2 * t + 1] = sums[0], sums[1]
     else:
-        for n in range(SIDE):
-            if top + n < rows:
-                half = sums[n] + shuffle(sums[n], lane ^ 1)
-                whole = half + shuffle(half, lane ^ 2)
-                if t == 0:
-                    partial[warp, n, g] = whole
+        partial[warp, t, g], partial[warp, t + _LANES, g] = sums[0], sums[1]
     barrier()
     # The team's first two warps store half of the patch each.
     for part in range(member, 2, plan.team):
@@ -116,10 +111,17 @@ def _add_on_tensor_cores(sums: Any, these: Any, those: Any, dtype: Any) -> None:
 
 
 @script
-def _add_in_threads(sums: Any, these: Any, those: Any, rows: Any, t: Any) -> None:
-    """A lane sums its own terms of its own column for each row, whose elements it gets from the lane that has them."""
-    a, b = these.reshape(these.size), those.reshape(those.size)
-    for row in range(SIDE):
-        if row < rows:
-            for n in range(a.size):
-                sums[row] = fma(shuffle(a[n], row * _LANES + t), b[n], sums[row])
+def _add_in_threads(sums: Any, these: Any, those: Any, rows: Any, lane: Any) -> None:
+    """A lane multiplies its terms of its column by those of each row, which it gets from the lane that has them.
+
+    The four lanes of a column then add up, and lane `t` of them keeps the sums for rows `t` and `t + 4`.
+    """
+    a, b, t = these.reshape(these.size), those.reshape(those.size), lane % _LANES
+    for row in range(rows):
+        total, owner = cast(0, sums.dtype), row * _LANES + t
+        for n in range(a.size):
+            total = fma(shuffle(a[n], owner), b[n], total)
+        half = total + shuffle(total, lane ^ 1)
+        whole = half + shuffle(half, lane ^ 2)
+        for n in range(2):
+            sums[n] += whole if row == t + n * _LANES else 0

@@ -132,10 +132,15 @@ class Operand:
         """Whatever must be done to loaded words, which waits for them and so is left until they are needed."""
 
     @script
-    def start_copy(self, target: Any, line: Any, run: Any) -> None:
-        """Send a run of an operand that `is_vectorised` on its way to the four words of `target`, in shared memory."""
+    def start_copy(self, target: Any, line: Any, run: Any, step: int) -> None:
+        """Send a run of an operand that `is_vectorised` on its way to the four words of `target`, in shared memory.
+
+        It is one of a `step` of runs, of which the first is within the depth.
+        """
         if cuda.is_aligned(self.values):
-            cuda.start_copy(target, 0, self._by_runs(self.values), (*line, run, 0, 0), self._is_wanted(line, run))
+            is_whole = self.present is None and isinstance(self.runs, int) and self.runs % step == 0
+            wanted = is_whole or self._is_wanted(line, run)
+            cuda.start_copy(target, 0, self._by_runs(self.values), (*line, run, 0, 0), wanted)
         else:
             for word in range(WORDS):
                 target[word] = self.word(line, run, word)

@@ -16,11 +16,12 @@ from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import Tensor
 from dynvm.ir import exprs, loops
 from dynvm.ir.dtypes import int64
-from dynvm.ir.indexing import ravel, unravel
+from dynvm.ir.indexing import as_index, ravel, unravel
 from dynvm.ir.sizes import Shape, ceildiv, provably_le
 from dynvm.tuning.gpu.products.operands import WORDS, Arithmetic, Operand, digits
 
 _SIDE = 32  # of a warp's results
+_BAND = 8  # lines that are read together from shared memory
 _MOST_STAGES = 4  # which hide the latency of memory
 _PADDING = 8  # after each row of partial sums, so that a warp's stores fall in different banks
 
@@ -69,17 +70,17 @@ def tiling_for(left: Operand, right: Operand, out: Tensor) -> Tiling:
 
 
 def _staged(room: Tensor, tiling: Tiling, skipped: int, lines: int) -> Tensor:
-    """One operand's `[stage, line, run, word]`. Each line orders its runs differently, so that the same run of
-    neighbouring lines lies in different banks.
+    """One operand's `[stage, band, line, run, word]`. Each line of a band orders its runs differently, so that they
+    lie in different banks for any one run. The same place in another band is a fixed distance away.
     """
+    shape = (tiling.stages, lines // _BAND, _BAND, tiling.runs, WORDS)
 
     def locate(at: Any) -> Any:
-        stage, line, run, word = (exprs.cast(each, int64) for each in at)
-        return (
-            stage * tiling.stage + ((skipped + line) * tiling.runs + (run ^ line & tiling.runs - 1)) * WORDS + word,
-        )
+        stage, band, line, run, word = at
+        place = as_index(exprs.cast(run, int64) ^ exprs.cast(line, int64) & tiling.runs - 1, tiling.runs)
+        return (stage * tiling.stage + ((skipped + band * _BAND + line) * tiling.runs + place) * WORDS + word,)
 
-    return room.view((tiling.stages, lines, tiling.runs, WORDS), locate)
+    return room.view(shape, locate)
 
 
 @attrs.frozen
@@ -89,7 +90,7 @@ class _Share:
     operand: Operand
     staged: Tensor
     run: Any
-    places: Any  # of the lines in the tile
+    places: Any  # the band of each line, and its place there
     lines: Any  # their indices in the operand
     words: Any  # the registers in which they wait, if they pass through registers
 
@@ -97,7 +98,8 @@ class _Share:
     def fetch(self, stage: Any, first: Any) -> None:
         for n in const_range(len(self.lines)):
             if self.operand.is_vectorised:
-                self.operand.start_copy(self.staged[stage, self.places[n], self.run], self.lines[n], first + self.run)
+                target = self.staged[stage, *self.places[n], self.run]
+                self.operand.start_copy(target, self.lines[n], first + self.run, self.staged.shape[-2])
             else:
                 self.operand.load(self.words[n], self.lines[n], first + self.run, 1, 1)
 
@@ -105,19 +107,20 @@ class _Share:
     def deposit(self, stage: Any) -> None:
         for n in const_range(0 if self.operand.is_vectorised else len(self.lines)):
             self.operand.finish(self.words[n])
-            _copy_run(self.words[n, 0], self.staged[stage, self.places[n], self.run], self.operand.arithmetic, False)
+            _copy_run(self.words[n, 0], self.staged[stage, *self.places[n], self.run], self.operand.arithmetic, False)
 
 
 @script
 def _share_of(operand: Operand, staged: Any, matrix: Any, first: Any, last: Any, thread: Any, count: int) -> Any:
     """Neighbouring threads read neighbours in memory. Lines beyond the `last` repeat it, and are never stored."""
-    _, height, runs, _ = staged.shape
+    _, bands, _, runs, _ = staged.shape
     if operand.lies_along_depth:
         top, run = digits(thread, runs)
     else:
         run, top = digits(thread, count // runs)
-    places = tuple(top + n for n in const_range(0, height, count // runs))
-    lines = tuple(operand.locate(matrix, min(first + place, last)) for place in places)
+    (band, line), skips = digits(top, _BAND), const_range(0, bands, count // runs // _BAND)
+    places = tuple((band + skip, line) for skip in skips)
+    lines = tuple(operand.locate(matrix, min(first + top + skip * _BAND, last)) for skip in skips)
     return _Share(operand, staged, run, places, lines, allocate((len(lines), 1, WORDS), staged.dtype))
 
 
@@ -203,12 +206,12 @@ def _add_in_threads(
     sums: Any, a: Any, b: Any, top: Any, start: Any, lane: Any, team: Any, runs: int, arithmetic: Arithmetic
 ) -> None:
     these, those = allocate((WORDS,), sums.dtype), allocate((4, WORDS), sums.dtype)
-    y, x = _place_of_sum(0, 0, lane, arithmetic)
+    (y, x), top_band, left_band = _place_of_sum(0, 0, lane, arithmetic), top // _BAND, start // _BAND
     for run in range(runs):
         for j in range(4):
-            _copy_run(b[start + x + 8 * j, team * runs + run], those[j], arithmetic, True)
+            _copy_run(b[left_band + j, x, team * runs + run], those[j], arithmetic, True)
         for i in range(8):
-            _copy_run(a[top + y + 4 * i, team * runs + run], these, arithmetic, True)
+            _copy_run(a[top_band + i // 2, y + i % 2 * 4, team * runs + run], these, arithmetic, True)
             for k in range(WORDS):
                 for j in range(4):
                     sums[i, j] = fma(these[k], those[j, k], sums[i, j])
@@ -219,15 +222,15 @@ def _add_on_tensor_cores(
     sums: Any, a: Any, b: Any, top: Any, start: Any, lane: Any, team: Any, runs: int, arithmetic: Arithmetic
 ) -> None:
     """One instruction takes two runs of 16 rows and of 8 columns."""
-    those = allocate((4, 2), a.dtype)
+    those, (which, line) = allocate((4, 2), a.dtype), digits(lane, _BAND)
+    high, low = digits(which, 2)
     for pair in range(runs // 2):
         run = team * runs + 2 * pair
         for j in range(2):
-            line = start + 16 * j + (lane >> 4 << 3 | lane & 7)
-            words = cuda.load_matrices(b, (line, run + (lane >> 3 & 1), 0))
+            words = cuda.load_matrices(b, (start // _BAND + high + 2 * j, line, run + low, 0))
             those[2 * j, 0], those[2 * j, 1], those[2 * j + 1, 0], those[2 * j + 1, 1] = words
         for i in range(2):
-            these = cuda.load_matrices(a, (top + 16 * i + (lane & 15), run + (lane >> 4), 0))
+            these = cuda.load_matrices(a, (top // _BAND + low + 2 * i, line, run + high, 0))
             for j in range(4):
                 cuda.mma(sums[4 * i + j], these, those[j], arithmetic.operand)
 
