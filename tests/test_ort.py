@@ -299,6 +299,6 @@ def test_with_a_gpu_it_is_used_only_if_it_comes_first(monkeypatch):
         session.set_providers(asked)
         assert (session.get_providers(), session._machine._program.target) == (used, target)
         assert_same(session.run(None, {"x": noise(3)}), [-noise(3)])
-    with pytest.warns(UserWarning, match="the first GPU, not number 1"):
-        session.set_providers([CUDA, CPU], [{"device_id": "1"}, {}])
+    with pytest.warns(UserWarning, match="there is no GPU number 7"):
+        session.set_providers([CUDA, CPU], [{"device_id": "7"}, {}])
     assert session.get_providers() == [CPU]

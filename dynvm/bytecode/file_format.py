@@ -19,7 +19,7 @@ from dynvm.files import save
 from dynvm.ir.objects import from_json, to_json
 
 MAGIC = b"\x89DVM\r\n\x1a\n"
-VERSION = 1
+VERSION = 2
 ALIGNMENT = 64
 _HEADER = struct.Struct("<8sII")  # magic, version, number of sections
 _SECTION = struct.Struct("<16sQQ")  # name, length, checksum of the section with its padding

@@ -114,6 +114,11 @@ LOCATE = opcode(0x31, "locate", "s[out], r[at] = where s[tensor] is stored", out
 SIZE = opcode(0x32, "size", "r[out] = s[tensor].shape[axis]", out=IntOut, tensor=Tensor, axis=Number)
 
 INVOKE = opcode(0x40, "invoke", "launch a kernel on buffers and r[sizes]", kernel=Kernel, buffers=Buffers, sizes=Ints)
+HAS_BLAS = opcode(0x41, "has_blas", "r[out] = whether the device can run `matmul`", out=IntOut)
+MATMUL = opcode(
+    0x42, "matmul", "multiply two buffers into a third by a library; r[sizes] are matrices, rows, columns and depth",
+    buffers=Buffers, dtype=DType, transposed=Number, sizes=Ints,
+)  # fmt: skip
 
 # Positions are checked by the code before. A list changes in place only if nothing else refers to it.
 MAKE_LIST = opcode(0x50, "make_list", "s[out] = the list of s[items]", out=ListOut, items=Items)

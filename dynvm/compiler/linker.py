@@ -14,7 +14,7 @@ from dynvm.ir.graph import Array
 
 _CAN_FAIL = (
     *(opcodes.ADD, opcodes.MULTIPLY, opcodes.CHECK, opcodes.CALL, opcodes.TAIL_CALL),
-    *(opcodes.ALLOCATE, opcodes.RESERVE, opcodes.BRING, opcodes.INVOKE),
+    *(opcodes.ALLOCATE, opcodes.RESERVE, opcodes.BRING, opcodes.INVOKE, opcodes.MATMUL),
 )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from dynvm.errors import DeviceError, InputError, UnsupportedError
 from dynvm.gpu.cuda.driver import libcuda
-from dynvm.vm.devices import open_gpu
+from dynvm.vm.cuda.loading import open_gpu
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 DEVICES = {CUDA: "cuda", CPU: "cpu"}
@@ -58,7 +58,8 @@ def open_device(provider: str, options: Mapping[str, Any]) -> str:
     if provider not in DEVICES:
         raise UnsupportedError(f"dynvm has only {' and '.join(DEVICES)}")
     if provider == CUDA:
-        if str(chosen := options.get("device_id", 0)) != "0":
-            raise UnsupportedError(f"dynvm uses the first GPU, not number {chosen}\n  hint: set CUDA_VISIBLE_DEVICES")
-        open_gpu(DEVICES[CUDA])
+        if not (chosen := str(options.get("device_id", 0))).isdecimal():
+            raise UnsupportedError(f"the device_id must be the number of a GPU, not {chosen!r}")
+        open_gpu(device := f"{DEVICES[CUDA]}:{int(chosen)}")
+        return device
     return DEVICES[provider]

@@ -79,7 +79,7 @@ class InferenceSession(Partial):
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         """For each of the providers, the options that are in effect."""
-        return {self._provider: {"device_id": "0"}} | {CPU: {}}
+        return {self._provider: {"device_id": self._device.partition(":")[2] or "0"}} | {CPU: {}}
 
     def set_providers(self, providers: _Providers = None, provider_options: _ProviderOptions = None) -> None:
         """Move to the first of these providers that can run the model."""
@@ -113,7 +113,7 @@ class InferenceSession(Partial):
         device, threads = open_device(provider, options), self._options.intra_op_num_threads
         executable, description = compiled(self._source, target_of(device), self._options._dims)
         self._machine = VirtualMachine(executable, device=device, threads=None if threads in (0, -1) else threads)
-        self._provider, self._description = provider, description
+        self._provider, self._device, self._description = provider, device, description
         self._positions = {output.name: position for position, output in enumerate(description.outputs)}
 
     def _positions_of(self, names: Any) -> list[int]:

@@ -17,7 +17,8 @@ from dynvm.testing import costs
 from dynvm.testing.comparing import difference, outline
 from dynvm.testing.searching import Fault, admit_budget, search
 from dynvm.testing.strategies import Space
-from dynvm.vm.devices import open_gpu, target_of
+from dynvm.vm.cuda.loading import open_gpu
+from dynvm.vm.devices import target_of
 from dynvm.vm.machine import VirtualMachine
 
 

@@ -12,6 +12,7 @@ from dynvm.ir.sizes import MAX_DIM
 from dynvm.ir.structs import Int32, Pointer
 from dynvm.vm import libc, pool
 from dynvm.vm import python_api as py
+from dynvm.vm.cuda.inputs import describe_foreign, follow_array, mark_stream, room_to_describe
 from dynvm.vm.objects import (
     borrow,
     fail_with,
@@ -44,34 +45,58 @@ from dynvm.vm.state import (
 
 _FOREIGN_ORDER = ord(">" if sys.byteorder == "little" else "<")
 _COPIED_BYTES = 4096  # a smaller output is copied, which is quicker than lending it storage
+_SPARED_BYTES = 1 << 17  # that an output on a GPU may hold however small it is, since a copy there costs a launch
+
+
+@script
+def _is_array(call: Call, given: py.Array) -> bool:
+    return given.type in (reinterpret(Any, global_struct(py.PyArray_Type)), call.machine.device_array)
 
 
 @native
-def _fits(call: Call, array: py.Array, port: Port) -> bool:
-    known = array.type in (reinterpret(Any, global_struct(py.PyArray_Type)), call.machine.device_array)
-    if not known or port.rank != array.rank:
-        return False
+def _has_shape(port: Port, shape: Pointer[int]) -> bool:
+    fits = True
+    for axis in range(port.rank):
+        size, wanted = shape[axis], port.shape[axis]
+        fits = fits and (size == wanted or (wanted < 0 and size <= MAX_DIM))
+    return fits
+
+
+@script
+def _fits(array: py.Array, port: Port) -> bool:
     descriptor, plain = array.descriptor, py.C_CONTIGUOUS | py.ALIGNED
     fits = descriptor.scalar_type == port.scalar_type and descriptor.byte_order != _FOREIGN_ORDER
-    for axis in range(array.rank):
-        size, wanted = array.shape[axis], port.shape[axis]
-        fits = fits and (size == wanted or (wanted < 0 and size <= MAX_DIM))
-    return fits and array.flags & plain == plain
+    return fits and array.flags & plain == plain and port.rank == array.rank and _has_shape(port, array.shape)
+
+
+@native
+def _borrowed(call: Call, on_device: bool, data: int, dtype: int, rank: int, shape: Pointer[int]) -> Object:
+    machine = call.machine
+    call.gives_device_arrays |= on_device
+    storage = borrow(call, machine.device if on_device else machine.host, data)
+    if not storage:
+        return storage
+    tensor = new_tensor(call, storage, 0, dtype, rank)
+    release(call, storage)
+    if tensor:
+        libc.memcpy(tensor.shape, shape, 8 * rank)
+    return tensor
 
 
 @native
 def _from_array(call: Call, given: py.Array, dtype: int) -> Object:
-    machine = call.machine
-    on_device = given.type == machine.device_array
-    call.gives_device_arrays |= on_device
-    storage = borrow(call, machine.device if on_device else machine.host, given.data)
-    if not storage:
-        return storage
-    tensor = new_tensor(call, storage, 0, dtype, given.rank)
-    release(call, storage)
-    if tensor:
-        libc.memcpy(tensor.shape, given.shape, 8 * given.rank)
-    return tensor
+    on_device = given.type == call.machine.device_array
+    if on_device:
+        follow_array(call, given)
+    return _borrowed(call, on_device, given.data, dtype, given.rank, given.shape)
+
+
+@native
+def _from_foreign(call: Call, given: py.Array, port: Port) -> Object:
+    found = room_to_describe()
+    if describe_foreign(call, given, port, found) and _has_shape(port, found.shape):
+        return _borrowed(call, True, found.data + found.byte_offset, port.dtype, port.rank, found.shape)
+    return reinterpret(Object, 0)
 
 
 @script
@@ -100,7 +125,9 @@ def from_python(call: Call, given: py.Array, port: Port) -> Object:
     """What borrows the memory of an array, or of those in a table. Null if `given` is not what the port takes."""
     made: Object = reinterpret(Object, 0)
     if port.rank >= 0:
-        return _from_array(call, given, port.dtype) if _fits(call, given, port) else made
+        if _is_array(call, given):
+            return _from_array(call, given, port.dtype) if _fits(given, port) else made
+        return _from_foreign(call, given, port) if call.machine.device_array else made
     if given.type != call.machine.table:
         return made
     count = py.PyList_Size(given)
@@ -144,16 +171,17 @@ def _to_array(call: Call, tensor: Tensor) -> py.Array:
     home = machine.device if call.gives_device_arrays else machine.host
     alone = storage.kind == POOLED and storage.references == 1 and tensor.references == 1
     snug = size >= _COPIED_BYTES and 2 * size >= storage.size
-    if call.gives_device_arrays:  # where even a small copy costs a wait
-        snug = size > 0 and max(2 * size, _COPIED_BYTES) >= storage.size
+    if call.gives_device_arrays:
+        snug = size > 0 and max(2 * size, _SPARED_BYTES) >= storage.size
     if alone and storage.device == home and snug:
         storage.references += 1
+        if call.gives_device_arrays:
+            machine.escapes[storage.site] = 1
     elif call.gives_device_arrays:
-        storage, offset = new_storage(call, home, size), 0
+        storage, offset = new_storage(call, call.outputs, size), 0
         if not storage:
             return py.PyBool_FromLong(0)  # it is dropped, since the call has failed
         machine.device.copy(call, storage, 0, tensor.storage, tensor.offset, size)
-        machine.device.synchronise(call)
     else:
         array = _new_array(call, tensor, 0)
         if array:
@@ -164,7 +192,7 @@ def _to_array(call: Call, tensor: Tensor) -> py.Array:
     array = _new_array(call, tensor, storage.handle + offset) if capsule else reinterpret(py.Array, 0)
     if not array:
         py.Py_DecRef(capsule)
-    elif py.PyArray_SetBaseObject(array, capsule):
+    elif py.PyArray_SetBaseObject(array, capsule) or (call.gives_device_arrays and not mark_stream(call, array)):
         py.Py_DecRef(array)
         return reinterpret(py.Array, 0)
     return array

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import re
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,12 +16,12 @@ from dynvm.bytecode import opcodes
 from dynvm.bytecode.program import Kernel, Program
 from dynvm.cpu import machine_code
 from dynvm.cpu.target import Target, host
-from dynvm.errors import DeviceError, DynvmError, UnsupportedError
-from dynvm.gpu.cuda.capabilities import specialised
-from dynvm.gpu.cuda.driver import FUNCTIONS, Driver, libcuda
+from dynvm.errors import DynvmError, UnsupportedError
+from dynvm.gpu.cuda.driver import Driver
 from dynvm.gpu.opencl import driver as opencl
 from dynvm.gpu.opencl.building import Wanted, build
 from dynvm.ir.structs import ctype, layout
+from dynvm.vm.cuda.loading import Gpu, open_gpu
 from dynvm.vm.runtime import runtime
 from dynvm.vm.state import Launch
 
@@ -38,6 +39,7 @@ class Installed:
     driver: Driver | None = None  # for arrays in a CUDA GPU's memory
     error: Callable[[int, str], DynvmError] | None = None  # explains a GPU's result
     kept: Any = None
+    has_blas: bool = False
 
 
 _lock = threading.Lock()
@@ -46,9 +48,9 @@ _installed: weakref.WeakKeyDictionary[Program, dict[Any, Installed]] = weakref.W
 
 def target_of(device: Any) -> str:
     """What must be compiled for to run on `device`."""
-    name = "opencl" if isinstance(device, str) and device.startswith("opencl:") else device
-    if not isinstance(name, str) or name not in TARGETS:
-        known = ", ".join(map(repr, TARGETS))
+    name = re.sub(r"(?s)(?<=^opencl):.*|(?<=^cuda):[0-9]+$|(?<=^cuda-emulated):[0-9]+$", "", str(device))
+    if not isinstance(device, str) or name not in TARGETS:
+        known = ", ".join(map(repr, [*TARGETS, "cuda:INDEX"]))
         raise UnsupportedError(f"the device {device!r} is not known\n  hint: use {known}, or 'opencl:INDEX_OR_NAME'")
     return TARGETS[name]
 
@@ -65,6 +67,8 @@ def install(program: Program, device: Any) -> Installed:
         known = _installed.setdefault(program, {})
         if program.target == "opencl":
             device = opencl.choose(device.partition(":")[2])
+        elif program.target == "cuda":
+            device = open_gpu(device)
         if device not in known:
             known[device] = _on_cpu(program) if device == "cpu" else _on_gpu(program, device)
         return known[device]
@@ -80,25 +84,6 @@ def _on_cpu(program: Program) -> Installed:
     return Installed(
         runtime().host, [library[k.symbol] for k in program.kernels], weights.ctypes.data, kept=(library, weights)
     )
-
-
-@functools.cache
-def emulator() -> Any:
-    from dynvm.gpu.emulator.driver import EmulatedDriver
-
-    return EmulatedDriver()
-
-
-@functools.cache
-def open_gpu(device: str) -> tuple[Driver, int]:
-    """The driver, and the native device, which both last as long as the process."""
-    from dynvm.vm.cuda import Cuda  # with all of hybrid script, which a run on the CPU does not need
-
-    driver = Driver(libcuda() if device == "cuda" else emulator().address)
-    table = ctype(Cuda)(
-        context=driver.context, **{name: driver.address(name) for name in layout(Cuda) if name in FUNCTIONS}
-    )
-    return driver, runtime().open_device("cuda", table, driver)
 
 
 @functools.cache
@@ -124,27 +109,10 @@ def _launch(kernel: Kernel, function: int, threads: int) -> Any:
     return ctype(Launch)(function, threads, kernel.buffers, kernel.sizes, bool(kernel.messages))
 
 
-def _on_cuda(program: Program, name: str, held: contextlib.ExitStack) -> Installed:
-    (driver, device), needed = open_gpu(name), divmod(int(program.machine[1].removeprefix("sm_")), 10)
-    if driver.capability < needed:
-        found, least = (".".join(map(str, capability)) for capability in (driver.capability, needed))
-        raise DeviceError(f"the GPU has compute capability {found}, but {least} is needed\n  hint: compile for 'cpu'")
-    launches = []
-    for kernel in program.kernels:
-        module = driver.get("cuModuleLoadData", specialised(kernel.machine_code, driver.capability))
-        held.callback(_let_go, driver, "cuModuleUnload", module)
-        function = driver.get("cuModuleGetFunction", module, kernel.symbol.encode())
-        launches.append(_launch(kernel, function, kernel.threads))
-    data = np.frombuffer(program.weights, np.uint8)
-    held.callback(_let_go, driver, "cuMemFree_v2", weights := driver.get("cuMemAlloc_v2", max(data.size, 1)))
-    if data.size:
-        driver.call("cuMemcpyHtoD_v2", weights, data.ctypes.data, data.size)
-    return Installed(device, list(map(ctypes.addressof, launches)), weights, driver, driver.error, launches)
-
-
-def _let_go(driver: Driver, name: str, handle: int) -> None:
-    with contextlib.suppress(DynvmError):  # a GPU that has failed refuses everything
-        driver.call(name, handle)
+def _on_cuda(program: Program, gpu: Gpu, held: contextlib.ExitStack) -> Installed:
+    launches, weights = gpu.load(program, held)
+    addresses = list(map(ctypes.addressof, launches))
+    return Installed(gpu.device, addresses, weights, gpu.driver, gpu.error, launches, gpu.offers_blas(program))
 
 
 def _on_opencl(program: Program, chosen: opencl.Device, held: contextlib.ExitStack) -> Installed:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dynvm.bytecode.opcodes import INVOKE, OPCODES, Many
+from dynvm.bytecode.opcodes import INVOKE, MATMUL, OPCODES, Many
 from dynvm.hybrid.native import native
 from dynvm.hybrid.script import script
 from dynvm.ir.structs import Int32, Pointer
@@ -43,7 +43,7 @@ def _switch(call: Call, code: Pointer[Int32], pc: int, number: int, rows: Any) -
 @native
 def _record(call: Call, pc: int, start: int, registers: Pointer[Int32]) -> None:
     trace = call.machine.trace
-    if call.machine.code[pc] == INVOKE.number and call.outcome.status == RUNNING:
+    if call.machine.code[pc] in (INVOKE.number, MATMUL.number) and call.outcome.status == RUNNING:
         call.machine.device.synchronise(call)
     row = trace.log + trace.length
     if trace.length + 4 + registers[0] <= trace.capacity:

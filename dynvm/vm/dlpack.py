@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import math
 from typing import Any
 
@@ -11,7 +10,9 @@ import numpy as np
 
 from dynvm.ir import dtypes
 
-CUDA = 2
+CUDA, CUDA_MANAGED = 2, 13
+LEGACY_STREAM = 1  # as DLPack and `__cuda_array_interface__` number the default stream, which the driver also calls 0
+EXCHANGE_NAME, EXCHANGE_LABEL = "__dlpack_c_exchange_api__", b"dlpack_exchange_api"
 _HOST = 1, 3  # the second is pinned for a GPU
 _KINDS = {0: "i", 1: "u", 2: "f", 6: "b"}
 BFLOAT = 4
@@ -22,12 +23,17 @@ _NARROW = {
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
-DTYPES = {
-    (code, dtype.bits if dtype.kind != "bool" else 8, 1): dtype.numpy
-    for dtype in (*dtypes.ALL, dtypes.float16)
-    for code, kind in _KINDS.items()
-    if kind == dtype.numpy.kind
-}
+
+
+def dtype_word(dtype: dtypes.DType) -> int:
+    """The code, bits and lanes that DLPack gives this dtype, as one word; 0 if it has none that we read."""
+    if dtype.name in _NARROW.values():
+        code = next(code for code, name in _NARROW.items() if name == dtype.name)
+    elif dtype in (*dtypes.ALL, dtypes.float16):
+        code = next(code for code, kind in _KINDS.items() if kind == dtype.numpy.kind)
+    else:
+        return 0
+    return code | 8 * dtype.itemsize << 8 | 1 << 16
 
 
 def tensor_in(capsule: Any) -> Tensor:
@@ -50,13 +56,12 @@ class Tensor(ctypes.Structure):
 
 
 class _Exchange(ctypes.Structure):
-    """DLPack's table of C functions for a type of array, which are many times quicker than its Python methods."""
+    """DLPack's table of C functions for a type of array."""
 
     _fields_ = (
         ("major", ctypes.c_uint32),
         ("minor", ctypes.c_uint32),
-        ("unused", ctypes.c_size_t * 4),
-        ("describe", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)),
+        ("unused", ctypes.c_size_t * 5),
         ("stream", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.c_void_p)),
     )
 
@@ -69,6 +74,13 @@ class Described:
         typestr = f"|V{self.dtype.itemsize}" if self.dtype.isbuiltin == 2 else self.dtype.str
         data = (address if math.prod(shape) else 256, True)  # NumPy would replace a null pointer
         self.__array_interface__ = {"version": 3, "data": data, "typestr": typestr, "shape": shape, "strides": strides}
+
+
+def readable(given: Any) -> Any:
+    """The array in a form that PyTorch will export, and export whole."""
+    given = given.detach() if getattr(given, "requires_grad", False) else given  # a run only reads it
+    is_negated = getattr(given, "is_neg", bool)()  # PyTorch would leave out a negation that it has put off
+    return given.resolve_neg() if is_negated else given
 
 
 def in_host_memory(given: Any) -> np.ndarray:
@@ -95,10 +107,10 @@ def unpacked(capsule: Any) -> Described:
     return Described(capsule, tensor.data + tensor.byte_offset, dtype, tuple(tensor.shape[: tensor.ndim]), strides)
 
 
-@functools.lru_cache(64)
-def exchange_of(kind: Any) -> tuple[Any, Any] | None:
-    try:
-        table = _Exchange.from_address(_capsule_pointer(kind.__dlpack_c_exchange_api__, b"dlpack_exchange_api"))
-    except (AttributeError, ValueError):
+def current_stream(given: Any, ordinal: int) -> int | None:
+    """The stream on which the array's library now puts its work for that GPU, if it tells."""
+    if not hasattr(type(given), EXCHANGE_NAME):
         return None
-    return (table.describe, table.stream) if table.major == 1 and table.describe else None
+    table = _Exchange.from_address(_capsule_pointer(getattr(type(given), EXCHANGE_NAME), EXCHANGE_LABEL))
+    stream = ctypes.c_size_t()
+    return stream.value if table.major == 1 and not table.stream(CUDA, ordinal, ctypes.byref(stream)) else None

@@ -16,8 +16,8 @@ from dynvm.vm.conversion import from_python, to_python
 from dynvm.vm.dispatch import execute
 from dynvm.vm.frames import drop_frame, new_frame, resume
 from dynvm.vm.host import offer_services
-from dynvm.vm.objects import borrow, release
-from dynvm.vm.state import INTERRUPTED, RETURNED, RUNNING, Call, Entry, Failure, Frame, Object, Storage
+from dynvm.vm.objects import borrow, fail_with, release
+from dynvm.vm.state import INTERRUPTED, NO_STREAM, RETURNED, RUNNING, Call, Entry, Failure, Frame, Object, Storage
 from dynvm.vm.threads import now
 
 
@@ -35,6 +35,7 @@ def _carve(block: Any, sizes: tuple[int, ...]) -> Any:
 def enter(bound: Any, feed: Any) -> Any:
     entry: Entry = reinterpret(Entry, py.PyLong_AsVoidPtr(bound))
     machine, count = entry.machine, entry.routine.params
+    device = machine.device
     if py.PyDict_Size(feed) != count:
         return py.PyBool_FromLong(0)
     sizes = (size_of(Call), size_of(Failure), 8 * machine.most_arguments, 8 * count)
@@ -47,6 +48,7 @@ def enter(bound: Any, feed: Any) -> Any:
     call.machine, call.bytes_used, call.outcome.status, call.outcome.pc = machine, 0, RUNNING, 0
     call.jumps, call.last_polled, call.gives_device_arrays = 0, 0, 0
     call.status, call.unheard = reinterpret(Storage, 0), 0
+    call.working, call.outputs, call.stream, call.must_wait, call.lane = device, device, NO_STREAM, 0, 0
     call.deadline = now() + entry.timeout if entry.timeout else 0
     offer_services(call)
     frame = new_frame(call, entry.routine, reinterpret(Frame, 0))
@@ -54,7 +56,7 @@ def enter(bound: Any, feed: Any) -> Any:
         libc.free(block)
         return py.PyErr_NoMemory()
     resume(call, frame, entry.routine.start)
-    call.s[0] = borrow(call, machine.device, machine.weights)
+    call.s[0] = borrow(call, device, machine.weights)
 
     taken = 0
     while taken < count:
@@ -71,6 +73,8 @@ def enter(bound: Any, feed: Any) -> Any:
         result = py.PyBool_FromLong(0)
     else:
         call.thread = py.PyEval_SaveThread()
+        if device.begin:
+            device.begin(call)
         execute(call)
         py.PyEval_RestoreThread(call.thread)
         result = _result(call)
@@ -81,7 +85,10 @@ def enter(bound: Any, feed: Any) -> Any:
         release(call, call.status)
     for position in range(taken):
         py.Py_DecRef(held[position])
-    pool.age(machine.device)
+    if device.end:
+        device.end(call)
+    else:
+        pool.age(device)
     libc.free(block)
     return result
 
@@ -93,7 +100,13 @@ def _result(call: Call) -> Any:
     if call.outcome.status == RETURNED:
         call.outcome.status = RUNNING  # copying from a device can still fail
         outputs = to_python(call, call.results)
-        if call.outcome.status == RUNNING:
+        if not outputs:
+            fail_with(call, INTERRUPTED)  # Python's exception is set
+        if call.machine.device.finish:
+            call.thread = py.PyEval_SaveThread()
+            call.machine.device.finish(call)
+            py.PyEval_RestoreThread(call.thread)
+        if not outputs or call.outcome.status == RUNNING:
             return outputs
         py.Py_DecRef(outputs)
     return py.PyBytes_FromStringAndSize(call.outcome, size_of(Failure))

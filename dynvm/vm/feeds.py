@@ -12,7 +12,7 @@ from dynvm.ir.dtypes import BY_NAME
 from dynvm.ir.objects import BoxType
 from dynvm.ir.sizes import MAX_DIM
 from dynvm.vm.device_arrays import OnDevice, is_on_device, on_device
-from dynvm.vm.dlpack import in_host_memory
+from dynvm.vm.dlpack import in_host_memory, readable
 from dynvm.vm.structures import Structures
 
 
@@ -78,7 +78,11 @@ def as_array(given: Any, kind: BoxType, driver: Driver | None, shown: Any = None
         raise InputError(f"is {array.dtype}, but must be {dtype}\n  hint: use {_cast_to(dtype, given)}")
     if hint := _misfit(array.shape, (None,) * array.ndim if extents is None else extents):
         raise ShapeError(f"has shape {list(array.shape)}, but the model takes {shown or kind}\n  hint: {hint}")
-    if isinstance(array, OnDevice) or (array.dtype is dtype and array.flags.carray):
+    if isinstance(array, OnDevice):
+        typed = array.view(dtype)
+        typed.stream = array.stream
+        return typed
+    if array.dtype is dtype and array.flags.carray:
         return array.view(dtype)
     return np.require(array, dtype, ["C", "A"]).view(dtype)
 
@@ -87,9 +91,7 @@ def _in_host_memory(given: Any) -> np.ndarray:
     """Without a copy, for any array that offers DLPack."""
     if isinstance(given, np.ndarray | np.generic) or not hasattr(given, "__dlpack__"):
         return np.asarray(given)
-    given = given.detach() if getattr(given, "requires_grad", False) else given  # a run only reads it
-    if getattr(given, "is_neg", bool)():  # PyTorch would leave out a negation that it has put off
-        given = given.resolve_neg()
+    given = readable(given)
     try:
         return in_host_memory(given)
     except (BufferError, TypeError):

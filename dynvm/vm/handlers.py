@@ -10,11 +10,11 @@ from dynvm.hybrid.script import script
 from dynvm.ir import dtypes
 from dynvm.ir.dtypes import int64, pointer_to, uint64
 from dynvm.ir.sizes import MAX_VALUE
-from dynvm.ir.structs import Int32, Pointer
+from dynvm.ir.structs import Int32, Pointer, size_of
 from dynvm.vm import python_api as py
-from dynvm.vm.frames import holds
+from dynvm.vm.frames import holds, sound
 from dynvm.vm.objects import fail, fail_with, new_storage, new_tensor, on_stack, put, shared
-from dynvm.vm.state import CHECK_FAILED, INTERRUPTED, OVERFLOWED, TENSOR, TIMED_OUT, Call, Storage, Tensor
+from dynvm.vm.state import CHECK_FAILED, INTERRUPTED, OVERFLOWED, TENSOR, TIMED_OUT, Call, Pool, Product, Storage, Tensor
 from dynvm.vm.threads import now
 
 Operands: TypeAlias = Pointer[Int32]
@@ -144,7 +144,8 @@ def check(call: Call, condition: int, message: int, values: Operands) -> None:
 
 @handles(opcodes.ALLOCATE)
 def allocate_storage(call: Call, out: int, size: int) -> None:
-    put(call, out, new_storage(call, call.machine.device, call.r[size]))
+    source = call.outputs if call.machine.escapes[call.outcome.pc] else call.working
+    put(call, out, new_storage(call, source, call.r[size]))
 
 
 @handles(opcodes.SHARE)
@@ -179,7 +180,7 @@ def read(call: Call, out: int, source: int, at: int, dtype: int) -> None:
 def reserve(call: Call, target: int, kept: int, size: int) -> None:
     device, old = call.machine.device, storage_in(call, target)
     if call.r[size] > old.size:
-        larger = new_storage(call, device, max(call.r[size], 2 * old.size))
+        larger = new_storage(call, call.working, max(call.r[size], 2 * old.size))
         if larger:
             device.copy(call, larger, 0, old, 0, call.r[kept])
         put(call, target, larger)
@@ -194,7 +195,7 @@ def bring(call: Call, out: int, at: int, source: int, start: int, size: int, to_
         call.r[at] = call.r[start]
         put(call, out, found)
     else:
-        copied = new_storage(call, wanted, call.r[size])
+        copied = new_storage(call, call.working if to_device else reinterpret(Pool, machine.host), call.r[size])
         if copied:
             machine.device.copy(call, copied, 0, found, call.r[start], call.r[size])
         call.r[at] = 0
@@ -235,3 +236,20 @@ def invoke(call: Call, kernel: int, buffers: Operands, sizes: Operands) -> None:
     call.jumps = _JUMPS_PER_POLL  # a kernel may take any time, so the next jump looks at the clock
     if call.deadline:
         _heed_signals(call)
+
+
+@handles(opcodes.HAS_BLAS)
+def has_blas(call: Call, out: int) -> None:
+    call.r[out] = call.machine.has_blas
+
+
+@handles(opcodes.MATMUL)
+def matmul(call: Call, buffers: Operands, dtype: int, transposed: int, sizes: Operands) -> None:
+    words = pointer_into(allocate((size_of(Product) // 8,), int64))
+    product: Product = reinterpret(Product, words)
+    for position in range(3):
+        words[position] = storage_in(call, buffers[2 * position + 1]).handle + call.r[buffers[2 * position + 2]]
+    product.dtype, product.transposed = dtype, transposed
+    collect(call, sizes, field_address(product, "matrices"))
+    if sound(call, call.machine.has_blas != 0):
+        call.machine.device.multiply(call, product)

@@ -43,7 +43,7 @@ def open_host(device: Device) -> None:
     """Fill in the table. This is also what a forked child needs, where a thread that is gone may hold the lock."""
     device.allocate, device.free = address_of(host_allocate), address_of(host_free)
     device.copy, device.launch = address_of(host_copy), address_of(host_launch)
-    device.synchronise, device.lock = address_of(host_synchronise), 0
+    device.synchronise, device.device, device.lock = address_of(host_synchronise), device, 0
 
 
 @native

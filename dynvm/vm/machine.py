@@ -19,8 +19,8 @@ from dynvm.ir import dtypes
 from dynvm.ir.messages import Message
 from dynvm.ir.objects import BoxType, reachable
 from dynvm.ir.structs import ctype
-from dynvm.vm import devices, feeds, limits, state
-from dynvm.vm.device_arrays import OnDevice, exposed, lent
+from dynvm.vm import devices, dlpack, feeds, limits, state
+from dynvm.vm.device_arrays import OnDevice, exposed, unwrapped
 from dynvm.vm.runtime import runtime
 from dynvm.vm.structures import Structures, Table
 
@@ -31,9 +31,9 @@ _MOST_BYTES = 1 << 62
 class VirtualMachine:
     """Runs an executable on inputs of any size. Python threads may share one.
 
-    `device` is "cpu", "cuda", "cuda-emulated", "opencl" or "opencl:INDEX_OR_NAME", by default the executable's
-    target. `threads` defaults to the processors that this process may use. `memory_limit` caps, in bytes, the working
-    memory and outputs of one run, and `timeout` its time in seconds.
+    `device` is "cpu", "cuda", "cuda:INDEX", "cuda-emulated", "opencl" or "opencl:INDEX_OR_NAME", by default the
+    executable's target. `threads` defaults to the processors that this process may use. `memory_limit` caps, in bytes,
+    the working memory and outputs of one run, and `timeout` its time in seconds.
     """
 
     def __init__(
@@ -63,7 +63,9 @@ class VirtualMachine:
             weights=installed.weights,
             device=installed.device,
             host=runtime().host,
-            device_array=id(OnDevice),
+            escapes=self._table(np.zeros(len(bytecode.code)), np.uint8),
+            has_blas=installed.has_blas,
+            device_array=id(OnDevice) if installed.driver else 0,
             threads=thread_count(threads),
             memory_limit=self._memory_limit,
             entropy=int.from_bytes(os.urandom(7)),
@@ -94,7 +96,7 @@ class VirtualMachine:
         driver = self._installed.driver
         result: Any = False
         if type(feed) is dict:
-            result = self._enter({name: lent(given, driver) for name, given in feed.items()} if driver else feed)
+            result = self._enter(unwrapped(feed, driver) if driver else feed)
         result = result or self._enter(feeds.normalise(feed, self._entry, self._structures, driver))
         if type(result) is list:
             return [exposed(array, driver) for array in result] if driver else result
@@ -143,7 +145,8 @@ class VirtualMachine:
         if not isinstance(spec.type, BoxType):
             return self._struct(state.Port, id(spec.name), 0, 0, -1)
         dtype, shape = spec.type.dtype, [-1 if size is None else size for size in spec.type.extents or ()]
-        return self._struct(state.Port, id(spec.name), id(dtype.numpy.type), dtype.code, len(shape), self._table(shape))
+        layout = len(shape), self._table(shape), dlpack.dtype_word(dtype)
+        return self._struct(state.Port, id(spec.name), id(dtype.numpy.type), dtype.code, *layout)
 
     def _native(self, entry: Entry) -> Any:
         machine, ports = ctypes.addressof(self._machine), self._table(list(map(self._port, entry.inputs)))

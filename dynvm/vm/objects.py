@@ -22,6 +22,7 @@ from dynvm.vm.state import (
     Integer,
     List,
     Object,
+    Pool,
     Storage,
     Tensor,
 )
@@ -43,7 +44,7 @@ def fail_with(call: Call, status: int, number: int = 0) -> None:
 
 
 @native
-def new_storage(call: Call, device: Device, size: int) -> Storage:
+def new_storage(call: Call, source: Pool, size: int) -> Storage:
     """Null if the call has failed for want of memory."""
     machine, used = call.machine, field_address(call, "bytes_used")
     storage: Storage = reinterpret(Storage, 0)
@@ -56,8 +57,10 @@ def new_storage(call: Call, device: Device, size: int) -> Storage:
                 return storage
             if machine.trace:
                 machine.trace.peak = max(machine.trace.peak, total)
-        storage = pool.take(device, size)
-    if not storage:
+        storage = pool.take(source, size)
+    if storage:
+        storage.site = call.outcome.pc
+    else:
         fail_with(call, OUT_OF_MEMORY, size)
     return storage
 

@@ -32,6 +32,8 @@ class Observation(NamedTuple):
     peak_bytes: int  # of storage and of kernels' scratch
     start: int
     end: int
+    launches: int  # that a GPU's driver was asked for
+    waits: int
 
 
 class Observer:
@@ -54,7 +56,7 @@ class Observer:
 
     def run(self, feed: Mapping[str, Any]) -> Observation:
         trace, outputs, error = self._trace, None, None
-        trace.length = trace.peak = trace.start = trace.end = 0
+        trace.length = trace.peak = trace.start = trace.end = trace.launches = trace.waits = 0
         try:
             outputs = self._vm.run(feed)
         except DynvmError as caught:
@@ -64,4 +66,5 @@ class Observer:
             end = at + 4 + self._counts[words[at]]
             events.append(Event(*words[at : at + 4], words[at + 4 : end]))  # type: ignore[call-arg]
             at = end
-        return Observation(outputs, error, events, trace.length <= trace.capacity, trace.peak, trace.start, trace.end)
+        figures = trace.peak, trace.start, trace.end, trace.launches, trace.waits
+        return Observation(outputs, error, events, trace.length <= trace.capacity, *figures)

@@ -7,21 +7,13 @@ from typing import Any
 
 from dynvm.gpu.opencl.driver import CONSTANTS
 from dynvm.hybrid.intrinsics import allocate
-from dynvm.hybrid.native import (
-    address_of,
-    atomic_store,
-    compare_and_swap,
-    field_address,
-    native,
-    pointer_into,
-    reinterpret,
-)
+from dynvm.hybrid.native import address_of, field_address, native, pointer_into, reinterpret
 from dynvm.hybrid.script import script
 from dynvm.ir.dtypes import int64
 from dynvm.ir.structs import Int32, Pointer
-from dynvm.vm import libc
-from dynvm.vm.launches import STATUS_BYTES, conclude, hear_kernels, note
-from dynvm.vm.objects import new_storage
+from dynvm.vm import libc, pool
+from dynvm.vm.launches import STATUS_BYTES, conclude, count_launch, count_wait, note, report_status
+from dynvm.vm.objects import new_storage, on_stack
 from dynvm.vm.state import RUNNING, Call, Device, Launch, Storage
 
 _READ_WRITE, _BLOCKING = CONSTANTS["CL_MEM_READ_WRITE"], 1
@@ -59,6 +51,14 @@ def _device(call: Call) -> OpenCL:
 
 
 @native
+def hear_kernels(call: Call) -> None:
+    if call.unheard and call.outcome.status == RUNNING:
+        call.unheard, status = 0, pointer_into(allocate((STATUS_BYTES // 8,), int64))
+        opencl_copy(call, on_stack(call, status), 0, call.status, 0, STATUS_BYTES)
+        report_status(call, status)
+
+
+@native
 def opencl_copy(call: Call, target: Storage, at: int, source: Storage, start: int, size: int) -> None:
     device, cl = call.machine.device, _device(call)
     if size == 0:
@@ -69,8 +69,10 @@ def opencl_copy(call: Call, target: Storage, at: int, source: Storage, start: in
         note(
             call, cl.clEnqueueWriteBuffer(cl.queue, target.handle, _BLOCKING, at, size, source.handle + start, 0, 0, 0)
         )
+        count_wait(call)
     elif source.device == device:
         note(call, cl.clEnqueueReadBuffer(cl.queue, source.handle, _BLOCKING, start, size, target.handle + at, 0, 0, 0))
+        count_wait(call)
         hear_kernels(call)
     else:
         libc.memcpy(target.handle + at, source.handle + start, size)
@@ -91,8 +93,7 @@ def opencl_launch(call: Call, kernel: int, arguments: Pointer[int]) -> None:
         note(call, cl.clEnqueueFillBuffer(cl.queue, call.status.handle, words, 8, 0, STATUS_BYTES, 0, 0, 0))
     call.unheard |= launch.can_fail
     arguments[count - 2], arguments[count - 1] = call.status.handle if call.status else 0, call.outcome.pc + 1
-    while not compare_and_swap(field_address(cl, "launching"), 0, 1):
-        libc.sched_yield()
+    pool.lock(field_address(cl, "launching"))
     for position in range(count):
         note(call, cl.clSetKernelArg(launch.function, position, 8, arguments + position))
     first[0] = 0
@@ -101,14 +102,16 @@ def opencl_launch(call: Call, kernel: int, arguments: Pointer[int]) -> None:
         words[0], words[1] = some * launch.threads, launch.threads
         note(call, cl.clSetKernelArg(launch.function, count, 8, first))
         note(call, cl.clEnqueueNDRangeKernel(cl.queue, launch.function, 1, 0, words, words + 1, 0, 0, 0))
+        count_launch(call)
         first[0] += some
-    atomic_store(field_address(cl, "launching"), 0)
+    pool.unlock(field_address(cl, "launching"))
 
 
 @native
 def opencl_synchronise(call: Call) -> None:
     hear_kernels(call)
     cl = _device(call)
+    count_wait(call)
     conclude(call, cl.clFinish(cl.queue))
 
 
@@ -116,4 +119,4 @@ def opencl_synchronise(call: Call) -> None:
 def open_opencl(device: Device) -> None:
     device.allocate, device.free = address_of(opencl_allocate), address_of(opencl_free)
     device.copy, device.launch = address_of(opencl_copy), address_of(opencl_launch)
-    device.synchronise = address_of(opencl_synchronise)
+    device.synchronise, device.device = address_of(opencl_synchronise), device

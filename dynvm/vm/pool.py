@@ -1,4 +1,4 @@
-"""The pooled allocator: one pool for each device, shared by every VM in the process.
+"""The pooled allocator: a device's pools are shared by every VM in the process.
 
 Sizes are rounded up to one of four classes per doubling, so ever-changing shapes keep finding blocks to reuse.
 Idle memory is bounded by the recent peak of memory in use, which fades with each call.
@@ -7,24 +7,25 @@ Idle memory is bounded by the recent peak of memory in use, which fades with eac
 from dynvm.hybrid.intrinsics import leading_zeros
 from dynvm.hybrid.native import atomic_store, compare_and_swap, field_address, native, reinterpret
 from dynvm.hybrid.script import script
-from dynvm.ir.structs import size_of
+from dynvm.ir.structs import Pointer, size_of
 from dynvm.vm import libc
-from dynvm.vm.state import POOLED, SIZE_CLASSES, Device, Storage
+from dynvm.vm.state import POOLED, SIZE_CLASSES, Pool, Storage
 
 SMALLEST = 256
 LARGEST = 1 << 47
 _ALWAYS_KEPT = 16 << 20
+_MOST_SORTED = 256  # blocks of one class, so that releasing a long list stays linear
 
 
 @script
-def _lock(device: Device) -> None:
-    while not compare_and_swap(field_address(device, "lock"), 0, 1):
+def lock(word: Pointer[int]) -> None:
+    while not compare_and_swap(word, 0, 1):
         libc.sched_yield()
 
 
 @script
-def _unlock(device: Device) -> None:
-    atomic_store(field_address(device, "lock"), 0)
+def unlock(word: Pointer[int]) -> None:
+    atomic_store(word, 0)
 
 
 @script
@@ -36,77 +37,82 @@ def classify(size: int) -> tuple[int, int]:
 
 
 @native
-def take(device: Device, size: int) -> Storage:
+def take(pool: Pool, size: int) -> Storage:
     """Storage for at least `size` bytes, with one reference, or null."""
     size_class, rounded = classify(size)
-    _lock(device)
-    storage = device.idle[size_class]
+    lock(field_address(pool, "lock"))
+    storage = pool.idle[size_class]
     if storage:
-        device.idle[size_class] = storage.next
-        device.idle_bytes -= rounded
-    device.busy_bytes += rounded
-    device.recent_peak = max(device.recent_peak, device.busy_bytes)
-    _unlock(device)
+        pool.idle[size_class] = storage.next
+        pool.idle_bytes -= rounded
+    pool.busy_bytes += rounded
+    pool.recent_peak = max(pool.recent_peak, pool.busy_bytes)
+    unlock(field_address(pool, "lock"))
     if not storage:
-        storage = _fresh(device, size_class, rounded)
+        storage = _fresh(pool, size_class, rounded)
     if storage:
         storage.references = 1
     return storage
 
 
 @native
-def _fresh(device: Device, size_class: int, size: int) -> Storage:
-    _trim(device, 2 * device.recent_peak + _ALWAYS_KEPT)
-    handle = device.allocate(device, size)
+def _fresh(pool: Pool, size_class: int, size: int) -> Storage:
+    trim(pool, 2 * pool.recent_peak + _ALWAYS_KEPT)
+    handle = pool.allocate(pool, size)
     if not handle:
-        _trim(device, 0)
-        handle = device.allocate(device, size)
+        trim(pool, 0)
+        handle = pool.allocate(pool, size)
     storage: Storage = reinterpret(Storage, libc.malloc(size_of(Storage)) if handle else 0)
     if not storage:
-        _lock(device)
-        device.busy_bytes -= size
-        device.recent_peak = device.busy_bytes
-        _unlock(device)
+        lock(field_address(pool, "lock"))
+        pool.busy_bytes -= size
+        pool.recent_peak = pool.busy_bytes
+        unlock(field_address(pool, "lock"))
         return storage
-    storage.kind, storage.handle, storage.device = POOLED, handle, device
+    storage.kind, storage.handle, storage.device, storage.pool = POOLED, handle, pool.device, pool
     storage.size, storage.size_class = size, size_class
     return storage
 
 
 @native
 def give_back(storage: Storage) -> None:
-    device = storage.device
-    _lock(device)
-    storage.next = device.idle[storage.size_class]
-    device.idle[storage.size_class] = storage
-    device.idle_bytes += storage.size
-    device.busy_bytes -= storage.size
-    _unlock(device)
+    pool = storage.pool
+    lock(field_address(pool, "lock"))
+    link: Pointer[Storage] = pool.idle + storage.size_class
+    for _ in range(_MOST_SORTED if pool.is_sorted else 0):
+        if not link[0] or link[0].handle > storage.handle:
+            break
+        link = field_address(link[0], "next")
+    storage.next = link[0]
+    link[0] = storage
+    pool.idle_bytes += storage.size
+    pool.busy_bytes -= storage.size
+    unlock(field_address(pool, "lock"))
 
 
 @script
-def age(device: Device) -> None:
+def age(pool: Pool) -> None:
     """Let the recent peak fade, after a call."""
-    if device.idle_bytes > _ALWAYS_KEPT:
-        _lock(device)
-        device.recent_peak -= device.recent_peak >> 5
-        _unlock(device)
-        _trim(device, 3 * device.recent_peak + _ALWAYS_KEPT)
+    if pool.idle_bytes > _ALWAYS_KEPT:
+        lock(field_address(pool, "lock"))
+        pool.recent_peak -= pool.recent_peak >> 5
+        unlock(field_address(pool, "lock"))
+        trim(pool, 3 * pool.recent_peak + _ALWAYS_KEPT)
 
 
 @native
-def _trim(device: Device, allowed: int) -> None:
+def trim(pool: Pool, allowed: int) -> None:
     """Free idle blocks, the largest first, until at most `allowed` bytes are idle."""
     size_class = SIZE_CLASSES - 1
-    while size_class >= 0 and device.idle_bytes > allowed:
-        _lock(device)
-        storage = device.idle[size_class]
+    while size_class >= 0 and pool.idle_bytes > allowed:
+        lock(field_address(pool, "lock"))
+        storage = pool.idle[size_class]
         if storage:
-            device.idle[size_class] = storage.next
-            device.idle_bytes -= storage.size
-        _unlock(device)
+            pool.idle[size_class] = storage.next
+            pool.idle_bytes -= storage.size
+        unlock(field_address(pool, "lock"))
         if storage:
-            device.free(device, storage.handle)
+            pool.free(pool, storage.handle)
             libc.free(storage)
         else:
             size_class -= 1

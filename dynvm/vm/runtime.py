@@ -18,7 +18,8 @@ from dynvm.vm import limits
 from dynvm.vm.state import Device
 
 _EXPORTS = ("dynvm_enter", "dynvm_open_host", "dynvm_open_cuda", "dynvm_open_opencl", "dynvm_reset_workers")
-_PACKAGES = ("ir", "hybrid", "cpu", "gpu/opencl", "bytecode", "vm")  # whose source decides the runtime's code
+# The packages whose source decides the runtime's code.
+_PACKAGES = ("ir", "hybrid", "cpu", "gpu/cuda", "gpu/opencl", "bytecode", "vm", "vm/cuda")
 NUMPY_SLOTS = {"PyArray_Type": 2, "PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}  # in its table
 _WORKERS_BYTES = 4096
 _METH_O = 0x8
@@ -33,7 +34,7 @@ def _build() -> bytes:
     from dynvm.ir.loop_verifier import verify_procedure
     from dynvm.ir.structs import size_of
     from dynvm.vm import entry, threads
-    from dynvm.vm.cuda import open_cuda
+    from dynvm.vm.cuda.adapter import open_cuda
     from dynvm.vm.host import open_host
     from dynvm.vm.opencl import open_opencl
 
@@ -110,9 +111,9 @@ class Runtime:
         ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(self._library["dynvm_open_host"])(self.host)
         ctypes.PYFUNCTYPE(None)(self._library["dynvm_reset_workers"])()
 
-    def open_device(self, target: str, table: Any, driver: Any = None) -> int:
+    def open_device(self, target: str, table: Any, owner: Any = None) -> int:
         """Complete an adapter's struct, and give its address. Output arrays refer to it, so it is kept for good."""
-        self._devices.append((table, driver))
+        self._devices.append((table, owner))
         ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(self._library[f"dynvm_open_{target}"])(ctypes.addressof(table))
         return ctypes.addressof(table)
 

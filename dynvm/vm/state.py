@@ -7,10 +7,11 @@ from typing import Annotated, Any
 
 from dynvm.cpu.abi import Context
 from dynvm.ir.messages import MAX_VALUES
-from dynvm.ir.structs import Int32, Pointer, Struct
+from dynvm.ir.structs import Byte, Int32, Pointer, Struct
 
 SIZE_CLASSES = 256
 MOST_FRAMES = 200_000  # calls that may be open at once
+NO_STREAM = -1
 NO_TAG = -1  # of a list or tuple
 INTEGER_ROW, LIST_ROW = -1, -2  # in a `structures.Table`
 
@@ -34,6 +35,8 @@ class Storage(Object):
     size: int
     size_class: int
     device: Device
+    pool: Pool
+    site: int  # the position of the instruction that took it from the pool
     next: Storage  # among the idle blocks of its class
 
 
@@ -59,21 +62,34 @@ class List(Object):
     items: Annotated[Pointer[Object], 0]
 
 
-class Device(Struct):
-    """All that the VM knows of a device, and then its pool. The functions that take a call may make it fail."""
+class Pool(Struct):
+    """Idle blocks of one device's memory."""
 
-    allocate: Callable[[Device, int], int]  # (bytes) to a handle, or 0
-    free: Callable[[Device, int], None]
-    # (target, offset, source, offset, bytes), each side in this device's memory or the host's
-    copy: Callable[[Call, Storage, int, Storage, int, int], None]
-    launch: Callable[[Call, int, Pointer[int]], None]  # (kernel, arguments)
-    synchronise: Callable[[Call], None]
-    largest: int  # on the host: the most bytes that one block may have
+    allocate: Callable[[Pool, int], int]  # (bytes) to a handle, or 0
+    free: Callable[[Pool, int], None]
+    device: Device
+    is_sorted: int  # whether idle blocks are kept in order, so that every call finds them as the last one did
     lock: int
     idle_bytes: int
     busy_bytes: int
     recent_peak: int
     idle: Annotated[Pointer[Storage], SIZE_CLASSES]
+
+
+class Device(Pool):
+    """All that the VM knows of a device. The functions that take a call may make it fail."""
+
+    # (target, offset, source, offset, bytes), each side in this device's memory or the host's
+    copy: Callable[[Call, Storage, int, Storage, int, int], None]
+    launch: Callable[[Call, int, Pointer[int]], None]  # (kernel, arguments)
+    synchronise: Callable[[Call], None]
+    multiply: Callable[[Call, Product], None]  # by a library, where the machine `has_blas`
+    # A device that puts work off has these three. It gives the call other pools than itself in `begin`, completes the
+    # copies to the outputs in `finish`, and takes the pools back in `end`.
+    begin: Callable[[Call], None]
+    finish: Callable[[Call], None]
+    end: Callable[[Call], None]
+    largest: int  # on the host: the most bytes that one block may have
 
 
 class Launch(Struct):
@@ -84,6 +100,21 @@ class Launch(Struct):
     buffers: int
     sizes: int
     can_fail: int
+    serial: int  # which no other kernel in the process has had
+
+
+class Product(Struct):
+    """A stack of matrix products, all stored by rows with no gaps."""
+
+    left: int
+    right: int
+    out: int
+    dtype: int  # of the operands
+    transposed: int  # whether each right matrix is stored as its transpose
+    matrices: int
+    rows: int
+    columns: int
+    depth: int
 
 
 class Port(Struct):
@@ -94,6 +125,7 @@ class Port(Struct):
     dtype: int
     rank: int  # -1 if it is no tensor, and comes as a table
     shape: Pointer[int]  # -1 where any size will do
+    dlpack_dtype: int
 
 
 class Routine(Struct):
@@ -126,6 +158,8 @@ class Trace(Struct):
     peak: int
     start: int
     end: int
+    launches: int  # that a GPU's driver was asked for
+    waits: int
 
 
 class Machine(Struct):
@@ -138,6 +172,8 @@ class Machine(Struct):
     weights: int
     device: Device
     host: Device
+    escapes: Pointer[Byte]  # for each position in the code, whether what it allocates has left as a GPU's output
+    has_blas: int
     device_array: Any  # the type of the arrays whose memory is the device's
     threads: int
     memory_limit: int
@@ -173,8 +209,13 @@ class Call(Context):
     bytes_used: int
     thread: Any  # the state that Python gave for the GIL
     gives_device_arrays: int
-    status: Storage  # where a device's kernels record a failed check
-    unheard: int  # whether one may have since the last look
+    working: Pool  # where its storage on the device comes from
+    outputs: Pool
+    stream: int  # CUDA's, which the first input on the GPU decides
+    must_wait: int  # whether the owner of such an input counts on the call's work being done when it returns
+    lane: Any  # see `cuda.state.Lane`
+    status: Storage  # where OpenCL's kernels record a failed check
+    unheard: int  # whether a GPU's kernel may have failed since the last look
     jumps: int
     deadline: int  # or 0
     last_polled: int  # for signals, in nanoseconds

@@ -20,7 +20,7 @@ class Device:
         self.context = c_void_p()
         self.cuInit(0)
         self.cuDevicePrimaryCtxRetain(byref(self.context), 0)
-        self.cuCtxSetCurrent(self.context)
+        self.cuCtxPushCurrent_v2(self.context)
 
     def result(self, name, *arguments):
         function = ctypes.CFUNCTYPE(c_int, *[c_void_p] * len(arguments))(self.address(name))

@@ -31,10 +31,10 @@ def test_the_device_describes_itself(device):
         getattr(device, name)(byref(answer), *arguments)
         return answer.value
 
-    assert (get("cuDriverGetVersion"), get("cuDeviceGetCount"), get("cuDeviceGet", 0)) == (13000, 1, 0)
-    assert (get("cuDeviceGetAttribute", 75, 0), get("cuDeviceGetAttribute", 76, 0)) == (7, 5)
-    with pytest.raises(Failure, match="INVALID_DEVICE: there is no device 1"):
-        get("cuDeviceGet", 1)
+    assert (get("cuDriverGetVersion"), get("cuDeviceGetCount"), get("cuDeviceGet", 0)) == (13000, 2, 0)
+    assert (get("cuDeviceGetAttribute", 75, 0), get("cuDeviceGetAttribute", 76, 0)) == (8, 0)
+    with pytest.raises(Failure, match="INVALID_DEVICE: there is no device 2"):
+        get("cuDeviceGet", 2)
 
 
 def test_the_results_have_the_numbers_of_the_real_driver():
@@ -52,26 +52,26 @@ def test_each_thread_needs_its_own_context(device):
     with ThreadPoolExecutor(1) as pool:
         with pytest.raises(Failure, match="INVALID_CONTEXT: this thread has no context"):
             pool.submit(device.allocate, 4).result()
-        pool.submit(device.cuCtxSetCurrent, device.context).result()
+        pool.submit(device.cuCtxPushCurrent_v2, device.context).result()
         pool.submit(device.allocate, 4).result()
-    device.cuCtxSetCurrent(None)
+    device.cuCtxPopCurrent_v2(byref(c_void_p()))
     with pytest.raises(Failure, match="INVALID_CONTEXT"):
         device.allocate(4)
 
 
 def test_a_thread_that_python_did_not_start_keeps_its_context(device):
-    source = f"""declare i32 @cuCtxSetCurrent(i64)
+    source = f"""declare i32 @cuCtxPushCurrent_v2(i64)
     declare i32 @cuStreamSynchronize(i64)
     define i64 @work(ptr %results) {{
       %before = call i32 @cuStreamSynchronize(i64 0)
-      call i32 @cuCtxSetCurrent(i64 {device.context.value})
+      call i32 @cuCtxPushCurrent_v2(i64 {device.context.value})
       %after = call i32 @cuStreamSynchronize(i64 0)
       %second = getelementptr i32, ptr %results, i64 1
       store i32 %before, ptr %results
       store i32 %after, ptr %second
       ret i64 0
     }}"""
-    imports = {name: device.driver.address(name) for name in ("cuCtxSetCurrent", "cuStreamSynchronize")}
+    imports = {name: device.driver.address(name) for name in ("cuCtxPushCurrent_v2", "cuStreamSynchronize")}
     library = Library([to_object(to_bitcode(source), target.host())], ["work"], imports)
     libc, thread, results = ctypes.CDLL(None), c_void_p(), (c_int * 2)()
     for _ in range(2):  # the second thread may get the identifier of the first
@@ -82,11 +82,13 @@ def test_a_thread_that_python_did_not_start_keeps_its_context(device):
 
 def test_threads_may_share_the_device(device):
     def work(value):
-        device.cuCtxSetCurrent(device.context)
+        device.cuCtxPushCurrent_v2(device.context)
         address = device.upload(ONE * value)
         for _ in range(10):
             device.launch(function, 1, 1, address)
-        return device.download(address, ONE)[0]
+        result = device.download(address, ONE)[0]
+        device.cuCtxPopCurrent_v2(byref(c_void_p()))
+        return result
 
     function = device.load(DOUBLE)
     with ThreadPoolExecutor(4) as pool:
@@ -98,7 +100,7 @@ def test_the_stream_keeps_its_order_and_copies_what_it_is_given(device):
     function = device.load(DOUBLE)
     device.cuMemsetD8Async(first, 1, 4, None)
     device.launch(function, 1, 1, first)
-    device.cuMemcpyDtoDAsync_v2(second, first, 4, None)
+    device.launch(device.load(kernel("ld.u32 %r0, [%a1]; st.u32 [%a0], %r0;", 2)), 1, 1, second, first)
     device.cuMemcpyHtoD_v2(first, source.ctypes.data, 4)
     source[0] = 99
     device.launch(function, 1, 1, first)
@@ -106,7 +108,7 @@ def test_the_stream_keeps_its_order_and_copies_what_it_is_given(device):
     assert device.download(second, np.empty(2, np.int32)).tolist() == [0x02020202, -1]
     assert device.download(first, ONE)[0] == 6
     driver = device.driver
-    assert (driver.launches, driver.synchronisations, driver.bytes_to_device, driver.bytes_to_host) == (2, 2, 4, 12)
+    assert (driver.launches, driver.waits, driver.bytes_to_device, driver.bytes_to_host) == (3, 3, 4, 12)
 
 
 @pytest.mark.parametrize("later_calls", [1, 5000])
@@ -166,9 +168,8 @@ def test_bad_arguments_are_refused(device):
         (device.cuMemcpyHtoD_v2, [address + 4, host.data, 5], "5 bytes at offset 4 of an allocation of 8 bytes"),
         (device.cuMemcpyHtoD_v2, [address, address, 4], "is not a host address"),
         (device.cuMemcpyDtoH_v2, [host.data, host.data, 4], "which is not device memory"),
-        (device.cuMemcpyDtoDAsync_v2, [address, address + 2, 4, None], "overlap"),
         (device.cuMemsetD8Async, [address, 0, 9, None], "out of bounds"),
-        (device.cuStreamSynchronize, [8], "INVALID_HANDLE: the emulator has only stream 0"),
+        (device.cuStreamSynchronize, [8], "INVALID_HANDLE: there is no such stream"),
         (device.launch, [function, 0, 1, address], "INVALID_VALUE: kernel k cannot have a grid of 0 blocks"),
         (device.launch, [function, 1, 1025, address], "INVALID_VALUE: kernel k cannot have blocks of 1025 threads"),
         (device.launch, [8, 1, 1, address], "INVALID_HANDLE: there is no such kernel"),

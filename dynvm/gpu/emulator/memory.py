@@ -56,6 +56,10 @@ class Memory:
         self.table[slot] = 0
         self._freed.append(slot)
 
+    def start_of(self, address: int) -> int:
+        """Where the allocation that is nearest to this address starts."""
+        return address - _split(address)[1]
+
     def view(self, address: int, size: int) -> np.ndarray:
         slot, offset = _split(address)
         if slot not in self._blocks or not 0 <= offset <= len(self._blocks[slot]) - size:
