@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -15,14 +15,18 @@ from dynvm.bytecode import opcodes
 from dynvm.bytecode.program import Program
 from dynvm.errors import InputError
 from dynvm.files import save
+from dynvm.gpu_costs import KernelCosts, emulated_costs
+from dynvm.ir import dtypes
 from dynvm.ir.size_text import parse_size
 from dynvm.report import in_bytes, in_seconds
 from dynvm.vm.machine import VirtualMachine
 from dynvm.vm.observing import Event, Observation, Observer
 
+_COMPUTING = (opcodes.INVOKE, opcodes.MATMUL)
 _ALLOCATING = (opcodes.ALLOCATE, opcodes.RESERVE)
 _COPYING = (opcodes.COPY, opcodes.BRING, opcodes.READ)
 _MOST_RUNS = 200  # of a profile
+_WARM_RUNS = 3  # The first finds how much memory it needs to stage copies, and the second builds the graphs.
 
 
 @attrs.frozen
@@ -51,6 +55,7 @@ class KernelTime:
     seconds: float
     flops: int
     bytes: int
+    costs: KernelCosts | None = None  # on the emulated GPU
 
 
 @attrs.frozen
@@ -64,6 +69,8 @@ class Profile:
     copy_seconds: float
     overhead: float
     peak_bytes: int
+    launches: int  # On a GPU, the calls to its driver that launch work in a warm run. A graph is one.
+    waits: int  # the times that the host then waits for the GPU, a blocking copy included
     _spans: tuple[dict[str, Any], ...] = attrs.field(repr=False)
 
     def table(self, rows: int = 25) -> str:
@@ -74,6 +81,7 @@ class Profile:
             lines.append(f"{figures} {flops:8.1f} {moved:6.1f}  {each.title}  {each.shapes}")
             more = f", and {len(each.nodes) - 1} more" * (len(each.nodes) > 1)
             lines += [f"{'':42}at {node}{more}" for node in each.nodes[:1]]
+            lines += [f"{'':42}{each.costs}"] if each.costs else []
         rest = self.kernels[rows:]
         others: list[tuple[float, Any, str]] = [
             (sum(each.seconds for each in rest), sum(each.calls for each in rest), f"{len(rest)} other kernels"),
@@ -84,6 +92,8 @@ class Profile:
         ]
         for seconds, calls, what in others[not rest :]:
             lines.append(f"{seconds / self.seconds:6.1%} {in_seconds(seconds):>9} {calls:>6} {'':15}  {what}")
+        if self.launches or self.waits:
+            lines.append(f"launches a run: {self.launches}; waits: {self.waits}")
         return "\n".join(lines)
 
     __str__ = table
@@ -121,13 +131,15 @@ def time_runs(vm: VirtualMachine, feed: Mapping[str, Any], seconds: float) -> Ti
 
 def profile_runs(vm: VirtualMachine, feed: Mapping[str, Any], seconds: float) -> Profile:
     _need_machine(vm)
-    observer = Observer(vm, [opcodes.INVOKE, *_ALLOCATING, *_COPYING])
+    observer = Observer(vm, [*_COMPUTING, *_ALLOCATING, *_COPYING])
     last: list[Observation] = []
 
     def key_of(event: Event) -> Any:
         instruction = observer.instructions[event.pc]
-        if instruction.opcode is not opcodes.INVOKE:
+        if instruction.opcode not in _COMPUTING:
             return "allocate" if instruction.opcode in _ALLOCATING else "copy"
+        if instruction.opcode is opcodes.MATMUL:
+            return _LibraryCall(dtypes.BY_CODE[instruction.operands[1]].name, *event.ints[3:])
         kernel, buffers, _ = instruction.operands
         return kernel, *event.ints[len(buffers) // 2 :]
 
@@ -150,11 +162,15 @@ def profile_runs(vm: VirtualMachine, feed: Mapping[str, Any], seconds: float) ->
         groups[key_of(event)].append(event)
     typical = defaultdict(float, {key: statistics.median(t[key] for t in runs if key in t) for key in runs[-1]})
     origins = dict(vm._program.bytecode.origins)
-    kernels = {
-        key: _kernel_time(vm._program, key, [origins.get(event.pc, ()) for event in events], typical[key])
-        for key, events in groups.items()
-        if isinstance(key, tuple)
-    }
+    launches, waits = _driver_calls(vm, feed)
+    costs = emulated_costs(vm, observer, feed, key_of)
+    kernels = {}
+    for key, events in groups.items():
+        if isinstance(key, tuple):
+            title, shapes, flops, moved = key.work() if isinstance(key, _LibraryCall) else _work(vm._program, key)
+            nodes = tuple(dict.fromkeys(node for event in events for node in origins.get(event.pc, ()) if node))
+            totals = typical[key], len(events) * flops, len(events) * moved
+            kernels[key] = KernelTime(title, nodes, shapes, len(events), *totals, costs.get(key))
 
     def span(event: Event) -> dict[str, Any]:
         kernel, times = kernels.get(key_of(event)), {"ts": event.start - seen.start, "dur": event.end - event.start}
@@ -165,14 +181,39 @@ def profile_runs(vm: VirtualMachine, feed: Mapping[str, Any], seconds: float) ->
 
     slowest_first = tuple(sorted(kernels.values(), key=lambda each: -each.seconds))
     others = len(groups["allocate"]), typical["allocate"], typical["copy"], typical["rest"], seen.peak_bytes
-    return Profile(max(sum(typical.values()), 1e-9), slowest_first, *others, tuple(map(span, seen.events)))
+    spans = tuple(map(span, seen.events))
+    return Profile(max(sum(typical.values()), 1e-9), slowest_first, *others, launches, waits, spans)
 
 
-def _kernel_time(program: Program, key: tuple[int, ...], origins: list[tuple[str, ...]], seconds: float) -> KernelTime:
+def _driver_calls(vm: VirtualMachine, feed: Mapping[str, Any]) -> tuple[int, int]:
+    """The launches and waits of a run that nothing else is recorded of, once its graphs are built."""
+    if vm._program.target == "cpu":
+        return 0, 0
+    observer = Observer(vm)
+    *_, seen = (observer.run(feed) for _ in range(_WARM_RUNS))
+    return seen.launches, seen.waits
+
+
+class _LibraryCall(NamedTuple):
+    dtype: str
+    matrices: int
+    rows: int
+    columns: int
+    depth: int
+
+    def work(self) -> tuple[str, str, int, int]:
+        dtype, (count, rows, columns, depth) = dtypes.BY_NAME[self.dtype], self[1:]
+        stack = f"{count}x" if count > 1 else ""
+        shapes = f"{stack}{rows}x{depth}, {stack}{depth}x{columns} -> {stack}{rows}x{columns}"
+        moved = count * ((rows + columns) * depth * dtype.itemsize + rows * columns * dtype.wide.itemsize)
+        return "cuBLAS", shapes, 2 * count * rows * columns * depth, moved
+
+
+def _work(program: Program, key: tuple[int, ...]) -> tuple[str, str, int, int]:
+    """A launch's title, shapes, arithmetic and bytes. A group's members are all taken to be like the first."""
     kernel, names = program.kernels[key[0]], {f"n{position}": size for position, size in enumerate(key[1:])}
     shapes = ["x".join(str(parse_size(size, names)) for size in shape) or "1" for shape in kernel.work.shapes]
     inputs = len(shapes) - kernel.work.outputs
-    flops, moved = (len(origins) * int(parse_size(text, names)) for text in (kernel.work.flops, kernel.work.bytes))
-    nodes = tuple(dict.fromkeys(node for each in origins for node in each if node))
-    shown = f"{', '.join(shapes[:inputs])} -> {', '.join(shapes[inputs:])}".lstrip()
-    return KernelTime(kernel.title, nodes, shown, len(origins), seconds, flops, moved)
+    flops, moved = (kernel.members * int(parse_size(text, names)) for text in (kernel.work.flops, kernel.work.bytes))
+    title = kernel.title if kernel.members == 1 else f"{kernel.members} of {kernel.title}"
+    return title, f"{', '.join(shapes[:inputs])} -> {', '.join(shapes[inputs:])}".lstrip(), flops, moved

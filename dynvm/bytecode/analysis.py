@@ -97,6 +97,7 @@ class Wait:
     names: tuple[str, ...]
     of_input: bool
     pc: int
+    only_if_large: bool = False  # whether they stay on the GPU where their bounds are cheap to allocate
 
 
 @attrs.frozen

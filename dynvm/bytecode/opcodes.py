@@ -12,6 +12,8 @@ from typing import Any, Literal
 import attrs
 
 OBJECTS = ("tensor", "integer", "closure", "list")
+# The VM's settings: whether it can run `matmul`, and the bytes that a run may spend so as not to wait for a count.
+SETTINGS = HAS_BLAS, SPARE_BYTES = range(2)
 
 
 @attrs.frozen
@@ -74,6 +76,7 @@ SELECT = opcode(0x09, "select", "r[out] = r[a] if r[condition] else r[b]", out=I
 DRAW = opcode(
     0x0A, "draw", "r[out] = the VM's next key, offset by its entropy unless seeded", out=IntOut, seeded=Number
 )
+SETTING = opcode(0x0B, "setting", "r[out] = the VM's setting of this number", out=IntOut, number=Number)
 
 JUMP = opcode(0x10, "jump", "pc = target", False, target=Label)
 JUMP_UNLESS = opcode(0x11, "jump_unless", "if not r[condition]: pc = target", condition=Int, target=Label)
@@ -114,9 +117,8 @@ LOCATE = opcode(0x31, "locate", "s[out], r[at] = where s[tensor] is stored", out
 SIZE = opcode(0x32, "size", "r[out] = s[tensor].shape[axis]", out=IntOut, tensor=Tensor, axis=Number)
 
 INVOKE = opcode(0x40, "invoke", "launch a kernel on buffers and r[sizes]", kernel=Kernel, buffers=Buffers, sizes=Ints)
-HAS_BLAS = opcode(0x41, "has_blas", "r[out] = whether the device can run `matmul`", out=IntOut)
 MATMUL = opcode(
-    0x42, "matmul", "multiply two buffers into a third by a library; r[sizes] are matrices, rows, columns and depth",
+    0x41, "matmul", "multiply two buffers into a third by a library; r[sizes] are matrices, rows, columns and depth",
     buffers=Buffers, dtype=DType, transposed=Number, sizes=Ints,
 )  # fmt: skip
 

@@ -86,6 +86,12 @@ class Kernel:
     source: str = ""  # for CUDA: the Numba-CUDA source, only ever shown, of the PTX that is its `machine_code`
     threads: int = 0  # for a GPU: in a block. The last of its sizes is then the number of blocks.
     work: Work = Work()
+    members: int = 1  # how many independent nodes one launch of it computes
+
+    def origins_of(self, member: int, origins: tuple[str, ...]) -> tuple[str, ...]:
+        """One member's share of the origins of an instruction that launches this kernel."""
+        each = len(origins) // self.members
+        return origins[member * each : (member + 1) * each] or ("",)
 
 
 @attrs.frozen

@@ -93,6 +93,8 @@ def _counts_fit(instruction: Instruction, routine: Routine, program: Program) ->
             return (len(operands[1]), len(operands[2])) == (2 * kernel.buffers, kernel.sizes)
         case opcodes.MATMUL:
             return (len(operands[0]), len(operands[3])) == (2 * 3, 4)
+        case opcodes.SETTING:
+            return operands[1] in opcodes.SETTINGS
         case opcodes.CHECK:
             return len(operands[2]) == len(program.bytecode.messages[operands[1]]) - 1 <= MAX_VALUES
         case opcodes.RETURN:

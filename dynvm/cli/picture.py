@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dynvm.cli.graphviz import escaped
 from dynvm.compiler.constants import foldable_nodes
 from dynvm.compiler.notes import symbols_in_shapes
+from dynvm.compiler.reads import sources_of
 from dynvm.compiler.recipes import kernel_title
 from dynvm.compiler.simplify import remove_dead_code, share_common
 from dynvm.ir import graph, sizes
@@ -74,12 +75,8 @@ class _Picture:
             self.text(symbol)
         self.in_shapes = symbols_in_shapes(function.body)
         reads = (node for node in all_nodes(function.body) if isinstance(node.op, graph.Read))
-        self.dependent = {
-            origin
-            for read in reads
-            for symbol, origin in zip(read.defines, getattr(read.op, "origins", itertools.repeat(read.origin)))
-            if symbol in self.in_shapes
-        }
+        sources = (source for read in reads for source in sources_of(read))
+        self.dependent = {source.origin for source in sources if not self.in_shapes.isdisjoint(source.symbols)}
 
     def block(self, block: Block) -> None:
         for node in block.nodes:

@@ -18,9 +18,7 @@ from dynvm.gpu.writer import launch_of
 from dynvm.hybrid.tensors import Tensor
 from dynvm.ir import loops
 from dynvm.ir.dtypes import int64, pointer_to
-from dynvm.ir.exprs import Const
 from dynvm.ir.loop_text import format_procedure
-from dynvm.ir.sizes import Shape
 from dynvm.te.lower import Job, lower, unrolled, whole_job
 from dynvm.tuning.gpu.launch import launch
 from dynvm.tuning.gpu.schedules import default_gpu_schedule
@@ -62,8 +60,8 @@ def lower_job(job: Job, threads: int | None, target: AnyTarget) -> loops.Body:
     return unrolled(body) if job.guests or job.nest.of_kind("unroll") else body
 
 
-def build_kernel(procedure: loops.Procedure, title: str, target: AnyTarget) -> tuple[Kernel, Shape]:
-    """The kernel, and the sizes that its launch needs after its own, in terms of those."""
+def build_kernel(procedure: loops.Procedure, title: str, target: AnyTarget) -> Kernel:
+    """A GPU's kernel takes one more size than the procedure: the number of blocks."""
     buffers = sum(param.dtype.kind == "pointer" for param in procedure.params)
     count, text = len(procedure.params) - buffers, format_procedure(attrs.evolve(procedure, name="kernel"))
     if isinstance(target, Target):
@@ -71,20 +69,17 @@ def build_kernel(procedure: loops.Procedure, title: str, target: AnyTarget) -> t
         symbol = _symbol(module)
         bitcode = machine_code.to_bitcode(module.replace(PLACEHOLDER, symbol))
         code = machine_code.cached_object(bitcode, target)
-        return Kernel(symbol, title, buffers, count, tuple(messages), text, code, bitcode), ()
+        return Kernel(symbol, title, buffers, count, tuple(messages), text, code, bitcode)
     shape, params = launch_of(procedure), [*(param.dtype for param in procedure.params), pointer_to(int64), int64]
     source = (cuda_source if isinstance(target, CudaTarget) else opencl_source)(procedure)
     symbol = _symbol(source.text + repr(params))
-    named, extent = source.text.replace(PLACEHOLDER, symbol), shape.grid.extent
-    blocks = extent.value if isinstance(extent, Const) else extent.size
-    assert blocks is not None, "the number of blocks must be a size"
+    named = source.text.replace(PLACEHOLDER, symbol)
     if isinstance(target, CudaTarget):
         check_shared_memory(procedure, title, target)
         code, shown = with_directives(to_ptx(named, symbol, params, target), launch_bounds(shape)), named
     else:
         code, shown = named.encode(), ""
-    kernel = Kernel(symbol, title, buffers, count + 1, tuple(source.messages), text, code, b"", shown, shape.threads)
-    return kernel, (blocks,)
+    return Kernel(symbol, title, buffers, count + 1, tuple(source.messages), text, code, b"", shown, shape.threads)
 
 
 def _symbol(code: str) -> str:

@@ -9,16 +9,18 @@ import attrs
 
 from dynvm.bytecode import analysis, opcodes
 from dynvm.bytecode.program import Program, register_kind
-from dynvm.compiler.backends import AnyTarget, describe
+from dynvm.compiler.backends import describe
 from dynvm.compiler.fusion import view_offset
-from dynvm.compiler.kernels import KernelTable
+from dynvm.compiler.kernels import KernelTable, is_library_product
+from dynvm.compiler.launching.blas import dimensions
+from dynvm.compiler.launching.nodes import Counted, Either, Estimate, Group, Setting, Settle, spans_of
 from dynvm.compiler.linker import Linker, Pending
 from dynvm.compiler.notes import Notes
-from dynvm.compiler.places import Place, Places
-from dynvm.compiler.reads import Reads
+from dynvm.compiler.places import Place
+from dynvm.compiler.reading import Reader
+from dynvm.compiler.reads import sources_of
 from dynvm.compiler.signature import describe_entry
 from dynvm.compiler.storage import StoragePlan, plan_storage, updated_input
-from dynvm.compiler.workers import Workers
 from dynvm.ir import graph, sizes
 from dynvm.ir.graph import Block, Module, Node, TensorType, Value, symbols_captured, values_used
 from dynvm.ir.messages import Message
@@ -29,15 +31,28 @@ _OWN_CLOSURE = 1  # the register in which a routine finds it
 _MEASURES = {graph.Length: opcodes.LENGTH, graph.Tag: opcodes.TAG, graph.Unwrap: opcodes.UNWRAP}
 
 
-def emit_program(module: Module, target: AnyTarget, workers: Workers) -> Program:
-    linker, table = Linker(), KernelTable(target)
+def emit_program(module: Module, planned: dict[str, Block], table: KernelTable) -> Program:
+    """`planned` has the body of each entry once its launches are planned."""
+    linker = Linker()
     notes, entries = {name: Notes(function) for name, function in module.entries.items()}, []
     for name, function in module.entries.items():
-        routine = _Emitter(linker, table, notes[name]).entry(name, function.body)
+        routine = _Emitter(linker, table, notes[name]).entry(name, planned[name])
         entries.append(describe_entry(name, routine, function, linker, notes[name].names))
-    bytecode, kernels, (kind, machine) = linker.bytecode(), table.finish(workers), describe(target)
+    bytecode, (kind, machine) = linker.bytecode(), describe(table.target)
     found = analysis.encode({name: each.finish() for name, each in notes.items()})
-    return Program(tuple(entries), module.records, bytecode, kernels, machine, linker.weights(), kind, found)
+    return Program(tuple(entries), module.records, bytecode, table.kernels, machine, linker.weights(), kind, found)
+
+
+def _read_only_by_host(body: Block) -> set[Value]:
+    """The inputs that decide sizes and do nothing else, which need not be copied to the device."""
+    owners = {param: param for param in body.params}
+    used = set(body.results)
+    for node in body.nodes:
+        if view_offset(node) is not None and node.inputs[0] in owners:
+            owners[node.outputs[0]] = owners[node.inputs[0]]
+        elif type(node.op) is not graph.Read:
+            used.update(values_used(node))
+    return set(body.params) - {owners[value] for value in used if value in owners}
 
 
 def _hand_down(node: Node, plan: StoragePlan, kept: tuple[Value, ...] = ()) -> tuple[Value, ...]:
@@ -48,7 +63,7 @@ def _hand_down(node: Node, plan: StoragePlan, kept: tuple[Value, ...] = ()) -> t
     return lists
 
 
-class _Emitter(Places):
+class _Emitter(Reader):
     """Emits one routine."""
 
     def __init__(self, linker: Linker, table: KernelTable, notes: Notes) -> None:
@@ -58,9 +73,11 @@ class _Emitter(Places):
 
     def entry(self, name: str, body: Block) -> int:
         self.take_params(body, "input")
+        staying = _read_only_by_host(body)
         for param in filter(lambda param: isinstance(param.type, TensorType), body.params):
             self.as_given[param] = self.places[param]
-            self.places[param] = self.bring(self.places[param], param, to_device=True)
+            if param not in staying:
+                self.places[param] = self.bring(self.places[param], param, to_device=True)
         # A list that is let go of can grow in place.
         plan = self.nodes(body, tuple(param for param in body.params if isinstance(param.type, ListType)))
         results = tuple(map(self.boxed, body.results))
@@ -85,7 +102,7 @@ class _Emitter(Places):
                     found = Symbol(size.name if isinstance(size, Symbol) else f"{param.name}_{axis}")
                     self.emit(opcodes.SIZE, self.define(found), register, axis)
                     self.check(sizes.equal(found, size), Message.of(label, " is ", found, ", but must be ", size))
-                if body is self.notes.function.body:
+                if word == "input":
                     self.notes.axes[found] = param.name, axis
             if isinstance(param.type, TensorType):
                 self.emit(opcodes.RELEASE, register)
@@ -105,7 +122,13 @@ class _Emitter(Places):
             case graph.Check(condition, message):
                 self.check(condition, message)
             case graph.Read():
-                self.read(node)
+                self.read(sources_of(node))
+            case Estimate():
+                self.estimate(node)
+            case Settle():
+                self.settle(node)
+            case Setting(number):
+                self.emit(opcodes.SETTING, self.define(node.defines[0]), number)
             case graph.Define(size):
                 self.known[node.defines[0]] = self.register(size)
             case graph.Draw(seeded):
@@ -118,7 +141,7 @@ class _Emitter(Places):
                 self.loop(node, plan)
             case graph.Iterate():
                 pass  # its loop reads it
-            case graph.Fused():
+            case graph.Fused() | Group():
                 self.invoke(node, plan)
             case graph.Closure():
                 self.closure(node)
@@ -144,33 +167,39 @@ class _Emitter(Places):
                     offset = places[source].offset + view_offset(node) * view.type.dtype.itemsize
                     places[view] = Place(places[source].register, offset)
 
-    def read(self, node: Node) -> None:
-        (source,), dtype = node.inputs, node.inputs[0].type.dtype
-        if self.has_own_memory:
-            self.notes.waits.append((node, source in self.as_given, self.here()))
-        place = self.bring(self.as_given.get(source, self.places[source]), source, to_device=False)
-        for position, symbol in enumerate(node.defines):
-            at = self.register(place.offset + position * dtype.itemsize)
-            bound = {each: self.known.get(each) for each in sorted(sizes.symbols_of([symbol.upper]), key=sizes.order)}
-            origin = node.op.origins[position] if isinstance(node.op, Reads) else node.origin
-            self.notes.reads.append((symbol, origin, self.here(), bound))
-            self.emit(opcodes.READ, self.define(symbol), place.register, at, dtype.code)
-
     def invoke(self, node: Node, plan: StoragePlan) -> None:
+        members = node.blocks[0].nodes if isinstance(node.op, Group) else (node,)
+        for member in members:
+            self.origins = (member.origin,)
+            self.provide_outputs(member, plan)
+        if is_library_product(node):
+            return self.multiply(node)
+        kernel, buffers, arguments = self.table.arguments(node)
+        places = tuple(part for buffer in buffers for part in self.locate(*buffer))
+        registers = self.registers(arguments)
+        self.origins = tuple(step.origin for member in members for step in member.blocks[0].nodes)
+        self.emit(opcodes.INVOKE, kernel, places, registers)
+
+    def provide_outputs(self, node: Node, plan: StoragePlan) -> None:
+        bounds = spans_of(node.op.counts if isinstance(node.op, Counted) else ())
         for output in node.outputs:
             if output in plan.reuses:
                 self.places[output] = Place(self.places[plan.reuses[output]].register)
             else:
                 self.places[output] = Place(self.new_ref())
-                self.emit(opcodes.ALLOCATE, self.places[output].register, self.register(output.type.nbytes))
+                size = self.register(bounds.most(output.type.nbytes))
+                self.emit(opcodes.ALLOCATE, self.places[output].register, size)
         source, first = updated_input(node), node.outputs[0]
         if source and self.places[source].register != self.places[first].register:
-            self.emit(opcodes.COPY, *self.locate(first), *self.locate(source), self.register(first.type.nbytes))
-        kernel, arguments = self.table.add(node.blocks[0])
-        buffers = tuple(part for value in node.inputs + node.outputs for part in self.locate(value))
-        registers = self.registers(arguments)
-        self.origins = tuple(member.origin for member in node.blocks[0].nodes)
-        self.emit(opcodes.INVOKE, kernel, buffers, registers)
+            size = self.register(bounds.most(first.type.nbytes))
+            self.emit(opcodes.COPY, *self.locate(first), *self.locate(source), size)
+
+    def multiply(self, node: Node) -> None:
+        (block,), (step,) = node.blocks, node.blocks[0].nodes
+        operands = [node.inputs[block.params.index(param)] for param in step.inputs]
+        places = tuple(part for value in (*operands, *node.outputs) for part in self.locate(value))
+        dtype, transposed = operands[0].type.dtype.code, int(step.op.of.transposed)
+        self.emit(opcodes.MATMUL, places, dtype, transposed, self.registers(dimensions(step)))
 
     # Objects
 
@@ -244,7 +273,8 @@ class _Emitter(Places):
     def choose(self, node: Node) -> Pending:
         """Go on to the first side of an `If`, or else to the label that this gives."""
         condition, otherwise = self.register(node.op.condition), Pending()
-        self.notes.branches.append((node.origin, self.here(), node.op.condition))
+        if not isinstance(node.op, Either):
+            self.notes.branches.append((node.origin, self.here(), node.op.condition))
         self.emit(opcodes.JUMP_UNLESS, condition, otherwise)
         return otherwise
 

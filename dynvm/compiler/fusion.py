@@ -66,7 +66,7 @@ def fuse(function: Function, stage: bool = True) -> Function:
 
     Without `stage`, a row is computed again by each loop that reads it, for targets that have no scratch to hold it.
     """
-    return attrs.evolve(function, body=_fuse_block(function.body, {}, stage))
+    return attrs.evolve(function, body=fuse_block(function.body, {}, stage))
 
 
 def view_offset(node: Node) -> Any:
@@ -85,7 +85,7 @@ def _is_leaf(node: Node) -> bool:
     return isinstance(node.op, Primitive) and not node.inputs and node.op.is_free(*_types(node))
 
 
-def _fuse_block(block: Block, outer_leaves: dict[Value, Node], stage: bool) -> Block:
+def fuse_block(block: Block, outer_leaves: dict[Value, Node], stage: bool) -> Block:
     leaves = outer_leaves | {node.outputs[0]: node for node in block.nodes if _is_leaf(node)}
     stored = set(block.results)
     reads: defaultdict[Value, set[_Read]] = defaultdict(set)
@@ -93,7 +93,7 @@ def _fuse_block(block: Block, outer_leaves: dict[Value, Node], stage: bool) -> B
     for node in reversed(block.nodes):
         op, uses = node.op, reads[node.outputs[0]] if node.outputs else set()
         if not isinstance(op, Primitive):
-            node = attrs.evolve(node, blocks=tuple(_fuse_block(inner, leaves, stage) for inner in node.blocks))
+            node = attrs.evolve(node, blocks=tuple(fuse_block(inner, leaves, stage) for inner in node.blocks))
             stored.update(values_used(node))
             kept.append(node)
         elif (

@@ -43,11 +43,12 @@ def input_elements(body: Block) -> Iterator[tuple[Symbol, Any]]:
         elif isinstance(node.op, Concat) and outputs[0].type.ndim == 1 and not held.keys().isdisjoint(inputs):
             if _is_small(outputs[0]):
                 held[outputs[0]] = [place for x in inputs for place in held.get(x, [None] * x.type.size)]
+        elif isinstance(node.op, graph.Read):
+            places = [place for x in inputs for place in held.get(x, [None] * x.type.size)]
+            yield from ((symbol, place) for symbol, place in zip(node.defines, places) if place)
         elif inputs and inputs[0] in held:
             places, dtype = held[inputs[0]], inputs[0].type.dtype
             match node.op:
-                case graph.Read():
-                    yield from ((symbol, place) for symbol, place in zip(node.defines, places) if place)
                 case Reshape():
                     held[outputs[0]] = places
                 case Cast(to) if to.is_integer and to.lowest <= dtype.lowest and dtype.highest <= to.highest:

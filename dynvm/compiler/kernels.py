@@ -1,54 +1,52 @@
-"""A program's kernels. Fused blocks that differ only in the names of their sizes share one."""
+"""A program's kernels. Launches that differ only in their arguments share one."""
 
-from typing import Any
+import itertools
+from collections.abc import Iterator
 
 from dynvm.bytecode.program import Kernel
-from dynvm.compiler import progress
 from dynvm.compiler.backends import AnyTarget
-from dynvm.compiler.recipes import Recipe, Step, compile_recipe, parameter
+from dynvm.compiler.launching.blas import LibraryProduct
+from dynvm.compiler.launching.nodes import Group, spans_of
+from dynvm.compiler.launching.specs import Buffer, LaunchSpec, launch_of
 from dynvm.compiler.workers import Workers
-from dynvm.cpu.target import Target
 from dynvm.ir import sizes
-from dynvm.ir.graph import Block, Value, map_sizes
-from dynvm.ir.sizes import Shape, SizeExpr, Symbol
+from dynvm.ir.graph import Block, Fused, Node
+from dynvm.ir.sizes import Shape
+
+
+def is_library_product(node: Node) -> bool:
+    return isinstance(node.op, Fused) and isinstance(node.blocks[0].nodes[-1].op, LibraryProduct)
+
+
+def _launches(block: Block) -> Iterator[Node]:
+    for node in block.nodes:
+        if not isinstance(node.op, Fused | Group):
+            for inner in node.blocks:
+                yield from _launches(inner)
+        elif not is_library_product(node):
+            yield node
 
 
 class KernelTable:
-    def __init__(self, target: AnyTarget) -> None:
+    """All are compiled before any bytecode is written, since a launch on a GPU needs sizes that only that tells."""
+
+    def __init__(self, bodies: list[Block], target: AnyTarget, workers: Workers) -> None:
         self.target = target
-        self._for_gpu: list[Kernel] = []
-        self._numbers: dict[Recipe, tuple[int, Shape]] = {}
+        self._launches = {node: launch_of(node) for body in bodies for node in _launches(body)}
+        self._numbers: dict[LaunchSpec, int] = {}
+        for launch in self._launches.values():
+            self._numbers.setdefault(launch.spec, len(self._numbers))
+        self._compiled = workers.compile_all(list(self._numbers), target)
+        self.kernels: tuple[Kernel, ...] = tuple(kernel for kernel, _ in self._compiled)
 
-    def add(self, block: Block) -> tuple[int, Shape]:
-        """The number of the kernel for `block`, and the sizes to pass it."""
-        atoms: dict[SizeExpr, Symbol] = {}
-
-        def stand_in(atom: SizeExpr) -> Symbol:
-            return atoms.setdefault(atom, parameter(len(atoms), atom.lo >= 0))
-
-        def abstract(item: Any) -> Any:
-            return map_sizes(item, lambda size: sizes.map_atoms(size, stand_in))
-
-        positions: dict[Value, int] = {param: position for position, param in enumerate(block.params)}
-        params, steps = abstract(tuple(param.type for param in block.params)), []
-        for node in block.nodes:
-            inputs = tuple(positions[value] for value in node.inputs)
-            steps.append(Step(abstract(node.op), inputs, abstract(tuple(value.type for value in node.outputs))))
-            for output in node.outputs:
-                positions[output] = len(positions)
-        recipe = Recipe(params, tuple(steps), tuple(atoms.values()))
-        if recipe not in self._numbers:
-            derived: Shape = ()
-            if not isinstance(self.target, Target):  # the launch needs sizes that only compiling it tells
-                progress.report("compiling kernels", len(self._for_gpu))
-                kernel, derived = compile_recipe(recipe, self.target)
-                self._for_gpu.append(kernel)
-            self._numbers[recipe] = len(self._numbers), derived
-        number, derived = self._numbers[recipe]
-        actual = dict(zip(atoms.values(), atoms))
-        return number, (*atoms, *(sizes.substitute(size, actual) for size in derived))
-
-    def finish(self, workers: Workers) -> tuple[Kernel, ...]:
-        if isinstance(self.target, Target):
-            return tuple(workers.compile_all(list(self._numbers), self.target))
-        return tuple(self._for_gpu)
+    def arguments(self, node: Node) -> tuple[int, tuple[Buffer, ...], Shape]:
+        """The number of the kernel for `node`, and the buffers and sizes to pass it."""
+        spec, calls, buffers, passed = self._launches[node]
+        kernel, blocks = self._compiled[number := self._numbers[spec]]
+        if not kernel.threads:
+            return number, buffers, passed
+        grids = [spans_of(call.counts).most(sizes.substitute(blocks, call.meanings)) for call in calls]
+        if len(grids) == 1:
+            return number, buffers, (*passed, *grids)
+        ends = list(itertools.accumulate(sizes.maximum(grid, 0) for grid in grids))
+        return number, buffers, (*passed, *ends, ends[-1])

@@ -6,7 +6,7 @@ from dynvm.bytecode import analysis
 from dynvm.compiler.input_uses import input_elements, input_indices
 from dynvm.compiler.linker import Pending
 from dynvm.ir import graph, sizes
-from dynvm.ir.graph import Block, Function, Node, TensorType, all_nodes
+from dynvm.ir.graph import Block, Function, TensorType, all_nodes
 from dynvm.ir.messages import Message
 from dynvm.ir.names import Names
 from dynvm.ir.sizes import Size, Symbol
@@ -26,7 +26,7 @@ class Notes:
         self.reads: list[tuple[Symbol, str, Pending, dict[Symbol, Any]]] = []  # with the registers of its bound
         self.branches: list[tuple[str, Pending, Size]] = []
         self.loops: list[tuple[str, Pending, Pending, Any]] = []
-        self.waits: list[tuple[Node, bool, Pending]] = []
+        self.waits: list[tuple[str, tuple[Symbol, ...], bool, Pending, bool]] = []  # as in `analysis.Wait`
 
     def name(self, symbol: Symbol) -> str:
         return self.names(symbol, symbol.name)
@@ -61,8 +61,8 @@ class Notes:
         ]
         counts = [self._count(*read, read[0] in in_shapes) for read in self.reads if read[0] not in given]
         waits = [
-            analysis.Wait(node.origin, tuple(map(self.name, node.defines)), of_input, pc.number)
-            for node, of_input, pc in self.waits
+            analysis.Wait(origin, tuple(map(self.name, symbols)), of_input, pc.number, only_if_large)
+            for origin, symbols, of_input, pc, only_if_large in self.waits
         ]
         shapes = (result.type.shape if isinstance(result.type, TensorType) else None for result in body.results)
         return analysis.Analysis(

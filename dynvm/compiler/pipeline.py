@@ -17,11 +17,16 @@ from dynvm.compiler.counting import separate_counts
 from dynvm.compiler.emit import emit_program
 from dynvm.compiler.fusion import fuse
 from dynvm.compiler.hoisting import hoist_from_loops
+from dynvm.compiler.kernels import KernelTable
+from dynvm.compiler.launching.blas import offer_products_to_blas
+from dynvm.compiler.launching.counts import keep_counts_on_device
+from dynvm.compiler.launching.grouping import group_launches
 from dynvm.compiler.reads import gather_reads
 from dynvm.compiler.simplify import hoist_checks, remove_dead_code, share_common
 from dynvm.compiler.tails import sink_result_checks
 from dynvm.compiler.workers import Workers
 from dynvm.cpu.target import Target, host
+from dynvm.gpu.target import CudaTarget
 from dynvm.ir.graph import Function, Module, all_nodes
 from dynvm.ir.graph_verifier import verify_function
 from dynvm.tuning.layout import carry_layout
@@ -60,6 +65,13 @@ def passes(target: AnyTarget) -> list[Pass]:
     ]
 
 
+def launch_passes(target: AnyTarget) -> list[Pass]:
+    """They follow the others, and change how kernels are launched but not what they compute."""
+    if not isinstance(target, CudaTarget):
+        return []
+    return [keep_counts_on_device, group_launches, offer_products_to_blas]
+
+
 def compile_function(function: Function, target: AnyTarget | None = None) -> Executable:
     return Executable(compile_module(Module({"main": function}), target))
 
@@ -67,15 +79,17 @@ def compile_function(function: Function, target: AnyTarget | None = None) -> Exe
 def compile_module(module: Module, target: AnyTarget | None = None) -> Program:
     target = target or host()
     nodes = sum(1 for function in module.entries.values() for _ in all_nodes(function.body))
-    helpers = min(processors() - 1, nodes // _NODES_PER_WORKER, _MOST_WORKERS) if isinstance(target, Target) else 0
-    return _compile(module, passes(target), target, helpers)
+    helpers = min(processors() - 1, _MOST_WORKERS)
+    # Numba is so slow that even a small model gains from workers, unless its kernels are in the cache.
+    workers = Workers(min(helpers, nodes // _NODES_PER_WORKER)) if isinstance(target, Target) else Workers(late=helpers)
+    return _compile(module, passes(target), target, workers)
 
 
 def evaluate(function: Function) -> list[np.ndarray]:
     """The results of a function that takes no inputs and has no size that depends on data."""
     steps: list[Pass] = [remove_dead_code, share_common, fuse, remove_dead_code]
     with progress.reported_to(None):  # this is one step of another compile
-        program = _compile(Module({"main": function}), steps, host())
+        program = _compile(Module({"main": function}), steps, host(), Workers())
     return VirtualMachine(Executable(program)).run({})
 
 
@@ -91,11 +105,14 @@ def optimise(function: Function, steps: list[Pass]) -> Function:
     return function
 
 
-def _compile(module: Module, steps: list[Pass], target: AnyTarget, helpers: int = 0) -> Program:
-    with contextlib.closing(Workers(helpers)) as workers:
+def _compile(module: Module, steps: list[Pass], target: AnyTarget, workers: Workers) -> Program:
+    with contextlib.closing(workers):
         entries = {name: optimise(function, steps) for name, function in module.entries.items()}
-        progress.report("writing bytecode")
-        program = emit_program(Module(entries, module.records), target, workers)
+        with progress.reported_to(None):
+            planned = {name: optimise(function, launch_passes(target)).body for name, function in entries.items()}
+        table = KernelTable(list(planned.values()), target, workers)
+    progress.report("writing bytecode")
+    program = emit_program(Module(entries, module.records), planned, table)
     try:
         verify_program(program)
     except ValueError as fault:

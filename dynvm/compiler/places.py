@@ -37,6 +37,7 @@ class Places(Assembler):
         self.has_own_memory = has_own_memory  # whether the device cannot use the host's
         self.as_given: dict[Value, Place] = {}  # the inputs and their views, before they were brought to the device
         self.places: dict[Value, Place] = {}
+        self.highs: dict[Symbol, Symbol] = {}  # for each count that has been left on the device, the most that it is
         self.input_axes: dict[Symbol, str] = {}
 
     def define(self, symbol: Symbol) -> Pending:
@@ -60,8 +61,10 @@ class Places(Assembler):
         else:
             self.new_object(value)
 
-    def locate(self, value: Value) -> tuple[int, Any]:
-        return self.places[value].register, self.register(self.places[value].offset)
+    def locate(self, value: Value, left_out: Size = 0) -> tuple[int, Any]:
+        """Its storage and its offset, less some elements that a kernel will add."""
+        offset = self.places[value].offset - left_out * value.type.dtype.itemsize
+        return self.places[value].register, self.register(offset)
 
     def bring(self, place: Place, value: Value, to_device: bool) -> Place:
         """Where `value`, now at `place`, can be used by the device, or else by the host."""

@@ -1,15 +1,15 @@
-"""Turns one fused block, with parameters for its sizes, into a kernel."""
+"""Turns one fused block, with parameters for its sizes, into loop IR."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 
-from dynvm.bytecode.program import Kernel, Work
-from dynvm.compiler.backends import PLACEHOLDER, AnyTarget, build_kernel, lower_formula
+from dynvm.bytecode.program import Work
+from dynvm.compiler.backends import PLACEHOLDER, AnyTarget, lower_formula
 from dynvm.compiler.scratch import scratch_of
 from dynvm.cpu.target import Target
 from dynvm.hybrid.lowering import lower_script
@@ -18,8 +18,7 @@ from dynvm.ir import loops, sizes
 from dynvm.ir.dtypes import pointer_to
 from dynvm.ir.exprs import Const, Expr, Var, var_of
 from dynvm.ir.graph import Constant, Node, TensorType
-from dynvm.ir.loop_verifier import verify_procedure
-from dynvm.ir.sizes import Shape, Symbol
+from dynvm.ir.sizes import Size, Symbol
 from dynvm.ops.indexing import Gather
 from dynvm.ops.views import Concat, Window
 from dynvm.te.compute import compute
@@ -52,21 +51,20 @@ def parameter(position: int, natural: bool) -> Symbol:
     return _parameters[position][natural]
 
 
-def compile_recipe(recipe: Recipe, target: AnyTarget) -> tuple[Kernel, Shape]:
-    procedure = _procedure(_as_stored(recipe), target)
-    verify_procedure(procedure)
-    kernel, derived = build_kernel(procedure, kernel_title(recipe.steps), target)
-    scratch = () if kernel.threads else scratch_of(procedure, recipe.sizes)  # a GPU's is not in its memory
-    return attrs.evolve(kernel, work=attrs.evolve(_work(recipe), scratch=scratch)), derived
-
-
 def kernel_title(steps: Sequence[Step | Node]) -> str:
     titles = [step.op.title for step in steps if step.inputs] or [steps[-1].op.title]
     return "+".join(titles if len(titles) <= 6 else [*titles[:3], "...", *titles[-2:]])
 
 
-def _work(recipe: Recipe) -> Work:
-    """Each buffer counts as moved once, but for the data of a gather, which counts as what is picked from it."""
+def work_of(recipe: Recipe, on_host: loops.Procedure | None, shown: Mapping[Symbol, Size]) -> Work:
+    """Each buffer counts as moved once, but for the data of a gather, which counts as what is picked from it.
+
+    `shown` gives the recipe's sizes in terms of the kernel's arguments. Only the host's kernels allocate scratch.
+    """
+
+    def text(size: Size) -> str:
+        return sizes.format_size(size if on_host else sizes.substitute(size, shown))
+
     types = [*recipe.params, *(kind for step in recipe.steps for kind in step.outputs)]
     results = recipe.steps[-1].outputs
     buffers = (*recipe.params, *results)
@@ -74,9 +72,10 @@ def _work(recipe: Recipe) -> Work:
     flops = sum(step.op.flops(step.outputs[0], *(types[at] for at in step.inputs)) for step in steps)
     picked = {step.inputs[0]: step.outputs[0] for step in steps if isinstance(step.op, Gather | Window)}
     moved = sum(picked.get(at, kind).nbytes for at, kind in enumerate(recipe.params)) + sum(k.nbytes for k in results)
-    shapes = tuple(tuple(map(sizes.format_size, kind.shape)) for kind in buffers)
+    shapes = tuple(tuple(map(text, kind.shape)) for kind in buffers)
     dtypes = tuple(kind.dtype.name for kind in buffers)
-    return Work(shapes, dtypes, len(results), sizes.format_size(flops), sizes.format_size(moved))
+    scratch = scratch_of(on_host, recipe.sizes) if on_host else ()
+    return Work(shapes, dtypes, len(results), text(flops), text(moved), scratch)
 
 
 def _as_stored(recipe: Recipe) -> Recipe:
@@ -89,7 +88,8 @@ def _as_stored(recipe: Recipe) -> Recipe:
     return Recipe(stored(recipe.params), steps, recipe.sizes)
 
 
-def _procedure(recipe: Recipe, target: AnyTarget) -> loops.Procedure:
+def procedure_of(recipe: Recipe, target: AnyTarget) -> loops.Procedure:
+    recipe = _as_stored(recipe)
     results = recipe.steps[-1].outputs
     sources = [Var(f"in{position}", pointer_to(kind.dtype)) for position, kind in enumerate(recipe.params)]
     targets = [Var(f"out{position}", pointer_to(kind.dtype)) for position, kind in enumerate(results)]

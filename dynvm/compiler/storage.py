@@ -8,6 +8,7 @@ from collections import defaultdict
 import attrs
 
 from dynvm.compiler.fusion import view_offset
+from dynvm.compiler.launching.nodes import Group
 from dynvm.ir import sizes
 from dynvm.ir.graph import Block, Constant, Fused, Node, Value, values_used
 from dynvm.ops.primitive import Primitive
@@ -47,11 +48,11 @@ def plan_storage(block: Block, owned: tuple[Value, ...] = ()) -> StoragePlan:
     private: set[Value] = set()  # owners that a kernel made, which nothing outside the block refers to
     spare: list[Value] = []
     for node in block.nodes:
-        if node.outputs and not isinstance(node.op, (Fused, Primitive, Constant)):
+        if node.outputs and not isinstance(node.op, (Fused, Group, Primitive, Constant)):
             private.difference_update(owners.get(value) for value in values_used(node))  # its outputs may hold them
             spare = []
-        elif isinstance(node.op, Fused):
-            source = updated_input(node)
+        elif isinstance(node.op, Fused | Group):
+            source = updated_input(node) if isinstance(node.op, Fused) else None
             if (
                 source in owners
                 and (owner := owners[source]) in private

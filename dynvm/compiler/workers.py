@@ -6,6 +6,7 @@ import io
 import pickle
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,54 +15,83 @@ import numpy as np
 from dynvm import processes
 from dynvm.bytecode.program import Kernel
 from dynvm.compiler import progress
-from dynvm.compiler.recipes import Recipe, compile_recipe, parameter
-from dynvm.cpu.target import Target
+from dynvm.compiler.backends import AnyTarget
+from dynvm.compiler.launching.prologues import compile_launch
+from dynvm.compiler.launching.specs import LaunchSpec
+from dynvm.compiler.recipes import parameter
 from dynvm.ir import dtypes, sizes
 from dynvm.ir.exprs import Expr
 from dynvm.ir.graph import Array
+from dynvm.ir.sizes import Size
 
 _START = "from dynvm.compiler.workers import serve; serve()"
-_SENT = ("dynvm.ops", "dynvm.tuning", "dynvm.compiler", "dynvm.ir", "dynvm.cpu")  # whose classes and functions may be
+# The packages whose classes and functions may be sent.
+_SENT = ("dynvm.ops", "dynvm.tuning", "dynvm.compiler", "dynvm.ir", "dynvm.cpu", "dynvm.gpu")
+_SLOW = 0.15  # seconds, which a kernel takes only if it was not in the cache
+_KERNELS_PER_LATE_WORKER = 6  # It takes about as long to start as to compile that many for CUDA.
+
+Compiled = tuple[Kernel, Size]
 
 
 class Workers:
-    def __init__(self, count: int) -> None:
-        self._waiting: collections.deque[tuple[int, Recipe, Target]] = collections.deque()
-        self._done: dict[int, Kernel] = {}
-        self._processes = [process for _ in range(count) if (process := processes.start(_START))]
+    """`early` processes start at once, and get ready during the passes. Up to `late` start if kernels prove slow."""
 
-    def compile_all(self, recipes: list[Recipe], target: Target) -> list[Kernel]:
-        self._waiting.extend((number, recipe, target) for number, recipe in enumerate(recipes))
-        feeders = [threading.Thread(target=self._feed, args=(each,), daemon=True) for each in self._processes]
-        for feeder in feeders:
-            feeder.start()
-        for number, recipe, _ in self._taken():
-            progress.report("compiling kernels", len(self._done), len(recipes))
-            self._done[number] = compile_recipe(recipe, target)[0]
-        if len(self._done) < len(recipes):
-            for feeder in feeders:
+    def __init__(self, early: int = 0, late: int = 0) -> None:
+        self._waiting: collections.deque[tuple[int, LaunchSpec, AnyTarget]] = collections.deque()
+        self._done: dict[int, Compiled] = {}
+        self._late = late
+        self._processes: list[Any] = []
+        self._feeders: list[threading.Thread] = []
+        self._start(early)
+
+    def _start(self, count: int) -> None:
+        self._processes += [process for _ in range(count) if (process := processes.start(_START))]
+
+    def _feed_all(self) -> None:
+        for process in self._processes[len(self._feeders) :]:
+            self._feeders.append(threading.Thread(target=self._feed, args=(process,), daemon=True))
+            self._feeders[-1].start()
+
+    def compile_all(self, specs: list[LaunchSpec], target: AnyTarget) -> list[Compiled]:
+        self._waiting.extend((number, spec, target) for number, spec in enumerate(specs))
+        self._feed_all()
+        for number, spec, _ in self._taken():
+            progress.report("compiling kernels", len(self._done), len(specs))
+            began = time.perf_counter()
+            self._done[number] = compile_launch(spec, target)
+            if self._late and time.perf_counter() - began > _SLOW:
+                self._start(min(self._late, len(self._waiting) // _KERNELS_PER_LATE_WORKER))
+                self._late = 0
+                self._feed_all()
+        if len(self._done) < len(specs):
+            for feeder in self._feeders:
                 feeder.join()
-        return [self._done.get(number) or compile_recipe(recipe, target)[0] for number, recipe in enumerate(recipes)]
+        return [self._done.get(number) or compile_launch(spec, target) for number, spec in enumerate(specs)]
 
-    def _taken(self) -> Iterator[tuple[int, Recipe, Target]]:
+    def _taken(self) -> Iterator[tuple[int, LaunchSpec, AnyTarget]]:
         with contextlib.suppress(IndexError):
             while True:
                 yield self._waiting.popleft()
 
     def _feed(self, process: Any) -> None:
         with contextlib.suppress(OSError, EOFError, ValueError, pickle.UnpicklingError):
-            pickle.load(process.stdout)  # it is ready
+            _Unpickler(process.stdout).load()  # it is ready
             for number, *job in self._taken():
                 with contextlib.suppress(pickle.PicklingError):
-                    _Pickler(message := io.BytesIO()).dump(job)
-                    process.stdin.write(message.getvalue())
-                    process.stdin.flush()
-                    self._done[number] = pickle.load(process.stdout)
+                    _send(job, process.stdin)
+                    self._done[number] = _Unpickler(process.stdout).load()
 
     def close(self) -> None:
         self._waiting.clear()
         for process in self._processes:
             processes.stop(process)
+
+
+def _send(item: Any, pipe: Any) -> None:
+    """Nothing is written unless all of it can be pickled."""
+    _Pickler(message := io.BytesIO()).dump(item)
+    pipe.write(message.getvalue())
+    pipe.flush()
 
 
 class _Pickler(pickle.Pickler):
@@ -70,6 +100,8 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, item: Any) -> Any:
         if isinstance(item, sizes.Symbol):
             return "parameter", int(item.name[1:]), item.lo >= 0
+        if isinstance(item, sizes.Apply):
+            return "apply", item.function, item.args
         if isinstance(item, sizes.SizeExpr):
             return "polynomial", tuple(sizes.terms_of(item).items())
         if isinstance(item, dtypes.DType):
@@ -86,6 +118,8 @@ class _Unpickler(pickle.Unpickler):
         match sent:
             case "parameter", position, natural:
                 return parameter(position, natural)
+            case "apply", function, args:
+                return sizes.FUNCTIONS[function](*args)
             case "polynomial", terms:
                 return sum(factor * sizes.product(monomial) for monomial, factor in terms)
             case "array", dtype, shape, data:
@@ -99,6 +133,5 @@ def serve() -> None:
 
     reply = None
     while True:
-        pickle.dump(reply, sys.stdout.buffer)
-        sys.stdout.buffer.flush()
-        reply = compile_recipe(*_Unpickler(sys.stdin.buffer).load())[0]
+        _send(reply, sys.stdout.buffer)
+        reply = compile_launch(*_Unpickler(sys.stdin.buffer).load())

@@ -1,5 +1,6 @@
 """Gathers what there is to say about one entry."""
 
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -131,7 +132,7 @@ def explain_entry(executable: Executable, name: Any, sizes: Any, feed: Any, thre
         tuple(Named(size, tuple(where)) for size, where in places.items()),
         tuple(Constraint(row.text, row.origins) for row in needs.rows),
         tuple(Constraint(text, tuple(dict.fromkeys(nodes))) for text, nodes in indices.items()),
-        tuple(DataSize(c.name, c.origin, c.bound and str(shown(c.bound))) for c in decided),
+        tuple(dict.fromkeys(DataSize(c.name, c.origin, c.bound and str(shown(c.bound))) for c in decided)),
         tuple(dict.fromkeys([*checks, *_kernel_checks(program, found)])),
         tuple(_synchronisations(program, found)),
         bound_memory(executable, entry, found, sizes, feed, thread_count(threads)),
@@ -157,8 +158,11 @@ def _kernel_checks(program: Program, found: Analysis) -> Iterator[Check]:
     origins, spans = dict(program.bytecode.origins), program.bytecode.spans()
     for pc, instruction in opcodes.decode(program.bytecode.code).items():
         if instruction.opcode is opcodes.INVOKE and any(pc in spans[number] for number in found.routines):
-            for pieces, culprit in program.kernels[instruction.operands[0]].messages:
-                node = origins[pc][-1 if culprit is None else culprit] if pc in origins else ""
+            kernel = program.kernels[instruction.operands[0]]
+            for member, (pieces, culprit) in itertools.product(range(kernel.members), kernel.messages):
+                node = (
+                    kernel.origins_of(member, origins[pc])[-1 if culprit is None else culprit] if pc in origins else ""
+                )
                 yield Check("?".join(pieces).split("\n")[0], node, None, True)
 
 
@@ -173,6 +177,7 @@ def _synchronisations(program: Program, found: Analysis) -> Iterator[Synchronisa
     for wait in found.waits:
         when = [
             *["only if that input is on the GPU"] * wait.of_input,
+            *["only if the bounds are large or there is a memory_limit"] * wait.only_if_large,
             *["in each call of a function"] * (wait.pc not in own),
             *["in each trip of a loop"] * any(loop.pc <= wait.pc < loop.end for loop in found.loops),
             *["in one side of a branch"] * any(wait.pc in branch for branch in branches),

@@ -27,7 +27,7 @@ from dynvm.explaining.states import State, after_return
 from dynvm.ir import dtypes, sizes
 from dynvm.ir.size_text import parse_size
 from dynvm.vm import pool
-from dynvm.vm.state import NO_TAG
+from dynvm.vm.state import MOST_SPARE_BYTES, NO_TAG
 
 _MOST_STEPS = 1_000_000  # instructions, after which no loop is followed trip by trip
 _FEW_TRIPS, _MANY_TRIPS = 64, 100_000  # followed if the data may end the loop: whatever its limit; if that is its limit
@@ -247,6 +247,8 @@ class _Walk:
                 put(out, s[source], source)
             case opcodes.READ, out, *_:
                 r[out] = self.given.get(self.pc) or self.read(r)
+            case opcodes.SETTING, out, number:
+                r[out] = Range(0, 1 if number == opcodes.HAS_BLAS else MOST_SPARE_BYTES)
             case opcodes.DRAW, out, _:
                 r[out] = Range(0, sizes.MAX_VALUE, "a size is drawn at random")
             case opcodes.RESERVE, target, _, size:

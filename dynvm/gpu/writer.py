@@ -167,6 +167,8 @@ class Writer(abc.ABC):
         match stmt:
             case loops.Let(_, Call(callee="barrier")):
                 self.line(self.syntax.barrier)
+            case loops.Let(_, Call(callee="blame", args=(member,))):  # The site's high half names a group's member.
+                self.line(f"site = site + {self.value(member << 32)}")
             case loops.Let(var, value) | loops.Assign(var, value):
                 text = self.assigned(value)
                 self.line(f"{self.name(var)} = {text}")

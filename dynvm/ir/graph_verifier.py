@@ -84,8 +84,8 @@ def _structure(node: Node, user: str) -> None:
         case Constant(array):
             assert [output.type for output in node.outputs] == [array.type], f"{user} differs from its data"
         case Read():
-            assert node.inputs[0].type.size == len(node.defines), f"{user} needs one symbol per element"
-            assert not node.inputs[0].type.dtype.is_float, f"{user} reads floats"
+            assert sum(x.type.size for x in node.inputs) == len(node.defines), f"{user} needs one symbol per element"
+            assert not any(x.type.dtype.is_float for x in node.inputs), f"{user} reads floats"
         case If():
             assert len(node.blocks) == 2, f"{user} needs two blocks"
             assert all(_alike(block.results, node.outputs) for block in node.blocks), f"the branches of {user} differ"
@@ -108,4 +108,5 @@ def _structure(node: Node, user: str) -> None:
             assert set(node.defines) <= _axes(node.outputs), f"{user} defines a symbol that is no axis"
         case Fused():
             (block,) = node.blocks
-            assert _alike(block.params, node.inputs) and _alike(block.results, node.outputs), f"{user} is mistyped"
+            operands = node.inputs[: len(block.params)]  # The counts that it loads may follow.
+            assert _alike(block.params, operands) and _alike(block.results, node.outputs), f"{user} is mistyped"

@@ -22,14 +22,19 @@ class Sighting(NamedTuple):
     bound: int | None
 
 
+def _first_reads(analysis: Analysis) -> list[Count]:
+    """A count that may stay on a GPU is read in two places. An observer has it read in the first."""
+    return list({count.name: count for count in reversed(analysis.counts)}.values())[::-1]
+
+
 class Tracker:
     def __init__(self, vm: VirtualMachine, analysis: Analysis) -> None:
         self._observer = Observer(vm, (opcodes.READ, opcodes.JUMP_UNLESS), 1 << 18)
-        sites: list[Count | Branch] = [*analysis.counts, *analysis.branches]
+        sites: list[Count | Branch] = [*_first_reads(analysis), *analysis.branches]
         self._sites, chosen = {site.pc: site for site in sites}, {variable.name for variable in analysis.variables}
-        self._needs = {count: names_in(count.bound) for count in analysis.counts if count.bound}
+        self._needs = {count: names_in(count.bound) for count in _first_reads(analysis) if count.bound}
         self.goals = [
-            Goal(c, v) for c in analysis.counts if c.is_size for v in (0, 1, None) if v is not None or c.bound
+            Goal(c, v) for c in _first_reads(analysis) if c.is_size for v in (0, 1, None) if v is not None or c.bound
         ]
         # A branch on the inputs' sizes alone is reached by drawing those, and no data can help.
         on_data = [b for b in analysis.branches if b.condition is None or names_in(b.condition) - chosen]
@@ -58,7 +63,7 @@ class Tracker:
 
 def summary(analysis: Analysis, sightings: set[Sighting]) -> Iterator[str]:
     """A line for each size and branch."""
-    for count in analysis.counts:
+    for count in _first_reads(analysis):
         if count.is_size:
             seen = [each for each in sightings if each.site is count]
             values = {each.value for each in seen}

@@ -40,6 +40,7 @@ class Installed:
     error: Callable[[int, str], DynvmError] | None = None  # explains a GPU's result
     kept: Any = None
     has_blas: bool = False
+    emulator: Any = None  # if that stands in for the driver
 
 
 _lock = threading.Lock()
@@ -112,7 +113,8 @@ def _launch(kernel: Kernel, function: int, threads: int) -> Any:
 def _on_cuda(program: Program, gpu: Gpu, held: contextlib.ExitStack) -> Installed:
     launches, weights = gpu.load(program, held)
     addresses = list(map(ctypes.addressof, launches))
-    return Installed(gpu.device, addresses, weights, gpu.driver, gpu.error, launches, gpu.offers_blas(program))
+    has_blas = gpu.offers_blas(program)
+    return Installed(gpu.device, addresses, weights, gpu.driver, gpu.error, launches, has_blas, gpu.emulator)
 
 
 def _on_opencl(program: Program, chosen: opencl.Device, held: contextlib.ExitStack) -> Installed:

@@ -46,6 +46,7 @@ def enter(bound: Any, feed: Any) -> Any:
     _, call.outcome, call.arguments, room = _carve(block, sizes)
     held: Pointer[py.Array] = reinterpret(Pointer[py.Array], room)
     call.machine, call.bytes_used, call.outcome.status, call.outcome.pc = machine, 0, RUNNING, 0
+    call.outcome.member = 0
     call.jumps, call.last_polled, call.gives_device_arrays = 0, 0, 0
     call.status, call.unheard = reinterpret(Storage, 0), 0
     call.working, call.outputs, call.stream, call.must_wait, call.lane = device, device, NO_STREAM, 0, 0

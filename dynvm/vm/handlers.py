@@ -14,7 +14,18 @@ from dynvm.ir.structs import Int32, Pointer, size_of
 from dynvm.vm import python_api as py
 from dynvm.vm.frames import holds, sound
 from dynvm.vm.objects import fail, fail_with, new_storage, new_tensor, on_stack, put, shared
-from dynvm.vm.state import CHECK_FAILED, INTERRUPTED, OVERFLOWED, TENSOR, TIMED_OUT, Call, Pool, Product, Storage, Tensor
+from dynvm.vm.state import (
+    CHECK_FAILED,
+    INTERRUPTED,
+    OVERFLOWED,
+    TENSOR,
+    TIMED_OUT,
+    Call,
+    Pool,
+    Product,
+    Storage,
+    Tensor,
+)
 from dynvm.vm.threads import now
 
 Operands: TypeAlias = Pointer[Int32]
@@ -99,6 +110,11 @@ def select(call: Call, out: int, condition: int, a: int, b: int) -> None:
 def draw(call: Call, out: int, seeded: int) -> None:
     count = atomic_add(field_address(call.machine, "keys_drawn"), 1)
     call.r[out] = (count + (0 if seeded else call.machine.entropy)) * _SCRAMBLE & MAX_VALUE - 1
+
+
+@handles(opcodes.SETTING)
+def setting(call: Call, out: int, number: int) -> None:
+    call.r[out] = call.machine.settings[number]
 
 
 @handles(opcodes.JUMP)
@@ -238,11 +254,6 @@ def invoke(call: Call, kernel: int, buffers: Operands, sizes: Operands) -> None:
         _heed_signals(call)
 
 
-@handles(opcodes.HAS_BLAS)
-def has_blas(call: Call, out: int) -> None:
-    call.r[out] = call.machine.has_blas
-
-
 @handles(opcodes.MATMUL)
 def matmul(call: Call, buffers: Operands, dtype: int, transposed: int, sizes: Operands) -> None:
     words = pointer_into(allocate((size_of(Product) // 8,), int64))
@@ -251,5 +262,5 @@ def matmul(call: Call, buffers: Operands, dtype: int, transposed: int, sizes: Op
         words[position] = storage_in(call, buffers[2 * position + 1]).handle + call.r[buffers[2 * position + 2]]
     product.dtype, product.transposed = dtype, transposed
     collect(call, sizes, field_address(product, "matrices"))
-    if sound(call, call.machine.has_blas != 0):
+    if sound(call, call.machine.settings[opcodes.HAS_BLAS] != 0):
         call.machine.device.multiply(call, product)

@@ -25,7 +25,7 @@ def report_status(call: Call, status: Pointer[int]) -> None:
     """Fail the call if this copy of the status block holds a failed check."""
     if call.outcome.status == RUNNING and status[0]:
         fail(call, KERNEL_FAILED, status[1], status + 2, MAX_VALUES)
-        call.outcome.pc = status[0] - 1
+        call.outcome.pc, call.outcome.member = (status[0] & 0xFFFFFFFF) - 1, status[0] >> 32
 
 
 @script

@@ -64,7 +64,8 @@ class VirtualMachine:
             device=installed.device,
             host=runtime().host,
             escapes=self._table(np.zeros(len(bytecode.code)), np.uint8),
-            has_blas=installed.has_blas,
+            # Under a limit, storage is never sized by a bound, which could fail a run whose real sizes fit.
+            settings=(installed.has_blas, 0 if self._memory_limit else state.MOST_SPARE_BYTES),
             device_array=id(OnDevice) if installed.driver else 0,
             threads=thread_count(threads),
             memory_limit=self._memory_limit,
@@ -120,11 +121,13 @@ class VirtualMachine:
             "a VirtualMachine cannot be pickled\n  hint: send its executable, and make a VirtualMachine where it runs"
         )
 
-    def _tracing(self, trace: int) -> "VirtualMachine":
+    def _tracing(self, trace: int, reads_counts: bool) -> "VirtualMachine":
         """A VM like this one that records into the `Trace` at this address, and counts its memory."""
         other = copy.copy(self)
         other._kept, other._machine = list(self._kept), type(self._machine).from_buffer_copy(self._machine)
         other._machine.trace, other._machine.memory_limit = trace, self._memory_limit or _MOST_BYTES
+        if reads_counts:
+            other._machine.settings[opcodes.SPARE_BYTES] = 0
         other._enter = other._native(self._entry)
         return other
 
@@ -166,11 +169,8 @@ class VirtualMachine:
             case state.KERNEL_FAILED:
                 kernel = program.kernels[opcodes.decode(program.bytecode.code)[failure.pc].operands[0]]
                 pieces, culprit = kernel.messages[failure.message]
-                return DataError(
-                    located(
-                        str(Message(pieces, values[: len(pieces) - 1])), place if culprit is None else origins[culprit]
-                    )
-                )
+                place = kernel.origins_of(failure.member, origins)[-1 if culprit is None else culprit]
+                return DataError(located(str(Message(pieces, values[: len(pieces) - 1])), place))
             case state.DEVICE_FAILED if self._installed.error:
                 return self._installed.error(failure.message, "a run")
             case state.OVERFLOWED:

@@ -37,7 +37,7 @@ class Observation(NamedTuple):
 
 
 class Observer:
-    """For one thread. On a GPU, it waits for each kernel that it records."""
+    """For one thread. On a GPU, it waits for each kernel that it records, and if it records reads, for each count."""
 
     def __init__(self, vm: VirtualMachine, rows: Collection[Opcode] = (), words: int = 1 << 22) -> None:
         assert not set(rows) & set(_LEAVING), "their registers are gone by the time they are recorded"
@@ -52,7 +52,7 @@ class Observer:
                 registers += [len(own), *own]
         self._registers, self._log = np.array(registers, np.int32), np.empty(words, np.int64)
         self._trace = ctype(state.Trace)(*(x.ctypes.data for x in (self._watch, self._registers, self._log)), words)
-        self._vm = vm._tracing(ctypes.addressof(self._trace))
+        self._vm = vm._tracing(ctypes.addressof(self._trace), reads_counts=opcodes.READ in rows)
 
     def run(self, feed: Mapping[str, Any]) -> Observation:
         trace, outputs, error = self._trace, None, None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Annotated, Any
 
+from dynvm.bytecode.opcodes import SETTINGS
 from dynvm.cpu.abi import Context
 from dynvm.ir.messages import MAX_VALUES
 from dynvm.ir.structs import Byte, Int32, Pointer, Struct
@@ -12,6 +13,7 @@ from dynvm.ir.structs import Byte, Int32, Pointer, Struct
 SIZE_CLASSES = 256
 MOST_FRAMES = 200_000  # calls that may be open at once
 NO_STREAM = -1
+MOST_SPARE_BYTES = 128 << 20  # Beyond this, the blocks that find nothing to do take longer than a wait would.
 NO_TAG = -1  # of a list or tuple
 INTEGER_ROW, LIST_ROW = -1, -2  # in a `structures.Table`
 
@@ -83,7 +85,7 @@ class Device(Pool):
     copy: Callable[[Call, Storage, int, Storage, int, int], None]
     launch: Callable[[Call, int, Pointer[int]], None]  # (kernel, arguments)
     synchronise: Callable[[Call], None]
-    multiply: Callable[[Call, Product], None]  # by a library, where the machine `has_blas`
+    multiply: Callable[[Call, Product], None]  # by a library, where the machine's settings allow it
     # A device that puts work off has these three. It gives the call other pools than itself in `begin`, completes the
     # copies to the outputs in `finish`, and takes the pools back in `end`.
     begin: Callable[[Call], None]
@@ -173,7 +175,7 @@ class Machine(Struct):
     device: Device
     host: Device
     escapes: Pointer[Byte]  # for each position in the code, whether what it allocates has left as a GPU's output
-    has_blas: int
+    settings: Annotated[Pointer[int], len(SETTINGS)]
     device_array: Any  # the type of the arrays whose memory is the device's
     threads: int
     memory_limit: int
@@ -193,6 +195,7 @@ class Entry(Struct):
 class Failure(Struct):
     status: int
     pc: int  # of the instruction that is running, or that failed
+    member: int  # of the group whose kernel failed
     message: int
     count: int
     values: Annotated[Pointer[int], MAX_VALUES]

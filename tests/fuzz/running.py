@@ -15,7 +15,7 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
-from dynvm.compiler import kernels, workers
+from dynvm.compiler import workers
 from tests.fuzz.comparisons import KINDS
 
 _PATIENCE = 120  # seconds for one graph
@@ -57,7 +57,7 @@ def report(seed, gpu, failure, attempt=attempt):
 def _start_worker():
     """Small graphs have many kernels in common, and writing those out is most of the time."""
     faulthandler.enable()
-    kernels.compile_recipe = workers.compile_recipe = functools.cache(kernels.compile_recipe)
+    workers.compile_launch = functools.cache(workers.compile_launch)
     gc.freeze()
     gc.set_threshold(50_000)
 

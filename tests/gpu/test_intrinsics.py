@@ -29,7 +29,7 @@ both_forms = pytest.mark.parametrize("capability", [(7, 5), (9, 0)])
 def built(kernel, arrays, *args):
     pointers = [Var(f"buffer{n}", pointer_to(dtype_of(array.dtype))) for n, array in enumerate(arrays)]
     body = lower_script(kernel, *(buffer(pointer, array.shape) for pointer, array in zip(pointers, arrays)), *args)
-    return build_kernel(loops.Procedure(PLACEHOLDER, tuple(pointers), body), "tested", CudaTarget())[0]
+    return build_kernel(loops.Procedure(PLACEHOLDER, tuple(pointers), body), "tested", CudaTarget())
 
 
 def last_array_after(kernel, arrays, *args, capability=(7, 5)):

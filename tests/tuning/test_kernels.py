@@ -119,12 +119,12 @@ def test_a_chain_fuses_into_an_operand_that_may_be_broadcast():
 
 @pytest.mark.parametrize("start", [workers._START, "pass"], ids=["working", "failing"])
 def test_other_processes_make_the_same_kernels(monkeypatch, start):
-    proto, compile_here = ATTENTIONS["masked"], workers.compile_recipe
+    proto, compile_here = ATTENTIONS["masked"], workers.compile_launch
     alone, here = program_of(dynvm.compile(proto)).kernels, []
     monkeypatch.setattr(pipeline, "_NODES_PER_WORKER", 1)
     monkeypatch.setattr(pipeline, "processors", lambda: 2)
     monkeypatch.setattr(workers, "_START", start)
-    monkeypatch.setattr(workers, "compile_recipe", lambda *job: here.append(job) or compile_here(*job))
+    monkeypatch.setattr(workers, "compile_launch", lambda *job: here.append(job) or compile_here(*job))
     taken = workers.Workers._taken
     monkeypatch.setattr(  # so that this process leaves the queue to the other
         workers.Workers, "_taken", lambda self: () if threading.current_thread() is caller else taken(self)

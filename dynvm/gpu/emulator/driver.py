@@ -4,8 +4,10 @@ Work in a stream is put off until a call that synchronises, so a missing synchro
 would on a GPU. A fault is reported once, and launches are dropped until then. Unlike a GPU, it then works again.
 """
 
+import contextlib
 import ctypes
 import functools
+from collections.abc import Iterator
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
@@ -87,7 +89,17 @@ class EmulatedDriver(Resources):
         super().__init__(memory, capability)
         self.launches = 0  # calls that launch: of a kernel, of a graph, or of cuBLAS
         self.graphs_built = self.nodes_updated = 0
-        self.traffic: list[tuple[str, Traffic]] | None = None  # If a list, each kernel that runs is added to it.
+        self._traffic: list[tuple[str, Traffic]] | None = None
+
+    @contextlib.contextmanager
+    def counting(self) -> Iterator[list[tuple[str, Traffic]]]:
+        """A list to which each kernel that is launched meanwhile adds its name and traffic. Other threads wait."""
+        with self._lock:
+            self._traffic = []
+            try:
+                yield self._traffic
+            finally:
+                self._traffic = None
 
     # Modules
 
@@ -141,15 +153,15 @@ class EmulatedDriver(Resources):
         for launch in launches:
             kernel = self._find(launch.function, _Kernel)
             self._require_current(kernel.device, "kernel")
-            self._enqueue(stream, functools.partial(self._run, kernel, launch))
+            self._enqueue(stream, functools.partial(self._run, kernel, launch, self._traffic))
         self.launches += 1
 
-    def _run(self, kernel: _Kernel, launch: _Launch) -> None:
+    def _run(self, kernel: _Kernel, launch: _Launch, traffic: list[tuple[str, Traffic]] | None) -> None:
         if not self._scheduler.fault:
-            arguments, counting = launch.arguments + kernel.variables, self.traffic is not None
+            arguments, counting = launch.arguments + kernel.variables, traffic is not None
             counted = kernel.launcher.run(launch.blocks, launch.threads, arguments, launch.dynamic_shared, counting)
-            if counted is not None and self.traffic is not None:
-                self.traffic.append((kernel.launcher.kernel.name, counted))
+            if counted is not None and traffic is not None:
+                traffic.append((kernel.launcher.kernel.name, counted))
 
     @export("cuLaunchKernel", c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), c_void_p)
     def _launch(self, function: int, *rest: Any) -> None:

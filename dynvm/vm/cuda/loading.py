@@ -36,8 +36,8 @@ class Gpu:
     """One GPU with its native device. Both last as long as the process."""
 
     def __init__(self, is_emulated: bool, ordinal: int) -> None:
-        self.is_emulated = is_emulated
-        self.driver = driver = Driver(emulator().address if is_emulated else libcuda(), ordinal)
+        self.emulator = emulator() if is_emulated else None
+        self.driver = driver = Driver(self.emulator.address if self.emulator else libcuda(), ordinal)
         module = driver.get("cuModuleLoadData", copying.PTX)
         function = driver.get("cuModuleGetFunction", module, copying.SYMBOL)
         self._copier = ctype(Launch)(function, copying.THREADS, serial=next(_serials))
@@ -88,9 +88,9 @@ class Gpu:
     def offers_blas(self, program: Program) -> bool:
         """Whether the program's large products go to cuBLAS. That is large, so it is loaded only if there are any."""
         instructions = opcodes.decode(program.bytecode.code).values()
-        if not blas.is_wanted() or all(each.opcode is not opcodes.HAS_BLAS for each in instructions):
+        if not blas.is_wanted() or all(each.opcode is not opcodes.MATMUL for each in instructions):
             return False
-        address = emulator().address if self.is_emulated else blas.libcublas()
+        address = self.emulator.address if self.emulator else blas.libcublas()
         for name in blas.FUNCTIONS if address else ():
             setattr(self._table, name, address(name))
         return address is not None

@@ -147,7 +147,9 @@ def _fetch_unstaged(lane: Lane) -> None:
     while position < lane.staged:
         transfer: Transfer = reinterpret(Transfer, lane.staging + position)
         if transfer.source:
-            note(lane.call, lane.cuda.cuMemcpyDtoHAsync_v2(transfer.target, transfer.source, transfer.size, lane.stream))
+            note(
+                lane.call, lane.cuda.cuMemcpyDtoHAsync_v2(transfer.target, transfer.source, transfer.size, lane.stream)
+            )
             count_wait(lane.call)  # The driver blocks for memory that is not pinned.
             lane.is_busy = 1
         position += transfer.room
