@@ -13,6 +13,7 @@ from dynvm.ops.convolution import Conv
 from dynvm.ops.elementwise import Map
 from dynvm.ops.primitive import Primitive
 from dynvm.tuning import overrides
+from dynvm.tuning.gpu.products.choosing import replace_products
 from dynvm.tuning.nodes import Nodes
 from dynvm.tuning.patterns import Graph
 
@@ -60,6 +61,10 @@ def choose_tuned(function: Function, target: AnyTarget) -> Function:
         return tune(node, [value in known for value in node.inputs], target) if tune else [node]
 
     return rewrite_nodes(function, rule)
+
+
+def choose_gpu_products(function: Function, target: AnyTarget) -> Function:
+    return replace_products(function, _constant_values(function), target)
 
 
 def fold_scales(function: Function) -> Function:

@@ -36,7 +36,7 @@ def _bfloat16_mma_by_shuffles() -> list[str]:
         "{ .reg .b32 turn, row, column, next, word, low<4>, high<4>; .reg .pred more;",
         "mov.u32 row, %laneid; and.b32 column, row, 3; shl.b32 column, column, 3; and.b32 row, row, 28;",
         "mov.u32 turn, 0;",
-        'TERMS: .pragma "nounroll";',
+        'TERMS:\n.pragma "nounroll";',
         "add.u32 next, column, 4;",
     ]
     for operands in ("$4", "$5", "$8"), ("$6", "$7", "$9"):
@@ -100,6 +100,7 @@ INSTRUCTIONS = {
         f"wait_for_all_but_{pending}": Instruction(either(f"cp.async.wait_group {pending};", ""), (), ())
         for pending in range(MOST_PENDING + 1)
     },
+    "prefetch": Instruction("prefetch.global.L2 [$0];", (), ("global",)),
     "from_float16": Instruction("cvt.f32.f16 $0, $1;", (float32,), (uint16,), is_pure=True),
     "to_float16": Instruction("cvt.rn.f16.f32 $0, $1;", (uint16,), (float32,), is_pure=True),
     "pack_float16": Instruction(

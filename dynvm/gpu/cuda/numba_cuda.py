@@ -1,11 +1,13 @@
 """Numba-CUDA source to PTX, with no GPU or driver. Nothing else touches Numba."""
 
+import contextlib
 import functools
+import gc
 import importlib.metadata
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,12 @@ _MISSING = "compiling for 'cuda' needs dynvm's cuda extra: {}\n  hint: in dynvm'
 
 _REGISTERS = {"uint16": "h", "int32": "r", "uint32": "r", "float32": "f", "shared": "r", "global": "l"}
 _SHARED_SPACE = 3  # NVVM's number for it
+# These are for closures, exceptions, `with` and literals, or else do what NVVM does anyway.
+_IDLE_PASSES = {
+    *("WithLifting", "InlineClosureLikes", "MakeFunctionToJitFunction", "InlineInlinables", "InlineOverloads"),
+    *("RewriteSemanticConstants", "RewriteDynamicRaises", "NopythonRewrites", "DeadBranchPrune"),
+    *("FindLiterallyCalls", "LiteralUnroll", "LiteralPropagationSubPipelinePass"),
+}
 
 
 def to_ptx(source: str, name: str, params: Sequence[DType], target: CudaTarget) -> bytes:
@@ -66,12 +74,38 @@ def _compile(source: str, name: str, params: Sequence[DType], target: CudaTarget
             return scope[dtype.name]
         return types.CPointer(scope[(uint8 if dtype.target is bool_ else dtype.target).name])
 
-    ptx, _ = cuda.compile_ptx(scope[name], tuple(map(numba_type, params)), device=False, cc=target.capability)
+    with _quickly(scope[name]):
+        ptx, _ = cuda.compile_ptx(scope[name], tuple(map(numba_type, params)), device=False, cc=target.capability)
     ptx = re.sub(r"^(//.*|\.common .*NumbaEnv.*)\n", "", ptx, flags=re.MULTILINE)
     ptx = ptx.replace(re.findall(r"\.entry (\w+)", ptx)[0], name)
     numbers = itertools.count()
     rename = functools.cache(lambda old: f"symbol{next(numbers)}")  # Numba's own hold process-wide counters
     return re.sub(r"(?<![\w$])(_ZN|_cudapy_)[\w$]+", lambda found: rename(found[0]), ptx)
+
+
+@contextlib.contextmanager
+def _quickly(kernel: Any) -> Iterator[None]:
+    """Spare `kernel` the passes that it has no use for, and the garbage collector, which take 40% of the time.
+
+    Numba's own lock keeps other threads from compiling meanwhile, and other functions get every pass.
+    """
+    from numba.cuda.compiler import CUDACompiler
+    from numba.cuda.core.compiler_lock import global_compiler_lock
+
+    def fewer_passes(compiler: Any) -> Any:
+        (pipeline,) = usual(compiler)
+        if compiler.state.func_id.func is kernel:
+            pipeline.passes[:] = [each for each in pipeline.passes if each[0].__name__ not in _IDLE_PASSES]
+            pipeline.finalize()
+        return [pipeline]
+
+    with global_compiler_lock, contextlib.ExitStack() as restore:
+        usual, CUDACompiler.define_pipelines = CUDACompiler.define_pipelines, fewer_passes
+        restore.callback(setattr, CUDACompiler, "define_pipelines", usual)
+        if gc.isenabled():
+            gc.disable()
+            restore.callback(gc.enable)
+        yield
 
 
 def _constraints(instruction: Instruction) -> str:
