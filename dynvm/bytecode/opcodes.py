@@ -76,7 +76,7 @@ SELECT = opcode(0x09, "select", "r[out] = r[a] if r[condition] else r[b]", out=I
 DRAW = opcode(
     0x0A, "draw", "r[out] = the VM's next key, offset by its entropy unless seeded", out=IntOut, seeded=Number
 )
-SETTING = opcode(0x0B, "setting", "r[out] = the VM's setting of this number", out=IntOut, number=Number)
+SETTING = opcode(0x0B, "setting", "r[out] = the VM's setting of this number", out=IntOut, which=Number)
 
 JUMP = opcode(0x10, "jump", "pc = target", False, target=Label)
 JUMP_UNLESS = opcode(0x11, "jump_unless", "if not r[condition]: pc = target", condition=Int, target=Label)

@@ -88,10 +88,10 @@ class Kernel:
     work: Work = Work()
     members: int = 1  # how many independent nodes one launch of it computes
 
-    def origins_of(self, member: int, origins: tuple[str, ...]) -> tuple[str, ...]:
-        """One member's share of the origins of an instruction that launches this kernel."""
+    def blamed(self, origins: tuple[str, ...], member: int, culprit: int | None) -> str:
+        """The node that a failed check belongs to. `origins` are those of the instruction, member after member."""
         each = len(origins) // self.members
-        return origins[member * each : (member + 1) * each] or ("",)
+        return origins[member * each + (each - 1 if culprit is None else culprit)] if each else ""
 
 
 @attrs.frozen

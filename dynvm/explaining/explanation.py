@@ -160,9 +160,7 @@ def _kernel_checks(program: Program, found: Analysis) -> Iterator[Check]:
         if instruction.opcode is opcodes.INVOKE and any(pc in spans[number] for number in found.routines):
             kernel = program.kernels[instruction.operands[0]]
             for member, (pieces, culprit) in itertools.product(range(kernel.members), kernel.messages):
-                node = (
-                    kernel.origins_of(member, origins[pc])[-1 if culprit is None else culprit] if pc in origins else ""
-                )
+                node = kernel.blamed(origins.get(pc, ()), member, culprit)
                 yield Check("?".join(pieces).split("\n")[0], node, None, True)
 
 

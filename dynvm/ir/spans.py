@@ -23,7 +23,7 @@ class Spans:
 
     def __init__(self, known: Mapping[Symbol, Span], saturating: bool = False) -> None:
         self._symbols, self._saturating = frozenset(known), saturating
-        self._found: dict[SizeExpr, Span] = {symbol: span for symbol, span in known.items()}
+        self._found: dict[SizeExpr, Span] = dict(known.items())
 
     def most(self, size: Size) -> Size:
         return self.of(size).most

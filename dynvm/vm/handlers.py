@@ -113,8 +113,8 @@ def draw(call: Call, out: int, seeded: int) -> None:
 
 
 @handles(opcodes.SETTING)
-def setting(call: Call, out: int, number: int) -> None:
-    call.r[out] = call.machine.settings[number]
+def setting(call: Call, out: int, which: int) -> None:
+    call.r[out] = call.machine.settings[which]
 
 
 @handles(opcodes.JUMP)

@@ -157,8 +157,8 @@ class VirtualMachine:
 
     def _explain(self, failure: Any, feed: Any) -> DynvmError:
         program: Program = self._program
-        origins = dict(program.bytecode.origins).get(failure.pc, ("",))
-        place, values = origins[-1], tuple(failure.values[: failure.count])
+        origins = dict(program.bytecode.origins).get(failure.pc, ())
+        place, values = origins[-1] if origins else "", tuple(failure.values[: failure.count])
         match failure.status:
             case state.CHECK_FAILED:
                 from dynvm.bytecode.requirements import hint  # only a failed run pays for it
@@ -169,7 +169,7 @@ class VirtualMachine:
             case state.KERNEL_FAILED:
                 kernel = program.kernels[opcodes.decode(program.bytecode.code)[failure.pc].operands[0]]
                 pieces, culprit = kernel.messages[failure.message]
-                place = kernel.origins_of(failure.member, origins)[-1 if culprit is None else culprit]
+                place = kernel.blamed(origins, failure.member, culprit)
                 return DataError(located(str(Message(pieces, values[: len(pieces) - 1])), place))
             case state.DEVICE_FAILED if self._installed.error:
                 return self._installed.error(failure.message, "a run")

@@ -6,6 +6,7 @@ from dynvm.bytecode.program import Kernel
 from dynvm.compiler.backends import AnyTarget, build_kernel
 from dynvm.compiler.launching.specs import LaunchSpec
 from dynvm.compiler.recipes import kernel_title, procedure_of, work_of
+from dynvm.cpu.target import Target
 from dynvm.gpu.writer import launch_of
 from dynvm.ir import exprs, loops, sizes
 from dynvm.ir.dtypes import int64, pointer_to
@@ -17,22 +18,17 @@ from dynvm.ir.spans import Span, Spans
 
 def compile_launch(spec: LaunchSpec, target: AnyTarget) -> tuple[Kernel, Size]:
     """The kernel, and for a GPU the number of blocks that one member needs, in terms of the recipe's sizes."""
-    procedure, blocks = procedure_of(spec.recipe, target), None
-    if isinstance(grid := _grid_of(procedure), loops.For):
-        blocks = exprs.size_of(grid.extent)
-        assert blocks is not None, "the number of blocks must be a size"
+    procedure, on_host = procedure_of(spec.recipe, target), isinstance(target, Target)
+    blocks = 0 if on_host else exprs.size_of(launch_of(procedure).grid.extent)
+    assert blocks is not None, "the number of blocks must be a size"
     if spec.loaded:
         procedure = _loading_counts(procedure, spec)
     if spec.members > 1:
         procedure = _choosing_member(procedure, spec)
     verify_procedure(procedure)
     kernel = build_kernel(procedure, kernel_title(spec.recipe.steps), target)
-    work = work_of(spec.recipe, None if kernel.threads else procedure, _shown_sizes(spec))
-    return attrs.evolve(kernel, work=work, members=spec.members), blocks or 0
-
-
-def _grid_of(procedure: loops.Procedure) -> loops.Stmt | None:
-    return next((stmt for stmt in procedure.body if isinstance(stmt, loops.For) and stmt.kind == "block"), None)
+    work = work_of(spec.recipe, procedure if on_host else None, _shown_sizes(spec))
+    return attrs.evolve(kernel, work=work, members=spec.members), blocks
 
 
 def _shown_sizes(spec: LaunchSpec) -> dict[Symbol, Size]:

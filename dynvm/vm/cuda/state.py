@@ -140,7 +140,7 @@ class Lane(Struct):
 
 
 class Transfer(Struct):
-    """The head of a copy's place in a lane's staging memory. It takes 32 bytes, so that the data after it is aligned."""
+    """The head of a copy's place in a lane's staging memory. Its 32 bytes keep the data after it aligned."""
 
     room: int  # the bytes up to the next
     target: int  # where in the host's memory a download belongs; 0 for an upload
