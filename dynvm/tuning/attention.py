@@ -13,57 +13,25 @@ from dynvm.hybrid.intrinsics import allocate, cast, parallel, vectorize
 from dynvm.hybrid.script import script
 from dynvm.ir import exprs
 from dynvm.ir.dtypes import float32
-from dynvm.ir.graph import Node, TensorType, Value
+from dynvm.ir.graph import Node
 from dynvm.ir.indexing import unravel
-from dynvm.ir.sizes import Shape, Size, ceildiv, product
-from dynvm.ops.elementwise import Map, formula
-from dynvm.ops.matmul import MatMul
-from dynvm.ops.primitive import Primitive, operator, reordered
-from dynvm.ops.reductions import Reduce
+from dynvm.ir.sizes import ceildiv, product
+from dynvm.ops.primitive import operator
 from dynvm.ops.views import Transpose
-from dynvm.te.compute import broadcast_to
+from dynvm.tuning.attention_pattern import Attending, match_attention
 from dynvm.tuning.matrices import rows_from, transposed
 from dynvm.tuning.patterns import Graph
 from dynvm.tuning.tile import Rows, Tile, tile_for
 
 _FEW = 4  # queries
-_MOST_STEPS = 6
 
 
 @operator
-class Attention(Primitive):
-    """`softmax(adjusted(q @ k)) @ v` in the shape `extents`, then transposed by `order`.
-
-    Each of `steps` names a `Map`, and which of its operands is the score; its others are the next of the further
-    inputs. With `drops_nan`, a row of weights that is NaN counts as zeros.
-    """
-
-    steps: tuple[tuple[str, int, int], ...]  # the function, the score's position, the number of operands
-    extents: Shape
-    order: tuple[int, ...]
-    drops_nan: bool
+class Attention(Attending):
     tile: Tile
 
-    @script
-    def shape(self, *inputs: Any) -> Any:
-        return reordered(self.extents, self.order)
-
-    def flops(self, out: TensorType, *inputs: TensorType) -> Size:
-        return 2 * product(self.extents[:-1]) * inputs[2].shape[-2] * (inputs[0].shape[-1] + self.extents[-1])
-
-    def adjusted(self, score: Any, others: Any, *at: Any) -> Any:
-        given = (x[at] for x in others)
-        for function, position, count in self.steps:
-            score = formula(function)(*(score if n == position else next(given) for n in range(count)))
-        return score
-
     def arranged(self, tensors: Any) -> Any:
-        """The inputs broadcast to one batch, and the output before it is transposed."""
-        q, k, v, *others, out = tensors
-        (*batch, rows, _), depth, keys = self.extents, q.shape[-1], v.shape[-2]
-        shapes = [(rows, depth), (depth, keys), v.shape[-2:], *[(rows, keys)] * len(others)]
-        inputs = (broadcast_to(x, (*batch, *shape)) for x, shape in zip((q, k, v, *others), shapes))
-        return *inputs, out.view(self.extents, lambda at: reordered(at, self.order))
+        return *self.broadcast(*tensors[:-1]), self.untransposed(tensors[-1])
 
     @script
     def kernel(self, *tensors: Any) -> None:
@@ -137,44 +105,8 @@ def recognise_attention(node: Node, graph: Graph, target: Target) -> list[Node] 
     """`node` is the second product, or a transpose of it."""
     order = node.op.order if isinstance(node.op, Transpose) else None
     second = graph.source(node.inputs[0]) if order else node
-    if not second or second.op != MatMul() or (kind := second.outputs[0].type).dtype is not float32:
+    if not second or not (found := match_attention(second, graph)):
         return None
-    weights, v = second.inputs
-    drops_nan = _without_nan(weights, graph)
-    scores = _before_softmax(drops_nan or weights, graph, 2 if drops_nan else 1)
-    if not scores or kind.ndim < 3 or graph.is_constant(v) or not (found := _steps(scores, graph, 2, _MOST_STEPS)):
-        return None
-    first, steps, others = found
-    op = Attention(steps, kind.shape, order or tuple(range(kind.ndim)), bool(drops_nan), tile_for(None, 32, target))
-    return [Node(op, (*first.inputs, v, *others), node.outputs, origin=second.origin)]
-
-
-def _without_nan(weights: Value, graph: Graph) -> Value | None:
-    match graph.operands(weights, Map("where")):
-        case [condition, zero, x] if graph.number(zero) == 0 and graph.operands(condition, Map("is_nan")) == (x,):
-            return x if x.type == weights.type else None
-    return None
-
-
-def _before_softmax(weights: Value, graph: Graph, readers: int) -> Value | None:
-    last = (weights.type.ndim - 1,)
-    powers, inverse = graph.operands(weights, Map("mul"), readers) or (None, None)
-    one, total = graph.operands(inverse, Map("div")) or (None, None)
-    (shifted,) = graph.operands(powers, Map("exp"), 2) or (None,)
-    scores, peak = graph.operands(shifted, Map("sub")) or (None, None)
-    sums = graph.operands(total, Reduce("add", last)) == (powers,) and graph.number(one) == 1
-    return scores if sums and graph.operands(peak, Reduce("larger", last)) == (scores,) else None
-
-
-def _steps(scores: Value, graph: Graph, readers: int, most: int) -> Any:
-    """The first product, the steps that lead from it to `scores`, and their other operands."""
-    node = graph.source(scores, readers)
-    if node and node.op == MatMul():
-        return node, (), ()
-    if node and most and isinstance(node.op, Map):
-        for position, value in enumerate(node.inputs):
-            if value.type.dtype is float32 and (found := _steps(value, graph, 1, most - 1)):
-                first, steps, others = found
-                step = node.op.function, position, len(node.inputs)
-                return first, (*steps, step), (*others, *node.inputs[:position], *node.inputs[position + 1 :])
-    return None
+    shape = second.outputs[0].type.shape
+    op = Attention(found.steps, shape, order or tuple(range(len(shape))), found.drops_nan, tile_for(None, 32, target))
+    return [Node(op, (found.q, found.k, found.v, *found.others), node.outputs, origin=second.origin)]

@@ -22,6 +22,10 @@ class Graph:
         """The node that gives `value`, if nothing but this many `readers` needs that."""
         return self._sources.get(value) if value and self._readers[value] == readers else None
 
+    def producer(self, value: Value) -> Node | None:
+        """The node that gives `value`, whatever else reads that."""
+        return self._sources.get(value)
+
     def operands(self, value: Value | None, op: Any, readers: int = 1) -> Any:
         """The inputs of that node, if its operator is `op`."""
         node = self.source(value, readers)

@@ -1,0 +1,148 @@
+"""Attention for many queries. A block takes a tile of them, and goes through the keys a tile at a time.
+
+Each tile of values arrives in shared memory while the scores are computed, and the next tile of keys while the values
+are mixed. No tile is skipped, however it is masked, because a NaN among hidden values still reaches the result.
+"""
+
+from typing import Any
+
+from dynvm.gpu.cuda import intrinsics as cuda
+from dynvm.hybrid.gpu import WARP, barrier, blocks, shuffle, threads
+from dynvm.hybrid.intrinsics import allocate, cast, const_range
+from dynvm.hybrid.script import script
+from dynvm.ir import sizes
+from dynvm.ir.dtypes import DType, float32, int32, int64
+from dynvm.ir.graph import TensorType
+from dynvm.ir.indexing import unravel
+from dynvm.ir.sizes import Size, ceildiv, product
+from dynvm.ops.primitive import operator
+from dynvm.tuning.gpu.attention.common import (
+    NO_PEAK,
+    AttendingOnCuda,
+    higher,
+    normalised,
+    shared_tile,
+    start_fetch,
+    store_run,
+    weight,
+)
+from dynvm.tuning.gpu.attention.products import Products, products_for
+from dynvm.tuning.gpu.attention.split import join_chunks, joining_threads
+from dynvm.tuning.matrices import rows_from
+
+
+@operator
+class TiledAttention(AttendingOnCuda):
+    """Unless `is_split` is known to be 0, the last input is what `AttendChunks` gives. If it holds, those are joined."""
+
+    result: DType
+    shared_bytes: int
+
+    def dtype(self, *inputs: Any) -> DType:
+        return self.result
+
+    def flops(self, out: TensorType, *inputs: TensorType) -> Size:
+        return (1 - self.is_split) * super().flops(out, *inputs)
+
+    def _inputs_and_states(self, inputs: Any) -> Any:
+        return (inputs, None) if self.is_split == 0 else (inputs[:-1], inputs[-1])
+
+    @script
+    def kernel(self, *tensors: Any) -> None:
+        (inputs, states), out = self._inputs_and_states(tensors[:-1]), self.untransposed(tensors[-1])
+        *batch, rows, columns = self.extents
+        products = products_for(self.stored, inputs[0].shape[-1], columns, self.shared_bytes)
+        grid, count = (*batch, ceildiv(rows, products.height)), products.warps * WARP
+        for block in blocks(sizes.select(self.is_split, ceildiv(joining_threads(self.extents), count), product(grid))):
+            for thread in threads(count):
+                if self.is_split:
+                    join_chunks(states, out, block * count + thread, self.drops_nan, self.result)
+                else:
+                    *head, tile = unravel(block, grid)
+                    self.attend(products, *self.operands(inputs, head), out[head], tile * products.height, thread)
+
+    @script
+    def attend(self, products: Products, q: Any, k: Any, v: Any, others: Any, out: Any, top: Any, thread: Any) -> None:
+        """Fill the rows of `out` from `top` on."""
+        rows, keys, step, count = q.shape[0], k.shape[0], products.step, products.warps * WARP
+        own_rows, across = products.own_rows, products.lanes_per_row
+        warp, lane = thread // WARP, cast(thread, int64) & WARP - 1
+        q_tile = shared_tile(products.height, products.depth, q.dtype)
+        k_tile, v_tile = shared_tile(step, products.depth, k.dtype), shared_tile(step, products.columns, v.dtype)
+        scores = allocate((own_rows, step // across), float32)
+        sums = allocate((own_rows, products.columns // across), float32)
+        peaks, totals = allocate((own_rows,), float32), allocate((own_rows,), float32)
+        passed = products.room_for_weights(scores, warp)
+        first_row = top + warp * products.warp_rows
+        start_fetch(q_tile, q, top, thread, count)
+        start_fetch(k_tile, k, 0, thread, count)
+        _clear(sums)
+        for i in range(own_rows):
+            peaks[i], totals[i] = NO_PEAK, 0
+        for first in range(0, keys, step):
+            cuda.wait_for_copies()
+            barrier()
+            start_fetch(v_tile, v, first, thread, count)
+            _clear(scores)
+            if first_row < rows:
+                products.score(scores, rows_from(q_tile, warp * products.warp_rows), k_tile, lane)
+                self.adjust(products, scores, others, (rows, keys), first_row, first, lane)
+                _weigh(scores, peaks, totals, sums, products.partners, lane)
+                products.pass_on(scores, passed, lane)
+            cuda.wait_for_copies()
+            barrier()
+            if first + step < keys:
+                start_fetch(k_tile, k, first + step, thread, count)
+            if first_row < rows:
+                products.mix(sums, passed, v_tile, lane)
+        cuda.wait_for_copies()  # with no keys, the first ones are still under way
+        for i in range(own_rows):
+            total = totals[i]
+            for bit in products.partners:
+                total += shuffle(total, lane ^ bit)
+            row, inverse = first_row + products.row(lane, i), 1 / total
+            if row < rows:
+                for run in range(sums.shape[1] // products.run):
+                    own = (sums[i, run * products.run + n] for n in const_range(products.run))
+                    values = tuple(normalised(each, total, inverse, keys, self.drops_nan) for each in own)
+                    store_run(out, row, products.column(lane, run), values, self.result)
+
+    @script
+    def adjust(self, products: Products, scores: Any, others: Any, shape: Any, top: Any, first: Any, lane: Any) -> None:
+        """Apply the steps, and hide the keys beyond the last. Indices are clamped, so that no load waits for a test."""
+        rows, keys = shape
+        last = cast(min(keys - first, products.step) - 1, int32)
+        for j in range(scores.shape[1]):
+            key = first + cast(min(cast(products.key(lane, j), int32), last), int64)
+            for i in range(scores.shape[0]):
+                scores[i, j] = self.adjusted(scores[i, j], others, min(top + products.row(lane, i), rows - 1), key)
+        if last < products.step - 1:
+            for j in range(scores.shape[1]):
+                for i in range(scores.shape[0]):
+                    scores[i, j] = -float("inf") if cast(products.key(lane, j), int32) > last else scores[i, j]
+
+
+@script
+def _clear(matrix: Any) -> None:
+    flat = matrix.reshape(matrix.size)
+    for n in range(matrix.size):
+        flat[n] = 0
+
+
+@script
+def _weigh(scores: Any, peaks: Any, totals: Any, sums: Any, partners: Any, lane: Any) -> None:
+    """Turn the scores into weights. The lanes of a query agree on its peak, but each keeps its own part of the total."""
+    for i in range(scores.shape[0]):
+        peak = peaks[i]
+        for j in range(scores.shape[1]):
+            peak = higher(peak, scores[i, j])
+        for bit in partners:
+            peak = higher(peak, shuffle(peak, lane ^ bit))
+        fade = weight(peaks[i], peak)
+        total = totals[i] * fade
+        for j in range(scores.shape[1]):
+            scores[i, j] = own = weight(scores[i, j], peak)
+            total += own
+        for column in range(sums.shape[1]):
+            sums[i, column] *= fade
+        peaks[i], totals[i] = peak, total
