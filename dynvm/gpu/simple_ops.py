@@ -13,11 +13,11 @@ def simplified(node: Op) -> Expr | None:
     name, a, b = node.name, node.args[0], node.args[-1]
     if name == "cast":
         return _saturated(a, node) if a.dtype.is_float and node.dtype.is_integer else None
-    if name in ("min", "max", "larger"):
+    if name in ("min", "max") or (name == "larger" and not a.dtype.is_float):
         if a.dtype is bool_:
             return a & b if name == "min" else a | b
         best = select(b < a if name == "min" else a < b, b, a)
-        return select(b != b, b, best) if a.dtype.is_float and name != "larger" else best
+        return select(b != b, b, best) if a.dtype.is_float else best
     return None if a.dtype.is_float else _on_integers(node, a, b)
 
 

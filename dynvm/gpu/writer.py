@@ -38,7 +38,10 @@ INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"},
     **{"raw_shl": "<<", "raw_shr": ">>", "eq": "==", "ne": "!=", "lt": "<", "le": "<="},
 }
-C_FUNCTIONS = {**{name: name for name in FLOAT_FUNCTIONS}, "round": "rint", "abs": "fabs", "rem": "fmod", "fma": "fma"}
+C_FUNCTIONS = {
+    **{name: name for name in FLOAT_FUNCTIONS},
+    **{"round": "rint", "abs": "fabs", "rem": "fmod", "fma": "fma", "larger": "fmax"},
+}
 _LONG = 70  # characters, beyond which an expression gets a line of its own
 
 

@@ -25,9 +25,10 @@ def type_name(dtype: DType) -> str:
 
 
 def cuda_source(kernel: loops.Procedure) -> Source:
-    (ahead, grid, between, team, _), writer = launch_of(kernel), _Writer()
+    (ahead, grid, between, team, threads), writer = launch_of(kernel), _Writer()
     params = ", ".join([*map(writer.name, kernel.params), "status", "site"])
-    writer.line(f"{writer.name(team.var)} = int64(cuda.threadIdx.x)")
+    # The mask changes nothing, but tells NVVM that arithmetic on the thread's number fits in 32 bits.
+    writer.line(f"{writer.name(team.var)} = int64(cuda.threadIdx.x) & {(1 << (threads - 1).bit_length()) - 1}")
     writer.block(ahead)
     count = writer.value(grid.extent)
     block = writer.name(grid.var)
@@ -102,7 +103,10 @@ class _Writer(Writer):
         return f"int64({text})" if isinstance(value, Const) and value.dtype is int64 else text
 
     def counting(self, var: Var, extent: Expr) -> str:
-        return f"for {self.name(var)} in range({self.value(extent)}):"
+        """Numba's `range` hides the number of iterations from NVVM, which then unrolls only short loops."""
+        end = self.value(extent) if isinstance(extent, Const) else self.temporary(self.value(extent), int64, "end")
+        self.line(f"{self.name(var)} = int64(-1)")
+        return f"while ({self.name(var)} := {self.name(var)} + 1) < {end}:"
 
     def allocate(self, var: Var, count: int, element: DType, shared: bool) -> None:
         """Only a pointer is kept: Numba would check each index into an array, to count a negative one from the end."""
