@@ -23,7 +23,9 @@ from dynvm.ir.loop_text import format_procedure
 from dynvm.ir.sizes import Shape
 from dynvm.te.lower import Job, lower, unrolled, whole_job
 from dynvm.tuning.gpu.launch import launch
+from dynvm.tuning.gpu.rows import lower_rows
 from dynvm.tuning.gpu.schedules import default_gpu_schedule
+from dynvm.tuning.gpu.streaming import lower_streaming
 from dynvm.tuning.schedules import default_schedule
 
 AnyTarget: TypeAlias = Target | CudaTarget | OpenCLTarget
@@ -46,6 +48,8 @@ def describe(target: AnyTarget) -> tuple[str, Any]:
 
 
 def lower_formula(tensor: Tensor, output: Tensor, target: AnyTarget) -> loops.Body:
+    if isinstance(target, CudaTarget) and (body := lower_rows(tensor, output) or lower_streaming(tensor, output)):
+        return body
     return lower_job(*default_job(tensor, output, target), target)
 
 

@@ -41,11 +41,11 @@ def _constant_values(function: Function) -> set[Value]:
 
 
 def recognise_patterns(function: Function, target: Any) -> Function:
-    """Replace groups of operators for which the CPU has one kernel or formula."""
-    graph = Graph(function)
+    """Replace groups of operators for which the target has one kernel or formula."""
+    graph, patterns = Graph(function), overrides.CPU_PATTERNS if isinstance(target, Target) else overrides.GPU_PATTERNS
 
     def rule(node: Node) -> list[Node]:
-        found = (recognise(node, graph, target) for recognise in overrides.CPU_PATTERNS)
+        found = (recognise(node, graph, target) for recognise in patterns)
         return next(filter(None, found), [node]) if isinstance(node.op, Primitive) else [node]
 
     return rewrite_nodes(function, rule)

@@ -41,7 +41,7 @@ def passes(target: AnyTarget) -> list[Pass]:
     for_target: list[Pass] = (
         [recognise, remove_dead_code, tune, share_common, fold]
         if on_cpu
-        else [fold, tune, remove_dead_code, gather_reads]
+        else [fold, recognise, remove_dead_code, tune, remove_dead_code, gather_reads]
     )
     return [
         hoist_checks,

@@ -12,6 +12,7 @@ class CudaTarget:
     capability: tuple[int, int] = (7, 5)
     shared_bytes = 48 << 10
     widest_atomic = int64
+    has_intrinsics = True  # whether built-in kernels may use `cuda.intrinsics`
 
     @property
     def architecture(self) -> str:
@@ -24,3 +25,4 @@ class OpenCLTarget:
 
     shared_bytes = 32 << 10
     widest_atomic = int32
+    has_intrinsics = False

@@ -41,8 +41,12 @@ class Attending(Primitive):
     def flops(self, out: TensorType, *inputs: TensorType) -> Size:
         return 2 * product(self.extents[:-1]) * inputs[2].shape[-2] * (inputs[0].shape[-1] + self.extents[-1])
 
+    def read(self, x: Tensor, *at: Any) -> Any:
+        """An element of an input, as arithmetic takes it."""
+        return x[at]
+
     def adjusted(self, score: Any, others: Any, *at: Any) -> Any:
-        given = (x[at] for x in others)
+        given = (self.read(x, *at) for x in others)
         for function, position, count in self.steps:
             score = formula(function)(*(score if n == position else next(given) for n in range(count)))
         return score

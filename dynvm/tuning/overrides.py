@@ -21,6 +21,7 @@ from dynvm.tuning.activations import recognise_gelu
 from dynvm.tuning.attention import recognise_attention
 from dynvm.tuning.convolution import tune_conv
 from dynvm.tuning.gpu import compaction, concat, detection, matmul, reductions, scan, scatter, shape_functions, sorting
+from dynvm.tuning.gpu.attention import recognising
 from dynvm.tuning.gpu.custom import phases
 from dynvm.tuning.integer_matmul import tune_byte_matmul
 from dynvm.tuning.matmul import recognise_reshaped_product, tune_matmul
@@ -37,6 +38,7 @@ CPU: dict[type, Override] = {
 }
 # Each takes the last of several nodes, and gives what replaces it if it recognises them.
 CPU_PATTERNS = (recognise_attention, recognise_gelu, recognise_reshaped_product)
+GPU_PATTERNS = (recognising.recognise_attention,)
 GPU: dict[type, Override] = {
     MatMul: matmul.tune_matmul,
     ByteMatMul: matmul.tune_matmul,

@@ -12,6 +12,12 @@ from dynvm.tuning.schedules import is_contiguous
 _SHORT_ROW = 16  # up to this, each element's thread goes over the row by itself
 _THREADS = 256
 _EACH = 4  # elements for one thread, where they are cheap
+_SMALL = 1 << 16  # elements, for each of which a GPU can have a thread running at once
+
+
+def is_small(tensor: Tensor) -> bool:
+    """Whether the time is all latency, which is least with one element for each thread."""
+    return sizes.provably_le(tensor.size, _SMALL)
 
 
 def default_gpu_schedule(tensor: Tensor) -> tuple[Nest, int]:
@@ -29,5 +35,5 @@ def default_gpu_schedule(tensor: Tensor) -> tuple[Nest, int]:
         rows = nest.fuse(0, last - 1).mark(0, "block") if last else nest
         return rows.mark(len(rows.axes) - 1, "thread"), threads
     threads = WARP if sizes.provably_le(tensor.size, WARP) else _THREADS
-    chunks = nest.fuse(0, last).split(0, threads * (1 if sweeps else _EACH))
+    chunks = nest.fuse(0, last).split(0, threads * (1 if sweeps or is_small(tensor) else _EACH))
     return chunks.mark(0, "block").mark(1, "thread"), threads

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from dynvm.hybrid.gpu import WARP, shuffle
+from dynvm.hybrid.intrinsics import cast, const_range
 from dynvm.hybrid.lowering import Lowering
 from dynvm.hybrid.script import script
-from dynvm.ir import loops
+from dynvm.ir import exprs, loops
 from dynvm.ir.dtypes import int64
 from dynvm.ir.exprs import Expr, Var
 from dynvm.ir.sizes import Symbol
@@ -29,7 +31,7 @@ def accumulators(body: loops.Body) -> dict[Var, str]:
 
 
 def joined(partials: dict[Var, str], thread: Symbol, threads: int) -> list[loops.Stmt]:
-    """Statements that leave in each variable the fold of what all the block's threads have in it."""
+    """Statements that leave in each variable the fold of what a team has in it: a whole block, or a few lanes."""
     lowering = Lowering()
     for var, combine in partials.items():
 
@@ -42,4 +44,14 @@ def joined(partials: dict[Var, str], thread: Symbol, threads: int) -> list[loops
 
 @script
 def _reduce_into(settle: Any, combine: str, partial: Any, thread: Any, threads: int) -> None:
-    settle(block_reduce(combine, partial, thread, threads))
+    settle((block_reduce if threads > WARP else _lanes_reduce)(combine, partial, thread, threads))
+
+
+@script
+def _lanes_reduce(combine: str, value: Any, thread: Any, lanes: int) -> Any:
+    """Fold the values in each group of so many lanes, which is a power of two. Every lane gets its group's result."""
+    lane = cast(thread, int64) & WARP - 1
+    for bit in const_range(lanes.bit_length() - 1):
+        value = exprs.op(combine, value, shuffle(value, lane ^ 1 << bit))
+    may_disagree = value.dtype.is_float and combine in ("min", "max") and lanes > 1  # on the sign of zero
+    return shuffle(value, lane & -lanes) if may_disagree else value

@@ -5,6 +5,8 @@ and some of the columns. The class says which those are, so that the softmax bet
 """
 
 import abc
+import math
+import os
 from typing import Any, ClassVar
 
 import attrs
@@ -16,6 +18,10 @@ from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import Tensor
 from dynvm.ir.dtypes import DType, float32, uint32
 from dynvm.tuning.gpu.attention.common import rounded_up, tile_bytes
+
+# Runs of four terms in one turn of a loop, so that the loads for one overlap the arithmetic for another. NVVM unrolls
+# a loop whose counter indexes a local array, so each run has its own part of one.
+_UNROLLED = int(os.environ.get("UNROLLED", 4))
 
 
 @attrs.frozen
@@ -97,14 +103,15 @@ class MultiplyAdds(Products):
     @script
     def score(self, scores: Any, q: Any, k: Any, lane: Any) -> None:
         rows, keys = scores.shape
-        terms = allocate((keys, 4), float32)
-        for d in range(0, self.depth, 4):
-            for j in range(keys):
-                terms[j, 0], terms[j, 1], terms[j, 2], terms[j, 3] = cuda.load_vector(k, (self.key(lane, j), d), float32)
-            for i in range(rows):
-                query = cuda.load_vector(q, (self.row(lane, i), d), float32)
+        terms = allocate((math.gcd(self.depth // 4, _UNROLLED), keys, 4), float32)
+        for first in range(0, self.depth, 4 * terms.shape[0]):
+            for n in range(terms.shape[0]):
                 for j in range(keys):
-                    scores[i, j] = _dot(query, terms[j], scores[i, j])
+                    _load(terms[n, j], k, self.key(lane, j), first + 4 * n)
+                for i in range(rows):
+                    query = cuda.load_vector(q, (self.row(lane, i), first + 4 * n), float32)
+                    for j in range(keys):
+                        scores[i, j] = _dot(query, terms[n, j], scores[i, j])
 
     @script
     def room_for_weights(self, scores: Any, warp: Any) -> Any:
@@ -120,17 +127,22 @@ class MultiplyAdds(Products):
     @script
     def mix(self, sums: Any, weights: Any, v: Any, lane: Any) -> None:
         rows, columns = sums.shape
-        own = allocate((rows, 4), float32)
-        for first in range(0, self.step, 4):
-            for i in range(rows):
-                at = self.row(lane, i), first
-                own[i, 0], own[i, 1], own[i, 2], own[i, 3] = cuda.load_vector(weights, at, float32)
-            for key in range(4):
+        own = allocate((math.gcd(self.step // 4, _UNROLLED), rows, 4), float32)
+        for first in range(0, self.step, 4 * own.shape[0]):
+            for key in range(4 * own.shape[0]):
+                if key % 4 == 0:
+                    for i in range(rows):
+                        _load(own[key // 4, i], weights, self.row(lane, i), first + key)
                 for run in range(columns // 4):
                     values = cuda.load_vector(v, (first + key, self.column(lane, run)), float32)
                     for i in range(rows):
                         for n in const_range(4):
-                            sums[i, 4 * run + n] = fma(own[i, key], values[n], sums[i, 4 * run + n])
+                            sums[i, 4 * run + n] = fma(own[key // 4, i, key % 4], values[n], sums[i, 4 * run + n])
+
+
+@script
+def _load(into: Any, matrix: Any, row: Any, column: Any) -> None:
+    into[0], into[1], into[2], into[3] = cuda.load_vector(matrix, (row, column), float32)
 
 
 def _dot(a: Any, b: Any, total: Any) -> Any:
@@ -199,7 +211,6 @@ def _fragment(sums: Tensor, m: Any, n: Any) -> Tensor:
 
 def products_for(dtype: DType, depth: int, columns: int, shared_bytes: int) -> Products:
     """The largest tiles that fit."""
-    import os
     choices: list[Products]
     if dtype is float32:
         padded = rounded_up(depth, 8), rounded_up(columns, 32)

@@ -49,7 +49,7 @@ def recognise_attention(node: Node, graph: Graph, target: Any) -> list[Node] | N
     while second and isinstance(second.op, Transpose | Reshape | Encode):
         after.insert(0, second)
         second = graph.source(second.inputs[0])
-    if not target.has_warps or not second or second.op != MatMul():
+    if not target.has_intrinsics or not second or second.op != MatMul():
         return None
     roundings, views = [x.op for x in after if isinstance(x.op, Encode)], [x for x in after if not isinstance(x.op, Encode)]
     if roundings not in ([], [Encode(float16)], [Encode(bfloat16)]):

@@ -12,15 +12,16 @@ from dynvm.hybrid.script import script
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, float32, int64
 from dynvm.ir.graph import TensorType
-from dynvm.ir.indexing import unravel
 from dynvm.ir.sizes import Size, ceildiv, product
 from dynvm.ops.primitive import operator
 from dynvm.tuning.gpu.attention.common import (
     NO_PEAK,
     AttendingOnCuda,
+    digits,
     higher,
     normalised,
     per_vector,
+    rebased,
     rounded_up,
     shared_tile,
     start_fetch,
@@ -62,17 +63,18 @@ class AttendChunks(AttendingOnCuda):
         *batch, _, chunks, _ = states.shape
         for block in blocks(self.is_split * product(batch) * chunks):
             for thread in threads(_WARPS * WARP):
-                *head, chunk = unravel(block, (*batch, chunks))
+                *head, chunk = digits(block, (*batch, chunks))
                 q, k, v, others = self.operands(inputs, head)
                 (rows, depth), (keys, columns) = q.shape, v.shape
                 padded, first = rounded_up(depth, 2 * per_vector(q.dtype)), chunk * _CHUNK
                 q_tile, k_tile = shared_tile(_MOST_ROWS, padded, q.dtype), shared_tile(_CHUNK, padded, k.dtype)
                 v_tile = shared_tile(_CHUNK, rounded_up(columns, WARP), v.dtype)
-                for tile, source, start in (q_tile, q, 0), (k_tile, k, first), (v_tile, v, first):
-                    start_fetch(tile, source, start, thread, _WARPS * WARP)
+                start_fetch(q_tile, q, 0, thread, _WARPS * WARP)
+                start_fetch(k_tile, k, first, thread, _WARPS * WARP)
+                start_fetch(v_tile, v, first, thread, _WARPS * WARP)
                 cuda.wait_for_copies()
                 barrier()
-                lane = thread % WARP
+                lane = cast(thread, int64) % WARP
                 for row in range(thread // WARP, rows, _WARPS):
                     score = self.adjusted(self.dot(q_tile[row], k_tile[lane]), others, row, min(first + lane, keys - 1))
                     visible = score if first + lane < keys else -float("inf")
@@ -103,7 +105,7 @@ class AttendChunks(AttendingOnCuda):
         for key in range(_CHUNK):
             share = shuffle(own, key)
             for n in range(sums.shape[0]):
-                sums[n] = fma(share, self.wide(v[key, n * WARP + lane]), sums[n])
+                sums[n] = fma(share, self.read(v, key, n * WARP + lane), sums[n])
         for n in range(sums.shape[0]):
             if n * WARP + lane < width:
                 state[n * WARP + lane] = sums[n]
@@ -120,8 +122,8 @@ def joining_threads(extents: Any) -> Size:
 def join_chunks(states: Any, out: Any, number: Any, drops_nan: bool, dtype: DType) -> None:
     """The work of the thread with this `number`. One that is left over repeats the last run, to reach the shuffles."""
     (*_, chunks, width), runs = states.shape, (*out.shape[:-1], ceildiv(out.shape[-1], _RUN))
-    *head, row, run = unravel(min(number // _JOINERS, product(runs) - 1), runs)
-    own, sums = states[*head, row], allocate((_RUN,), float32)
+    *head, row, run = digits(min(number // _JOINERS, product(runs) - 1), runs)
+    own, sums = rebased(states[*head, row]), allocate((_RUN,), float32)
     peak, total = cast(NO_PEAK, float32), cast(0, float32)
     for n in range(_RUN):
         sums[n] = 0
@@ -130,7 +132,7 @@ def join_chunks(states: Any, out: Any, number: Any, drops_nan: bool, dtype: DTyp
         other_sums = cuda.load_vector(own, (chunk, run * _RUN), float32)
         peak, total = _absorb(peak, total, sums, other_peak, other_total, other_sums)
     for bit in range(_JOINERS.bit_length() - 1):
-        partner = cast(number, int64) % WARP ^ 1 << cast(bit, int64)
+        partner = number % WARP ^ 1 << bit
         other_sums = tuple(shuffle(sums[n], partner) for n in const_range(_RUN))
         peak, total = _absorb(peak, total, sums, shuffle(peak, partner), shuffle(total, partner), other_sums)
     if number % _JOINERS == 0 and number < joining_threads(out.shape):

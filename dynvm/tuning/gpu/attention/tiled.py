@@ -13,17 +13,19 @@ from dynvm.hybrid.script import script
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, float32, int32, int64
 from dynvm.ir.graph import TensorType
-from dynvm.ir.indexing import unravel
 from dynvm.ir.sizes import Size, ceildiv, product
 from dynvm.ops.primitive import operator
 from dynvm.tuning.gpu.attention.common import (
     NO_PEAK,
     AttendingOnCuda,
+    digits,
     higher,
     normalised,
+    rebased,
     shared_tile,
     start_fetch,
     store_run,
+    unstretched,
     weight,
 )
 from dynvm.tuning.gpu.attention.products import Products, products_for
@@ -56,17 +58,18 @@ class TiledAttention(AttendingOnCuda):
         for block in blocks(sizes.select(self.is_split, ceildiv(joining_threads(self.extents), count), product(grid))):
             for thread in threads(count):
                 if self.is_split:
-                    join_chunks(states, out, block * count + thread, self.drops_nan, self.result)
+                    join_chunks(states, out, cast(block * count + thread, int64), self.drops_nan, self.result)
                 else:
-                    *head, tile = unravel(block, grid)
-                    self.attend(products, *self.operands(inputs, head), out[head], tile * products.height, thread)
+                    *head, tile = digits(block, grid)
+                    q, k, v, others = self.operands(inputs, head)
+                    self.attend(products, q, k, v, others, rebased(out[head]), tile * products.height, thread)
 
     @script
     def attend(self, products: Products, q: Any, k: Any, v: Any, others: Any, out: Any, top: Any, thread: Any) -> None:
         """Fill the rows of `out` from `top` on."""
         rows, keys, step, count = q.shape[0], k.shape[0], products.step, products.warps * WARP
         own_rows, across = products.own_rows, products.lanes_per_row
-        warp, lane = thread // WARP, cast(thread, int64) & WARP - 1
+        warp, lane = digits(thread, (products.warps, WARP))
         q_tile = shared_tile(products.height, products.depth, q.dtype)
         k_tile, v_tile = shared_tile(step, products.depth, k.dtype), shared_tile(step, products.columns, v.dtype)
         scores = allocate((own_rows, step // across), float32)
@@ -109,17 +112,21 @@ class TiledAttention(AttendingOnCuda):
 
     @script
     def adjust(self, products: Products, scores: Any, others: Any, shape: Any, top: Any, first: Any, lane: Any) -> None:
-        """Apply the steps, and hide the keys beyond the last. Indices are clamped, so that no load waits for a test."""
-        rows, keys = shape
-        last = cast(min(keys - first, products.step) - 1, int32)
-        for j in range(scores.shape[1]):
-            key = first + cast(min(cast(products.key(lane, j), int32), last), int64)
+        """Apply the steps, and hide the keys beyond the last. In most tiles a mask is read at constant offsets."""
+        (rows, keys), pairs = shape, tuple(unstretched(x) for x in others)
+        left, usual = cast(min(keys - first, products.step), int32), tuple(x for x, _ in pairs)
+        if left == products.step and all(holds for _, holds in pairs):
             for i in range(scores.shape[0]):
-                scores[i, j] = self.adjusted(scores[i, j], others, min(top + products.row(lane, i), rows - 1), key)
-        if last < products.step - 1:
-            for j in range(scores.shape[1]):
-                for i in range(scores.shape[0]):
-                    scores[i, j] = -float("inf") if cast(products.key(lane, j), int32) > last else scores[i, j]
+                row = min(top + products.row(lane, i), rows - 1)
+                for j in range(scores.shape[1]):
+                    scores[i, j] = self.adjusted(scores[i, j], usual, row, first + products.key(lane, j))
+        else:
+            for i in range(scores.shape[0]):
+                row = min(top + products.row(lane, i), rows - 1)
+                for j in range(scores.shape[1]):
+                    key = cast(products.key(lane, j), int32)
+                    score = self.adjusted(scores[i, j], others, row, first + cast(min(key, left - 1), int64))
+                    scores[i, j] = score if key < left else -float("inf")
 
 
 @script
