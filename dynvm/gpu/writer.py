@@ -93,7 +93,7 @@ class Writer(abc.ABC):
         self.messages: list[GuardMessage] = []
         self.indent = "    "
         self.checks: dict[Expr, frozenset[str]] = {}  # the flags of the guards that each value depends on
-        self.texts: dict[Expr, str] = {}  # within one statement
+        self.texts: dict[Expr, str] = {}  # within one statement, but for those that last
         self.uses: Counter[int] = Counter()
 
     # What a language spells in its own way
@@ -126,6 +126,10 @@ class Writer(abc.ABC):
 
     def assigned(self, value: Expr) -> str:
         return self.value(value)
+
+    def lasts(self, node: Expr) -> bool:
+        """Whether the name given to this value serves the later statements of its body too."""
+        return False
 
     # Lines
 
@@ -163,7 +167,7 @@ class Writer(abc.ABC):
 
     def block(self, body: loops.Body) -> None:
         for stmt in body:
-            self.texts = {}
+            self.texts = {node: text for node, text in self.texts.items() if self.lasts(node)}
             self.statement(stmt)
 
     def statement(self, stmt: loops.Stmt) -> None:
@@ -213,7 +217,7 @@ class Writer(abc.ABC):
             text = self.spell(node)
             inherited = () if isinstance(node, Load) else (self.checks.get(arg, frozenset()) for arg in node.args)
             self.checks[node] = self.checks.get(node, frozenset()).union(*inherited)
-            worth_naming = self.uses.pop(id(node), 0) > 1 or len(text) > _LONG
+            worth_naming = self.uses.pop(id(node), 0) > 1 or len(text) > _LONG or self.lasts(node)
             self.texts[node] = self.temporary(text, node.dtype) if worth_naming and not text.isidentifier() else text
         return self.texts[node]
 

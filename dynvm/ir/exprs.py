@@ -218,6 +218,11 @@ def size_of(expr: Expr) -> Size | None:
     return expr.value if isinstance(expr, Const) and expr.dtype is int64 else expr.size
 
 
+def is_plain(size: Size) -> bool:
+    """Whether each symbol in it is a variable of its own, and none stands for an expression such as a load."""
+    return all(as_expr(symbol).size is symbol for symbol in sizes.symbols_of([size]))
+
+
 def _lower_size(size: SizeExpr) -> Expr:
     if isinstance(size, Symbol):
         return Var(size.name, int64)

@@ -12,7 +12,8 @@ from dynvm.gpu.target import CudaTarget
 from dynvm.gpu.writer import C_FUNCTIONS, INFIX, Launch, Source, Syntax, Writer, launch_of
 from dynvm.ir import dtypes, loops
 from dynvm.ir.dtypes import DType, bool_, float32, int32, int64
-from dynvm.ir.exprs import Call, Const, Expr, Op, Var
+from dynvm.ir.exprs import Call, Const, Expr, Op, Var, is_plain
+from dynvm.ir.sizes import Apply
 
 _ON_POINTERS = ("start_of", "offset", "address", "load_vector", "store_vector", "atomic_add", "atomic_swap_if")
 INTRINSICS = ("select", "quotient", "bits_as", *_ON_POINTERS, *INSTRUCTIONS)  # which `numba_cuda` provides
@@ -101,6 +102,10 @@ class _Writer(Writer):
     def assigned(self, value: Expr) -> str:
         text = self.value(value)
         return f"int64({text})" if isinstance(value, Const) and value.dtype is int64 else text
+
+    def lasts(self, node: Expr) -> bool:
+        """Numba's time goes by the length of the source, much of which would be the same divisions and limits."""
+        return isinstance(node.size, Apply) and is_plain(node.size)
 
     def counting(self, var: Var, extent: Expr) -> str:
         """Numba's `range` hides the number of iterations from NVVM, which then unrolls only short loops."""

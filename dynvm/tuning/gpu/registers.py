@@ -18,7 +18,7 @@ from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import Tensor, buffer
 from dynvm.ir import exprs, loops, sizes
 from dynvm.ir.dtypes import bool_, pointer_to, stored_as
-from dynvm.ir.exprs import Choose, Expr, Guard, Load, Op, Var, as_expr, cast, size_of, var_of, walk
+from dynvm.ir.exprs import Choose, Expr, Guard, Load, Op, Var, as_expr, cast, is_plain, size_of, var_of, walk
 from dynvm.ir.sizes import Shape, Size, Symbol
 from dynvm.te.placer import Level, Placer
 
@@ -55,11 +55,6 @@ class Elements:
         is_aligned = all(factor % self.run == 0 for factor in sizes.terms_of(first).values())
         is_even = position == first + step * self.within
         return step if is_aligned and is_even and sizes.bounds(step) in ((0, 1), (1, 1)) else None
-
-
-def is_plain(size: Size) -> bool:
-    """Whether no symbol in it stands for an index that comes from data."""
-    return all(isinstance(as_expr(symbol), Var) for symbol in sizes.symbols_of([size]))
 
 
 def longest_run(value: Expr, output: Tensor | None) -> int:

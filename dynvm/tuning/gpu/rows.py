@@ -16,12 +16,12 @@ import attrs
 from dynvm.hybrid.gpu import WARP
 from dynvm.hybrid.tensors import Tensor
 from dynvm.ir import loops, sizes
-from dynvm.ir.exprs import Const, Expr, Guard, Load, Op, Var, as_expr, size_of, var_of, walk
+from dynvm.ir.exprs import Const, Expr, Guard, Load, Op, Var, as_expr, is_plain, size_of, var_of, walk
 from dynvm.ir.indexing import unravel
 from dynvm.ir.sizes import Size, Symbol, ceildiv, product
 from dynvm.te.compute import Reduce, Sweep
 from dynvm.te.placer import Placer
-from dynvm.tuning.gpu.registers import Elements, Stages, always_evaluated, is_plain, kernel_of, longest_run
+from dynvm.tuning.gpu.registers import Elements, Stages, always_evaluated, kernel_of, longest_run
 from dynvm.tuning.gpu.sharing import joined
 
 _THREADS = 128  # in a block of several teams
@@ -45,7 +45,7 @@ def lower_rows(tensor: Tensor, output: Tensor) -> loops.Body | None:
     whole_run = longest_run(tensor[index], output if gives_rows else None)
     run = 1 if os.environ.get("NOWIDE") else math.gcd(length, whole_run, _MOST_EACH)
     team = _team(length // run, run, _SECTOR // 16 * whole_run)
-    while team <= _LARGEST_TEAM:
+    while team <= min(length // run, _LARGEST_TEAM):  # every thread has a first run, for which work may be hoisted
         if body := _lower(tensor, output, last if gives_rows else None, length, run, team):
             return body
         team *= 2
