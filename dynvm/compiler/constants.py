@@ -1,5 +1,6 @@
 """The passes that depend on what is constant: choosing tuned operators, and folding."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,21 +14,22 @@ from dynvm.ops.convolution import Conv
 from dynvm.ops.elementwise import Map
 from dynvm.ops.primitive import Primitive
 from dynvm.tuning import overrides
+from dynvm.tuning.gpu.products.choosing import replace_products
 from dynvm.tuning.nodes import Nodes
 from dynvm.tuning.patterns import Graph
 
 _GROWTH = 1 << 18  # a result that outgrows twice its inputs by more elements than this is left for run time
 
 
-def foldable_nodes(function: Function) -> list[Node]:
-    """In order, the nodes whose outputs can be known now."""
+def foldable_nodes(function: Function, most: float = math.inf) -> list[Node]:
+    """In order, the nodes whose outputs can be known now, and have at `most` so many elements."""
     known: set[Value] = set()
     nodes = []
     for node in all_nodes(function.body):
         on_host = isinstance(node.op, Primitive) and node.op.runs_on_host
         if on_host and known.issuperset(node.inputs) and not symbols_used(node):
             before, after = (sum(value.type.size for value in side) for side in (node.inputs, node.outputs))
-            if after > 2 * before + _GROWTH and not node.op.always_folds:
+            if after > most or (after > 2 * before + _GROWTH and not node.op.always_folds):
                 continue
         elif not isinstance(node.op, Constant):
             continue
@@ -62,6 +64,10 @@ def choose_tuned(function: Function, target: AnyTarget) -> Function:
     return rewrite_nodes(function, rule)
 
 
+def choose_gpu_products(function: Function, target: AnyTarget) -> Function:
+    return replace_products(function, _constant_values(function), target)
+
+
 def fold_scales(function: Function) -> Function:
     """Move a constant factor for each channel, such as a batch norm's, into the weights and bias of a convolution."""
     known, graph = _constant_values(function), Graph(function)
@@ -89,9 +95,9 @@ def fold_scales(function: Function) -> Function:
     return rewrite_nodes(function, rule)
 
 
-def fold_constants(function: Function, run: Callable[[Function], list[np.ndarray]]) -> Function:
+def fold_constants(function: Function, run: Callable[[Function], list[np.ndarray]], most: float = math.inf) -> Function:
     """Compute what is constant by compiling it and calling `run`, so that no operator is defined twice."""
-    nodes = foldable_nodes(function)
+    nodes = foldable_nodes(function, most)
     computed = {output: node for node in nodes if not isinstance(node.op, Constant) for output in node.outputs}
     folded = set(nodes)
     wanted: dict[Value, Any] = dict.fromkeys(function.body.results)

@@ -12,7 +12,7 @@ from dynvm.bytecode.program import Program
 from dynvm.bytecode.verifier import verify_program
 from dynvm.compiler import progress
 from dynvm.compiler.backends import AnyTarget
-from dynvm.compiler.constants import choose_tuned, fold_constants, fold_scales, recognise_patterns
+from dynvm.compiler.constants import choose_gpu_products, choose_tuned, fold_constants, fold_scales, recognise_patterns
 from dynvm.compiler.counting import separate_counts
 from dynvm.compiler.emit import emit_program
 from dynvm.compiler.fusion import fuse
@@ -35,13 +35,25 @@ _NODES_PER_WORKER, _MOST_WORKERS = 200, 7
 def passes(target: AnyTarget) -> list[Pass]:
     tune: Pass = functools.partial(choose_tuned, target=target)
     fold: Pass = functools.partial(fold_constants, run=evaluate)
+    fold_scalars: Pass = functools.partial(fold_constants, run=evaluate, most=1)  # so that patterns see their factors
     recognise: Pass = functools.partial(recognise_patterns, target=target)
+    products: Pass = functools.partial(choose_gpu_products, target=target)
     on_cpu = isinstance(target, Target)
     # Folding runs on the host. So it can pack weights for the CPU's operators, but cannot run a GPU's.
     for_target: list[Pass] = (
         [recognise, remove_dead_code, tune, share_common, fold]
         if on_cpu
-        else [fold, recognise, remove_dead_code, tune, remove_dead_code, gather_reads]
+        else [
+            fold_scalars,
+            recognise,
+            remove_dead_code,
+            products,
+            remove_dead_code,
+            fold,
+            tune,
+            remove_dead_code,
+            gather_reads,
+        ]
     )
     return [
         hoist_checks,

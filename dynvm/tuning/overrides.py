@@ -11,6 +11,7 @@ from dynvm.ops.detection import NonMaxSuppression
 from dynvm.ops.indexing import ScatterAlong, ScatterND
 from dynvm.ops.integer_matmul import ByteMatMul
 from dynvm.ops.matmul import MatMul
+from dynvm.ops.narrow import Decode, Encode
 from dynvm.ops.reductions import Reduce
 from dynvm.ops.running import CumProd, CumSum
 from dynvm.ops.sorting import TopK
@@ -20,7 +21,7 @@ from dynvm.ops.views import Concat
 from dynvm.tuning.activations import recognise_gelu
 from dynvm.tuning.attention import recognise_attention
 from dynvm.tuning.convolution import tune_conv
-from dynvm.tuning.gpu import compaction, concat, detection, matmul, reductions, scan, scatter, shape_functions, sorting
+from dynvm.tuning.gpu import compaction, concat, detection, narrow, reductions, scan, scatter, shape_functions, sorting
 from dynvm.tuning.gpu.attention import recognising
 from dynvm.tuning.gpu.custom import phases
 from dynvm.tuning.integer_matmul import tune_byte_matmul
@@ -40,9 +41,8 @@ CPU: dict[type, Override] = {
 CPU_PATTERNS = (recognise_attention, recognise_gelu, recognise_reshaped_product)
 GPU_PATTERNS = (recognising.recognise_attention,)
 GPU: dict[type, Override] = {
-    MatMul: matmul.tune_matmul,
-    ByteMatMul: matmul.tune_matmul,
-    Conv: matmul.tune_conv,
+    Decode: narrow.tune_decode,
+    Encode: narrow.tune_encode,
     Reduce: reductions.tune_reduce,
     Concat: concat.tune_concat,
     ScanShape: shape_functions.tune_scan_shape,

@@ -65,6 +65,11 @@ def store(t: Thread, a: Operand, b: Operand, *, space: str, vector: str, kind: s
         t.store(t.read(name, kind), pointer)
 
 
+@instruction("prefetch.global.L2")
+def prefetch(t: Thread, a: Operand) -> None:
+    """It is only a hint, and never faults."""
+
+
 def _updated(t: Thread, op: str, kind: str, space: str, old: Value, b: Value, c: Value | None = None) -> Value:
     match op:
         case "add" if kind == "f32" and space != "shared":  # in global memory, it flushes subnormal numbers

@@ -205,7 +205,9 @@ class Stages:
 
     def _each_run(self, body: Sequence[loops.Stmt]) -> loops.Body:
         inside = _provided(self.elements.has_run, body)
-        return (loops.For(self.counters[0], as_expr(self.elements.turns), inside),) if self.elements.turns > 1 else inside
+        return (
+            (loops.For(self.counters[0], as_expr(self.elements.turns), inside),) if self.elements.turns > 1 else inside
+        )
 
 
 def _can_be_held(node: Expr) -> bool:

@@ -61,7 +61,8 @@ def lower_streaming(tensor: Tensor, output: Tensor) -> loops.Body | None:
 
 def _in_vectors(tensor: Tensor, run: int) -> _Plan | None:
     """A run for each thread, if no run needs more than one set of divisions and there are vectors to load."""
-    if os.environ.get("NOWIDE"): return None
+    if os.environ.get("NOWIDE"):
+        return None
     count, elements = ceildiv(tensor.size, run), Elements.of(1, run)
     number = Symbol("number", upper=count - 1)
     last = max(axis for axis, extent in enumerate(tensor.shape) if extent != 1)
@@ -85,9 +86,13 @@ def _along_lines(tensor: Tensor, turns: int) -> _Plan:
     first = _start_of_line(tensor, turns)
     outer, inner, elements = tensor.shape[:first], tensor.shape[first:], Elements.of(turns, 1)
     lines, part = product(outer), ceildiv(product(inner), turns)
-    number, line, place = (Symbol(*each) for each in (("number", 0, lines * part - 1), ("line", 0, lines - 1), ("place", 0, part - 1)))
+    number, line, place = (
+        Symbol(*each) for each in (("number", 0, lines * part - 1), ("line", 0, lines - 1), ("place", 0, part - 1))
+    )
     position = place + elements.turn * part
-    elements = attrs.evolve(elements, has_run=1 if product(inner) % turns == 0 else sizes.less(position, product(inner)))
+    elements = attrs.evolve(
+        elements, has_run=1 if product(inner) % turns == 0 else sizes.less(position, product(inner))
+    )
     names = dict(zip((line, place), unravel(number, (lines, part))))
     return _Plan(lines * part, number, names, elements, (*unravel(line, outer), *unravel(position, inner)))
 
@@ -98,7 +103,10 @@ def _start_of_line(tensor: Tensor, turns: int) -> int:
         length = product(tensor.shape[first:])
         if sizes.provably_le(length, 8 * turns - 1):
             return max(first - 1, 0)
-        outer, position = (Symbol("at", upper=extent - 1) for extent in tensor.shape[:first]), Symbol("position", upper=length - 1)
+        outer, position = (
+            (Symbol("at", upper=extent - 1) for extent in tensor.shape[:first]),
+            Symbol("position", upper=length - 1),
+        )
         if not _divides(tensor[*outer, *unravel(position, tensor.shape[first:])], position):
             return first
     return tensor.ndim - 1

@@ -51,7 +51,10 @@ def recognise_attention(node: Node, graph: Graph, target: Any) -> list[Node] | N
         second = graph.source(second.inputs[0])
     if not target.has_intrinsics or not second or second.op != MatMul():
         return None
-    roundings, views = [x.op for x in after if isinstance(x.op, Encode)], [x for x in after if not isinstance(x.op, Encode)]
+    roundings, views = (
+        [x.op for x in after if isinstance(x.op, Encode)],
+        [x for x in after if not isinstance(x.op, Encode)],
+    )
     if roundings not in ([], [Encode(float16)], [Encode(bfloat16)]):
         return None
     for stored in float16, bfloat16, float32:
