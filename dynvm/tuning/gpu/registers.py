@@ -7,17 +7,20 @@ needs is held in a local array, so nothing is loaded or computed twice.
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import attrs
 
 from dynvm.gpu.cuda import intrinsics as cuda
+from dynvm.hybrid.intrinsics import const_range
 from dynvm.hybrid.lowering import lower_script
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import Tensor, buffer
 from dynvm.ir import exprs, loops, sizes
-from dynvm.ir.dtypes import bool_, pointer_to, stored_as
+from dynvm.ir.dtypes import DType, bool_, pointer_to, stored_as, uint16, uint32
 from dynvm.ir.exprs import Choose, Expr, Guard, Load, Op, Var, as_expr, cast, is_plain, size_of, var_of, walk
 from dynvm.ir.sizes import Shape, Size, Symbol
 from dynvm.te.placer import Level, Placer
@@ -57,10 +60,15 @@ class Elements:
         return step if is_aligned and is_even and sizes.bounds(step) in ((0, 1), (1, 1)) else None
 
 
-def longest_run(value: Expr, output: Tensor | None) -> int:
-    """How many neighbours make a vector in the widest of the tensors that are read or written."""
-    moved: list[Any] = [node for node in walk([value]) if isinstance(node, Load)] + ([output] if output else [])
-    return cuda.VECTOR_BYTES // max((x.dtype.itemsize for x in moved), default=4)
+def longest_run(value: Expr, index: Shape, output: Tensor | None) -> int:
+    """How many neighbours make a vector in the widest tensor that is streamed. `value` is the element at `index`.
+
+    What is broadcast along the first axis, such as a bias, stays in the cache, and may take several vectors.
+    """
+    outermost, placer = set([as_expr(at) for at in index if at != 0][:1]), Placer()
+    streamed: list[Any] = [node for node in walk([value]) if isinstance(node, Load) and outermost <= placer.free(node)]
+    widths = [x.dtype.itemsize for x in (*streamed, output) if x is not None]
+    return cuda.VECTOR_BYTES // max(widths, default=cuda.VECTOR_BYTES)
 
 
 def always_evaluated(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda node: True) -> list[Expr]:
@@ -140,13 +148,13 @@ class Stages:
     def _load_vectors(self, steps: dict[Expr, Size]) -> None:
         """Only the run can tell whether a caller's buffer is aligned, or whether an axis is broadcast."""
         elements, one_by_one = self.elements, self._stage(list(steps))
-        is_wide = as_expr(sizes.minimum(self._is_whole_run, *steps.values())) != 0
+        conditions = [cast(each, bool_) for each in dict.fromkeys([self._is_whole_run, *steps.values()]) if each != 1]
         reads: list[loops.Stmt] = []
         for load in steps:
             source = buffer(load.args[0], (sizes.MAX_DIM,))
-            is_wide &= cuda.is_aligned(source, elements.run * load.dtype.itemsize)
+            conditions.append(cuda.is_aligned(source, min(elements.run * load.dtype.itemsize, cuda.VECTOR_BYTES)))
             reads += _script(_read_run, source, self._first(load.args[1]), self._run_of(self.held[load]))
-        self.body.append(loops.If(is_wide, self._each_run(reads), one_by_one))
+        self.body.append(loops.If(functools.reduce(operator.and_, conditions), self._each_run(reads), one_by_one))
 
     def fold(self, combine: str, value: Expr) -> Var:
         """The variable that then holds the fold of the thread's own elements of `value`."""
@@ -169,7 +177,7 @@ class Stages:
             self.body.extend(whole)
         else:
             one_by_one = self._stage([result], lambda element: output.store(index, element))
-            self.body.append(loops.If(as_expr(self._is_whole_run) != 0, whole, one_by_one))
+            self.body.append(loops.If(cast(self._is_whole_run, bool_), whole, one_by_one))
 
     @property
     def _is_whole_run(self) -> Size:
@@ -237,13 +245,34 @@ def _script(function: Any, *args: Any) -> list[loops.Stmt]:
 
 @script
 def _read_run(source: Any, first: Any, run: Any) -> None:
-    for at, element in enumerate(cuda.load_vector(source, (first,), stored_as(run.dtype), run.shape[0])):
-        run[at] = cast(element, run.dtype)
+    count, carrier = min(run.shape[0], cuda.VECTOR_BYTES // run.dtype.itemsize), _carrier(run)
+    per_word = carrier.itemsize // run.dtype.itemsize
+    for start in const_range(0, run.shape[0], count):
+        words = cuda.load_vector(source, (first + start,), carrier, count // per_word)
+        for at in const_range(count):
+            run[start + at] = _part(words[at // per_word], at % per_word, run.dtype)
 
 
 @script
 def _write_run(target: Any, first: Any, run: Any) -> None:
-    cuda.store_vector(target, (first,), tuple(cast(element, stored_as(run.dtype)) for element in run))
+    cuda.store_vector(target, (first,), _words(run))
+
+
+def _carrier(run: Tensor) -> DType:
+    """What a vector is made of. Narrow elements travel in words, or NVVM would split the vector."""
+    return run.dtype if run.dtype.itemsize >= 4 else uint32 if run.size * run.dtype.itemsize >= 4 else uint16
+
+
+def _part(word: Expr, at: int, dtype: DType) -> Expr:
+    return cast(cast(word >> 8 * dtype.itemsize * at if at else word, stored_as(dtype)), dtype)
+
+
+def _words(run: Tensor) -> tuple[Expr, ...]:
+    if (carrier := _carrier(run)) is run.dtype:
+        return tuple(run)
+    bits, per_word = 8 * run.dtype.itemsize, carrier.itemsize // run.dtype.itemsize
+    parts = [(cast(element, carrier) & (1 << bits) - 1) << at % per_word * bits for at, element in enumerate(run)]
+    return tuple(functools.reduce(operator.or_, parts[at : at + per_word]) for at in range(0, len(parts), per_word))
 
 
 def kernel_of(blocks: Size, threads: int, work: Callable[[Symbol, Symbol], Sequence[loops.Stmt]]) -> loops.Body:

@@ -20,6 +20,7 @@ from dynvm.ir.exprs import Const, Expr, Guard, Load, Op, Var, as_expr, is_plain,
 from dynvm.ir.indexing import unravel
 from dynvm.ir.sizes import Size, Symbol, ceildiv, product
 from dynvm.te.compute import Reduce, Sweep
+from dynvm.te.nest import Nest
 from dynvm.te.placer import Placer
 from dynvm.tuning.gpu.registers import Elements, Stages, always_evaluated, kernel_of, longest_run
 from dynvm.tuning.gpu.sharing import joined
@@ -34,7 +35,7 @@ _SHORTEST_FOLDED = 8  # a shorter row that gives one result is read well enough 
 def lower_rows(tensor: Tensor, output: Tensor) -> loops.Body | None:
     """The kernel, if every reduction goes once for each row along the same number of neighbours in memory."""
     last = max((axis for axis, extent in enumerate(tensor.shape) if extent != 1), default=None)
-    index = tuple(0 if extent == 1 else Symbol("at", upper=extent - 1) for extent in tensor.shape)
+    index = Nest.row_major(tensor.shape).index
     sweeps = [node for node in walk([tensor[index]]) if isinstance(node, Sweep)]
     if not sweeps or not isinstance(length := size_of(sweeps[0].args[0]), int) or not _are_rows(tensor[index], sweeps):
         return None
@@ -42,7 +43,7 @@ def lower_rows(tensor: Tensor, output: Tensor) -> loops.Body | None:
     gives_rows = last is not None and all(as_expr(index[last]) not in placer.free(sweep) for sweep in sweeps)
     if (tensor.shape[last or 0] != length) if gives_rows else length < _SHORTEST_FOLDED:
         return None
-    whole_run = longest_run(tensor[index], output if gives_rows else None)
+    whole_run = longest_run(tensor[index], index, output if gives_rows else None)
     run = 1 if os.environ.get("NOWIDE") else math.gcd(length, whole_run, _MOST_EACH)
     team = _team(length // run, run, _SECTOR // 16 * whole_run)
     while team <= min(length // run, _LARGEST_TEAM):  # every thread has a first run, for which work may be hoisted

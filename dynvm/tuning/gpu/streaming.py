@@ -18,6 +18,7 @@ from dynvm.ir.exprs import Expr, as_expr, var_of, walk
 from dynvm.ir.indexing import unravel
 from dynvm.ir.sizes import Apply, Shape, Size, Symbol, ceildiv, product
 from dynvm.te.compute import Sweep
+from dynvm.te.nest import Nest
 from dynvm.tuning.gpu.registers import Elements, Stages, kernel_of, longest_run
 from dynvm.tuning.gpu.schedules import is_small
 
@@ -40,10 +41,10 @@ def lower_streaming(tensor: Tensor, output: Tensor) -> loops.Body | None:
     """The kernel, unless the formula reduces or is too large, or the tensor is too small to gain."""
     if is_small(tensor):
         return None
-    probe = tensor[tuple(Symbol("at", upper=extent - 1) for extent in tensor.shape)]
-    if any(isinstance(node, Sweep) for node in walk([probe])):
+    index = Nest.row_major(tensor.shape).index
+    if any(isinstance(node, Sweep) for node in walk([tensor[index]])):
         return None
-    run = min(longest_run(probe, output), _LONGEST_RUN)
+    run = min(longest_run(tensor[index], index, output), _LONGEST_RUN)
     plan = _in_vectors(tensor, run) or _along_lines(tensor, max(run, _LEAST_TURNS))
     value = tensor[plan.index]
     if not (stages := Stages(plan.elements, [value])).fits:
