@@ -29,6 +29,7 @@ from dynvm.cpu.target import Target, host
 from dynvm.gpu.target import CudaTarget
 from dynvm.ir.graph import Function, Module, all_nodes
 from dynvm.ir.graph_verifier import verify_function
+from dynvm.tuning.gpu.products.layers import merge_layers, reshape_before_layers
 from dynvm.tuning.layout import carry_layout
 from dynvm.vm.limits import processors
 from dynvm.vm.machine import VirtualMachine
@@ -55,6 +56,8 @@ def passes(target: AnyTarget) -> list[Pass]:
             products,
             remove_dead_code,
             fold,
+            merge_layers,
+            reshape_before_layers,
             tune,
             remove_dead_code,
             gather_reads,

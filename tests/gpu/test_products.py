@@ -1,5 +1,7 @@
 """Matrix products and convolutions on a GPU. Each model is compiled once, and run at sizes that reach each way."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,7 +9,6 @@ import pytest
 import dynvm
 from dynvm.bytecode.executable import program_of
 from dynvm.gpu.cuda.assembler import assemble
-from dynvm.gpu.cuda.capabilities import specialised
 from tests.support import CUDA, GPU, assert_same, machine, model, noise, oracle, single_node
 
 ROWS = 0, 1, 11, 70  # none, part of a patch, two patches, and more than a tile
@@ -23,13 +24,18 @@ def assert_rounded(actual, expected, dtype):
     assert_same(exact(actual), expected, max(2 * float(ml_dtypes.finfo(dtype).eps), 1e-5))
 
 
+def products_of(executable):
+    """Its other kernels may be epilogues for where cuBLAS multiplies."""
+    return [kernel for kernel in program_of(executable).kernels if re.search("mat_mul|conv", kernel.title)]
+
+
 def one_kernel(proto, on_tensor_cores):
     """A VM for a model that is one product, and the bytes of its weights."""
     executable = dynvm.compile(proto, target="cuda")
-    (kernel,) = program_of(executable).kernels
+    (kernel,) = products_of(executable)
     assert (b"mma.sync" in kernel.machine_code) == on_tensor_cores
-    for capability in (7, 5), (9, 0):
-        code = assemble(specialised(kernel.machine_code, capability), "sm_{}{}".format(*capability))
+    for architecture in "sm_75", "sm_90":
+        code = assemble(kernel.machine_code, architecture)
         assert code.spill_bytes == code.stack_bytes == 0
     return dynvm.VirtualMachine(executable, device=CUDA), len(program_of(executable).weights)
 
@@ -110,3 +116,22 @@ def test_dequantised_blocks_stay_packed(dtype, transposed):
     proto = model(graph, 21, **{name: part.T if transposed else part for name, part in parts.items()})
     by_row = np.arange(depth) // block
     assert_packed_product(proto, (exact(levels) - exact(zeros)[by_row]) * scales[by_row], dtype)
+
+
+def test_layers_with_one_input_become_one_product():
+    graph = """g (float[?, 12] x) => (float[?, ?] y) {
+        q0 = Gemm(x, wq, bq)  q1 = Mul(q0, half)  q = Transpose(q1)
+        k0 = Gemm(x, wk, bk)  k1 = Mul(k0, third)  k = Transpose(k1)
+        y = Concat<axis = 0>(q, k) }"""
+    weights = {"wq": noise(12, 5), "wk": noise(12, 7), "bq": noise(5), "bk": noise(1)}
+    proto = model(graph, half=np.float32(1 / 2), third=np.float32(1 / 3), **weights)
+    assert [kernel.title for kernel in products_of(dynvm.compile(proto, target="cuda"))] == ["block_mat_mul+add+mul"]
+    assert_same([machine(proto, GPU)(x := noise(9, 12))], oracle(proto)({"x": x}))
+
+
+def test_an_epilogue_is_fused_across_a_reshape():
+    graph = """g (float[?, 3, 12] x) => (float[?, 3, 5] y) <int64[2] flat = {-1, 12}, int64[3] split = {-1, 3, 5}> {
+        rows = Reshape(x, flat)  made = Gemm(rows, w, bias)  back = Reshape(made, split)  y = Relu(back) }"""
+    proto = model(graph, w=noise(12, 5), bias=noise(1, 5))
+    assert products_of(dynvm.compile(proto, target="cuda"))[0].title == "reshape+block_mat_mul+add+max"
+    assert_same([machine(proto, GPU)(x := noise(4, 3, 12))], oracle(proto)({"x": x}))

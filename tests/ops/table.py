@@ -11,6 +11,7 @@ function that builds the result. In its signature:
 
 from dynvm import kernels as dk
 from dynvm import lang as dv
+from dynvm.frontend.onnx.converters.microsoft import matmul_n_bits
 from dynvm.ir.dtypes import float16, float32, int32, int64
 from dynvm.ops.builder import apply
 from dynvm.ops.compaction import ArgWhere
@@ -81,6 +82,10 @@ TABLE = [
     Row(CumProd(1), "[m, n] -> [m, n]"),
     Row(MatMul(), "[b, m, k], [k, n] -> [b, m, n]"),
     Row(MatMul(), "[m, 5], const [5, 19] -> [m, 19]"),
+    Row(
+        lambda *inputs: matmul_n_bits(*inputs, K=32, N=5, block_size=16),
+        "[m, 32], const uint8[5, 2, 8], const [10] -> [m, 5]",
+    ),
     Row(ByteMatMul(), "uint8[m, k], int8[k, n] -> int32[m, n]"),
     Row(lambda q, k, v: dv.softmax(q @ k) @ v, "[2, m, 3], [2, 3, n], [2, n, 4] -> [2, m, 4]", in_python=True),
     Row(dv.gelu, "[n] -> [n]", in_python=True),

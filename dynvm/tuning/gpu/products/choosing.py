@@ -68,7 +68,8 @@ class _Replacement(Nodes):
         found = self.history.quantised(b) if self.target.has_intrinsics and b.type.ndim == 2 else None
         if not found or not self.known >= {found.levels, found.scales, found.zeros or found.scales}:
             return None
-        if found.block % CHUNK or found.rounded_to not in (None, self.shared_half(a, found.scales)):
+        rounds_alike = found.rounded_to is self.shared_half(a, found.scales)
+        if found.block % CHUNK or not (rounds_alike or (found.is_n_bits and not found.rounded_to)):
             return None
         arithmetic, a, scales = self.narrowest(a, found.scales)
         levels = self.add(PackNibbles(found.lowest), self.by_column(found.levels, found))

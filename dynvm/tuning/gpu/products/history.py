@@ -26,6 +26,11 @@ class Quantised(NamedTuple):
     by_column: bool
     rounded_to: DType | None
 
+    @property
+    def is_n_bits(self) -> bool:
+        """Whether they come from `MatMulNBits`, which leaves open how finely its weights are computed."""
+        return self.levels.type.ndim == 3
+
 
 class History:
     def __init__(self, function: Function) -> None:
@@ -84,7 +89,7 @@ class History:
         if blocked is None or (is_split and weights.type.shape[0] != columns):
             return None
         if zeros is not None and not (zeros.type.size == 1 and self._is_level(zeros)):
-            own = self._by_block(zeros, shape, by_column)
+            own = self._by_block(self._uncast(zeros), shape, by_column)
             if own is None or own[1] != blocked[1] or not self._is_level(zeros):
                 return None
             zeros = own[0]
@@ -105,7 +110,7 @@ class History:
         """What `given` repeats along each block of weights of this `shape`, and the length of a block."""
         if len(shape) == 3:
             return (given, shape[2]) if given.type.shape == (*shape[:2], 1) else None
-        magnified = self._uncut(self._uncast(given))
+        magnified = self._uncut(given)
         op = self.op(magnified)
         if given.type.shape != shape or not isinstance(op, Magnify) or op.factors[not by_column] != 1:
             return None
