@@ -4,7 +4,6 @@ A weight is `(level - zero) * scale`, with a zero and a scale for each block of 
 rounded to the 16-bit type of the other operand.
 """
 
-import functools
 from typing import Any
 
 from dynvm.gpu.cuda import intrinsics as cuda
@@ -43,7 +42,7 @@ class PackNibbles(Primitive):
             level = levels[row, sizes.minimum(unit * _PER_UNIT + n, levels.shape[1] - 1)]
             return exprs.cast(level, int32) - self.lowest << 4 * n
 
-        return lambda row, unit: functools.reduce(exprs.Expr.__or__, (field(row, unit, n) for n in range(_PER_UNIT)))
+        return lambda row, unit: sum(field(row, unit, n) for n in range(_PER_UNIT))
 
 
 class Nibbles(Operand):

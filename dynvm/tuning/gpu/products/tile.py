@@ -181,7 +181,7 @@ def multiply_tile(left: Operand, right: Operand, out: Any, tiling: Tiling, room:
     _store(partial, out, matrix, top, start, tiling, thread)
 
 
-def partial_sums(room: Tensor, shape: Shape, arithmetic: Arithmetic) -> Tensor:
+def partial_sums(room: Tensor, shape: Shape, arithmetic: Arithmetic) -> Any:
     """The start of `room`, as sums."""
     words = room.view(shape, lambda at: (ravel(at, shape),))
     return Tensor(
@@ -255,12 +255,16 @@ def _store(partial: Any, out: Any, matrix: Any, top: Any, start: Any, tiling: Ti
                 _without_epilogue(out, results.dtype)[matrix, top + first + n * apart, column] = results[n]
 
 
-def finished(out: Tensor, index: Any, total: Any) -> Any:
-    """What would be stored for a sum, after the epilogue."""
+def _storing(out: Tensor, index: Any, total: Any) -> loops.Store:
     store = out.store(index, total)
     assert isinstance(store, loops.Store)
-    return store.value
+    return store
 
 
-def _without_epilogue(out: Tensor, dtype: Any) -> Tensor:
-    return Tensor(out.shape, dtype, None, lambda at, value: attrs.evolve(out.store(at, 0), value=value))  # type: ignore[misc]
+def finished(out: Tensor, index: Any, total: Any) -> Any:
+    """What would be stored for a sum, after the epilogue."""
+    return _storing(out, index, total).value
+
+
+def _without_epilogue(out: Tensor, dtype: Any) -> Any:
+    return Tensor(out.shape, dtype, None, lambda at, value: attrs.evolve(_storing(out, at, 0), value=value))
