@@ -30,6 +30,7 @@ _IDLE_PASSES = {
     *("RewriteSemanticConstants", "RewriteDynamicRaises", "NopythonRewrites", "DeadBranchPrune"),
     *("FindLiterallyCalls", "LiteralUnroll", "LiteralPropagationSubPipelinePass"),
 }
+_signatures: dict[tuple[Any, ...], Any] = {}  # what Numba has found for a function and the types of its arguments
 
 
 def to_ptx(source: str, name: str, params: Sequence[DType], target: CudaTarget) -> bytes:
@@ -85,10 +86,11 @@ def _compile(source: str, name: str, params: Sequence[DType], target: CudaTarget
 
 @contextlib.contextmanager
 def _quickly(kernel: Any) -> Iterator[None]:
-    """Spare `kernel` the passes that it has no use for, and the garbage collector, which take 40% of the time.
+    """Spare `kernel` the passes that it has no use for, the garbage collector, and typing the same call again.
 
     Numba's own lock keeps other threads from compiling meanwhile, and other functions get every pass.
     """
+    from numba.cuda import types
     from numba.cuda.compiler import CUDACompiler
     from numba.cuda.core.compiler_lock import global_compiler_lock
 
@@ -99,9 +101,18 @@ def _quickly(kernel: Any) -> Iterator[None]:
             pipeline.finalize()
         return [pipeline]
 
+    def remembered(function: Any, context: Any, args: Any, keywords: Any) -> Any:
+        if keywords:
+            return resolve(function, context, args, keywords)
+        if (key := (function, context, *args)) not in _signatures:
+            _signatures[key] = resolve(function, context, args, keywords)
+        return _signatures[key]
+
     with global_compiler_lock, contextlib.ExitStack() as restore:
         usual, CUDACompiler.define_pipelines = CUDACompiler.define_pipelines, fewer_passes
         restore.callback(setattr, CUDACompiler, "define_pipelines", usual)
+        resolve, types.Function.get_call_type = types.Function.get_call_type, remembered
+        restore.callback(setattr, types.Function, "get_call_type", resolve)
         if gc.isenabled():
             gc.disable()
             restore.callback(gc.enable)
