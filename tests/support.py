@@ -12,6 +12,7 @@ import dynvm
 from dynvm.bytecode import opcodes
 from dynvm.bytecode.executable import program_of
 from dynvm.gpu.cuda.assembler import assemble
+from dynvm.vm.observing import Observer
 
 # With DYNVM_TEST_DEVICE set to "cuda-emulated", "cuda" or "opencl", every model from `machine` runs there instead.
 DEVICE = os.environ.get("DYNVM_TEST_DEVICE", "cpu")
@@ -95,6 +96,17 @@ def assert_same(actual, expected, tolerance=1e-5):
         np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale, strict=True)
     else:
         np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+def driver_calls(vm, feed):
+    """How often a warm run launches and waits. On the emulator, the VM's counts must be the driver's own."""
+    observer, emulator = Observer(vm), vm._installed.emulator
+    for _ in range(3):
+        before = emulator and (emulator.launches, emulator.waits)
+        seen = observer.run(feed)
+    assert not seen.error
+    assert not emulator or (emulator.launches - before[0], emulator.waits - before[1]) == (seen.launches, seen.waits)
+    return seen.launches, seen.waits
 
 
 def launches(executable):

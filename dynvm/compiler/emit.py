@@ -108,7 +108,8 @@ class _Emitter(Reader):
                 self.emit(opcodes.RELEASE, register)
 
     def nodes(self, block: Block, owned: tuple[Value, ...] = (), but_last: bool = False) -> StoragePlan:
-        plan = plan_storage(block, owned)
+        # On a GPU, an output that took over storage would move the earlier kernels' addresses whenever it moved.
+        plan = plan_storage(block, owned, recycle=not self.has_own_memory)
         for node in block.nodes[: len(block.nodes) - but_last]:
             self.origins = (node.origin,)
             self.node(node, plan)

@@ -27,8 +27,8 @@ def updated_input(node: Node) -> Value | None:
     return node.inputs[block.params.index(last.inputs[0])] if last.op.updates_first else None
 
 
-def plan_storage(block: Block, owned: tuple[Value, ...] = ()) -> StoragePlan:
-    """`owned` are the parameters that are the block's to release."""
+def plan_storage(block: Block, owned: tuple[Value, ...] = (), recycle: bool = True) -> StoragePlan:
+    """`owned` are the parameters that are the block's to release. Without `recycle`, only updates take over storage."""
     owners = dict(zip(owned, owned))
     last_use: dict[Value, Node | None] = dict.fromkeys(owned)
     for node in block.nodes:
@@ -67,7 +67,7 @@ def plan_storage(block: Block, owned: tuple[Value, ...] = ()) -> StoragePlan:
                     spare.remove(old)
                     reuses[output] = old
             private.update(node.outputs)
-            spare = releases[node]
+            spare = releases[node] if recycle else []
     return StoragePlan(reuses, releases)
 
 

@@ -15,8 +15,10 @@ import dynvm
 from benchmarks import gpu_models, workloads
 from dynvm.bytecode.executable import program_of
 from dynvm.cli import main
-from dynvm.gpu.cuda import driver
+from dynvm.gpu.cuda import blas, copying, driver
 from dynvm.gpu.cuda.assembler import assemble
+from dynvm.ir.structs import layout
+from dynvm.vm.cuda.state import Cuda, KernelNode
 from tests.support import model, noise
 
 NETWORK = """g (float[?, 4, ?, ?] x) => (float[?, ?] y) {
@@ -71,16 +73,50 @@ def test_a_missing_extra_is_named(tmp_path):
     assert done.returncode == 1 and "pip install '.[cuda]'" in done.stderr and "Traceback" not in done.stderr
 
 
+def header(package, *names):
+    files = importlib.metadata.files(package)
+    return "".join(file.read_text() for file in files if file.name in names)
+
+
+def assert_widths(params, declaration):
+    """Every type here is a pointer or 64 bits wide, but for integers, characters and enumerations."""
+    narrow = r"(unsigned )?int|CU(device|result|\w+_attribute)|cublas(Operation|ComputeType|GemmAlgo)_t|cudaDataType"
+    types = [" ".join(each.split()[:-1]) + "*" * ("*" in each) for each in declaration.split(",") if each != "void"]
+    expected = [1 if each == "unsigned char" else 4 if re.fullmatch(narrow, each) else 8 for each in types]
+    assert list(map(ctypes.sizeof, params)) == expected, declaration
+
+
 def test_the_table_of_driver_functions_agrees_with_cuda_h():
-    files = importlib.metadata.files("nvidia-cuda-runtime")
-    header = next(file for file in files if str(file).endswith("include/cuda.h")).read_text()
-    renamed = dict(re.findall(r"#define (cu\w+) +(?:__CUDA_API_\w+\()?(cu\w+)", header))
-    widths = {"int": 4, "unsigned int": 4, "unsigned char": 1, "CUdevice": 4, "CUdevice_attribute": 4, "CUresult": 4}
+    text = header("nvidia-cuda-runtime", "cuda.h")
+    renamed = dict(re.findall(r"#define (cu\w+) +(?:__CUDA_API_\w+\()?(cu\w+)", text))
     for name, params in driver.FUNCTIONS.items():
-        stem = name.removesuffix("_v2")
+        stem = re.sub("(_v2|WithFlags)$", "", name)
         assert renamed.get(stem, stem) == name
-        declared = re.search(rf"CUresult CUDAAPI {stem}\(([^)]*)\);", header)[1].split(",")
-        expected = [8 if "*" in each else widths.get(" ".join(each.split()[:-1]), 8) for each in declared]
-        assert list(map(ctypes.sizeof, params)) == expected, name
+        assert_widths(params, re.search(rf"CUresult CUDAAPI {stem}\(([^)]*)\);", text)[1])
     for name, value in driver.CONSTANTS.items():
-        assert re.search(rf"\b{name}\s*= {value},", header)
+        assert int(re.search(rf"\b{name}\s+(?:= )?(0x\w+|\d+)\b", text)[1], 0) == value
+    fields = re.search(r"struct CUDA_KERNEL_NODE_PARAMS_v2_st \{(.*?)\}", text, re.DOTALL)[1]
+    declared = [
+        (name, 4 if kind == "unsigned int " else 8) for kind, name in re.findall(r"\n +([\w *]+?)(\w+);", fields)
+    ]
+    assert [(name, field.dtype.itemsize) for name, field in layout(KernelNode).items()] == declared
+
+
+def test_the_table_of_cublas_functions_agrees_with_its_header():
+    text = header("nvidia-cublas", "cublas_api.h") + header("nvidia-cuda-runtime", "library_types.h")
+    for name, params in blas.FUNCTIONS.items():
+        assert_widths(params, re.search(rf"CUBLASWINAPI\s+{name}\(([^)]*)\);", text)[1])
+    for name, value in blas.CONSTANTS.items():
+        assert re.search(rf"\b{name}\s*= +{value},", text), name
+
+
+def test_the_runtime_calls_each_function_as_its_table_declares_it():
+    declared = driver.FUNCTIONS | blas.FUNCTIONS
+    called = {name: field.dtype.target.params for name, field in layout(Cuda).items() if re.match("cu[A-Zb]", name)}
+    assert len(called) > 20
+    for name, params in called.items():
+        assert [each.itemsize for each in params] == [max(ctypes.sizeof(each), 4) for each in declared[name]], name
+
+
+def test_the_runtimes_own_kernel_assembles():
+    assert not any(assemble(copying.PTX, architecture).spill_bytes for architecture in ("sm_75", "sm_90"))

@@ -1,52 +1,25 @@
 """Models on the GPU, which is the emulator unless DYNVM_TEST_DEVICE says otherwise."""
 
 import ctypes
-import gc
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import attrs
 import numpy as np
 import pytest
 
 import dynvm
 from benchmarks import gpu_models, workloads
-from dynvm.gpu.cuda.driver import FUNCTIONS, Driver, libcuda
-from dynvm.vm import devices
-from tests.support import GPU, assert_same, compiled, machine, model, noise, oracle
+from dynvm.bytecode.executable import program_of
+from dynvm.gpu.cuda.driver import FUNCTIONS, libcuda
+from dynvm.vm.cuda import loading
+from tests.support import CUDA, GPU, assert_same, compiled, driver_calls, machine, model, noise, oracle
 
 emulated = pytest.mark.skipif(GPU != "cuda-emulated", reason="only the emulator counts and limits")
 GATHER = "g (float[?, ?] x, int64[?] at) => (float[?, ?] y) { rows = Gather(x, at) y = Softmax(rows) }"
 DOUBLE = "g (float[?] x, float[?] y) => (float[?] sum, float[?] same) { sum = Add(x, y) same = Identity(x) }"
-
-
-class Traffic:
-    """What the emulator has counted since this was made."""
-
-    def __init__(self):
-        self.before = {
-            name: getattr(devices.emulator(), name) for name in ("bytes_to_host", "bytes_to_device", "synchronisations")
-        }
-
-    def __getattr__(self, name):
-        return getattr(devices.emulator(), name) - self.before[name]
-
-
-class Foreign:
-    """Another library's array, which has only `__cuda_array_interface__`. It starts off any wider alignment."""
-
-    def __init__(self, array, **fields):
-        self.driver = devices.open_gpu(GPU)[0]
-        self.block = self.driver.get("cuMemAlloc_v2", array.nbytes + array.itemsize)
-        self.driver.call("cuMemcpyHtoD_v2", self.block + array.itemsize, array.ctypes.data, array.nbytes)
-        data = (self.block + array.itemsize, False)
-        self.__cuda_array_interface__ = {
-            "version": 3,
-            "shape": array.shape,
-            "typestr": array.dtype.str,
-            "data": data,
-            **fields,
-        }
 
 
 @pytest.mark.parametrize("name", ["router", "argwhere", "topk", "detect", "beam", "lstm"])
@@ -55,6 +28,9 @@ def test_workloads(name):
     vm = machine(path, GPU)
     for feed in workloads.feeds(name)[: 1 if name == "lstm" else 2]:
         assert_same(vm.run(feed), oracle(path)(feed), 2e-4)
+        if name != "beam" and GPU != "opencl":  # whose loop asks after each step whether to go on
+            launches, waits = driver_calls(vm, feed)
+            assert launches <= 2 and waits <= 2
 
 
 @pytest.mark.parametrize("name", ["experts", "transformer"])
@@ -65,22 +41,11 @@ def test_the_benchmarks_own_models(name):
 
 
 @emulated
-def test_eight_experts_share_one_wait_and_send_back_only_counts():
-    case = gpu_models.CASES["experts"]
-    vm, feed = machine(case.model(), GPU), case.feed(small=True)
-    traffic = Traffic()
-    (y,) = vm.run(feed)
-    assert traffic.bytes_to_device == feed["x"].nbytes
-    assert traffic.bytes_to_host - y.nbytes < 512
-    assert traffic.synchronisations <= 5  # the counts, the end and the output; and a look for failed checks at two
-
-
-@emulated
 def test_weights_are_uploaded_once_for_all_vms():
     executable = dynvm.compile(model("g (float[?] x) => (float[?] y) { y = Add(x, w) }", w=noise(1000)), "cuda")
-    traffic = Traffic()
+    before = loading.emulator().bytes_to_device
     vms = [dynvm.VirtualMachine(executable, device=GPU) for _ in range(3)]
-    assert 4000 <= traffic.bytes_to_device < 8000
+    assert 4000 <= loading.emulator().bytes_to_device - before < 8000
     assert_same(vms[2](noise(1, seed=1)), noise(1000) + noise(1, seed=1))
 
 
@@ -91,32 +56,6 @@ def test_an_index_out_of_range_is_reported_and_the_vm_goes_on():
     with pytest.raises(dynvm.DataError, match="index 0 is out of range for an axis of size 0"):
         vm(x[:0], [0])
     assert_same([vm(x, [2, -3])], oracle(model(GATHER))({"x": x, "at": np.array([2, -3])}))
-
-
-def test_arrays_on_the_gpu_go_in_and_come_out_without_a_copy():
-    vm, x, y = compiled(DOUBLE, device=GPU), noise(5000), noise(5000, seed=1)
-    given = Foreign(x), Foreign(y)
-    traffic = Traffic() if GPU == "cuda-emulated" else None
-    total, same = vm(*given)
-    again, _ = vm(total, total)  # by DLPack
-    assert traffic is None or (traffic.bytes_to_host, traffic.bytes_to_device) == (0, 0)
-    assert isinstance(total, dynvm.DeviceArray) and total.__dlpack_device__() == (2, 0)
-    assert same.__cuda_array_interface__["data"] != given[0].__cuda_array_interface__["data"]
-    mixed, _ = vm(y, same)
-    del vm, total
-    gc.collect()
-    assert_same([again.numpy(), same.numpy(), mixed.numpy()], [2 * (x + y), x, x + y])
-    assert compiled(DOUBLE, device=GPU)(Foreign(x[:0]), x[:0])[0].numpy().shape == (0,)
-
-
-def test_arrays_on_the_gpu_that_cannot_be_used_are_explained():
-    vm, x = compiled(DOUBLE, device=GPU), noise(4)
-    with pytest.raises(dynvm.InputError, match="'x' is on the GPU, so it must be contiguous"):
-        vm(Foreign(x, shape=(2,), strides=(8,)), x)
-    with pytest.raises(dynvm.InputError, match="'x' is float64, but must be float32"):
-        vm(Foreign(x.astype(np.float64)), x)
-    with pytest.raises(dynvm.InputError, match="'x' is on a GPU, but the VM does not run on CUDA"):
-        compiled(DOUBLE, device="cpu")(Foreign(x), x)
 
 
 def test_threads_share_a_vm():
@@ -149,8 +88,8 @@ def test_a_file_runs_only_on_its_own_kind_of_device():
 
 
 def test_without_a_driver_nothing_falls_back_to_the_cpu(tmp_path, monkeypatch):
-    monkeypatch.setattr(devices, "libcuda", lambda: libcuda(str(tmp_path / "libcuda.so.1")))
-    monkeypatch.setattr(devices, "open_gpu", devices.open_gpu.__wrapped__)
+    monkeypatch.setattr(loading, "libcuda", lambda: libcuda(str(tmp_path / "libcuda.so.1")))
+    monkeypatch.setattr(loading, "_open", loading.Gpu)
     with pytest.raises(dynvm.DeviceError, match=r"there is no NVIDIA driver(?s:.*)cuda-emulated"):
         dynvm.VirtualMachine(dynvm.compile(model(DOUBLE), "cuda"))
 
@@ -163,13 +102,14 @@ def answering(value):
     return answer
 
 
-def altered_driver(name, behaviour):
-    callback = ctypes.CFUNCTYPE(ctypes.c_int, *FUNCTIONS[name])(behaviour)
-    return Driver(
-        lambda asked: (
-            ctypes.cast(callback, ctypes.c_void_p).value if asked == name else devices.emulator().address(asked)
-        )
-    )
+def use_altered_driver(monkeypatch, name, behaviour):
+    callback, emulator = ctypes.CFUNCTYPE(ctypes.c_int, *FUNCTIONS[name])(behaviour), loading.emulator()
+
+    def address(asked):
+        return ctypes.cast(callback, ctypes.c_void_p).value if asked == name else emulator.address(asked)
+
+    monkeypatch.setattr(loading, "libcuda", lambda: address)
+    monkeypatch.setattr(loading, "_open", loading.Gpu)
 
 
 @pytest.mark.parametrize(
@@ -182,9 +122,25 @@ def altered_driver(name, behaviour):
     ],
 )
 def test_an_unfit_driver_or_device_is_explained(name, behaviour, message, monkeypatch):
-    monkeypatch.setattr(devices, "open_gpu", lambda device: (altered_driver(name, behaviour), 0))
+    use_altered_driver(monkeypatch, name, behaviour)
     with pytest.raises(dynvm.DeviceError, match=message):
         dynvm.VirtualMachine(dynvm.compile(model(DOUBLE), "cuda"))
+
+
+def test_ptx_that_is_newer_than_the_driver_is_explained():
+    program = program_of(dynvm.compile(model(DOUBLE), "cuda"))
+    newer = (re.sub(rb"\.version .*", b".version 9.9", kernel.machine_code) for kernel in program.kernels)
+    kernels = tuple(attrs.evolve(kernel, machine_code=code) for kernel, code in zip(program.kernels, newer))
+    with pytest.raises(dynvm.DeviceError, match=r"supports CUDA 13\.\d, but 13\.9 is needed for this file's PTX 9\.9"):
+        dynvm.VirtualMachine(dynvm.Executable(attrs.evolve(program, kernels=kernels)), device=CUDA)
+
+
+def test_only_a_lack_of_memory_is_reported_as_one(monkeypatch):
+    allocate = ctypes.CFUNCTYPE(ctypes.c_int, *FUNCTIONS["cuMemAlloc_v2"])(loading.emulator().address("cuMemAlloc_v2"))
+    use_altered_driver(monkeypatch, "cuMemAlloc_v2", lambda out, size: 700 if size > 4096 else allocate(out, size))
+    vm = dynvm.VirtualMachine(dynvm.compile(model(DOUBLE), "cuda"))
+    with pytest.raises(dynvm.DeviceError, match="CUDA_ERROR_ILLEGAL_ADDRESS"):
+        vm(noise(5000), noise(5000))
 
 
 @pytest.mark.parametrize("device", ["cpu", GPU, "opencl"])

@@ -41,14 +41,17 @@ class LibraryProduct(Primitive):
 
 
 def dimensions(node: Node) -> Shape:
-    """Of a product whose operands `_are_stacks`: how many matrices, and their rows, columns and depth."""
+    """Of a product that `_fits_library`: how many matrices, and their rows, columns and depth."""
     (a, b), (*batch, rows, columns) = (value.type for value in node.inputs), node.outputs[0].type.shape
     matrices, rows = (1, product(batch) * rows) if b.ndim == 2 else (product(batch), rows)
     return matrices, rows, columns, a.shape[-1]
 
 
-def _are_stacks(a: TensorType, b: TensorType) -> bool:
-    return b.ndim == 2 or a.shape[:-2] == b.shape[:-2]
+def _fits_library(step: Node) -> Size:
+    """The condition that it has terms to sum, and that neither operand is broadcast, unless `b` is one matrix."""
+    (a, b), stack = (value.type for value in step.inputs), product(step.outputs[0].type.shape[:-2])
+    whole = [] if b.ndim == 2 else [sizes.equal(product(each.shape[:-2]), stack) for each in (a, b)]
+    return sizes.minimum(sizes.less(0, a.shape[-1]), *whole)
 
 
 def offer_products_to_blas(function: Function) -> Function:
@@ -71,17 +74,17 @@ def _with_choice(node: Node) -> list[Node]:
         return [node]
     counts = [count for member in members if isinstance(member.op, Counted) for count in member.op.counts]
     exact = {count.symbol: count.low for count in counts}
-    work, deep_enough = 0, []
+    work, fits = 0, []
     for member in members:
         matrices, rows, columns, depth = (sizes.substitute(size, exact) for size in dimensions(_product_in(member)))
         work += matrices * sizes.select(sizes.less(_FEW_ROWS, rows), rows, 0) * columns * depth
-        deep_enough.append(sizes.less(0, depth))
+        fits.append(sizes.substitute(_fits_library(_product_in(member)), exact))
     operand: DType = _product_in(members[0]).inputs[0].type.dtype
     is_large = sizes.less_equal(len(members) * _LARGE.get(operand, _LARGE_ON_TENSOR_CORES), work)
-    if is_large == 0:
-        return [node]
     has_blas = Symbol("has_blas", upper=1)
-    condition = sizes.minimum(has_blas, is_large, *deep_enough, *(count.waited for count in counts))
+    condition = sizes.minimum(has_blas, is_large, *fits, *(count.waited for count in counts))
+    if condition == 0:
+        return [node]
     ways = _by_library(members, exact), _by_kernel(node, members)
     return [
         Node(Setting(HAS_BLAS), (), (), (has_blas,), origin=node.origin),
@@ -93,8 +96,7 @@ def _product_in(kernel: Node) -> Any:
     """The step of a fused kernel that the library can do, if any."""
     if isinstance(kernel.op, Counted) and any(offset != 0 for offset in kernel.op.offsets):
         return None
-    steps = (step for step in kernel.blocks[0].nodes if isinstance(step.op, DenseProduct))
-    return next((step for step in steps if _are_stacks(*(value.type for value in step.inputs))), None)
+    return next((step for step in kernel.blocks[0].nodes if isinstance(step.op, DenseProduct)), None)
 
 
 def _by_kernel(node: Node, members: tuple[Node, ...]) -> Block:
