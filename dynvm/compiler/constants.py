@@ -1,5 +1,6 @@
 """The passes that depend on what is constant: choosing tuned operators, and folding."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,15 +21,15 @@ from dynvm.tuning.patterns import Graph
 _GROWTH = 1 << 18  # a result that outgrows twice its inputs by more elements than this is left for run time
 
 
-def foldable_nodes(function: Function) -> list[Node]:
-    """In order, the nodes whose outputs can be known now."""
+def foldable_nodes(function: Function, most: float = math.inf) -> list[Node]:
+    """In order, the nodes whose outputs can be known now, and have at `most` so many elements."""
     known: set[Value] = set()
     nodes = []
     for node in all_nodes(function.body):
         on_host = isinstance(node.op, Primitive) and node.op.runs_on_host
         if on_host and known.issuperset(node.inputs) and not symbols_used(node):
             before, after = (sum(value.type.size for value in side) for side in (node.inputs, node.outputs))
-            if after > 2 * before + _GROWTH and not node.op.always_folds:
+            if after > most or (after > 2 * before + _GROWTH and not node.op.always_folds):
                 continue
         elif not isinstance(node.op, Constant):
             continue
@@ -42,11 +43,11 @@ def _constant_values(function: Function) -> set[Value]:
 
 
 def recognise_patterns(function: Function, target: Any) -> Function:
-    """Replace groups of operators for which the CPU has one kernel or formula."""
-    graph = Graph(function)
+    """Replace groups of operators for which the target has one kernel or formula."""
+    graph, patterns = Graph(function), overrides.CPU_PATTERNS if isinstance(target, Target) else overrides.GPU_PATTERNS
 
     def rule(node: Node) -> list[Node]:
-        found = (recognise(node, graph, target) for recognise in overrides.CPU_PATTERNS)
+        found = (recognise(node, graph, target) for recognise in patterns)
         return next(filter(None, found), [node]) if isinstance(node.op, Primitive) else [node]
 
     return rewrite_nodes(function, rule)
@@ -94,9 +95,9 @@ def fold_scales(function: Function) -> Function:
     return rewrite_nodes(function, rule)
 
 
-def fold_constants(function: Function, run: Callable[[Function], list[np.ndarray]]) -> Function:
+def fold_constants(function: Function, run: Callable[[Function], list[np.ndarray]], most: float = math.inf) -> Function:
     """Compute what is constant by compiling it and calling `run`, so that no operator is defined twice."""
-    nodes = foldable_nodes(function)
+    nodes = foldable_nodes(function, most)
     computed = {output: node for node in nodes if not isinstance(node.op, Constant) for output in node.outputs}
     folded = set(nodes)
     wanted: dict[Value, Any] = dict.fromkeys(function.body.results)

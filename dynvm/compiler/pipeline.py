@@ -40,6 +40,7 @@ _NODES_PER_WORKER, _MOST_WORKERS = 200, 7
 def passes(target: AnyTarget) -> list[Pass]:
     tune: Pass = functools.partial(choose_tuned, target=target)
     fold: Pass = functools.partial(fold_constants, run=evaluate)
+    fold_scalars: Pass = functools.partial(fold_constants, run=evaluate, most=1)  # so that patterns see their factors
     recognise: Pass = functools.partial(recognise_patterns, target=target)
     products: Pass = functools.partial(choose_gpu_products, target=target)
     on_cpu = isinstance(target, Target)
@@ -47,7 +48,17 @@ def passes(target: AnyTarget) -> list[Pass]:
     for_target: list[Pass] = (
         [recognise, remove_dead_code, tune, share_common, fold]
         if on_cpu
-        else [products, remove_dead_code, fold, tune, remove_dead_code, gather_reads]
+        else [
+            fold_scalars,
+            recognise,
+            remove_dead_code,
+            products,
+            remove_dead_code,
+            fold,
+            tune,
+            remove_dead_code,
+            gather_reads,
+        ]
     )
     return [
         hoist_checks,
