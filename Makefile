@@ -7,7 +7,7 @@ EMULATED = DYNVM_TEST_DEVICE=cuda-emulated .venv/bin/python -m pytest -q -n auto
 OPENCL = DYNVM_TEST_DEVICE=opencl DYNVM_TEST_ITEMS=$(ITEMS) .venv/bin/python -m pytest -q -n auto -rs -m portable
 CORE := .venv-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
 
-.PHONY: demo test test-core test-install test-clients test-examples test-emulated test-opencl soak conformance fuzz lint docs benchmark clean
+.PHONY: demo test test-core test-install test-clients test-examples test-emulated test-opencl soak conformance fuzz lint docs benchmark benchmark-gpu clean
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/python examples/expert_gate.py
@@ -59,6 +59,10 @@ docs: .venv/.ready
 
 benchmark: .venv-bench/.ready
 	.venv-bench/bin/python -m benchmarks$(if $(WORKLOADS),.compare $(WORKLOADS))
+
+# This makes no venv, since the machine may have no network: PYTHON must have the dev extra and PyTorch for CUDA.
+benchmark-gpu:
+	$(PYTHON) -m benchmarks.gpu $(OPTIONS)
 
 .venv-demo/.ready: PACKAGE = .
 .venv/.ready: PACKAGE = .[dev]
