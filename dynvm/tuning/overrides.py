@@ -20,7 +20,7 @@ from dynvm.ops.views import Concat
 from dynvm.tuning.activations import recognise_gelu
 from dynvm.tuning.attention import recognise_attention
 from dynvm.tuning.convolution import tune_conv
-from dynvm.tuning.gpu import compaction, concat, detection, matmul, reductions, scan, scatter, shape_functions, sorting
+from dynvm.tuning.gpu import compaction, concat, detection, matmul, reductions, scan, scatter, shape_functions, top_k
 from dynvm.tuning.gpu.custom import phases
 from dynvm.tuning.integer_matmul import tune_byte_matmul
 from dynvm.tuning.matmul import recognise_reshaped_product, tune_matmul
@@ -49,8 +49,8 @@ GPU: dict[type, Override] = {
     FillIndices: compaction.tune_fill,
     CumSum: scan.tune_cumsum,
     CumProd: scan.tune_cumprod,
-    TopK: sorting.tune_top_k,
-    OrderRows: sorting.tune_order_rows,
+    TopK: top_k.tune_top_k,
+    OrderRows: top_k.tune_order_rows,
     NonMaxSuppression: detection.tune_suppression,
     ScatterND: scatter.tune_scatter,
     ScatterAlong: scatter.tune_scatter,

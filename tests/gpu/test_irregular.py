@@ -7,6 +7,7 @@ import pytest
 
 import dynvm
 from dynvm.errors import DataError
+from dynvm.tuning.gpu.sorting import merges_at_once
 from tests.support import GPU, assert_same, compiled, launches, machine, model, noise, oracle
 
 on_gpu = functools.partial(compiled, device=GPU)
@@ -19,13 +20,14 @@ def mask(shape, density):
 @pytest.mark.parametrize("density", [0, 0.01, 0.5, 1])
 def test_argwhere_keeps_its_order(density):
     vm = on_gpu("g (float[a, b] x) => (int64[] y) { below = Floor(x) y = NonZero(below) }")
-    for shape in (0, 3), (3, 0), (1, 1), (1, 31), (3, 11), (64, 1), (5, 13), (1, 513), (64, 64), (17, 241), (9, 3001):
+    one_chunk = [(0, 3), (3, 0), (1, 1), (1, 31), (3, 11), (64, 1), (5, 13), (1, 513), (64, 64)]
+    for shape in *one_chunk, (17, 241), (128, 128), (5, 3277), (9, 3001):
         x = mask(shape, density)
         assert_same(vm(x + np.float32(0.5)), np.argwhere(x).T)
 
 
 def test_argwhere_with_more_chunks_than_a_block_has_threads():
-    x = mask((1100, 1001), 0.001)
+    x = mask((2200, 1001), 0.001)
     assert_same(on_gpu("g (bool[a, b] x) => (int64[] y) { y = NonZero(x) }")(x), np.argwhere(x).T)
 
 
@@ -70,15 +72,18 @@ def ordered(x, k, largest=True):
         (0, 5, [2]),
         (3, 0, [0]),
         (1025, 1, [0, 1]),
-        (300, 8, [1, 2, 3, 8]),
-        (33, 64, [4, 33, 64]),
+        (300, 8, [1, 2, 3, 8]),  # extracted
+        (33, 64, [4, 33, 64]),  # extracted or counted
         (3, 513, [5, 513]),
-        (2, 2048, [1, 2048]),
-        (2, 2049, [0, 1, 50, 2048, 2049]),
+        (1, 2048, [2048]),
+        (2, 2048, [1, 16, 17, 2048]),  # extracted or merged
+        (1100, 63, [17, 63]),  # several rows in a tile
+        (2, 2049, [0, 1, 50, 512, 2048, 2049]),
         (1, 16_384, [7]),
         (2, 16_385, [50, 2500]),
-        (1, 20_000, [20_000]),
-        (1, 140_000, [3]),
+        (4, 16_385, [9000]),  # one pass before the last merge
+        (1, 66_000, [66_000]),  # two
+        (1, 140_000, [3]),  # selected
     ],
 )
 def test_top_k_is_stable_within_a_tile_and_across_merges(rows, n, ks):
@@ -98,15 +103,16 @@ def test_no_element_is_mistaken_for_padding(kind, dtype, largest):
 @pytest.mark.parametrize("kind, dtype, largest", [("float", "float32", 1), ("double", "float64", 0)])
 def test_selecting_from_long_rows_keeps_the_first_of_equal_elements(kind, dtype, largest):
     rng = np.random.default_rng(0)
-    extremes = rng.choice([np.nan, np.inf, -np.inf, 0.0, -0.0], 9000)
-    x = np.array([noise(9000), -abs(noise(9000)), np.ones(9000), np.arange(9000), extremes], dtype)
-    for k in 1, 300, 4500:
+    for n, k in (60_001, 1), (20_480, 300), (15_000, 7500):
+        extremes = rng.choice([np.nan, np.inf, -np.inf, 0.0, -0.0], n)
+        x = np.array([noise(n), -abs(noise(n)), np.ones(n), np.arange(n), extremes], dtype)
+        assert not merges_at_once(len(x), n, k)
         assert_same(top_k(kind, largest)(x, np.array([k])), ordered(x, k, largest), 0)
 
 
-def test_rows_known_to_be_short_are_never_merged():
+def test_a_few_of_rows_known_to_be_short_take_one_kernel():
     proto = model("g (float[n, 8] x) => (float[] y, int64[] at) { y, at = TopK(x, k) }", k=[2])
-    assert not any("merge" in title for title in launches(dynvm.compile(proto, target="cuda")))
+    assert len(launches(dynvm.compile(proto, target="cuda"))) == 1
     assert_same(machine(proto, GPU)(noise(700, 8)), ordered(noise(700, 8), 2), 0)
 
 
@@ -137,6 +143,14 @@ def test_boxes_are_kept_as_onnx_runtime_keeps_them(shape):
     ours, theirs = suppression()
     for settings in {}, {"limit": 0}, {"limit": 20, "overlap": 0.6}, {"limit": 64, "overlap": 1}, {"floor": 0.5}:
         assert_same(ours(feed(*shape, **settings)), theirs(feed(*shape, **settings)))
+
+
+def test_each_box_of_a_chain_is_kept_only_if_the_one_before_is_not():
+    (ours, theirs), given = suppression(), feed(1, 1, 70)
+    given["boxes"] = np.float32([[[0, left, 1, left + 3] for left in range(70)]])
+    given["scores"] = -np.arange(70, dtype=np.float32).reshape(1, 1, 70) / 10
+    assert_same(ours(given), theirs(given))
+    assert ours(given)[0][:, 2].tolist() == list(range(0, 70, 2))
 
 
 def test_scores_that_are_nan_hide_no_others():
@@ -173,7 +187,7 @@ def scatter(call, combine, kind):
 )
 def test_repeated_indices_give_what_updating_in_order_does(call, combine, kind, dtype):
     functions = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
-    for rows, width, n in (3, 2, 0), (3, 0, 4), (4, 3, 1), (1, 1, 600), (7, 33, 40), (500, 2, 257):
+    for rows, width, n in (3, 2, 0), (3, 0, 4), (4, 3, 1), (1, 1, 600), (7, 33, 40), (9, 1, 256), (500, 2, 257):
         x, new = noise(rows, width, dtype=dtype), noise(n, width, dtype=dtype, seed=1)
         at = np.random.default_rng(n).integers(-rows, rows, (n, 1 if call == "ScatterND" else width))
         expected, columns = x.copy(), np.arange(width)

@@ -180,6 +180,8 @@ def _namespace() -> dict[str, Any]:
 
         def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
             start, index, *values = args
+            if operation == "add" and not is_float:  # NVVM then finds the state space; a generic atomic is much slower
+                return builder.atomic_rmw("add", builder.gep(start, [index]), values[0], "monotonic")
             operands = [builder.ptrtoint(builder.gep(start, [index]), ir.IntType(64)), *values]
             shape = ir.FunctionType(values[0].type, [operand.type for operand in operands])
             text = f"atom.{operation}.{suffix} $0, [$1], {', '.join(f'${2 + n}' for n in range(count))};"

@@ -5,58 +5,73 @@ The mask and the chunks' starts mean what they do on the CPU.
 
 from typing import Any
 
-from dynvm.hybrid.gpu import WARP, ballot, barrier, blocks, shared, threads
-from dynvm.hybrid.intrinsics import cast, const_range, popcount, trailing_zeros
+from dynvm.hybrid.gpu import WARP, barrier, blocks, shared, threads
+from dynvm.hybrid.intrinsics import allocate, cast, const_range, popcount, trailing_zeros
 from dynvm.hybrid.script import script
-from dynvm.ir.dtypes import DType, int16, int32, int64
+from dynvm.ir import sizes
+from dynvm.ir.dtypes import DType, bool_, int16, int32, int64
 from dynvm.ir.graph import Node, TensorType
-from dynvm.ir.indexing import as_index, unravel
-from dynvm.ir.sizes import Shape, ceildiv, product
+from dynvm.ir.sizes import Shape, Size, ceildiv
 from dynvm.ops.compaction import BITS, WORDS
 from dynvm.ops.primitive import Access, Primitive, operator
-from dynvm.tuning.gpu.collectives import block_offsets, block_reduce
-from dynvm.tuning.gpu.scan import Offsets
+from dynvm.ops.sources import Reshape
+from dynvm.ops.views import Window
+from dynvm.tuning.gpu.collectives import MARKS, block_offsets, block_reduce, span_marks, warp_and_lane, warp_marks
+from dynvm.tuning.gpu.division import divided
+from dynvm.tuning.gpu.ledger import completed, ledger_shape
 from dynvm.tuning.nodes import Nodes
 
-_THREADS = 256
-_WARP_WORDS = WORDS * WARP // _THREADS
+_CHUNK = BITS * WORDS
+_THREADS = _CHUNK // MARKS
+_STRETCH = WARP * MARKS  # elements that a warp marks
+_FEW = 4  # chunks, which one block marks in turn sooner than a launch could sum their counts
+_FULL = 1024  # blocks that fill in indices, to keep a device busy
+_MOST_SHARERS = 16  # of those for one chunk, since each lists all of its bits
 
 
 @operator
 class MarkChunks(Primitive):
-    """A bit for each element, and for each chunk how many are set."""
+    """A bit for each element, and a ledger of how many are set in each chunk. A block that is `alone` completes it."""
+
+    alone: Size
 
     def dtype(self, *inputs: Any) -> tuple[DType, ...]:
         return int64, int64
 
     @script
     def shape(self, x: Any) -> Any:
-        return (ceildiv(x.size, BITS),), (ceildiv(x.size, BITS * WORDS),)
+        return (ceildiv(x.size, BITS),), ledger_shape(ceildiv(x.size, _CHUNK))
 
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
         return Access.ONCE
 
     @script
-    def kernel(self, x: Any, mask: Any, counts: Any) -> None:
-        flat = x.reshape(x.size)
-        for chunk in blocks(counts.size):
+    def kernel(self, x: Any, mask: Any, ledger: Any) -> None:
+        flat, chunks = x.reshape(x.size), ceildiv(x.size, _CHUNK)
+        for block in blocks(sizes.select(self.alone, 1, chunks)):
             for thread in threads(_THREADS):
-                first, lane, own = chunk * WORDS + thread // WARP * _WARP_WORDS, thread % WARP, 0
-                # No load is under a condition, and all come before the first ballot: they are in flight together.
-                base, offset = chunk * WORDS * BITS, cast(thread // WARP * _WARP_WORDS * BITS + lane, int32)
-                last = cast(min(x.size - base, WORDS * BITS) - 1, int32)
-                for step in range(_WARP_WORDS * BITS // WARP):
-                    at = offset + cast(step * WARP, int32)
-                    own |= int((flat[base + int(min(at, last))] != 0) & (at <= last)) << step
-                bits = 0
-                for word in range(_WARP_WORDS):
-                    marked = ballot(own >> 2 * word & 1) | ballot(own >> 2 * word & 2) << WARP
-                    bits = marked if word == lane else bits
-                if lane < _WARP_WORDS and first + lane < mask.size:
-                    mask[first + lane] = bits
-                found = block_reduce("add", cast(popcount(bits), int32), thread, _THREADS)
-                if thread == 0:
-                    counts[chunk] = found
+                flags, (warp, lane), total = allocate((MARKS,), bool_), warp_and_lane(thread), 0
+                for turn in range(sizes.select(self.alone, chunks, 1)):
+                    chunk = cast(block, int64) + turn
+                    count, first = cast(min(x.size - chunk * _CHUNK, _CHUNK), int32), warp * _STRETCH
+                    # No load is under a condition, and all come before the first ballot: they are in flight together.
+                    if count == _CHUNK:  # The addresses then differ by constants, and take no arithmetic.
+                        start = chunk * _CHUNK + int(first + lane)
+                        for step in range(MARKS):
+                            flags[step] = flat[start + step * WARP] != 0
+                    else:
+                        for step in range(MARKS):
+                            at = min(first + lane + cast(step * WARP, int32), count - 1)
+                            flags[step] = flat[chunk * _CHUNK + int(at)] != 0
+                    bits = warp_marks("ne", flags, False, lane) & span_marks(0, count - first, lane)
+                    if (lane < _STRETCH // BITS) & (first + lane * BITS < count):
+                        mask[chunk * WORDS + int(warp * (_STRETCH // BITS) + lane)] = bits
+                    found = block_reduce("add", cast(popcount(bits), int32), thread, _THREADS)
+                    if thread == 0:
+                        ledger[0, chunk], ledger[1, chunk] = found, total
+                    total += found
+                if thread == 0 and self.alone:
+                    ledger[1, chunks] = total
 
 
 @operator
@@ -66,6 +81,7 @@ class FillChunks(Primitive):
     source: Shape
     extents: Shape
     by_axis: bool
+    sharers: Size  # blocks that take turns at the indices of one chunk, where chunks are few
 
     @script
     def shape(self, mask: Any, starts: Any) -> Any:
@@ -73,9 +89,10 @@ class FillChunks(Primitive):
 
     @script
     def kernel(self, mask: Any, starts: Any, out: Any) -> None:
-        for chunk in blocks(starts.size * min(out.size, 1)):
+        for block in blocks(starts.size * self.sharers * min(out.size, 1)):
             for thread in threads(WORDS):
-                listed, start = shared((WORDS * BITS,), int16), starts[chunk]
+                chunk, sharer = divided(block, self.sharers)
+                listed, start = shared((_CHUNK,), int16), starts[chunk]
                 bits = mask[chunk * WORDS + thread] if chunk * WORDS + thread < mask.size else cast(0, int64)
                 place, found = block_offsets(cast(popcount(bits), int32), thread, WORDS)
                 while bits:
@@ -83,20 +100,32 @@ class FillChunks(Primitive):
                     bits &= bits - 1
                     place += 1
                 barrier()
-                for rank in range(thread, found, WORDS):
-                    index = unravel(
-                        as_index(chunk * WORDS * BITS + int(listed[rank]), product(self.source)), self.source
-                    )
+                for rank in range(sharer * WORDS + thread, found, self.sharers * WORDS):
+                    index = _locate(chunk * _CHUNK + int(listed[rank]), self.source)
                     for axis in const_range(len(self.source)):
                         out[(axis, start + rank) if self.by_axis else (start + rank, axis)] = index[axis]
 
 
+@script
+def _locate(position: Any, shape: Shape) -> Any:
+    """The index at a row-major position."""
+    index: Any = ()
+    for size in reversed(shape[1:]):
+        position, last = divided(position, size)
+        index = (last, *index)
+    return (position, *index)
+
+
 def tune_mark(node: Node, constant: list[bool], target: Any) -> list[Node]:
-    nodes = Nodes(node)
-    _, counts = nodes.add_many(MarkChunks(), *node.inputs, given=node.outputs[:1])
-    nodes.add_many(Offsets(), counts, given=node.outputs[1:])
+    (x,), (mask, starts, total), nodes = node.inputs, node.outputs, Nodes(node)
+    alone = sizes.less_equal(x.type.size, _FEW * _CHUNK)
+    _, ledger = nodes.add_many(MarkChunks(alone), x, given=(mask,))
+    ledger = completed(nodes, ledger, alone, total)
+    nodes.define(starts, Reshape(starts.type.shape), nodes.add(Window((1, 0), (1, 1), (1, starts.type.size)), ledger))
     return nodes.made
 
 
 def tune_fill(node: Node, constant: list[bool], target: Any) -> list[Node]:
-    return Nodes(node).finish(FillChunks(node.op.source, node.op.extents, node.op.by_axis), *node.inputs)
+    op, chunks = node.op, node.inputs[1].type.size
+    sharers = sizes.maximum(sizes.minimum(_FULL // sizes.maximum(chunks, 1), _MOST_SHARERS), 1)
+    return Nodes(node).finish(FillChunks(op.source, op.extents, op.by_axis, sharers), *node.inputs)

@@ -7,16 +7,19 @@ number of boxes, and no pair is compared beyond the limit, below the floor, or w
 from typing import Any
 
 from dynvm.hybrid.gpu import WARP, ballot, barrier, blocks, shared, shuffle, threads
-from dynvm.hybrid.intrinsics import cast, const_range, popcount, trailing_zeros
+from dynvm.hybrid.intrinsics import cast, const_range, popcount
 from dynvm.hybrid.script import script
-from dynvm.ir.dtypes import DType, int64
+from dynvm.ir import sizes
+from dynvm.ir.dtypes import DType, int64, uint32
 from dynvm.ir.graph import Node
-from dynvm.ir.sizes import Size, ceildiv
+from dynvm.ir.sizes import ceildiv
 from dynvm.ops.detection import NonMaxSuppression
 from dynvm.ops.primitive import Primitive, operator
 from dynvm.ops.sources import Reshape
-from dynvm.tuning.gpu.scan import Offsets
-from dynvm.tuning.gpu.sorting import ranking
+from dynvm.tuning.gpu.collectives import warp_and_lane
+from dynvm.tuning.gpu.division import divided
+from dynvm.tuning.gpu.ledger import completed, ledger_shape
+from dynvm.tuning.gpu.top_k import ranked
 from dynvm.tuning.nodes import Nodes
 
 _WARPS = 16
@@ -24,18 +27,37 @@ _LISTERS = 256
 
 
 @script
+def _shared_length(a_low: Any, a_high: Any, b_low: Any, b_high: Any) -> Any:
+    """`min` and `max` would take time to pass on a NaN, which the box's area does anyway."""
+    return (a_high if a_high < b_high else b_high) - (a_low if a_low > b_low else b_low)
+
+
+@script
 def _overlaps(a: Any, b: Any, threshold: Any) -> Any:
     """Whether one box suppresses the other. Each is four edges and an area."""
-    height, width = min(a[2], b[2]) - max(a[0], b[0]), min(a[3], b[3]) - max(a[1], b[1])
+    height, width = _shared_length(a[0], a[2], b[0], b[2]), _shared_length(a[1], a[3], b[1], b[3])
     common = height * width
-    return height > 0 and width > 0 and common / (a[4] + b[4] - common) > threshold
+    return (height > 0) & (width > 0) and common / (a[4] + b[4] - common) > threshold
+
+
+@script
+def _winners(alive: Any, rivals: Any) -> Any:
+    """A bit for each lane that is `alive`, and none of whose `rivals`, which are all in lower lanes, is a winner.
+
+    Each round settles at least one more lane, and as chains of rivals are short, a few rounds usually settle all.
+    """
+    winners, before = ballot(alive), 0
+    while winners != before:
+        winners, before = ballot(alive & (rivals & winners == 0)), winners
+    return winners
 
 
 @operator
 class SweepBoxes(Primitive):
-    """For each batch and class: the boxes kept, how many they are, and as scratch their edges and areas.
+    """For each batch and class: rows for the boxes kept, their number, and as scratch their edges and areas.
 
     Every warp holds the same tile, a candidate in each lane, and the warps share out the boxes to compare it with.
+    The numbers go in a ledger, which is complete if there is only one.
     """
 
     of: NonMaxSuppression
@@ -45,93 +67,88 @@ class SweepBoxes(Primitive):
 
     @script
     def shape(self, boxes: Any, scores: Any, overlap: Any, floor: Any, order: Any) -> Any:
-        groups, limit = order.shape[0], min(max(self.of.limit, 0), order.shape[1])
-        return (groups, limit), (groups,), (groups, limit, 5)
+        groups, limit = scores.shape[0] * scores.shape[1], min(max(self.of.limit, 0), scores.shape[2])
+        return (groups, limit, 3), ledger_shape(groups), (groups, limit, 5)
 
     @script
     def kernel(
-        self, boxes: Any, scores: Any, overlap: Any, floor: Any, order: Any, picks: Any, counts: Any, chosen: Any
+        self, boxes: Any, scores: Any, overlap: Any, floor: Any, order: Any, picks: Any, ledger: Any, chosen: Any
     ) -> None:
-        (groups, limit), (_, classes, n) = picks.shape, scores.shape
+        """The `scores` are sorted, and `order` has the box of each."""
+        (groups, limit, _), (_, classes, n) = picks.shape, scores.shape
         for group in blocks(max(groups, 1)):
             for thread in threads(_WARPS * WARP):
                 threshold = overlap[()]
                 assert 0 <= threshold <= 1, "the threshold on intersection over union must lie between 0 and 1"
-                victims, beaten = shared((WARP,), int64), shared((_WARPS,), int64)
-                batch, warp, lane, kept = group // classes, thread // WARP, thread % WARP, 0
+                clashes, beaten = shared((WARP,), uint32), shared((_WARPS,), uint32)
+                (batch, label), (warp, lane), kept = divided(group, classes), warp_and_lane(thread), 0
+                below = (cast(1, int64) << lane) - 1
                 for first in range(0, n if group < groups else 0, WARP):
-                    box = order[group, min(first + lane, n - 1)]
-                    eligible = first + lane < n
+                    if kept == limit:
+                        break
+                    box, eligible = order[batch, label, min(first + lane, n - 1)], first + lane < n
                     if self.of.filtered:
-                        score = scores[batch, group % classes, box]
+                        score = scores[batch, label, min(first + lane, n - 1)]
                         eligible &= score > floor[()]
                         # NaN sorts first and fails the test, yet what follows it may pass.
                         if not ballot(eligible | (score != score)):
                             break
-                    if kept == limit:
-                        break
                     top, left, bottom, right = self.of.corners(boxes[batch, box])
                     own, lost = (top, left, bottom, right, (bottom - top) * (right - left)), False
                     for slot in range(warp, kept, _WARPS):
                         lost |= _overlaps(own, tuple(chosen[group, slot, i] for i in const_range(5)), threshold)
                     losers = ballot(lost)
                     if lane == 0:
-                        beaten[warp] = losers
+                        beaten[warp] = cast(losers, uint32)
                     for rival in range(warp, WARP, _WARPS):
                         hit = ballot(_overlaps(own, tuple(shuffle(field, rival) for field in own), threshold))
                         if lane == 0:
-                            victims[rival] = hit
+                            clashes[rival] = cast(hit, uint32)
                     barrier()
-                    winners = self.sweep(ballot(eligible), beaten, victims, limit - kept)
-                    if warp == 0 and winners >> lane & 1:
-                        place = kept + popcount(winners & (cast(1, int64) << lane) - 1)
-                        picks[group, place] = box
+                    for each in range(_WARPS):
+                        losers |= int(beaten[each])
+                    winners = _winners(eligible & (losers >> lane & 1 == 0), int(clashes[lane]) & below)
+                    place = kept + popcount(winners & below)
+                    if warp == 0 and winners >> lane & 1 and place < limit:
+                        picks[group, place, 0], picks[group, place, 1], picks[group, place, 2] = batch, label, box
                         for i, field in enumerate(own):
                             chosen[group, place, i] = field
-                    kept += popcount(winners)
+                    kept = min(kept + popcount(winners), limit)
                     barrier()
-                if thread == 0 and group < groups:
-                    counts[group] = kept
-
-    @script
-    def sweep(self, alive: Any, beaten: Any, victims: Any, room: Any) -> Any:
-        """A bit for each candidate of the tile that is kept."""
-        for warp in range(_WARPS):
-            alive &= ~beaten[warp]
-        winners = 0
-        while alive and room > 0:
-            winners |= alive & -alive
-            alive &= (alive - 1) & ~victims[trailing_zeros(alive)]
-            room -= 1
-        return winners
+                if thread == 0:
+                    ledger[0, group] = kept
+                    if groups == 1:
+                        ledger[1, 0], ledger[1, 1] = 0, kept
 
 
 @operator
 class ListBoxes(Primitive):
-    """Rows of (batch, class, box) for what `SweepBoxes` kept, each group's from its start."""
-
-    classes: Size
+    """The rows that `SweepBoxes` kept, with no gaps between those of one batch and class and the next."""
 
     @script
-    def shape(self, picks: Any, counts: Any, starts: Any) -> Any:
-        return picks.size, 3
+    def shape(self, picks: Any, ledger: Any) -> Any:
+        return picks.shape[0] * picks.shape[1], 3
 
     @script
-    def kernel(self, picks: Any, counts: Any, starts: Any, out: Any) -> None:
-        for block in blocks(ceildiv(picks.size, _LISTERS)):
+    def kernel(self, picks: Any, ledger: Any, out: Any) -> None:
+        for block in blocks(ceildiv(out.shape[0], _LISTERS)):
             for thread in threads(_LISTERS):
                 task = block * _LISTERS + thread
-                group, place = task // picks.shape[1], task % picks.shape[1]
-                if task < picks.size and place < counts[group]:
-                    row = out[starts[group] + place]
-                    row[0], row[1], row[2] = group // self.classes, group % self.classes, picks[group, place]
+                group, place = divided(task, picks.shape[1])
+                if task < out.shape[0] and place < ledger[0, group]:
+                    for field in range(3):
+                        out[ledger[1, group] + place, field] = picks[group, place, field]
 
 
 def tune_suppression(node: Node, constant: list[bool], target: Any) -> list[Node]:
-    scores, (out, total), nodes = node.inputs[1], node.outputs, Nodes(node)
+    (boxes, scores, overlap, floor), (out, total), nodes = node.inputs, node.outputs, Nodes(node)
     batches, classes, n = scores.type.shape
-    order = nodes.add(Reshape((batches * classes, n)), ranking(nodes, scores, n))
-    picks, counts, _ = nodes.add_many(SweepBoxes(node.op), *node.inputs, order)
-    starts, _ = nodes.add_many(Offsets(), counts, given=(None, total))
-    nodes.define(out, ListBoxes(classes), picks, counts, starts)
+    falling, order = ranked(nodes, scores, n)
+    picks, ledger, _ = nodes.add_many(SweepBoxes(node.op), boxes, falling, overlap, floor, order)
+    alone = sizes.equal(batches * classes, 1)
+    ledger = completed(nodes, ledger, alone, total)
+    if alone == 1:
+        nodes.define(out, Reshape(out.type.shape), picks)
+    else:
+        nodes.define(out, ListBoxes(), picks, ledger)
     return nodes.made

@@ -11,19 +11,18 @@ from dynvm.hybrid.gpu import WARP, blocks, shuffle, threads
 from dynvm.hybrid.intrinsics import allocate, cast
 from dynvm.hybrid.script import script
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import DType, int32, int64
+from dynvm.ir.dtypes import DType, int32
 from dynvm.ir.graph import Node, TensorType
 from dynvm.ir.sizes import Shape, Size, ceildiv, product
 from dynvm.ops.primitive import Access, Primitive, operator
 from dynvm.ops.running import CumProd
-from dynvm.tuning.gpu.collectives import block_offsets, block_reduce, warp_scan
+from dynvm.tuning.gpu.collectives import warp_scan
 from dynvm.tuning.nodes import Nodes
 
 _THREADS, _MULTIPLIERS = 256, 128  # in a block, for sums and for products
 _ENOUGH = 1 << 16  # threads, to fill a device
 _LEAST_STEPS = 64  # that a team takes, before cutting its line is worth two more launches
 _AHEAD = 4  # loads that a thread has in flight
-_MOST_PARTS = 64  # blocks that share the offsets
 _NARROW = 16  # lines side by side, or elements in a line, that are too few for a warp to read together
 
 
@@ -124,41 +123,6 @@ class AddCarries(Primitive):
                     carry = carries[row, chunk, column]
                     for step in range((chunk + 1) * self.chunk + lane, min((chunk + 2) * self.chunk, length), lanes):
                         sums[row, length - 1 - step if self.reverse else step, column] += carry
-
-
-@operator
-class Offsets(Primitive):
-    """For each of some counts, the sum of those before it; and the sum of all. Each count stands for a block's work."""
-
-    def dtype(self, *inputs: Any) -> tuple[DType, ...]:
-        return int64, int64
-
-    @script
-    def shape(self, counts: Any) -> Any:
-        return counts.shape, ()
-
-    @script
-    def kernel(self, counts: Any, starts: Any, total: Any) -> None:
-        parts = min(max(ceildiv(counts.size, _THREADS), 1), _MOST_PARTS)
-        span = ceildiv(counts.size, parts * _THREADS) * _THREADS
-        for part in blocks(parts):
-            for thread in threads(_THREADS):
-                # Each block sums all that comes before its part, which is quicker than one more launch.
-                carry, start = 0, min(part * span, counts.size)
-                for first in range(thread, start, 4 * _AHEAD * _THREADS):
-                    for ahead in range(4 * _AHEAD):
-                        at = first + ahead * _THREADS
-                        carry += counts[min(at, start - 1)] * int(at < start)
-                if part > 0:
-                    carry = block_reduce("add", carry, thread, _THREADS)
-                for first in range(start, min(start + span, counts.size), _THREADS):
-                    at = first + thread
-                    before, added = block_offsets(counts[at] if at < counts.size else cast(0, int64), thread, _THREADS)
-                    if at < counts.size:
-                        starts[at] = carry + before
-                    carry += added
-                if thread == 0 and part == parts - 1:
-                    total[()] = carry
 
 
 @operator

@@ -1,14 +1,14 @@
 """Scatters on a GPU, with a thread for each element of the updates.
 
 An index names a *slot* of the output: a row of elements for `ScatterND`, and one element for `ScatterAlong`. Updates
-that combine do so atomically, in any order. Of those that set one slot the last wins, as two launches first establish.
+that combine do so atomically, in any order. Of those that set one slot the last wins, as their claims first establish.
 """
 
 from typing import Any
 
 import attrs
 
-from dynvm.hybrid.gpu import atomic_add, atomic_swap_if, blocks, threads
+from dynvm.hybrid.gpu import atomic_add, atomic_swap_if, barrier, blocks, threads
 from dynvm.hybrid.intrinsics import bitcast, cast, const_range
 from dynvm.hybrid.script import script
 from dynvm.ir import exprs, sizes
@@ -64,7 +64,10 @@ def _combine_atomically(combine: str, tensor: Any, index: Any, value: Any) -> No
 
 @operator
 class ClaimSlots(Primitive):
-    """For each slot that `of` updates, the number of any one of its updates. The others are left uninitialised."""
+    """For each slot that `of` updates, the number of any one of its updates. The others are left uninitialised.
+
+    If one block has all the updates, it settles their claims too, which saves a launch.
+    """
 
     of: Primitive
     extents: Shape
@@ -82,13 +85,17 @@ class ClaimSlots(Primitive):
         count, slots, _ = _layout(self.of, self.extents, indices)
         for block in blocks(ceildiv(count, _THREADS) * sizes.less(1, count)):
             for thread in threads(_THREADS):
-                update = block * _THREADS + thread
+                update, slot = block * _THREADS + thread, cast(slots, int64)
                 if update < count:
-                    slot = _slot(self.of, self.extents, indices, update)
+                    slot = cast(_slot(self.of, self.extents, indices, update), int64)
                     if slot < slots:
                         if self.numbers is int32:
                             assert count <= int32.highest, f"this target cannot scatter {count} updates at once"
                         claims[slot] = cast(update, self.numbers)
+                if count <= _THREADS:
+                    barrier()
+                    if slot < slots:
+                        _combine_atomically("max", claims, slot, cast(update, claims.dtype))
 
 
 @operator
@@ -109,7 +116,7 @@ class SettleClaims(Primitive):
     @script
     def kernel(self, _: Any, indices: Any, claims: Any) -> None:
         count, slots, _ = _layout(self.of, self.extents, indices)
-        for block in blocks(ceildiv(count, _THREADS) * sizes.less(1, count)):
+        for block in blocks(ceildiv(count, _THREADS) * sizes.less(_THREADS, count)):
             for thread in threads(_THREADS):
                 # The last updates go first, so that the others mostly find that they have lost.
                 update = count - 1 - block * _THREADS - thread
@@ -158,10 +165,11 @@ class ApplyUpdates(Primitive):
 def tune_scatter(node: Node, constant: list[bool], target: Any) -> list[Node]:
     (x, indices, updates), op, nodes = node.inputs, node.op, Nodes(node)
     dtype, shape = x.type.dtype, x.type.shape
-    if op.combine == "set" and not sizes.provably_le(_layout(op, shape, indices.type)[0], 1):
-        claims = nodes.add(
-            SettleClaims(op, shape), nodes.add(ClaimSlots(op, shape, target.widest_atomic), indices), indices
-        )
+    count = _layout(op, shape, indices.type)[0]
+    if op.combine == "set" and not sizes.provably_le(count, 1):
+        claims = nodes.add(ClaimSlots(op, shape, target.widest_atomic), indices)
+        if not sizes.provably_le(count, _THREADS):
+            claims = nodes.add(SettleClaims(op, shape), claims, indices)
         return nodes.finish(ApplyUpdates(op), x, indices, updates, claims)
     if op.combine == "set" or dtype.bits >= 32:
         return nodes.finish(ApplyUpdates(op), x, indices, updates)

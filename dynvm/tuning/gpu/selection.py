@@ -1,52 +1,86 @@
 """Finds the first `k` of a long row without sorting it: a radix select, one byte of the `k`th key in each pass.
 
-A row is cut into parts, with a block for each. A pass leaves a *tally* for each part: among the keys that start with
-the bytes found so far, how many have each value of the next byte, from the highest down; how many keys are ahead of
-all those; and the bytes found. Every block of the next launch sums its row's tallies for itself.
+Keys are unsigned here, and the least comes first. A row is cut into parts, with a block for each. A pass leaves a
+*tally* for each part: among the keys that start with the bytes found so far, how many have each value of the next
+byte; how many keys are ahead of all those; and the bytes found. Every block of the next launch sums its row's tallies
+for itself.
 """
 
 from typing import Any
 
-from dynvm.hybrid.gpu import atomic_add, barrier, blocks, shared, threads
-from dynvm.hybrid.intrinsics import allocate, cast
+from dynvm.hybrid.gpu import WARP, atomic_add, barrier, blocks, shared, threads
+from dynvm.hybrid.intrinsics import allocate, cast, popcount, trailing_zeros
 from dynvm.hybrid.script import script
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import DType, int32, int64
+from dynvm.ir.dtypes import DType, int32, int64, uint32, uint64
 from dynvm.ir.graph import Value
 from dynvm.ir.sizes import Size, ceildiv, product
 from dynvm.ops.primitive import Primitive, operator
 from dynvm.ops.sorting import key_type, sort_key
-from dynvm.tuning.gpu.collectives import block_offsets, block_reduce
+from dynvm.tuning.gpu.collectives import (
+    MARKS,
+    block_offsets,
+    block_reduce,
+    span_marks,
+    warp_and_lane,
+    warp_marks,
+    warp_reduce,
+)
+from dynvm.tuning.gpu.division import divided
+from dynvm.tuning.gpu.sorting import merges_at_once
 from dynvm.tuning.nodes import Nodes
 
 _BINS = 256  # and as many threads
 _AHEAD, _FOUND = _BINS, _BINS + 1  # places in a tally
-_EACH = 8  # loads that a thread has in flight
-_ROUND = _BINS * _EACH
-_MOST_PARTS = 32
-_LONG = 8192  # elements in a row, up to which sorting them all is as quick
+_STRETCH = WARP * MARKS  # elements that a warp loads at once
+_ROUND = _BINS * MARKS
+_MOST_PARTS = WARP  # since every block reads the tallies of all
+_FULL = 256  # blocks, which fill a device
+
+
+def _unsigned(dtype: DType) -> DType:
+    return uint32 if key_type(dtype) is int32 else uint64
 
 
 @script
-def _extend(tallies: Any, k: Any, thread: Any) -> Any:
-    """From a row's tallies: the bytes found with one more, that byte's bin, and how many of the `k` have them all."""
-    parts, own, ahead, result = tallies.shape[0], 0, 0, shared((2,), int64)
-    for first in range(0, parts, _EACH):
-        for step in range(_EACH):
-            part, real = min(first + step, parts - 1), int(first + step < parts)
-            own += tallies[part, thread] * real
-            ahead += tallies[part, _AHEAD] * real
-    before, _ = block_offsets(own, thread, _BINS)
-    if ahead + before < k <= ahead + before + own:
-        result[0], result[1] = thread, k - ahead - before
+def _extend(tallies: Any, k: Any, part: Any, thread: Any) -> Any:
+    """From a row's tallies: the bytes found with one more, and how many of the `k` have them all.
+
+    The third result is the count in the thread's bin, over the parts before `part`.
+    """
+    parts, (_, lane), result = cast(tallies.shape[0], int32), warp_and_lane(thread), shared((2,), int32)
+    found, ahead = tallies[0, _FOUND], cast(tallies[min(lane, parts - 1), _AHEAD], int32)
+    counts, own, earlier = allocate((_MOST_PARTS,), int32), cast(0, int32), cast(0, int32)
+    for other in range(_MOST_PARTS):
+        counts[other] = cast(tallies[other, thread], int32) if cast(other, int32) < parts else 0
+    for other in range(_MOST_PARTS):
+        earlier = own if cast(other, int32) == cast(part, int32) else earlier
+        own += counts[other]
+    ahead = warp_reduce("add", ahead if lane < parts else 0, thread) + block_offsets(own, thread, _BINS)[0]
+    if (ahead < k) & (k <= ahead + own):
+        result[0], result[1] = cast(thread, int32), cast(k - ahead, int32)
     barrier()
-    return tallies[0, _FOUND] << 8 | _BINS - 1 - result[0], result[0], result[1]
+    return found << 8 | cast(result[0], found.dtype), result[1], earlier
 
 
 @script
 def _limits(n: Any, parts: Any, part: Any) -> Any:
-    span = ceildiv(n, parts * _ROUND) * _ROUND
+    span = divided(ceildiv(n, _STRETCH) + parts - 1, parts)[0] * _STRETCH
     return part * span, min((part + 1) * span, n)
+
+
+@script
+def _load(keys: Any, row: Any, first: Any, lane: Any, largest: bool) -> Any:
+    """A lane's keys of the stretch at `first`. Gives where that starts, as it is moved back to end within the row.
+
+    No load then needs a condition or arithmetic of its own, and they are all in flight together.
+    """
+    start = min(cast(first, int64), row.size - _STRETCH)
+    own = start + int(lane)
+    for step in range(MARKS):
+        key = sort_key(row[own + step * WARP], largest)
+        keys[step] = cast(key ^ key.dtype.highest, keys.dtype)
+    return start
 
 
 @operator
@@ -59,7 +93,7 @@ class TallyKeys(Primitive):
     top: Size
 
     def dtype(self, *inputs: Any) -> DType:
-        return int64
+        return _unsigned(inputs[0].dtype)
 
     @script
     def shape(self, x: Any, *earlier: Any) -> Any:
@@ -68,33 +102,30 @@ class TallyKeys(Primitive):
     @script
     def kernel(self, x: Any, *tensors: Any) -> None:
         *earlier, tallies = tensors
-        rows, n, dtype = tallies.shape[0], x.shape[-1], key_type(x.dtype)
+        rows, n, dtype = tallies.shape[0], x.shape[-1], tallies.dtype
         for block in blocks(rows * self.parts):
             for thread in threads(_BINS):
-                row, part = block // self.parts, block % self.parts
-                bins, keys, ahead = shared((_BINS,), int32), allocate((_EACH,), dtype), 0
+                row, part = divided(block, self.parts)
+                bins, keys = shared((_BINS,), int32), allocate((MARKS,), dtype)
                 bins[thread] = 0
                 barrier()
-                # Keys are signed: the first pass counts its bins down from 127, and the second allows for that.
-                found, highest = 0, _BINS // 2 - 1
+                found, ahead = cast(0, dtype), cast(0, int32)
                 if earlier:
-                    found, highest = _extend(earlier[0][row], self.k, thread)[0], _BINS - 1
-                    found -= _BINS // 2 * int(self.top == dtype.bits - 8)
-                start, stop = _limits(n, self.parts, part)
-                for first in range(start + thread, stop, _ROUND):
-                    for step in range(_EACH):
-                        keys[step] = sort_key(x.reshape(rows, n)[row, min(first + step * _BINS, n - 1)], self.largest)
-                    for step in range(_EACH):
-                        leading = keys[step] >> cast(self.top - 8, dtype)
-                        if first + step * _BINS < stop:
-                            prefix = int(leading >> 8) if earlier else found
-                            ahead += int(prefix > found)
-                            if prefix == found:
-                                atomic_add(bins, (found << 8) + highest - int(leading), 1)
+                    own = earlier[0][row, part]
+                    in_bin, ahead = cast(own[thread], int32), cast(own[_AHEAD], int32) if thread == 0 else ahead
+                    found = _extend(earlier[0][row], self.k, 0, thread)[0]
+                    ahead += in_bin if thread < int(found & 255) else 0
+                (start, stop), (warp, lane) = _limits(n, self.parts, part), warp_and_lane(thread)
+                for first in range(start + int(warp * _STRETCH), stop, _ROUND):
+                    repeated = cast(first - _load(keys, x.reshape(rows, n)[row], first, lane, self.largest), int32)
+                    for step in range(MARKS):
+                        digit = (keys[step] >> cast(self.top - 8, dtype)) - (found << 8)
+                        if (cast(step * WARP, int32) >= repeated - lane) & (digit < _BINS):
+                            atomic_add(bins, digit, 1)
                 ahead = block_reduce("add", ahead, thread, _BINS)
-                tallies[row, part, thread] = bins[thread]
+                tallies[row, part, thread] = cast(bins[thread], dtype)
                 if thread == 0:
-                    tallies[row, part, _AHEAD], tallies[row, part, _FOUND] = ahead, found
+                    tallies[row, part, _AHEAD], tallies[row, part, _FOUND] = cast(ahead, dtype), found
 
 
 @operator
@@ -116,38 +147,43 @@ class PickKeys(Primitive):
         (rows, parts, _), n = tallies.shape, x.shape[-1]
         for block in blocks(rows * parts):
             for thread in threads(_BINS):
-                row, part = block // parts, block % parts
-                found, last, room = _extend(tallies[row], self.k, thread)
+                (row, part), (warp, lane) = divided(block, parts), warp_and_lane(thread)
+                ahead = int(tallies[row, min(thread, parts - 1), _AHEAD]) * int(thread < part)
+                found, room, earlier = _extend(tallies[row], self.k, part, thread)
                 # One word counts the keys that are ahead of the `k`th in its low half, and its equals in the high.
-                passed, worth = 0, 1 if thread < last else int(thread == last) << 32
-                for first in range(0, part, _EACH):
-                    for step in range(_EACH):
-                        tally = tallies[row, min(first + step, part - 1)]
-                        passed += (tally[thread] * worth + tally[_AHEAD] * int(thread == 0)) * int(first + step < part)
+                last = int(found & 255)
+                passed = ahead + int(earlier) * (1 if thread < last else int(thread == last) << 32)
                 passed = block_reduce("add", passed, thread, _BINS)
-                (start, stop), kinds = _limits(n, parts, part), allocate((_EACH,), int64)
-                for first in range(start, stop, _ROUND):
-                    own, base = 0, first + thread * _EACH
-                    for step in range(_EACH):
-                        key = int(sort_key(x.reshape(rows, n)[row, min(base + step, n - 1)], self.largest))
-                        kinds[step] = (int(key > found) | int(key == found) << 32) * int(base + step < stop)
-                        own += kinds[step]
-                    before, added = block_offsets(own, thread, _BINS)
-                    before += passed
-                    for step in range(_EACH):
-                        if kinds[step] == 1 or (kinds[step] != 0 and before >> 32 < room):
-                            picks[row, (before & 0xFFFFFFFF) + min(before >> 32, room)] = base + step
-                        before += kinds[step]
+                (start, stop), keys = _limits(n, parts, part), allocate((MARKS,), tallies.dtype)
+                for begin in range(start, stop, _ROUND):
+                    first = begin + int(warp * _STRETCH)
+                    loaded = _load(keys, x.reshape(rows, n)[row], first, lane, self.largest)
+                    wanted = span_marks(first - loaded, stop - loaded, lane)
+                    better = warp_marks("lt", keys, found, lane) & wanted
+                    equal = warp_marks("eq", keys, found, lane) & wanted
+                    before, added = block_offsets(popcount(better) | popcount(equal) << 32, thread, _BINS)
+                    place, ties = passed + before & 0xFFFFFFFF, passed + before >> 32
+                    bits = better | equal if ties < room else better
+                    while bits:
+                        bit = trailing_zeros(bits)
+                        is_tie = equal >> bit & 1
+                        if not is_tie or ties < room:
+                            picks[row, place + min(ties, room)] = loaded + int(lane * 2 * WARP) + bit
+                        place, ties, bits = place + 1 - is_tie, ties + is_tie, bits & bits - 1
                     passed += added
 
 
-def narrowed(nodes: Nodes, x: Value, k: Size, largest: bool) -> tuple[tuple[Value, ...], Size]:
-    """The picks, unless they are known to be of no use, and how many elements of each row are left to sort."""
+def narrowed(nodes: Nodes, x: Value, k: Size, largest: bool, short: int) -> tuple[tuple[Value, ...], Size]:
+    """The picks, unless they are known to be of no use, and how many elements of each row are left to sort.
+
+    Nothing is picked from rows of up to `short` elements, which must be at least a stretch.
+    """
     rows, n = product(x.type.shape[:-1]), x.type.shape[-1]
-    if k == n or sizes.provably_le(n, _LONG):
+    is_slow = sizes.minimum(sizes.less(short, n), 1 - merges_at_once(rows, n, k))
+    pays = sizes.minimum(is_slow, sizes.less_equal(2 * k, n), sizes.less(0, k), sizes.less(n, 1 << 31))
+    if k == n or pays == 0:
         return (), n
-    pays = sizes.minimum(sizes.less(_LONG, n), sizes.less_equal(2 * k, n), sizes.less(0, k), sizes.less(n, 1 << 31))
-    enough = sizes.maximum(1024 // sizes.maximum(rows, 1), 1)
+    enough = sizes.maximum(_FULL // sizes.maximum(rows, 1), 1)
     parts = sizes.select(pays, sizes.minimum(ceildiv(n, _ROUND), enough, _MOST_PARTS), 0)
     tallies: tuple[Value, ...] = ()
     for top in range(key_type(x.type.dtype).bits, 0, -8):

@@ -1,47 +1,56 @@
-"""topk and sort on a GPU: blocks sort tiles with a bitonic network, and a few passes merge the runs, many at a time.
+"""Sorting on a GPU: blocks sort tiles into *runs*, and a few passes merge the runs, many at a time.
 
-Both steps drop whatever falls behind the first `k` of its run. They work in a table of int64, indexed by side, field
-(key or index), row and slot. Each tile has `min(k, _SLOTS)` slots, and a merged run starts where its first tile did.
-A pass moves the runs to the other side, in place, so that one which a short row does not need costs nothing.
-Where `k` is a small part of a long row, only the elements that `selection` picks are sorted.
+Every merge finds an element's new rank as its old one plus its *leaders*, the elements of the other runs that come
+before it, which it counts by bisection. Whatever falls behind the first `k` of its run is dropped.
+
+The runs lie in a table of int64, indexed by side, field (key or index), row and slot. Each tile has `min(k, TILE)`
+slots, the last one is padded with keys that lose to all, and a merged run starts where its first tile did. A pass
+moves the runs to the other side, in place, so that one which a short row does not need costs nothing.
+
+The things to sort are the elements of each row, or else the rows of one `matrix`, which is given in a tuple that is
+empty otherwise. A row's key is that of its first element, and equal keys are settled by reading the matrix.
 """
 
 from typing import Any
 
-from dynvm.hybrid import tensors
 from dynvm.hybrid.gpu import barrier, blocks, shared, threads
-from dynvm.hybrid.intrinsics import cast, leading_zeros, trailing_zeros
+from dynvm.hybrid.intrinsics import cast, trailing_zeros
 from dynvm.hybrid.script import script
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, int32, int64
-from dynvm.ir.graph import Node, TensorType, Value
+from dynvm.ir.graph import TensorType, Value
 from dynvm.ir.sizes import Shape, Size, ceildiv, product
-from dynvm.ops.indexing import TakeAlong
 from dynvm.ops.primitive import Access, Primitive, operator
 from dynvm.ops.sorting import key_type, sort_key
-from dynvm.ops.sources import Reshape
-from dynvm.ops.views import Window
-from dynvm.tuning.gpu.selection import narrowed
+from dynvm.tuning.gpu.division import divided
 from dynvm.tuning.nodes import Nodes
 
-_SLOTS = 2048  # elements that a block sorts: one tile of a long row, or several short rows
-_SORTERS = 512
-_MERGERS = 256
-_PASSES = 5
-_FANS = 8, 32, 256  # runs that a pass merges into one: the first of these that finishes within `_PASSES`
+TILE = 512  # elements that a block sorts, with a thread for each: part of a long row, or several short rows
+MERGERS = 512  # threads in a block that merges
+_FULL = 256  # such blocks, which fill a device
+_FAN = 8  # runs that a pass merges into one
+_LAST_FAN = 16  # runs that are left to the last merge, since one more pass would save little
+_PASSES = 6  # before the last merge, which are enough for rows of 2**31 elements
+_QUICK = 1 << 21  # bisections, which take about as long as the few launches that would avoid them
 
 
-def _rows_and_length(shape: Shape, by_rows: bool) -> Shape:
+def rows_and_length(shape: Shape, by_rows: bool) -> Shape:
     return (1, shape[0]) if by_rows else (product(shape[:-1]), shape[-1])
 
 
-def _first_to_reach(need: Size, reaches: dict[int, int]) -> Size:
-    """The first key whose value is at least `need`, or else the last."""
-    *others, last = reaches
-    chosen: Size = last
-    for key in reversed(others):
-        chosen = sizes.select(sizes.less_equal(need, reaches[key]), key, chosen)
+def power_of_two(need: Size, most: int) -> Size:
+    """The least that reaches `need`, but no more than `most`."""
+    chosen: Size = most
+    for level in reversed(range(most.bit_length() - 1)):
+        chosen = sizes.select(sizes.less_equal(need, 1 << level), 1 << level, chosen)
     return chosen
+
+
+def merges_at_once(rows: Size, n: Size, k: Size) -> Size:
+    """Whether it is quick for each element of the sorted tiles to bisect all the others of its row."""
+    tiles = ceildiv(n, TILE)
+    # With fewer than 32 elements in a run, the time goes to waiting for each run in turn.
+    return sizes.less_equal(rows * tiles * tiles * sizes.maximum(sizes.minimum(k, TILE), 32), _QUICK)
 
 
 @script
@@ -56,16 +65,35 @@ def _row_leads(rows: Any, a: Any, b: Any) -> Any:
     return leads
 
 
+@script
+def _leaders(keys: Any, indices: Any, start: Any, length: Any, key: Any, index: Any, earlier: Any, matrix: Any) -> Any:
+    """How many of a run lead the element with `key` and `index`. Equal ones do if the run is `earlier` than its own.
+
+    The number of steps depends on the length alone, so the threads of a warp stay together.
+    """
+    passed = start
+    while length > 0:
+        half = length + 1 >> 1
+        found = keys[passed + half - 1]
+        leads = (found > key) | (found == key) & earlier
+        if matrix and found == key:
+            leads = _row_leads(matrix[0], indices[passed + half - 1], index)
+        passed = passed + half if leads else passed
+        length >>= 1
+    return passed - start
+
+
 @operator
 class SortTiles(Primitive):
-    """The table, with each tile in order on side 0. If `by_rows`, the things to sort are the rows of a matrix.
+    """The table, with each tile in order on side 0. If `by_rows`, the input is a matrix whose rows are to be sorted.
 
     If `n` is less than the length of a row, a second input has the indices of the `n` elements to sort, in order.
     """
 
     k: Size
-    n: Size
-    tile: Size  # a power of two
+    n: Size  # or 0, to do nothing
+    tile: Size  # a power of two: `TILE`, or less if that holds a whole row
+    sides: Size
     largest: bool
     by_rows: bool
 
@@ -74,90 +102,103 @@ class SortTiles(Primitive):
 
     @script
     def shape(self, x: Any, *picks: Any) -> Any:
-        rows, n = _rows_and_length(x.shape, self.by_rows)[0], self.n
-        kept = min(self.k, _SLOTS)
-        slots = n // _SLOTS * kept + min(kept, n % _SLOTS)
-        return (1, 2, rows, self.k) if n <= _SLOTS else (2, 2, rows, slots)
-
-    def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
-        return Access.REPEATED if self.by_rows else Access.ONCE
+        return self.sides, 2, rows_and_length(x.shape, self.by_rows)[0], ceildiv(self.n, TILE) * min(self.k, TILE)
 
     @script
     def key(self, x: Any, row: Any, at: Any) -> Any:
         if self.by_rows:
             return sort_key(x[at, 0], False) if x.shape[1] > 0 else cast(0, key_type(x.dtype))
-        return sort_key(x.reshape(*_rows_and_length(x.shape, False))[row, at], self.largest)
-
-    @script
-    def source(self, x: Any, picks: Any, row: Any, at: Any) -> Any:
-        if picks:
-            return picks[0][row, at] if self.n < x.shape[-1] else at
-        return at
+        return sort_key(x.reshape(*rows_and_length(x.shape, False))[row, at], self.largest)
 
     @script
     def kernel(self, x: Any, *buffers: Any) -> None:
-        (*picks, table), rows, n = buffers, _rows_and_length(x.shape, self.by_rows)[0], self.n
-        tiles, together, kept = ceildiv(n, _SLOTS), _SLOTS // self.tile, min(self.k, _SLOTS)
-        for block in blocks(ceildiv(rows, together) * tiles * min(self.k, 1)):
-            for thread in threads(_SORTERS):
-                keys, origins = shared((_SLOTS,), key_type(x.dtype)), shared((_SLOTS,), int32)
-                top, tile, levels = block // tiles * together, block % tiles, trailing_zeros(cast(self.tile, int64))
-                used = cast(min(rows - top, together) * self.tile, int32)
-                for slot in range(thread, used, _SORTERS):
-                    row, at = top + (slot >> levels), tile * _SLOTS + (cast(slot, int64) & self.tile - 1)
-                    keys[slot] = self.key(x, row, self.source(x, picks, row, at)) if at < n else keys.dtype.lowest
-                    origins[slot] = cast(slot, int32)
-                barrier()
-                self.network(x, keys, origins, tile * _SLOTS, used, cast(levels, int32), cast(kept, int32), thread)
-                for slot in range(thread, used, _SORTERS):
-                    row, rank = top + (slot >> levels), cast(slot, int64) & self.tile - 1
-                    if rank < min(kept, n - tile * _SLOTS):
-                        table[0, 0, row, tile * kept + rank] = keys[slot]
-                        origin = cast(origins[slot], int64) & self.tile - 1
-                        table[0, 1, row, tile * kept + rank] = self.source(x, picks, row, tile * _SLOTS + origin)
+        (*picks, table), matrix = buffers, (x,) if self.by_rows else ()
+        rows, tiles, kept = table.shape[2], ceildiv(self.n, TILE), min(self.k, TILE)
+        for block in blocks(ceildiv(rows * self.tile, TILE) * tiles * min(self.k, 1)):
+            for thread in threads(TILE):
+                keys = shared((2, TILE), key_type(x.dtype))
+                indices = shared((2, TILE), int64) if matrix else keys
+                levels, slot = trailing_zeros(cast(self.tile, int64)), cast(thread, int32)
+                group, tile = divided(block, tiles)
+                row = group * TILE + thread >> levels
+                index, key = tile * TILE + (cast(thread, int64) & self.tile - 1), cast(keys.dtype.lowest, keys.dtype)
+                if row < rows and index < self.n:
+                    if picks and self.n < x.shape[-1]:
+                        index = picks[0][row, index]
+                    key = self.key(x, row, index)
+                # A thread keeps its element, and posts it at its rank so far. Levels use the two sides in turn.
+                rank, most = cast(0, int32), cast(kept, int32)
+                for level in range(levels):
+                    run, side = cast(1, int32) << cast(level, int32), cast(level, int64) & 1
+                    start = slot & -run
+                    if rank < most:
+                        keys[side, start + rank] = key
+                        if matrix:
+                            indices[side, start + rank] = index
+                    barrier()
+                    if rank < most:
+                        other, length = start ^ run, min(run, most)
+                        rank += _leaders(keys[side], indices[side], other, length, key, index, other < start, matrix)
+                if row < rows and rank < most:
+                    table[0, 0, row, tile * kept + rank], table[0, 1, row, tile * kept + rank] = key, index
 
-    @script
-    def network(
-        self, x: Any, keys: Any, origins: Any, first: Any, used: Any, levels: Any, kept: Any, thread: Any
-    ) -> None:
-        """Put the best `kept` of every `2**levels` slots at their front, in order.
 
-        Each level merges pairs of runs: one step compares the first with the second reversed, and the others halve
-        their stride. Once runs are longer than `kept`, rounded up to a power of two, only their fronts take part.
-        """
-        needed, one = 32 - leading_zeros(kept - 1), cast(1, int32)
-        for stage in range(levels):
-            level = cast(stage, int32)
-            front = min(level, needed)
-            for step in range(front + 1):
-                stride = one << front - cast(step, int32)
-                share = front if step == 0 else min(level + 1, needed) - 1  # log2 of the comparisons in one merge
-                pair = cast(thread, int32)
-                while pair < used >> level + 1 << share:
-                    base, own = pair >> share << level + 1, pair & (one << share) - 1
-                    low = base + own + (own & -stride)
-                    high = base + (one << level) + stride - 1 - own if step == 0 else low + stride
-                    a, b, from_a, from_b = keys[low], keys[high], origins[low], origins[high]
-                    if self.by_rows:
-                        swap = _row_leads(x, first + int(from_b), first + int(from_a)) if a == b else b > a
-                    else:
-                        swap = (b > a) | (b == a) & (from_b < from_a)
-                    if swap:
-                        keys[low], keys[high], origins[low], origins[high] = b, a, from_b, from_a
-                    pair += _SORTERS
-                barrier()
+def _slots_in_use(table: TensorType, k: Size, merged: Size) -> Size:
+    """Of each row, when its runs have `merged` tiles. Only the first `k` slots of a run are."""
+    slots, apart = table.shape[3], sizes.maximum(merged * sizes.minimum(k, TILE), 1)
+    return sizes.minimum(ceildiv(slots, apart) * k, slots)
+
+
+def merging_blocks(table: Any, in_use: Size) -> Size:
+    """As many as fill the device, with from 8 elements each to one for every thread."""
+    elements = table.shape[2] * in_use
+    return sizes.maximum(sizes.minimum(ceildiv(elements, 8), _FULL), ceildiv(elements, MERGERS))
+
+
+@script
+def merge(table: Any, k: Any, merged: Any, in_use: Any, fan: Any, matrix: Any, block: Any, thread: Any) -> Any:
+    """Merge each `fan` runs, or all if that is None. Gives a thread's row, new run's start, rank there, key and index.
+
+    The rank is `k` or more if the thread has nothing to store. Where a block has fewer elements than threads, a team
+    shares out the runs that an element must bisect. Neighbouring threads have neighbouring elements, and read alike.
+    """
+    (rows, slots), side, partial = table.shape[2:], side_of(merged), shared((MERGERS,), int64)
+    apart, grid = cast(merged * min(k, TILE), int64), cast(merging_blocks(table, in_use), int64)
+    used, span = min(apart, k), divided(grid + rows * in_use - 1, grid)[0]
+    team, (member, place) = divided(MERGERS, span)[0], divided(thread, span)
+    row, task = divided(block * span + place, in_use)
+    own, rank = divided(task, used)
+    first = 0 if fan is None else (own & -fan) * apart
+    stop, key, index, leaders = slots if fan is None else min(first + fan * apart, slots), 0, 0, 0
+    is_real = (row < rows) & (member < team)
+    if is_real:
+        keys, indices, home, other = table[side, 0, row], table[side, 1, row], own * apart, first + member * apart
+        key, index = keys[home + rank], indices[home + rank]
+        while (other < stop) & (rank + leaders < k):
+            length = 0 if other == home else min(slots - other, used)
+            leaders += _leaders(keys, indices, other, length, key, index, other < home, matrix)
+            other += team * apart
+    partial[thread] = leaders
+    barrier()
+    stores = is_real & (member == 0)
+    for helper in range(team if stores else 0):
+        rank += partial[thread + helper * span]
+    return row, first, rank if stores else k, key, index
+
+
+@script
+def side_of(merged: Any) -> Any:
+    """Where the runs of `merged` tiles lie."""
+    return divided(trailing_zeros(cast(merged, int64)), trailing_zeros(_FAN))[0] & 1
 
 
 @operator
 class MergeRuns(Primitive):
-    """Merge each `fan` runs into one of `tiles` tiles, or do nothing if that is 0. A second input is the rows sorted.
-
-    An element's new rank is its old one, plus how many lead it in each of the other runs, found by bisection.
-    """
+    """One pass, over runs of `merged` tiles. A second input is the matrix."""
 
     k: Size
-    fan: Size
-    tiles: Size
+    merged: Size
+    in_use: Size  # slots in a row, or 0 to do nothing
     updates_first = True
 
     @script
@@ -170,67 +211,28 @@ class MergeRuns(Primitive):
     @script
     def kernel(self, _: Any, *buffers: Any) -> None:
         *matrix, table = buffers
-        rows, slots = table.shape[2:]
-        run = self.tiles // self.fan * min(self.k, _SLOTS)
-        live, runs = min(run, self.k), ceildiv(slots, max(run, 1))
-        for block in blocks(ceildiv(rows * runs * live, _MERGERS)):
-            for thread in threads(_MERGERS):
-                side = trailing_zeros(cast(self.tiles // self.fan, int64)) // trailing_zeros(cast(self.fan, int64)) & 1
-                task = block * _MERGERS + thread
-                row, own, rank = task // live // runs, task // live % runs, cast(task % live, int64)
-                if row < rows and own * run + rank < slots:
-                    keys, indices, first = table[side, 0, row], table[side, 1, row], own - own % self.fan
-                    key, index = keys[own * run + rank], indices[own * run + rank]
-                    for other in range(first, min(first + self.fan, runs)):
-                        start = cast(other * run, int64)
-                        low, high = start, start + (0 if other == own else min(live, slots - start, self.k - rank))
-                        while low < high:
-                            middle = low + high >> 1
-                            found = keys[middle]
-                            leads = found > key
-                            if found == key:
-                                leads = _row_leads(matrix[0], indices[middle], index) if matrix else other < own
-                            low, high = (middle + 1, high) if leads else (low, middle)
-                        rank += low - start
-                    if rank < self.k:
-                        table[1 - side, 0, row, first * run + rank] = key
-                        table[1 - side, 1, row, first * run + rank] = index
+        for block in blocks(merging_blocks(table, self.in_use)):
+            for thread in threads(MERGERS):
+                row, start, rank, key, index = merge(
+                    table, self.k, self.merged, self.in_use, _FAN, matrix, block, thread
+                )
+                if rank < self.k:
+                    fields = table[1 - side_of(self.merged)]
+                    fields[0, row, start + rank], fields[1, row, start + rank] = key, index
 
 
-@operator
-class TakeRanked(TakeAlong):
-    """Along the last axis, at indices that need no check. A run with no checks saves a trip to the device."""
-
-    def compute(self, out: TensorType, x: tensors.Tensor, indices: tensors.Tensor) -> Any:
-        return lambda *index: x[*index[:-1], indices[index]]
-
-
-def ranking(nodes: Nodes, x: Value, k: Size, largest: bool = True, by_rows: bool = False) -> Value:
-    """The indices of the first `k` in each row, in the shape `(1, 1, rows, k)`."""
-    rows, n = _rows_and_length(x.type.shape, by_rows)
-    picks, n = ((), n) if by_rows else narrowed(nodes, x, k, largest)
-    tile = _first_to_reach(n, {1 << level: 1 << level for level in range(1, _SLOTS.bit_length())})
-    table = nodes.add(SortTiles(k, n, tile, largest, by_rows), x, *picks)
-    fan = _first_to_reach(n, {fan: _SLOTS * fan**_PASSES for fan in _FANS})
-    tiles: Size = 1
-    side: Size = 0
-    for number in range(_PASSES):
-        needed, tiles = sizes.less(tiles * _SLOTS, n), tiles * fan
+def sort_into_runs(
+    nodes: Nodes, x: Value, picks: tuple[Value, ...], n: Size, k: Size, largest: bool, by_rows: bool
+) -> tuple[Value, Size, Size]:
+    """A table that is ready for its last merge, how many tiles are in each run, and how many slots of a row in use."""
+    slow = 1 - merges_at_once(rows_and_length(x.type.shape, by_rows)[0], n, k)
+    needs = [sizes.minimum(slow, sizes.less(TILE * _LAST_FAN * _FAN**number, n)) for number in range(_PASSES)]
+    table = nodes.add(SortTiles(k, n, power_of_two(n, TILE), 1 + needs[0], largest, by_rows), x, *picks)
+    merged: Size = 1
+    for number, needed in enumerate(needs):
         if needed != 0:
-            # Passes that differ in one opaque size share their kernel.
-            table = nodes.add(MergeRuns(k, fan, sizes.select(needed, tiles, 0)), table, *[x] * by_rows)
-            side = sizes.select(needed, (number + 1) % 2, side)
-    return nodes.add(Window((side, 1, 0, 0), (1, 1, 1, 1), (1, 1, rows, k)), table)
-
-
-def tune_top_k(node: Node, constant: list[bool], target: Any) -> list[Node]:
-    (x,), (values, indices), nodes = node.inputs, node.outputs, Nodes(node)
-    nodes.define(indices, Reshape(indices.type.shape), ranking(nodes, x, node.op.k, node.op.largest))
-    nodes.define(values, TakeRanked(x.type.ndim - 1), x, indices)
-    return nodes.made
-
-
-def tune_order_rows(node: Node, constant: list[bool], target: Any) -> list[Node]:
-    (x,), nodes = node.inputs, Nodes(node)
-    order = ranking(nodes, x, x.type.shape[0], by_rows=True)
-    return nodes.finish(Reshape(x.type.shape[:1]), order)
+            # Passes that differ in opaque sizes alone share their kernel.
+            in_use = sizes.select(needed, _slots_in_use(table.type, k, _FAN**number), 0)
+            table = nodes.add(MergeRuns(k, sizes.select(needed, _FAN**number, -1), in_use), table, *[x] * by_rows)
+            merged = sizes.select(needed, _FAN ** (number + 1), merged)
+    return table, merged, _slots_in_use(table.type, k, merged)

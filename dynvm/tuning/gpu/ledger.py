@@ -1,0 +1,76 @@
+"""Where each of many blocks starts its part of an output whose size depends on the data.
+
+A *ledger* has two rows. Each block writes its count in the first. The second then gets the sum of the counts before
+each, and after those the sum of all. It is completed in place, so that a kernel that runs as one block can do that
+itself, and the launch that would follow it costs nothing.
+"""
+
+from typing import Any
+
+from dynvm.hybrid.gpu import blocks, threads
+from dynvm.hybrid.intrinsics import cast
+from dynvm.hybrid.script import script
+from dynvm.ir.dtypes import int64
+from dynvm.ir.graph import TensorType, Value
+from dynvm.ir.sizes import Shape, Size, ceildiv
+from dynvm.ops.primitive import Access, Primitive, operator
+from dynvm.ops.sources import Reshape
+from dynvm.ops.views import Window
+from dynvm.tuning.gpu.collectives import block_offsets, block_reduce
+from dynvm.tuning.gpu.division import divided
+from dynvm.tuning.nodes import Nodes
+
+_THREADS = 512
+_AHEAD = 16  # loads that a thread has in flight
+_MOST_PARTS = 64  # blocks that share the work
+
+
+def ledger_shape(counts: Size) -> Shape:
+    return 2, counts + 1
+
+
+@operator
+class CompleteLedger(Primitive):
+    """The ledger with its second row, unless that is `done` already."""
+
+    done: Size
+    updates_first = True
+
+    @script
+    def shape(self, ledger: Any) -> Any:
+        return ledger.shape
+
+    def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
+        return Access.STORED
+
+    @script
+    def kernel(self, _: Any, ledger: Any) -> None:
+        counts, starts, n = ledger[0], ledger[1], ledger.shape[1] - 1
+        parts = min(max(ceildiv(n, _THREADS), 1), _MOST_PARTS)
+        span = divided(ceildiv(n, _THREADS) + parts - 1, parts)[0] * _THREADS
+        for part in blocks(parts * (1 - self.done)):
+            for thread in threads(_THREADS):
+                # Each block sums all that comes before its part, which is quicker than one more launch.
+                carry, start = 0, min(part * span, n)
+                for first in range(thread, start, _AHEAD * _THREADS):
+                    for ahead in range(_AHEAD):
+                        at = first + ahead * _THREADS
+                        carry += counts[min(at, start - 1)] * int(at < start)
+                if part > 0:
+                    carry = block_reduce("add", carry, thread, _THREADS)
+                for first in range(start, min(start + span, n), _THREADS):
+                    at = first + thread
+                    before, added = block_offsets(counts[at] if at < n else cast(0, int64), thread, _THREADS)
+                    if at < n:
+                        starts[at] = carry + before
+                    carry += added
+                if thread == 0 and part == parts - 1:
+                    starts[n] = carry
+
+
+def completed(nodes: Nodes, ledger: Value, done: Size, total: Value) -> Value:
+    """The whole ledger, which it already is if `done`. This also defines `total`, as a view of the sum of all."""
+    if done != 1:
+        ledger = nodes.add(CompleteLedger(done), ledger)
+    nodes.define(total, Reshape(()), nodes.add(Window((1, ledger.type.shape[1] - 1), (1, 1), (1, 1)), ledger))
+    return ledger
