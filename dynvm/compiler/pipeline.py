@@ -12,7 +12,7 @@ from dynvm.bytecode.program import Program
 from dynvm.bytecode.verifier import verify_program
 from dynvm.compiler import progress
 from dynvm.compiler.backends import AnyTarget
-from dynvm.compiler.constants import choose_tuned, fold_constants, fold_scales, recognise_patterns
+from dynvm.compiler.constants import choose_gpu_products, choose_tuned, fold_constants, fold_scales, recognise_patterns
 from dynvm.compiler.counting import separate_counts
 from dynvm.compiler.emit import emit_program
 from dynvm.compiler.fusion import fuse
@@ -36,12 +36,13 @@ def passes(target: AnyTarget) -> list[Pass]:
     tune: Pass = functools.partial(choose_tuned, target=target)
     fold: Pass = functools.partial(fold_constants, run=evaluate)
     recognise: Pass = functools.partial(recognise_patterns, target=target)
+    products: Pass = functools.partial(choose_gpu_products, target=target)
     on_cpu = isinstance(target, Target)
     # Folding runs on the host. So it can pack weights for the CPU's operators, but cannot run a GPU's.
     for_target: list[Pass] = (
         [recognise, remove_dead_code, tune, share_common, fold]
         if on_cpu
-        else [fold, tune, remove_dead_code, gather_reads]
+        else [products, remove_dead_code, fold, tune, remove_dead_code, gather_reads]
     )
     return [
         hoist_checks,

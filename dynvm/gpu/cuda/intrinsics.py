@@ -12,7 +12,7 @@ from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import Tensor
 from dynvm.ir import encodings, sizes
 from dynvm.ir.dtypes import DType, float16, float32, int64, uint16, uint32
-from dynvm.ir.exprs import Call, Const, Expr, Guard, Load, bitcast, cast, select, size_of, walk
+from dynvm.ir.exprs import Call, Choose, Const, Expr, Guard, Load, bitcast, cast, select, size_of, walk
 from dynvm.ir.sizes import Size, Symbol
 
 VECTOR_BYTES = 16  # the most that one thread moves with one instruction
@@ -110,25 +110,38 @@ def lies_in_runs(tensor: Tensor, run: int) -> bool:
     """Whether the last axis provably lies in memory in runs of so many neighbours, each a multiple of that many
     elements from the start of its buffer. Only the run can tell whether that start is aligned: see `is_aligned`.
     """
-    *outer, length = tensor.shape
+    length = tensor.shape[-1]
     if not _is_multiple(length, run):
         return False
-    index = [Symbol("at", upper=extent - 1) for extent in outer]
-    first, within = run * Symbol("run", upper=sizes.floordiv(length, run) - 1), Symbol("within", 0, run - 1)
-    start, other = (_position(tensor, (*index, at)) for at in (first, first + within))
-    return start is not None and other == start + within and _is_multiple(start, run)
+    first = run * Symbol("run", upper=sizes.floordiv(length, run) - 1)
+    start, *others = _positions(tensor, [first + n for n in range(run)])
+    return start is not None and others == [start + n for n in range(1, run)] and _is_multiple(start, run)
+
+
+def starts_densely(tensor: Tensor) -> bool:
+    """Whether the first two elements along the last axis are provably neighbours in memory."""
+    first, second = _positions(tensor, [0, 1])
+    return first is not None and second == first + 1
 
 
 def _is_multiple(size: Size, factor: int) -> bool:
     return all(coefficient % factor == 0 for coefficient in sizes.terms_of(size).values())
 
 
+def _positions(tensor: Tensor, lasts: list[Size]) -> list[Size | None]:
+    """Where some elements of any one line along the last axis are in their buffer."""
+    line = [Symbol("at", upper=extent - 1) for extent in tensor.shape[:-1]]
+    return [_position(tensor, (*line, last)) for last in lasts]
+
+
 def _position(tensor: Tensor, index: tuple[Size, ...]) -> Size | None:
     """Where an element is in its buffer, if index arithmetic alone decides that."""
     element = tensor[index]
-    if not isinstance(element, Load) or any(isinstance(part, Load | Guard) for part in walk(element.args)):
-        return None
-    return size_of(element.args[1])
+    return size_of(element.args[1]) if _is_plain_load(element) else None
+
+
+def _is_plain_load(node: Expr) -> bool:
+    return isinstance(node, Load) and not any(isinstance(part, Load | Guard) for part in walk(node.args))
 
 
 def is_aligned(tensor: Tensor, size: int = VECTOR_BYTES) -> Expr:
@@ -148,6 +161,12 @@ def load_vector(tensor: Any, index: Any, dtype: DType = uint32, count: int = 4) 
 def store_vector(tensor: Any, index: Any, values: Any) -> None:
     """Store 1, 2 or 4 values of one dtype from an element on, which must be aligned to their whole size."""
     _stored = Call("store_vector", int64, (_pointer(tensor, index), *values))
+
+
+def prefetches(value: Expr) -> tuple[Expr, ...]:
+    """Once assigned to a name, these bring what `value` would load from global memory into the cache."""
+    loads = (node for node in walk([value], lambda node: not isinstance(node, Choose)) if _is_plain_load(node))
+    return tuple(_instruction("prefetch", load.args[0] + load.args[1]) for load in loads)
 
 
 @script

@@ -1,0 +1,112 @@
+"""Matrix products and convolutions on a GPU. Each model is compiled once, and run at sizes that reach each way."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import dynvm
+from dynvm.bytecode.executable import program_of
+from dynvm.gpu.cuda.assembler import assemble
+from dynvm.gpu.cuda.capabilities import specialised
+from tests.support import CUDA, GPU, assert_same, machine, model, noise, oracle, single_node
+
+ROWS = 0, 1, 11, 70  # none, part of a patch, two patches, and more than a tile
+TYPES = {"float32": "float", "float16": "float16", "bfloat16": "bfloat16"}
+
+
+def exact(x):
+    return np.asarray(x).astype(np.float64)
+
+
+def assert_rounded(actual, expected, dtype):
+    assert actual.dtype == dtype
+    assert_same(exact(actual), expected, max(2 * float(ml_dtypes.finfo(dtype).eps), 1e-5))
+
+
+def one_kernel(proto, on_tensor_cores):
+    """A VM for a model that is one product, and the bytes of its weights."""
+    executable = dynvm.compile(proto, target="cuda")
+    (kernel,) = program_of(executable).kernels
+    assert (b"mma.sync" in kernel.machine_code) == on_tensor_cores
+    for capability in (7, 5), (9, 0):
+        code = assemble(specialised(kernel.machine_code, capability), "sm_{}{}".format(*capability))
+        assert code.spill_bytes == code.stack_bytes == 0
+    return dynvm.VirtualMachine(executable, device=CUDA), len(program_of(executable).weights)
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_a_layer_is_one_kernel_for_any_number_of_rows(name):
+    dtype, depth = np.dtype(getattr(ml_dtypes, name, name)), 328
+    w, bias = noise(depth, 75).astype(dtype), noise(75).astype(dtype)
+    graph = f"g ({TYPES[name]}[?, {depth}] x) => ({TYPES[name]}[?, ?] y) {{ y = Gemm(x, w, bias) }}"
+    vm, stored = one_kernel(model(graph, w=w, bias=bias), name != "float32")
+    assert stored < 1.1 * w.nbytes
+    for rows in ROWS:
+        x = noise(rows, depth).astype(dtype)
+        x[3:4, -1] = np.nan  # which must reach no other row
+        assert_rounded(vm(x), exact(x) @ exact(w) + exact(bias), dtype)
+
+
+def test_bytes_are_multiplied_exactly_on_tensor_cores():
+    rng = np.random.default_rng(0)
+    w = rng.integers(-128, 128, (272, 75), np.int8)
+    vm, _ = one_kernel(model("g (uint8[?, 272] x) => (int32[?, ?] y) { y = MatMulInteger(x, w) }", w=w), True)
+    for rows in ROWS:
+        x = rng.integers(0, 256, (rows, 272), np.uint8)
+        assert_same(vm(x), x.astype(np.int32) @ w.astype(np.int32))
+
+
+@pytest.mark.parametrize(("dtype", "device"), [(np.float32, GPU), (np.float16, CUDA)])
+def test_operands_of_unknown_sizes_are_read_by_the_element(dtype, device):
+    proto, feed = single_node("MatMul", [noise(1, 1, 1, dtype=dtype)] * 2)
+    vm = machine(proto, device)
+    for stacks, rows, depth, columns in ((2, 2), 3, 141, 9), ((1, 2), 35, 67, 66), ((1, 1), 2, 0, 2), ((1, 1), 9, 0, 2):
+        a, b = noise(stacks[0], rows, depth, dtype=dtype), noise(stacks[1], depth, columns, dtype=dtype)
+        assert_rounded(vm.run(feed([a, b]))[0], exact(a) @ exact(b), dtype)
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(16, 2), (3, 1)])
+def test_a_float16_convolution_uses_tensor_cores(channels, groups):
+    x, w = noise(2, 7, 6, channels, dtype=np.float16), noise(36, channels // groups, 3, 3, dtype=np.float16)
+    graph = f"""g (T[?, ?, ?, {channels}] x) => (T[?, ?, ?, ?] y) {{
+        planes = Transpose<perm = [0, 3, 1, 2]>(x)  made = Conv<pads = [1, 1, 1, 1], group = {groups}>(planes, w)
+        y = Transpose<perm = [0, 2, 3, 1]>(made) }}"""
+    vm, _ = one_kernel(model(graph.replace("T[", "float16["), w=w), True)
+    (expected,) = oracle(model(graph.replace("T[", "float["), w=np.float32(w)))({"x": np.float32(x)})
+    assert_rounded(vm(x), exact(expected), np.float16)
+
+
+def assert_packed_product(proto, weights, dtype):
+    vm, stored = one_kernel(proto, dtype is np.float16)
+    assert stored < 0.9 * weights.size
+    for rows in ROWS:
+        x = noise(rows, len(weights), dtype=dtype)
+        assert_rounded(vm(x), exact(x) @ weights, dtype)
+
+
+@pytest.mark.parametrize(("dtype", "has_zeros"), [(np.float32, False), (np.float16, True)])
+def test_the_weights_of_mat_mul_n_bits_stay_packed(dtype, has_zeros):
+    depth, columns, block, blocks, rng = 296, 44, 32, 10, np.random.default_rng(0)
+    levels = rng.integers(0, 16, (columns, blocks, block), np.uint8)
+    zeros = rng.integers(0, 16, (columns, blocks), np.uint8) if has_zeros else np.full((columns, blocks), 8, np.uint8)
+    scales = noise(columns, blocks, dtype=dtype)
+    packed, packed_zeros = (each[..., ::2] | each[..., 1::2] << 4 for each in (levels, zeros))
+    inputs = [noise(1, depth, dtype=dtype), packed, scales.ravel(), packed_zeros.ravel() if has_zeros else None]
+    attributes = {"K": depth, "N": columns, "block_size": block}
+    proto, _ = single_node("MatMulNBits", inputs, domain="com.microsoft", fixed=(1, 2, 3), **attributes)
+    weights = (exact(levels) - zeros[..., None]) * scales[..., None]
+    assert_packed_product(proto, weights.reshape(columns, -1)[:, :depth].T, dtype)
+
+
+@pytest.mark.parametrize(("dtype", "transposed"), [(np.float32, True), (np.float16, False)])
+def test_dequantised_blocks_stay_packed(dtype, transposed):
+    depth, columns, block, rng = 200, 44, 16, np.random.default_rng(0)
+    levels, zeros = (rng.integers(-8, 8, (rows, columns)).astype(ml_dtypes.int4) for rows in (depth, 13))
+    scales, kind = noise(13, columns, dtype=dtype), TYPES[dtype.__name__]
+    graph = f"""g ({kind}[?, {depth}] x) => ({kind}[?, ?] y) {{
+        w = DequantizeLinear<axis = {int(transposed)}, block_size = {block}>(levels, scales, zeros)
+        y = Gemm<transB = {int(transposed)}>(x, w) }}"""
+    parts = {"levels": levels, "scales": scales, "zeros": zeros}
+    proto = model(graph, 21, **{name: part.T if transposed else part for name, part in parts.items()})
+    by_row = np.arange(depth) // block
+    assert_packed_product(proto, (exact(levels) - exact(zeros)[by_row]) * scales[by_row], dtype)
