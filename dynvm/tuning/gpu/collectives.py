@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from dynvm.hybrid.gpu import WARP, ballot, barrier, shared, shuffle
+from dynvm.hybrid.gpu import WARP, barrier, shared, shuffle
 from dynvm.hybrid.intrinsics import cast, const_range
 from dynvm.hybrid.script import script
 from dynvm.ir import exprs
-from dynvm.ir.dtypes import int32, int64
+from dynvm.ir.dtypes import int32, int64, uint32
 
-MARKS = 16  # values that each lane gives to `warp_marks`: as many loads as it takes to keep the memory busy
+MARKS = 16  # elements that each lane marks: as many loads as it takes to keep the memory busy
 
 
 @script
@@ -70,26 +70,25 @@ def block_offsets(value: Any, thread: Any, count: int) -> Any:
 
 
 @script
-def warp_marks(comparison: str, values: Any, other: Any, lane: Any) -> Any:
-    """A bit for each element of a stretch whose `comparison` with `other` holds.
+def mark(condition: Any, step: Any) -> Any:
+    """A word with bit `step` set if `condition` holds."""
+    return cast(condition, uint32) << cast(step, uint32)
 
-    A lane's `values[step]` is element `32 * step + lane`. Lane `i` gets the bits of the 64 elements from `64 * i`.
+
+@script
+def transposed(marks: Any, lane: Any) -> Any:
+    """Bit `j` of lane `i` is bit `i` of the `marks` of lane `j`. That is a ballot for each bit, in five shuffles.
+
+    So a warp can load neighbouring elements in each step, and then have those of one step in one lane.
     """
-    bits = 0
-    for word in range(MARKS // 2):
-        low = ballot(exprs.op(comparison, values[2 * word], other))
-        high = ballot(exprs.op(comparison, values[2 * word + 1], other))
-        bits = low | high << WARP if cast(word, int32) == lane else bits
-    return bits
+    for distance, low in (16, 0x0000FFFF), (8, 0x00FF00FF), (4, 0x0F0F0F0F), (2, 0x33333333), (1, 0x55555555):
+        other, is_low = shuffle(marks, lane ^ distance), lane & distance == 0
+        kept = cast(low, uint32) if is_low else ~cast(low, uint32)
+        marks = marks & kept | (other << distance if is_low else other >> distance) & ~kept
+    return marks
 
 
 @script
-def span_marks(start: Any, stop: Any, lane: Any) -> Any:
-    """As `warp_marks`, the bits of the elements from `start` up to `stop`."""
-    first = lane * 2 * WARP
-    return _low_bits(cast(stop, int32) - first) & ~_low_bits(cast(start, int32) - first)
-
-
-@script
-def _low_bits(count: Any) -> Any:
-    return -1 if count >= 2 * WARP else (cast(1, int64) << int(max(count, 0))) - 1
+def bits_below(count: Any) -> Any:
+    """A word with its lowest `count` bits set, where that may be negative or more than there are."""
+    return cast((cast(1, int64) << int(min(max(count, 0), WARP))) - 1, uint32)

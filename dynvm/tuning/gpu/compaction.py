@@ -5,18 +5,18 @@ The mask and the chunks' starts mean what they do on the CPU.
 
 from typing import Any
 
-from dynvm.hybrid.gpu import WARP, barrier, blocks, shared, threads
-from dynvm.hybrid.intrinsics import allocate, cast, const_range, popcount, trailing_zeros
+from dynvm.hybrid.gpu import WARP, barrier, blocks, shared, shuffle, threads
+from dynvm.hybrid.intrinsics import cast, const_range, popcount, trailing_zeros
 from dynvm.hybrid.script import script
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import DType, bool_, int16, int32, int64
+from dynvm.ir.dtypes import DType, int16, int32, int64, uint32
 from dynvm.ir.graph import Node, TensorType
 from dynvm.ir.sizes import Shape, Size, ceildiv
 from dynvm.ops.compaction import BITS, WORDS
 from dynvm.ops.primitive import Access, Primitive, operator
 from dynvm.ops.sources import Reshape
 from dynvm.ops.views import Window
-from dynvm.tuning.gpu.collectives import MARKS, block_offsets, block_reduce, span_marks, warp_and_lane, warp_marks
+from dynvm.tuning.gpu.collectives import MARKS, bits_below, block_offsets, block_reduce, mark, transposed, warp_and_lane
 from dynvm.tuning.gpu.division import divided
 from dynvm.tuning.gpu.ledger import completed, ledger_shape
 from dynvm.tuning.nodes import Nodes
@@ -50,22 +50,25 @@ class MarkChunks(Primitive):
         flat, chunks = x.reshape(x.size), ceildiv(x.size, _CHUNK)
         for block in blocks(sizes.select(self.alone, 1, chunks)):
             for thread in threads(_THREADS):
-                flags, (warp, lane), total = allocate((MARKS,), bool_), warp_and_lane(thread), 0
+                (warp, lane), total = warp_and_lane(thread), 0
                 for turn in range(sizes.select(self.alone, chunks, 1)):
                     chunk = cast(block, int64) + turn
                     count, first = cast(min(x.size - chunk * _CHUNK, _CHUNK), int32), warp * _STRETCH
-                    # No load is under a condition, and all come before the first ballot: they are in flight together.
+                    marks = cast(0, uint32)
+                    # No load has a condition of its own, so they are in flight together.
                     if count == _CHUNK:  # The addresses then differ by constants, and take no arithmetic.
                         start = chunk * _CHUNK + int(first + lane)
                         for step in range(MARKS):
-                            flags[step] = flat[start + step * WARP] != 0
+                            marks |= mark(flat[start + step * WARP] != 0, step)
                     else:
                         for step in range(MARKS):
                             at = min(first + lane + cast(step * WARP, int32), count - 1)
-                            flags[step] = flat[chunk * _CHUNK + int(at)] != 0
-                    bits = warp_marks("ne", flags, False, lane) & span_marks(0, count - first, lane)
-                    if (lane < _STRETCH // BITS) & (first + lane * BITS < count):
-                        mask[chunk * WORDS + int(warp * (_STRETCH // BITS) + lane)] = bits
+                            marks |= mark(flat[chunk * _CHUNK + int(at)] != 0, step)
+                    own = first + lane * WARP
+                    bits = transposed(marks, lane) & bits_below(count - own)
+                    word = int(bits) | int(shuffle(bits, lane | 1)) << WARP
+                    if (lane < MARKS) & (lane & 1 == 0) & (own < count):
+                        mask[chunk * WORDS + int(own >> trailing_zeros(BITS))] = word
                     found = block_reduce("add", cast(popcount(bits), int32), thread, _THREADS)
                     if thread == 0:
                         ledger[0, chunk], ledger[1, chunk] = found, total

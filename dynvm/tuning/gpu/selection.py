@@ -8,7 +8,7 @@ for itself.
 
 from typing import Any
 
-from dynvm.hybrid.gpu import WARP, atomic_add, barrier, blocks, shared, threads
+from dynvm.hybrid.gpu import WARP, atomic_add, barrier, blocks, shared, shuffle, threads
 from dynvm.hybrid.intrinsics import allocate, cast, popcount, trailing_zeros
 from dynvm.hybrid.script import script
 from dynvm.ir import sizes
@@ -19,11 +19,12 @@ from dynvm.ops.primitive import Primitive, operator
 from dynvm.ops.sorting import key_type, sort_key
 from dynvm.tuning.gpu.collectives import (
     MARKS,
+    bits_below,
     block_offsets,
     block_reduce,
-    span_marks,
+    mark,
+    transposed,
     warp_and_lane,
-    warp_marks,
     warp_reduce,
 )
 from dynvm.tuning.gpu.division import divided
@@ -50,12 +51,11 @@ def _extend(tallies: Any, k: Any, part: Any, thread: Any) -> Any:
     """
     parts, (_, lane), result = cast(tallies.shape[0], int32), warp_and_lane(thread), shared((2,), int32)
     found, ahead = tallies[0, _FOUND], cast(tallies[min(lane, parts - 1), _AHEAD], int32)
-    counts, own, earlier = allocate((_MOST_PARTS,), int32), cast(0, int32), cast(0, int32)
-    for other in range(_MOST_PARTS):
-        counts[other] = cast(tallies[other, thread], int32) if cast(other, int32) < parts else 0
-    for other in range(_MOST_PARTS):
+    own, earlier = cast(0, int32), cast(0, int32)
+    for other in range(_MOST_PARTS):  # A constant count is unrolled, which puts the loads in flight together.
+        count = cast(tallies[other, thread], int32) if cast(other, int32) < parts else 0
         earlier = own if cast(other, int32) == cast(part, int32) else earlier
-        own += counts[other]
+        own += count
     ahead = warp_reduce("add", ahead if lane < parts else 0, thread) + block_offsets(own, thread, _BINS)[0]
     if (ahead < k) & (k <= ahead + own):
         result[0], result[1] = cast(thread, int32), cast(k - ahead, int32)
@@ -70,17 +70,22 @@ def _limits(n: Any, parts: Any, part: Any) -> Any:
 
 
 @script
-def _load(keys: Any, row: Any, first: Any, lane: Any, largest: bool) -> Any:
-    """A lane's keys of the stretch at `first`. Gives where that starts, as it is moved back to end within the row.
+def _load(row: Any, first: Any, lane: Any) -> Any:
+    """A lane's elements of the stretch at `first`, and where that starts, as it is moved back to end within the row.
 
     No load then needs a condition or arithmetic of its own, and they are all in flight together.
     """
-    start = min(cast(first, int64), row.size - _STRETCH)
+    start, values = min(cast(first, int64), row.size - _STRETCH), allocate((MARKS,), row.dtype)
     own = start + int(lane)
     for step in range(MARKS):
-        key = sort_key(row[own + step * WARP], largest)
-        keys[step] = cast(key ^ key.dtype.highest, keys.dtype)
-    return start
+        values[step] = row[own + step * WARP]
+    return values, start
+
+
+@script
+def _key(value: Any, largest: bool) -> Any:
+    key = sort_key(value, largest)
+    return cast(key ^ key.dtype.highest, _unsigned(value.dtype))
 
 
 @operator
@@ -106,7 +111,7 @@ class TallyKeys(Primitive):
         for block in blocks(rows * self.parts):
             for thread in threads(_BINS):
                 row, part = divided(block, self.parts)
-                bins, keys = shared((_BINS,), int32), allocate((MARKS,), dtype)
+                bins = shared((_BINS,), int32)
                 bins[thread] = 0
                 barrier()
                 found, ahead = cast(0, dtype), cast(0, int32)
@@ -117,9 +122,10 @@ class TallyKeys(Primitive):
                     ahead += in_bin if thread < int(found & 255) else 0
                 (start, stop), (warp, lane) = _limits(n, self.parts, part), warp_and_lane(thread)
                 for first in range(start + int(warp * _STRETCH), stop, _ROUND):
-                    repeated = cast(first - _load(keys, x.reshape(rows, n)[row], first, lane, self.largest), int32)
+                    values, loaded = _load(x.reshape(rows, n)[row], first, lane)
+                    repeated = cast(first - loaded, int32)
                     for step in range(MARKS):
-                        digit = (keys[step] >> cast(self.top - 8, dtype)) - (found << 8)
+                        digit = (_key(values[step], self.largest) >> cast(self.top - 8, dtype)) - (found << 8)
                         if (cast(step * WARP, int32) >= repeated - lane) & (digit < _BINS):
                             atomic_add(bins, digit, 1)
                 ahead = block_reduce("add", ahead, thread, _BINS)
@@ -154,21 +160,26 @@ class PickKeys(Primitive):
                 last = int(found & 255)
                 passed = ahead + int(earlier) * (1 if thread < last else int(thread == last) << 32)
                 passed = block_reduce("add", passed, thread, _BINS)
-                (start, stop), keys = _limits(n, parts, part), allocate((MARKS,), tallies.dtype)
+                start, stop = _limits(n, parts, part)
                 for begin in range(start, stop, _ROUND):
                     first = begin + int(warp * _STRETCH)
-                    loaded = _load(keys, x.reshape(rows, n)[row], first, lane, self.largest)
-                    wanted = span_marks(first - loaded, stop - loaded, lane)
-                    better = warp_marks("lt", keys, found, lane) & wanted
-                    equal = warp_marks("eq", keys, found, lane) & wanted
-                    before, added = block_offsets(popcount(better) | popcount(equal) << 32, thread, _BINS)
-                    place, ties = passed + before & 0xFFFFFFFF, passed + before >> 32
+                    values, loaded = _load(x.reshape(rows, n)[row], first, lane)
+                    marks = cast(0, uint32)
+                    for step in range(MARKS):
+                        key = _key(values[step], self.largest)
+                        marks |= mark(key < found, step) | mark(key == found, MARKS + step)
+                    # Each of the first lanes takes 32 neighbouring elements, less any that are not this warp's.
+                    marks, own = transposed(marks, lane), loaded + int(lane * WARP)
+                    wanted = bits_below(min(stop, loaded + _STRETCH) - own) & ~bits_below(first - own)
+                    better, equal = marks & wanted, shuffle(marks, lane | MARKS) & wanted
+                    before, added = block_offsets(int(popcount(better)) | int(popcount(equal)) << 32, thread, _BINS)
+                    place, ties = cast(passed + before, int32), cast(passed + before >> 32, int32)
                     bits = better | equal if ties < room else better
                     while bits:
                         bit = trailing_zeros(bits)
-                        is_tie = equal >> bit & 1
+                        is_tie = cast(equal >> bit & 1, int32)
                         if not is_tie or ties < room:
-                            picks[row, place + min(ties, room)] = loaded + int(lane * 2 * WARP) + bit
+                            picks[row, place + min(ties, room)] = own + int(bit)
                         place, ties, bits = place + 1 - is_tie, ties + is_tie, bits & bits - 1
                     passed += added
 
