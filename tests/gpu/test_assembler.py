@@ -6,8 +6,6 @@ from dynvm.errors import DeviceError
 from dynvm.gpu.cuda.assembler import Resources, assemble
 from tests.gpu.emulated import Device, Failure, kernel
 
-pytest.importorskip("cuda.bindings")
-
 
 def test_shared_memory_and_the_stack_are_reported():
     body = """.shared .b8 s[1200]; .local .b8 l[400]; mov.u32 %r0, s; mov.u32 %r1, l;
@@ -26,6 +24,11 @@ def test_values_that_do_not_fit_in_registers_are_spilled():
     )
     assert free.registers > 100 and free.spill_bytes == 0 and free.fits(512) and not free.fits(1024)
     assert bound.registers <= 64 and bound.stack_bytes >= bound.spill_bytes >= 4 * 36 and bound.fits(1024)
+
+
+def test_a_division_is_not_charged_for_as_a_call_to_another_module():
+    ptx = kernel("div.s64 %d0, %a1, %i; st.u64 [%a0], %d0;", 2)
+    assert assemble(ptx.encode(), "sm_80").registers < 24  # which is the least that such a call takes
 
 
 @pytest.mark.parametrize(

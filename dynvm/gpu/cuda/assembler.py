@@ -1,9 +1,18 @@
-"""What NVIDIA's own assembler makes of a kernel's PTX. It needs the `cuda` extra, but no GPU or driver."""
+"""What NVIDIA's own assembler makes of a kernel's PTX. It needs the `cuda` extra, but no GPU or driver.
 
+This runs `ptxas`, which assembles a whole program as the driver does. The nvJitLink library makes only relocatable
+code, in which a division is a call, and so reports registers and spills that a loaded kernel does not have.
+"""
+
+import contextlib
+import functools
+import importlib.metadata
 import json
 import re
-from collections.abc import Callable
-from typing import Any
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
 
 import attrs
 
@@ -31,39 +40,42 @@ class Resources:
 
 def assemble(ptx: bytes, architecture: str) -> Resources:
     """What the one kernel in `ptx` takes on a GPU such as "sm_90", in the form that would be loaded there."""
-    try:
-        from cuda.bindings import nvjitlink
-
-        version = nvjitlink.version()
-    except (ImportError, RuntimeError) as error:
-        problem = f"assembling PTX needs dynvm's cuda extra: {error}"
-        raise UnsupportedError(f"{problem}\n  hint: in dynvm's folder, run pip install '.[cuda]'") from None
     ptx = specialised(ptx, divmod(int(architecture.removeprefix("sm_")), 10))
 
     def build() -> bytes:
-        return json.dumps(attrs.asdict(_resources(_report(nvjitlink, ptx, architecture)))).encode()
+        return json.dumps(attrs.asdict(_resources(_report(ptx, architecture)))).encode()
 
-    return Resources(**json.loads(cache.cached(cache.digest("resources", repr(version), architecture, ptx), build)))
+    return Resources(**json.loads(cache.cached(cache.digest("resources", _version(), architecture, ptx), build)))
 
 
-def _report(nvjitlink: Any, ptx: bytes, architecture: str) -> str:
-    options = [f"-arch={architecture}", "-Xptxas=-v", "-no-cache"]  # What comes from the driver's cache has no report.
-    handle = nvjitlink.create(len(options), options)
+@functools.cache
+def _ptxas() -> str:
+    """The one from the `cuda` extra, or else that of a CUDA toolkit on the system."""
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        for file in importlib.metadata.files("nvidia-cuda-nvcc") or ():
+            if file.name == "ptxas":
+                return str(file.locate())
+    if found := shutil.which("ptxas"):
+        return found
+    problem = "assembling PTX needs dynvm's cuda extra: ptxas is not installed"
+    raise UnsupportedError(f"{problem}\n  hint: in dynvm's folder, run pip install '.[cuda]'")
 
-    def log(size: Callable[[Any], int], read: Callable[[Any, bytearray], None]) -> str:
-        text = bytearray(size(handle))
-        read(handle, text)
-        return text.rstrip(b"\0").decode(errors="replace")
 
-    try:
-        nvjitlink.add_data(handle, nvjitlink.InputType.PTX, ptx, len(ptx), "kernel")
-        nvjitlink.complete(handle)
-        return log(nvjitlink.get_info_log_size, nvjitlink.get_info_log)
-    except nvjitlink.nvJitLinkError as error:
-        problem = log(nvjitlink.get_error_log_size, nvjitlink.get_error_log).partition("\n")[0] or str(error)
-        raise DeviceError(f"the PTX does not assemble for {architecture}: {' '.join(problem.split())}") from None
-    finally:
-        nvjitlink.destroy(handle)
+@functools.cache
+def _version() -> bytes:
+    return subprocess.run([_ptxas(), "--version"], capture_output=True).stdout
+
+
+def _report(ptx: bytes, architecture: str) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_bytes(ptx)
+        command = [_ptxas(), "--verbose", f"--gpu-name={architecture}", "--output-file=kernel.cubin", "kernel.ptx"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        problems = [line for line in done.stderr.splitlines() if re.search(r"\b(error|fatal)\b", line)]
+        problem = " ".join(problems[0].split()) if problems else f"ptxas ended with status {done.returncode}"
+        raise DeviceError(f"the PTX does not assemble for {architecture}: {problem}")
+    return done.stderr
 
 
 def _resources(report: str) -> Resources:
