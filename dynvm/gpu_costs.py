@@ -22,8 +22,8 @@ class KernelCosts:
     least_sectors: int  # that could have held the bytes of each access
     wavefronts: int  # passes through shared memory
     bank_conflicts: int  # those of them that only conflicts made necessary
-    registers: int | None  # of each thread
-    spill_bytes: int | None
+    registers: int | None = None  # of each thread
+    spill_bytes: int | None = None
 
     def __str__(self) -> str:
         parts = [f"{self.sectors:,} sectors, of at least {self.least_sectors:,}"]
@@ -51,15 +51,12 @@ def emulated_costs(
             traffic = next(traffic for name, traffic in launches if name == symbol)
             key = key_of(event)
             totals[key] = totals[key] + traffic if key in totals else traffic
-    return {
-        key: KernelCosts(*attrs.astuple(traffic), *_assembled(vm._program.kernels[key[0]].machine_code))
-        for key, traffic in totals.items()
-    }
+    return {key: _costs(traffic, vm._program.kernels[key[0]].machine_code) for key, traffic in totals.items()}
 
 
-def _assembled(ptx: bytes) -> tuple[int | None, int | None]:
+def _costs(traffic: Any, ptx: bytes) -> KernelCosts:
     try:
         resources = assemble(ptx, _ARCHITECTURE)
     except UnsupportedError:
-        return None, None
-    return resources.registers, resources.spill_bytes
+        return KernelCosts(**attrs.asdict(traffic))
+    return KernelCosts(**attrs.asdict(traffic), registers=resources.registers, spill_bytes=resources.spill_bytes)

@@ -74,7 +74,7 @@ def enter(bound: Any, feed: Any) -> Any:
         result = py.PyBool_FromLong(0)
     else:
         call.thread = py.PyEval_SaveThread()
-        if device.begin:
+        if device.defers:
             device.begin(call)
         execute(call)
         py.PyEval_RestoreThread(call.thread)
@@ -86,7 +86,7 @@ def enter(bound: Any, feed: Any) -> Any:
         release(call, call.status)
     for position in range(taken):
         py.Py_DecRef(held[position])
-    if device.end:
+    if device.defers:
         device.end(call)
     else:
         pool.age(device)
@@ -103,7 +103,7 @@ def _result(call: Call) -> Any:
         outputs = to_python(call, call.results)
         if not outputs:
             fail_with(call, INTERRUPTED)  # Python's exception is set
-        if call.machine.device.finish:
+        if call.machine.device.defers:
             call.thread = py.PyEval_SaveThread()
             call.machine.device.finish(call)
             py.PyEval_RestoreThread(call.thread)

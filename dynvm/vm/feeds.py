@@ -79,7 +79,7 @@ def as_array(given: Any, kind: BoxType, driver: Driver | None, shown: Any = None
     if hint := _misfit(array.shape, (None,) * array.ndim if extents is None else extents):
         raise ShapeError(f"has shape {list(array.shape)}, but the model takes {shown or kind}\n  hint: {hint}")
     if isinstance(array, OnDevice):
-        typed = array.view(dtype)
+        typed = array.view(dtype, OnDevice)
         typed.stream = array.stream
         return typed
     if array.dtype is dtype and array.flags.carray:

@@ -149,7 +149,7 @@ def return_(call: Call, results: Operands) -> None:
             put(call, call.frame.out[position], shared(frame.s[results[position]]))
         drop_frame(call, frame)
     else:
-        if not call.machine.device.finish:  # One that has this waits there, once the outputs are on their way.
+        if not call.machine.device.defers:  # One that does waits later, once the outputs are on their way.
             call.machine.device.synchronise(call)
         call.results = results
         if call.outcome.status == RUNNING:

@@ -86,8 +86,9 @@ class Device(Pool):
     launch: Callable[[Call, int, Pointer[int]], None]  # (kernel, arguments)
     synchronise: Callable[[Call], None]
     multiply: Callable[[Call, Product], None]  # by a library, where the machine's settings allow it
-    # A device that puts work off has these three. It gives the call other pools than itself in `begin`, completes the
-    # copies to the outputs in `finish`, and takes the pools back in `end`.
+    # A device that puts work off has the three functions that follow. It gives the call other pools than itself in
+    # `begin`, completes the copies to the outputs in `finish`, and takes the pools back in `end`.
+    defers: int
     begin: Callable[[Call], None]
     finish: Callable[[Call], None]
     end: Callable[[Call], None]

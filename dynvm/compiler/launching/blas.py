@@ -73,8 +73,9 @@ def _with_choice(node: Node) -> list[Node]:
     if any(_product_in(member) is None for member in members):
         return [node]
     counts = [count for member in members if isinstance(member.op, Counted) for count in member.op.counts]
-    exact = {count.symbol: count.low for count in counts}
-    work, fits = 0, []
+    exact: dict[Symbol, Size] = {count.symbol: count.low for count in counts}
+    work: Size = 0
+    fits = []
     for member in members:
         matrices, rows, columns, depth = (sizes.substitute(size, exact) for size in dimensions(_product_in(member)))
         work += matrices * sizes.select(sizes.less(_FEW_ROWS, rows), rows, 0) * columns * depth
@@ -133,7 +134,6 @@ def _by_library(members: tuple[Node, ...], exact: dict[Symbol, Size]) -> Block:
     return fuse_block(Block((), tuple(nodes), tuple(results)), {}, stage=False)
 
 
-@attrs.frozen
 class _Retype(Reshape):
     """A view under sizes that the host has, which no kernel may see through."""
 

@@ -166,10 +166,11 @@ class _Planner:
 
     def _range(self, source: Source, position: int) -> tuple[Span, list[Node]]:
         """Where a count lies: by its operator's bound, or else by the checks that come before any use of it."""
-        (symbol,), unbounded = source.symbols, (Span(0, sizes.MAX_VALUE), list[Node]())
+        (symbol,) = source.symbols
+        unbounded = Span(0, sizes.MAX_VALUE), list[Node]()
         if not isinstance(symbol.upper, int):
             return (Span(symbol.lo, symbol.upper), []) if symbol.lo >= 0 else unbounded
-        span, checks = Span(symbol.lo, symbol.upper), []
+        span, checks = Span(symbol.lo, symbol.upper), list[Node]()
         for node, needed in zip(self.block.nodes[position + 1 :], self.needs[position + 1 :]):
             if symbol not in needed:
                 continue

@@ -108,4 +108,5 @@ def cuda_end(call: Call) -> None:
 def open_cuda(device: Device) -> None:
     device.copy, device.launch = address_of(cuda_copy), address_of(cuda_launch)
     device.synchronise, device.multiply = address_of(cuda_synchronise), address_of(cuda_multiply)
+    device.defers = 1
     device.begin, device.finish, device.end = address_of(cuda_begin), address_of(cuda_finish), address_of(cuda_end)

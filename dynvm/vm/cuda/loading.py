@@ -47,7 +47,7 @@ class Gpu:
             copier=ctypes.addressof(self._copier),
             stream_name=id(_STREAM_NAME),
             exchange_name=id(EXCHANGE_NAME),
-            exchange_label=ctypes.cast(EXCHANGE_LABEL, ctypes.c_void_p).value,
+            exchange_label=ctypes.cast(ctypes.c_char_p(EXCHANGE_LABEL), ctypes.c_void_p).value,
             **{name: driver.address(name) for name in layout(Cuda) if name in FUNCTIONS},
         )
         self.device = runtime().open_device("cuda", self._table, self)
@@ -91,9 +91,11 @@ class Gpu:
         if not blas.is_wanted() or all(each.opcode is not opcodes.MATMUL for each in instructions):
             return False
         address = self.emulator.address if self.emulator else blas.libcublas()
-        for name in blas.FUNCTIONS if address else ():
+        if address is None:
+            return False
+        for name in blas.FUNCTIONS:
             setattr(self._table, name, address(name))
-        return address is not None
+        return True
 
     def error(self, result: int, doing: str) -> DynvmError:
         return blas.error(result, doing) if result >= blas.ERRORS else self.driver.error(result, doing)

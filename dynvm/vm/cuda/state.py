@@ -51,14 +51,14 @@ class Cuda(Device):
     cublasSetStream_v2: Callable[[int, int], Int32]
     cublasGemmStridedBatchedEx_64: Callable[
         [
-            *(int, Int32, Int32, int, int, int, Any),  # the handle, whether A and B are transposed, m, n, k, alpha
-            *(int, Int32, int, int),  # A, its type, and the distances between its columns and its matrices
-            *(int, Int32, int, int),  # B likewise
-            *(Any, int, Int32, int, int),  # beta, and C likewise
-            *(int, Int32, Int32),  # how many matrices, the type of the sums, the algorithm
+            int, Int32, Int32, int, int, int, Any,  # the handle, whether A and B are transposed, m, n, k, alpha
+            int, Int32, int, int,  # A, its type, and the distances between its columns and its matrices
+            int, Int32, int, int,  # B likewise
+            Any, int, Int32, int, int,  # beta, and C likewise
+            int, Int32, Int32,  # how many matrices, the type of the sums, the algorithm
         ],
         Int32,
-    ]
+    ]  # fmt: skip
 
 
 class KernelNode(Struct):
