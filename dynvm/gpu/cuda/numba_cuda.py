@@ -29,6 +29,7 @@ _IDLE_PASSES = {
     *("WithLifting", "InlineClosureLikes", "MakeFunctionToJitFunction", "InlineInlinables", "InlineOverloads"),
     *("RewriteSemanticConstants", "RewriteDynamicRaises", "NopythonRewrites", "DeadBranchPrune"),
     *("FindLiterallyCalls", "LiteralUnroll", "LiteralPropagationSubPipelinePass"),
+    *("ReconstructSSA", "PreLowerStripPhis"),
 }
 _signatures: dict[tuple[Any, ...], Any] = {}  # what Numba has found for a function and the types of its arguments
 
