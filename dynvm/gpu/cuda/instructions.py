@@ -101,6 +101,7 @@ INSTRUCTIONS = {
         for pending in range(MOST_PENDING + 1)
     },
     "prefetch": Instruction("prefetch.global.L2 [$0];", (), ("global",)),
+    "rolled": Instruction('.pragma "nounroll";\nmov.b32 $0, $1;', (int32,), (int32,)),
     "from_float16": Instruction("cvt.f32.f16 $0, $1;", (float32,), (uint16,), is_pure=True),
     "to_float16": Instruction("cvt.rn.f16.f32 $0, $1;", (uint16,), (float32,), is_pure=True),
     "pack_float16": Instruction(

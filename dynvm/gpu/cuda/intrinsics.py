@@ -103,6 +103,11 @@ def fast_exp2(x: Any) -> Expr:
     return _instruction("fast_exp2", x)
 
 
+def rolled(counter: Any) -> Expr:
+    """The int32 `counter`. A loop whose first statement passes its counter through this is not unrolled."""
+    return _instruction("rolled", counter)
+
+
 # Wide accesses
 
 

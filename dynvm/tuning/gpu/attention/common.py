@@ -11,11 +11,11 @@ import attrs
 import numpy as np
 
 from dynvm.gpu.cuda import intrinsics as cuda
-from dynvm.hybrid.gpu import shared
+from dynvm.hybrid.gpu import WARP, shared, shuffle
 from dynvm.hybrid.intrinsics import cast
 from dynvm.hybrid.script import script
-from dynvm.hybrid.tensors import Tensor, buffer
-from dynvm.ir import exprs, sizes
+from dynvm.hybrid.tensors import Tensor
+from dynvm.ir import exprs, loops, sizes
 from dynvm.ir.dtypes import DType, float32, int32, int64, uint16
 from dynvm.ir.exprs import Const, Expr, Load, as_expr
 from dynvm.ir.indexing import as_index, unravel
@@ -49,6 +49,12 @@ def digits(number: Any, extents: Any) -> Any:
     return tuple(cast(digit, int64) for digit in unravel(as_index(number, product(extents)), extents))
 
 
+@script
+def warp_and_lane(thread: Any) -> Any:
+    """The shuffle shows the assembler that a warp's lanes agree, and so stay together in branches on its number."""
+    return cast(shuffle(cast(thread // WARP, int32), 0), int64), cast(thread, int64) & WARP - 1
+
+
 class _Layout(NamedTuple):
     """A matrix in memory. Each stride is a constant times a size, so that its alignment can still be proved."""
 
@@ -67,7 +73,8 @@ def _layout(matrix: Tensor) -> _Layout | None:
     if position != start + index[0] * strides[0] + index[1] * strides[1]:
         return None
     constants = tuple(math.gcd(*sizes.terms_of(stride).values()) for stride in strides)
-    return _Layout(element.args[0] + start, constants, tuple(as_expr(s // c) for s, c in zip(strides, constants)))
+    factors = (as_expr(stride // constant if constant else 1) for stride, constant in zip(strides, constants))
+    return _Layout(element.args[0] + start, constants, tuple(factors))
 
 
 @script
@@ -82,7 +89,11 @@ def rebased(matrix: Any) -> Any:
 
 def _strided(start: Expr, shape: Shape, constants: tuple[int, ...], factors: tuple[Expr, ...]) -> Tensor:
     down, across = (constant * as_index(factor, sizes.MAX_DIM) for constant, factor in zip(constants, factors))
-    return buffer(start, (sizes.MAX_DIM,)).view(shape, lambda at: (at[0] * down + at[1] * across,))
+
+    def read(row: Size, column: Size) -> Expr:
+        return Load(start, row * down + column * across)
+
+    return Tensor(shape, start.dtype.target, read, lambda at, value: loops.Store(start, read(*at).args[1], value))
 
 
 def unstretched(matrix: Tensor) -> tuple[Tensor, Any]:
@@ -121,19 +132,28 @@ def start_fetch(tile: Any, source: Any, first: Any, thread: Any, threads: int) -
     (height, width), (rows, columns), run = tile.shape, source.shape, per_vector(tile.dtype)
     left = cast(min(rows - first, height), int32)
     if cuda.lies_in_runs(source, run) and cuda.is_aligned(source):
-        vectors = width // run
-        for turn in range(ceildiv(height * vectors, threads)):
-            row, vector = digits(turn * threads + thread, (height, vectors))
-            if height * vectors % threads == 0 or row < height:
-                wanted = cast(row, int32) < left and (width == columns or vector < columns // run)
-                cuda.start_copy(tile, (row, vector * run), source, (first + row, vector * run), wanted)
+        lanes = 1 << (width // run - 1).bit_length()  # for one row
+        top, vector = digits(thread, (threads // lanes, lanes))
+        start, column = first + top, vector * run
+        own = rebased(_from_corner(source, start, column))
+        if lanes * run == width or vector < width // run:
+            for row in range(0, height, threads // lanes):
+                if height % (threads // lanes) == 0 or top + row < height:
+                    wanted = cast(top + row, int32) < left and (width == columns or vector < columns // run)
+                    cuda.start_copy(tile, (top + row, column), own, (row, 0), wanted)
     else:
-        place = cast(thread, int64)
-        while place < height * width:  # a loop of known length would be unrolled, which is wasted on this rare one
+        place = cast(thread, int32)
+        while place < height * width:
+            place = cuda.rolled(place)  # copies of this rare loop would cost registers
             row, column = digits(place, (width, height))[::-1] if _runs_down(source) else digits(place, tile.shape)
             tile[row, column] = source[first + row, column] if row < left and column < columns else 0
             place += threads
     cuda.commit_copies()
+
+
+def _from_corner(matrix: Tensor, row: Any, column: Any) -> Tensor:
+    top, left = as_index(row, matrix.shape[0]), as_index(column, matrix.shape[1])
+    return matrix.view(matrix.shape, lambda at: (top + at[0], left + at[1]))
 
 
 def _runs_down(matrix: Tensor) -> bool:

@@ -18,10 +18,7 @@ from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import Tensor
 from dynvm.ir.dtypes import DType, float32, uint32
 from dynvm.tuning.gpu.attention.common import rounded_up, tile_bytes
-
-# Runs of four terms in one turn of a loop, so that the loads for one overlap the arithmetic for another. NVVM unrolls
-# a loop whose counter indexes a local array, so each run has its own part of one.
-_UNROLLED = int(os.environ.get("UNROLLED", 4))
+_UNROLLED = 4
 
 
 @attrs.frozen
@@ -92,6 +89,14 @@ class MultiplyAdds(Products):
         return self.run * self.key(lane, n)
 
     @property
+    def _unrolled(self) -> int:
+        """The runs of four terms in one turn of a loop, so that the loads for one overlap the arithmetic for another.
+
+        NVVM unrolls a short loop whose counter indexes a local array, so each run has its own part of one.
+        """
+        return _UNROLLED if self.columns * self.own_rows <= 256 else 1
+
+    @property
     def _weights_shape(self) -> tuple[int, ...]:
         """The padding puts the weights that a warp stores at once in different banks."""
         return self.warps, self.warp_rows, self.step + self.lanes_per_row
@@ -103,7 +108,7 @@ class MultiplyAdds(Products):
     @script
     def score(self, scores: Any, q: Any, k: Any, lane: Any) -> None:
         rows, keys = scores.shape
-        terms = allocate((math.gcd(self.depth // 4, _UNROLLED), keys, 4), float32)
+        terms = allocate((math.gcd(self.depth // 4, self._unrolled), keys, 4), float32)
         for first in range(0, self.depth, 4 * terms.shape[0]):
             for n in range(terms.shape[0]):
                 for j in range(keys):
@@ -127,7 +132,7 @@ class MultiplyAdds(Products):
     @script
     def mix(self, sums: Any, weights: Any, v: Any, lane: Any) -> None:
         rows, columns = sums.shape
-        own = allocate((math.gcd(self.step // 4, _UNROLLED), rows, 4), float32)
+        own = allocate((math.gcd(self.step // 4, self._unrolled), rows, 4), float32)
         for first in range(0, self.step, 4 * own.shape[0]):
             for key in range(4 * own.shape[0]):
                 if key % 4 == 0:

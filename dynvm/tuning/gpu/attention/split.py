@@ -26,6 +26,7 @@ from dynvm.tuning.gpu.attention.common import (
     shared_tile,
     start_fetch,
     store_run,
+    warp_and_lane,
     weight,
 )
 from dynvm.tuning.gpu.collectives import warp_reduce
@@ -74,8 +75,8 @@ class AttendChunks(AttendingOnCuda):
                 start_fetch(v_tile, v, first, thread, _WARPS * WARP)
                 cuda.wait_for_copies()
                 barrier()
-                lane = cast(thread, int64) % WARP
-                for row in range(thread // WARP, rows, _WARPS):
+                warp, lane = warp_and_lane(thread)
+                for row in range(warp, rows, _WARPS):
                     score = self.adjusted(self.dot(q_tile[row], k_tile[lane]), others, row, min(first + lane, keys - 1))
                     visible = score if first + lane < keys else -float("inf")
                     self.summarise(states[*head, row, chunk], visible, v_tile, lane)

@@ -26,6 +26,7 @@ from dynvm.tuning.gpu.attention.common import (
     start_fetch,
     store_run,
     unstretched,
+    warp_and_lane,
     weight,
 )
 from dynvm.tuning.gpu.attention.products import Products, products_for
@@ -69,7 +70,7 @@ class TiledAttention(AttendingOnCuda):
         """Fill the rows of `out` from `top` on."""
         rows, keys, step, count = q.shape[0], k.shape[0], products.step, products.warps * WARP
         own_rows, across = products.own_rows, products.lanes_per_row
-        warp, lane = digits(thread, (products.warps, WARP))
+        warp, lane = warp_and_lane(thread)
         q_tile = shared_tile(products.height, products.depth, q.dtype)
         k_tile, v_tile = shared_tile(step, products.depth, k.dtype), shared_tile(step, products.columns, v.dtype)
         scores = allocate((own_rows, step // across), float32)
@@ -121,12 +122,14 @@ class TiledAttention(AttendingOnCuda):
                 for j in range(scores.shape[1]):
                     scores[i, j] = self.adjusted(scores[i, j], usual, row, first + products.key(lane, j))
         else:
+            own_first = products.key(lane, 0)
+            reach = left - 1 - cast(own_first, int32)  # how far from there the last key is
             for i in range(scores.shape[0]):
                 row = min(top + products.row(lane, i), rows - 1)
                 for j in range(scores.shape[1]):
-                    key = cast(products.key(lane, j), int32)
-                    score = self.adjusted(scores[i, j], others, row, first + cast(min(key, left - 1), int64))
-                    scores[i, j] = score if key < left else -float("inf")
+                    ahead = cast(products.key(0, j), int32)
+                    score = self.adjusted(scores[i, j], others, row, first + own_first + min(ahead, reach))
+                    scores[i, j] = score if ahead <= reach else -float("inf")
 
 
 @script
