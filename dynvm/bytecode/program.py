@@ -86,6 +86,12 @@ class Kernel:
     source: str = ""  # for CUDA: the Numba-CUDA source, only ever shown, of the PTX that is its `machine_code`
     threads: int = 0  # for a GPU: in a block. The last of its sizes is then the number of blocks.
     work: Work = Work()
+    members: int = 1  # how many independent nodes one launch of it computes
+
+    def blamed(self, origins: tuple[str, ...], member: int, culprit: int | None) -> str:
+        """The node that a failed check belongs to. `origins` are those of the instruction, member after member."""
+        each = len(origins) // self.members
+        return origins[member * each + (each - 1 if culprit is None else culprit)] if each else ""
 
 
 @attrs.frozen

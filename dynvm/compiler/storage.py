@@ -8,6 +8,7 @@ from collections import defaultdict
 import attrs
 
 from dynvm.compiler.fusion import view_offset
+from dynvm.compiler.launching.nodes import Group
 from dynvm.ir import sizes
 from dynvm.ir.graph import Block, Constant, Fused, Node, Value, values_used
 from dynvm.ops.primitive import Primitive
@@ -26,8 +27,8 @@ def updated_input(node: Node) -> Value | None:
     return node.inputs[block.params.index(last.inputs[0])] if last.op.updates_first else None
 
 
-def plan_storage(block: Block, owned: tuple[Value, ...] = ()) -> StoragePlan:
-    """`owned` are the parameters that are the block's to release."""
+def plan_storage(block: Block, owned: tuple[Value, ...] = (), recycle: bool = True) -> StoragePlan:
+    """`owned` are the parameters that are the block's to release. Without `recycle`, only updates take over storage."""
     owners = dict(zip(owned, owned))
     last_use: dict[Value, Node | None] = dict.fromkeys(owned)
     for node in block.nodes:
@@ -47,11 +48,11 @@ def plan_storage(block: Block, owned: tuple[Value, ...] = ()) -> StoragePlan:
     private: set[Value] = set()  # owners that a kernel made, which nothing outside the block refers to
     spare: list[Value] = []
     for node in block.nodes:
-        if node.outputs and not isinstance(node.op, (Fused, Primitive, Constant)):
+        if node.outputs and not isinstance(node.op, (Fused, Group, Primitive, Constant)):
             private.difference_update(owners.get(value) for value in values_used(node))  # its outputs may hold them
             spare = []
-        elif isinstance(node.op, Fused):
-            source = updated_input(node)
+        elif isinstance(node.op, Fused | Group):
+            source = updated_input(node) if isinstance(node.op, Fused) else None
             if (
                 source in owners
                 and (owner := owners[source]) in private
@@ -66,7 +67,7 @@ def plan_storage(block: Block, owned: tuple[Value, ...] = ()) -> StoragePlan:
                     spare.remove(old)
                     reuses[output] = old
             private.update(node.outputs)
-            spare = releases[node]
+            spare = releases[node] if recycle else []
     return StoragePlan(reuses, releases)
 
 
