@@ -83,6 +83,11 @@ TABLE = [
     Row(MatMul(), "[m, 5], const [5, 19] -> [m, 19]"),
     Row(ByteMatMul(), "uint8[m, k], int8[k, n] -> int32[m, n]"),
     Row(lambda q, k, v: dv.softmax(q @ k) @ v, "[2, m, 3], [2, 3, n], [2, n, 4] -> [2, m, 4]", in_python=True),
+    Row(
+        lambda q, k, v: dv.softmax(q @ k) @ dv.reshape(v, (2, 5, 4)),
+        "[2, m, 3], [2, 3, 5], [10, 4] -> [2, m, 4]",
+        in_python=True,
+    ),
     Row(dv.gelu, "[n] -> [n]", in_python=True),
     # Images, whose channels are last in a convolution
     Row(same_conv(groups=1), "[b, h, w, 3], const [3, 3, 3, 8] -> [b, h, w, 8]"),
