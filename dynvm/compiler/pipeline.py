@@ -45,20 +45,11 @@ def passes(target: AnyTarget) -> list[Pass]:
     products: Pass = functools.partial(choose_gpu_products, target=target)
     on_cpu = isinstance(target, Target)
     # Folding runs on the host. So it can pack weights for the CPU's operators, but cannot run a GPU's.
+    patterns: list[Pass] = [recognise, remove_dead_code]
     for_target: list[Pass] = (
-        [recognise, remove_dead_code, tune, share_common, fold]
+        [*patterns, tune, share_common, fold]
         if on_cpu
-        else [
-            fold_scalars,
-            recognise,
-            remove_dead_code,
-            products,
-            remove_dead_code,
-            fold,
-            tune,
-            remove_dead_code,
-            gather_reads,
-        ]
+        else [fold_scalars, *patterns, products, remove_dead_code, fold, tune, remove_dead_code, gather_reads]
     )
     return [
         hoist_checks,

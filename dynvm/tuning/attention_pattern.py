@@ -12,7 +12,7 @@ from dynvm.ir.sizes import Shape, Size, product
 from dynvm.ops.elementwise import Map, formula
 from dynvm.ops.matmul import MatMul
 from dynvm.ops.narrow import Decode, Encode
-from dynvm.ops.primitive import Primitive, reordered
+from dynvm.ops.primitive import Primitive, operator, reordered
 from dynvm.ops.reductions import Reduce
 from dynvm.te.compute import broadcast_to
 from dynvm.tuning.patterns import Graph
@@ -21,7 +21,7 @@ Steps = tuple[tuple[str, int, int], ...]  # for each: the function, the score's 
 _MOST_STEPS = 6
 
 
-@attrs.frozen
+@operator
 class Attending(Primitive):
     """`softmax(adjusted(q @ k)) @ v` in the shape `extents`, then transposed by `order`.
 
@@ -106,7 +106,7 @@ class _Finder:
         graph = self.graph
         condition, zero, x = graph.operands(weights, Map("where")) or (None, None, None)
         (tested,) = graph.operands(condition, Map("is_nan")) or (None,)
-        if not tested or graph.number(zero) != 0 or x.type != weights.type:
+        if not x or not tested or graph.number(zero) != 0 or x.type != weights.type:
             return None
         return x if tested is x or graph.operands(tested, Decode(self.stored)) == (x,) else None
 

@@ -30,7 +30,8 @@ def test_a_flat_formula_moves_vectors_wherever_it_can():
 
 def test_a_run_may_mix_dtypes_of_any_width():
     graph = """g (int8[n, 8] x, bool[n, 8] on, double[8] floor) => (int8[n, 8] y) {
-        wide = Cast<to = 11>(x) high = Less(floor, wide) both = And(on, high) less = Neg(x) y = Where(both, x, less) }"""
+        wide = Cast<to = 11>(x) high = Less(floor, wide) both = And(on, high) less = Neg(x)
+        y = Where(both, x, less) }"""
     vm, _ = one_kernel(graph)
     x, on, floor = noise(37, 8, dtype=np.int8), noise(37, 8, dtype=bool), noise(8, dtype=np.float64) * 9
     assert_same(vm(x, on, floor), np.where(on & (floor < x), x, -x))

@@ -7,7 +7,6 @@ neighbouring threads still read neighbouring memory, and a long one has a block.
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,8 +26,8 @@ from dynvm.tuning.gpu.sharing import joined
 
 _THREADS = 128  # in a block of several teams
 _LARGEST_TEAM = 512  # which leaves each thread 128 registers
-_MOST_EACH = int(os.environ.get("EACH", 16))  # elements for one thread: more would be slow for a lone row
-_SECTOR = 32  # bytes, the least that memory moves
+_MOST_EACH = 16  # elements for one thread: more would be slow for a lone row
+_VECTORS_PER_SECTOR = 2  # which is the least that memory moves
 _SHORTEST_FOLDED = 8  # a shorter row that gives one result is read well enough by one thread
 
 
@@ -41,13 +40,14 @@ def lower_rows(tensor: Tensor, output: Tensor) -> loops.Body | None:
         return None
     placer = Placer()
     gives_rows = last is not None and all(as_expr(index[last]) not in placer.free(sweep) for sweep in sweeps)
-    if (tensor.shape[last or 0] != length) if gives_rows else length < _SHORTEST_FOLDED:
+    axis = last if gives_rows else None
+    if (axis is None and length < _SHORTEST_FOLDED) or (axis is not None and tensor.shape[axis] != length):
         return None
     whole_run = longest_run(tensor[index], index, output if gives_rows else None)
-    run = 1 if os.environ.get("NOWIDE") else math.gcd(length, whole_run, _MOST_EACH)
-    team = _team(length // run, run, _SECTOR // 16 * whole_run)
+    run = math.gcd(length, whole_run, _MOST_EACH)
+    team = _team(length // run, run, _VECTORS_PER_SECTOR * whole_run)
     while team <= min(length // run, _LARGEST_TEAM):  # every thread has a first run, for which work may be hoisted
-        if body := _lower(tensor, output, last if gives_rows else None, length, run, team):
+        if body := _lower(tensor, output, axis, length, run, team):
             return body
         team *= 2
     return None

@@ -1,4 +1,7 @@
-"""The default GPU schedule for a fused tensor expression, which suits every size."""
+"""The default GPU schedule for a fused tensor expression, which suits every formula and size.
+
+On CUDA, `streaming` and `rows` have faster kernels for most formulas.
+"""
 
 from dynvm.hybrid.gpu import WARP
 from dynvm.hybrid.tensors import Tensor

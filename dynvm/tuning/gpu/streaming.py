@@ -6,9 +6,7 @@ along memory. Otherwise they are spread over one line of the tensor, so that the
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import attrs
 
@@ -22,12 +20,14 @@ from dynvm.te.nest import Nest
 from dynvm.tuning.gpu.registers import Elements, Stages, kernel_of, longest_run
 from dynvm.tuning.gpu.schedules import is_small
 
-_THREADS = int(os.environ.get("THREADS", 256))
-_LEAST_TURNS, _MOST_TURNS = 4, 8
+_THREADS = 256
+_LEAST_TURNS = 4  # over which to spread the cost of finding a line
+_LEAST_PART = 8  # elements, which fill a sector of float32
 _LONGEST_RUN = 8  # elements, since each is one more copy of the formula
 
 
-class _Plan(NamedTuple):
+@attrs.frozen
+class _Plan:
     """The thread with this `number`, of `count`, binds `names` and then has `elements`, which are at `index`."""
 
     count: Size
@@ -62,8 +62,6 @@ def lower_streaming(tensor: Tensor, output: Tensor) -> loops.Body | None:
 
 def _in_vectors(tensor: Tensor, run: int) -> _Plan | None:
     """A run for each thread, if no run needs more than one set of divisions and there are vectors to load."""
-    if os.environ.get("NOWIDE"):
-        return None
     count, elements = ceildiv(tensor.size, run), Elements.of(1, run)
     number = Symbol("number", upper=count - 1)
     last = max(axis for axis, extent in enumerate(tensor.shape) if extent != 1)
@@ -86,14 +84,13 @@ def _along_lines(tensor: Tensor, turns: int) -> _Plan:
     """Each line is cut into `turns` parts, and a thread takes the same place in each."""
     first = _start_of_line(tensor, turns)
     outer, inner, elements = tensor.shape[:first], tensor.shape[first:], Elements.of(turns, 1)
-    lines, part = product(outer), ceildiv(product(inner), turns)
-    number, line, place = (
-        Symbol(*each) for each in (("number", 0, lines * part - 1), ("line", 0, lines - 1), ("place", 0, part - 1))
-    )
+    lines, length = product(outer), product(inner)
+    part = ceildiv(length, turns)
+    number = Symbol("number", upper=lines * part - 1)
+    line, place = Symbol("line", upper=lines - 1), Symbol("place", upper=part - 1)
     position = place + elements.turn * part
-    elements = attrs.evolve(
-        elements, has_run=1 if product(inner) % turns == 0 else sizes.less(position, product(inner))
-    )
+    if length % turns != 0:
+        elements = attrs.evolve(elements, has_run=sizes.less(position, length))
     names = dict(zip((line, place), unravel(number, (lines, part))))
     return _Plan(lines * part, number, names, elements, (*unravel(line, outer), *unravel(position, inner)))
 
@@ -102,12 +99,9 @@ def _start_of_line(tensor: Tensor, turns: int) -> int:
     """The first of the last axes that can be gone through without dividing, if they fill a sector in each turn."""
     for first in range(tensor.ndim):
         length = product(tensor.shape[first:])
-        if sizes.provably_le(length, 8 * turns - 1):
+        if sizes.provably_le(length, _LEAST_PART * turns - 1):
             return max(first - 1, 0)
-        outer, position = (
-            (Symbol("at", upper=extent - 1) for extent in tensor.shape[:first]),
-            Symbol("position", upper=length - 1),
-        )
+        outer, position = Nest.row_major(tensor.shape[:first]).index, Symbol("position", upper=length - 1)
         if not _divides(tensor[*outer, *unravel(position, tensor.shape[first:])], position):
             return first
     return tensor.ndim - 1

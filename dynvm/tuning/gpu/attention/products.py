@@ -6,7 +6,6 @@ and some of the columns. The class says which those are, so that the softmax bet
 
 import abc
 import math
-import os
 from typing import Any, ClassVar
 
 import attrs
@@ -17,7 +16,8 @@ from dynvm.hybrid.intrinsics import allocate, const_range, fma
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import Tensor
 from dynvm.ir.dtypes import DType, float32, uint32
-from dynvm.tuning.gpu.attention.common import rounded_up, tile_bytes
+from dynvm.tuning.gpu.attention.memory import rounded_up, tile_bytes
+
 _UNROLLED = 4
 
 
@@ -223,6 +223,4 @@ def products_for(dtype: DType, depth: int, columns: int, shared_bytes: int) -> P
     else:
         padded = rounded_up(depth, 16), rounded_up(columns, 16)
         choices = [TensorCores(dtype, *padded, 4, step, 2) for step in (64, 32)]
-    if os.environ.get("TILING"):
-        return type(choices[0])(dtype, *padded, *eval(os.environ["TILING"]))
     return next(each for each in choices if each.shared_bytes <= shared_bytes)

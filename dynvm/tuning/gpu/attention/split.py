@@ -10,25 +10,21 @@ from dynvm.hybrid.gpu import WARP, barrier, blocks, shuffle, threads
 from dynvm.hybrid.intrinsics import allocate, cast, const_range, fma
 from dynvm.hybrid.script import script
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import DType, float32, int64
+from dynvm.ir.dtypes import DType, float32
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import Size, ceildiv, product
 from dynvm.ops.primitive import operator
-from dynvm.tuning.gpu.attention.common import (
-    NO_PEAK,
-    AttendingOnCuda,
+from dynvm.tuning.gpu.attention.memory import (
     digits,
-    higher,
-    normalised,
     per_vector,
     rebased,
     rounded_up,
     shared_tile,
     start_fetch,
     store_run,
-    warp_and_lane,
-    weight,
+    uniform_warp_and_lane,
 )
+from dynvm.tuning.gpu.attention.softmax import NO_PEAK, AttendingOnCuda, higher, normalised, weight
 from dynvm.tuning.gpu.collectives import warp_reduce
 
 _MOST_ROWS = 16  # queries, which a block takes one for each warp at a time
@@ -75,7 +71,7 @@ class AttendChunks(AttendingOnCuda):
                 start_fetch(v_tile, v, first, thread, _WARPS * WARP)
                 cuda.wait_for_copies()
                 barrier()
-                warp, lane = warp_and_lane(thread)
+                warp, lane = uniform_warp_and_lane(thread)
                 for row in range(warp, rows, _WARPS):
                     score = self.adjusted(self.dot(q_tile[row], k_tile[lane]), others, row, min(first + lane, keys - 1))
                     visible = score if first + lane < keys else -float("inf")

@@ -15,28 +15,24 @@ from dynvm.ir.dtypes import DType, float32, int32, int64
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import Size, ceildiv, product
 from dynvm.ops.primitive import operator
-from dynvm.tuning.gpu.attention.common import (
-    NO_PEAK,
-    AttendingOnCuda,
+from dynvm.tuning.gpu.attention.memory import (
     digits,
-    higher,
-    normalised,
     rebased,
     shared_tile,
     start_fetch,
     store_run,
+    uniform_warp_and_lane,
     unstretched,
-    warp_and_lane,
-    weight,
 )
 from dynvm.tuning.gpu.attention.products import Products, products_for
+from dynvm.tuning.gpu.attention.softmax import NO_PEAK, AttendingOnCuda, higher, normalised, weight
 from dynvm.tuning.gpu.attention.split import join_chunks, joining_threads
 from dynvm.tuning.matrices import rows_from
 
 
 @operator
 class TiledAttention(AttendingOnCuda):
-    """Unless `is_split` is known to be 0, the last input is what `AttendChunks` gives. If it holds, those are joined."""
+    """Where `is_split` holds, it only joins the states from `AttendChunks`. They are its last input, if it ever can."""
 
     result: DType
     shared_bytes: int
@@ -53,8 +49,8 @@ class TiledAttention(AttendingOnCuda):
     @script
     def kernel(self, *tensors: Any) -> None:
         (inputs, states), out = self._inputs_and_states(tensors[:-1]), self.untransposed(tensors[-1])
-        *batch, rows, columns = self.extents
-        products = products_for(self.stored, inputs[0].shape[-1], columns, self.shared_bytes)
+        *batch, rows, _ = self.extents
+        products = products_for(self.stored, inputs[0].shape[-1], inputs[2].shape[-1], self.shared_bytes)
         grid, count = (*batch, ceildiv(rows, products.height)), products.warps * WARP
         for block in blocks(sizes.select(self.is_split, ceildiv(joining_threads(self.extents), count), product(grid))):
             for thread in threads(count):
@@ -70,7 +66,7 @@ class TiledAttention(AttendingOnCuda):
         """Fill the rows of `out` from `top` on."""
         rows, keys, step, count = q.shape[0], k.shape[0], products.step, products.warps * WARP
         own_rows, across = products.own_rows, products.lanes_per_row
-        warp, lane = warp_and_lane(thread)
+        warp, lane = uniform_warp_and_lane(thread)
         q_tile = shared_tile(products.height, products.depth, q.dtype)
         k_tile, v_tile = shared_tile(step, products.depth, k.dtype), shared_tile(step, products.columns, v.dtype)
         scores = allocate((own_rows, step // across), float32)
@@ -141,7 +137,7 @@ def _clear(matrix: Any) -> None:
 
 @script
 def _weigh(scores: Any, peaks: Any, totals: Any, sums: Any, partners: Any, lane: Any) -> None:
-    """Turn the scores into weights. The lanes of a query agree on its peak, but each keeps its own part of the total."""
+    """Turn the scores into weights. The lanes of a query agree on its peak, but each keeps part of the total."""
     for i in range(scores.shape[0]):
         peak = peaks[i]
         for j in range(scores.shape[1]):

@@ -1,14 +1,7 @@
-"""What the kernels share: their operands, the way into shared memory, and the parts of an online softmax.
-
-An online softmax keeps, for the keys that it has seen, their highest score (the *peak*), the *total* of their weights
-relative to that, and the *sums* of their values times those weights. A higher peak fades what was there before.
-"""
+"""How a head's matrices are addressed, fetched into shared memory, and stored."""
 
 import math
 from typing import Any, NamedTuple
-
-import attrs
-import numpy as np
 
 from dynvm.gpu.cuda import intrinsics as cuda
 from dynvm.hybrid.gpu import WARP, shared, shuffle
@@ -16,31 +9,10 @@ from dynvm.hybrid.intrinsics import cast
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import Tensor
 from dynvm.ir import exprs, loops, sizes
-from dynvm.ir.dtypes import DType, float32, int32, int64, uint16
+from dynvm.ir.dtypes import DType, float32, int32, int64
 from dynvm.ir.exprs import Const, Expr, Load, as_expr
 from dynvm.ir.indexing import as_index, unravel
 from dynvm.ir.sizes import Shape, Size, Symbol, ceildiv, product
-from dynvm.tuning.attention_pattern import Attending
-from dynvm.tuning.matrices import transposed
-
-# The peak of no keys. Were it -inf, a hidden key's weight would be NaN until the first visible key is seen.
-NO_PEAK = float(np.finfo(np.float32).min)
-
-
-@attrs.frozen
-class AttendingOnCuda(Attending):
-    stored: DType  # of q, k and v, and of any further input that is narrow
-    is_split: Size  # the condition under which the keys are shared out among blocks
-    runs_on_host = False
-
-    @script
-    def operands(self, inputs: Any, head: Any) -> Any:
-        """For one head: q, k and v with a row for each query or key, and the further inputs."""
-        q, k, v, *others = (rebased(x[head]) for x in self.broadcast(*inputs))
-        return q, transposed(k), v, others
-
-    def read(self, x: Tensor, *at: Any) -> Expr:
-        return cuda.widen(x[at], self.stored) if x.dtype is uint16 else x[at]
 
 
 @script
@@ -50,7 +22,7 @@ def digits(number: Any, extents: Any) -> Any:
 
 
 @script
-def warp_and_lane(thread: Any) -> Any:
+def uniform_warp_and_lane(thread: Any) -> Any:
     """The shuffle shows the assembler that a warp's lanes agree, and so stay together in branches on its number."""
     return cast(shuffle(cast(thread // WARP, int32), 0), int64), cast(thread, int64) & WARP - 1
 
@@ -79,7 +51,7 @@ def _layout(matrix: Tensor) -> _Layout | None:
 
 @script
 def rebased(matrix: Any) -> Any:
-    """The same matrix, with its address and strides in variables if it has any. That halves the time to compile."""
+    """The same matrix, with its address and strides in variables if it has any. That shortens the source."""
     layout = _layout(matrix)
     if layout is None:
         return matrix
@@ -160,23 +132,6 @@ def _runs_down(matrix: Tensor) -> bool:
     """Whether the neighbours in memory are in one column."""
     layout = _layout(matrix)
     return layout is not None and layout.constants[0] < layout.constants[1]
-
-
-def weight(score: Any, peak: Any) -> Expr:
-    """`exp(score - peak)`. The subtraction comes first, since a mask's lowest float would overflow in the product."""
-    return cuda.fast_exp2((score - peak) * math.log2(math.e))
-
-
-def higher(peak: Any, score: Any) -> Expr:
-    """This passes over a NaN, which reaches the result through its weight."""
-    return exprs.op("larger", peak, score)
-
-
-def normalised(sums: Expr, total: Expr, inverse: Expr, keys: Size, drops_nan: bool) -> Expr:
-    """A total of 0 means that every key is hidden. Their weights are then 0 / 0, unless there are none."""
-    if drops_nan:
-        return exprs.select(total != total, 0.0, sums * exprs.select(total == 0, 0.0, inverse))
-    return sums * exprs.select(as_expr(keys) == 0, 0.0, inverse)
 
 
 @script
