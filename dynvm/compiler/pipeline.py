@@ -29,6 +29,7 @@ from dynvm.cpu.target import Target, host
 from dynvm.gpu.target import CudaTarget
 from dynvm.ir.graph import Function, Module, all_nodes
 from dynvm.ir.graph_verifier import verify_function
+from dynvm.tuning.gpu.products.layers import merge_layers, reshape_before_layers
 from dynvm.tuning.layout import carry_layout
 from dynvm.vm.limits import processors
 from dynvm.vm.machine import VirtualMachine
@@ -45,11 +46,22 @@ def passes(target: AnyTarget) -> list[Pass]:
     products: Pass = functools.partial(choose_gpu_products, target=target)
     on_cpu = isinstance(target, Target)
     # Folding runs on the host. So it can pack weights for the CPU's operators, but cannot run a GPU's.
-    patterns: list[Pass] = [recognise, remove_dead_code]
     for_target: list[Pass] = (
-        [*patterns, tune, share_common, fold]
+        [recognise, remove_dead_code, tune, share_common, fold]
         if on_cpu
-        else [fold_scalars, *patterns, products, remove_dead_code, fold, tune, remove_dead_code, gather_reads]
+        else [
+            fold_scalars,
+            recognise,
+            remove_dead_code,
+            products,
+            remove_dead_code,
+            fold,
+            merge_layers,
+            reshape_before_layers,
+            tune,
+            remove_dead_code,
+            gather_reads,
+        ]
     )
     return [
         hoist_checks,
