@@ -28,8 +28,8 @@ GROUPED = """g (float[b, s, 4, 12] q, float[b, 2, 1, t, 12] k, float[b, 2, 1, t,
     qt = Transpose<perm = [0, 2, 1, 3]>(q) kt = Transpose<perm = [0, 1, 3, 2]>(keys)
     qs = Mul(qt, root) ks = Mul(kt, root) raw = MatMul(qs, ks) scores = Add(raw, mask) p = Softmax(scores)
     mixed = MatMul(p, values) y = Transpose<perm = [0, 2, 1, 3]>(mixed) }"""
-HALF = """g (float16[2, s, 24] q, float16[2, t, 24] k, float16[2, t, 24] v, float16[s, t] mask)
-    => (float16[2, s, 24] y) {
+HALF = """g (float16[2, s, 56] q, float16[2, t, 56] k, float16[2, t, 56] v, float16[s, t] mask)
+    => (float16[2, s, 56] y) {
     kt = Transpose<perm = [0, 2, 1]>(k) raw = MatMul(q, kt) scaled = Div(raw, five) scores = Add(scaled, mask)
     p = Softmax(scores) nan = IsNaN(p) kept = Where(nan, zero, p) y = MatMul(kept, v) }"""
 # Queries and keys: none of either, one query with three chunks, several with one, and more than a tile of each.
@@ -103,12 +103,14 @@ def test_inputs_need_not_be_aligned(rows):
 def test_float16_keeps_its_scores_in_float32():
     vm = only_attention(model(HALF, five=np.float16(5), zero=np.float16(0)), True)
     for rows, keys in SIZES:
-        shapes = (2, rows, 24), (2, keys, 24), (2, keys, 24), (rows, keys)
+        shapes = (2, rows, 56), (2, keys, 56), (2, keys, 56), (rows, keys)
         q, k, v, mask = (noise(*shape, dtype=np.float16, seed=n) for n, shape in enumerate(shapes))
-        q[:, :1], k[..., 0] = -200 * np.eye(1, 24), 1  # the first query's scores are all -40
+        q[:, :1], k[..., 0] = -200 * np.eye(1, 56), 1  # the first query's scores are all -40
         mask[:1], mask[1:2] = -65504, -np.inf
         scores = q.astype(np.float64) @ k.swapaxes(1, 2) / 5 + mask
         assert_same(vm(q, k, v, mask), np.nan_to_num(attended(scores, v)).astype(np.float16), 2e-3)
+    costs = [kernel.costs for kernel in dynvm.profile(vm, dict(q=q, k=k, v=v, mask=mask)).kernels if kernel.costs]
+    assert CUDA == "cuda" or [each.bank_conflicts for each in costs] == [0]
 
 
 def test_the_attention_operator_in_bfloat16():

@@ -72,3 +72,5 @@ def test_a_few_lanes_find_the_first_maximum_of_a_short_row():
     x[3, 50], x[4, :], x[5, 79] = np.nan, -np.inf, 9
     assert b"ld.global.v4" in ptx
     assert_same(vm(x), x.argmax(1))
+    if costs := dynvm.profile(vm, {"x": x[:32]}).kernels[0].costs:  # which only the emulator counts
+        assert costs.sectors == (x[:32].nbytes + 32 * 8) // 32
