@@ -109,7 +109,8 @@ def test_float16_keeps_its_scores_in_float32():
         mask[:1], mask[1:2] = -65504, -np.inf
         scores = q.astype(np.float64) @ k.swapaxes(1, 2) / 5 + mask
         assert_same(vm(q, k, v, mask), np.nan_to_num(attended(scores, v)).astype(np.float16), 2e-3)
-    costs = [kernel.costs for kernel in dynvm.profile(vm, dict(q=q, k=k, v=v, mask=mask)).kernels if kernel.costs]
+    report = dynvm.profile(vm, {"q": q, "k": k, "v": v, "mask": mask})
+    costs = [kernel.costs for kernel in report.kernels if kernel.costs]  # which only the emulator counts
     assert CUDA == "cuda" or [each.bank_conflicts for each in costs] == [0]
 
 

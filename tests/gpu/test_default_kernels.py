@@ -73,4 +73,4 @@ def test_a_few_lanes_find_the_first_maximum_of_a_short_row():
     assert b"ld.global.v4" in ptx
     assert_same(vm(x), x.argmax(1))
     if costs := dynvm.profile(vm, {"x": x[:32]}).kernels[0].costs:  # which only the emulator counts
-        assert costs.sectors == (x[:32].nbytes + 32 * 8) // 32
+        assert costs.sectors == costs.least_sectors < 1.5 * x[:32].nbytes / 32

@@ -170,7 +170,7 @@ class Stages:
             self.body.extend(self._stage([value], lambda element: output.store(index, element)))
             return
         result = self._local(value)
-        self.body.extend(self._stage([value], lambda element: loops.Store(*result.args, element)))
+        self.body.extend(self._stage([value], lambda element: _store(result, element)))
         target = buffer(place.args[0], (sizes.MAX_DIM,))
         whole = self._each_run(_script(_write_run, target, self._first(place.args[1]), self._run_of(result)))
         if self._is_whole_run == 1:
@@ -203,7 +203,7 @@ class Stages:
         placer.levels += [Level(counter) for counter in self.counters]
         for node in fresh:
             value, self.held[node] = placer.place(replaced[node]), self._local(node)
-            self.body.append(loops.Store(*self.held[node].args, value))
+            self.body.append(_store(self.held[node], value))
         last = [use(placer.place(replaced[roots[0]]))] if use else []
         body: Sequence[loops.Stmt] = last
         if elements.run > 1:
@@ -233,6 +233,11 @@ def _replacing(held: dict[Expr, Expr], roots: list[Expr]) -> dict[Expr, Expr]:
         args = tuple(replaced[arg] for arg in node.args)
         replaced[node] = node if all(new is old for new, old in zip(args, node.args)) else node.with_args(args)
     return replaced
+
+
+def _store(place: Expr, value: Expr) -> loops.Stmt:
+    pointer, position = place.args
+    return loops.Store(pointer, position, value)
 
 
 def _provided(condition: Size, body: Sequence[loops.Stmt]) -> loops.Body:

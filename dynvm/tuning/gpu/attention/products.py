@@ -18,7 +18,8 @@ from dynvm.hybrid.tensors import Tensor
 from dynvm.ir.dtypes import DType, float32, uint32
 from dynvm.tuning.gpu.attention.memory import rounded_up, tile_bytes
 
-_UNROLLED = 4
+_UNROLLED = 4  # runs of terms, which leave a loop's own instructions at 4% of its multiply-adds
+_MOST_UNROLLED_SUMS = 32  # of one lane: with more, the body is too long for NVVM to unroll
 
 
 @attrs.frozen
@@ -94,7 +95,7 @@ class MultiplyAdds(Products):
 
         NVVM unrolls a short loop whose counter indexes a local array, so each run has its own part of one.
         """
-        return _UNROLLED if self.columns * self.own_rows <= 256 else 1
+        return _UNROLLED if self.own_rows * self.columns // self.lanes_per_row <= _MOST_UNROLLED_SUMS else 1
 
     @property
     def _weights_shape(self) -> tuple[int, ...]:
@@ -215,7 +216,7 @@ def _fragment(sums: Tensor, m: Any, n: Any) -> Tensor:
 
 
 def products_for(dtype: DType, depth: int, columns: int, shared_bytes: int) -> Products:
-    """The largest tiles that fit."""
+    """The largest tiles that fit. Taller ones would leave too few blocks for a model with few heads."""
     choices: list[Products]
     if dtype is float32:
         padded = rounded_up(depth, 8), rounded_up(columns, 32)
