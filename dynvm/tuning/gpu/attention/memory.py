@@ -1,52 +1,30 @@
-"""What the kernels share: their operands, the way into shared memory, and the parts of an online softmax.
-
-An online softmax keeps, for the keys that it has seen, their highest score (the *peak*), the *total* of their weights
-relative to that, and the *sums* of their values times those weights. A higher peak fades what was there before.
-"""
+"""How a head's matrices are addressed, fetched into shared memory, and stored."""
 
 import math
 from typing import Any, NamedTuple
 
-import attrs
-import numpy as np
-
 from dynvm.gpu.cuda import intrinsics as cuda
-from dynvm.hybrid.gpu import shared
+from dynvm.hybrid.gpu import WARP, shared, shuffle
 from dynvm.hybrid.intrinsics import cast
 from dynvm.hybrid.script import script
-from dynvm.hybrid.tensors import Tensor, buffer
-from dynvm.ir import exprs, sizes
-from dynvm.ir.dtypes import DType, float32, int32, int64, uint16
+from dynvm.hybrid.tensors import Tensor
+from dynvm.ir import exprs, loops, sizes
+from dynvm.ir.dtypes import DType, float32, int32, int64
 from dynvm.ir.exprs import Const, Expr, Load, as_expr
 from dynvm.ir.indexing import as_index, unravel
 from dynvm.ir.sizes import Shape, Size, Symbol, ceildiv, product
-from dynvm.tuning.attention_pattern import Attending
-from dynvm.tuning.matrices import transposed
-
-# The peak of no keys. Were it -inf, a hidden key's weight would be NaN until the first visible key is seen.
-NO_PEAK = float(np.finfo(np.float32).min)
-
-
-@attrs.frozen
-class AttendingOnCuda(Attending):
-    stored: DType  # of q, k and v, and of any further input that is narrow
-    is_split: Size  # the condition under which the keys are shared out among blocks
-    runs_on_host = False
-
-    @script
-    def operands(self, inputs: Any, head: Any) -> Any:
-        """For one head: q, k and v with a row for each query or key, and the further inputs."""
-        q, k, v, *others = (rebased(x[head]) for x in self.broadcast(*inputs))
-        return q, transposed(k), v, others
-
-    def read(self, x: Tensor, *at: Any) -> Expr:
-        return cuda.widen(x[at], self.stored) if x.dtype is uint16 else x[at]
 
 
 @script
 def digits(number: Any, extents: Any) -> Any:
     """`unravel`, into variables. As sizes, the digits would be worked out again wherever they are used."""
     return tuple(cast(digit, int64) for digit in unravel(as_index(number, product(extents)), extents))
+
+
+@script
+def uniform_warp_and_lane(thread: Any) -> Any:
+    """The shuffle shows the assembler that a warp's lanes agree, and so stay together in branches on its number."""
+    return cast(shuffle(cast(thread // WARP, int32), 0), int64), cast(thread, int64) & WARP - 1
 
 
 class _Layout(NamedTuple):
@@ -67,12 +45,13 @@ def _layout(matrix: Tensor) -> _Layout | None:
     if position != start + index[0] * strides[0] + index[1] * strides[1]:
         return None
     constants = tuple(math.gcd(*sizes.terms_of(stride).values()) for stride in strides)
-    return _Layout(element.args[0] + start, constants, tuple(as_expr(s // c) for s, c in zip(strides, constants)))
+    factors = (as_expr(stride // constant if constant else 1) for stride, constant in zip(strides, constants))
+    return _Layout(element.args[0] + start, constants, tuple(factors))
 
 
 @script
 def rebased(matrix: Any) -> Any:
-    """The same matrix, with its address and strides in variables if it has any. That halves the time to compile."""
+    """The same matrix, with its address and strides in variables if it has any. That shortens the source."""
     layout = _layout(matrix)
     if layout is None:
         return matrix
@@ -82,7 +61,11 @@ def rebased(matrix: Any) -> Any:
 
 def _strided(start: Expr, shape: Shape, constants: tuple[int, ...], factors: tuple[Expr, ...]) -> Tensor:
     down, across = (constant * as_index(factor, sizes.MAX_DIM) for constant, factor in zip(constants, factors))
-    return buffer(start, (sizes.MAX_DIM,)).view(shape, lambda at: (at[0] * down + at[1] * across,))
+
+    def read(row: Size, column: Size) -> Expr:
+        return Load(start, row * down + column * across)
+
+    return Tensor(shape, start.dtype.target, read, lambda at, value: loops.Store(start, read(*at).args[1], value))
 
 
 def unstretched(matrix: Tensor) -> tuple[Tensor, Any]:
@@ -121,42 +104,34 @@ def start_fetch(tile: Any, source: Any, first: Any, thread: Any, threads: int) -
     (height, width), (rows, columns), run = tile.shape, source.shape, per_vector(tile.dtype)
     left = cast(min(rows - first, height), int32)
     if cuda.lies_in_runs(source, run) and cuda.is_aligned(source):
-        vectors = width // run
-        for turn in range(ceildiv(height * vectors, threads)):
-            row, vector = digits(turn * threads + thread, (height, vectors))
-            if height * vectors % threads == 0 or row < height:
-                wanted = cast(row, int32) < left and (width == columns or vector < columns // run)
-                cuda.start_copy(tile, (row, vector * run), source, (first + row, vector * run), wanted)
+        lanes = 1 << (width // run - 1).bit_length()  # for one row
+        top, vector = digits(thread, (threads // lanes, lanes))
+        start, column = first + top, vector * run
+        own = rebased(_from_corner(source, start, column))
+        if lanes * run == width or vector < width // run:
+            for row in range(0, height, threads // lanes):
+                if height % (threads // lanes) == 0 or top + row < height:
+                    wanted = cast(top + row, int32) < left and (width == columns or vector < columns // run)
+                    cuda.start_copy(tile, (top + row, column), own, (row, 0), wanted)
     else:
-        place = cast(thread, int64)
-        while place < height * width:  # a loop of known length would be unrolled, which is wasted on this rare one
+        place = cast(thread, int32)
+        while place < height * width:
+            place = cuda.rolled(place)  # copies of this rare loop would cost registers
             row, column = digits(place, (width, height))[::-1] if _runs_down(source) else digits(place, tile.shape)
             tile[row, column] = source[first + row, column] if row < left and column < columns else 0
             place += threads
     cuda.commit_copies()
 
 
+def _from_corner(matrix: Tensor, row: Any, column: Any) -> Tensor:
+    top, left = as_index(row, matrix.shape[0]), as_index(column, matrix.shape[1])
+    return matrix.view(matrix.shape, lambda at: (top + at[0], left + at[1]))
+
+
 def _runs_down(matrix: Tensor) -> bool:
     """Whether the neighbours in memory are in one column."""
     layout = _layout(matrix)
     return layout is not None and layout.constants[0] < layout.constants[1]
-
-
-def weight(score: Any, peak: Any) -> Expr:
-    """`exp(score - peak)`. The subtraction comes first, since a mask's lowest float would overflow in the product."""
-    return cuda.fast_exp2((score - peak) * math.log2(math.e))
-
-
-def higher(peak: Any, score: Any) -> Expr:
-    """This passes over a NaN, which reaches the result through its weight."""
-    return exprs.op("larger", peak, score)
-
-
-def normalised(sums: Expr, total: Expr, inverse: Expr, keys: Size, drops_nan: bool) -> Expr:
-    """A total of 0 means that every key is hidden. Their weights are then 0 / 0, unless there are none."""
-    if drops_nan:
-        return exprs.select(total != total, 0.0, sums * exprs.select(total == 0, 0.0, inverse))
-    return sums * exprs.select(as_expr(keys) == 0, 0.0, inverse)
 
 
 @script
