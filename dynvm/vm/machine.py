@@ -19,8 +19,8 @@ from dynvm.ir import dtypes
 from dynvm.ir.messages import Message
 from dynvm.ir.objects import BoxType, reachable
 from dynvm.ir.structs import ctype
-from dynvm.vm import devices, feeds, limits, state
-from dynvm.vm.device_arrays import OnDevice, exposed, lent
+from dynvm.vm import devices, dlpack, feeds, limits, state
+from dynvm.vm.device_arrays import OnDevice, exposed, unwrapped
 from dynvm.vm.runtime import runtime
 from dynvm.vm.structures import Structures, Table
 
@@ -31,9 +31,9 @@ _MOST_BYTES = 1 << 62
 class VirtualMachine:
     """Runs an executable on inputs of any size. Python threads may share one.
 
-    `device` is "cpu", "cuda", "cuda-emulated", "opencl" or "opencl:INDEX_OR_NAME", by default the executable's
-    target. `threads` defaults to the processors that this process may use. `memory_limit` caps, in bytes, the working
-    memory and outputs of one run, and `timeout` its time in seconds.
+    `device` is "cpu", "cuda", "cuda:INDEX", "cuda-emulated", "opencl" or "opencl:INDEX_OR_NAME", by default the
+    executable's target. `threads` defaults to the processors that this process may use. `memory_limit` caps, in bytes,
+    the working memory and outputs of one run, and `timeout` its time in seconds.
     """
 
     def __init__(
@@ -63,7 +63,10 @@ class VirtualMachine:
             weights=installed.weights,
             device=installed.device,
             host=runtime().host,
-            device_array=id(OnDevice),
+            escapes=self._table(np.zeros(len(bytecode.code)), np.uint8),
+            # Under a limit, storage is never sized by a bound, which could fail a run whose real sizes fit.
+            settings=(installed.has_blas, 0 if self._memory_limit else state.MOST_SPARE_BYTES),
+            device_array=id(OnDevice) if installed.driver else 0,
             threads=thread_count(threads),
             memory_limit=self._memory_limit,
             entropy=int.from_bytes(os.urandom(7)),
@@ -94,7 +97,7 @@ class VirtualMachine:
         driver = self._installed.driver
         result: Any = False
         if type(feed) is dict:
-            result = self._enter({name: lent(given, driver) for name, given in feed.items()} if driver else feed)
+            result = self._enter(unwrapped(feed, driver) if driver else feed)
         result = result or self._enter(feeds.normalise(feed, self._entry, self._structures, driver))
         if type(result) is list:
             return [exposed(array, driver) for array in result] if driver else result
@@ -118,11 +121,13 @@ class VirtualMachine:
             "a VirtualMachine cannot be pickled\n  hint: send its executable, and make a VirtualMachine where it runs"
         )
 
-    def _tracing(self, trace: int) -> "VirtualMachine":
+    def _tracing(self, trace: int, reads_counts: bool) -> "VirtualMachine":
         """A VM like this one that records into the `Trace` at this address, and counts its memory."""
         other = copy.copy(self)
         other._kept, other._machine = list(self._kept), type(self._machine).from_buffer_copy(self._machine)
         other._machine.trace, other._machine.memory_limit = trace, self._memory_limit or _MOST_BYTES
+        if reads_counts:
+            other._machine.settings[opcodes.SPARE_BYTES] = 0
         other._enter = other._native(self._entry)
         return other
 
@@ -143,7 +148,8 @@ class VirtualMachine:
         if not isinstance(spec.type, BoxType):
             return self._struct(state.Port, id(spec.name), 0, 0, -1)
         dtype, shape = spec.type.dtype, [-1 if size is None else size for size in spec.type.extents or ()]
-        return self._struct(state.Port, id(spec.name), id(dtype.numpy.type), dtype.code, len(shape), self._table(shape))
+        layout = len(shape), self._table(shape), dlpack.dtype_word(dtype)
+        return self._struct(state.Port, id(spec.name), id(dtype.numpy.type), dtype.code, *layout)
 
     def _native(self, entry: Entry) -> Any:
         machine, ports = ctypes.addressof(self._machine), self._table(list(map(self._port, entry.inputs)))
@@ -151,8 +157,8 @@ class VirtualMachine:
 
     def _explain(self, failure: Any, feed: Any) -> DynvmError:
         program: Program = self._program
-        origins = dict(program.bytecode.origins).get(failure.pc, ("",))
-        place, values = origins[-1], tuple(failure.values[: failure.count])
+        origins = dict(program.bytecode.origins).get(failure.pc, ())
+        place, values = origins[-1] if origins else "", tuple(failure.values[: failure.count])
         match failure.status:
             case state.CHECK_FAILED:
                 from dynvm.bytecode.requirements import hint  # only a failed run pays for it
@@ -163,11 +169,8 @@ class VirtualMachine:
             case state.KERNEL_FAILED:
                 kernel = program.kernels[opcodes.decode(program.bytecode.code)[failure.pc].operands[0]]
                 pieces, culprit = kernel.messages[failure.message]
-                return DataError(
-                    located(
-                        str(Message(pieces, values[: len(pieces) - 1])), place if culprit is None else origins[culprit]
-                    )
-                )
+                place = kernel.blamed(origins, failure.member, culprit)
+                return DataError(located(str(Message(pieces, values[: len(pieces) - 1])), place))
             case state.DEVICE_FAILED if self._installed.error:
                 return self._installed.error(failure.message, "a run")
             case state.OVERFLOWED:

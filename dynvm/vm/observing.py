@@ -32,10 +32,12 @@ class Observation(NamedTuple):
     peak_bytes: int  # of storage and of kernels' scratch
     start: int
     end: int
+    launches: int  # that a GPU's driver was asked for
+    waits: int
 
 
 class Observer:
-    """For one thread. On a GPU, it waits for each kernel that it records."""
+    """For one thread. On a GPU, it waits for each kernel that it records, and if it records reads, for each count."""
 
     def __init__(self, vm: VirtualMachine, rows: Collection[Opcode] = (), words: int = 1 << 22) -> None:
         assert not set(rows) & set(_LEAVING), "their registers are gone by the time they are recorded"
@@ -50,11 +52,11 @@ class Observer:
                 registers += [len(own), *own]
         self._registers, self._log = np.array(registers, np.int32), np.empty(words, np.int64)
         self._trace = ctype(state.Trace)(*(x.ctypes.data for x in (self._watch, self._registers, self._log)), words)
-        self._vm = vm._tracing(ctypes.addressof(self._trace))
+        self._vm = vm._tracing(ctypes.addressof(self._trace), reads_counts=opcodes.READ in rows)
 
     def run(self, feed: Mapping[str, Any]) -> Observation:
         trace, outputs, error = self._trace, None, None
-        trace.length = trace.peak = trace.start = trace.end = 0
+        trace.length = trace.peak = trace.start = trace.end = trace.launches = trace.waits = 0
         try:
             outputs = self._vm.run(feed)
         except DynvmError as caught:
@@ -64,4 +66,5 @@ class Observer:
             end = at + 4 + self._counts[words[at]]
             events.append(Event(*words[at : at + 4], words[at + 4 : end]))  # type: ignore[call-arg]
             at = end
-        return Observation(outputs, error, events, trace.length <= trace.capacity, trace.peak, trace.start, trace.end)
+        figures = trace.peak, trace.start, trace.end, trace.launches, trace.waits
+        return Observation(outputs, error, events, trace.length <= trace.capacity, *figures)

@@ -12,7 +12,8 @@ from dynvm.gpu.target import CudaTarget
 from dynvm.gpu.writer import C_FUNCTIONS, INFIX, Launch, Source, Syntax, Writer, launch_of
 from dynvm.ir import dtypes, loops
 from dynvm.ir.dtypes import DType, bool_, float32, int32, int64
-from dynvm.ir.exprs import Call, Const, Expr, Op, Var
+from dynvm.ir.exprs import Call, Const, Expr, Op, Var, is_plain
+from dynvm.ir.sizes import Apply
 
 _ON_POINTERS = ("start_of", "offset", "address", "load_vector", "store_vector", "atomic_add", "atomic_swap_if")
 INTRINSICS = ("select", "quotient", "bits_as", *_ON_POINTERS, *INSTRUCTIONS)  # which `numba_cuda` provides
@@ -25,9 +26,10 @@ def type_name(dtype: DType) -> str:
 
 
 def cuda_source(kernel: loops.Procedure) -> Source:
-    (ahead, grid, between, team, _), writer = launch_of(kernel), _Writer()
+    (ahead, grid, between, team, threads), writer = launch_of(kernel), _Writer()
     params = ", ".join([*map(writer.name, kernel.params), "status", "site"])
-    writer.line(f"{writer.name(team.var)} = int64(cuda.threadIdx.x)")
+    # The mask changes nothing, but tells NVVM that arithmetic on the thread's number fits in 32 bits.
+    writer.line(f"{writer.name(team.var)} = int64(cuda.threadIdx.x) & {(1 << (threads - 1).bit_length()) - 1}")
     writer.block(ahead)
     count = writer.value(grid.extent)
     block = writer.name(grid.var)
@@ -101,8 +103,15 @@ class _Writer(Writer):
         text = self.value(value)
         return f"int64({text})" if isinstance(value, Const) and value.dtype is int64 else text
 
+    def lasts(self, node: Expr) -> bool:
+        """Numba's time goes by the length of the source, much of which would be the same divisions and limits."""
+        return isinstance(node.size, Apply) and is_plain(node.size)
+
     def counting(self, var: Var, extent: Expr) -> str:
-        return f"for {self.name(var)} in range({self.value(extent)}):"
+        """Numba's `range` hides the number of iterations from NVVM, which then unrolls only short loops."""
+        end = self.value(extent) if isinstance(extent, Const) else self.temporary(self.value(extent), int64, "end")
+        self.line(f"{self.name(var)} = int64(-1)")
+        return f"while ({self.name(var)} := {self.name(var)} + 1) < {end}:"
 
     def allocate(self, var: Var, count: int, element: DType, shared: bool) -> None:
         """Only a pointer is kept: Numba would check each index into an array, to count a negative one from the end."""
