@@ -76,7 +76,7 @@ def ordered(x, k, largest=True):
         (33, 64, [4, 33, 64]),  # extracted or counted
         (3, 513, [5, 513]),
         (1, 2048, [2048]),
-        (2, 2048, [1, 16, 17, 2048]),  # extracted or merged
+        (2, 2048, [1, 2, 3, 2048]),  # extracted or merged
         (1100, 63, [17, 63]),  # several rows in a tile
         (2, 2049, [0, 1, 50, 512, 2048, 2049]),
         (1, 16_384, [7]),

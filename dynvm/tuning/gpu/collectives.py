@@ -13,7 +13,7 @@ MARKS = 16  # elements that each lane marks: as many loads as it takes to keep t
 
 @script
 def warp_and_lane(thread: Any) -> Any:
-    """In int32, since the compiler does not know that a thread's number is small, and would work in 64 bits."""
+    """In int32, so that what is worked out from them takes half as many instructions."""
     number = cast(thread, int32)
     return number >> 5, number & WARP - 1
 

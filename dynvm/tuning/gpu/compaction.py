@@ -6,10 +6,10 @@ The mask and the chunks' starts mean what they do on the CPU.
 from typing import Any
 
 from dynvm.hybrid.gpu import WARP, barrier, blocks, shared, shuffle, threads
-from dynvm.hybrid.intrinsics import cast, const_range, popcount, trailing_zeros
+from dynvm.hybrid.intrinsics import allocate, cast, const_range, popcount, trailing_zeros
 from dynvm.hybrid.script import script
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import DType, int16, int32, int64, uint32
+from dynvm.ir.dtypes import DType, bool_, int16, int32, int64, uint32
 from dynvm.ir.graph import Node, TensorType
 from dynvm.ir.sizes import Shape, Size, ceildiv
 from dynvm.ops.compaction import BITS, WORDS
@@ -54,16 +54,18 @@ class MarkChunks(Primitive):
                 for turn in range(sizes.select(self.alone, chunks, 1)):
                     chunk = cast(block, int64) + turn
                     count, first = cast(min(x.size - chunk * _CHUNK, _CHUNK), int32), warp * _STRETCH
-                    marks = cast(0, uint32)
+                    flags, marks = allocate((MARKS,), bool_), cast(0, uint32)
                     # No load has a condition of its own, so they are in flight together.
                     if count == _CHUNK:  # The addresses then differ by constants, and take no arithmetic.
                         start = chunk * _CHUNK + int(first + lane)
                         for step in range(MARKS):
-                            marks |= mark(flat[start + step * WARP] != 0, step)
+                            flags[step] = flat[start + step * WARP] != 0
                     else:
                         for step in range(MARKS):
                             at = min(first + lane + cast(step * WARP, int32), count - 1)
-                            marks |= mark(flat[chunk * _CHUNK + int(at)] != 0, step)
+                            flags[step] = flat[chunk * _CHUNK + int(at)] != 0
+                    for step in range(MARKS):
+                        marks |= mark(flags[step], step)
                     own = first + lane * WARP
                     bits = transposed(marks, lane) & bits_below(count - own)
                     word = int(bits) | int(shuffle(bits, lane | 1)) << WARP

@@ -8,7 +8,7 @@ itself, and the launch that would follow it costs nothing.
 from typing import Any
 
 from dynvm.hybrid.gpu import blocks, threads
-from dynvm.hybrid.intrinsics import cast
+from dynvm.hybrid.intrinsics import allocate, cast
 from dynvm.hybrid.script import script
 from dynvm.ir.dtypes import int64
 from dynvm.ir.graph import TensorType, Value
@@ -51,11 +51,12 @@ class CompleteLedger(Primitive):
         for part in blocks(parts * (1 - self.done)):
             for thread in threads(_THREADS):
                 # Each block sums all that comes before its part, which is quicker than one more launch.
-                carry, start = 0, min(part * span, n)
+                carry, start, loaded = 0, min(part * span, n), allocate((_AHEAD,), int64)
                 for first in range(thread, start, _AHEAD * _THREADS):
                     for ahead in range(_AHEAD):
-                        at = first + ahead * _THREADS
-                        carry += counts[min(at, start - 1)] * int(at < start)
+                        loaded[ahead] = counts[first + ahead * _THREADS] if first + ahead * _THREADS < start else 0
+                    for ahead in range(_AHEAD):
+                        carry += loaded[ahead]
                 if part > 0:
                     carry = block_reduce("add", carry, thread, _THREADS)
                 for first in range(start, min(start + span, n), _THREADS):

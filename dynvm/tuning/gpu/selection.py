@@ -70,16 +70,16 @@ def _limits(n: Any, parts: Any, part: Any) -> Any:
 
 
 @script
-def _load(row: Any, first: Any, lane: Any) -> Any:
-    """A lane's elements of the stretch at `first`, and where that starts, as it is moved back to end within the row.
+def _load(values: Any, row: Any, first: Any, lane: Any) -> Any:
+    """A lane's elements of the stretch at `first`. Gives where that starts, as it is moved back to end within the row.
 
     No load then needs a condition or arithmetic of its own, and they are all in flight together.
     """
-    start, values = min(cast(first, int64), row.size - _STRETCH), allocate((MARKS,), row.dtype)
+    start = min(cast(first, int64), row.size - _STRETCH)
     own = start + int(lane)
     for step in range(MARKS):
         values[step] = row[own + step * WARP]
-    return values, start
+    return start
 
 
 @script
@@ -111,7 +111,7 @@ class TallyKeys(Primitive):
         for block in blocks(rows * self.parts):
             for thread in threads(_BINS):
                 row, part = divided(block, self.parts)
-                bins = shared((_BINS,), int32)
+                bins, values = shared((_BINS,), int32), allocate((MARKS,), x.dtype)
                 bins[thread] = 0
                 barrier()
                 found, ahead = cast(0, dtype), cast(0, int32)
@@ -122,8 +122,7 @@ class TallyKeys(Primitive):
                     ahead += in_bin if thread < int(found & 255) else 0
                 (start, stop), (warp, lane) = _limits(n, self.parts, part), warp_and_lane(thread)
                 for first in range(start + int(warp * _STRETCH), stop, _ROUND):
-                    values, loaded = _load(x.reshape(rows, n)[row], first, lane)
-                    repeated = cast(first - loaded, int32)
+                    repeated = cast(first - _load(values, x.reshape(rows, n)[row], first, lane), int32)
                     for step in range(MARKS):
                         digit = (_key(values[step], self.largest) >> cast(self.top - 8, dtype)) - (found << 8)
                         if (cast(step * WARP, int32) >= repeated - lane) & (digit < _BINS):
@@ -154,16 +153,17 @@ class PickKeys(Primitive):
         for block in blocks(rows * parts):
             for thread in threads(_BINS):
                 (row, part), (warp, lane) = divided(block, parts), warp_and_lane(thread)
+                (start, stop), values = _limits(n, parts, part), allocate((MARKS,), x.dtype)
+                # Each stretch is loaded a round ahead, or the assembler would have the loads wait for each other.
+                first = start + int(warp * _STRETCH)
+                loaded = _load(values, x.reshape(rows, n)[row], first, lane)
                 ahead = int(tallies[row, min(thread, parts - 1), _AHEAD]) * int(thread < part)
                 found, room, earlier = _extend(tallies[row], self.k, part, thread)
                 # One word counts the keys that are ahead of the `k`th in its low half, and its equals in the high.
                 last = int(found & 255)
                 passed = ahead + int(earlier) * (1 if thread < last else int(thread == last) << 32)
                 passed = block_reduce("add", passed, thread, _BINS)
-                start, stop = _limits(n, parts, part)
                 for begin in range(start, stop, _ROUND):
-                    first = begin + int(warp * _STRETCH)
-                    values, loaded = _load(x.reshape(rows, n)[row], first, lane)
                     marks = cast(0, uint32)
                     for step in range(MARKS):
                         key = _key(values[step], self.largest)
@@ -171,6 +171,9 @@ class PickKeys(Primitive):
                     # Each of the first lanes takes 32 neighbouring elements, less any that are not this warp's.
                     marks, own = transposed(marks, lane), loaded + int(lane * WARP)
                     wanted = bits_below(min(stop, loaded + _STRETCH) - own) & ~bits_below(first - own)
+                    first += _ROUND
+                    if begin + _ROUND < stop:
+                        loaded = _load(values, x.reshape(rows, n)[row], first, lane)
                     better, equal = marks & wanted, shuffle(marks, lane | MARKS) & wanted
                     before, added = block_offsets(int(popcount(better)) | int(popcount(equal)) << 32, thread, _BINS)
                     place, ties = cast(passed + before, int32), cast(passed + before >> 32, int32)

@@ -13,7 +13,7 @@ The choice is made on sizes, so it may be left until the run. The kernels that i
 from typing import Any
 
 from dynvm.hybrid.gpu import WARP, barrier, blocks, shared, shuffle, threads
-from dynvm.hybrid.intrinsics import cast, trailing_zeros
+from dynvm.hybrid.intrinsics import cast, const_range, trailing_zeros
 from dynvm.hybrid.script import script
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, int32, int64
@@ -31,6 +31,8 @@ _SHORT = 2048  # elements in a row whose keys fit in shared memory, and that a w
 _SMALL_K = 16  # up to which extracting does less work than sorting
 _FEW_PAIRS = 1 << 22  # that the device compares in about the time of a launch
 _FEW_READS = 512  # of a row's elements in all rounds, up to which extracting is as quick as counting
+_MOST_READS = 4096  # likewise, up to which it is as quick as the two launches of a sort
+_MANY_ROWS = 1024  # which fill a device with a warp each, so that only the amount of work matters
 _EACH = 4  # loads that a thread has in flight while extracting
 _EXTRACTS, _COUNTS, _MERGES = range(3)
 
@@ -79,16 +81,18 @@ class PlaceRanked(Primitive):
     def extract(self, x: Any, results: Any, block: Any, thread: Any) -> None:
         """Each round, the lanes of a row look through it for the best of what comes after the last one found."""
         (rows, n), dtype, levels = x.shape, key_type(x.dtype), trailing_zeros(cast(self.lanes, int64))
-        row, lane = block * MERGERS + thread >> levels, cast(thread, int64) & self.lanes - 1
+        row, lanes = block * MERGERS + thread >> levels, cast(self.lanes, int32)
+        lane = cast(thread, int32) & lanes - 1
         elements, steps = x[min(row, rows - 1)], n + _EACH * self.lanes - 1 >> levels + trailing_zeros(_EACH)
         last, last_at = cast(dtype.highest, dtype), cast(-1, int32)
         for rank in range(self.k):
             best, best_at = cast(dtype.lowest, dtype), cast(n, int32)
             # Going backwards leaves the first of equal keys. Past the end, the last element is merely seen again.
             for step in range(steps):
-                for each in range(_EACH):
-                    at = min(cast(((steps - step) * _EACH - 1 - each) * self.lanes + lane, int32), cast(n - 1, int32))
-                    key = sort_key(elements[at], self.largest)
+                first = cast((steps - step) * _EACH - 1, int32) * lanes + lane
+                places = tuple(min(first - each * lanes, cast(n - 1, int32)) for each in const_range(_EACH))
+                for at, value in zip(places, tuple(elements[at] for at in places)):
+                    key = sort_key(value, self.largest)
                     if (key >= best) & _leads(last, last_at, key, at):
                         best, best_at = key, at
             for level in range(levels):
@@ -162,7 +166,9 @@ def ranked(nodes: Nodes, x: Value, k: Size, largest: bool = True, given: tuple[V
     """The first `k` of each row, and their indices. Those values are new, unless they are `given`."""
     rows, n = rows_and_length(x.type.shape, False)
     few = sizes.less_equal(rows * n * n, _FEW_PAIRS)
-    direct = sizes.minimum(sizes.less_equal(n, _SHORT), sizes.maximum(sizes.less_equal(k, _SMALL_K), few))
+    hides_rounds = sizes.maximum(sizes.less_equal(k * n, _MOST_READS), sizes.less_equal(_MANY_ROWS, rows))
+    extracts = sizes.minimum(sizes.less_equal(k, _SMALL_K), hides_rounds)
+    direct = sizes.minimum(sizes.less_equal(n, _SHORT), sizes.maximum(extracts, few))
     counts = sizes.minimum(few, sizes.less(_FEW_READS, k * n))
     method = sizes.select(direct, sizes.select(counts, _COUNTS, _EXTRACTS), _MERGES)
     lanes = power_of_two(ceildiv(n, _EACH), WARP)
