@@ -112,7 +112,7 @@ class Race:
 
     def launches_and_waits(self) -> tuple[int, int]:
         report = dynvm.profile(self.vm, self.our_inputs, seconds=0)
-        return getattr(report, "launches", "-"), getattr(report, "waits", "-")
+        return report.launches, report.waits
 
     def seconds_to_copy(self) -> float:
         """How long the bytes that the model must read and write take, at the speed of a large copy."""

@@ -16,5 +16,5 @@ def divided(a: Any, b: Any) -> Any:
     with corrections for signs, and Numba takes long over every line.
     """
     whole, part = cast(a, int64), cast(b, int64)
-    quotient = int(exprs.op("div", cast(whole, uint64), cast(part, uint64)))
+    quotient = cast(exprs.op("div", cast(whole, uint64), cast(part, uint64)), int64)
     return quotient, whole - quotient * part
