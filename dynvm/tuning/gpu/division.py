@@ -12,8 +12,8 @@ from dynvm.ir.dtypes import int64, uint64
 def divided(a: Any, b: Any) -> Any:
     """The quotient and remainder of integers that are not negative.
 
-    With `//` and `%` on sizes, the results would be sizes too. Those are spelled out again wherever they are used,
-    with corrections for signs, and Numba takes long over every line.
+    With `//` and `%` on sizes, the results would be sizes too: polynomials that are spelled out wherever they are used,
+    with corrections for signs.
     """
     whole, part = cast(a, int64), cast(b, int64)
     quotient = cast(exprs.op("div", cast(whole, uint64), cast(part, uint64)), int64)
