@@ -3,16 +3,26 @@
 from typing import Any
 
 from dynvm.hybrid.gpu import WARP, barrier, shared, shuffle
-from dynvm.hybrid.intrinsics import const_range
+from dynvm.hybrid.intrinsics import cast, const_range
 from dynvm.hybrid.script import script
 from dynvm.ir import exprs
+from dynvm.ir.dtypes import int32, int64, uint32
+
+MARKS = 16  # elements that each lane marks: as many loads as it takes to keep the memory busy
+
+
+@script
+def warp_and_lane(thread: Any) -> Any:
+    """In int32, so that what is worked out from them takes half as many instructions."""
+    number = cast(thread, int32)
+    return number >> 5, number & WARP - 1
 
 
 @script
 def warp_reduce(combine: str, value: Any, thread: Any) -> Any:
     """Fold the warp's values with an associative operation. Every thread gets the result."""
     for step in (16, 8, 4, 2, 1):
-        value = exprs.op(combine, value, shuffle(value, thread % WARP ^ step))
+        value = exprs.op(combine, value, shuffle(value, warp_and_lane(thread)[1] ^ step))
     return shuffle(value, 0) if value.dtype.is_float else value  # lanes may disagree on NaN and the sign of zero
 
 
@@ -21,9 +31,9 @@ def block_reduce(combine: str, value: Any, thread: Any, count: int) -> Any:
     """As `warp_reduce`, over a block of `count` threads."""
     value = warp_reduce(combine, value, thread)
     if count > WARP:
-        partial = shared((count // WARP,), value.dtype)
-        if thread % WARP == 0:
-            partial[thread // WARP] = value
+        partial, (own, lane) = shared((count // WARP,), value.dtype), warp_and_lane(thread)
+        if lane == 0:
+            partial[own] = value
         barrier()
         value = partial[0]
         for warp in const_range(1, count // WARP):
@@ -35,9 +45,10 @@ def block_reduce(combine: str, value: Any, thread: Any, count: int) -> Any:
 @script
 def warp_scan(value: Any, thread: Any) -> Any:
     """The sum of the values in this lane and those below it."""
+    _, lane = warp_and_lane(thread)
     for step in (1, 2, 4, 8, 16):
-        below = shuffle(value, thread + WARP - step & WARP - 1)
-        value = value + below if thread % WARP >= step else value
+        below = shuffle(value, lane - step & WARP - 1)
+        value = value + below if lane >= step else value
     return value
 
 
@@ -45,12 +56,39 @@ def warp_scan(value: Any, thread: Any) -> Any:
 def block_offsets(value: Any, thread: Any, count: int) -> Any:
     """Of integers in a block of `count` threads: the sum over the threads before this one, and the sum over all."""
     partial, through = shared((count // WARP,), value.dtype), warp_scan(value, thread)
-    if thread % WARP == WARP - 1:
-        partial[thread // WARP] = through
+    own, lane = warp_and_lane(thread)
+    if lane == WARP - 1:
+        partial[own] = through
     barrier()
     before, total = through - value, exprs.cast(0, value.dtype)
     for warp in range(count // WARP):
-        before += partial[warp] if warp < thread // WARP else 0
-        total += partial[warp]
+        part = partial[warp]
+        before += part if cast(warp, int32) < own else 0
+        total += part
     barrier()
     return before, total
+
+
+@script
+def mark(condition: Any, step: Any) -> Any:
+    """A word with bit `step` set if `condition` holds."""
+    return cast(condition, uint32) << cast(step, uint32)
+
+
+@script
+def transposed(marks: Any, lane: Any) -> Any:
+    """Bit `j` of lane `i` is bit `i` of the `marks` of lane `j`. That is a ballot for each bit, in five shuffles.
+
+    So a warp can load neighbouring elements in each step, and then have those of one step in one lane.
+    """
+    for distance, low in (16, 0x0000FFFF), (8, 0x00FF00FF), (4, 0x0F0F0F0F), (2, 0x33333333), (1, 0x55555555):
+        other, is_low = shuffle(marks, lane ^ distance), lane & distance == 0
+        kept = cast(low, uint32) if is_low else ~cast(low, uint32)
+        marks = marks & kept | (other << distance if is_low else other >> distance) & ~kept
+    return marks
+
+
+@script
+def bits_below(count: Any) -> Any:
+    """A word with its lowest `count` bits set, where that may be negative or more than there are."""
+    return cast((cast(1, int64) << int(min(max(count, 0), WARP))) - 1, uint32)

@@ -6,7 +6,6 @@ and some of the columns. The class says which those are, so that the softmax bet
 
 import abc
 import math
-import os
 from typing import Any, ClassVar
 
 import attrs
@@ -17,11 +16,10 @@ from dynvm.hybrid.intrinsics import allocate, const_range, fma
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import Tensor
 from dynvm.ir.dtypes import DType, float32, uint32
-from dynvm.tuning.gpu.attention.common import rounded_up, tile_bytes
+from dynvm.tuning.gpu.attention.memory import rounded_up, tile_bytes
 
-# Runs of four terms in one turn of a loop, so that the loads for one overlap the arithmetic for another. NVVM unrolls
-# a loop whose counter indexes a local array, so each run has its own part of one.
-_UNROLLED = int(os.environ.get("UNROLLED", 4))
+_UNROLLED = 4  # runs of terms, which leave a loop's own instructions at 4% of its multiply-adds
+_MOST_UNROLLED_SUMS = 32  # of one lane: with more, the body is too long for NVVM to unroll
 
 
 @attrs.frozen
@@ -92,6 +90,14 @@ class MultiplyAdds(Products):
         return self.run * self.key(lane, n)
 
     @property
+    def _unrolled(self) -> int:
+        """The runs of four terms in one turn of a loop, so that the loads for one overlap the arithmetic for another.
+
+        NVVM unrolls a short loop whose counter indexes a local array, so each run has its own part of one.
+        """
+        return _UNROLLED if self.own_rows * self.columns // self.lanes_per_row <= _MOST_UNROLLED_SUMS else 1
+
+    @property
     def _weights_shape(self) -> tuple[int, ...]:
         """The padding puts the weights that a warp stores at once in different banks."""
         return self.warps, self.warp_rows, self.step + self.lanes_per_row
@@ -103,7 +109,7 @@ class MultiplyAdds(Products):
     @script
     def score(self, scores: Any, q: Any, k: Any, lane: Any) -> None:
         rows, keys = scores.shape
-        terms = allocate((math.gcd(self.depth // 4, _UNROLLED), keys, 4), float32)
+        terms = allocate((math.gcd(self.depth // 4, self._unrolled), keys, 4), float32)
         for first in range(0, self.depth, 4 * terms.shape[0]):
             for n in range(terms.shape[0]):
                 for j in range(keys):
@@ -127,7 +133,7 @@ class MultiplyAdds(Products):
     @script
     def mix(self, sums: Any, weights: Any, v: Any, lane: Any) -> None:
         rows, columns = sums.shape
-        own = allocate((math.gcd(self.step // 4, _UNROLLED), rows, 4), float32)
+        own = allocate((math.gcd(self.step // 4, self._unrolled), rows, 4), float32)
         for first in range(0, self.step, 4 * own.shape[0]):
             for key in range(4 * own.shape[0]):
                 if key % 4 == 0:
@@ -210,7 +216,7 @@ def _fragment(sums: Tensor, m: Any, n: Any) -> Tensor:
 
 
 def products_for(dtype: DType, depth: int, columns: int, shared_bytes: int) -> Products:
-    """The largest tiles that fit."""
+    """The largest tiles that fit. Taller ones would leave too few blocks for a model with few heads."""
     choices: list[Products]
     if dtype is float32:
         padded = rounded_up(depth, 8), rounded_up(columns, 32)
@@ -218,6 +224,4 @@ def products_for(dtype: DType, depth: int, columns: int, shared_bytes: int) -> P
     else:
         padded = rounded_up(depth, 16), rounded_up(columns, 16)
         choices = [TensorCores(dtype, *padded, 4, step, 2) for step in (64, 32)]
-    if os.environ.get("TILING"):
-        return type(choices[0])(dtype, *padded, *eval(os.environ["TILING"]))
     return next(each for each in choices if each.shared_bytes <= shared_bytes)
