@@ -141,8 +141,13 @@ def test_three_words(device):
     def dot(a, b, c):
         return c + sum(wrap(a >> at, "u8") * wrap(b >> at, "s8") for at in range(0, 32, 8))
 
+    def dot_of_halves(a, b, c):
+        return c + wrap(a, "u16") * wrap(b, "s8") + wrap(a >> 16, "u16") * wrap(b >> 8, "s8")
+
     check(device, "prmt.b32", "b32", words, permute)
     check(device, "dp4a.u32.s32", "s32", words, dot)
+    check(device, "dp2a.lo.u32.s32", "s32", words, dot_of_halves)
+    check(device, "dp2a.hi.u32.s32", "s32", words, lambda a, b, c: dot_of_halves(a, b >> 16, c))
     check(device, f"lop3.b32 d, a, b, c, {0xF0 & ~0xCC ^ 0xAA};", "b32", words, lambda a, b, c: a & ~b ^ c)
     values = [edges("b32"), edges("b32"), COUNTS]
     check(device, "shf.l.wrap.b32", "b32", words, lambda a, b, c: (b << 32 | a) << c % 32 >> 32, values)

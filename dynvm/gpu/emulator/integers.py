@@ -175,12 +175,19 @@ def look_up(t: Thread, d: Operand, a: Operand, b: Operand, c: Operand, table: st
     t.write(d, result)
 
 
-@instruction("dp4a.(?P<left>[su])32.(?P<right>[su])32")
-def dot_bytes(t: Thread, d: Operand, a: Operand, b: Operand, c: Operand, *, left: str, right: str) -> None:
+@instruction("dp4a(?P<half>).(?P<left>[su])32.(?P<right>[su])32")
+@instruction("dp2a.(?P<half>lo|hi).(?P<left>[su])32.(?P<right>[su])32")
+def dot(t: Thread, d: Operand, a: Operand, b: Operand, c: Operand, *, half: str, left: str, right: str) -> None:
+    """The four bytes of `a` by those of `b`, or else its two halves by the bytes in one half of `b`."""
     x, y, total = t.reads("b32", a, b, c)
-    for at in range(0, 32, 8):
-        p, q = (t.resize(t.resize(t.op("lshr", v, at), 8), 32, sign == "s") for v, sign in ((x, left), (y, right)))
-        total = t.op("add", total, t.op("mul", p, q))
+    width, first_byte = 16 if half else 8, 2 if half == "hi" else 0
+
+    def element(word: Value, index: int, bits: int, sign: str) -> Value:
+        return t.resize(t.resize(t.op("lshr", word, index * bits), bits), 32, sign == "s")
+
+    for index in range(32 // width):
+        product = t.op("mul", element(x, index, width, left), element(y, first_byte + index, 8, right))
+        total = t.op("add", total, product)
     t.write(d, total)
 
 
