@@ -68,14 +68,16 @@ class PlaceRanked(Primitive):
         given, results = x.reshape(rows, n), (values.reshape(rows, self.k), indices.reshape(rows, self.k))
         for block in blocks(self.grid(rows, n, table)):
             for thread in threads(MERGERS):
+                row, rank, index = 0, cast(self.k, int64), 0
                 if table and self.method == _MERGES:
                     row, _, rank, _, index = merge(table[0], self.k, self.merged, self.in_use, None, (), block, thread)
-                    if rank < self.k:
-                        _place(given, results, row, rank, index)
                 elif self.method == _COUNTS:
-                    self.count(given, results, block, thread)
+                    row, rank, index = self.count(given, block, thread)
                 elif self.method == _EXTRACTS:
                     self.extract(given, results, block, thread)
+                # PoCL miscompiles the kernel if each branch that has a barrier ends in a store of its own.
+                if rank < self.k:
+                    _place(given, results, row, rank, index)
 
     @script
     def extract(self, x: Any, results: Any, block: Any, thread: Any) -> None:
@@ -105,8 +107,11 @@ class PlaceRanked(Primitive):
             last, last_at = best, best_at
 
     @script
-    def count(self, x: Any, results: Any, block: Any, thread: Any) -> None:
-        """A block ranks 32 elements of a row, one in each lane, and its warps share out the comparisons."""
+    def count(self, x: Any, block: Any, thread: Any) -> Any:
+        """A block ranks 32 elements of a row, one in each lane, and its warps share out the comparisons.
+
+        This gives a thread's row, rank and index. The rank is `k` or more if it has nothing to store.
+        """
         n, warps, (warp, lane) = x.shape[1], MERGERS // WARP, warp_and_lane(thread)
         keys, partial = shared((_SHORT,), key_type(x.dtype)), shared((warps, WARP), int32)
         row, group = divided(block, ceildiv(n, WARP))
@@ -119,11 +124,11 @@ class PlaceRanked(Primitive):
             rank += cast(_leads(keys[other], cast(other, int32), key, index), int32)
         partial[warp, lane] = rank
         barrier()
-        if thread < WARP and index < n:
+        stores = (warp == 0) & (index < n)
+        if stores:
             for other in range(1, warps):
                 rank += partial[other, lane]
-            if rank < self.k:
-                _place(x, results, row, rank, index)
+        return row, int(rank) if stores else self.k, int(index)
 
 
 @script
