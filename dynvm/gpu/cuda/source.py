@@ -45,11 +45,12 @@ def launch_bounds(launch: Launch) -> str:
     """The PTX directives from which the assembler works out how many registers a thread may have.
 
     Without the size of the block, it may use so many that the launch fails. A tile of sums must also leave room for a
-    second block, unless that would leave under 128 registers. Other kernels do not ask for one, since the assembler
-    takes that as leave to use more.
+    second block, unless that would leave under 128 registers. A larger block asks for one, or the assembler spills to
+    fit in a third or fourth. Other kernels do not ask, since the assembler takes that as leave to use more.
     """
     has_tile = any(not stmt.shared and stmt.count.value >= 32 for stmt in _scratch(launch.team.body))
-    return f".maxntid {launch.threads}, 1, 1" + ("\n.minnctapersm 2" if has_tile and launch.threads <= 256 else "")
+    blocks = 1 if launch.threads > 256 else 2 if has_tile else 0
+    return f".maxntid {launch.threads}, 1, 1" + (f"\n.minnctapersm {blocks}" if blocks else "")
 
 
 def check_shared_memory(kernel: loops.Procedure, title: str, target: CudaTarget) -> None:
