@@ -7,6 +7,7 @@ import pytest
 
 import dynvm
 from dynvm.errors import DataError
+from dynvm.gpu.cuda.assembler import assemble
 from dynvm.tuning.gpu.sorting import merges_at_once
 from tests.support import GPU, assert_same, compiled, launches, machine, model, noise, oracle
 
@@ -108,6 +109,13 @@ def test_selecting_from_long_rows_keeps_the_first_of_equal_elements(kind, dtype,
         x = np.array([noise(n), -abs(noise(n)), np.ones(n), np.arange(n), extremes], dtype)
         assert not merges_at_once(len(x), n, k)
         assert_same(top_k(kind, largest)(x, np.array([k])), ordered(x, k, largest), 0)
+
+
+@pytest.mark.skipif(GPU == "opencl", reason="only PTX is assembled")
+def test_no_kernel_of_top_k_spills():
+    for kernel in top_k()._program.kernels:
+        for architecture in "sm_75", "sm_80", "sm_90":
+            assert assemble(kernel.machine_code, architecture).spill_bytes == 0, (kernel.title, architecture)
 
 
 def test_a_few_of_rows_known_to_be_short_take_one_kernel():
