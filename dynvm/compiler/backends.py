@@ -19,6 +19,7 @@ from dynvm.hybrid.tensors import Tensor
 from dynvm.ir import loops
 from dynvm.ir.dtypes import int64, pointer_to
 from dynvm.ir.loop_text import format_procedure
+from dynvm.ir.summing import sum_in_blocks
 from dynvm.te.lower import Job, lower, unrolled, whole_job
 from dynvm.tuning.gpu.launch import launch
 from dynvm.tuning.gpu.rows import lower_rows
@@ -61,7 +62,13 @@ def default_job(tensor: Tensor, output: Tensor, target: AnyTarget) -> tuple[Job,
 
 def lower_job(job: Job, threads: int | None, target: AnyTarget) -> loops.Body:
     body = lower(job) if isinstance(target, Target) else launch(lower(job), job.nest, threads)
+    body = with_accurate_sums(body, target)
     return unrolled(body) if job.guests or job.nest.of_kind("unroll") else body
+
+
+def with_accurate_sums(body: loops.Body, target: AnyTarget) -> loops.Body:
+    """On a GPU the loops are already those of one thread, which has no lanes."""
+    return sum_in_blocks(body, target.lanes if isinstance(target, Target) else 1)
 
 
 def build_kernel(procedure: loops.Procedure, title: str, target: AnyTarget) -> Kernel:

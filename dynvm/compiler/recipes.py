@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from dynvm.bytecode.program import Work
-from dynvm.compiler.backends import PLACEHOLDER, AnyTarget, lower_formula
+from dynvm.compiler.backends import PLACEHOLDER, AnyTarget, lower_formula, with_accurate_sums
 from dynvm.compiler.scratch import scratch_of
 from dynvm.cpu.target import Target
 from dynvm.hybrid.lowering import lower_script
@@ -126,6 +126,7 @@ def procedure_of(recipe: Recipe, target: AnyTarget) -> loops.Procedure:
             (stored,), (own,) = outputs, scripted.outputs
             outputs = [Tensor(own.shape, own.dtype, None, lambda at, value: stored.store(at, formulas(value)[-1][at]))]
         body = lower_script(scripted.op.kernel, *(values[position] for position in scripted.inputs), *outputs)
+        body = with_accurate_sums(body, target)
     return loops.Procedure(PLACEHOLDER, (*sources, *targets, *map(var_of, recipe.sizes)), body)
 
 

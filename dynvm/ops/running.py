@@ -9,13 +9,14 @@ from dynvm.hybrid.script import script
 from dynvm.ir.dtypes import DType
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import product
+from dynvm.ir.summing import BLOCK, carry
 from dynvm.ops import elementwise as ew
 from dynvm.ops.primitive import Access, Primitive, common_dtype, operator
 
 
 @attrs.frozen
 class Running(Primitive):
-    """Running totals along `axis`, in order. An `exclusive` total leaves out its own element."""
+    """Running totals along `axis`. An `exclusive` total leaves out its own element."""
 
     combine: ClassVar[str]
     axis: int
@@ -34,6 +35,25 @@ class Running(Primitive):
 
     @script
     def scan_line(self, terms: Any, totals: Any, i: Any, j: Any) -> None:
+        if self.combine == "add" and terms.dtype.is_float:
+            self.sum_line_in_blocks(terms, totals, i, j)
+        else:
+            self.scan_line_in_order(terms, totals, i, j)
+
+    @script
+    def sum_line_in_blocks(self, terms: Any, totals: Any, i: Any, j: Any) -> None:
+        kept, recent, length = cast(0, terms.dtype), cast(0, terms.dtype), terms.shape[1]
+        for first in range(0, length, BLOCK):
+            if first > 0:
+                kept, recent = carry(kept, recent)
+            for step in range(first, min(first + BLOCK, length)):
+                at = length - 1 - step if self.reverse else step
+                before = recent
+                recent = recent + terms[i, at, j]
+                totals[i, at, j] = kept + (before if self.exclusive else recent)
+
+    @script
+    def scan_line_in_order(self, terms: Any, totals: Any, i: Any, j: Any) -> None:
         total, length = cast(0 if self.combine == "add" else 1, terms.dtype), terms.shape[1]
         for step in range(length):
             at = length - 1 - step if self.reverse else step

@@ -19,6 +19,7 @@ from dynvm.ir.sizes import ceildiv, product
 from dynvm.ops.primitive import operator
 from dynvm.ops.views import Transpose
 from dynvm.tuning.attention_pattern import Attending, match_attention
+from dynvm.tuning.depth_blocks import add_block, cut, each_of, room_to_carry
 from dynvm.tuning.matrices import rows_from, transposed
 from dynvm.tuning.patterns import Graph
 from dynvm.tuning.tile import Rows, Tile, tile_for
@@ -88,11 +89,15 @@ class Attention(Attending):
         for key in vectorize(keys):
             weights[key] = weight = mathlib.fading_exp(weights[key] - peak)
             total += weight
-        for column in vectorize(columns):
-            mixed[column] = 0
-        for key in range(keys):
+        along = cut(keys, float32)
+        room = room_to_carry((1, columns), float32, along.parts)
+        for block in each_of(along.parts):
             for column in vectorize(columns):
-                mixed[column] += weights[key] * v[key, column]
+                mixed[column] = 0
+            for key in range(along.first(block), along.first(block) + along.count(block)):
+                for column in vectorize(columns):
+                    mixed[column] += weights[key] * v[key, column]
+            add_block(mixed.reshape(1, columns), 1, room, block, along.parts)
         for column in vectorize(columns):
             out[row, column] = self.normalised(mixed[column], 1 / total if keys else 0)
 

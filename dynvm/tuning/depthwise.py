@@ -9,6 +9,7 @@ from dynvm.ir.indexing import unravel
 from dynvm.ir.sizes import ceildiv, product
 from dynvm.ops.convolution import Conv
 from dynvm.ops.primitive import Access, Primitive, operator
+from dynvm.tuning.depth_blocks import add_block, cut, each_of, room_to_carry
 
 
 @operator
@@ -33,22 +34,28 @@ class DepthwiseConv(Primitive):
         *lines, width, channels = out.shape
         runs, taps = ceildiv(width, self.run), weights.shape[-3]
         reach = (self.run - 1) * self.conv.strides[-1] + (taps - 1) * self.conv.dilations[-1]
+        window = cut(product(weights.shape[:-3]), x.dtype, taps)
         for task in parallel(product(lines) * runs, cost=(weights.size + 4 * channels) * self.run // self.lanes):
             batch, *line, run = unravel(task, (*lines, runs))
             place, sums = (*line, run * self.run), allocate((self.run, self.lanes), x.dtype)
             left = self.conv.source(place, (0,) * len(place))[-1]
+            room = room_to_carry(sums.shape, x.dtype, window.parts)
             for chunk in range(0, channels, self.lanes):
                 first = min(chunk, channels - self.lanes)  # the last chunk overlaps the one before, and needs no mask
-                if 0 <= left < x.shape[-2] - reach:
-                    self.accumulate(x[batch], weights, sums, place, first, False)
-                else:
-                    self.accumulate(x[batch], weights, sums, place, first, True)
+                for block in each_of(window.parts):
+                    part = window.first(block), window.first(block) + window.count(block)
+                    if 0 <= left < x.shape[-2] - reach:
+                        self.accumulate(x[batch], weights, sums, place, first, part, False)
+                    else:
+                        self.accumulate(x[batch], weights, sums, place, first, part, True)
+                    add_block(sums, self.run, room, block, window.parts)
                 for i in range(min(self.run, width - place[-1])):
                     for j in vectorize(self.lanes):
                         out[batch, *line, place[-1] + i, first + j] = sums[i, j]
 
     @script
-    def accumulate(self, image: Any, weights: Any, sums: Any, place: Any, first: Any, at_edge: bool) -> None:
+    def accumulate(self, image: Any, weights: Any, sums: Any, place: Any, first: Any, part: Any, at_edge: bool) -> None:
+        """`part` is the range of the window's lines to take."""
         *outer, taps, _, _ = weights.shape
         stride, dilation = self.conv.strides[-1], self.conv.dilations[-1]
         tile = allocate((self.run, self.lanes), image.dtype)
@@ -56,7 +63,7 @@ class DepthwiseConv(Primitive):
         for j in vectorize(self.lanes):
             for i in const_range(self.run):
                 tile[i, j] = 0
-            for line in range(product(outer)):
+            for line in range(*part):
                 *above, left = self.conv.source(place, (*unravel(line, outer), 0))
                 if all(0 <= position < size for position, size in zip(above, image.shape)):
                     for offset in offsets:

@@ -1,8 +1,8 @@
 """The register tile that all the CPU's products share: a few rows of sums, against a panel of the right operand.
 
 A panel is a few vectors' worth of columns, stored row after row, so the inner loop reads it in order. The left operand
-is read where it lies. Each sum is taken in the order of the inner axis, whatever the tiling or threads; only a product
-of a single row interleaves a few partial sums.
+is read where it lies. Each sum is taken in the order of the inner axis, a block at a time if it is long, whatever the
+tiling or threads; only a product of a single row interleaves a few partial sums.
 """
 
 from typing import Any
@@ -18,6 +18,7 @@ from dynvm.ir.dtypes import DType, int64, pointer_to
 from dynvm.ir.graph import Operator
 from dynvm.ir.sizes import Size, ceildiv
 from dynvm.ops.primitive import operator
+from dynvm.tuning.depth_blocks import add_block, cut, each_of, room_to_carry
 
 _BUSY = 8  # independent sums, which are just enough to keep the multipliers busy
 _LINE, _AHEAD = 64, 8  # bytes in a cache line; how many rows of a panel ahead a single row asks for
@@ -122,22 +123,35 @@ class Tile(Operator):
     @script
     def products(self, a: Any, panel: Any, sums: Any, row: Any, count: Any, ahead: Any = None) -> None:
         """Put in `sums` the rows from `row` on, of the `count` that `a` has. Any beyond those repeat the last."""
-        if self.short == self.height or count - row > self.short:
-            self.accumulate(a, panel, sums, row, count - 1, self.height, ahead)
-        else:
-            self.accumulate(a, panel, sums, row, count - 1, self.short, ahead)
+        length = panel.shape[0] // a.segments
+        across, along = cut(a.segments, panel.dtype, length), cut(length, panel.dtype)
+        blocks = across.parts * along.parts
+        room = room_to_carry((self.height, self.width), panel.dtype, blocks)
+        is_tall = self.short == self.height or count - row > self.short
+        for block in each_of(blocks):
+            group, part = (0, block) if across.parts == 1 else (block // along.parts, block % along.parts)
+            terms = across.first(group), across.count(group), along.first(part), along.count(part)
+            if is_tall:
+                self.accumulate(a, panel, sums, row, count - 1, self.height, terms, ahead)
+            else:
+                self.accumulate(a, panel, sums, row, count - 1, self.short, terms, ahead)
+            add_block(sums, self.height if is_tall else self.short, room, block, blocks)
 
     @script
-    def accumulate(self, a: Any, panel: Any, sums: Any, row: Any, last: Any, height: int, ahead: Any) -> None:
+    def accumulate(
+        self, a: Any, panel: Any, sums: Any, row: Any, last: Any, height: int, terms: Any, ahead: Any
+    ) -> None:
+        """`terms` are the first and the count of some segments, and then those of some elements of each."""
+        first_segment, segments, first, count = terms
         tile, length = allocate((height, self.width), panel.dtype), panel.shape[0] // a.segments
         places = tuple((i, v) for i in const_range(height) for v in self.vectors)
         share = min(ceildiv(row, self.height), len(self.vectors) - 1) * panel.shape[0]  # of the next panel, to fetch
         for j in vectorize(self.lanes):
             for i, v in places:
                 tile[i, v + j] = 0
-            for segment in range(a.segments):
+            for segment in range(first_segment, first_segment + segments):
                 lines = tuple(a.segment(min(row + i, last), segment) for i in const_range(height))
-                for k in range(length):
+                for k in range(first, first + count):
                     at = segment * length + k
                     if ahead is not None:
                         prefetch(ahead, (share + at) * self.lanes)
@@ -149,19 +163,28 @@ class Tile(Operator):
     @script
     def accumulate_one(self, line: Any, panel: Any, sums: Any) -> None:
         """It is bound by memory, which is fastest when read in several streams: a partial sum for each."""
+        stream = cut(panel.shape[0] // self.short, panel.dtype)
+        room = room_to_carry((1, self.width), panel.dtype, stream.parts)
+        for block in each_of(stream.parts):
+            self.accumulate_streams(line, panel, sums, stream.first(block), stream.count(block))
+            add_block(sums, 1, room, block, stream.parts)
+
+    @script
+    def accumulate_streams(self, line: Any, panel: Any, sums: Any, first: Any, count: Any) -> None:
+        """Take `count` terms of each stream. Those that belong to no stream go with the first block."""
         tile, depth = allocate((self.short, self.width), panel.dtype), panel.shape[0]
         places = tuple((i, v) for i in const_range(self.short) for v in self.vectors)
         whole = depth // self.short * self.short
         for j in vectorize(self.lanes):
             for i, v in places:
                 tile[i, v + j] = 0
-            for k in range(depth // self.short):
+            for k in range(first, first + count):
                 for i, v in places:
                     at = i * (depth // self.short) + k
                     if v * panel.dtype.itemsize % _LINE == 0:
                         prefetch(panel, at + _AHEAD, v)
                     tile[i, v + j] = exprs.op(self.step, line[at], panel[at, v + j], tile[i, v + j])
-            for k in range(whole, depth):
+            for k in range(whole, depth if first == 0 else whole):
                 for v in self.vectors:
                     tile[0, v + j] = exprs.op(self.step, line[k], panel[k, v + j], tile[0, v + j])
             for v in self.vectors:

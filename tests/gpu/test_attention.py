@@ -48,7 +48,7 @@ def only_attention(proto, on_tensor_cores):
     kernels = program_of(executable).kernels
     assert all(kernel.title.endswith(("attend_chunks", "tiled_attention")) for kernel in kernels)
     assert (b"mma.sync" in kernels[-1].machine_code) == on_tensor_cores
-    assert not any(assemble(kernel.machine_code, "sm_90").stack_bytes for kernel in kernels)
+    assert not any(assemble(kernel.machine_code, "sm_90").spill_bytes for kernel in kernels)
     return dynvm.VirtualMachine(executable, device=CUDA)
 
 

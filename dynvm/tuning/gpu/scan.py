@@ -14,6 +14,7 @@ from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, int32
 from dynvm.ir.graph import Node, TensorType
 from dynvm.ir.sizes import Shape, Size, ceildiv, product
+from dynvm.ir.summing import BLOCK, carry
 from dynvm.ops.primitive import Access, Primitive, operator
 from dynvm.ops.running import CumProd
 from dynvm.tuning.gpu.collectives import warp_scan
@@ -72,7 +73,13 @@ class SumChunks(Primitive):
             for thread in threads(_THREADS):
                 row, column, chunk, lane = _team(block * _THREADS + thread, self.by_warp, outer, inner)
                 stop, total, loaded = min((chunk + 1) * self.chunk, length), cast(0, wide), allocate((_AHEAD,), wide)
+                kept, steps = cast(0, wide), cast(0, int32)
                 for first in range(chunk * self.chunk, stop, _AHEAD * lanes):
+                    if wide.is_float:
+                        if steps == BLOCK:
+                            kept, total = carry(kept, total)
+                            steps = 0
+                        steps += _AHEAD
                     for ahead in range(_AHEAD):
                         step = first + ahead * lanes + lane
                         at = length - 1 - step if self.reverse else step
@@ -89,10 +96,10 @@ class SumChunks(Primitive):
                         step = first + ahead * lanes + lane
                         at = length - 1 - step if self.reverse else step
                         if step < stop:
-                            sums[row, at, column] = cast(total + (before if self.exclusive else own), x.dtype)
+                            sums[row, at, column] = cast(kept + (total + (before if self.exclusive else own)), x.dtype)
                         total += whole
                 if lane == 0 and chunk < chunks - 1:
-                    totals[row, chunk, column] = cast(total, x.dtype)
+                    totals[row, chunk, column] = cast(kept + total, x.dtype)
 
 
 @operator
@@ -120,9 +127,9 @@ class AddCarries(Primitive):
             for thread in threads(_THREADS):
                 row, column, chunk, lane = _team(block * _THREADS + thread, self.by_warp, outer, inner)
                 if chunk < carries.shape[1]:
-                    carry = carries[row, chunk, column]
+                    earlier = carries[row, chunk, column]
                     for step in range((chunk + 1) * self.chunk + lane, min((chunk + 2) * self.chunk, length), lanes):
-                        sums[row, length - 1 - step if self.reverse else step, column] += carry
+                        sums[row, length - 1 - step if self.reverse else step, column] += earlier
 
 
 @operator

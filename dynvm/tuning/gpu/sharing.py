@@ -6,7 +6,7 @@ from dynvm.hybrid.gpu import WARP, shuffle
 from dynvm.hybrid.intrinsics import cast, const_range
 from dynvm.hybrid.lowering import Lowering
 from dynvm.hybrid.script import script
-from dynvm.ir import exprs, loops
+from dynvm.ir import exprs, loops, sizes
 from dynvm.ir.dtypes import int64
 from dynvm.ir.exprs import Expr, Var
 from dynvm.ir.sizes import Symbol
@@ -15,7 +15,10 @@ from dynvm.tuning.gpu.collectives import block_reduce
 
 def strided(var: Var, extent: Expr, first: Any, stride: Any, body: loops.Body) -> loops.For:
     """`body` for `var` in `range(first, extent, stride)`."""
-    turn = Var("turn", int64)
+    size, last = exprs.size_of(extent), sizes.MAX_DIM
+    if size is not None and isinstance(stride, int):
+        last = (sizes.bounds(size)[1] - 1) // stride  # which can show that a sum is too short to need blocks
+    turn = exprs.var_of(Symbol("turn", upper=last))
     turns = (extent - first + (stride - 1)) // stride
     return loops.For(turn, turns, (loops.Let(var, turn * stride + first), *body))
 

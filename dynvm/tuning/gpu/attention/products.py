@@ -58,6 +58,11 @@ class Products(abc.ABC):
         tiles = (self.height, self.depth), (self.step, self.depth), (self.step, self.columns)
         return sum(tile_bytes(height, width, self.dtype) for height, width in tiles)
 
+    @property
+    def chain(self) -> int:
+        """The most additions to one of a lane's sums or totals for a tile of keys."""
+        return self.step if self.dtype is float32 else self.step // self.lanes_per_row
+
     @abc.abstractmethod
     def row(self, lane: Any, n: Any) -> Any:
         """Which of the warp's queries is a lane's `n`th."""

@@ -10,15 +10,17 @@ from typing import Any
 import numpy as np
 
 from dynvm.gpu.cuda import intrinsics as cuda
+from dynvm.hybrid.intrinsics import allocate
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import Tensor
 from dynvm.ir import exprs
-from dynvm.ir.dtypes import DType, uint16
+from dynvm.ir.dtypes import DType, float32, uint16
 from dynvm.ir.exprs import Expr, as_expr
 from dynvm.ir.sizes import Size
 from dynvm.ops.primitive import operator
 from dynvm.tuning.attention_pattern import Attending
 from dynvm.tuning.gpu.attention.memory import rebased
+from dynvm.tuning.gpu.long_sums import put_aside
 from dynvm.tuning.matrices import transposed
 
 # The peak of no keys. Were it -inf, a hidden key's weight would be NaN until the first visible key is seen.
@@ -49,6 +51,26 @@ def weight(score: Any, peak: Any) -> Expr:
 def higher(peak: Any, score: Any) -> Expr:
     """This passes over a NaN, which reaches the result through its weight."""
     return exprs.op("larger", peak, score)
+
+
+@script
+def room_for_states(queries: int, sums: int) -> Any:
+    """For each query, the room that `put_state_aside` needs for so many `sums`, the total and the peak."""
+    return allocate((queries, 2, sums + 2), float32)
+
+
+@script
+def put_state_aside(room: Any, peak: Any, total: Any, sums: Any, is_first: Any, is_last: Any) -> Any:
+    """End a block of keys, as `put_aside` does. `sums` are changed in place, and the new total is given."""
+    count = sums.shape[0]
+    fade = weight(room[1, count + 1], peak)
+    room[0, count], room[1, count + 1] = total, peak
+    for n in range(count):
+        room[0, n] = sums[n]
+    put_aside(room, count + 1, is_first, is_last, fade)
+    for n in range(count):
+        sums[n] = room[0, n]
+    return room[0, count]
 
 
 def normalised(sums: Expr, total: Expr, inverse: Expr, keys: Size, drops_nan: bool) -> Expr:

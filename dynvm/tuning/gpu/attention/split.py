@@ -13,6 +13,7 @@ from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, float32
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import Size, ceildiv, product
+from dynvm.ir.summing import BLOCK
 from dynvm.ops.primitive import operator
 from dynvm.tuning.gpu.attention.memory import (
     digits,
@@ -24,8 +25,17 @@ from dynvm.tuning.gpu.attention.memory import (
     store_run,
     uniform_warp_and_lane,
 )
-from dynvm.tuning.gpu.attention.softmax import NO_PEAK, AttendingOnCuda, higher, normalised, weight
+from dynvm.tuning.gpu.attention.softmax import (
+    NO_PEAK,
+    AttendingOnCuda,
+    higher,
+    normalised,
+    put_state_aside,
+    room_for_states,
+    weight,
+)
 from dynvm.tuning.gpu.collectives import warp_reduce
+from dynvm.tuning.gpu.long_sums import ends_block
 
 _MOST_ROWS = 16  # queries, which a block takes one for each warp at a time
 _KEYS_PER_ROW = 16  # each further query costs about what the tiled kernel spends on so many keys
@@ -124,10 +134,14 @@ def join_chunks(states: Any, out: Any, number: Any, drops_nan: bool, dtype: DTyp
     peak, total = cast(NO_PEAK, float32), cast(0, float32)
     for n in range(_RUN):
         sums[n] = 0
-    for chunk in range(number % _JOINERS, chunks, _JOINERS):
+    room, turns = room_for_states(1, _RUN)[0], (chunks + _JOINERS - 1 - number % _JOINERS) // _JOINERS
+    for turn in range(turns):
+        chunk = turn * _JOINERS + number % _JOINERS
         other_peak, other_total = cuda.load_vector(own, (chunk, width - _RUN), float32, 2)
         other_sums = cuda.load_vector(own, (chunk, run * _RUN), float32)
         peak, total = _absorb(peak, total, sums, other_peak, other_total, other_sums)
+        if ends_block(turn + 1, turns, BLOCK):
+            total = put_state_aside(room, peak, total, sums, turn < BLOCK, turn == turns - 1)
     for bit in range(_JOINERS.bit_length() - 1):
         partner = number % WARP ^ 1 << bit
         other_sums = tuple(shuffle(sums[n], partner) for n in const_range(_RUN))

@@ -14,6 +14,7 @@ from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, float32, int32, int64
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import Size, ceildiv, product
+from dynvm.ir.summing import PRODUCT_BLOCK
 from dynvm.ops.primitive import operator
 from dynvm.tuning.gpu.attention.memory import (
     digits,
@@ -25,8 +26,17 @@ from dynvm.tuning.gpu.attention.memory import (
     unstretched,
 )
 from dynvm.tuning.gpu.attention.products import Products, products_for
-from dynvm.tuning.gpu.attention.softmax import NO_PEAK, AttendingOnCuda, higher, normalised, weight
+from dynvm.tuning.gpu.attention.softmax import (
+    NO_PEAK,
+    AttendingOnCuda,
+    higher,
+    normalised,
+    put_state_aside,
+    room_for_states,
+    weight,
+)
 from dynvm.tuning.gpu.attention.split import join_chunks, joining_threads
+from dynvm.tuning.gpu.long_sums import ends_block
 from dynvm.tuning.matrices import rows_from
 
 
@@ -79,6 +89,7 @@ class TiledAttention(AttendingOnCuda):
         _clear(sums)
         for i in range(own_rows):
             peaks[i], totals[i] = NO_PEAK, 0
+        room, block = room_for_states(*sums.shape), PRODUCT_BLOCK // products.chain * step
         for first in range(0, keys, step):
             cuda.wait_for_copies()
             barrier()
@@ -95,6 +106,10 @@ class TiledAttention(AttendingOnCuda):
                 start_fetch(k_tile, k, first + step, thread, count)
             if first_row < rows:
                 products.mix(sums, passed, v_tile, lane)
+                if ends_block(first + step, keys, block):
+                    is_first, is_last = first < block, first + step >= keys
+                    for i in range(own_rows):
+                        totals[i] = put_state_aside(room[i], peaks[i], totals[i], sums[i], is_first, is_last)
         cuda.wait_for_copies()  # with no keys, the first ones are still under way
         for i in range(own_rows):
             total = totals[i]
