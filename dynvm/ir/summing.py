@@ -77,7 +77,7 @@ def _rewritten_loop(loop: loops.For, lanes: int) -> tuple[loops.Body, Counter[Va
     if not sums or steps == 1 or loop.kind not in ("serial", "vectorize"):
         return (attrs.evolve(loop, body=body),), whole
     length = max(BLOCK // max(chains[var] for var in sums), 1) * width
-    return _in_blocks(attrs.evolve(loop, body=body), sums, length), whole
+    return _in_blocks(attrs.evolve(loop, body=body), sums, length, width > 1), whole
 
 
 def _most_iterations(loop: loops.For) -> int:
@@ -100,21 +100,37 @@ def _only_adds_to(var: Var, body: loops.Body) -> bool:
     return True
 
 
-def _in_blocks(loop: loops.For, sums: list[Var], length: int) -> loops.Body:
-    count, block, first, step = (Var(name, int64) for name in ("count", "block", "first", "step"))
+def _in_blocks(loop: loops.For, sums: list[Var], length: int, in_lanes: bool) -> loops.Body:
     kept = {var: Var("kept", var.dtype, mutable=True) for var in sums}
-    moves: list[loops.Stmt] = []
+    carries: list[loops.Stmt] = []
     for var in sums:
         total, lost = carry(kept[var], var)
         rest = Var("lost", var.dtype)
-        moves += [loops.Let(rest, lost), loops.Assign(kept[var], total), loops.Assign(var, rest)]
-    is_even = isinstance(loop.extent, Const) and loop.extent.value % length == 0
-    extent = Const(length, int64) if is_even or length == 1 else exprs.op("min", count - first, length)
-    inner = loops.For(step, extent, (loops.Let(loop.var, first + step), *loop.body), loop.kind)
-    each = loops.If(block > 0, tuple(moves)), loops.Let(first, block * length), inner
+        carries += [loops.Let(rest, lost), loops.Assign(kept[var], total), loops.Assign(var, rest)]
+
+    def part(first: Expr, extent: Expr) -> loops.For:
+        step = Var("step", int64)
+        return loops.For(step, extent, (loops.Let(loop.var, first + step), *loop.body), loop.kind)
+
+    count, block, full = Var("count", int64), Var("block", int64), Const(length, int64)
+    blocks: loops.Body
+    if in_lanes:
+        # The last block has its own copy of the body. Its tail's mask then need not be worked out anew for each row.
+        known: Expr = count
+        whole = exprs.op("div", exprs.op("max", count, 0), length)
+        if isinstance(loop.extent, Const):
+            known, whole = loop.extent, Const(loop.extent.value // length, int64)
+        blocks = (
+            loops.For(block, whole, (part(block * length, full), *carries)),
+            part(whole * length, known - whole * length),
+        )
+    else:
+        extent = exprs.op("min", count - block * length, full)
+        each = loops.If(block > 0, tuple(carries)), part(block * length, extent)
+        blocks = (loops.For(block, exprs.op("div", count + (length - 1), length), each),)
     return (
         loops.Let(count, loop.extent),
         *(loops.Let(kept[var], Const(0, var.dtype)) for var in sums),
-        loops.For(block, exprs.op("div", count + (length - 1), length), each),
+        *blocks,
         *(loops.Assign(var, var + kept[var]) for var in sums),
     )

@@ -35,10 +35,12 @@ class Running(Primitive):
 
     @script
     def scan_line(self, terms: Any, totals: Any, i: Any, j: Any) -> None:
-        if self.combine == "add" and terms.dtype.is_float:
-            self.sum_line_in_blocks(terms, totals, i, j)
-        else:
-            self.scan_line_in_order(terms, totals, i, j)
+        total, length = cast(0 if self.combine == "add" else 1, terms.dtype), terms.shape[1]
+        for step in range(length):
+            at = length - 1 - step if self.reverse else step
+            before = total
+            total = total + terms[i, at, j] if self.combine == "add" else total * terms[i, at, j]
+            totals[i, at, j] = before if self.exclusive else total
 
     @script
     def sum_line_in_blocks(self, terms: Any, totals: Any, i: Any, j: Any) -> None:
@@ -53,21 +55,16 @@ class Running(Primitive):
                 totals[i, at, j] = kept + (before if self.exclusive else recent)
 
     @script
-    def scan_line_in_order(self, terms: Any, totals: Any, i: Any, j: Any) -> None:
-        total, length = cast(0 if self.combine == "add" else 1, terms.dtype), terms.shape[1]
-        for step in range(length):
-            at = length - 1 - step if self.reverse else step
-            before = total
-            total = total + terms[i, at, j] if self.combine == "add" else total * terms[i, at, j]
-            totals[i, at, j] = before if self.exclusive else total
-
-    @script
     def kernel(self, x: Any, out: Any) -> None:
         outer, length, inner = product(x.shape[: self.axis]), x.shape[self.axis], product(x.shape[self.axis + 1 :])
         terms, totals = x.reshape(outer, length, inner), out.reshape(outer, length, inner)
         for i in parallel(outer, cost=length * (inner // 4 + 3)):
-            for j in vectorize(inner):
-                self.scan_line(terms, totals, i, j)
+            if self.combine == "add" and x.dtype.is_float and length > BLOCK:
+                for j in vectorize(inner):
+                    self.sum_line_in_blocks(terms, totals, i, j)
+            else:
+                for j in vectorize(inner):
+                    self.scan_line(terms, totals, i, j)
 
 
 @operator
