@@ -46,3 +46,16 @@ def test_bad_arguments_are_refused(measure):
         measure(machine(LAYERS), {}, seconds=-1)
     with pytest.raises(dynvm.InputError, match="expected a dynvm"):
         measure(LAYERS, {})
+
+
+def test_the_emulator_gives_launches_waits_and_each_kernels_costs():
+    graph = "g (float[n, 64] x) => (float[64, ?] y, float[?, 64] z) { y = Transpose(x) z = Relu(x) }"
+    found = dynvm.profile(machine(model(graph), "cuda-emulated"), {"x": noise(64, 64)}, seconds=0)
+    costs = {kernel.title: kernel.costs for kernel in found.kernels}
+    (strided,), (plain,) = (
+        [each for title, each in costs.items() if (title == "transpose") == side] for side in (1, 0)
+    )
+    assert (found.launches, found.waits) == (1, 1)
+    assert plain.sectors == plain.least_sectors == 2 * 64 * 64 * 4 // 32 < strided.sectors
+    assert 0 < plain.registers <= 64 and plain.spill_bytes == 0
+    assert "1,024 sectors, of at least 1,024" in found.table() and "launches a run: 1; waits: 1" in found.table()

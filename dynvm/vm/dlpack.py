@@ -13,6 +13,7 @@ from dynvm.ir import dtypes
 CUDA, CUDA_MANAGED = 2, 13
 LEGACY_STREAM = 1  # as DLPack and `__cuda_array_interface__` number the default stream, which the driver also calls 0
 EXCHANGE_NAME, EXCHANGE_LABEL = "__dlpack_c_exchange_api__", b"dlpack_exchange_api"
+NEGATION_NAME = "is_neg"  # PyTorch's test for a negation that it has put off, and would leave out of an export
 _HOST = 1, 3  # the second is pinned for a GPU
 _KINDS = {0: "i", 1: "u", 2: "f", 6: "b"}
 BFLOAT = 4
@@ -79,8 +80,7 @@ class Described:
 def readable(given: Any) -> Any:
     """The array in a form that PyTorch will export, and export whole."""
     given = given.detach() if getattr(given, "requires_grad", False) else given  # a run only reads it
-    is_negated = getattr(given, "is_neg", bool)()  # PyTorch would leave out a negation that it has put off
-    return given.resolve_neg() if is_negated else given
+    return given.resolve_neg() if getattr(given, NEGATION_NAME, bool)() else given
 
 
 def in_host_memory(given: Any) -> np.ndarray:

@@ -53,6 +53,15 @@ def test_the_matrix_product_is_tiled_through_shared_memory_and_registers():
     assert b"ld.shared" in ptx and ptx.count(b"fma.rn.f32") >= 16 and b".local" not in ptx
 
 
+@pytest.mark.skipif(not os.environ.get("DYNVM_TEST_LONG"), reason="it takes minutes: run make test-assembly")
+@pytest.mark.parametrize("name", workloads.WORKLOADS)
+def test_no_kernel_of_a_workload_spills(name):
+    for kernel in program_of(dynvm.compile(workloads.model_path(name), target="cuda")).kernels:
+        for architecture in "sm_75", "sm_80", "sm_90":
+            used = assemble(kernel.machine_code, architecture)
+            assert used.fits(kernel.threads) and not used.spill_bytes, f"{kernel.title} on {architecture}"
+
+
 def test_files_are_the_same_from_any_process(tmp_path):
     source = tmp_path / "m.onnx"
     source.write_bytes(model("g (float[?, ?] x) => (float[?, ?] y) { y = Softmax(x) }").SerializeToString())

@@ -51,6 +51,12 @@ def test_any_array_that_dlpack_describes_is_taken(vm, kind, settings):
     assert_same(vm(kind(X, **settings), [1.0])[0].numpy(), X + 1)  # A list takes the whole feed the slow way.
 
 
+def test_a_negation_that_was_put_off_is_not_lost(vm):
+    negated = Exchanged(X)
+    negated.is_neg, negated.resolve_neg = lambda: True, lambda: Exchanged(-X)
+    assert_same(vm(negated, Y)[0].numpy(), Y - X)
+
+
 def test_arrays_on_the_gpu_that_cannot_be_used_are_explained(vm):
     x = noise(4)
     for given, message in [

@@ -68,11 +68,24 @@ def describe_foreign(call: Call, given: py.Array, port: Port, found: Described) 
         return False
     if found.dtype != port.dlpack_dtype or found.rank != port.rank or not _is_contiguous(found):
         return False
-    if exchange.current_stream(CUDA, cuda.ordinal, stream):
+    if _is_negated(cuda, given) or exchange.current_stream(CUDA, cuda.ordinal, stream):
         py.PyErr_Clear()
         return False
     _follow(call, stream[0])
     return True
+
+
+@native
+def _is_negated(cuda: Cuda, given: py.Array) -> bool:
+    method = py.PyObject_GetAttr(given, cuda.negation_name)
+    if not method:
+        py.PyErr_Clear()
+        return False
+    answer = py.PyObject_CallNoArgs(method)
+    is_negated = py.PyObject_IsTrue(answer) if answer else 1
+    py.Py_DecRef(answer)
+    py.Py_DecRef(method)
+    return is_negated != 0
 
 
 @script

@@ -17,7 +17,7 @@ from dynvm.gpu.cuda.capabilities import specialised
 from dynvm.gpu.cuda.driver import FUNCTIONS, Driver, libcuda
 from dynvm.ir.structs import ctype, layout
 from dynvm.vm.cuda.state import Cuda
-from dynvm.vm.dlpack import EXCHANGE_LABEL, EXCHANGE_NAME
+from dynvm.vm.dlpack import EXCHANGE_LABEL, EXCHANGE_NAME, NEGATION_NAME
 from dynvm.vm.runtime import runtime
 from dynvm.vm.state import Launch
 
@@ -47,6 +47,7 @@ class Gpu:
             copier=ctypes.addressof(self._copier),
             stream_name=id(_STREAM_NAME),
             exchange_name=id(EXCHANGE_NAME),
+            negation_name=id(NEGATION_NAME),
             exchange_label=ctypes.cast(ctypes.c_char_p(EXCHANGE_LABEL), ctypes.c_void_p).value,
             **{name: driver.address(name) for name in layout(Cuda) if name in FUNCTIONS},
         )

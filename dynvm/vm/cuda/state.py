@@ -19,9 +19,10 @@ class Cuda(Device):
     copier: Launch  # the kernel of `gpu.cuda.copying`
     lanes: Lane  # those that no call is using, the most recently used first
     lanes_lock: int
-    stream_name: Any  # the Python strings by which arrays are asked for their stream, and for DLPack's functions
+    stream_name: Any  # the Python strings that name attributes of arrays
     exchange_name: Any
-    exchange_label: Any  # the name of the capsule that holds those functions, as a C string
+    negation_name: Any
+    exchange_label: Any  # the name of the capsule that holds DLPack's functions, as a C string
     cuCtxPushCurrent_v2: Callable[[int], Int32]
     cuCtxPopCurrent_v2: Callable[[Pointer[int]], Int32]
     cuCtxSynchronize: Callable[[], Int32]
