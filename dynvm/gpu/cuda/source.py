@@ -44,13 +44,12 @@ def cuda_source(kernel: loops.Procedure) -> Source:
 def launch_bounds(launch: Launch) -> str:
     """The PTX directives from which the assembler works out how many registers a thread may have.
 
-    Without the size of the block, it may use so many that the launch fails. A tile of sums must also leave room for a
-    second block, unless that would leave under 128 registers. A larger block asks for one, or the assembler spills to
-    fit in a third or fourth. Other kernels do not ask, since the assembler takes that as leave to use more.
+    Without the size of the block, it may use so many that the launch fails. Without a number of blocks that must fit on
+    a multiprocessor, it spills in order to fit more. A tile of sums must leave room for a second block, unless that
+    would leave it under 128 registers.
     """
     has_tile = any(not stmt.shared and stmt.count.value >= 32 for stmt in _scratch(launch.team.body))
-    blocks = 1 if launch.threads > 256 else 2 if has_tile else 0
-    return f".maxntid {launch.threads}, 1, 1" + (f"\n.minnctapersm {blocks}" if blocks else "")
+    return f".maxntid {launch.threads}, 1, 1\n.minnctapersm {2 if has_tile and launch.threads <= 256 else 1}"
 
 
 def check_shared_memory(kernel: loops.Procedure, title: str, target: CudaTarget) -> None:
