@@ -6,12 +6,14 @@ it. That *room* has two rows: the recent sums, and the totals that are kept.
 
 from typing import Any
 
+import attrs
+
 from dynvm.gpu.cuda import intrinsics as cuda
-from dynvm.hybrid.intrinsics import cast
+from dynvm.hybrid.intrinsics import allocate, cast
 from dynvm.hybrid.script import script
 from dynvm.ir import exprs
 from dynvm.ir.dtypes import int32, int64
-from dynvm.ir.summing import carry
+from dynvm.ir.summing import PRODUCT_BLOCK, carry, product_is_short
 
 
 @script
@@ -35,3 +37,32 @@ def put_aside(room: Any, count: int, is_first: Any, is_last: Any, fade: Any = 1,
         total, lost = carry(exprs.select(is_first, 0, room[1, at] * fade), room[0, at])
         room[0, at], room[1, at] = exprs.select(is_last, total, lost), total
         at += 1
+
+
+@attrs.frozen
+class ProductBlocks:
+    """The blocks of a product whose loop has so many `steps`, each of which adds to one of the `sums` `chain` times."""
+
+    sums: Any
+    steps: Any
+    chain: int
+    on_cuda: bool
+
+    @property
+    def are_needed(self) -> bool:
+        return self.sums.dtype.is_float and not product_is_short(self.steps * self.chain)
+
+    @script
+    def allocate_room(self) -> Any:
+        return allocate((2, self.sums.size), self.sums.dtype) if self.are_needed else None
+
+    @script
+    def after_step(self, room: Any, step: Any) -> None:
+        """Once the last step is over, `sums` are whole."""
+        sums, length = self.sums.reshape(self.sums.size), 1 << (PRODUCT_BLOCK // self.chain).bit_length() - 1
+        if self.are_needed and ends_block(step + 1, self.steps, length):
+            for n in range(sums.size):
+                room[0, n] = sums[n]
+            put_aside(room, sums.size, step < length, step + 1 == self.steps, 1, self.on_cuda)
+            for n in range(sums.size):
+                sums[n] = room[0, n]

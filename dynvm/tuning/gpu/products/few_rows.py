@@ -17,6 +17,7 @@ from dynvm.hybrid.script import script
 from dynvm.ir.dtypes import int64
 from dynvm.ir.indexing import as_index, unravel
 from dynvm.ir.sizes import Shape, ceildiv, product
+from dynvm.tuning.gpu.long_sums import ProductBlocks
 from dynvm.tuning.gpu.products.operands import WORDS, Operand, digits
 from dynvm.tuning.gpu.products.tile import finished, partial_sums
 
@@ -77,7 +78,10 @@ def multiply_patches(
         sums[n] = 0
     if member == 0:  # a bias is as far away as the weights, so it should come at the same time
         _started = cuda.prefetches(finished(out, (matrix, min(top + g, rows - 1), min(start + 2 * t, columns - 1)), 0))
-    for turn in range(ceildiv(left.runs, plan.team * plan.runs * _LANES)):
+    turns = ceildiv(left.runs, plan.team * plan.runs * _LANES)
+    blocks = ProductBlocks(sums, turns, 2 * plan.runs if arithmetic.on_tensor_cores else 1, arithmetic.has_intrinsics)
+    aside = blocks.allocate_room()
+    for turn in range(turns):
         first = (turn * plan.team + member) * (plan.runs * _LANES) + t * right.span
         right.load(those, column, first, _LANES * right.span, right.span)
         left.load(these, row, first, _LANES * right.span, right.span)
@@ -86,6 +90,7 @@ def multiply_patches(
             _add_on_tensor_cores(sums, these, those, arithmetic.operand)
         else:
             _add_in_threads(sums, these, those, min(rows - top, SIDE), lane)
+        blocks.after_step(aside, turn)
     partial = partial_sums(room, (plan.warps, SIDE, SIDE), arithmetic)
     if arithmetic.on_tensor_cores:
         partial[warp, g, 2 * t], partial[warp, g, 2 * t + 1] = sums[0], sums[1]

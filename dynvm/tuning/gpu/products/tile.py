@@ -18,6 +18,7 @@ from dynvm.ir import exprs, loops
 from dynvm.ir.dtypes import int64
 from dynvm.ir.indexing import as_index, ravel, unravel
 from dynvm.ir.sizes import Shape, ceildiv, provably_le
+from dynvm.tuning.gpu.long_sums import ProductBlocks
 from dynvm.tuning.gpu.products.operands import WORDS, Arithmetic, Operand, digits
 
 _SIDE = 32  # of a warp's results
@@ -153,6 +154,9 @@ def multiply_tile(left: Operand, right: Operand, out: Any, tiling: Tiling, room:
             sums[i, j] = 0
     steps, each = ceildiv(left.runs, tiling.runs), tiling.runs // tiling.teams
     filled, copies = cast(0, int64), left.is_vectorised or right.is_vectorised
+    chain = each // 2 if arithmetic.on_tensor_cores else each * WORDS
+    blocks = ProductBlocks(sums, steps, chain, arithmetic.has_intrinsics)
+    aside = blocks.allocate_room()
     for step in range(steps + stages - 1):
         oldest = filled + 1 if filled < stages - 1 else 0
         if step < steps:
@@ -165,6 +169,7 @@ def multiply_tile(left: Operand, right: Operand, out: Any, tiling: Tiling, room:
                 _add_on_tensor_cores(sums, a[oldest], b[oldest], warp_row, warp_column, lane, team, each, arithmetic)
             else:
                 _add_in_threads(sums, a[oldest], b[oldest], warp_row, warp_column, lane, team, each, arithmetic)
+            blocks.after_step(aside, step - (stages - 1))
         if step < steps:
             of_left.deposit(filled)
             of_right.deposit(filled)
