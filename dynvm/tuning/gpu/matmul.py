@@ -28,6 +28,7 @@ class BlockMatMul(Primitive):
     arithmetic: Arithmetic
     transposed: bool
     takes_epilogue = True
+    runs_on_host = False
     flops = MatMul.flops
 
     def dtype(self, *inputs: Any) -> DType:
@@ -73,6 +74,7 @@ class ImplicitConv(Primitive):
     arithmetic: Arithmetic
     conv: Conv
     takes_epilogue = True
+    runs_on_host = False
 
     def dtype(self, *inputs: Any) -> DType:
         return self.arithmetic.sums

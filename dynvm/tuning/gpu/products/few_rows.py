@@ -14,7 +14,7 @@ from dynvm.gpu.cuda import intrinsics as cuda
 from dynvm.hybrid.gpu import WARP, barrier, shuffle
 from dynvm.hybrid.intrinsics import allocate, cast, fma
 from dynvm.hybrid.script import script
-from dynvm.ir.dtypes import int64
+from dynvm.ir.dtypes import int32, int64
 from dynvm.ir.indexing import as_index, unravel
 from dynvm.ir.sizes import Shape, ceildiv, product
 from dynvm.tuning.gpu.products.operands import WORDS, Operand, digits
@@ -23,7 +23,7 @@ from dynvm.tuning.gpu.products.tile import finished, partial_sums
 SIDE = 8  # of a patch
 _LANES = WARP // SIDE  # that share a line
 _MOST_BYTES = 128  # of each operand in a thread's registers, which leaves room for two blocks on a multiprocessor
-_ENOUGH_BLOCKS = 1024
+_ENOUGH_BLOCKS = 1024  # a few rounds on the largest GPU, beyond which starting more blocks only costs time
 
 
 @attrs.frozen
@@ -64,7 +64,8 @@ def multiply_patches(
     left: Operand, right: Operand, out: Any, plan: Patches, room: Any, block: Any, thread: Any
 ) -> None:
     (_, rows, columns), arithmetic, grid = out.shape, left.arithmetic, plan.grid(out.shape)
-    warp, lane = digits(thread, WARP)
+    # The assembler knows that a shuffle's result is the same in a warp, and then needs no code for diverged lanes.
+    warp, lane = shuffle(cast(thread // WARP, int32), 0) & plan.warps - 1, thread % WARP
     (slot, member), (g, t) = digits(warp, plan.team), digits(lane, _LANES)
     wanted = block * (plan.warps // plan.team) + slot
     patch = min(wanted, product(grid) - 1)  # a warp with none of its own must still reach the barrier

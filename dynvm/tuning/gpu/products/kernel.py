@@ -10,6 +10,8 @@ from dynvm.tuning.gpu.products.few_rows import SIDE, multiply_patches, patches_f
 from dynvm.tuning.gpu.products.operands import Operand
 from dynvm.tuning.gpu.products.tile import multiply_tile, tiling_for
 
+# A patch takes a shuffle for each multiplication, and reads its operands again for every 8 rows. That is cheaper than
+# a tile while there would be only one row of tiles, with fewer blocks than a quarter of a large GPU's multiprocessors.
 _FEW_ROWS, _FEW_RESULTS = 32, 1 << 16
 
 

@@ -109,6 +109,7 @@ class NibbleMatMul(Primitive):
     arithmetic: Arithmetic
     block: int
     takes_epilogue = True
+    runs_on_host = False
     flops = MatMul.flops
 
     def dtype(self, *inputs: Any) -> DType:

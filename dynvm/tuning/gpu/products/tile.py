@@ -53,11 +53,20 @@ class Tiling:
         return shape[0], ceildiv(shape[1], self.rows), ceildiv(shape[2], self.columns)
 
 
-def _shapes(arithmetic: Arithmetic, columns: Any) -> list[tuple[int, int, int]]:
-    """Rows, columns and teams, the best first."""
-    if provably_le(columns, _SIDE):
-        return [(64, 32, 4), (64, 32, 2), (32, 32, 2)]
-    return [(64, 64, 2)] if arithmetic.on_tensor_cores else [(32, 64, 4), (32, 64, 2)]
+def _shapes(left: Operand, right: Operand, columns: Any) -> list[tuple[int, int, int]]:
+    """Rows, columns and teams, the best first.
+
+    Tiles are small, so that a product of a few hundred rows still has a block for each multiprocessor. Eight warps
+    have 128 registers a thread, which is enough only if both operands are plain copies. Four have twice as many, and
+    an operand that is read by the element needs them for its addresses.
+    """
+    is_narrow, least = provably_le(columns, _SIDE), (32, 32, 2)
+    if not (left.is_vectorised and right.is_vectorised):
+        return [(32, 32, 4) if is_narrow else (32, 64, 2), least]
+    warps = 8 if left.present is None else 4
+    if is_narrow:
+        return [(64, 32, warps // 2), least]
+    return [(64, 64, warps // 4) if left.arithmetic.on_tensor_cores else (32, 64, warps // 2), least]
 
 
 def tiling_for(left: Operand, right: Operand, out: Tensor) -> Tiling:
@@ -65,7 +74,7 @@ def tiling_for(left: Operand, right: Operand, out: Tensor) -> Tiling:
     word = left.arithmetic.word
     runs = 8 if word.bits <= 32 else 4  # 128 bytes, which is one word from each bank
     stages = range(_MOST_STAGES if left.is_vectorised or right.is_vectorised else 2, 1, -1)
-    choices = (Tiling(*shape, runs, count) for shape in _shapes(left.arithmetic, out.shape[2]) for count in stages)
+    choices = (Tiling(*shape, runs, count) for shape in _shapes(left, right, out.shape[2]) for count in stages)
     return next(each for each in choices if each.room * word.itemsize <= left.arithmetic.shared_bytes)
 
 
