@@ -7,7 +7,7 @@ import onnx
 
 import dynvm.frontend.onnx.importer  # noqa: F401 (it registers the converters)
 from dynvm.frontend.onnx import registry
-from dynvm.frontend.onnx.reader import OLDEST_OPSET
+from dynvm.frontend.onnx.reader import NEWEST_OPSET, OLDEST_OPSET
 
 PAGE = Path(__file__).with_suffix(".md")
 PREFACE = """\
@@ -43,7 +43,7 @@ def schemas_in_use():
     """For each operator, the schemas that some supported opset has."""
     found = defaultdict(list)
     for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda each: (each.name, each.since_version)):
-        if not schema.domain:
+        if not schema.domain and schema.since_version <= NEWEST_OPSET:
             if schema.since_version <= OLDEST_OPSET:
                 found[schema.name].clear()
             found[schema.name].append(schema)
@@ -59,7 +59,7 @@ def row(name, schemas):
 
 def page():
     schemas = schemas_in_use()
-    lines = [PREFACE.format(oldest=OLDEST_OPSET, newest=onnx.defs.onnx_opset_version()), "## The standard domain", ""]
+    lines = [PREFACE.format(oldest=OLDEST_OPSET, newest=NEWEST_OPSET), "## The standard domain", ""]
     lines += ["| operator | versions | refused |", "| --- | --- | --- |"]
     lines += [row(name, own) for name, own in schemas.items() if name in registry.CONVERTERS]
     missing = [name for name, own in schemas.items() if name not in registry.CONVERTERS]

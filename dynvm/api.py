@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from dynvm.bytecode.executable import Executable
 from dynvm.errors import InputError
+from dynvm.shielding import shielded
 from dynvm.vm import runtime
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ def compile(
     `dims` pins or bounds the sizes of inputs by their names, as in {"batch": 1, "length": (1, 512)}.
     `operators` gives the custom operator for each "domain.OpType". If `checked`, their kernels check every index.
     """
-    with runtime.built_meanwhile():  # beside the imports too, which take about as long
+    with shielded(), runtime.built_meanwhile():  # beside the imports too, which take about as long
         from dynvm.compiler.backends import target_named
         from dynvm.compiler.pipeline import compile_module
         from dynvm.cpu.target import named
@@ -42,6 +43,7 @@ def compile(
         return Executable(compile_module(module, machine), records)
 
 
+@shielded()
 def explain(
     executable: Executable,
     feed: Mapping[str, Any] | None = None,

@@ -11,6 +11,7 @@ from onnx.backend.base import BackendRep, namedtupledict
 from dynvm import api
 from dynvm.errors import DeviceError, DynvmError, InputError
 from dynvm.frontend.onnx.importer import import_onnx
+from dynvm.frontend.onnx.reader import NEWEST_OPSET
 from dynvm.gpu.cuda.driver import Driver, libcuda
 from dynvm.vm.machine import VirtualMachine
 
@@ -107,5 +108,5 @@ def run_node(
         inputs = dict(zip(names, inputs))
     declared = [_declared(name, value) for name, value in inputs.items()]
     graph = helper.make_graph([node], "node", declared, [onnx.ValueInfoProto(name=n) for n in node.output if n])
-    opset = helper.make_opsetid("", opset_version or onnx.defs.onnx_opset_version())
+    opset = helper.make_opsetid("", opset_version or NEWEST_OPSET)
     return run_model(helper.make_model(graph, opset_imports=[opset]), inputs, device, **kwargs)

@@ -1,9 +1,12 @@
 """The cache of compiled code on disk.
 
 The cache only ever saves time: an entry that is damaged, or a folder that cannot be written, counts as a miss.
+Entries hold models' weights, so their subfolders are closed to other users. The folder itself may be one that the
+user has other uses for, so its mode is left alone.
 """
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Callable
@@ -17,6 +20,7 @@ from dynvm.files import write_atomically
 
 _DIGEST_BYTES = 16
 _OURS = re.compile(r"[0-9a-f]{30,32}|\.[0-9a-f]{16}\.partial")
+_SUBFOLDER = re.compile(r"[0-9a-f]{2}|models")
 MOST_BYTES = 1 << 30  # each of the 256 subfolders keeps its share, so that a write has little to look through
 MOST_MODEL_BYTES = 4 << 30  # whole models are too large for such a share, so they have one folder and a bound apart
 _Model = TypeVar("_Model")
@@ -59,6 +63,7 @@ def path_of(key: str) -> Path:
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """The entry under `key`, made by `build` if there is none."""
     path = path_of(key)
+    is_private = _prepare(path.parent)
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
         if entry[:_DIGEST_BYTES] == xxhash.xxh3_128_digest(entry[_DIGEST_BYTES:]):
@@ -66,10 +71,10 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
                 os.utime(path)
             return entry[_DIGEST_BYTES:]
     data = build()
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, [xxhash.xxh3_128_digest(data), data], durable=False)
-        _trim(path.parent, MOST_BYTES // 256)
+    if is_private:
+        with contextlib.suppress(OSError):
+            write_atomically(path, [xxhash.xxh3_128_digest(data), data], durable=False)
+            _trim(path.parent, MOST_BYTES // 256)
     return data
 
 
@@ -78,17 +83,45 @@ def cached_model(
 ) -> _Model:
     """As `cached`, for a file of its own. `load` must refuse a damaged one, and `save` must write atomically."""
     path = folder() / "models" / key
+    is_private = _prepare(path.parent)
     with contextlib.suppress(FileError):
         model = load(path)
         with contextlib.suppress(OSError):
             os.utime(path)
         return model
     model = build()
-    with contextlib.suppress(OSError, FileError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        save(model, path)
-        _trim(path.parent, MOST_MODEL_BYTES)
+    if is_private:
+        with contextlib.suppress(OSError, FileError):
+            save(model, path)
+            _trim(path.parent, MOST_MODEL_BYTES)
     return model
+
+
+def _prepare(subfolder: Path) -> bool:
+    """Make it if it is missing. Tells whether it is this user's alone, and so may be written to."""
+    _close_all(subfolder.parent)
+    try:
+        if not subfolder.is_dir():
+            subfolder.parent.mkdir(0o700, parents=True, exist_ok=True)
+            subfolder.mkdir(0o700, exist_ok=True)
+        _close(subfolder)
+    except OSError:
+        return False
+    return True
+
+
+@functools.cache
+def _close_all(root: Path) -> None:
+    """A cache that was copied, or made by an earlier release, is open to others."""
+    with contextlib.suppress(OSError):
+        for name in filter(_SUBFOLDER.fullmatch, os.listdir(root)):
+            with contextlib.suppress(OSError):
+                _close(os.path.join(root, name))
+
+
+def _close(subfolder: str | Path) -> None:
+    if (mode := os.stat(subfolder).st_mode) & 0o077:
+        os.chmod(subfolder, mode & 0o700)
 
 
 def _trim(subfolder: Path, most_bytes: int) -> None:

@@ -1,5 +1,6 @@
-"""Writes files so that a failure loses nothing."""
+"""Writes files so that a failure loses nothing, and finds those that a file may refer to."""
 
+import contextlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -23,8 +24,12 @@ def write_atomically(path: Path, pieces: Iterable[bytes | memoryview], durable: 
         return
     path = Path(os.path.realpath(path))  # a link stays a link
     partial = path.parent / f".{os.urandom(8).hex()}.partial"
+    replaces = path.exists()
+    mode = 0o600 if replaces else 0o666  # Whoever opened it before it had the old file's mode could go on reading.
     try:
-        with open(partial, "xb") as file:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            if replaces:
+                _copy_permissions(path, partial)
             for piece in pieces:
                 file.write(piece)
             if durable:
@@ -33,3 +38,29 @@ def write_atomically(path: Path, pieces: Iterable[bytes | memoryview], durable: 
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    """The mode, access lists, group and owner, as far as this user and this file system allow."""
+    import shutil  # which loading and running do without
+
+    with contextlib.suppress(OSError):
+        status = old.stat()
+        with contextlib.suppress(OSError):
+            os.chown(new, -1, status.st_gid)
+            os.chown(new, status.st_uid, -1)
+        shutil.copystat(old, new)
+        if new.stat().st_gid != status.st_gid:  # Another group gets no more than everyone had.
+            new.chmod(status.st_mode & 0o707 | (status.st_mode & 0o007) << 3)
+
+
+def file_beside(owner: Path, name: str) -> Path | None:
+    """The real path of what the file `owner` calls `name`, or None if that leads out of its folder.
+
+    If `owner` is a link, the folder of its target counts too: a Hugging Face cache links all files into one of blobs.
+    """
+    if os.path.isabs(name) or "\0" in name:
+        return None
+    found = Path(os.path.realpath(owner.parent / name))
+    folders = os.path.realpath(owner.parent), os.path.dirname(os.path.realpath(owner))
+    return found if any(map(found.is_relative_to, folders)) else None

@@ -8,9 +8,8 @@ import pytest
 import dynvm
 
 ROOT = Path(dynvm.__file__).parent
-LAYERS = (
-    "errors files cache processes ir hybrid te shape_funcs cpu gpu bytecode vm ops tuning compiler frontend".split()
-)
+LAYERS = """errors files cache processes shielding ir hybrid te shape_funcs cpu gpu bytecode vm ops tuning compiler
+    frontend""".split()
 
 
 def layer_of(name):

@@ -12,6 +12,7 @@ from typing import Any
 from dynvm.bytecode import file_format
 from dynvm.bytecode.program import Entry, Program, Spec
 from dynvm.errors import InputError
+from dynvm.shielding import shielded
 
 
 class Executable:
@@ -77,18 +78,22 @@ class Executable:
         return f"<dynvm.Executable for {self.target}: {_first(signatures, 360)}; {contents}>"
 
 
-def load(path: str | os.PathLike[str], *, records: Iterable[type] = ()) -> Executable:
+@shielded()
+def load(path: str | os.PathLike[str], *, records: Iterable[type] = (), shared: bool = False) -> Executable:
     """Open a `.dvm` file. It holds machine code: trust it as you would a shared library.
 
     Records come out as instances of those of `records` that have their names, or else of dataclasses made for them.
+    If `shared`, the file is mapped and not read, so that processes share one copy of the weights. It must then not be
+    written to while it is in use, as `cp` would; it may be replaced, as by `save` or `mv`.
     """
-    return Executable(file_format.read(_path(path)), records)
+    return Executable(file_format.read(_path(path), shared), records)
 
 
 def program_of(executable: Executable) -> Program:
     return executable._program
 
 
+@shielded()
 def _unpickle(data: bytes, records: Iterable[type]) -> Executable:
     """Stored pickles refer to this function by its module and name, so both must stay."""
     return Executable(file_format.from_bytes(data, "the pickled executable"), records)

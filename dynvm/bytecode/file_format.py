@@ -3,6 +3,7 @@
 import json
 import keyword
 import mmap
+import os
 import struct
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ import xxhash
 from dynvm.bytecode.field_types import fits
 from dynvm.bytecode.program import Bytecode, Entry, Kernel, Program, Routine, Spec, Work
 from dynvm.bytecode.verifier import verify_program
-from dynvm.errors import FileError
+from dynvm.errors import FileError, ResourceError
 from dynvm.files import save
 from dynvm.ir.objects import from_json, to_json
 
@@ -90,24 +91,36 @@ def write(program: Program, path: Path) -> None:
     save(path, _pieces(program))
 
 
-def read(path: Path) -> Program:
-    """The weights stay mapped. Saving replaces a file rather than changing it, so that is safe."""
+def read(path: Path, shared: bool = False) -> Program:
+    """The program has a copy of the file, unless it is `shared`: even a private mapping follows a file's changes."""
     try:
         with open(path, "rb") as file:
             if file.read(len(MAGIC)) != MAGIC:
                 raise FileError(f"{path} is not a .dvm file\n  hint: an ONNX model must be compiled first")
-            data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            if shared:
+                data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            else:
+                room = _aligned_room(file.seek(0, os.SEEK_END))
+                file.seek(0)
+                data = room[: file.readinto(room)].toreadonly()
     except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}") from None
+        raise FileError(f"cannot read {path}: {error.strerror or error}") from None
+    except MemoryError:
+        raise ResourceError(f"out of memory: cannot hold {path}\n  hint: map it, with shared=True") from None
     return _verified(data, str(path))
 
 
 def from_bytes(data: bytes, source: str) -> Program:
     """`source` names the bytes in errors. They are copied, since the weights must be aligned."""
-    room = np.empty(len(data) + ALIGNMENT, np.uint8)
-    aligned = room[-room.ctypes.data % ALIGNMENT :][: len(data)].data
-    aligned[:] = data
-    return _verified(aligned.toreadonly(), source)
+    room = _aligned_room(len(data))
+    room[:] = data
+    return _verified(room.toreadonly(), source)
+
+
+def _aligned_room(length: int) -> memoryview:
+    """NumPy asks for huge pages, which are several times quicker to fill."""
+    room = np.empty(length + ALIGNMENT, np.uint8)
+    return room[-room.ctypes.data % ALIGNMENT :][:length].data
 
 
 def _verified(data: memoryview, source: str) -> Program:

@@ -7,8 +7,9 @@ from typing import Any
 import click
 
 from dynvm.cli.arrays import flattened, is_onnx_data, read_inputs, write_arrays
-from dynvm.cli.files import open_executable, output_for
+from dynvm.cli.files import open_executable
 from dynvm.cli.options import INPUTS, JSON, PATH, command, read_limits
+from dynvm.cli.outputs import fault_file
 from dynvm.cli.terminal import progress_line, tell
 
 
@@ -41,7 +42,7 @@ def check(model: Path, inputs: Any, sizes: Any, values: Any, output: Any, as_jso
 
     specs = open_executable(model).inputs if any(map(is_onnx_data, inputs)) else ()  # only those need the signature
     options |= {"inputs": read_inputs(inputs, specs), "sizes": read_limits(sizes), "values": read_limits(values)}
-    path = output_for(model, output or Path(f"{model.stem}.fault.npz"))
+    path = fault_file(model, inputs, output)
     try:
         with progress_line("compiling") as update:
             report = testing.check(model, **options, progress=lambda share: update("checking", int(100 * share), 100))

@@ -6,8 +6,9 @@ import click
 
 import dynvm
 from dynvm.cli import graphviz
-from dynvm.cli.files import is_compiled, output_for, write
+from dynvm.cli.files import is_compiled, write
 from dynvm.cli.options import DIMS, JSON, PATH, TARGET, command, read_limits
+from dynvm.cli.outputs import output_for
 from dynvm.cli.terminal import compile_progress, tell
 from dynvm.errors import InputError
 from dynvm.report import signature

@@ -1,13 +1,12 @@
 """Opens the models that commands are given, and writes what they make."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 import dynvm
 from dynvm.bytecode.file_format import MAGIC
 from dynvm.cli.terminal import compile_progress
-from dynvm.errors import FileError, InputError
+from dynvm.errors import FileError
 from dynvm.files import save
 
 
@@ -24,14 +23,6 @@ def open_executable(path: Path, target: str = "cpu") -> dynvm.Executable:
         return dynvm.load(path)
     with compile_progress():
         return dynvm.compile(path, target)
-
-
-def output_for(model: Path, output: Path | None, suffix: str = "") -> Path:
-    """Where to write: by default beside the model, and never over it."""
-    output = output or model.parent / f"{model.stem}{suffix}"
-    if os.path.exists(output) and os.path.exists(model) and output.samefile(model):
-        raise InputError(f"{output} is the model itself\n  hint: choose another output file")
-    return output
 
 
 def write(path: Path, content: Any) -> None:

@@ -1,7 +1,8 @@
 """Reads inputs from `.pb` files, alone or in a folder as ONNX's test data has them."""
 
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from dynvm.bytecode.program import Spec
 from dynvm.errors import FileError, InputError, ModelError, UnsupportedError
-from dynvm.frontend.onnx.files import read_tensor
+from dynvm.frontend.onnx.files import external_files, read_tensor
 
 _NUMBERED = re.compile(r"input_([0-9]+)\.pb")
 _MESSAGES: dict[tuple[str, ...], Any] = {("sequence",): onnx.SequenceProto, ("optional",): onnx.OptionalProto}
@@ -20,10 +21,23 @@ _MESSAGES: dict[tuple[str, ...], Any] = {("sequence",): onnx.SequenceProto, ("op
 def read_onnx_data(path: Path, name: str | None, specs: Sequence[Spec]) -> list[tuple[str, Any]]:
     if not path.is_dir():
         return [_read_file(path, name, specs)]
-    files = sorted(file for file in path.iterdir() if _NUMBERED.fullmatch(file.name))
+    files = _numbered_files(path)
     if name is not None or not files:
         raise InputError(f"cannot use the folder {path}\n  hint: give one that holds input_0.pb, and no NAME=")
     return [_read_file(file, None, specs) for file in files]
+
+
+def onnx_data_files(path: Path) -> Iterator[Path]:
+    """All that `read_onnx_data` may read."""
+    for file in _numbered_files(path) if path.is_dir() else [path]:
+        yield file
+        for message in onnx.TensorProto, *_MESSAGES.values():
+            with contextlib.suppress(DecodeError):
+                yield from (file.parent / name for name in external_files(message.FromString(file.read_bytes())))
+
+
+def _numbered_files(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.iterdir() if _NUMBERED.fullmatch(file.name))
 
 
 def _read_file(path: Path, name: str | None, specs: Sequence[Spec]) -> tuple[str, Any]:
@@ -39,7 +53,7 @@ def _read_file(path: Path, name: str | None, specs: Sequence[Spec]) -> tuple[str
         # One message parses as another, with fields left over: a tensor would pass for an empty sequence.
         if not proto.data_type if message is onnx.TensorProto else len(UnknownFieldSet(proto)):
             raise DecodeError
-        value = _value(proto, path.parent)
+        value = _value(proto, path)
     except DecodeError:
         raise FileError(f"{path} is not an ONNX {message.__name__}, or is damaged") from None
     except (ModelError, UnsupportedError) as error:
@@ -49,10 +63,10 @@ def _read_file(path: Path, name: str | None, specs: Sequence[Spec]) -> tuple[str
     return name, value
 
 
-def _value(proto: Any, folder: Path) -> Any:
+def _value(proto: Any, path: Path) -> Any:
     if isinstance(proto, onnx.SequenceProto):
-        return [_value(item, folder) for item in (*proto.tensor_values, *proto.sequence_values)]
+        return [_value(item, path) for item in (*proto.tensor_values, *proto.sequence_values)]
     if isinstance(proto, onnx.OptionalProto):
         held = (getattr(proto, field) for field in ("tensor_value", "sequence_value") if proto.HasField(field))
-        return next((_value(item, folder) for item in held), None)
-    return read_tensor(proto, folder).data
+        return next((_value(item, path) for item in held), None)
+    return read_tensor(proto, path).data

@@ -11,8 +11,9 @@ import click
 import dynvm
 from dynvm.bytecode.program import Entry
 from dynvm.cli.arrays import flattened, read_feed, write_arrays
-from dynvm.cli.files import open_executable, output_for
+from dynvm.cli.files import open_executable
 from dynvm.cli.options import ENTRY, INPUTS, JSON, PATH, command
+from dynvm.cli.outputs import need_spared
 from dynvm.cli.terminal import tell
 from dynvm.vm.devices import target_of
 
@@ -30,7 +31,7 @@ def _running(function: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(function)
     def wrapped(file: Path, inputs: tuple[str, ...], threads: Any, device: Any, entry: Any, **options: Any) -> None:
         for path in filter(lambda option: isinstance(option, Path), options.values()):
-            output_for(file, path)
+            need_spared(path, file, inputs)
         executable = open_executable(file, target_of(device or "cpu"))
         name = entry or next(iter(executable.entries))
         vm = dynvm.VirtualMachine(executable, threads=threads, device=device)[name]

@@ -21,6 +21,8 @@ class Context(Struct):
     free: Callable[[Context, Pointer[Byte]], None]
     # (context, the number of one of the kernel's messages, the values to show, how many)
     fail: Callable[[Context, int, Pointer[int], int], None]
+    # not 0 if the run has been stopped, and the kernel is to fail with no message
+    must_stop: Callable[[Context], int]
 
 
 Task = Callable[[Context, Pointer[int], int, int], int]

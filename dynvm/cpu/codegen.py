@@ -19,6 +19,7 @@ from dynvm.ir.exprs import GuardMessage, Var
 _STACK_BYTES = 32 << 10  # the most scratch of a fixed size that one allocation takes from the stack
 _FRAME_BYTES = 128 << 10  # and the most that a function's larger allocations take together
 _SMALL_BYTES = 4 << 10  # what the stack holds ready for scratch whose size varies
+_STEPS_PER_POLL, _STEPS_PER_INNER_LOOP = 4096, 32
 
 
 def kernel_module(kernel: loops.Procedure, target: Target) -> tuple[str, list[GuardMessage]]:
@@ -43,7 +44,7 @@ def runtime_module(procedures: list[loops.Procedure], exported: set[str], target
     module = Module(target)
     for procedure in procedures:
         assert procedure.result is not None
-        function = _Function(module)
+        function = _Function(module, has_context=False)
         params = [Value(f"%p{position}", param.dtype) for position, param in enumerate(procedure.params)]
         function.names.update(zip(procedure.params, params))
         function.block(procedure.body)
@@ -59,10 +60,15 @@ def _text(module: Module) -> str:
     return "\n".join([*module.declarations.values(), *module.functions])
 
 
+def _has_loop(body: loops.Body) -> bool:
+    return any(isinstance(stmt, (loops.For, loops.Forever)) for stmt in loops.statements(body))
+
+
 class _Function(Expressions):
-    def __init__(self, module: Module, in_task: bool = False) -> None:
+    def __init__(self, module: Module, in_task: bool = False, has_context: bool = True) -> None:
         super().__init__(module)
-        self.in_task = in_task
+        self.in_task, self.has_context = in_task, has_context
+        self.steps_left: Slot | None = None  # until the next time that it asks whether to stop
         self.stack_left = _FRAME_BYTES
         self.scratch: list[tuple[Slot, Slot]] = []  # pointers and capacities, freed on exit
         self.accumulators: dict[Var, Slot] = {}
@@ -104,7 +110,7 @@ class _Function(Expressions):
             case loops.For():
                 self.serial_loop(stmt, constant(0), self.value(stmt.extent))
             case loops.Forever(body):
-                self.forever(lambda: self.block(body))
+                self.endless_loop(body)
             case loops.Break() | loops.Continue():
                 self.leave(f"br label %{self.loops[-1][isinstance(stmt, loops.Break)]}")
             case loops.Return(value):
@@ -121,7 +127,13 @@ class _Function(Expressions):
         return slot
 
     def serial_loop(self, loop: loops.For, start: Value, stop: Value) -> None:
+        # The runtime can stop a parallel loop between tasks. Other work asks for itself, though not in its inner loops.
+        may_be_long = not self.in_task and (stop.known is None or stop.known > _STEPS_PER_INNER_LOOP)
+        polls = may_be_long and (not self.loops or _has_loop(loop.body))
+
         def iteration(index: Value) -> None:
+            if polls:
+                self.poll(loop.body)
             self.names[loop.var] = index
             self.block(loop.body)
 
@@ -132,6 +144,29 @@ class _Function(Expressions):
         ):
             return iteration(start)
         self.count(start, stop, 1, iteration)
+
+    def endless_loop(self, body: loops.Body) -> None:
+        def iteration() -> None:
+            self.poll(body)
+            self.block(body)
+
+        self.forever(iteration)
+
+    def poll(self, body: loops.Body) -> None:
+        """Count one iteration of `body`, and now and then leave if the run has been stopped."""
+        if not self.has_context or self.width > 1:
+            return
+        if self.steps_left is None:
+            self.steps_left = self.slot(int64)
+            self.first(f"store i64 {_STEPS_PER_POLL}, ptr {self.steps_left.ref}")
+        steps_left, steps = self.steps_left, _STEPS_PER_INNER_LOOP if _has_loop(body) else 1
+
+        def ask() -> None:
+            self.set(steps_left, constant(_STEPS_PER_POLL))
+            self.branch(self.cast(self.call_runtime("must_stop"), bool_), lambda: self.exit(constant(1)))
+
+        self.set(steps_left, left := self.apply("sub", self.get(steps_left), constant(steps)))
+        self.branch(self.apply("lt", left, constant(0)), ask, rare=True)
 
     # Scratch
 

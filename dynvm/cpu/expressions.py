@@ -19,6 +19,7 @@ from dynvm.ir.structs import Signature, layout
 
 CONTEXT = Value("%context", pointer_to(uint8))
 WORDS = pointer_to(int64)
+_MXCSR_DEFAULT, _MXCSR_FLAGS = 0x1F80, 0x3F  # x86's control register for floats, and the bits that only record
 
 
 @attrs.define
@@ -178,4 +179,20 @@ class Expressions(Memory):
                 return self.effect(f"extractvalue {{i64, i1}} {pair.ref}, 1", bool_)
             case "pause" if self.module.target.is_x86:
                 self.do("call void @llvm.x86.sse2.pause()")
+            case "float_mode" if self.module.target.is_x86:
+                control = self.apply("and", self._mxcsr(), constant(~_MXCSR_FLAGS))
+                return self.apply("xor", control, constant(_MXCSR_DEFAULT))
+            case "set_float_mode" if self.module.target.is_x86:
+                flags = self.apply("and", self._mxcsr(), constant(_MXCSR_FLAGS))
+                word = self.apply("or", flags, self.apply("xor", args[0], constant(_MXCSR_DEFAULT)))
+                self.do(f"call void @llvm.x86.sse.ldmxcsr({self.pack([word])})")
+            case "float_mode" if self.module.target.is_arm:
+                return self.effect("call i64 @llvm.aarch64.get.fpcr()", int64)
+            case "set_float_mode" if self.module.target.is_arm:
+                self.do(f"call void @llvm.aarch64.set.fpcr({args[0]})")
         return constant(0)
+
+    def _mxcsr(self) -> Value:
+        word = self.pack([constant(0)])
+        self.do(f"call void @llvm.x86.sse.stmxcsr({word})")
+        return self.effect(f"load i64, {word}", int64)

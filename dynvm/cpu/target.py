@@ -35,6 +35,10 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
     def runs_on(self, other: "Target") -> bool:
         return self.triple == other.triple and self.enabled <= other.enabled
 

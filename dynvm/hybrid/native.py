@@ -84,6 +84,17 @@ def pause() -> None:
     """Rest for a moment in a spin loop."""
 
 
+@_primitive
+def float_mode() -> int:
+    """The bits in which this thread's rounding, flushing and trapping differ from the default."""
+    raise NotImplementedError
+
+
+@_primitive
+def set_float_mode(mode: int) -> None:
+    """Take up what `float_mode` gave."""
+
+
 def reinterpret(kind: type[T] | Any, value: Any) -> Any:
     """`value`, a pointer or an integer, as the type that the annotation `kind` spells."""
     return cast(value, native_type(kind))

@@ -15,6 +15,7 @@ from dynvm.bytecode.executable import Executable, load
 from dynvm.cpu.machine_code import TOOLCHAIN
 from dynvm.cpu.target import host
 from dynvm.errors import ModelError
+from dynvm.files import file_beside
 from dynvm.ort.descriptions import Description
 
 _Result = TypeVar("_Result")
@@ -38,7 +39,8 @@ def compiled(source: Path | bytes, target: str, dims: Mapping[str, int]) -> tupl
         return unchanged(describe(source, executable).to_bytes())
 
     key = cache.digest("model", content, _own_code(), TOOLCHAIN, target, repr(host()), repr(sorted(dims.items())))
-    executable = cache.cached_model(key, compile, load, Executable.save)
+    # The cache replaces its files and never writes into them, so processes can share one mapping.
+    executable = cache.cached_model(key, compile, functools.partial(load, shared=True), Executable.save)
     return executable, Description.from_bytes(cache.cached(cache.digest("description", key), describe))
 
 
@@ -50,14 +52,15 @@ def _content(source: Path | bytes) -> str:
         raise ModelError(f"cannot read {source}: it is missing, unreadable or not a file")
 
     def list_files() -> bytes:
-        from dynvm.ort.describing import external_files
+        from dynvm.frontend.onnx.files import external_files, open_model
 
-        names = external_files(source)
+        names = external_files(open_model(source)[0])
         _need_unchanged(source, cache.file_digest(source) == own)
         return json.dumps(names).encode()
 
     names = json.loads(cache.cached(cache.digest("external files", own, _own_code()), list_files))
-    return cache.digest(own, *(cache.file_digest(source.parent / name) for name in names))
+    paths = (file_beside(source, name) for name in names)
+    return cache.digest(own, *(cache.file_digest(path) if path else "" for path in paths))
 
 
 def _need_unchanged(source: Path | bytes, unchanged: bool) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import onnx
-from google.protobuf.message import Message
 
 from dynvm.bytecode.executable import Executable
 from dynvm.bytecode.program import Spec
@@ -16,20 +15,6 @@ from dynvm.ort.descriptions import Description, ModelMetadata, NodeArg
 _Shape = list[int | str | None]
 _NO_VERSION = (1 << 63) - 1
 _CONTAINERS = {"sequence": "seq", "optional": "optional"}
-
-
-def external_files(source: Any) -> list[str]:
-    """The files in the model's folder that hold its tensors, wherever in the model those are."""
-    names, pending = set(), list[Any](open_model(source)[:1])
-    while pending:
-        message = pending.pop()
-        if isinstance(message, onnx.TensorProto):
-            names |= {_text(entry.value) for entry in message.external_data if entry.key == "location"}
-            continue
-        for field, value in message.ListFields():
-            if field.message_type:
-                pending += [value] if isinstance(value, Message) else value
-    return sorted(name for name in names if not os.path.normpath(name).startswith(("/", "../")))
 
 
 def dims_of_inputs(source: Any, dims: Mapping[str, int]) -> dict[str, int]:

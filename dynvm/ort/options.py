@@ -1,6 +1,8 @@
 """The options of a session and of a run, with ONNX Runtime's names and defaults."""
 
+import ctypes
 import enum
+from typing import Any
 
 import attrs
 
@@ -80,12 +82,18 @@ class SessionOptions(_Options):
         return self._entry(key)
 
 
+def _tell_runs(options: "RunOptions", _: Any, terminate: bool) -> bool:
+    options._terminate_word.value = bool(terminate)
+    return terminate
+
+
 @attrs.define(eq=False, kw_only=True)
 class RunOptions(_Options):
-    """It has all of ONNX Runtime's attributes. Only `terminate` has an effect: a run refuses to start."""
+    """It has all of ONNX Runtime's attributes. Only `terminate` has an effect: it stops the runs that use these."""
 
     only_execute_path_to_fetches: bool = False
-    terminate: bool = False
+    terminate: bool = attrs.field(default=False, on_setattr=_tell_runs)
+    _terminate_word: ctypes.c_int64 = attrs.field(factory=ctypes.c_int64, init=False, repr=False)  # which runs watch
 
     def add_run_config_entry(self, key: str, value: str) -> None:
         """No entry has an effect."""

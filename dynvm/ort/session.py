@@ -12,8 +12,9 @@ from dynvm.ort.descriptions import ModelMetadata, NodeArg
 from dynvm.ort.missing import Partial
 from dynvm.ort.options import RunOptions, SessionOptions
 from dynvm.ort.providers import CPU, open_device, requested
+from dynvm.shielding import shielded
 from dynvm.vm.devices import target_of
-from dynvm.vm.machine import VirtualMachine
+from dynvm.vm.machine import VirtualMachine, terminable
 
 _Providers = Sequence[str | tuple[str, Mapping[str, Any]]] | None
 _ProviderOptions = Sequence[Mapping[str, Any]] | None
@@ -34,9 +35,7 @@ class InferenceSession(Partial):
     ) -> None:
         if not isinstance(path_or_bytes, str | os.PathLike | bytes):
             raise InputError(f"a model must be a path or bytes, not {type(path_or_bytes).__name__}")
-        if not isinstance(sess_options, SessionOptions | None):
-            kind = type(sess_options)
-            raise InputError(f"sess_options must be dynvm.ort's SessionOptions, not {kind.__module__}.{kind.__name__}")
+        _need_ours("sess_options", sess_options, SessionOptions)
         self._source = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes).absolute()
         self._options = sess_options or SessionOptions()
         self._choose(requested(providers, provider_options))
@@ -46,11 +45,15 @@ class InferenceSession(Partial):
     ) -> list[Any]:
         """The outputs that are named, in that order, or all of them if none is. An input that is None is left out."""
         positions = [] if output_names is None else self._positions_of(output_names)
-        if run_options is not None and run_options.terminate:
-            raise ResourceError("the run was not started, since its RunOptions have `terminate` set")
+        _need_ours("run_options", run_options, RunOptions)
+        machine = self._machine
+        if run_options is not None:
+            if run_options.terminate:
+                raise ResourceError("the run was not started, since its RunOptions have `terminate` set")
+            machine = terminable(machine, run_options._terminate_word)
         if isinstance(input_feed, Mapping):
             input_feed = {name: value for name, value in input_feed.items() if value is not None}
-        outputs = self._machine.run(input_feed)
+        outputs = machine.run(input_feed)
         return [outputs[position] for position in positions] or outputs
 
     def get_inputs(self) -> list[NodeArg]:
@@ -109,6 +112,7 @@ class InferenceSession(Partial):
             raise problem
         return self._start(CPU, {})
 
+    @shielded()
     def _start(self, provider: str, options: Mapping[str, Any]) -> None:
         device, threads = open_device(provider, options), self._options.intra_op_num_threads
         executable, description = compiled(self._source, target_of(device), self._options._dims)
@@ -126,3 +130,9 @@ class InferenceSession(Partial):
                 raise InputError(f"unknown output {name!r}\n  hint: the model's outputs are {known}")
             positions.append(self._positions[name])
         return positions
+
+
+def _need_ours(name: str, options: Any, wanted: type) -> None:
+    if options is not None and not isinstance(options, wanted):
+        kind = type(options)
+        raise InputError(f"{name} must be dynvm.ort's {wanted.__name__}, not {kind.__module__}.{kind.__name__}")

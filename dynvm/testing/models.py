@@ -12,7 +12,7 @@ import onnx
 
 from dynvm import api
 from dynvm.errors import DataError, InputError, ResourceError, ShapeError, UnsupportedError
-from dynvm.frontend.onnx.files import open_model
+from dynvm.frontend.onnx.files import embed_external_data, open_model
 from dynvm.testing import costs, graphs
 from dynvm.testing.coverage import Sighting, summary
 from dynvm.testing.divergence import Engines, Judge
@@ -83,15 +83,11 @@ def _prepare(model: Any, target: str) -> tuple[onnx.ModelProto, bytes | str, Any
     if callable(model) or isinstance(model, api.Executable) or _is_compiled(model):
         raise InputError("a peer needs the ONNX model\n  hint: test any other with dynvm.testing.feeds")
     executable = api.compile(model, target)  # first, since it says best what is wrong with a model
-    proto, folder = open_model(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model)
-    if folder:
-        try:
-            onnx.load_external_data_for_model(proto, str(folder))
-        except (OSError, ValueError, onnx.checker.ValidationError) as error:
-            raise UnsupportedError(f"the onnx package cannot read the model's external data: {error}") from None
+    proto, file = open_model(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model)
+    embed_external_data(proto, file)
     if fixed := graphs.fix_noise(proto):
         executable = api.compile(proto, target)
-    return proto, os.fspath(model) if folder and not fixed else proto.SerializeToString(), executable, fixed
+    return proto, os.fspath(model) if file and not fixed else proto.SerializeToString(), executable, fixed
 
 
 class _Trial:

@@ -24,6 +24,7 @@ from dynvm.vm.objects import (
     release,
     shared,
 )
+from dynvm.vm.room import has_room
 from dynvm.vm.state import (
     INTEGER,
     INTEGER_ROW,
@@ -182,6 +183,9 @@ def _to_array(call: Call, tensor: Tensor) -> py.Array:
         if not storage:
             return py.PyBool_FromLong(0)  # it is dropped, since the call has failed
         machine.device.copy(call, storage, 0, tensor.storage, tensor.offset, size)
+    elif not has_room(call, size):
+        fail_with(call, OUT_OF_MEMORY, size)
+        return py.PyBool_FromLong(0)
     else:
         array = _new_array(call, tensor, 0)
         if array:

@@ -9,7 +9,7 @@ from dynvm.ir.structs import Int32, Pointer
 from dynvm.vm import object_handlers  # noqa: F401 (it registers handlers)
 from dynvm.vm.handlers import HANDLERS, collect
 from dynvm.vm.state import RETURNED, RUNNING, Call
-from dynvm.vm.threads import now
+from dynvm.vm.stopping import now
 
 assert set(HANDLERS) == set(OPCODES.values()), "every opcode needs a handler"
 

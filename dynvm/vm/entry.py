@@ -14,11 +14,12 @@ from dynvm.vm import libc, pool
 from dynvm.vm import python_api as py
 from dynvm.vm.conversion import from_python, to_python
 from dynvm.vm.dispatch import execute
+from dynvm.vm.float_mode import restore_float_mode, use_default_float_mode
 from dynvm.vm.frames import drop_frame, new_frame, resume
 from dynvm.vm.host import offer_services
 from dynvm.vm.objects import borrow, fail_with, release
 from dynvm.vm.state import INTERRUPTED, NO_STREAM, RETURNED, RUNNING, Call, Entry, Failure, Frame, Object, Storage
-from dynvm.vm.threads import now
+from dynvm.vm.stopping import now
 
 
 @script
@@ -46,7 +47,7 @@ def enter(bound: Any, feed: Any) -> Any:
     _, call.outcome, call.arguments, room = _carve(block, sizes)
     held: Pointer[py.Array] = reinterpret(Pointer[py.Array], room)
     call.machine, call.bytes_used, call.outcome.status, call.outcome.pc = machine, 0, RUNNING, 0
-    call.outcome.member = 0
+    call.outcome.member, call.unchecked_bytes, call.terminate = 0, 0, entry.terminate
     call.jumps, call.last_polled, call.gives_device_arrays = 0, 0, 0
     call.status, call.unheard = reinterpret(Storage, 0), 0
     call.working, call.outputs, call.stream, call.must_wait, call.lane = device, device, NO_STREAM, 0, 0
@@ -74,11 +75,13 @@ def enter(bound: Any, feed: Any) -> Any:
         result = py.PyBool_FromLong(0)
     else:
         call.thread = py.PyEval_SaveThread()
+        use_default_float_mode(call)
         if device.defers:
             device.begin(call)
         execute(call)
         py.PyEval_RestoreThread(call.thread)
         result = _result(call)
+        restore_float_mode(call)
 
     while call.frame:
         call.frame = drop_frame(call, call.frame)

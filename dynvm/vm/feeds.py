@@ -1,5 +1,6 @@
 """Brings a feed to the form that the native entry takes, or says what is wrong with it."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from dynvm.gpu.cuda.driver import Driver
 from dynvm.ir.dtypes import BY_NAME
 from dynvm.ir.objects import BoxType
 from dynvm.ir.sizes import MAX_DIM
+from dynvm.shielding import default_float_mode
 from dynvm.vm.device_arrays import OnDevice, is_on_device, on_device
 from dynvm.vm.dlpack import in_host_memory, readable
 from dynvm.vm.structures import Structures
@@ -118,7 +120,8 @@ def _misfit(shape: tuple[int, ...], extents: tuple[int | None, ...]) -> str:
 def _adopt(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Python numbers have no dtype of their own, so they take the input's if they can be held by it."""
     if array.dtype.kind in "biuf":
-        with np.errstate(all="ignore"):
+        narrows = array.dtype != dtype and BY_NAME[dtype.name].is_float
+        with np.errstate(all="ignore"), default_float_mode() if narrows else contextlib.nullcontext():
             converted = array.astype(dtype)
         if BY_NAME[dtype.name].is_float or np.array_equal(converted, array):
             return converted

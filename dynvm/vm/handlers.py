@@ -5,32 +5,29 @@ from typing import Any, TypeAlias
 
 from dynvm.bytecode import opcodes
 from dynvm.hybrid.intrinsics import allocate, cast
-from dynvm.hybrid.native import atomic_add, field_address, native, pointer_into, product_overflows, reinterpret
+from dynvm.hybrid.native import atomic_add, field_address, pointer_into, product_overflows, reinterpret
 from dynvm.hybrid.script import script
 from dynvm.ir import dtypes
 from dynvm.ir.dtypes import int64, pointer_to, uint64
 from dynvm.ir.sizes import MAX_VALUE
 from dynvm.ir.structs import Int32, Pointer, size_of
-from dynvm.vm import python_api as py
 from dynvm.vm.frames import holds, sound
 from dynvm.vm.objects import fail, fail_with, new_storage, new_tensor, on_stack, put, shared
 from dynvm.vm.state import (
     CHECK_FAILED,
-    INTERRUPTED,
     OVERFLOWED,
     TENSOR,
-    TIMED_OUT,
     Call,
     Pool,
     Product,
     Storage,
     Tensor,
 )
-from dynvm.vm.threads import now
+from dynvm.vm.stopping import must_stop
 
 Operands: TypeAlias = Pointer[Int32]
 HANDLERS: dict[opcodes.Opcode, Any] = {}
-_POLL_NANOSECONDS, _JUMPS_PER_POLL = 50_000_000, 16
+_JUMPS_PER_POLL = 16
 _SCRAMBLE = 0x2545F4914F6CDD1D  # odd, so that keys never repeat, and large, so that they lie far apart
 _READABLE = tuple(dtype for dtype in dtypes.ALL if not dtype.is_float)
 
@@ -127,22 +124,8 @@ def jump(call: Call, target: int) -> None:
 def count_jump(call: Call) -> None:
     call.jumps += 1
     if call.jumps >= _JUMPS_PER_POLL:
-        _heed_signals(call)
-
-
-@native
-def _heed_signals(call: Call) -> None:
-    """Let Python's signal handlers run now and then, so that Ctrl-C stops a loop; and keep the deadline."""
-    time, call.jumps = now(), 0
-    if call.deadline and time > call.deadline:
-        fail_with(call, TIMED_OUT)
-    elif call.last_polled == 0:
-        call.last_polled = time
-    elif time - call.last_polled > _POLL_NANOSECONDS:
-        py.PyEval_RestoreThread(call.thread)
-        if py.PyErr_CheckSignals():
-            fail_with(call, INTERRUPTED)
-        call.thread, call.last_polled = py.PyEval_SaveThread(), now()
+        call.jumps = 0
+        must_stop(call)
 
 
 @handles(opcodes.JUMP_UNLESS)
@@ -249,9 +232,7 @@ def invoke(call: Call, kernel: int, buffers: Operands, sizes: Operands) -> None:
         arguments[position + 1] = call.r[buffers[position + 2]]
     collect(call, sizes, arguments + 2 * buffers[0])
     machine.device.launch(call, machine.kernels[kernel], arguments)
-    call.jumps = _JUMPS_PER_POLL  # a kernel may take any time, so the next jump looks at the clock
-    if call.deadline:
-        _heed_signals(call)
+    must_stop(call)
 
 
 @handles(opcodes.MATMUL)

@@ -8,14 +8,16 @@ from dynvm.hybrid.script import script
 from dynvm.ir.structs import Byte, Pointer
 from dynvm.vm import libc, threads
 from dynvm.vm.objects import fail, new_storage, release
+from dynvm.vm.room import has_room_for_block
 from dynvm.vm.state import KERNEL_FAILED, Call, Device, Storage
+from dynvm.vm.stopping import must_stop
 
 _LINE = 64
 
 
 @native
 def host_allocate(device: Device, size: int) -> int:
-    return reinterpret(int, libc.aligned_alloc(_LINE, size)) if size <= device.largest else 0
+    return reinterpret(int, libc.aligned_alloc(_LINE, size)) if has_room_for_block(device, size) else 0
 
 
 @native
@@ -70,3 +72,4 @@ def fail_kernel(call: Call, message: int, values: Pointer[int], count: int) -> N
 def offer_services(context: Context) -> None:
     context.parallel_for, context.fail = address_of(threads.parallel_for), address_of(fail_kernel)
     context.allocate, context.free = address_of(allocate_scratch), address_of(free_scratch)
+    context.must_stop = address_of(must_stop)

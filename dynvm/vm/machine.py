@@ -19,6 +19,7 @@ from dynvm.ir import dtypes
 from dynvm.ir.messages import Message
 from dynvm.ir.objects import BoxType, reachable
 from dynvm.ir.structs import ctype
+from dynvm.shielding import shielded
 from dynvm.vm import devices, dlpack, feeds, limits, state
 from dynvm.vm.device_arrays import OnDevice, exposed, unwrapped
 from dynvm.vm.runtime import runtime
@@ -33,9 +34,11 @@ class VirtualMachine:
 
     `device` is "cpu", "cuda", "cuda:INDEX", "cuda-emulated", "opencl" or "opencl:INDEX_OR_NAME", by default the
     executable's target. `threads` defaults to the processors that this process may use. `memory_limit` caps, in bytes,
-    the working memory and outputs of one run, and `timeout` its time in seconds.
+    the working memory and outputs of one run, and `timeout` its time in seconds. With or without a `memory_limit`, a
+    run fails rather than take more of the host's memory than the machine or the cgroup allows.
     """
 
+    @shielded()
     def __init__(
         self,
         executable: Executable,
@@ -52,6 +55,8 @@ class VirtualMachine:
         self._kept: list[Any] = []  # all that the native machine points at
         self._memory_limit = 0 if memory_limit is None else _positive("memory_limit", memory_limit, _MOST_BYTES)
         self._timeout = 0 if timeout is None else _nanoseconds(timeout)
+        self._terminate: ctypes.c_int64 | None = None
+        runtime().read_memory_limit()
         bytecode = program.bytecode
         self._routines = list(map(self._routine, bytecode.routines))
         self._machine = ctype(state.Machine)(
@@ -75,6 +80,7 @@ class VirtualMachine:
         )
         driver = installed.driver
         self._structures = Structures(program, executable.records, lambda x, kind: feeds.as_array(x, kind, driver))
+        self._ports = {entry.name: self._table(list(map(self._port, entry.inputs))) for entry in program.entries}
         self._entries = {entry.name: (entry, self._native(entry)) for entry in program.entries}
         self._entry, self._enter = self._entries[program.entries[0].name]
 
@@ -90,10 +96,7 @@ class VirtualMachine:
     def run(self, feed: Mapping[str, Any], timeout: float | None = None) -> list[Any]:
         """The outputs, in the model's order, for inputs given by name. They belong to the caller."""
         if timeout is not None:
-            hurried = copy.copy(self)
-            hurried._kept, hurried._timeout = [self._kept], _nanoseconds(timeout)
-            hurried._enter = hurried._native(self._entry)
-            return hurried.run(feed)
+            return self._stopping(_nanoseconds(timeout), self._terminate).run(feed)
         driver = self._installed.driver
         result: Any = False
         if type(feed) is dict:
@@ -120,6 +123,13 @@ class VirtualMachine:
         raise InputError(
             "a VirtualMachine cannot be pickled\n  hint: send its executable, and make a VirtualMachine where it runs"
         )
+
+    def _stopping(self, timeout: int, terminate: ctypes.c_int64 | None) -> "VirtualMachine":
+        """A VM like this one whose runs stop after so many nanoseconds, unless that is 0, or once the word is set."""
+        other = copy.copy(self)
+        other._kept, other._timeout, other._terminate = [self._kept], timeout, terminate
+        other._enter = other._native(self._entry)
+        return other
 
     def _tracing(self, trace: int, reads_counts: bool) -> "VirtualMachine":
         """A VM like this one that records into the `Trace` at this address, and counts its memory."""
@@ -152,8 +162,10 @@ class VirtualMachine:
         return self._struct(state.Port, id(spec.name), id(dtype.numpy.type), dtype.code, *layout)
 
     def _native(self, entry: Entry) -> Any:
-        machine, ports = ctypes.addressof(self._machine), self._table(list(map(self._port, entry.inputs)))
-        return runtime().entry(self._struct(state.Entry, machine, self._routines[entry.routine], ports, self._timeout))
+        machine, routine = ctypes.addressof(self._machine), self._routines[entry.routine]
+        terminate = 0 if self._terminate is None else ctypes.addressof(self._terminate)
+        ports = self._ports[entry.name]
+        return runtime().entry(self._struct(state.Entry, machine, routine, ports, self._timeout, terminate))
 
     def _explain(self, failure: Any, feed: Any) -> DynvmError:
         program: Program = self._program
@@ -161,7 +173,8 @@ class VirtualMachine:
         place, values = origins[-1] if origins else "", tuple(failure.values[: failure.count])
         match failure.status:
             case state.CHECK_FAILED:
-                from dynvm.bytecode.requirements import hint  # only a failed run pays for it
+                with shielded():
+                    from dynvm.bytecode.requirements import hint  # only a failed run pays for it
 
                 problem = located(str(Message(program.bytecode.messages[failure.message], values)), place)
                 given = feeds.normalise(feed, self._entry, self._structures, self._installed.driver)
@@ -180,13 +193,22 @@ class VirtualMachine:
                 return ResourceError(located(f"{problem}\n  hint: check that it ends; tail calls do not count", place))
             case state.TIMED_OUT:
                 return ResourceError(located(f"the run took over its timeout of {self._timeout / 1e9:g} s", place))
+            case state.TERMINATED:
+                return ResourceError(located("the run was stopped, since its RunOptions have `terminate` set", place))
             case state.MISCALLED:
                 return FileError("the executable is damaged: an instruction does not fit the object that it is given")
             case state.OVER_LIMIT:
                 problem = f"{failure.message:,} more bytes would exceed the memory_limit of {self._memory_limit:,}"
                 return ResourceError(located(problem, place))
-        where = " on the GPU\n  hint: free some of its memory, or use smaller inputs" if self._installed.error else ""
+        on_gpu = " on the GPU\n  hint: free some of its memory, or use smaller inputs"
+        on_host = f"\n  hint: whatever the memory_limit, this whole process can have at most {limits.memory():,}"
+        where = on_gpu if self._installed.error else on_host
         return ResourceError(located(f"out of memory: cannot allocate {failure.message:,} bytes{where}", place))
+
+
+def terminable(vm: VirtualMachine, terminate: ctypes.c_int64) -> VirtualMachine:
+    """A VM like `vm` whose runs stop once any thread sets the word."""
+    return vm._stopping(vm._timeout, terminate)
 
 
 def _descriptors(program: Program) -> list[np.dtype | None]:

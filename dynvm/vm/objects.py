@@ -8,6 +8,7 @@ from dynvm.hybrid.script import script
 from dynvm.ir.dtypes import int64
 from dynvm.ir.structs import Pointer, size_of
 from dynvm.vm import libc, pool
+from dynvm.vm.room import has_room
 from dynvm.vm.state import (
     BORROWED,
     INTEGER,
@@ -68,7 +69,7 @@ def new_storage(call: Call, source: Pool, size: int) -> Storage:
 @script
 def _new_object(call: Call, kind: int, size: int) -> Any:
     """With one reference, or null if the call has failed."""
-    thing: Object = reinterpret(Object, libc.malloc(size))
+    thing: Object = reinterpret(Object, libc.malloc(size) if has_room(call, size) else 0)
     if thing:
         thing.references, thing.kind = 1, kind
     else:

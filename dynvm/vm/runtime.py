@@ -23,6 +23,7 @@ _PACKAGES = ("ir", "hybrid", "cpu", "gpu/cuda", "gpu/opencl", "bytecode", "vm", 
 NUMPY_SLOTS = {"PyArray_Type": 2, "PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}  # in its table
 _WORKERS_BYTES = 4096
 _METH_O = 0x8
+_USAGE_PATH = ctypes.create_string_buffer(b"/proc/self/statm")
 _lock = threading.Lock()
 _runtime: "Runtime | None" = None
 _builders: list[Any] = []  # processes that are putting the code in the cache
@@ -97,7 +98,7 @@ class Runtime:
         code = object_code()
         self._workers = ctypes.create_string_buffer(_WORKERS_BYTES + 64)
         self._devices: list[Any] = []
-        self._host = ctype(Device)(largest=limits.memory())
+        self._host = ctype(Device)(usage_path=ctypes.addressof(_USAGE_PATH))
         self.host = ctypes.addressof(self._host)
         imports = _numpy_symbols() | {"Workers": ctypes.addressof(self._workers) + 63 & -64}
         self._library = machine_code.Library([code], _EXPORTS, imports)
@@ -107,7 +108,12 @@ class Runtime:
         # Workers and output arrays may use this code until the process ends, after Python has finalised.
         _c_function("Py_IncRef", None, ctypes.py_object)(self)
 
+    def read_memory_limit(self) -> None:
+        """A container's limit can change while the process runs."""
+        self._host.most_bytes = limits.memory()
+
     def _reset(self) -> None:
+        self._host.main_thread = threading.main_thread().ident
         ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(self._library["dynvm_open_host"])(self.host)
         ctypes.PYFUNCTYPE(None)(self._library["dynvm_reset_workers"])()
 

@@ -22,7 +22,7 @@ POOLED, BORROWED, TENSOR, LIST, INTEGER = range(5)
 
 # How a call stands
 RUNNING, RETURNED, CHECK_FAILED, KERNEL_FAILED, OVERFLOWED, OUT_OF_MEMORY, OVER_LIMIT = range(7)
-INTERRUPTED, DEVICE_FAILED, TOO_DEEP, MISCALLED, TIMED_OUT = range(7, 12)
+INTERRUPTED, DEVICE_FAILED, TOO_DEEP, MISCALLED, TIMED_OUT, TERMINATED = range(7, 13)
 
 
 class Object(Struct):
@@ -92,7 +92,10 @@ class Device(Pool):
     begin: Callable[[Call], None]
     finish: Callable[[Call], None]
     end: Callable[[Call], None]
-    largest: int  # on the host: the most bytes that one block may have
+    # Only the host has the fields that follow.
+    most_bytes: int  # that the machine and the cgroup allow this process
+    usage_path: Pointer[Byte]  # of the file that tells how many pages it has
+    main_thread: int  # the only one on which Python runs signal handlers
 
 
 class Launch(Struct):
@@ -191,6 +194,7 @@ class Entry(Struct):
     routine: Routine
     inputs: Pointer[Port]  # pointers to them
     timeout: int  # in nanoseconds, or 0
+    terminate: Pointer[int]  # a word that any thread may set to stop the call, or null
 
 
 class Failure(Struct):
@@ -211,6 +215,8 @@ class Call(Context):
     pc: int  # of the next instruction
     results: Pointer[Int32]  # the operand of `return`
     bytes_used: int
+    unchecked_bytes: int  # taken outside the pool since the host's memory was last looked at
+    callers_float_mode: int
     thread: Any  # the state that Python gave for the GIL
     gives_device_arrays: int
     working: Pool  # where its storage on the device comes from
@@ -222,5 +228,6 @@ class Call(Context):
     unheard: int  # whether a GPU's kernel may have failed since the last look
     jumps: int
     deadline: int  # or 0
+    terminate: Pointer[int]
     last_polled: int  # for signals, in nanoseconds
     outcome: Failure

@@ -4,12 +4,12 @@ A parallel loop is cut into tasks that threads claim atomically. The caller clai
 worker to start: the loop finishes even if workers are slow to wake, are descheduled, or were lost in a `fork`.
 The caller claims from the front and workers from the back, so each tends to meet the data that it last touched.
 While one call uses the workers, other calls run their loops alone.
+A long loop is cut into short tasks even for one thread, since a call can be stopped between them.
 """
 
 from __future__ import annotations
 
 import sys
-import time
 from typing import Annotated
 
 from dynvm.cpu.abi import Task
@@ -31,10 +31,12 @@ from dynvm.ir.dtypes import int64
 from dynvm.ir.structs import Pointer, Struct
 from dynvm.vm import libc
 from dynvm.vm.state import Call
+from dynvm.vm.stopping import must_stop, now
 
 _TASK_CYCLES = 4000  # less work than this is not worth a task
 _WAKE_CYCLES = 100_000  # nor is less than this worth waking a worker for, unless such loops keep coming
-_TASKS_PER_THREAD = 8
+_LONGEST_TASK_CYCLES = 1 << 23  # a few milliseconds, so that an estimate may be far too low
+_TASKS_PER_THREAD, _MOST_TASKS = 8, 1 << 30
 _SPIN_NANOSECONDS = 300_000
 _FRONT = 1 << 32
 _CAN_MOVE, _MASK_WORDS, _MOVE_NANOSECONDS = sys.platform == "linux", 16, 2_000_000
@@ -70,15 +72,33 @@ def reset_workers() -> None:
 
 
 @script
-def now() -> int:
-    clock = allocate((2,), int64)
-    libc.clock_gettime(time.CLOCK_MONOTONIC, pointer_into(clock))
-    return clock[0] * 1_000_000_000 + clock[1]
+def _any_left(unclaimed: int) -> bool:
+    return unclaimed >> 32 < unclaimed & _FRONT - 1
 
 
 @script
-def _any_left(unclaimed: int) -> bool:
-    return unclaimed >> 32 < unclaimed & _FRONT - 1
+def _run_task(call: Call, task: Task, closure: Pointer[int], count: int, tasks: int, index: int) -> bool:
+    """Run one of `tasks` even shares of `count` iterations, unless the call has stopped. Tells whether it failed."""
+    share, rest = count // tasks, count % tasks
+    begin, end = share * index + rest * index // tasks, share * (index + 1) + rest * (index + 1) // tasks
+    return must_stop(call) != 0 or task(call, closure, begin, end) != 0
+
+
+@native
+def _run_alone(call: Call, task: Task, closure: Pointer[int], count: int, tasks: int) -> int:
+    for index in range(tasks):
+        if _run_task(call, task, closure, count, tasks, index):
+            return 1
+    return 0
+
+
+@script
+def _drop_unclaimed(workers: Workers) -> None:
+    word = field_address(workers, "unclaimed")
+    unclaimed = atomic_load(word)
+    while not compare_and_swap(word, unclaimed, 0):
+        unclaimed = atomic_load(word)
+    atomic_add(field_address(workers, "unfinished"), (unclaimed >> 32) - (unclaimed & _FRONT - 1))
 
 
 @native
@@ -93,9 +113,9 @@ def _work(number: int) -> bool:
         if compare_and_swap(word, unclaimed, unclaimed - 1 if number else unclaimed + _FRONT):
             # The loop cannot end before this task does, so from here its description is stable.
             index = (unclaimed & _FRONT - 1) - 1 if number else unclaimed >> 32
-            count, tasks = workers.count, workers.tasks
-            if workers.task(workers.call, workers.closure, count * index // tasks, count * (index + 1) // tasks):
+            if _run_task(workers.call, workers.task, workers.closure, workers.count, workers.tasks, index):
                 workers.failed = 1
+                _drop_unclaimed(workers)
             atomic_add(field_address(workers, "unfinished"), -1)
             worked = True
     return worked
@@ -160,9 +180,10 @@ def _summon(workers: Workers, helpers: int, cycles: int) -> None:
 def parallel_for(call: Call, task: Task, closure: Pointer[int], count: int, cost: int) -> int:
     workers, threads = global_struct(Workers), call.machine.threads
     cycles = min(count, 1 << 30) * min(cost, 1 << 30)
-    tasks = min(count, cycles // _TASK_CYCLES, threads * _TASKS_PER_THREAD)
+    fewest = min(count, cycles // _LONGEST_TASK_CYCLES, _MOST_TASKS)
+    tasks = max(fewest, min(count, cycles // _TASK_CYCLES, threads * _TASKS_PER_THREAD))
     if threads == 1 or tasks < 2 or not compare_and_swap(field_address(workers, "in_use"), 0, 1):
-        return task(call, closure, 0, count)
+        return task(call, closure, 0, count) if fewest < 2 else _run_alone(call, task, closure, count, fewest)
     workers.task, workers.call, workers.closure, workers.count = task, call, closure, count
     workers.tasks, workers.unfinished, workers.failed, workers.helpers = tasks, tasks, 0, threads - 1
     if _CAN_MOVE:
@@ -176,6 +197,7 @@ def parallel_for(call: Call, task: Task, closure: Pointer[int], count: int, cost
         if spins & 255:
             pause()
         else:
+            must_stop(call)  # Only this thread can hear Ctrl-C for a worker in a long task.
             libc.sched_yield()
     failed = workers.failed
     atomic_store(field_address(workers, "in_use"), 0)

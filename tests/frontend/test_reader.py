@@ -6,6 +6,7 @@ import pytest
 
 import dynvm
 from dynvm.errors import InputError, ModelError, ShapeError, UnsupportedError
+from dynvm.frontend.onnx.reader import NEWEST_OPSET
 from tests.support import assert_same, machine, model, noise
 
 
@@ -77,8 +78,9 @@ def test_a_malformed_graph_is_refused(body, message):
         dynvm.compile(model(f"g (float[n] x) => (float[n] y) {{ {body} }}"))
 
 
-@pytest.mark.parametrize("opset", [6, 999])
-def test_an_unknown_opset_is_refused(opset):
+@pytest.mark.parametrize("opset", [6, NEWEST_OPSET + 1])
+def test_an_unknown_opset_is_refused(opset, monkeypatch):
+    monkeypatch.setattr(onnx.defs, "onnx_opset_version", lambda: 99)
     with pytest.raises(UnsupportedError, match=f"the model uses opset {opset}"):
         dynvm.compile(model("g (float[n] x) => (float[n] y) { y = Neg(x) }", opset))
 

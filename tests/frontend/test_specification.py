@@ -11,7 +11,7 @@ from onnx.reference import ReferenceEvaluator
 
 import dynvm
 from dynvm.frontend.onnx.importer import import_onnx
-from dynvm.frontend.onnx.reader import OLDEST_OPSET
+from dynvm.frontend.onnx.reader import NEWEST_OPSET, OLDEST_OPSET
 from dynvm.frontend.onnx.registry import CONVERTERS
 from tests.support import assert_same, machine, model, noise, oracle, single_node
 
@@ -20,6 +20,7 @@ SCHEMAS = [
     for schema in onnx.defs.get_all_schemas_with_history()
     if not schema.domain
     and schema.name in CONVERTERS
+    and schema.since_version <= NEWEST_OPSET
     and (
         schema.since_version >= OLDEST_OPSET
         or schema.since_version == onnx.defs.get_schema(schema.name, OLDEST_OPSET).since_version

@@ -127,6 +127,51 @@ def test_a_forked_child_can_run_though_its_workers_are_gone(tmp_path):
     assert in_new_process(model(LOOKUP), tmp_path, code).split() == ["0"] * 5
 
 
+@on_linux
+def test_a_child_forked_while_another_thread_compiles_can_compile(tmp_path):
+    code = """
+        import signal, threading, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+
+        def negated():
+            from dynvm import lang as dv
+            def negate(x: dv.float32[None]):
+                return -x
+            return dynvm.VirtualMachine(dynvm.compile(dv.function(negate)))([2])[0] == -2
+
+        def keep_busy():
+            while not stop.is_set():
+                negated()
+
+        import dynvm.lang
+        stop = threading.Event()
+        threading.Thread(target=keep_busy).start()
+        for _ in range(4):
+            stop.wait(0.02)
+            if (child := os.fork()) == 0:
+                signal.alarm(60)
+                os._exit(0 if negated() else 1)
+            print(os.waitpid(child, 0)[1])
+        stop.set()"""
+    assert in_new_process(FILL, tmp_path, code).split() == ["0"] * 4
+
+
+@on_linux
+def test_allocations_that_each_fit_cannot_together_exceed_what_the_process_may_have(tmp_path):
+    code = """
+        dynvm.vm.limits.memory = lambda: 300 << 20
+        vm, kept = dynvm.VirtualMachine(dynvm.load(sys.argv[1])), [np.ones(100 << 20, np.uint8)]
+        try:
+            while len(kept) < 20:
+                kept.append(vm([1], [1 << 13, 1 << 10]))
+        except dynvm.ResourceError as error:
+            print(sum(array.nbytes for array in kept) >> 20, error)
+        kept.clear()
+        print(vm([1], [1 << 15, 1 << 10]).shape)"""
+    held, rest = in_new_process(FILL, tmp_path, code).split(" ", 1)
+    assert 160 < int(held) < 300 and "can have at most 314,572,800" in rest and rest.endswith("(32768, 1024)\n")
+
+
 def test_python_threads_share_a_vm_and_each_hears_its_own_failure():
     vm = machine(model(LOOKUP), threads=3)
 

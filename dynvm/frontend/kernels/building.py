@@ -30,6 +30,7 @@ from dynvm.ops.conditions import (
 )
 from dynvm.ops.formulas import Scheduled
 from dynvm.ops.sources import Reshape
+from dynvm.shielding import shielded
 from dynvm.te.lower import Job
 from dynvm.te.lower import lower as lower_loops
 from dynvm.te.stages import Plan
@@ -105,7 +106,7 @@ def build(
     `device` and `threads` are those of a `VirtualMachine`.
     """
     machine = target_named(target)
-    with refusing(f"build for {target}"):
+    with shielded(), refusing(f"build for {target}"):
         arguments, plan = _arguments(schedule, args)
         _check_target(plan, machine)
         executable = compile_function(_function(plan, arguments, machine), machine)

@@ -2,25 +2,27 @@
 
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from dynvm.errors import InputError, ModelError
+from dynvm.files import file_beside
 from dynvm.frontend.onnx.registry import dtype_for
 from dynvm.ir.graph import Array
 
 
 def open_model(source: Any) -> tuple[onnx.ModelProto, Path | None]:
-    """The model, and the folder that holds its external data."""
-    folder, label = None, "the data given"
+    """The model, and the path of its file, which is the `owner` of any external data."""
+    path, label = None, "the data given"
     if isinstance(source, (str, os.PathLike)):
         path = Path(source)
         try:
-            source, folder, label = path.read_bytes(), path.parent, str(path)
+            source, label = path.read_bytes(), str(path)
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     if isinstance(source, (bytes, bytearray, memoryview)):
@@ -34,20 +36,20 @@ def open_model(source: Any) -> tuple[onnx.ModelProto, Path | None]:
         raise InputError(f"a model must be a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     if not source.HasField("graph") or not source.opset_import:
         raise ModelError(f"{label} is not an ONNX model, or is truncated: it lacks a graph or an opset")
-    return source, folder
+    return source, path
 
 
-def read_tensor(tensor: onnx.TensorProto | onnx.SparseTensorProto, folder: Path | None) -> Array:
-    return Array(_dense(tensor, folder) if isinstance(tensor, onnx.TensorProto) else _sparse(tensor, folder))
+def read_tensor(tensor: onnx.TensorProto | onnx.SparseTensorProto, owner: Path | None) -> Array:
+    return Array(_dense(tensor, owner) if isinstance(tensor, onnx.TensorProto) else _sparse(tensor, owner))
 
 
-def _sparse(tensor: onnx.SparseTensorProto, folder: Path | None) -> np.ndarray:
+def _sparse(tensor: onnx.SparseTensorProto, owner: Path | None) -> np.ndarray:
     """With its zeros filled in. The indices are positions in row-major order, or rows of coordinates."""
-    values = _dense(tensor.values, folder)
+    values = _dense(tensor.values, owner)
     try:
         data = np.zeros(tuple(tensor.dims), values.dtype)
         if values.size:
-            indices = _dense(tensor.indices, folder)
+            indices = _dense(tensor.indices, owner)
             if values.ndim != 1 or indices.shape not in (values.shape, (values.size, data.ndim)):
                 raise ValueError(f"it has {list(values.shape)} values and {list(indices.shape)} indices")
             flat = indices.ndim == 1
@@ -62,7 +64,7 @@ def _sparse(tensor: onnx.SparseTensorProto, folder: Path | None) -> np.ndarray:
     return data
 
 
-def _dense(tensor: onnx.TensorProto, folder: Path | None) -> np.ndarray:
+def _dense(tensor: onnx.TensorProto, owner: Path | None) -> np.ndarray:
     dtype = dtype_for(tensor.data_type)
     try:
         if any(size < 0 for size in tensor.dims):
@@ -70,10 +72,10 @@ def _dense(tensor: onnx.TensorProto, folder: Path | None) -> np.ndarray:
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
             data = onnx.numpy_helper.to_array(tensor)
         elif dtype.is_narrow and dtype.bits < 8:  # a file packs these
-            raw = _external_bytes(tensor, folder, dtype.bits)
+            raw = _external_bytes(tensor, owner, dtype.bits)
             data = onnx.numpy_helper.to_array(onnx.TensorProto(dims=tensor.dims, data_type=dtype.code, raw_data=raw))
         else:
-            raw = _external_bytes(tensor, folder, 8 * np.dtype(dtype.numpy).itemsize)
+            raw = _external_bytes(tensor, owner, 8 * np.dtype(dtype.numpy).itemsize)
             data = np.frombuffer(raw, dtype.numpy).reshape(tensor.dims)
     except (ValueError, TypeError) as error:
         raise ModelError(
@@ -82,19 +84,50 @@ def _dense(tensor: onnx.TensorProto, folder: Path | None) -> np.ndarray:
     return data
 
 
-def _external_bytes(tensor: onnx.TensorProto, folder: Path | None, bits: int) -> bytes:
+def _external_bytes(tensor: onnx.TensorProto, owner: Path | None, bits: int) -> bytes:
     """Without a `length`, as many as the shape needs at `bits` for each element."""
-    fields = {entry.key: entry.value for entry in tensor.external_data}
+    fields = _external_fields(tensor)
     name = fields.get("location", "")
-    if folder is None:
+    if owner is None:
         raise ModelError(f"tensor {tensor.name!r} is stored in the file {name!r}\n  hint: give the model's path")
-    # Judged by the name alone: model caches fill a folder with links to files elsewhere.
-    if Path(name).is_absolute() or Path(os.path.normpath(name)).parts[:1] == ("..",):
-        raise ModelError(f"tensor {tensor.name!r} is stored in {name!r}, which is outside the model's folder")
+    if (path := file_beside(owner, name)) is None:
+        problem = f"tensor {tensor.name!r} is stored in {name!r}, which is outside the model's folder"
+        raise ModelError(f"{problem}\n  hint: put the file itself there, and not a link to it")
     try:
-        with open(folder / name, "rb") as file:
+        if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
+            raise ModelError(f"tensor {tensor.name!r} is stored in {name!r}, which is not a file")
+        with open(path, "rb") as file:
             file.seek(int(fields.get("offset", 0)))
             length = int(fields.get("length", (math.prod(tensor.dims) * bits + 7) // 8))
             return file.read(min(length, os.fstat(file.fileno()).st_size))
     except OSError as error:
-        raise ModelError(f"cannot read {folder / name}, which holds tensor {tensor.name!r}: {error.strerror}") from None
+        raise ModelError(f"cannot read {path}, which holds tensor {tensor.name!r}: {error.strerror}") from None
+
+
+def _external_fields(tensor: onnx.TensorProto) -> dict[str, str]:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    return {entry.key: os.fsdecode(entry.value) for entry in tensor.external_data}
+
+
+def _external_tensors(whole: Message) -> Iterator[onnx.TensorProto]:
+    pending = [whole]
+    while pending:
+        message = pending.pop()
+        if not isinstance(message, onnx.TensorProto):
+            for field, value in message.ListFields():
+                if field.message_type:
+                    pending += [value] if isinstance(value, Message) else value
+        elif message.data_location == onnx.TensorProto.EXTERNAL:
+            yield message
+
+
+def external_files(whole: Message) -> list[str]:
+    """The names of the files that hold tensors, wherever in the model or other message those are."""
+    return sorted({_external_fields(tensor).get("location", "") for tensor in _external_tensors(whole)})
+
+
+def embed_external_data(model: onnx.ModelProto, owner: Path | None) -> None:
+    for tensor in _external_tensors(model):
+        tensor.raw_data = onnx.numpy_helper.from_array(_dense(tensor, owner)).raw_data
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")

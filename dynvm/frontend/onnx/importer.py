@@ -20,8 +20,8 @@ _OVERRIDABLE_FROM = 4  # before this IR version, every initializer had to be lis
 def import_onnx(source: Any, operators: Any = None, dims: Any = None) -> Function:
     """The graph IR for a path, bytes or a `ModelProto`."""
     limits, builder = Limits(dims), Builder()
-    model, folder = open_model(source)
-    graph = read_model(model, folder, {} if operators is None else by_node_type(operators))
+    model, file = open_model(source)
+    graph = read_model(model, file, {} if operators is None else by_node_type(operators))
     inputs = [name for name in graph.inputs if name.array is None or model.ir_version >= _OVERRIDABLE_FROM]
     params, symbols = limits.inputs([(name.text, input_type(name)) for name in inputs], builder)
     limits.need_all_used()

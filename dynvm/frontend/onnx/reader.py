@@ -22,7 +22,7 @@ from dynvm.frontend.onnx.registry import CONVERTERS, EXTENSIONS, Converter
 from dynvm.ir.graph import Array
 
 OLDEST_OPSET = 7
-_NEWEST_OPSET = onnx.defs.onnx_opset_version()
+NEWEST_OPSET = 29  # that the converters were written for: a newer `onnx` knows later ones, but dynvm does not
 _MOST_NESTING = 32
 _Kind = onnx.AttributeProto
 _INLINE = Converter(lambda *inputs, body: body, frozenset())
@@ -60,11 +60,11 @@ class Graph:
         return set(self.outputs).union(*(call.reads for call in self.calls)) - self.own
 
 
-def read_model(model: onnx.ModelProto, folder: Path | None, operators: dict[tuple[str, str], type]) -> Graph:
+def read_model(model: onnx.ModelProto, file: Path | None, operators: dict[tuple[str, str], type]) -> Graph:
     """`operators` are the user's, by domain and op_type. They take the place of any other meaning of a node."""
-    versions = {"": _NEWEST_OPSET} | _versions(model.opset_import, "the model")
+    versions = {"": NEWEST_OPSET} | _versions(model.opset_import, "the model")
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
-    reader = _Reader(folder, functions, operators, versions)
+    reader = _Reader(file, functions, operators, versions)
     graph = reader.graph(model.graph, ChainMap())
     if reader.unsupported:
         lines = (f"\n  {what}: {_listed(nodes)}" for what, nodes in reader.unsupported.items())
@@ -76,9 +76,9 @@ def _versions(imports: Iterable[onnx.OperatorSetIdProto], owner: str) -> dict[st
     """The version of each domain: the highest, if it is imported twice. "ai.onnx" is the empty domain."""
     ordered = sorted(imports, key=lambda entry: entry.version)
     found = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in ordered}
-    if "" in found and not OLDEST_OPSET <= found[""] <= _NEWEST_OPSET:
+    if "" in found and not OLDEST_OPSET <= found[""] <= NEWEST_OPSET:
         raise UnsupportedError(
-            f"{owner} uses opset {found['']}, but only {OLDEST_OPSET} to {_NEWEST_OPSET} are supported"
+            f"{owner} uses opset {found['']}, but only {OLDEST_OPSET} to {NEWEST_OPSET} are supported"
         )
     return found
 
@@ -94,7 +94,7 @@ def label(node: onnx.NodeProto) -> str:
 
 @attrs.define
 class _Reader:
-    folder: Path | None
+    file: Path | None
     functions: dict[tuple[str, str, str], onnx.FunctionProto]
     operators: dict[tuple[str, str], type]
     versions: dict[str, int]  # of each domain
@@ -112,7 +112,7 @@ class _Reader:
         scope = outer.new_child()
         for text, tensor in _initializers(proto).items():
             try:
-                scope[text] = Name(text, read_tensor(tensor, self.folder))
+                scope[text] = Name(text, read_tensor(tensor, self.file))
             except UnsupportedError as error:
                 scope[text] = Name(text)
                 self.unsupported[str(error)].append(f"tensor {text!r}")
@@ -225,7 +225,7 @@ class _Reader:
             case _Kind.GRAPH:
                 return self.graph(attribute.g, scope)
             case _Kind.TENSOR | _Kind.SPARSE_TENSOR:
-                return read_tensor(onnx.helper.get_attribute_value(attribute), self.folder)
+                return read_tensor(onnx.helper.get_attribute_value(attribute), self.file)
             case _Kind.STRING:
                 return attribute.s.decode(errors="replace")
             case _Kind.STRINGS:

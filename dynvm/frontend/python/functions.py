@@ -34,6 +34,7 @@ from dynvm.ir.objects import FunctionType, Nothing, TupleType
 from dynvm.ir.sizes import Size, Symbol
 from dynvm.ops import objects
 from dynvm.ops.builder import Builder, Tensor, current
+from dynvm.shielding import shielded
 
 _STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 _MOST_NESTED = 8  # calls of one function that cannot be a routine, such as a helper that is given lambdas
@@ -197,9 +198,11 @@ class Function:
             return self._traced(*args, **keywords)
         if any(isinstance(arg, Traced) for arg in (*args, *keywords.values())):
             return self._python(*args, **keywords)  # on placeholders
-        from dynvm.frontend.python.entries import machine_for
+        if self._machine is None:
+            with shielded():
+                from dynvm.frontend.python.entries import machine_for
 
-        self._machine = self._machine or machine_for(self)
+                self._machine = machine_for(self)
         return self._machine(*args, **keywords)
 
     @traced

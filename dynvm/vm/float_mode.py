@@ -1,0 +1,21 @@
+"""A call rounds to nearest and keeps denormal numbers, whatever its thread was set to do.
+
+Workers need nothing of their own: they are started during a call, and a new thread inherits the mode.
+"""
+
+from dynvm.hybrid.native import float_mode, set_float_mode
+from dynvm.hybrid.script import script
+from dynvm.vm.state import Call
+
+
+@script
+def use_default_float_mode(call: Call) -> None:
+    call.callers_float_mode = float_mode()
+    if call.callers_float_mode:
+        set_float_mode(0)
+
+
+@script
+def restore_float_mode(call: Call) -> None:
+    if call.callers_float_mode:
+        set_float_mode(call.callers_float_mode)
