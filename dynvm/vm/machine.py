@@ -202,7 +202,7 @@ class VirtualMachine:
                 return ResourceError(located(problem, place))
         on_gpu = " on the GPU\n  hint: free some of its memory, or use smaller inputs"
         on_host = f"\n  hint: whatever the memory_limit, this whole process can have at most {limits.memory():,}"
-        where = on_gpu if self._installed.error else on_host
+        where = on_gpu if failure.status == state.DEVICE_FULL else on_host
         return ResourceError(located(f"out of memory: cannot allocate {failure.message:,} bytes{where}", place))
 
 

@@ -11,6 +11,7 @@ from dynvm.vm import libc, pool
 from dynvm.vm.room import has_room
 from dynvm.vm.state import (
     BORROWED,
+    DEVICE_FULL,
     INTEGER,
     LIST,
     OUT_OF_MEMORY,
@@ -62,7 +63,7 @@ def new_storage(call: Call, source: Pool, size: int) -> Storage:
     if storage:
         storage.site = call.outcome.pc
     else:
-        fail_with(call, OUT_OF_MEMORY, size)
+        fail_with(call, OUT_OF_MEMORY if source.device == machine.host else DEVICE_FULL, size)
     return storage
 
 
