@@ -93,6 +93,14 @@ def test_hidden_rows_and_nan_reach_what_they_do_unfused(rows):
     assert_same(grouped().run(feed), [expected])
 
 
+@pytest.mark.parametrize(("rows", "keys"), [(1, 66_000), (17, 6001)], ids=["split", "tiled"])
+def test_sums_over_many_keys_do_not_drift(rows, keys):
+    feed = {name: x[:1] for name, x in grouped_feed(rows, keys, np.zeros((1, 1, 1, keys), np.float32)).items()}
+    feed["q"][:], feed["v"][:], feed["v"][..., : keys // 2, 1] = 0, 0.1, 0.7
+    feed["mask"][..., [keys // 3, -2]] = 2, 3  # the peak rises in later blocks
+    np.testing.assert_allclose(grouped().run(feed)[0], grouped_by_numpy(**feed), rtol=1e-5)
+
+
 @pytest.mark.parametrize("rows", [1, 20])
 def test_inputs_need_not_be_aligned(rows):
     feed = grouped_feed(rows, 40)

@@ -79,6 +79,9 @@ def test_operands_of_unknown_sizes_are_read_by_the_element():
     for stacks, rows, depth, columns in ((2, 2), 3, 141, 9), ((1, 2), 35, 67, 66), ((1, 1), 2, 0, 2), ((1, 1), 9, 0, 2):
         a, b = noise(stacks[0], rows, depth, dtype=dtype), noise(stacks[1], depth, columns, dtype=dtype)
         assert_rounded(vm.run(feed([a, b]))[0], exact(a) @ exact(b), dtype)
+    for rows, depth in (1, 300_001), (9, 20_001):  # several blocks, of equal terms that would make one total drift
+        a, b = np.full((1, rows, depth), 0.1, dtype), np.ones((1, depth, 1), dtype)
+        assert_rounded(vm.run(feed([a, b]))[0], exact(a) @ exact(b), dtype)
 
 
 def test_a_float16_convolution_uses_tensor_cores():

@@ -5,7 +5,8 @@ import pytest
 
 from dynvm import kernels as dk
 from dynvm import lang as dv
-from tests.support import DEVICE, compiled, machine, model, noise
+from dynvm.tuning.gpu import scan
+from tests.support import DEVICE, GPU, compiled, machine, model, noise
 
 # An emulator is slow. Even at its length, a running total of equal terms is ten times further off than is allowed.
 LONG = 1_000_003 if DEVICE == "cpu" else 40_003
@@ -72,6 +73,13 @@ def test_running_sums_are_close_and_never_fall(exclusive, reverse):
     y = vm(x[order].copy())[order]
     assert_close(y, np.cumsum(x, 0, np.float64) - exclusive * x)
     assert DEVICE != "cpu" or (np.diff(y, axis=0) >= 0).all()
+
+
+def test_a_gpu_whose_lines_are_too_many_to_cut(monkeypatch):
+    monkeypatch.setattr(scan, "_ENOUGH", 1)
+    vm = machine(model("g (float[n, 16] x) => (float[n, 16] y) <int64 axis = {0}> { y = CumSum(x, axis) }"), GPU)
+    x = np.full((10_001, 16), TERM)
+    assert_close(vm(x), np.cumsum(x, 0, np.float64))
 
 
 @pytest.mark.parametrize("rows", [1, 9])
