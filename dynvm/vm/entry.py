@@ -17,9 +17,9 @@ from dynvm.vm.dispatch import execute
 from dynvm.vm.float_mode import restore_float_mode, use_default_float_mode
 from dynvm.vm.frames import drop_frame, new_frame, resume
 from dynvm.vm.host import offer_services
-from dynvm.vm.objects import borrow, fail_with, release
+from dynvm.vm.objects import borrow, release
 from dynvm.vm.state import INTERRUPTED, NO_STREAM, RETURNED, RUNNING, Call, Entry, Failure, Frame, Object, Storage
-from dynvm.vm.stopping import now
+from dynvm.vm.stopping import interrupt, now
 
 
 @script
@@ -93,6 +93,8 @@ def enter(bound: Any, feed: Any) -> Any:
         device.end(call)
     else:
         pool.age(device)
+    if call.outcome.status == INTERRUPTED:
+        py.PyErr_Restore(call.exception[0], call.exception[1], call.exception[2])
     libc.free(block)
     return result
 
@@ -100,12 +102,12 @@ def enter(bound: Any, feed: Any) -> Any:
 @script
 def _result(call: Call) -> Any:
     if call.outcome.status == INTERRUPTED:
-        return reinterpret(Any, 0)  # the signal handler's exception is set
+        return reinterpret(Any, 0)
     if call.outcome.status == RETURNED:
         call.outcome.status = RUNNING  # copying from a device can still fail
         outputs = to_python(call, call.results)
         if not outputs:
-            fail_with(call, INTERRUPTED)  # Python's exception is set
+            interrupt(call)
         if call.machine.device.defers:
             call.thread = py.PyEval_SaveThread()
             call.machine.device.finish(call)

@@ -218,6 +218,7 @@ class Call(Context):
     unchecked_bytes: int  # taken outside the pool since the host's memory was last looked at
     callers_float_mode: int
     thread: Any  # the state that Python gave for the GIL
+    exception: Annotated[Pointer[Any], 3]  # if it is `INTERRUPTED`: the type, the value and the traceback
     gives_device_arrays: int
     working: Pool  # where its storage on the device comes from
     outputs: Pool

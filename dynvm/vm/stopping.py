@@ -43,12 +43,21 @@ def must_stop(call: Call) -> int:
     return call.outcome.status != RUNNING
 
 
+@script
+def interrupt(call: Call) -> None:
+    """Fail with Python's exception, in place of any other failure.
+
+    It is set aside until the call returns, since tidying up may run Python code, such as the emulated driver's.
+    """
+    py.PyErr_Fetch(call.exception, call.exception + 1, call.exception + 2)
+    call.outcome.status = INTERRUPTED
+
+
 @native
 def _run_signal_handlers(call: Call) -> None:
     restore_float_mode(call)
     py.PyEval_RestoreThread(call.thread)
     if py.PyErr_CheckSignals():
-        # Python's exception is set, so it must take the place of any failure that a worker has had meanwhile.
-        call.outcome.status = INTERRUPTED
+        interrupt(call)
     call.thread, call.last_polled = py.PyEval_SaveThread(), now(_COARSE_CLOCK)
     use_default_float_mode(call)

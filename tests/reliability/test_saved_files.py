@@ -23,6 +23,9 @@ GRAPH = """g (float[n, 3] x, int64[m] at, float[3] shift) => (float[?, 4] y, flo
     big = Greater(peak, zero) y = Compress<axis = 0>(product, big) draws = RandomUniformLike<seed = 3.0>(peak)
     last, sums = Scan(shift, x) <num_scan_inputs = 1, body = step (float[3] s, float[3] r) => (float[3] t, float[3] u) {
         t = Add(s, r) u = Identity(t) }> }"""
+PRODUCTS = """g (float[n, 3] x, bool[n] keep, float[?, 3] a, float[?, ?] b)
+=> (float[?, 4] y, float[n, 3] p, float[?, 3] q, float[?, ?] z) {
+    rows = Compress<axis = 0>(x, keep) y = MatMul(rows, w) p = Neg(x) q = Neg(a) z = MatMul(b, b) }"""
 
 
 def write():
@@ -50,6 +53,7 @@ def write():
         ("1-onnx-for-aarch64", onnx, {"cpu": "aarch64"}),
         ("1-onnx-for-cuda", onnx, {"target": "cuda"}),
         ("1-onnx-for-opencl", onnx, {"target": "opencl"}),
+        ("2-products-for-cuda", model(PRODUCTS, w=W), {"target": "cuda"}),
         ("1-python", [reverse, shifter], {"cpu": "x86-64"}),
     ]:
         if not (path := SAVED / f"{name}.dvm").exists():
@@ -68,6 +72,14 @@ def test_a_saved_onnx_model_runs(name):
         vm(x, [5])
     assert "n" in str(dynvm.explain(executable, sizes={"n": 5, "m": 4}))
     assert dynvm.profile(vm, {"x": x, "at": [0]}, seconds=0).kernels
+
+
+def test_a_saved_model_with_counts_groups_and_library_products_runs():
+    executable, x, keep = dynvm.load(SAVED / "2-products-for-cuda.dvm"), noise(5, 3), np.arange(5) % 2 == 0
+    a, b = noise(4, 3), noise(520, 520)
+    for limit in None, 1 << 30:
+        vm = dynvm.VirtualMachine(executable, device=CUDA, memory_limit=limit)
+        assert_same(vm(x, keep, a, b), [x[keep] @ W, -x, -a, b @ b])
 
 
 def test_a_saved_python_model_runs():

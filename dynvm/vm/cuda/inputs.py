@@ -61,7 +61,8 @@ def describe_foreign(call: Call, given: py.Array, port: Port, found: Described) 
     capsule = py.PyObject_GetAttr(given.type, cuda.exchange_name)
     exchange: Exchange = reinterpret(Exchange, py.PyCapsule_GetPointer(capsule, cuda.exchange_label) if capsule else 0)
     py.Py_DecRef(capsule)
-    if not exchange or exchange.major != 1 or not reinterpret(int, exchange.describe) or exchange.describe(given, found):
+    can_describe = exchange.major == 1 and reinterpret(int, exchange.describe) != 0 if exchange else False
+    if not can_describe or exchange.describe(given, found):
         py.PyErr_Clear()
         return False
     if found.device_type not in (CUDA, CUDA_MANAGED) or found.device_id != cuda.ordinal:
