@@ -20,14 +20,15 @@ def compile(
     cpu: str | None = None,
     dims: Mapping[str, int | tuple[int, int]] | None = None,
     operators: Mapping[str, type] | None = None,
-    checked: bool = False,
+    checked: bool = True,
 ) -> Executable:
     """Compile a model for inputs of any size.
 
     It is ONNX, as a path, bytes or an `onnx.ModelProto`; or a `dynvm.lang.function`, or a list or dict of those.
     `cpu` names the processor to tune for, such as "x86-64-v3", if that is not this one.
     `dims` pins or bounds the sizes of inputs by their names, as in {"batch": 1, "length": (1, 512)}.
-    `operators` gives the custom operator for each "domain.OpType". If `checked`, their kernels check every index.
+    `operators` gives the custom operator for each "domain.OpType".
+    `checked=False` trusts the indices in their kernels, where a wrong one can then corrupt memory.
     """
     with runtime.built_meanwhile():  # beside the imports too, which take about as long
         from dynvm.compiler.backends import target_named

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ast
 import functools
+import math
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,13 @@ from dynvm.hybrid.evaluator import Evaluator
 from dynvm.hybrid.folds import Folding
 from dynvm.hybrid.script import Script
 from dynvm.hybrid.tensors import Tensor
-from dynvm.hybrid.values import holds_run_time_values, is_dynamic, is_integer, is_tensor
-from dynvm.ir import exprs, sizes
-from dynvm.ir.dtypes import ALL, DType, dtype_of, float32, int64
-from dynvm.ir.exprs import Expr, as_expr, cast
+from dynvm.hybrid.values import described, holds_run_time_values, is_dynamic, is_integer, is_tensor
+from dynvm.ir import exprs, loops, sizes
+from dynvm.ir.dtypes import ALL, DType, bool_, dtype_of, float32, int64
+from dynvm.ir.exprs import Expr, as_expr, cast, in_range
 from dynvm.ir.indexing import ravel
 from dynvm.ir.messages import Message
-from dynvm.ir.sizes import Size
+from dynvm.ir.sizes import MAX_DIM, MAX_VALUE, Shape, Size
 
 _LARGEST_TABLE = 256
 
@@ -86,6 +87,28 @@ class UserCode(Evaluator):
         return super().get(owner, key, attribute)
 
 
+class CheckedTensor(Tensor):
+    """A tensor as a user's script gets it. It checks its own indices, so it is safe in any function's hands."""
+
+    def __init__(self, unchecked: Tensor, lowering: UserLowering) -> None:
+        super().__init__(unchecked.shape, unchecked.dtype, None)
+        self.unchecked, self._lowering = unchecked, lowering
+
+    def __getitem__(self, key: Any) -> Any:
+        lowering = self._lowering
+        index, conditions = lowering.limits(self, key)
+        if len(index) == self.ndim:
+            return lowering.access(conditions, lambda: self.unchecked[index])
+        return CheckedTensor(lowering.row(self.unchecked, index, conditions), lowering)
+
+    def store(self, key: Any, value: Any) -> loops.Stmt:
+        index, conditions = self._lowering.limits(self, key)
+        return self._lowering.access(conditions, lambda: self.unchecked.store(index, value))
+
+    def reshape(self, *given: Any) -> Tensor:
+        return CheckedTensor(self.unchecked.reshape(*self._lowering.reshaped(self, given)), self._lowering)
+
+
 class UserLowering(UserCode, Folding):
     """What kernels and formulas share. A subclass says how an access is checked."""
 
@@ -109,50 +132,85 @@ class UserLowering(UserCode, Folding):
         for axis, (given, extent) in enumerate(zip(index, tensor.shape)):
             if not is_integer(given):
                 raise TypeError("an index must be an integer: hybrid script has no slices of tensors, masks or floats")
+            _refuse_mask(given)
             at = given + extent if isinstance(given, int) and given < 0 else given
-            at = cast(at, int64) if isinstance(at, Expr) else at
-            parts = [self.operate(operator.le, 0, at), self.operate(operator.lt, at, extent)]
-            if unproved := [as_expr(part) for part in parts if part is not True]:
+            if (inside := self.below(at, extent)) is not True:
                 message = self.placed("index ", given, f" is out of range for axis {axis} of size ", extent)
-                conditions.append((functools.reduce(operator.and_, unproved), message))
+                conditions.append((as_expr(inside), message))
         return index, conditions
 
     def get(self, owner: Any, key: Any, attribute: bool) -> Any:
-        if attribute and isinstance(owner, Tensor) and key == "reshape":
-            return lambda *shape: self.reshape(owner, *shape)
-        if attribute:
-            return super().get(owner, key, True)
-        if isinstance(owner, (tuple, list, np.ndarray)) and holds_run_time_values(key):
-            owner = _table(owner)
-        if not isinstance(owner, Tensor):
-            return super().get(owner, key, False)
-        index, conditions = self.limits(owner, key)
-        if len(index) == owner.ndim:
-            return self.access(conditions, lambda: owner[index])
-        return self.row(owner, index, conditions)
+        if not attribute and isinstance(owner, (tuple, list, np.ndarray)) and holds_run_time_values(key):
+            if not isinstance(owner, np.ndarray) and getattr(key, "dtype", None) is bool_:
+                key = cast(key, int64)  # as Python takes it for a tuple, though NumPy does not for an array
+            owner = CheckedTensor(_table(owner), self)
+        return super().get(owner, key, attribute)
 
     def row(self, owner: Tensor, index: tuple[Any, ...], conditions: list[tuple[Any, Message]]) -> Tensor:
         return self.access(conditions, lambda: owner[index])
 
-    def reshape(self, tensor: Tensor, *given: Any) -> Tensor:
+    def reshaped(self, tensor: Tensor, given: tuple[Any, ...]) -> Shape:
+        """The shape that `tensor.reshape(*given)` has."""
         shape = given[0] if len(given) == 1 and isinstance(given[0], tuple) else given
         open_axis = [isinstance(size, int) and size == -1 for size in shape]
-        shape = tuple(1 if is_open else self.extent(size) for size, is_open in zip(shape, open_axis))
+        if sum(open_axis) > 1:
+            raise ValueError("only one axis of a shape can be -1")
+        shape = self.shape_of(tuple(1 if is_open else size for size, is_open in zip(shape, open_axis)), [tensor.size])
         rest = sizes.floordiv(tensor.size, sizes.product(shape))
         shape = tuple(rest if is_open else size for size, is_open in zip(shape, open_axis))
         same = self.operate(operator.eq, sizes.product(shape), tensor.size)
         self.require(same, Message.of("cannot reshape ", tensor.shape, " to ", shape))
-        return tensor.reshape(*shape)
+        return shape
+
+    def shape_of(self, given: Any, existing: Container[Size] = ()) -> Shape:
+        """A shape that the script makes. If its product could wrap, an index could be in range and yet miss.
+
+        It cannot if the shape only regroups the factors of one of the `existing` tensors' sizes.
+        """
+        if not isinstance(given, tuple):
+            raise TypeError(f"a shape must be a tuple of sizes, such as `(n,)`, not {described(given)}")
+        if all(map(_is_product, given)) and sizes.product(given) in existing:
+            return tuple(size * 1 for size in given)
+        shape = tuple(map(self.extent, given))
+        if len(shape) > 1 and math.prod(max(map(abs, sizes.bounds(size))) for size in shape) > MAX_VALUE:
+            self.require(self.is_countable(shape), Message.of("the shape ", shape, " has too many elements"))
+        return shape
+
+    def is_countable(self, shape: Shape) -> Any:
+        """Whether the product of `shape` is far from wrapping. It is estimated in floats, which do not wrap."""
+        if all(isinstance(extent, int) for extent in shape):
+            return False
+        estimate = functools.reduce(operator.mul, (cast(extent, float32) for extent in shape))
+        return ~(estimate > float(MAX_VALUE))  # An empty shape may give NaN, as infinity times zero.
 
     def extent(self, value: Any) -> Size:
         """The size of an axis that the script makes."""
         value = self.keep("extent", self.integer(value, "a size"))
-        self.require(self.within(value, sizes.MAX_DIM), Message.of("an axis cannot have a size of ", value))
+        self.require(self.below(value, MAX_DIM + 1), Message.of("an axis cannot have a size of ", value))
         return self.size(value, "extent")
 
-    def within(self, value: Any, most: Any) -> Any:
-        low, high = self.operate(operator.le, 0, value), self.operate(operator.le, value, most)
-        return high if low is True else low if high is True else self.operate(operator.and_, low, high)
+    def below(self, value: Any, stop: Size) -> Any:
+        """Whether `0 <= value < stop`. It is a Python bool if that is plain from the two alone."""
+        if sizes.is_size(value):
+            inside = sizes.minimum(sizes.less_equal(0, value), sizes.less(value, stop))
+            if inside == 0 or (inside == 1 and _is_exact(value) and not sizes.may_wrap(stop)):
+                return bool(inside)
+        test = in_range(value, stop)
+        return test.value if isinstance(test, exprs.Const) else test
+
+
+def _is_exact(size: Size) -> bool:
+    """Whether no overflow can spoil a proof from `size` and the limits of the loops whose counters it has."""
+    return not sizes.may_wrap(size) and all(_is_exact(symbol.upper) for symbol in sizes.symbols_of([size]))
+
+
+def _is_product(value: Any) -> bool:
+    return sizes.is_size(value) and len(sizes.terms_of(value)) == 1 and sizes.bounds(value)[0] >= 0
+
+
+def _refuse_mask(index: Any) -> None:
+    if isinstance(index, bool) or getattr(index, "dtype", None) is bool_:
+        raise TypeError("an index cannot be a bool, which NumPy takes for a mask\n  hint: write `int(...)` round it")
 
 
 def _to_float(value: Any) -> Expr:

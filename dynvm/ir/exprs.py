@@ -356,6 +356,11 @@ def guard(condition: Any, value: Any, message: Message) -> Expr:
     return Guard((test, as_expr(value), *(cast(shown, int64) for shown in message.values)), message.pieces)
 
 
+def in_range(value: Any, stop: Any) -> Expr:
+    """Whether `0 <= value < stop`, where `stop` is not negative. As unsigned, a negative value is too large."""
+    return cast(cast(value, int64), uint64) < cast(cast(stop, int64), uint64)
+
+
 def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda expr: True) -> Iterator[Expr]:
     """Each node under `roots` once, operands first. Nodes that `enter` rejects are skipped with their operands."""
     seen: set[Expr] = set()

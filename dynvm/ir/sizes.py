@@ -238,6 +238,19 @@ def provably_le(a: Size, b: Size, effort: int = 6) -> bool:
     return False
 
 
+@_remembered
+def may_wrap(size: Size) -> bool:
+    """Whether code that computes `size` in int64 may overflow, so that what is proved of it need not hold."""
+    lo, hi = bounds(size)
+    return max(-lo, hi) >= 1 << 63 or has_wrapping_operand(size)
+
+
+def has_wrapping_operand(size: Size) -> bool:
+    """The same for a size that is proved to be small: in its sums and products, any overflows cancel out."""
+    atoms = {atom for monomial in terms_of(size) for atom in monomial}
+    return any(may_wrap(arg) for atom in atoms if isinstance(atom, Apply) for arg in atom.args)
+
+
 def _upper_bounds(atom: SizeExpr) -> tuple[Size, ...]:
     if isinstance(atom, Symbol):
         return () if isinstance(atom.upper, int) else (atom.upper,)

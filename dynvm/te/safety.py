@@ -72,13 +72,17 @@ class _Scope:
         read, tests = self.reads[node.position], []
         for axis, (at, length) in enumerate(zip(index, read.shape)):
             size = size_of(at)
-            for side, test in enumerate([at >= 0, at < length]):
-                if size is None or not self.proves(margin := length - 1 - size if side else size):
-                    tests.append(test)
-                    if size is not None and self.disproves(margin):
-                        problem = f"the index {size} goes out of range on axis {axis} of {read.name}{list(read.shape)}"
-                        hint = "make the result smaller, or guard the read with if_then_else"
-                        raise ShapeError(located(f"{problem}\n  hint: {hint}", read.place))
+            if size is None or sizes.has_wrapping_operand(size):
+                tests += [at >= 0, at < length]
+                continue
+            ends = [(at >= 0, size), (at < length, length - 1 - size)]
+            unproved = [(test, margin) for test, margin in ends if not self.proves(margin)]
+            if any(self.disproves(margin) for _, margin in unproved):
+                problem = f"the index {size} goes out of range on axis {axis} of {read.name}{list(read.shape)}"
+                hint = "make the result smaller, or guard the read with if_then_else"
+                raise ShapeError(located(f"{problem}\n  hint: {hint}", read.place))
+            # An index that may be too large may also wrap, and come out at the other end.
+            tests += [test for test, _ in (ends if unproved and sizes.may_wrap(size) else unproved)]
         element = Element(read.position, node.dtype, index)
         if not tests:
             return element
@@ -117,6 +121,6 @@ def _facts(condition: Expr, holds: bool) -> Iterator[Size]:
             yield from _facts(part, holds)
     elif condition.name in ("lt", "le"):
         a, b = map(size_of, condition.args)
-        if a is not None and b is not None:
+        if a is not None and b is not None and not (sizes.may_wrap(a) or sizes.may_wrap(b)):
             gap = b - a - (condition.name == "lt")
             yield gap if holds else -1 - gap

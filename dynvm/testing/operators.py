@@ -57,12 +57,11 @@ def check_operator(
         return [feed.get(name, kind) for name, kind in named.items()]
 
     model = _model(operator, named, arguments)
-    checked = api.compile(model, checked=True)
-    space = Space(checked, inputs, sizes, values, budget=costs.PLAIN)
-    # Checked code goes first, since a wrong index in any other could corrupt memory.
-    machines = {"the checked code": space.vm}
+    space = Space(api.compile(model), inputs, sizes, values, budget=costs.PLAIN)
+    machines = {"the code on cpu": space.vm}
     for device, target in targets.items():
-        machines[f"the code on {device}"] = VirtualMachine(api.compile(model, target), device=device)
+        if device != "cpu":
+            machines[f"the code on {device}"] = VirtualMachine(api.compile(model, target), device=device)
     accepted, refusals = list[bool](), list[str]()
 
     def test(feed: dict[str, Any]) -> None:

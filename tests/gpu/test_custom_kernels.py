@@ -62,7 +62,7 @@ def test_a_random_kernel(tmp_path, seed):
     (tmp_path / "user.py").write_text(HEAD + textwrap.indent(body, " " * 8) + "\n")
     op = runpy.run_path(str(tmp_path / "user.py"))["Op"]()
     for device in "cpu", GPU:
-        vm = machine_of(op, INTEGERS, device=device, checked=bool(seed % 2))
+        vm = machine_of(op, INTEGERS, device=device)
         for size in 0, 1, 2, 7, 140:
             x = np.random.default_rng([seed, size]).integers(0, 20, size)
             assert_same(vm(x), op(x))

@@ -25,9 +25,9 @@ def test_an_operator_gives_numpys_answer(name, device):
 
 @everywhere
 @pytest.mark.parametrize("name", ["Softmax", "ReverseTiles"])
-def test_checks_change_no_answer(name, device):
+def test_leaving_out_the_checks_changes_no_answer(name, device):
     op, expected, feeds = CASES[name]
-    agrees(op, expected, *feeds, device=device, checked=True, plain=False)
+    agrees(op, expected, *feeds, device=device, checked=False, plain=False)
 
 
 def test_parallel_loops_go_to_blocks_and_threads():
@@ -54,7 +54,7 @@ def test_parallel_loops_go_to_blocks_and_threads():
     ids=["read", "scratch", "write"],
 )
 def test_a_checked_access_names_the_index_the_size_and_the_line(op, index, line, device):
-    vm = machine_of(op, VECTOR, device=device, checked=True)
+    vm = machine_of(op, VECTOR, device=device)
     message = rf"(?s)^index {index} is out of range for axis 0 of size 5\n  at .*\n  in operators.py, line \d+: {line}"
     with pytest.raises(DataError, match=message):
         vm(noise(5))
@@ -112,7 +112,7 @@ class WarpFacts:
 def test_threads_can_work_together_only_on_a_gpu():
     x, kind = noise(3, 32), dv.float32[None, 32]
     expected = x[:, ::-1][:, np.arange(32) ^ 1] + (x > 0).sum(1, keepdims=True).astype(np.float32)
-    assert_same(machine_of(WarpFacts(), kind, device=GPU, checked=True)(x), expected)
+    assert_same(machine_of(WarpFacts(), kind, device=GPU)(x), expected)
     assert_same(machine_of(lambda: WarpFacts()(x), device=GPU)(), expected)  # which the host cannot fold
     with pytest.raises(UnsupportedError, match=r"(?s)`barrier` needs a GPU, but the target is the CPU.*: barrier\(\)"):
         machine_of(WarpFacts(), kind)

@@ -24,12 +24,12 @@ from dynvm.ops.custom.kernels import CustomKernel, Program
 from dynvm.ops.custom.shapes import bound_of, counted, has_several, map_result, on_symbols, shapes_in
 from dynvm.ops.views import Window
 
-_checked = contextvars.ContextVar("checked", default=False)
+_checked = contextvars.ContextVar("checked", default=True)
 
 
 @contextlib.contextmanager
 def checking(checked: bool) -> Iterator[None]:
-    """Whether the kernels of the operators that are called meanwhile check every access."""
+    """Whether the kernels of the operators that are called meanwhile check their indices."""
     token = _checked.set(checked)
     try:
         yield
@@ -52,10 +52,12 @@ def apply_custom(instance: Any, inputs: list[Tensor | None]) -> Any:
         raise UnsupportedError(f"{definition.title} cannot take {narrow[0]}\n  hint: cast it to {narrow[0].wide} first")
     if definition.shape is None:
         return _Call(definition, instance, inputs).made_outputs()
-    result = on_symbols(definition.method("shape", instance, len(inputs)), inputs)
+    result, conditions = on_symbols(definition.method("shape", instance, len(inputs)), inputs)
     if result is None:
         result = _Call(definition, instance, inputs).scanned_shapes()
     call = _Call(definition, instance, inputs)  # anew, with all that the shape function has proved
+    for condition in conditions:
+        call.parameters.note_condition(condition, current().facts.simplify)
     dtypes = output_dtypes(instance, inputs, len(shapes_in(result)))
     kinds = [TensorType(dtype, tuple(map(bound_of, shape))) for dtype, shape in zip(dtypes, shapes_in(result))]
     outputs = call.formulas(result, kinds) if definition.compute else call.kernel(result, kinds)
@@ -66,11 +68,17 @@ class _Call:
     def __init__(self, definition: Definition, instance: Any, inputs: list[Tensor | None]) -> None:
         self.definition, self.parameters = definition, Parameters()
         self.given = [x for x in inputs if x]
-        self.types: list[Any] = [x and self.abstract(TensorType(x.dtype, x.shape)) for x in inputs]
+        self.types: list[Any] = [x and self.tensor_type(TensorType(x.dtype, x.shape)) for x in inputs]
         self.instance = with_attributes(instance, lambda v: self.abstract(v) if holds_run_time_values(v) else v)
 
     def abstract(self, item: Any) -> Any:
         return self.parameters.abstract(item, current().facts.simplify)
+
+    def tensor_type(self, kind: TensorType) -> TensorType:
+        """The type of an input or an output, as the operator's code sees it."""
+        abstract = self.abstract(kind)
+        self.parameters.note_tensor(abstract.shape)
+        return abstract
 
     def method(self, name: str, outputs: int = 0) -> Any:
         return self.definition.method(name, self.instance, len(self.types), outputs)
@@ -114,7 +122,7 @@ class _Call:
 
     def formulas(self, result: Any, kinds: list[TensorType]) -> tuple[Tensor, ...]:
         refuse_formula(self.definition, result, kinds)
-        outputs = list(map(self.abstract, kinds))
+        outputs = list(map(self.tensor_type, kinds))
         formulas = trace_formulas(self.method("compute"), self.types, outputs, has_several(result), self.parameters)
         ops = (
             CustomFormula(self.definition.title, f, self.parameters.values, kind) for f, kind in zip(formulas, kinds)
@@ -123,7 +131,7 @@ class _Call:
 
     def kernel(self, result: Any, kinds: list[TensorType]) -> tuple[Tensor, ...]:
         tracer, bounds = KernelTracer(self.parameters, _checked.get()), tuple(each.bound for each in counted(result))
-        outputs, limits = list(map(self.abstract, kinds)), self.abstract(bounds)
+        outputs, limits = list(map(self.tensor_type, kinds)), self.abstract(bounds)
         program = tracer.run(self.method("kernel", len(kinds)), self.types, outputs, limits)
         roomy = self.run(self.definition.title, program, tracer)
         counts = dict(zip(map(id, counted(result)), self.read(roomy[-1], list(bounds)) if bounds else ()))

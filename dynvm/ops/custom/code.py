@@ -2,25 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import attrs
 
 from dynvm import cache
 from dynvm.ir import loops, sizes
+from dynvm.ir.dtypes import int64
 from dynvm.ir.exprs import Expr, Var, walk
 from dynvm.ir.graph import map_sizes
-from dynvm.ir.sizes import Shape, Size, SizeExpr, Symbol
+from dynvm.ir.sizes import MAX_DIM, Apply, Shape, Size, SizeExpr, Symbol
 
 _DETAILS = ("value", "name", "pieces", "callee", "combine", "position")
 
 
 class Parameters:
-    """A symbol for each atom of a call's sizes, so that calls that differ only in those share their code."""
+    """A symbol for each atom of a call's sizes, so that calls that differ only in those share their code.
+
+    `margins` are sizes over those symbols that are never negative when the code runs.
+    """
 
     def __init__(self) -> None:
         self._symbols: dict[SizeExpr, Symbol] = {}
+        self.margins: list[Size] = []
+
+    def note_tensor(self, shape: Shape) -> None:
+        """Learn from there being a tensor of this shape. The VM has refused any size that overflows."""
+        for size in shape:
+            self.margins += [size, int64.highest - size]
+        self.margins.append(MAX_DIM - sizes.product(shape))
+        for atom, symbol in self._symbols.items():
+            # A size such as `n // 2` has a symbol of its own, but the code may compute it from `n`.
+            if isinstance(atom, Apply) and symbol in sizes.symbols_of(shape) and atom.symbols <= self._symbols.keys():
+                meaning = sizes.substitute(atom, {part: self._symbols[part] for part in atom.symbols})
+                self.margins += [symbol - meaning, meaning - symbol]
+
+    def note_condition(self, condition: Size, simplify: Callable[[Size], Size]) -> None:
+        """Learn from a check that is made before the operator runs, as far as it speaks of the call's sizes."""
+        for margin in map(simplify, _margins(condition)):
+            if all(atom in self._symbols for monomial in sizes.terms_of(margin) for atom in monomial):
+                self.margins.append(sizes.map_atoms(margin, self._symbols.__getitem__))
 
     def abstract(self, item: Any, simplify: Callable[[Size], Size]) -> Any:
         def symbol(atom: SizeExpr) -> Symbol:
@@ -42,6 +64,18 @@ class Parameters:
     @property
     def values(self) -> Shape:
         return tuple(self._symbols)
+
+
+def _margins(condition: Size) -> Iterator[Size]:
+    """Sizes that are not negative if `condition` holds."""
+    match condition, 1 - condition:
+        case Apply(function="min", args=parts), _:
+            for part in parts:
+                yield from _margins(part)
+        case Apply(function="le", args=(a, b)), _:
+            yield b - a
+        case _, Apply(function="le", args=(a, b)):
+            yield a - b - 1
 
 
 def bound_to(symbols: Iterable[Symbol], values: Shape) -> Callable[[Size], Size]:

@@ -9,17 +9,17 @@ import ast
 import functools
 import operator
 from collections.abc import Callable, Container
-from typing import Any
+from typing import Any, NamedTuple
 
 from dynvm.errors import ShapeError
 from dynvm.hybrid import gpu, intrinsics
 from dynvm.hybrid.evaluator import UNDEFINED, UNREACHABLE, Exit, assigned_names
 from dynvm.hybrid.intrinsics import Loop
 from dynvm.hybrid.tensors import Tensor
-from dynvm.hybrid.user import UserLowering
+from dynvm.hybrid.user import CheckedTensor, UserLowering
 from dynvm.hybrid.values import described, is_dynamic
 from dynvm.ir import exprs, loops, sizes
-from dynvm.ir.dtypes import DType, bool_
+from dynvm.ir.dtypes import DType, bool_, int64
 from dynvm.ir.exprs import Choose, Const, Expr, Op, Var, as_expr, cast, var_of, walk
 from dynvm.ir.graph import TensorType
 from dynvm.ir.indexing import as_index
@@ -27,6 +27,7 @@ from dynvm.ir.messages import Message
 from dynvm.ir.sizes import MAX_DIM, Shape, Size, Symbol
 from dynvm.ops.custom.code import Parameters, fingerprint
 from dynvm.ops.custom.formulas import Element, Formula, eager_operands
+from dynvm.ops.custom.knowledge import Knowledge
 from dynvm.ops.primitive import Access
 from dynvm.te.compute import Reduce
 
@@ -78,12 +79,22 @@ def _accumulated(value: Expr, var: Var) -> tuple[str, Expr] | None:
     return combine, terms[value]
 
 
+class _Sweep(NamedTuple):
+    counter: Var
+    extent: Expr
+
+
 class _Tracer(UserLowering):
     """Emits no statements: every value is an expression, and assertions are put round the result."""
 
-    def __init__(self, shape: Shape, dtypes: tuple[DType, ...], several: bool) -> None:
+    def __init__(
+        self, index: tuple[Symbol, ...], shape: Shape, dtypes: tuple[DType, ...], several: bool, parameters: Parameters
+    ) -> None:
         super().__init__()
         self.dtypes, self.several = dtypes, several
+        self.known = Knowledge(parameters.symbols, parameters.margins, pure=True)
+        # The loops round the present expression, and the conditions and assertions that hold there, outermost first.
+        self.path: list[Expr | _Sweep] = [_Sweep(var_of(at), as_expr(extent)) for at, extent in zip(index, shape)]
         self.extents: list[Any] = list(shape)  # of the loops round the present expression
         self.repeats: Size | None = 1
         self.assertions: list[tuple[Expr, Message]] = []
@@ -94,7 +105,8 @@ class _Tracer(UserLowering):
         raise self.refuse(f"`compute` gives one element, and cannot use {what}\n  hint: write a `kernel` instead")
 
     def input(self, position: int, kind: TensorType) -> Tensor:
-        return Tensor(kind.shape, kind.dtype, lambda *index: Element(kind, position, index, self.repeats))
+        elements = Tensor(kind.shape, kind.dtype, lambda *index: Element(kind, position, index, self.repeats))
+        return CheckedTensor(elements, self)
 
     def keep(self, name: str, value: Any) -> Any:
         return value
@@ -108,6 +120,25 @@ class _Tracer(UserLowering):
     def require(self, condition: Any, message: Message) -> None:
         if condition is not True:
             self.assertions.append((cast(condition, bool_), self.placed(message)))
+            self.path.append(cast(condition, bool_))
+
+    def below(self, value: Any, stop: Size) -> Any:
+        inside = super().below(value, stop)
+        return inside if isinstance(inside, bool) or not self.proves(inside) else True
+
+    def proves(self, condition: Expr) -> bool:
+        """A read may be hoisted out of a loop whose counter it does not use, so such a loop proves nothing."""
+        used = set(walk([condition]))
+        for step in reversed(self.path):
+            if isinstance(step, _Sweep) and step.counter in used:
+                used.update(walk([step.extent]))
+        known = self.known.branch()
+        for step in self.path:
+            if not isinstance(step, _Sweep):
+                known.assume(known.truth(step).holding)
+            elif step.counter in used:
+                known = known.iteration(step.counter, step.extent)
+        return known.truth(condition).failing is None
 
     def access(self, conditions: list[tuple[Any, Message]], element: Callable[[], Any]) -> Any:
         return self.provided(conditions, element())
@@ -124,14 +155,17 @@ class _Tracer(UserLowering):
             value = Choose(cast(condition, bool_), value, exprs.guard(idle, Const(0, value.dtype), message))
         return value
 
-    def asserting(self, action: Callable[[], Any]) -> tuple[Any, list[tuple[Expr, Message]]]:
-        outer, self.assertions = self.assertions, []
-        result = action()
-        inner, self.assertions = self.assertions, outer
+    def asserting(self, step: Expr | _Sweep, action: Callable[[], Any]) -> tuple[Any, list[tuple[Expr, Message]]]:
+        """What `action` gives, under one more condition or in one more loop, and what it asserts."""
+        outer = self.assertions, self.path
+        self.assertions, self.path = [], [*self.path, step]
+        result, inner = action(), self.assertions
+        self.assertions, self.path = outer
         return result, inner
 
     def fork(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        test, (a, first), (b, second) = cast(condition, bool_), self.asserting(then), self.asserting(otherwise)
+        test = cast(condition, bool_)
+        (a, first), (b, second) = self.asserting(test, then), self.asserting(~test, otherwise)
         self.assertions += [(Choose(test, holds, as_expr(True)), message) for holds, message in first]
         self.assertions += [(Choose(test, as_expr(True), holds), message) for holds, message in second]
 
@@ -153,7 +187,7 @@ class _Tracer(UserLowering):
         index, repeats = Symbol("r", upper=extent - 1 if sizes.is_size(extent) else MAX_DIM), self.repeats
         self.repeats = repeats * extent if repeats is not None and sizes.is_size(extent) else None
         self.extents.append(extent)
-        value, assertions = self.asserting(lambda: body(index))
+        value, assertions = self.asserting(_Sweep(var_of(index), cast(extent, int64)), lambda: body(index))
         self.extents.pop()
         self.repeats = repeats
         return index, value, assertions
@@ -218,8 +252,8 @@ def trace_formulas(
 ) -> list[Formula]:
     """A formula for each output. They have one shape."""
     shape, given = outputs[0].shape, [kind for kind in inputs if kind]
-    tracer = _Tracer(shape, tuple(kind.dtype for kind in outputs), several)
     index = tuple(Symbol(f"i{axis}", upper=extent - 1) for axis, extent in enumerate(shape))
+    tracer = _Tracer(index, shape, tuple(kind.dtype for kind in outputs), several, parameters)
     tensors = (tracer.input(*pair) for pair in enumerate(given))
     values = tracer.call(function, index, *(kind and next(tensors) for kind in inputs))
     for holds, message in tracer.assertions:

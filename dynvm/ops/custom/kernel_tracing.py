@@ -12,7 +12,7 @@ from dynvm.hybrid import gpu, intrinsics
 from dynvm.hybrid.evaluator import Exit
 from dynvm.hybrid.intrinsics import AtMost, Loop
 from dynvm.hybrid.tensors import Tensor, buffer
-from dynvm.hybrid.user import UserLowering
+from dynvm.hybrid.user import CheckedTensor, UserLowering
 from dynvm.hybrid.values import described
 from dynvm.ir import exprs, loops, sizes
 from dynvm.ir.dtypes import dtype_of, int64, pointer_to
@@ -22,6 +22,8 @@ from dynvm.ir.messages import Message
 from dynvm.ir.sizes import MAX_DIM, Shape, Size, Symbol
 from dynvm.ops.custom.code import Parameters
 from dynvm.ops.custom.kernels import MOST_THREADS, Program
+from dynvm.ops.custom.knowledge import Knowledge
+from dynvm.ops.custom.proving import without_proved_checks
 from dynvm.ops.custom.shapes import bound_of, counted, has_several, map_result, shapes_in, unfit_size
 
 _MOST_SHARED = 40 << 10  # bytes, which leaves some of a block's 48 KiB for reductions
@@ -35,6 +37,7 @@ class Tracer(UserLowering):
         self.parameters, self.checked = parameters, checked
         self.inputs: list[Var] = []
         self.outputs: dict[Var, TensorType] = {}
+        self.element_counts: set[Size] = set()  # of the inputs and outputs
         self.places: dict[Var, str] = {}
         self.refusal = ""
         self.branches = 0  # that are open round the present statement
@@ -48,15 +51,19 @@ class Tracer(UserLowering):
         if kind is None:
             return None
         self.inputs.append(Var("input", pointer_to(kind.dtype)))
-        return buffer(self.inputs[-1], kind.shape, writable=False)
+        self.element_counts.add(sizes.product(kind.shape))
+        return CheckedTensor(buffer(self.inputs[-1], kind.shape, writable=False), self)
 
     def output(self, kind: TensorType) -> Tensor:
         self.outputs[pointer := Var("output", pointer_to(kind.dtype))] = kind
-        return buffer(pointer, kind.shape)
+        self.element_counts.add(sizes.product(kind.shape))
+        return CheckedTensor(buffer(pointer, kind.shape), self)
 
     def program(self) -> Program:
         buffers = (*self.inputs, *self.outputs)
-        return Program.of(buffers, self.parameters.symbols, tuple(self.body), self.places, self.refusal)
+        known = Knowledge(self.parameters.symbols, self.parameters.margins, self.inputs)
+        body = without_proved_checks(tuple(self.body), known)
+        return Program.of(buffers, self.parameters.symbols, body, self.places, self.refusal)
 
     # Checks
 
@@ -75,8 +82,6 @@ class Tracer(UserLowering):
 
     def put(self, owner: Any, key: Any, value: Any, attribute: bool) -> None:
         if isinstance(owner, Tensor) and not attribute:
-            key, conditions = self.limits(owner, key)
-            self.access(conditions, lambda: None)
             if isinstance(value, (Tensor, tuple)) or value is None:
                 raise TypeError(f"an element must be a number, not {described(value)}")
         super().put(owner, key, value, attribute)
@@ -84,7 +89,7 @@ class Tracer(UserLowering):
     # Memory
 
     def allocate(self, shape: tuple[Any, ...], dtype: Any, shared: bool = False) -> Tensor:
-        extents, kinds = self.shape_of(shape), [kind for _, kind in self.open_loops]
+        extents, kinds = self.shape_of(shape, self.element_counts), [kind for _, kind in self.open_loops]
         if shared:
             if "block" not in kinds or not all(isinstance(extent, int) for extent in extents):
                 raise self.refuse('shared memory needs a fixed shape, and a `bind("block", ...)` loop round it')
@@ -95,12 +100,7 @@ class Tracer(UserLowering):
                 raise self.refuse("declare shared memory in the block's loop, before the loop over its threads")
         tensor = super().allocate(extents, dtype, shared)
         self.places[self.body[-1].var] = self.frame.script.place(self.frame.line, True)  # type: ignore[attr-defined]
-        return tensor
-
-    def shape_of(self, shape: Any) -> Shape:
-        if not isinstance(shape, tuple):
-            raise TypeError(f"a shape must be a tuple of sizes, such as `(n,)`, not {described(shape)}")
-        return tuple(map(self.extent, shape))
+        return CheckedTensor(tensor, self)
 
     def output_tensor(self, shape: tuple[Any, ...], dtype: Any) -> Tensor:
         raise self.refuse("this operator has a `shape`, so its kernel gets its outputs as arguments")
@@ -108,12 +108,13 @@ class Tracer(UserLowering):
     def on_gpu(self, function: Any, lower: Callable[..., Any], *args: Any) -> Any:
         name, kinds = function.__name__, [kind for _, kind in self.open_loops]
         if name.startswith("atomic_"):
-            if len(args) < 3 or not isinstance(args[0], Tensor):
+            if len(args) < 3 or not isinstance(args[0], CheckedTensor):
                 raise TypeError(f"`{name}` takes a tensor, an index and a number")
-            index, conditions = self.limits(args[0], args[1])
-            args[0].store(index, 0)  # which refuses an input
-            values = (self.convert(value, args[0].dtype, "the tensor") for value in args[2:])
-            return self.access(conditions, lambda: lower(args[0], index, *values))
+            tensor = args[0].unchecked
+            index, conditions = self.limits(tensor, args[1])
+            tensor.store(index, 0)  # which refuses an input
+            values = (self.convert(value, tensor.dtype, "the tensor") for value in args[2:])
+            return self.access(conditions, lambda: lower(tensor, index, *values))
         if "thread" not in kinds or (self.threads or 0) % gpu.WARP:
             raise self.refuse(
                 f'`{name}` needs a `bind("thread", n)` loop round it, where n is a multiple of {gpu.WARP}'
@@ -197,7 +198,7 @@ class KernelTracer(Tracer):
         if self.counts:
             for position, (count, bound) in enumerate(zip(counts_in(value, len(self.bounds)), self.bounds)):
                 count = self.keep("count", self.integer(count, "a count"))
-                self.require(self.within(count, bound), miscounted(count, bound))
+                self.require(self.below(count, bound + 1), miscounted(count, bound))
                 self.body.append(self.counts.store(position, count))
         super().emit_return(None if self.counts else value)
 
@@ -233,6 +234,7 @@ class MakingTracer(Tracer):
         for size in shape if isinstance(shape, tuple) else self.shape_of(shape):
             self.conditions.append((sizes.less_equal(0, size), self.placed("an axis cannot have a size of ", size)))
         self.made.append(self.output(TensorType(dtype_of(dtype), tuple(size * 1 for size in shape))))
+        self.parameters.note_tensor(self.made[-1].shape)
         return self.made[-1]
 
     def emit_return(self, value: Any) -> None:
@@ -269,7 +271,7 @@ class ScanTracer(Tracer):
         self.returns.append(result)
         axes = (axis for shape in shapes_in(result) for axis in range(len(shape)))
         for position, (axis, size) in enumerate(zip(axes, flattened(result))):
-            self.require(self.within(size, MAX_DIM), unfit_size(size, axis))
+            self.require(self.below(size, MAX_DIM + 1), unfit_size(size, axis))
             self.body.append(loops.Store(self.row_pointer, as_expr(position), cast(size, int64)))
         super().emit_return(None)
 

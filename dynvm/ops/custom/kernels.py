@@ -14,6 +14,7 @@ from dynvm.ir.exprs import Call, Guard, Load, Var, as_expr, var_of
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import Shape, Symbol
 from dynvm.ops.custom.code import fingerprint, rewritten
+from dynvm.ops.custom.versioning import with_checks_hoisted
 from dynvm.ops.primitive import Access, Primitive, operator
 
 MOST_THREADS = 1024  # in a block
@@ -75,7 +76,8 @@ class CustomKernel(Primitive):
             raise UnsupportedError(self.program.refusal)
         body = self.program.body
         ordered = any(isinstance(stmt, loops.Let) and isinstance(stmt.value, Call) for stmt in loops.statements(body))
-        return (*self.bindings(pointers), *rewritten(body, lambda node: node, functools.partial(_on_cpu, ordered)))
+        body = rewritten(body, lambda node: node, functools.partial(_on_cpu, ordered))
+        return (*self.bindings(pointers), *with_checks_hoisted(body))
 
 
 def _on_cpu(ordered: bool, stmt: loops.Stmt) -> list[loops.Stmt]:

@@ -15,6 +15,7 @@ from dynvm.hybrid.values import described
 from dynvm.ir import sizes
 from dynvm.ir.graph import map_sizes
 from dynvm.ir.messages import Message
+from dynvm.ir.sizes import Size
 from dynvm.ops.builder import Tensor, current
 from dynvm.shape_funcs.symbolic import NeedsDataError, Operand, Symbolic
 
@@ -70,8 +71,8 @@ class _OnSymbols(UserCode, Symbolic):
         return super().jump(how, value)
 
 
-def on_symbols(function: Any, inputs: list[Tensor | None]) -> Any:
-    """What `function` returns, its assertions having become checks; or None if it has to scan the data."""
+def on_symbols(function: Any, inputs: list[Tensor | None]) -> tuple[Any, list[Size]]:
+    """What `function` returns, or None if it has to scan the data; and the checks that its assertions became."""
     builder, evaluator = current(), _OnSymbols()
 
     def elements(x: Tensor) -> Any:
@@ -85,12 +86,13 @@ def on_symbols(function: Any, inputs: list[Tensor | None]) -> Any:
             function, *(x and Operand(x.shape, x.dtype, functools.partial(elements, x)) for x in inputs)
         )
     except (NeedsDataError, ScriptError):  # compiled code can do more, and gives the same error if it cannot
-        return None
+        return None, []
     if _is_uneven(result):
-        return None
+        return None, []
     for condition, message in evaluator.checks:
         builder.require(condition, message)
-    return map_result(result, lambda size: map_sizes(size * 1, builder.compact))
+    conditions = [condition for condition, _ in evaluator.checks]
+    return map_result(result, lambda size: map_sizes(size * 1, builder.compact)), conditions
 
 
 def _is_uneven(result: Any) -> bool:

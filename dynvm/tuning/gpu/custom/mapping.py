@@ -77,6 +77,7 @@ class Mapper:
         self.program = program
         self.workspaces: dict[Var, Size] = {}
         self.locals: set[Var] = set()  # scratch that stays with its thread
+        self.prepared: Var | None = None  # holds whether the latest serial launch has run
 
     def workspace(self, dtype: DType, count: Size) -> Var:
         self.workspaces[var := Var("kept", pointer_to(dtype))] = count
@@ -111,14 +112,28 @@ class Mapper:
 
     # Launches
 
-    def one_block(self, body: loops.Body) -> loops.For:
+    def one_block(self, body: loops.Body, is_last: bool) -> loops.For:
         body, block = _marked(body, share=True), Symbol("block", upper=0)
         if _shared_loops(body):
             thread, work = self.team(body, block, 1)
         else:
             thread = Symbol("thread", upper=WARP - 1)
             work = (loops.If(as_expr(thread) == 0, stopping_at_failure(self.placed(body, 0, 1, local=True))),)
-        return _launch(block, 1, thread, work)
+        gated = self.gated(work)
+        if is_last:
+            return _launch(block, 1, thread, (gated,))
+        self.prepared = self.workspace(bool_, 1)
+        note = loops.If(as_expr(thread) == 0, (loops.Store(self.prepared, as_expr(0), gated.condition),))
+        return _launch(block, 1, thread, (note, gated))
+
+    def gated(self, body: loops.Body) -> loops.If:
+        """`body`, unless an earlier launch has failed, after which its inputs may be anything.
+
+        A launch cannot tell its own failure in an earlier turn of a model's loop from one in this turn. So it also asks
+        whether the serial code before it has run, on whose checks and variables it relies.
+        """
+        passed = Call("all_passed", bool_, ())
+        return loops.If(passed if self.prepared is None else passed & Load(self.prepared, 0), body)
 
     def grid(self, prelude: loops.Body, when: Expr | None, loop: Any) -> loops.For:
         loop = self.collapsed(loop)
@@ -140,7 +155,8 @@ class Mapper:
         else:
             body = (strided(loop.var, loop.extent, as_expr(worker), as_expr(workers), body),)
         runs = as_expr(worker) < workers
-        return _launch(block, blocks, thread, (*prelude, loops.If(runs if when is None else runs & when, body)))
+        work = (*prelude, loops.If(runs if when is None else runs & when, body))
+        return _launch(block, blocks, thread, (self.gated(work),))
 
     def collapsed(self, loop: loops.For) -> loops.For:
         """One loop for a nest of independent ones, so that neighbouring threads get neighbouring elements."""
@@ -217,7 +233,5 @@ def _never_more(count: Size, end: Size, counter: Symbol) -> bool:
 
 
 def _launch(block: Symbol, blocks: Size, thread: Symbol, body: loops.Body) -> loops.For:
-    # After a failed launch, this one's inputs may be anything.
-    work = loops.If(Call("all_passed", bool_, ()), body)
-    team = loops.For(var_of(thread), as_expr(thread.hi + 1), (work,), "thread")
+    team = loops.For(var_of(thread), as_expr(thread.hi + 1), body, "thread")
     return loops.For(var_of(block), as_expr(blocks), (team,), "block")

@@ -100,7 +100,7 @@ def _grids(body: loops.Body, mapper: Mapper, inputs: set[Var]) -> Iterator[loops
         cells.update({var: mapper.workspace(var.dtype, 1) for var in own if var in needed - repeatable})
         changed = {*own, *(stmt.var for stmt in loops.outer_assignments(tuple(serial)))}
         saves = (loops.Store(cell, as_expr(0), var) for var, cell in cells.items() if var in changed)
-        return mapper.one_block((*start, *serial, *saves))
+        return mapper.one_block((*start, *serial, *saves), is_last=not rest)
 
     launches = 0
     for position, (when, stmt) in enumerate(steps):
