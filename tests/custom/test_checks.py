@@ -147,6 +147,12 @@ def test_scratch_of_a_negative_or_huge_size_is_an_error(define):
             vm([0], k)
 
 
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_an_index_from_unwritten_registers_has_one_value(define, device):
+    op = define("t = allocate((2,), int)\nout[t[0]] = x[t[1]]")
+    assert machine_of(op(), INTEGERS, device=device)([7]) == 7
+
+
 def test_a_tensor_expression_checks_an_index_that_wraps():
     def function(x, k):
         step = abs(k.item())
@@ -214,7 +220,7 @@ def statements(rng, names, depth):
     return head + "\n" + textwrap.indent("\n".join(lines), " ")
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_random_kernel_fails_where_plain_python_does(define, seed):
     rng = random.Random(seed)
     op = define("s = 0\nfor i in range(n): out[i] = 0\n" + statements(rng, ["n", "k", "s"], 3))

@@ -10,7 +10,7 @@ import attrs
 from dynvm.errors import UnsupportedError
 from dynvm.ir import exprs, loops
 from dynvm.ir.dtypes import DType, dtype_of
-from dynvm.ir.exprs import Call, Guard, Load, Var, as_expr, var_of
+from dynvm.ir.exprs import Call, Const, Expr, Guard, Load, Var, as_expr, var_of, walk
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import Shape, Symbol
 from dynvm.ops.custom.code import fingerprint, rewritten
@@ -77,7 +77,7 @@ class CustomKernel(Primitive):
         body = self.program.body
         ordered = any(isinstance(stmt, loops.Let) and isinstance(stmt.value, Call) for stmt in loops.statements(body))
         body = rewritten(body, lambda node: node, functools.partial(_on_cpu, ordered))
-        return (*self.bindings(pointers), *with_checks_hoisted(body))
+        return (*self.bindings(pointers), *with_checks_hoisted(_with_registers_zeroed(body)))
 
 
 def _on_cpu(ordered: bool, stmt: loops.Stmt) -> list[loops.Stmt]:
@@ -94,6 +94,24 @@ def _on_cpu(ordered: bool, stmt: loops.Stmt) -> list[loops.Stmt]:
             same = exprs.bitcast(var, bits) == exprs.bitcast(expected, bits)
             return [loops.Let(var, Load(pointer, at)), loops.If(same, (loops.Store(pointer, at, value),))]
     return [stmt]
+
+
+def _with_registers_zeroed(body: loops.Body) -> loops.Body:
+    """LLVM keeps scratch that is read at fixed places in registers. One that nothing has written may have another value
+    at each use, and so could pass its check as an index and still be out of range."""
+    operands = (operand for stmt in loops.statements(body) for operand in stmt.operands)
+    places: dict[Expr, set[int]] = {}
+    for node in walk(operands):
+        if isinstance(node, Load) and isinstance(node.args[1], Const):
+            places.setdefault(node.args[0], set()).add(node.args[1].value)
+
+    def zeroed(stmt: loops.Stmt) -> list[loops.Stmt]:
+        if not (isinstance(stmt, loops.Allocate) and isinstance(stmt.count, Const)):
+            return [stmt]
+        inside = sorted(at for at in places.get(stmt.var, ()) if 0 <= at < stmt.count.value)
+        return [stmt, *(loops.Store(stmt.var, as_expr(at), Const(0, stmt.var.dtype.target)) for at in inside)]
+
+    return rewritten(body, lambda node: node, zeroed)
 
 
 def is_check(stmt: loops.Stmt) -> bool:

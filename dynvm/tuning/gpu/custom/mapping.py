@@ -13,7 +13,7 @@ from dynvm.cpu.vector_plan import plan_vector_loop
 from dynvm.errors import UnsupportedError, located
 from dynvm.hybrid.gpu import WARP
 from dynvm.ir import loops, sizes
-from dynvm.ir.dtypes import DType, bool_, pointer_to
+from dynvm.ir.dtypes import DType, bool_, int64, pointer_to
 from dynvm.ir.exprs import Call, Const, Expr, Guard, Load, Var, as_expr, is_atomic, size_of, var_of, walk
 from dynvm.ir.sizes import MAX_DIM, Size, Symbol
 from dynvm.ops.custom.code import rewritten
@@ -183,12 +183,15 @@ class Mapper:
     def placed(self, body: loops.Body, worker: Size, workers: Size, local: bool) -> loops.Body:
         """`body` with its scratch moved to a part of a workspace for this worker, unless it is small and `local`."""
         starts: dict[Expr, Expr] = {}
+        zeroed: set[Var] = set()
         atomic = {call.args[0] for call in loops.calls(body) if is_atomic(call)}  # no GPU does those in local memory
         for stmt in loops.statements(body):
             if isinstance(stmt, loops.Allocate) and not stmt.shared and stmt.var not in self.locals:
                 count = stmt.count.value if isinstance(stmt.count, Const) else MAX_DIM
                 if local and stmt.var not in atomic and count * stmt.var.dtype.target.itemsize <= _MOST_LOCAL:
                     self.locals.add(stmt.var)
+                    if not stmt.var.dtype.target.is_float:
+                        zeroed.add(stmt.var)
                 else:
                     self.workspaces[stmt.var] = workers * (room := self.room(stmt))
                     starts[stmt.var] = as_expr(worker * room)
@@ -201,6 +204,10 @@ class Mapper:
         def statement(stmt: loops.Stmt) -> list[loops.Stmt]:
             if isinstance(stmt, loops.Store) and stmt.pointer in starts:
                 return [attrs.evolve(stmt, index=starts[stmt.pointer] + stmt.index)]
+            if isinstance(stmt, loops.Allocate) and stmt.var in zeroed:
+                # An optimiser may give an unwritten element one value in an index's check, and another in its use.
+                at = Var("at", int64)
+                return [stmt, loops.For(at, stmt.count, (loops.Store(stmt.var, at, Const(0, stmt.var.dtype.target)),))]
             return [] if isinstance(stmt, loops.Allocate) and stmt.var in starts else [stmt]
 
         return rewritten(body, expression, statement)
