@@ -149,7 +149,7 @@ def test_scratch_of_a_negative_or_huge_size_is_an_error(define):
 
 @pytest.mark.parametrize("device", ["cpu", GPU])
 def test_an_index_from_unwritten_registers_has_one_value(define, device):
-    op = define("t = allocate((2,), int)\nout[t[0]] = x[t[1]]")
+    op = define("for i in parallel(n):\n t = allocate((2,), int)\n out[t[0]] = x[t[1]]")
     assert machine_of(op(), INTEGERS, device=device)([7]) == 7
 
 
