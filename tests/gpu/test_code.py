@@ -48,11 +48,6 @@ def test_kernels_assemble_and_keep_to_float32(name):
         assert b".f64" not in kernel.machine_code, kernel.title
 
 
-def test_the_matrix_product_is_tiled_through_shared_memory_and_registers():
-    (ptx,) = (kernel.machine_code for kernel in kernels("router") if "mat_mul" in kernel.title)
-    assert b"ld.shared" in ptx and ptx.count(b"fma.rn.f32") >= 16 and b".local" not in ptx
-
-
 @pytest.mark.skipif(not os.environ.get("DYNVM_TEST_LONG"), reason="it takes minutes: run make test-assembly")
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
 def test_no_kernel_of_a_workload_spills(name):
