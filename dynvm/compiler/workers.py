@@ -26,7 +26,7 @@ from dynvm.ir.sizes import Size
 
 _START = "from dynvm.compiler.workers import serve; serve()"
 # The packages whose classes and functions may be sent.
-_SENT = ("dynvm.ops", "dynvm.tuning", "dynvm.compiler", "dynvm.ir", "dynvm.cpu", "dynvm.gpu")
+_SENT = ("dynvm.ops", "dynvm.tuning", "dynvm.compiler", "dynvm.ir", "dynvm.cpu", "dynvm.gpu", "dynvm.bytecode")
 _SLOW = 0.15  # seconds, which a kernel takes only if it was not in the cache
 _KERNELS_PER_LATE_WORKER = 6  # It takes about as long to start as to compile that many for CUDA.
 
