@@ -30,6 +30,7 @@ from dynvm.gpu.target import CudaTarget
 from dynvm.ir.graph import Function, Module, all_nodes
 from dynvm.ir.graph_verifier import verify_function
 from dynvm.tuning.gpu.products.layers import merge_layers, reshape_before_layers
+from dynvm.tuning.gpu.products.rounding import round_operands
 from dynvm.tuning.layout import carry_layout
 from dynvm.vm.limits import processors
 from dynvm.vm.machine import VirtualMachine
@@ -51,6 +52,9 @@ def passes(target: AnyTarget) -> list[Pass]:
         if on_cpu
         else [
             fold_scalars,
+            functools.partial(round_operands, target=target),
+            share_common,
+            remove_dead_code,
             recognise,
             remove_dead_code,
             products,

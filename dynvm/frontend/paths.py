@@ -114,4 +114,5 @@ def _agree(a: Tensor, b: Tensor) -> bool:
     if isinstance(these, ListType) or isinstance(those, ListType):
         extents = [getattr(innermost(kind), "extents", None) for kind in (these, those)]
         return len({len(each) for each in extents if each is not None}) < 2
-    return same_rank(a, b) and not (a.holds_sizes and b.holds_sizes and these.shape != those.shape)
+    are_sizes = all(x.holds_sizes or x.if_unwrapped for x in (a, b))
+    return same_rank(a, b) and not (are_sizes and these.shape != those.shape)

@@ -42,6 +42,10 @@ class DType:
         return self.bits < (32 if self.is_float else 8) and self.kind != "bool"
 
     @property
+    def is_half(self) -> bool:
+        return self.is_float and self.bits == 16
+
+    @property
     def storage(self) -> "DType":
         """The type of an element in the loop IR."""
         return self if not self.is_narrow else uint16 if self.bits == 16 else uint8

@@ -76,11 +76,15 @@ class Block:
 
 @attrs.frozen(eq=False)
 class Function:
-    """Each symbol that `body` defines is one axis of one parameter. `defaults` are for inputs that may be left out."""
+    """Each symbol that `body` defines is one axis of one parameter. `defaults` are for inputs that may be left out.
+
+    `in_halves` has, by origin, the nodes that the model declares in a 16-bit float, though they compute in float32.
+    """
 
     body: Block
     output_names: tuple[str, ...]
     defaults: dict[str, Array] = attrs.Factory(dict)
+    in_halves: dict[str, DType] = attrs.Factory(dict)
 
 
 @attrs.frozen(eq=False)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import bool_, int32, int64, uint64
+from dynvm.ir.dtypes import DType, bool_, int64, uint64
 from dynvm.ir.exprs import Choose, Const, Expr, Guard, Op, cast, walk
 from dynvm.ir.messages import Message
 from dynvm.ir.sizes import Shape, Size, Symbol
@@ -50,8 +50,8 @@ class NotSymbolicError(Exception):
 _LARGE = 1 << 32
 
 
-def as_size(expr: Expr, require: Callable[[Size, Message], None]) -> Size:
-    """The size that `expr` equals, provided that all that is passed to `require` holds."""
+def as_size(expr: Expr, require: Callable[[Size, Message], None], must_fit: Callable[[Size, DType], None]) -> Size:
+    """The size that `expr` equals, if all that is passed to `require` holds and nothing passed to `must_fit` wraps."""
     known: dict[Expr, Size] = {}
     for node in walk([expr], lambda node: node.size is None):
         args = [known[arg] if arg.size is None else arg.size for arg in node.args]
@@ -65,7 +65,10 @@ def as_size(expr: Expr, require: Callable[[Size, Message], None]) -> Size:
             require(args[0], Message.of(Message(node.pieces, tuple(args[2:]))))
             known[node] = args[1]
         elif isinstance(node, Op):
-            known[node] = _narrowed(_operate(node, args), node, require)
+            size = _operate(node, args)
+            known[node] = int(node.dtype.convert(size)) if isinstance(size, int) else size
+            if not isinstance(size, int) and node.dtype is not bool_:
+                must_fit(size, node.dtype)
         else:
             raise NotSymbolicError
     return known[expr] if expr.size is None else expr.size
@@ -109,17 +112,3 @@ def _operate(node: Op, args: list[Size]) -> Size:
         case "not" if node.dtype is bool_:
             return 1 - a
     raise NotSymbolicError
-
-
-def _narrowed(size: Size, node: Op, require: Callable[[Size, Message], None]) -> Size:
-    dtype = node.dtype
-    if isinstance(size, int):
-        return int(dtype.convert(size))
-    if dtype is int64 or dtype is bool_ or (dtype.lowest <= size.lo and size.hi <= dtype.highest):
-        return size
-    if dtype is not int32:
-        raise NotSymbolicError
-    # Some exporters compute shapes in int32. Refusing the rare size that would wrap keeps the rest symbolic.
-    fits = sizes.minimum(sizes.less_equal(dtype.lowest, size), sizes.less_equal(size, dtype.highest))
-    require(fits, Message.of("the model computes the size ", size, " in int32, which cannot hold it"))
-    return size

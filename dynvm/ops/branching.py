@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
+
 from dynvm.errors import ModelError
 from dynvm.ir import sizes
-from dynvm.ir.graph import Box, If, TensorType, Wrap
+from dynvm.ir.graph import Box, Check, If, TensorType, Wrap, sizes_in
 from dynvm.ir.objects import BoxType, common
 from dynvm.ir.sizes import Size, Symbol
 from dynvm.ops import objects
 from dynvm.ops.builder import Builder, Tensor, current
+from dynvm.ops.folding import Element, Unwrapped, unwrapped
 
 
 def same_rank(a: Tensor, b: Tensor) -> bool:
@@ -51,13 +54,40 @@ def join(condition: Size, then: Builder, otherwise: Builder, pairs: Sequence[Seq
             raise ModelError(f"the branches give {a.dtype} and {b.dtype} for one result")
         if not same_rank(a, b):
             return BoxType(a.dtype), _box(then, a), _box(otherwise, b)
+        if then.halves and (a.value in then.halves.unrounded or b.value in then.halves.unrounded):
+            a, b = _widen(then, a), _widen(otherwise, b)
         return TensorType(a.dtype, tuple(map(extent, a.value.type.shape, b.value.type.shape))), a, b
 
+    def either(a: Element, b: Element) -> Element:
+        this, that = unwrapped(a), unwrapped(b)
+        size = sizes.select(condition, this.size, that.size)
+        checks = [(1 - condition, check) for check in this.checks] + [(condition, check) for check in that.checks]
+        if not isinstance(a, Unwrapped) and not isinstance(b, Unwrapped):
+            return size
+        return Unwrapped(size, tuple(Check(sizes.maximum(idle, x.condition), x.message) for idle, x in checks))
+
+    def finished(output: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        """The `If`'s output for this pair: in the pair's dtype, and with its sizes if only wrapping hid them."""
+        if isinstance(output.value.type, TensorType) and output.dtype is not a.dtype:
+            return current().narrow(output, a.dtype)
+        if a.value.type != b.value.type or (these := a.folded) is None or (those := b.folded) is None:
+            return output
+        if a.dtype.name == "uint64" or not is_outer(*sizes_in(these + those)):
+            return output
+        return attrs.evolve(output, if_unwrapped=tuple(map(either, these, those)))
+
     merged = [a if a.value is b.value else choice(a, b) for a, b in pairs]
-    rows = [passed(*pair) for pair, found in zip(pairs, merged) if found is None]
+    left = [pair for pair, found in zip(pairs, merged) if found is None]
+    rows = [passed(*pair) for pair in left]
     blocks = [side.block([row[n] for row in rows]) for n, side in enumerate((then, otherwise), 1)]
-    outputs = iter(current().add(If(condition), (), [row[0] for row in rows], fresh.values(), blocks))
+    given = current().add(If(condition), (), [row[0] for row in rows], fresh.values(), blocks)
+    outputs = (finished(output, *pair) for output, pair in zip(given, left))
     return [found or next(outputs) for found in merged]
+
+
+def _widen(builder: Builder, x: Tensor) -> Tensor:
+    with builder.active(builder.origin):
+        return builder.widen(x)
 
 
 def _box(builder: Builder, x: Tensor) -> Tensor:

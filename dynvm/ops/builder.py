@@ -4,7 +4,8 @@ Small integer tensors whose contents are sizes are computed on the spot, by the 
 model's shape arithmetic leaves no kernels. Nodes go to the builder that is `active`.
 
 An operator that computes on a narrow dtype is built on the wide one, between conversions. Within one node of the
-user's model, the next operator takes the wide result, so that only what the node gives is rounded.
+user's model, the next operator takes the wide result, so that only what the node gives is rounded. With `Halves`, so
+do later nodes, and a rounding that nothing needs is dead code.
 """
 
 from __future__ import annotations
@@ -12,7 +13,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-import itertools
 from collections import ChainMap
 from collections.abc import Iterator
 from typing import Any
@@ -22,10 +22,9 @@ import numpy as np
 
 from dynvm import cache
 from dynvm.errors import ModelError, ShapeError, UnsupportedError
-from dynvm.hybrid import tensors
 from dynvm.hybrid.intrinsics import AtMost
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import DType, int64, uint64
+from dynvm.ir.dtypes import DType, float32, int64, uint64
 from dynvm.ir.facts import Facts
 from dynvm.ir.graph import (
     Array,
@@ -41,10 +40,11 @@ from dynvm.ir.graph import (
     attributes_of,
     map_sizes,
 )
-from dynvm.ir.indexing import NotSymbolicError, as_size
+from dynvm.ir.indexing import NotSymbolicError
 from dynvm.ir.messages import Message
 from dynvm.ir.objects import innermost
 from dynvm.ir.sizes import Shape, Size, Symbol
+from dynvm.ops.folding import Element, Unwrapped, fold, unwrapped
 from dynvm.ops.narrow import Conversion, Decode, Encode
 from dynvm.ops.primitive import Primitive
 from dynvm.ops.sources import Reshape, ScanShape, Sizes
@@ -66,11 +66,15 @@ def active_builder() -> Builder | None:
 
 @attrs.frozen(eq=False)
 class Tensor:
-    """A value of the graph that is being built, and the operator that gave it, if any."""
+    """A value of the graph that is being built, and the operator that gave it, if any.
+
+    `if_unwrapped` are the elements as sizes, for integers that a kernel computes only because some may wrap.
+    """
 
     value: Value
     op: Any = None
     inputs: tuple[Tensor, ...] = ()
+    if_unwrapped: tuple[Element, ...] | None = None
 
     @property
     def dtype(self) -> DType:
@@ -112,6 +116,29 @@ class Tensor:
             return None
         return current().facts.simplify_shape(self.op.values) if self.data is None else tuple(map(int, self.data.flat))
 
+    @property
+    def folded(self) -> tuple[Element, ...] | None:
+        """The elements, if a shape can use them without reading them from memory."""
+        if self.if_unwrapped is None:
+            return self.known
+        simplify = current().facts.simplify
+        return tuple(
+            x._replace(size=simplify(x.size)) if isinstance(x, Unwrapped) else simplify(x) for x in self.if_unwrapped
+        )
+
+
+@attrs.frozen
+class Halves:
+    """For a model whose 16-bit floats stay in float32 from node to node. All its builders share one."""
+
+    unrounded: dict[Value, Tensor] = attrs.Factory(dict)
+    declared: dict[str, DType] = attrs.Factory(dict)  # by origin, the dtype of each node's first output
+
+    def declare(self, origin: str, dtype: DType) -> None:
+        """Nodes may share a name, and then none may be taken for narrower than it is."""
+        if self.declared.setdefault(origin, dtype) is not dtype:
+            self.declared[origin] = float32
+
 
 class UndecidedError(Exception):
     """What to build depends on `condition`: build both ways, each in a branch that knows it."""
@@ -123,8 +150,9 @@ class UndecidedError(Exception):
 class Builder:
     """One block. It sees what its `parent` built before it was made."""
 
-    def __init__(self, parent: Builder | None = None) -> None:
+    def __init__(self, parent: Builder | None = None, halves: Halves | None = None) -> None:
         self.parent = parent
+        self.halves: Halves | None = parent.halves if parent else halves
         self.nodes: list[Node] = []
         self.facts: Facts = Facts(parent.facts if parent else None)
         self.origin: str = parent.origin if parent else ""
@@ -224,8 +252,10 @@ class Builder:
             raise ShapeError(f"sizes and indices must be integers, not {x.dtype}")
         if x.data is not None:
             return tuple(max(-sizes.MAX_VALUE, min(int(element), sizes.MAX_VALUE)) for element in x.data.flat)
-        if (known := x.known) is not None:
-            return known
+        if (folded := x.folded) is not None:
+            for check in (check for element in folded for check in unwrapped(element).checks):
+                self.require(check.condition, check.message)
+            return self.facts.simplify_shape(tuple(unwrapped(element).size for element in folded))
         count = x.size
         if not isinstance(count, int) or count > MOST_ELEMENTS:
             raise UnsupportedError(f"a list of sizes or axes needs a fixed length up to {MOST_ELEMENTS}, not {count}")
@@ -253,15 +283,30 @@ class Builder:
         op = map_sizes(op, self.facts.simplify)
         dtypes = op.dtype(*inputs)
         results = dtypes if isinstance(dtypes, tuple) else (dtypes,)
-        if isinstance(op, Conversion) or (op.takes_narrow and not any(x.value in self._unrounded for x in inputs)):
-            widens = False
-        else:
-            widens = any(dtype.is_narrow for dtype in (*results, *(x.dtype for x in inputs)))
-        if not widens:
-            return self.once((op, *(x.value for x in inputs)), lambda: self._apply(op, inputs, dtypes))
+        if not op.takes_narrow and any(dtype.is_narrow for dtype in (*results, *(x.dtype for x in inputs))):
+            wide = self._apply_wide(op, inputs)
+            return tuple(map(self.narrow, wide, dtypes)) if isinstance(dtypes, tuple) else self.narrow(wide, dtypes)
+        output = self.once((op, *(x.value for x in inputs)), lambda: self._apply(op, inputs, dtypes))
+        if not isinstance(op, Conversion) and any(map(self.unrounded, inputs)):
+            # Both forms are moved, so that a narrow cache that only grows and leaves the model is never converted.
+            self._unrounded_of(output.dtype)[output.value] = self._apply_wide(op, inputs)
+        return output
+
+    def _apply_wide(self, op: Primitive, inputs: tuple[Tensor, ...]) -> Any:
         op = type(op)(*(each.wide if isinstance(each, DType) else each for each in attributes_of(op).values()))
-        wide = self.apply(op, *map(self.widen, inputs))
-        return tuple(map(self.narrow, wide, dtypes)) if isinstance(dtypes, tuple) else self.narrow(wide, dtypes)
+        return self.apply(op, *map(self.widen, inputs))
+
+    def _unrounded_of(self, dtype: DType) -> dict[Value, Tensor]:
+        return self.halves.unrounded if self.halves and dtype.is_half else self._unrounded
+
+    def unrounded(self, x: Tensor) -> Tensor | None:
+        """The wide result that operators take in place of `x`, if there is one."""
+        return self._unrounded_of(x.dtype).get(x.value) if isinstance(x.value.type, TensorType) else None
+
+    def settle(self, x: Tensor) -> Tensor:
+        """`x`, which `narrow` has just given, with its rounding kept for all that follows."""
+        del self._unrounded_of(x.dtype)[x.value]
+        return x
 
     def widen(self, x: Tensor) -> Tensor:
         """`x` in the dtype that operators compute in."""
@@ -269,7 +314,7 @@ class Builder:
             return x
         if x.data is not None and x.data.size <= MOST_ELEMENTS:  # shape functions may need the contents
             return self.constant(Array(x.data.astype(x.dtype.wide.numpy)))
-        return self._unrounded.get(x.value) or self.apply(Decode(x.dtype), x)
+        return self.unrounded(x) or self.apply(Decode(x.dtype), x)
 
     def narrow(self, x: Tensor, dtype: DType, exact: Tensor | None = None) -> Tensor:
         """`x`, which is of `dtype.wide`, as a step towards a result of `dtype`. That is `exact` or `x`, rounded."""
@@ -277,7 +322,7 @@ class Builder:
             return x
         # Not shared with an equal one of an earlier node, whose rounding must stay.
         (rounded,) = self.add(Encode(dtype), [exact or x], [TensorType(dtype, x.shape)])
-        self._unrounded[rounded.value] = x
+        self._unrounded_of(dtype)[rounded.value] = x
         return rounded
 
     def _apply(self, op: Primitive, inputs: tuple[Tensor, ...], dtypes: Any) -> Any:
@@ -297,10 +342,11 @@ class Builder:
 
         pairs: Any = zip(dtypes, shapes, strict=True) if isinstance(dtypes, tuple) else [(dtypes, shapes)]
         types = [TensorType(dtype, tuple(map(size, shape))) for dtype, shape in pairs]
-        if not several and (folded := self._fold(op, inputs, types[0])) is not None:
-            return folded
+        folded: Any = None if several else self._fold(op, inputs, types[0])
+        if folded is not None and not any(isinstance(element, Unwrapped) for element in folded):
+            return self.from_sizes(folded, types[0].shape, types[0].dtype)  # type: ignore[arg-type]
         outputs = self.add(op, inputs, types, counts.values())
-        return outputs if several else outputs[0]
+        return outputs if several else attrs.evolve(outputs[0], if_unwrapped=folded)
 
     def _shapes(self, op: Primitive, inputs: tuple[Tensor, ...]) -> Any:
         """What the shape function gives. Unless it reads elements, that holds for all inputs of these types."""
@@ -324,31 +370,24 @@ class Builder:
             raise NeedsDataError
         return self.elements(x)
 
-    def _fold(self, op: Any, inputs: tuple[Tensor, ...], out: TensorType) -> Tensor | None:
-        """The output as sizes, if the inputs are sizes and the formula is arithmetic."""
-        shape: Any = out.shape
+    def _fold(self, op: Any, inputs: tuple[Tensor, ...], out: TensorType) -> tuple[Element, ...] | None:
+        """The output's elements as sizes, if the inputs are sizes and the formula is arithmetic."""
         if not hasattr(op, "compute") or out.dtype.is_float or out.dtype.is_narrow or out.dtype is uint64:
             return None
-        if not all(isinstance(size, int) for size in shape) or out.size > MOST_ELEMENTS:
+        if not all(isinstance(size, int) for size in out.shape) or out.size > MOST_ELEMENTS:
             return None
         operands = []
         for x in inputs:
-            if (known := x.known) is None or x.dtype is uint64:
+            if (elements := x.folded) is None or x.dtype is uint64:
                 return None
-            source = Sizes(known, x.value.type.shape, x.dtype)
-            operands.append(
-                tensors.Tensor(x.value.type.shape, x.dtype, source.compute(x.value.type) if known else lambda *at: 0)
-            )
-        checks: list[tuple[Size, Message]] = []
-        result = tensors.Tensor(shape, out.dtype, op.compute(out, *operands))
+            operands.append((x.value.type, elements))
         try:
-            indices = itertools.product(*map(range, shape))
-            values = tuple(as_size(result[index], lambda *check: checks.append(check)) for index in indices)
+            results, checks = fold(op, out, operands, self.truth)
         except NotSymbolicError:
             return None
-        for condition, message in checks:
-            self.require(condition, message)
-        return self.from_sizes(values, shape, out.dtype)
+        for check in checks:
+            self.require(check.condition, check.message)
+        return tuple(x._replace(size=self.compact(x.size)) if isinstance(x, Unwrapped) else x for x in results)
 
 
 def constant(value: Any, dtype: DType | None = None) -> Tensor:

@@ -16,6 +16,7 @@ from dynvm.ir.exprs import Expr, select
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import MAX_VALUE, Size, bounds
 from dynvm.ops.builder import Tensor, apply, constant, current
+from dynvm.ops.folding import Unwrapped
 from dynvm.ops.narrow import Conversion, Encode
 from dynvm.ops.primitive import Access, Primitive, common_dtype, operator
 from dynvm.shape_funcs.common import broadcast_shapes
@@ -140,9 +141,9 @@ def _beside_size(x: Tensor, other: Tensor) -> Tensor:
 
     Reading saturates, which changes no comparison with a size that lies inside the limits.
     """
-    if x.op is not None or x.dtype.kind != "int" or not other.holds_sizes or x.size != 1:
+    if x.op is not None or x.dtype.kind != "int" or (folded := other.folded) is None or x.size != 1:
         return x
-    if any(max(map(abs, bounds(size))) >= MAX_VALUE for size in other.known or ()):
+    if x.dtype is int64 and any(isinstance(n, Unwrapped) or max(map(abs, bounds(n))) >= MAX_VALUE for n in folded):
         return x
     return current().from_sizes(current().elements(x), (1,) * x.ndim, x.dtype)
 

@@ -15,7 +15,7 @@ import attrs
 
 from dynvm.errors import ModelError, ShapeError, UnsupportedError
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import bool_, int32, int64
+from dynvm.ir.dtypes import DType, bool_, int32, int64
 from dynvm.ir.graph import Iterate, Loop, TensorType, Value
 from dynvm.ir.objects import BoxType, IntType, common
 from dynvm.ir.sizes import Size, Symbol
@@ -25,6 +25,7 @@ from dynvm.ops.conditions import (
     same_shape,
 )
 from dynvm.ops.creation import full
+from dynvm.ops.folding import Element, Unwrapped, range_check, unwrapped, wrapped
 
 FOREVER = sizes.MAX_VALUE
 
@@ -59,7 +60,7 @@ class _Carried:
     def of(first: Tensor) -> "_Carried":
         if not isinstance(first.value.type, TensorType | BoxType):
             return _Carried(first, first.value.type, isinstance(first.value.type, IntType))
-        scalar = first.holds_sizes and first.size == 1 and first.dtype in (int64, int32, bool_)
+        scalar = first.folded is not None and first.size == 1 and first.dtype in (int64, int32, bool_)
         return _Carried(first, TensorType(first.dtype, first.shape), scalar)
 
     def symbols(self) -> list[Symbol]:
@@ -72,8 +73,13 @@ class _Carried:
 
     def sizes(self, x: Tensor) -> list[Size]:
         """What those registers hold when it is `x`."""
+        if isinstance(self.kind, IntType):
+            return [objects.unwrap(x)]
         if self.in_register:
-            return [objects.unwrap(x)] if isinstance(self.kind, IntType) else list(x.known or ())
+            (element,) = x.folded or ()
+            if x.dtype is int32 and _wraps_only_at_the_end(element):
+                return [wrapped(unwrapped(element).size, int32) if isinstance(element, Unwrapped) else element]
+            return list(current().elements(x))
         return [x.shape[axis] for axis, size in enumerate(getattr(self.kind, "shape", ())) if size is None]
 
     def type_with(self, symbols: list[Symbol]) -> Any:
@@ -95,11 +101,29 @@ class _Carried:
         if not isinstance(after.value.type, TensorType) or after.ndim != before.ndim:
             raise _RankError
         shape: Any = tuple(size if a == b else None for size, a, b in zip(self.kind.shape, before.shape, after.shape))
-        stays = self.in_register and after.holds_sizes and None not in shape
+        stays = self.in_register and after.folded is not None and None not in shape
         if stays and before.dtype is not bool_:  # anything but counting may be meant to wrap, which registers refuse
-            (old,), (new,) = before.known or (), after.known or ()
-            stays = sizes.symbols_of([new - old]).isdisjoint(sizes.symbols_of([old]))
+            (start,), (old,), (new,) = self.first.folded or (), before.known or (), after.folded or ()
+            stays = _counts(start, old, new, before.dtype)
         return _Carried(self.first, TensorType(before.dtype, shape), stays)
+
+
+def _wraps_only_at_the_end(element: Element) -> bool:
+    """Whether an int32 is its size, wrapped."""
+    size, checks = unwrapped(element)
+    return all(check.condition == range_check(size, int32).condition for check in checks)
+
+
+def _counts(start: Element, old: Size, new: Element, dtype: DType) -> bool:
+    """Whether a register can follow an integer that begins as `start`, and that each iteration takes to `new`."""
+    step = unwrapped(new).size - old
+    if not sizes.symbols_of([step]).isdisjoint(sizes.symbols_of([old])):
+        return False
+    if dtype is int32:
+        return _wraps_only_at_the_end(start) and _wraps_only_at_the_end(new)
+    if isinstance(start, Unwrapped) or (isinstance(start, int) and abs(start) > sizes.MAX_VALUE):
+        return False
+    return not isinstance(new, Unwrapped) or max(map(abs, sizes.bounds(step))) <= sizes.MAX_DIM
 
 
 def loop(limit: Size, state: Sequence[Tensor], body: Body, idle: Sequence[TensorType] | None = None) -> Step:
@@ -152,10 +176,42 @@ def _peeled(limit: Size, state: Sequence[Tensor], body: Body) -> Step:
 
 
 def _loop(limit: Size, state: Sequence[Tensor], body: Body, idle: Sequence[TensorType] = ()) -> Step:
-    outer = current()
-    limit = outer.facts.simplify(sizes.maximum(limit, 0))
+    """In a model that has `Halves`, they stay in float32 from one iteration to the next, and after the last."""
+    limit = current().facts.simplify(sizes.maximum(limit, 0))
     if limit == 1:
         return body(0, list(state))
+    if not (halves := current().halves):
+        return _iterated(limit, state, body, idle)
+    in_state = {at: x.dtype for at, x in enumerate(state) if _is_half(x)}
+    in_parts: dict[int, DType] = {}
+
+    def wide_body(counter: Size, carried: list[Tensor]) -> Step:
+        nonlocal in_parts
+        step = body(counter, _narrowed(carried, in_state))
+        for old, new in zip(state, step.state):
+            if _is_half(old) and new.dtype is not old.dtype:
+                raise ModelError(f"an iteration turns state of {old.dtype} into {new.dtype}")
+        in_parts = {at: x.dtype for at, x in enumerate(step.parts) if x.value in halves.unrounded}
+        return Step(_widened(step.state, in_state), _widened(step.parts, in_parts), step.again)
+
+    last = _iterated(limit, _widened(state, in_state), wide_body, idle)
+    return Step(_narrowed(last.state, in_state), _narrowed(last.parts, in_parts))
+
+
+def _is_half(x: Tensor) -> bool:
+    return isinstance(x.value.type, TensorType) and x.dtype.is_half
+
+
+def _widened(items: Sequence[Tensor], dtypes: dict[int, DType]) -> list[Tensor]:
+    return [current().widen(x) if at in dtypes and _is_half(x) else x for at, x in enumerate(items)]
+
+
+def _narrowed(items: Sequence[Tensor], dtypes: dict[int, DType]) -> list[Tensor]:
+    return [current().narrow(x, dtypes[at]) if at in dtypes else x for at, x in enumerate(items)]
+
+
+def _iterated(limit: Size, state: Sequence[Tensor], body: Body, idle: Sequence[TensorType]) -> Step:
+    outer = current()
     carried = list(map(_Carried.of, state))
     while True:
         inner, counter = Builder(outer), Symbol("counter", upper=_if_positive(limit) - 1)

@@ -76,12 +76,14 @@ def as_array(given: Any, kind: BoxType, driver: Driver | None, shown: Any = None
         array = _adopt(array, dtype)
     if array.dtype is not dtype and array.dtype.name != dtype.name:
         raise InputError(f"is {array.dtype}, but must be {dtype}\n  hint: use {_cast_to(dtype, given)}")
-    if hint := _misfit(array.shape, (None,) * array.ndim if extents is None else extents):
+    shape = () if extents == () and array.size == 1 else array.shape  # as ONNX Runtime takes a scalar
+    if hint := _misfit(shape, (None,) * array.ndim if extents is None else extents):
         raise ShapeError(f"has shape {list(array.shape)}, but the model takes {shown or kind}\n  hint: {hint}")
     if isinstance(array, OnDevice):
-        typed = array.view(dtype, OnDevice)
+        typed = array.view(dtype, OnDevice).reshape(shape)
         typed.stream = array.stream
         return typed
+    array = array.reshape(shape)
     if array.dtype is dtype and array.flags.carray:
         return array.view(dtype)
     return np.require(array, dtype, ["C", "A"]).view(dtype)

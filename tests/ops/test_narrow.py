@@ -92,13 +92,13 @@ def test_powers_of_two_round_as_asked(mode, middle):
         np.testing.assert_array_equal(y.astype(float), [*middle, 2.0**-127, *ends, np.nan])
 
 
-def test_a_node_is_rounded_at_its_end_and_not_before():
+def test_no_step_within_or_between_nodes_is_rounded():
     graph = """g (float16[n] x, float16[n] y) => (float16[n] a, float16[1] b, float16[n] c) {
         sum = Add(x, y)  a = Sub(sum, y)  b = ReduceMean(y)  c = LayerNormalization<epsilon = 1e-12>(y, x) }"""
     x, y = np.ones(70_000, np.float16), np.full(70_000, 4096, np.float16)
     x[0] = 65504
     a, b, c = machine(model(graph))(x, y)
-    assert_identical(a, x + y - y)
+    assert_identical(a, x)
     assert b == 4096
     assert not c.any()
 
@@ -120,7 +120,7 @@ def test_loops_and_sequences_carry_halves():
         parts = SequenceConstruct(last, x) }"""
     x = noise(3).astype(ml_dtypes.bfloat16)
     (last, same), steps = machine(model(graph))(x, 3)
-    assert_identical(steps, -np.stack([x + x, x + x + x, x + x + x + x]))
+    assert_identical(steps, -np.outer([2, 3, 4], x.astype(np.float32)).astype(x.dtype))
     assert_identical(np.stack([last, same]), np.stack([-steps[-1], x]))
 
 

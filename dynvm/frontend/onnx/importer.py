@@ -12,14 +12,15 @@ from dynvm.frontend.onnx.reader import Name, read_model
 from dynvm.frontend.onnx.walk import build_graph
 from dynvm.frontend.paths import Path
 from dynvm.ir.graph import Function
-from dynvm.ops.builder import Builder, Tensor
+from dynvm.ops.builder import Builder, Halves, Tensor
 
 _OVERRIDABLE_FROM = 4  # before this IR version, every initializer had to be listed as an input too
 
 
 def import_onnx(source: Any, operators: Any = None, dims: Any = None) -> Function:
     """The graph IR for a path, bytes or a `ModelProto`."""
-    limits, builder = Limits(dims), Builder()
+    limits, halves = Limits(dims), Halves()
+    builder = Builder(halves=halves)
     model, folder = open_model(source)
     graph = read_model(model, folder, {} if operators is None else by_node_type(operators))
     inputs = [name for name in graph.inputs if name.array is None or model.ir_version >= _OVERRIDABLE_FROM]
@@ -32,4 +33,6 @@ def import_onnx(source: Any, operators: Any = None, dims: Any = None) -> Functio
     if path.failure is not None:
         raise ShapeError(path.failure)
     body = path.builder.block([path.names[name] for name in results], params, symbols)
-    return Function(body, tuple(name.text for name in results), {n.text: n.array for n in inputs if n.array})
+    defaults = {name.text: name.array for name in inputs if name.array}
+    in_halves = {origin: dtype for origin, dtype in halves.declared.items() if dtype.is_half}
+    return Function(body, tuple(name.text for name in results), defaults, in_halves)

@@ -49,3 +49,5 @@ def _convert(call: Call, path: Path) -> None:
     if len(outputs) < len(call.outputs):
         raise ModelError(f"the node has {len(call.outputs)} outputs, but its operator gives {len(outputs)}")
     path.names.update(zip(call.outputs, outputs))
+    if outputs and (halves := path.builder.halves):
+        halves.declare(call.origin, outputs[0].dtype)

@@ -59,7 +59,7 @@ def recognise_attention(node: Node, graph: Graph, target: Any) -> list[Node] | N
         return None
     for stored in float16, bfloat16, float32:
         found = match_attention(second, graph, stored)
-        if found and _fits(found):
+        if found and fits_kernel(found):
             q, k = (_operand(x, graph, stored, may_scale=True) for x in (found.q, found.k))
             v = _operand(found.v, graph, stored, may_scale=False)
             if q and k and v:
@@ -67,7 +67,7 @@ def recognise_attention(node: Node, graph: Graph, target: Any) -> list[Node] | N
     return None
 
 
-def _fits(found: Match) -> bool:
+def fits_kernel(found: Match) -> bool:
     lengths = found.q.type.shape[-1], found.v.type.shape[-1]
     is_empty = any(0 in x.type.shape for x in (found.q, found.k, found.v, *found.others))
     return not is_empty and all(isinstance(length, int) and length <= _LONGEST_HEAD for length in lengths)
@@ -85,13 +85,13 @@ def _operand(value: Value, graph: Graph, stored: DType, may_scale: bool) -> _Ope
             value, views = node.inputs[0], (node, *views)
         elif node and node.op in (Encode(stored), Decode(stored)):
             value = node.inputs[0]
-        elif node and may_scale and (scaled := _scaled(node, graph)) and _is_moderate(factor * scaled[1]):
+        elif node and may_scale and (scaled := scaled_by_constant(node, graph)) and _is_moderate(factor * scaled[1]):
             value, factor = scaled[0], factor * scaled[1]
         else:
             return earliest
 
 
-def _scaled(node: Node, graph: Graph) -> tuple[Value, float] | None:
+def scaled_by_constant(node: Node, graph: Graph) -> tuple[Value, float] | None:
     """What `node` multiplies by a constant, and that."""
     if node.op in (Map("mul"), Map("div")):
         x, y = node.inputs

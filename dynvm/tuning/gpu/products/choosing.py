@@ -35,15 +35,19 @@ def replace_products(function: Function, constant: set[Value], target: Any) -> F
     return rewrite_nodes(function, rule)
 
 
+def is_depthwise(conv: Node) -> bool:
+    """Such a convolution shares no operand between channels, so a thread for each element suits it as it is."""
+    return conv.inputs[1].type.shape[-2] == 1 and conv.op.groups > 1
+
+
 class _Replacement(Nodes):
     def __init__(self, replaced: Node, history: History, constant: set[Value], target: Any) -> None:
         super().__init__(replaced)
         self.history, self.known, self.target = history, constant, target
 
     def convolution(self) -> list[Node]:
-        """A depthwise one shares no operand between channels, so a thread for each element suits it as it is."""
         conv, shape = self.replaced.op, self.replaced.inputs[1].type.shape
-        if shape[-2] == 1 and conv.groups > 1:
+        if is_depthwise(self.replaced):
             return [self.replaced]
         arithmetic, x, weights = self.narrowest(*self.replaced.inputs)
         filters_first = Transpose((len(shape) - 1, *range(len(shape) - 1)))

@@ -12,7 +12,7 @@ from dynvm.ops.sources import Reshape
 from dynvm.ops.views import Remap, Transpose, Window
 from dynvm.tuning.patterns import Graph
 
-_MOVES = (Remap, Reshape, Magnify, PhaseWeights)  # which give their input's elements, or zeros
+MOVES = (Remap, Reshape, Magnify, PhaseWeights)  # which give their input's elements, or zeros
 
 
 class Quantised(NamedTuple):
@@ -46,7 +46,7 @@ class History:
     def moves_to(self, value: Value) -> tuple[Value, list[Node]]:
         """Where the elements of `value` were computed, and the nodes that only moved them afterwards, in order."""
         moves: list[Node] = []
-        while isinstance(self.op(value), _MOVES):
+        while isinstance(self.op(value), MOVES):
             moves.insert(0, self.sources[value])
             value = self.before(value)
         return value, moves
