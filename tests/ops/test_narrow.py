@@ -17,7 +17,7 @@ from dynvm import lang as dv
 from dynvm.cli import main
 from dynvm.frontend.onnx.converters.gguf import _FORMATS
 from dynvm.ir import dtypes
-from tests.gpu.test_running import Foreign
+from tests.gpu.foreign import Foreign
 from tests.support import CUDA, GPU, launches, machine, model, noise, single_node
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

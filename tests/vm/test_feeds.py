@@ -144,3 +144,11 @@ def test_a_lone_large_output_outlives_later_runs_and_the_vm():
     for seed, output in enumerate(outputs):
         output *= -1
         assert_same(output, noise(5000, seed=seed))
+
+
+def test_a_scalar_may_be_given_as_any_array_of_one_element():
+    vm = machine(model("g (float[n] x, float rate) => (float[n] y) { y = Div(x, rate) }"))
+    for shape in (), (1,), (1, 1):
+        assert vm(np.float32([2, 6]), np.full(shape, 2, np.float32)).tolist() == [1, 3]
+    with pytest.raises(ShapeError, match="its rank must be 0, not 1"):
+        vm(np.float32([2, 6]), np.float32([2, 2]))

@@ -102,7 +102,7 @@ class Magnitudes:
     def _of_product(self, node: Node) -> _Bound:
         a, b = node.inputs
         if any(match_attention(node, self._graph, stored) for stored in (float32, float16, bfloat16)):
-            return _Bound(_ROUNDING * self.peak(b))  # each result is a weighted mean
+            return _Bound(self.peak(b))  # each result is a weighted mean
         return _Bound(_times(_ROUNDING, _most(a.type.shape[-1]), self._of(a).typical, self.peak(b)))
 
     def _normalised(self, node: Node) -> _Bound | None:
