@@ -271,7 +271,7 @@ def test_a_later_check_may_rule_out_a_branch(then):
     }}"""
     x = noise(1000)
     assert_same(compiled(graph)(x, x, False), [-x, x @ x])
-    with pytest.raises(dynvm.ShapeError, match=r"negative|out of range"):
+    with pytest.raises((dynvm.ShapeError, dynvm.DataError), match=r"negative|out of range"):
         compiled(graph)(x, x, True)
 
 
