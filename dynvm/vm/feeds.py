@@ -80,7 +80,7 @@ def as_array(given: Any, kind: BoxType, driver: Driver | None, shown: Any = None
     if hint := _misfit(shape, (None,) * array.ndim if extents is None else extents):
         raise ShapeError(f"has shape {list(array.shape)}, but the model takes {shown or kind}\n  hint: {hint}")
     if isinstance(array, OnDevice):
-        typed = array.view(dtype, OnDevice).reshape(shape)
+        typed = array.reshape(shape).view(dtype, OnDevice)
         typed.stream = array.stream
         return typed
     array = array.reshape(shape)

@@ -109,7 +109,8 @@ class Magnitudes:
         """If it is `x / sqrt(sum(x * x) / count + epsilon)`, in which no element can exceed `sqrt(count)`."""
         if node.op not in (Map("mul"), Map("div")):
             return None
-        number, (x, root) = self._graph.number, node.inputs
+        number, x = self._graph.number, node.inputs[0]
+        root: Value | None = node.inputs[1]
         if node.op == Map("mul"):
             one, root = self._operands(root, "div")
             if number(one) != 1:
