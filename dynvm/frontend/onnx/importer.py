@@ -21,8 +21,8 @@ def import_onnx(source: Any, operators: Any = None, dims: Any = None) -> Functio
     """The graph IR for a path, bytes or a `ModelProto`."""
     limits, halves = Limits(dims), Halves()
     builder = Builder(halves=halves)
-    model, folder = open_model(source)
-    graph = read_model(model, folder, {} if operators is None else by_node_type(operators))
+    model, file = open_model(source)
+    graph = read_model(model, file, {} if operators is None else by_node_type(operators))
     inputs = [name for name in graph.inputs if name.array is None or model.ir_version >= _OVERRIDABLE_FROM]
     params, symbols = limits.inputs([(name.text, input_type(name)) for name in inputs], builder)
     limits.need_all_used()

@@ -13,7 +13,7 @@ from dynvm.cpu.vector_plan import plan_vector_loop
 from dynvm.errors import UnsupportedError, located
 from dynvm.hybrid.gpu import WARP
 from dynvm.ir import loops, sizes
-from dynvm.ir.dtypes import DType, bool_, pointer_to
+from dynvm.ir.dtypes import DType, bool_, int64, pointer_to
 from dynvm.ir.exprs import Call, Const, Expr, Guard, Load, Var, as_expr, is_atomic, size_of, var_of, walk
 from dynvm.ir.sizes import MAX_DIM, Size, Symbol
 from dynvm.ops.custom.code import rewritten
@@ -77,6 +77,7 @@ class Mapper:
         self.program = program
         self.workspaces: dict[Var, Size] = {}
         self.locals: set[Var] = set()  # scratch that stays with its thread
+        self.prepared: Var | None = None  # holds whether the latest serial launch has run
 
     def workspace(self, dtype: DType, count: Size) -> Var:
         self.workspaces[var := Var("kept", pointer_to(dtype))] = count
@@ -111,14 +112,28 @@ class Mapper:
 
     # Launches
 
-    def one_block(self, body: loops.Body) -> loops.For:
+    def one_block(self, body: loops.Body, is_last: bool) -> loops.For:
         body, block = _marked(body, share=True), Symbol("block", upper=0)
         if _shared_loops(body):
             thread, work = self.team(body, block, 1)
         else:
             thread = Symbol("thread", upper=WARP - 1)
             work = (loops.If(as_expr(thread) == 0, stopping_at_failure(self.placed(body, 0, 1, local=True))),)
-        return _launch(block, 1, thread, work)
+        gated = self.gated(work)
+        if is_last:
+            return _launch(block, 1, thread, (gated,))
+        self.prepared = self.workspace(bool_, 1)
+        note = loops.If(as_expr(thread) == 0, (loops.Store(self.prepared, as_expr(0), gated.condition),))
+        return _launch(block, 1, thread, (note, gated))
+
+    def gated(self, body: loops.Body) -> loops.If:
+        """`body`, unless an earlier launch has failed, after which its inputs may be anything.
+
+        A launch cannot tell its own failure in an earlier turn of a model's loop from one in this turn. So it also asks
+        whether the serial code before it has run, on whose checks and variables it relies.
+        """
+        passed = Call("all_passed", bool_, ())
+        return loops.If(passed if self.prepared is None else passed & Load(self.prepared, 0), body)
 
     def grid(self, prelude: loops.Body, when: Expr | None, loop: Any) -> loops.For:
         loop = self.collapsed(loop)
@@ -140,7 +155,8 @@ class Mapper:
         else:
             body = (strided(loop.var, loop.extent, as_expr(worker), as_expr(workers), body),)
         runs = as_expr(worker) < workers
-        return _launch(block, blocks, thread, (*prelude, loops.If(runs if when is None else runs & when, body)))
+        work = (*prelude, loops.If(runs if when is None else runs & when, body))
+        return _launch(block, blocks, thread, (self.gated(work),))
 
     def collapsed(self, loop: loops.For) -> loops.For:
         """One loop for a nest of independent ones, so that neighbouring threads get neighbouring elements."""
@@ -167,12 +183,15 @@ class Mapper:
     def placed(self, body: loops.Body, worker: Size, workers: Size, local: bool) -> loops.Body:
         """`body` with its scratch moved to a part of a workspace for this worker, unless it is small and `local`."""
         starts: dict[Expr, Expr] = {}
+        zeroed: set[Var] = set()
         atomic = {call.args[0] for call in loops.calls(body) if is_atomic(call)}  # no GPU does those in local memory
         for stmt in loops.statements(body):
             if isinstance(stmt, loops.Allocate) and not stmt.shared and stmt.var not in self.locals:
                 count = stmt.count.value if isinstance(stmt.count, Const) else MAX_DIM
                 if local and stmt.var not in atomic and count * stmt.var.dtype.target.itemsize <= _MOST_LOCAL:
                     self.locals.add(stmt.var)
+                    if not stmt.var.dtype.target.is_float:
+                        zeroed.add(stmt.var)
                 else:
                     self.workspaces[stmt.var] = workers * (room := self.room(stmt))
                     starts[stmt.var] = as_expr(worker * room)
@@ -185,6 +204,10 @@ class Mapper:
         def statement(stmt: loops.Stmt) -> list[loops.Stmt]:
             if isinstance(stmt, loops.Store) and stmt.pointer in starts:
                 return [attrs.evolve(stmt, index=starts[stmt.pointer] + stmt.index)]
+            if isinstance(stmt, loops.Allocate) and stmt.var in zeroed:
+                # An optimiser may give an unwritten element one value in an index's check, and another in its use.
+                at = Var("at", int64)
+                return [stmt, loops.For(at, stmt.count, (loops.Store(stmt.var, at, Const(0, stmt.var.dtype.target)),))]
             return [] if isinstance(stmt, loops.Allocate) and stmt.var in starts else [stmt]
 
         return rewritten(body, expression, statement)
@@ -217,7 +240,5 @@ def _never_more(count: Size, end: Size, counter: Symbol) -> bool:
 
 
 def _launch(block: Symbol, blocks: Size, thread: Symbol, body: loops.Body) -> loops.For:
-    # After a failed launch, this one's inputs may be anything.
-    work = loops.If(Call("all_passed", bool_, ()), body)
-    team = loops.For(var_of(thread), as_expr(thread.hi + 1), (work,), "thread")
+    team = loops.For(var_of(thread), as_expr(thread.hi + 1), body, "thread")
     return loops.For(var_of(block), as_expr(blocks), (team,), "block")
