@@ -9,11 +9,11 @@ from dynvm.hybrid.intrinsics import allocate, at_most, cast, const_range, parall
 from dynvm.hybrid.script import script
 from dynvm.ir.dtypes import DType, int64, uint64
 from dynvm.ir.graph import TensorType
-from dynvm.ir.sizes import Shape, ceildiv
+from dynvm.ir.sizes import Shape, ceildiv, minimum
 from dynvm.ops.builder import Tensor, apply
 from dynvm.ops.indexing import take
-from dynvm.ops.primitive import Access, Primitive, operator
-from dynvm.ops.views import flat
+from dynvm.ops.primitive import Access, Primitive, axis_of, operator
+from dynvm.ops.views import flat, narrow
 
 BITS = 64  # elements per word of the mask
 WORDS = 64  # words per chunk, the unit of parallel work
@@ -118,5 +118,9 @@ def argwhere(x: Tensor, by_axis: bool = False) -> Tensor:
 
 
 def compress(x: Tensor, condition: Tensor, axis: int) -> Tensor:
-    """The entries along `axis` where the vector `condition` holds. If it is short, the rest counts as false."""
-    return take(x, flat(argwhere(condition)), axis)
+    """The entries along `axis` where the vector `condition` holds. If it is short, the rest counts as false.
+
+    If it is long, what lies beyond the axis is ignored.
+    """
+    length = minimum(condition.size, x.shape[axis_of(axis, x.ndim)])
+    return take(x, flat(argwhere(narrow(condition, 0, 0, length))), axis)

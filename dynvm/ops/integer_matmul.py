@@ -41,7 +41,7 @@ def _as(dtype: DType, x: Tensor, zero: Tensor | None) -> tuple[Tensor, Tensor | 
 
 
 def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
-    """`(a - a_zero) @ (b - b_zero)`. A vector of zero points goes by the rows of `a`, or the columns of `b`."""
+    """`(a - a_zero) @ (b - b_zero)`. Each zero point broadcasts, and does not vary along the summed axis."""
     (a, a_zero), (b, b_zero) = _as(uint8, a, a_zero), _as(int8, b, b_zero)
     a, b, added = as_matrices(a, b)
     result, wide = matmul(a, b, ByteMatMul()), ew.cast(b, int32)
@@ -49,6 +49,5 @@ def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: T
         result = ew.subtract(result, ew.multiply(reduce("add", ew.cast(a, int32), [-1]), b_zero))
         wide = ew.subtract(wide, b_zero)
     if a_zero is not None:
-        by_row = views.unsqueeze(a_zero, [1] * (a_zero.ndim == 1))
-        result = ew.subtract(result, ew.multiply(by_row, reduce("add", wide, [-2])))
+        result = ew.subtract(result, ew.multiply(a_zero, reduce("add", wide, [-2])))
     return views.squeeze(result, added)

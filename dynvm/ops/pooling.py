@@ -17,7 +17,7 @@ from dynvm.ir.sizes import Shape, Size
 from dynvm.ops.elementwise import FLOATS, NUMBERS
 from dynvm.ops.padding import all_of, within
 from dynvm.ops.primitive import Primitive, common_dtype, operator, reordered
-from dynvm.shape_funcs.windows import window_count
+from dynvm.shape_funcs.windows import lenient_window_count, window_count
 from dynvm.te import compute as te
 
 _UNROLLED = 9  # elements in a window, up to which it needs no loop
@@ -28,7 +28,8 @@ _LONG = 256  # taps along one axis
 class Pool(Primitive):
     """The "max", "sum" or "mean" of each window, leaving out the padding; a "padded_mean" counts it as zeros.
 
-    With `ceil` the last window may overhang the padding. What it overhangs is never counted.
+    With `ceil` the last window may overhang the padding, and if `lenient` so may the only one, on an axis that is
+    shorter than the window. What it overhangs is never counted.
     """
 
     statistic: str
@@ -38,6 +39,7 @@ class Pool(Primitive):
     before: Shape
     after: Shape
     ceil: bool = False
+    lenient: bool = False
     has_loops = True
 
     @property
@@ -54,17 +56,25 @@ class Pool(Primitive):
         """False for an axis that is passed through, which may then be empty."""
         return self.geometry(axis) != (1, 1, self.dilations[axis], 0, 0)
 
+    def may_be_short(self, axis: int) -> bool:
+        """Whether an axis that is not empty may be shorter than the window, even with its padding."""
+        window, _, dilation, before, after = self.geometry(axis)
+        return self.lenient and not sizes.provably_le(dilation * (window - 1), before + after)
+
+    @script
+    def places(self, axis: int, size: Any) -> Any:
+        if self.may_be_short(axis):
+            return lenient_window_count(size, *self.geometry(axis), self.ceil)
+        return window_count(size, *self.geometry(axis), self.ceil) if self.slides(axis) else size
+
     @script
     def shape(self, x: Any) -> Any:
-        return tuple(
-            window_count(size, *self.geometry(axis), self.ceil) if self.slides(axis) else size
-            for axis, size in enumerate(x.shape)
-        )
+        return tuple(self.places(axis, size) for axis, size in enumerate(x.shape))
 
     def permuted(self, order: tuple[int, ...]) -> Primitive | None:
         window, strides, dilations = (reordered(each, order) for each in (self.window, self.strides, self.dilations))
         before, after = reordered(self.before, order), reordered(self.after, order)
-        return Pool(self.statistic, window, strides, dilations, before, after, self.ceil)
+        return Pool(self.statistic, window, strides, dilations, before, after, self.ceil, self.lenient)
 
     def compute(self, out: TensorType, x: tensors.Tensor) -> Any:
         def element(*index: Size) -> Any:
@@ -93,6 +103,7 @@ class Pool(Primitive):
                 for axis, at in enumerate(source)
             ]
             inside += [within(offsets[axis], self.window[axis], False, True) for axis in long]
+            inside += [self._meets_short_axis(axis, offset, shape[axis]) for axis, offset in enumerate(offsets)]
             return exprs.choose(all_of(inside), lambda: term(source), lambda: exprs.identity(combine, dtype))
 
         if math.prod(self.window) > _UNROLLED:
@@ -109,13 +120,27 @@ class Pool(Primitive):
     def _may_overhang(self, axis: int) -> bool:
         return self.after[axis] != 0 or (self.ceil and self.strides[axis] > 1)
 
+    def _meets_short_axis(self, axis: int, offset: Size, size: Size) -> Expr:
+        """Whether a tap of the first window comes before the end of the data.
+
+        Only that window can overhang a short axis, so the test is the same at every place, and is made once.
+        """
+        window, stride, dilation, before, _ = self.geometry(axis)
+        is_covered = sizes.provably_le(offset * dilation + stride, dilation * (window - 1) + 1)
+        may_miss = self.may_be_short(axis) and not self._may_overhang(axis) and not is_covered
+        return within(offset * dilation - before, size, False, may_miss)
+
     def _count(self, axis: int, at: Size, size: Size) -> Size:
         """What a mean divides by, along one axis. It is 1 for a window that meets nothing."""
         window, stride, dilation, before, after = self.geometry(axis)
         start = at * stride - before
         low, high = (-before, size + after) if self.statistic == "padded_mean" else (0, size)
         first = sizes.maximum(sizes.ceildiv(low - start, dilation), 0)
-        stop = sizes.minimum(sizes.ceildiv(high - start, dilation), window) if self._may_overhang(axis) else window
+        stop = window
+        if self._may_overhang(axis):
+            stop = sizes.minimum(sizes.ceildiv(high - start, dilation), window)
+        elif self.may_be_short(axis):
+            stop = sizes.minimum(sizes.ceildiv(high + before, dilation), window)
         return sizes.maximum(stop - first, 1)
 
 
@@ -126,10 +151,11 @@ def image_pool(
     dilations: Sequence[int],
     padding: tuple[Shape, Shape],
     ceil: bool,
+    lenient: bool = False,
 ) -> Pool:
     """A `Pool` for `[batch, channels, *image]`, from its settings on the image's axes."""
     before, after = ((0, 0, *side) for side in padding)
-    return Pool(statistic, (1, 1, *window), (1, 1, *strides), (1, 1, *dilations), before, after, ceil)
+    return Pool(statistic, (1, 1, *window), (1, 1, *strides), (1, 1, *dilations), before, after, ceil, lenient)
 
 
 @operator

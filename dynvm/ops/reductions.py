@@ -60,10 +60,27 @@ def reduce(combine: str, x: Tensor, axes: Sequence[int], keep: bool = True) -> T
     return with_shape(x, [1 if axis in axes else size for axis, size in enumerate(shape) if keep or axis not in axes])
 
 
-def mean(x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
+def mean(x: Tensor, axes: Sequence[int], keep: bool = True, zero_if_empty: bool = False) -> Tensor:
+    """Integers round toward zero."""
     count = product(x.shape[axis] for axis in axes_of(axes, x.ndim))
     wide = {"int": int64, "uint": uint64}.get(x.dtype.kind, x.dtype)  # a mean fits where the sum and count may not
-    return ew.cast(ew.divide(reduce("add", ew.cast(x, wide), axes, keep), ew.cast(scalar(count), wide)), x.dtype)
+    divisor = ew.cast(scalar(sizes.maximum(count, 1) if zero_if_empty else count), wide)
+    if x.dtype in (int64, uint64):
+        return _mean_of_64_bits(x, divisor, axes, keep)
+    return ew.cast(ew.divide(reduce("add", ew.cast(x, wide), axes, keep), divisor), x.dtype)
+
+
+def _mean_of_64_bits(x: Tensor, count: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
+    """No wider integer holds the sum, so the upper 32 bits of the terms give an estimate, which is then corrected.
+
+    What the estimate leaves of the sum is below `count * 2**33`, so it comes out right even if the sum wraps.
+    """
+    upper = reduce("add", ew.divide(x, 1 << 32), axes, keep)
+    estimate = ew.multiply(ew.divide(upper, count), 1 << 32)
+    rest = ew.subtract(reduce("add", x, axes, keep), ew.multiply(estimate, count))
+    below = ew.add(estimate, ew.floor_divide(rest, count))
+    rounds_up = ew.bit_and(ew.less(below, 0), ew.less(0, ew.modulo(rest, count)))
+    return ew.add(below, ew.cast(rounds_up, x.dtype))
 
 
 def arg_extreme(combine: str, x: Tensor, axis: int, keep: bool = True, last: bool = False) -> Tensor:

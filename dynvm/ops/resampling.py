@@ -29,6 +29,7 @@ from dynvm.te import compute as te
 
 _UNROLLED = 4  # neighbours, up to which a blend needs no loop
 _TIE = 1e-6  # as in ONNX Runtime, a coordinate this close to a half counts as one
+_NOISE = 2**-21  # the relative error that blending with float32 weights can make
 
 
 @operator
@@ -216,7 +217,12 @@ def resize_smoothly(
     if not x.dtype.is_float:
         wide = ew.cast(x, float32 if x.dtype.bits <= 16 else float64)
         smooth = resize_smoothly(wide, stretches, transform, cubic, exclude_outside, antialias)
-        return ew.cast(ew.MATH["round"](smooth), x.dtype)
+        nearest = ew.MATH["round"](smooth)
+        if cubic is not None or antialias:
+            return ew.cast(nearest, x.dtype)
+        # ONNX Runtime truncates these. A value that misses a whole number only by rounding is taken to be it.
+        is_whole = ew.less_equal(ew.absolute(ew.subtract(smooth, nearest)), ew.multiply(ew.absolute(nearest), _NOISE))
+        return ew.cast(ew.where(is_whole, nearest, smooth), x.dtype)
     # The last axis needs gathers, so it goes first, while a growing tensor is smallest.
     for each in sorted(stretches, key=lambda each: -each.axis):
         if each.factor == 1 and not each.region:

@@ -21,6 +21,25 @@ def window_count(
 
 
 @script
+def lenient_window_count(
+    size: Any, window: Any, stride: int, dilation: int, before: Any, after: Any, ceil: bool
+) -> Any:
+    """`window_count`, for an axis that may be shorter than the window, as ONNX Runtime's pooling allows.
+
+    If less than a stride is missing, the window takes one place and overhangs. If less than two are, it takes none.
+    """
+    reach, padded = dilation * (window - 1) + 1, size + before + after
+    assert size >= max(reach - before - after - 2 * stride + 1, 1), (
+        f"a window that spans {reach} does not fit an axis of size {size}, padded to {padded}"
+    )
+    if stride == 1:
+        return padded - reach + 1
+    if ceil:
+        return min((padded - reach + stride - 1) // stride + 1, (size + before + stride - 1) // stride)
+    return max(padded - reach, 0) // stride + int(padded + stride > reach)
+
+
+@script
 def same_padding(size: Any, window: Any, stride: int, dilation: int, upper: bool) -> Any:
     """The padding before and after that gives `ceil(size / stride)` places. An odd one out goes after if `upper`."""
     reach = dilation * (window - 1) + 1

@@ -73,9 +73,8 @@ def read_model(model: onnx.ModelProto, folder: Path | None, operators: dict[tupl
 
 
 def _versions(imports: Iterable[onnx.OperatorSetIdProto], owner: str) -> dict[str, int]:
-    """The version of each domain: the highest, if it is imported twice. "ai.onnx" is the empty domain."""
-    ordered = sorted(imports, key=lambda entry: entry.version)
-    found = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in ordered}
+    """The version of each domain: the last, if it is imported twice. "ai.onnx" is the empty domain."""
+    found = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in imports}
     if "" in found and not OLDEST_OPSET <= found[""] <= _NEWEST_OPSET:
         raise UnsupportedError(
             f"{owner} uses opset {found['']}, but only {OLDEST_OPSET} to {_NEWEST_OPSET} are supported"

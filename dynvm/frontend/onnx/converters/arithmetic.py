@@ -5,8 +5,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from dynvm.frontend.onnx.converters.operands import LARGEST_FLOAT, in_floats
+from dynvm.frontend.onnx.converters.operands import LARGEST, in_floats
 from dynvm.frontend.onnx.registry import converts, one_of
+from dynvm.ir.dtypes import float32
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
 from dynvm.ops.builder import Tensor
@@ -88,5 +89,12 @@ def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> 
 @converts("Clip")
 def clip(x: Tensor, min: Any = None, max: Any = None, *, opset: int) -> Tensor:
     if opset < 11:  # the limits were attributes, which default to the range of float32
-        return ew.clip(x, -LARGEST_FLOAT if min is None else min, LARGEST_FLOAT if max is None else max)
-    return ew.clip(x, *(limit and views.reshape(limit, ()) for limit in (min, max)))
+        return ew.clip(x, -LARGEST[float32] if min is None else min, LARGEST[float32] if max is None else max)
+    for limit, sign, bound in (min, -1, ew.maximum), (max, 1, ew.minimum):
+        if limit is not None:
+            x = bound(x, views.reshape(limit, ()))
+        elif x.dtype in LARGEST:
+            # A missing limit is the end of the dtype's range. Only an infinity is moved there, since a narrow float
+            # may lie beyond its range until it is rounded.
+            x = ew.where(ew.equal(x, sign * math.inf), sign * LARGEST[x.dtype], x)
+    return x

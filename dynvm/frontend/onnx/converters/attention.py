@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dynvm.errors import ModelError
-from dynvm.frontend.onnx.converters.operands import bounded, positive, ranked, shaped, stretchable, widened
+from dynvm.frontend.onnx.converters.operands import LARGEST, bounded, positive, ranked, shaped, stretchable, widened
 from dynvm.frontend.onnx.registry import converts, one_of
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, bool_, float64, int64
@@ -148,7 +148,8 @@ def attention(
     q, k, v = (ew.cast(x, wide) for x in (q, *present))
     y, scores = attend(q, k, v, scale, biases, softcap)
     if mask or lengths or left_window_size >= 0:  # only these can hide every key, and then the result is 0
-        blind = ew.equal(reductions.reduce("max", biases[0], [3]), -math.inf)
+        # As in ONNX Runtime, the lowest finite number hides a key too: exporters write it for minus infinity.
+        blind = ew.less_equal(reductions.reduce("max", biases[0], [3]), -LARGEST.get(dtype, math.inf))
         y, scores[3] = ew.where(blind, 0, y), ew.where(blind, 0, scores[3])
     return [ew.cast(join_heads(y) if packed else y, dtype), *present, ew.cast(scores[qk_matmul_output_mode], dtype)]
 

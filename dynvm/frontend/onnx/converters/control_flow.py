@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from dynvm.errors import ModelError, ShapeError, UnsupportedError
 from dynvm.frontend.onnx.reader import Graph, Name
-from dynvm.frontend.onnx.registry import converts
+from dynvm.frontend.onnx.registry import converts, one_of
 from dynvm.frontend.onnx.walk import build_graph
 from dynvm.frontend.paths import Path
 from dynvm.ir import sizes
@@ -110,6 +110,9 @@ def scan(
     input_axes = for_each(num_scan_inputs, scan_input_axes)
     input_directions = for_each(num_scan_inputs, scan_input_directions or directions)
     output_axes, output_directions = for_each(made, scan_output_axes), for_each(made, scan_output_directions)
+
+    for direction in *input_directions, *output_directions:
+        one_of(direction, "a direction of Scan", 0, 1)
 
     def along_time(given: Sequence[Tensor]) -> list[Tensor]:
         scanned = zip(given[carried:], input_axes, input_directions)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from dynvm.errors import ShapeError
-from dynvm.frontend.onnx.converters.operands import positive
+from dynvm.errors import ModelError, ShapeError
+from dynvm.frontend.onnx.converters.operands import positive, stretchable
 from dynvm.frontend.onnx.converters.quantisation import requantise
 from dynvm.frontend.onnx.converters.windows import pad_mode, padding_for, per_axis
 from dynvm.frontend.onnx.registry import converts
@@ -33,6 +33,16 @@ def geometry(x: Tensor, w: Tensor, kernel_shape: Any, strides: Any, dilations: A
     return per_axis(strides, rank, "strides"), per_axis(dilations, rank, "dilations")
 
 
+def _refuse_unused_pads(auto_pad: str, pads: Any) -> None:
+    if pad_mode(auto_pad) != "NOTSET" and any(pads or ()):
+        raise ModelError(f"pads is {pads}, but auto_pad = {auto_pad} decides the padding\n  hint: give only one")
+
+
+def _per_filter(given: Tensor, what: str, w: Tensor, rank: int) -> Tensor:
+    """One number, or one for each filter of `w`, along the first of `rank` axes."""
+    return views.unsqueeze(stretchable(views.flat(given), what, *w.shape[:1]), range(1, rank))
+
+
 @converts("Conv")
 def conv(
     x: Tensor,
@@ -47,6 +57,7 @@ def conv(
     strides: Any = None,
 ) -> Tensor:
     strides, dilations = geometry(x, w, kernel_shape, strides, dilations, group)
+    _refuse_unused_pads(auto_pad, pads)
     padding = padding_for(x.shape[2:], w.shape[2:], strides, dilations, auto_pad, pads)
     return convolution.conv(x, w, bias, strides, dilations, padding, group)
 
@@ -62,11 +73,12 @@ def conv_integer(
 ) -> Tensor:
     """Only `QLinearConv` has a bias."""
 
-    def centred(values: Tensor, zero: Tensor | None, shape: tuple[int, ...]) -> Tensor:
+    def centred(values: Tensor, zero: Tensor | None) -> Tensor:
         wide = ew.cast(values, int32)
-        return wide if zero is None else ew.subtract(wide, ew.cast(views.reshape(zero, shape), int32))
+        return wide if zero is None else ew.subtract(wide, ew.cast(zero, int32))
 
-    x, w = centred(x, x_zero, ()), centred(w, w_zero, (-1, *[1] * (w.ndim - 1)))
+    x = centred(x, x_zero and views.reshape(x_zero, ()))
+    w = centred(w, w_zero and _per_filter(w_zero, "the zero point of the weights", w, w.ndim))
     return conv(x, w, bias, **window)
 
 
@@ -83,11 +95,9 @@ def qlinear_conv(
     bias: Tensor | None = None,
     **window: Any,
 ) -> Tensor:
-    def by_filter(values: Tensor) -> Tensor:
-        return views.reshape(values, (-1, *[1] * (x.ndim - 2)))
-
     sums = conv_integer(x, w, x_zero, w_zero, bias, **window)
-    factor = ew.divide(ew.multiply(views.reshape(x_scale, ()), by_filter(w_scale)), views.reshape(scale, ()))
+    w_scale = _per_filter(w_scale, "the scale of the weights", w, x.ndim - 1)
+    factor = ew.divide(ew.multiply(views.reshape(x_scale, ()), w_scale), views.reshape(scale, ()))
     return requantise(sums, factor, views.reshape(zero, ()))
 
 
@@ -107,6 +117,7 @@ def conv_transpose(
     strides: Any = None,
 ) -> Tensor:
     strides, dilations = geometry(x, w, kernel_shape, strides, dilations, group)
+    _refuse_unused_pads(auto_pad, pads)
     mode, rank = pad_mode(auto_pad), len(strides)
     axes = zip(x.shape[2:], w.shape[2:], strides, dilations, per_axis(output_padding, rank, "output_padding", least=0))
     whole = [transposed_extent(*axis) for axis in axes]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dynvm.errors import ModelError, UnsupportedError
 from dynvm.frontend.onnx.converters.attention import after_past, attend, join_heads, rotary_embedding, split_heads
 from dynvm.frontend.onnx.converters.operands import (
-    LARGEST_FLOAT,
+    LARGEST,
     plus,
     ranked,
     refuse_inputs,
@@ -15,14 +15,11 @@ from dynvm.frontend.onnx.converters.operands import (
 )
 from dynvm.frontend.onnx.registry import converts_extension, one_of
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import DType, int64
+from dynvm.ir.dtypes import DType, float32, int64
 from dynvm.ir.sizes import Shape
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
 from dynvm.ops.builder import Tensor, constant, require, scalar
-from dynvm.ops.conditions import (
-    same_shape,
-)
 from dynvm.ops.creation import positions
 from dynvm.ops.matmul import matmul
 from dynvm.ops.primitive import common_dtype
@@ -36,9 +33,8 @@ def _visible(mask: Tensor, shape: Shape) -> Tensor:
         raise UnsupportedError("a mask of rank 4 is not supported")
     if len(ranked(mask, "the mask", 1, 2, 3)) == 3:
         return ew.less(0, views.unsqueeze(shaped(mask, "the mask", batch, rows, keys), [1]))
-    if mask.ndim == 2:  # one that has to be broadcast is a placeholder, and hides nothing
-        whole = same_shape(stretchable(mask, "the mask", batch, keys).shape, (batch, keys))
-        return ew.less_equal(scalar(whole), ew.maximum(views.unsqueeze(ew.cast(mask, int64), [1, 2]), 0))
+    if mask.ndim == 2:
+        return ew.less(0, views.unsqueeze(stretchable(mask, "the mask", batch, keys), [1, 2]))
     count, key = mask.shape[0], positions(shape, 3)
     has_starts = sizes.equal(count, 2 * batch)
     fits = sizes.maximum(sizes.equal(count, batch), has_starts)
@@ -68,7 +64,7 @@ def _attended(
         row = positions(shape, 2)
         earlier = ew.less_equal(positions(shape, 3), ew.add(row, scalar(shape[3] - k.shape[2])))
         earlier = ew.bit_or(earlier, ew.equal(row, scalar(shape[2] - 1)))
-        hiding = ew.where(earlier, hiding or constant(0, q.dtype), -LARGEST_FLOAT)
+        hiding = ew.where(earlier, hiding or constant(0, q.dtype), -LARGEST[float32])
     biases = [x for x in (bias and stretchable(bias, "attention_bias", *shape), hiding) if x]
     y = join_heads(attend(q, keys, values, scale or None, biases)[0])
     return ew.cast(y, dtype), ew.cast(keys, dtype), ew.cast(values, dtype)
@@ -105,6 +101,8 @@ def attention(
     projected = (plus(matmul(wide, part), own) for part, own in zip(views.split(weights, 1, widths), biases))
     new = [split_heads(each, what, num_heads) for each, what in zip(projected, ("the query", "the key", "the value"))]
     before = [past and views.pick(shaped(past, "past", 2, None, None, None, None), 0, half) for half in (0, 1)]
+    if mask and mask.ndim == 2:  # to this operator a single column is a placeholder, and hides nothing
+        mask = ew.where(ew.equal(scalar(mask.shape[1]), 1), 1, mask)
     y, *present = _attended(new, before, mask, attention_bias, x.dtype, unidirectional, scale, mask_filter_value)
     return [y, views.concat([views.unsqueeze(each, [0]) for each in present], 0)] if outputs > 1 else [y]
 

@@ -20,7 +20,7 @@ from dynvm.ops.conditions import (
     same_shape,
 )
 from dynvm.ops.pooling import Pool
-from dynvm.ops.primitive import common_dtype
+from dynvm.ops.primitive import axis_of, common_dtype
 from dynvm.shape_funcs.common import with_axis
 
 
@@ -144,7 +144,7 @@ def rms_normalization(
 
 @converts("MeanVarianceNormalization")
 def mean_variance_normalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
-    (wide,), axes = widened(x), axes or range(x.ndim)
+    (wide,), axes = widened(x), sorted({axis_of(axis, x.ndim) for axis in axes or range(x.ndim)})
     centred = ew.subtract(wide, reductions.mean(wide, axes))
     deviation = ew.sqrt(reductions.mean(ew.multiply(centred, centred), axes))
     return ew.cast(ew.divide(centred, ew.add(deviation, epsilon)), x.dtype)

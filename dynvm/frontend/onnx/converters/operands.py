@@ -5,7 +5,7 @@ from typing import Any
 
 from dynvm.errors import ModelError, ShapeError, UnsupportedError
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import float32, float64, int64
+from dynvm.ir.dtypes import bfloat16, float16, float32, float64, int64
 from dynvm.ir.sizes import Shape, Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
@@ -17,7 +17,12 @@ from dynvm.ops.conditions import (
 from dynvm.ops.primitive import axis_of, common_dtype
 from dynvm.ops.reductions import reduce
 
-LARGEST_FLOAT = (2 - 2**-23) * 2.0**127  # of float32
+LARGEST = {  # the largest finite number of each float that operators compute on
+    float16: (2 - 2**-10) * 2.0**15,
+    bfloat16: (2 - 2**-7) * 2.0**127,
+    float32: (2 - 2**-23) * 2.0**127,
+    float64: (2 - 2**-52) * 2.0**1023,
+}
 
 
 def ranked(x: Tensor, what: str, *ranks: int) -> Shape:

@@ -1,6 +1,7 @@
 """Converters for pooling."""
 
 import functools
+import math
 from typing import Any
 
 from dynvm.errors import ModelError, ShapeError, UnsupportedError
@@ -31,7 +32,8 @@ def _pool(
     window, strides = per_axis(kernel_shape, rank, "kernel_shape"), per_axis(strides, rank, "strides")
     dilations = per_axis(dilations, rank, "dilations")
     padding = padding_for(x.shape[2:], window, strides, dilations, auto_pad, pads)
-    return image_pool(statistic, window, strides, dilations, padding, bool(ceil_mode))
+    lenient = not auto_pad.startswith("SAME")  # which pads a short axis to fit the window
+    return image_pool(statistic, window, strides, dilations, padding, bool(ceil_mode), lenient)
 
 
 @converts("MaxPool")
@@ -56,6 +58,7 @@ def max_pool(
 def average_pool(
     x: Tensor,
     *,
+    opset: int,
     kernel_shape: list[int],
     strides: Any = None,
     dilations: Any = None,
@@ -69,8 +72,12 @@ def average_pool(
             "count_include_pad together with ceil_mode and dilations is not supported"
             "\n  hint: ONNX's tests and ONNX Runtime differ on what the last window divides by; pad explicitly"
         )
-    statistic = "padded_mean" if count_include_pad else "mean"
-    return apply(_pool(statistic, x, kernel_shape, strides, dilations, auto_pad, pads, ceil_mode), x)
+    settings = kernel_shape, strides, dilations, auto_pad, pads, ceil_mode
+    if count_include_pad and not ceil_mode and opset < 19:
+        # Until then, ONNX Runtime counts what a window overhangs of a short axis as padding too.
+        common_dtype("AveragePool", x, kinds=ew.FLOATS)
+        return ew.divide(apply(_pool("sum", x, *settings), x), math.prod(kernel_shape))
+    return apply(_pool("padded_mean" if count_include_pad else "mean", x, *settings), x)
 
 
 def _lp_norm(x: Tensor, p: int, total: Any) -> Tensor:

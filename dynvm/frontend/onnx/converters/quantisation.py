@@ -1,6 +1,7 @@
 """Converters for linear quantisation, and for products of quantised matrices."""
 
 from dynvm.errors import ModelError, UnsupportedError
+from dynvm.frontend.onnx.converters.operands import stretchable
 from dynvm.frontend.onnx.registry import converts, dtype_for
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, bool_, float8_e8m0fnu, float32, float64, int32, uint8
@@ -67,6 +68,7 @@ def quantize_linear(
         raise ModelError(f"output_dtype is {dtype}, but the zero point is {zero.dtype}")
     scale = ew.cast(scale, float64) if scale.dtype is int32 else scale  # the quotient is rounded, not truncated
     exact = _float_type(precision, scale, "the precision, or else the scale,")
+    exact = exact if precision else exact.wide  # as in ONNX Runtime, a narrow scale alone asks for no rounding
     scale = _spread("scale", ew.rounded_to(scale, exact), x, axis, block_size)
     zero = zero and _spread("zero point", zero, x, axis, block_size)
     steps = ew.rounded_to(ew.divide(ew.rounded_to(x, exact), scale), exact)
@@ -93,26 +95,43 @@ def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, ...]:
     return quantisation.quantise_dynamically(x)
 
 
-converts("MatMulInteger")(integer_matmul)
+def _per_row(given: Tensor, what: str, a: Tensor) -> Tensor:
+    """A scale or zero point for the whole of `a` or for each of its rows, made to broadcast against them."""
+    if given.size == 1:
+        return views.with_shape(given, ())
+    column = views.unsqueeze(given, [1]) if given.ndim == 1 else given
+    return stretchable(column, f"{what}, by row,", *(a.shape[:-1] or [1]), 1)
+
+
+def _per_column(given: Tensor, what: str, b: Tensor) -> Tensor:
+    """A scale or zero point for the whole of `b` or for each of its columns, made to broadcast against them."""
+    if given.size == 1:
+        return views.with_shape(given, ())
+    return stretchable(given, f"{what}, by column,", *b.shape[:-2], 1, b.shape[-1] if b.ndim > 1 else 1)
+
+
+@converts("MatMulInteger")
+def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
+    a_zero, b_zero = a_zero and _per_row(a_zero, "a_zero_point", a), b_zero and _per_column(b_zero, "b_zero_point", b)
+    return integer_matmul(a, b, a_zero, b_zero)
 
 
 @converts("QLinearMatMul")
 def qlinear_matmul(
     a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor, scale: Tensor, zero: Tensor
 ) -> Tensor:
-    def by_row(x: Tensor) -> Tensor:
-        return views.reshape(x, ()) if x.size == 1 else views.unsqueeze(x, [1] * (x.ndim == 1))
-
     def centred(x: Tensor, own_zero: Tensor) -> Tensor:
         return ew.subtract(ew.cast(x, float32), ew.cast(own_zero, float32))
 
     a, b, added = as_matrices(a, b)
+    a_scale, a_zero = _per_row(a_scale, "a_scale", a), _per_row(a_zero, "a_zero_point", a)
+    b_scale, b_zero = _per_column(b_scale, "b_scale", b), _per_column(b_zero, "b_zero_point", b)
     if a.dtype.is_float or b.dtype.is_float:
-        sums = matmul(centred(a, by_row(a_zero)), centred(b, b_zero))
+        sums = matmul(centred(a, a_zero), centred(b, b_zero))
     else:
         sums = integer_matmul(a, b, a_zero, b_zero)
-    factor = ew.divide(ew.multiply(by_row(a_scale), b_scale), by_row(scale))
-    return views.squeeze(requantise(sums, factor, by_row(zero)), added)
+    factor = ew.divide(ew.multiply(a_scale, b_scale), _per_row(scale, "y_scale", sums))
+    return views.squeeze(requantise(sums, factor, _per_row(zero, "y_zero_point", sums)), added)
 
 
 def requantise(sums: Tensor, factor: Tensor, zero: Tensor) -> Tensor:

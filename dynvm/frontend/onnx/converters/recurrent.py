@@ -94,7 +94,8 @@ class _Layer:
         r = shaped(r, "R", count, gates * hidden, hidden)
         bias = bias and shaped(bias, "B", count, 2 * gates * hidden)
         functions = _activations(self.activations or defaults * count, self.activation_alpha, self.activation_beta)
-        if len(functions) < len(defaults) * count:
+        usual_pair = gates == 1 and len(functions) == 2  # the default of RNN, however many directions it has
+        if len(functions) != len(defaults) * count and not usual_pair:
             raise ModelError(f"the layer needs {len(defaults) * count} activations, not {len(functions)}")
 
         def starting(given: Tensor | None) -> Tensor:

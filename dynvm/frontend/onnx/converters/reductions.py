@@ -9,7 +9,7 @@ from dynvm.frontend.onnx.converters.operands import (
     in_floats,
     widened,
 )
-from dynvm.frontend.onnx.converters.shape_arguments import around, checked_axes, listed, named, without
+from dynvm.frontend.onnx.converters.shape_arguments import around, checked_axes, named, set_of_axes, without
 from dynvm.frontend.onnx.registry import converts
 from dynvm.ir import sizes
 from dynvm.ir.sizes import Size
@@ -25,7 +25,7 @@ from dynvm.ops.running import CumProd, CumSum, Running
 def _reduction(op_type: str, fold: Callable[[Tensor, list[int], bool], Tensor]) -> None:
     @converts(op_type)
     def convert(x: Tensor, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
-        chosen: Any = () if axes is None else checked_axes(listed(axes, "axes", x.ndim), x.ndim)
+        chosen: Any = () if axes is None else set_of_axes(axes, x.ndim)
         if len(chosen) == x.ndim or not (chosen or noop_with_empty_axes):
             chosen = range(x.ndim)
         if all(isinstance(axis, int) for axis in chosen):
@@ -43,7 +43,7 @@ _reduction("ReduceSum", _sum)
 _reduction("ReduceProd", functools.partial(reductions.reduce, "mul"))
 _reduction("ReduceMax", functools.partial(reductions.reduce, "max"))
 _reduction("ReduceMin", functools.partial(reductions.reduce, "min"))
-_reduction("ReduceMean", reductions.mean)
+_reduction("ReduceMean", functools.partial(reductions.mean, zero_if_empty=True))
 _reduction("ReduceL1", lambda x, *how: _sum(ew.absolute(x), *how))
 _reduction("ReduceSumSquare", lambda x, *how: _sum(ew.multiply(x, x), *how))
 _reduction("ReduceL2", in_floats(lambda x, *how: ew.sqrt(_sum(ew.multiply(x, x), *how))))

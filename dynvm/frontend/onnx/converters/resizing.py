@@ -12,7 +12,7 @@ from dynvm.errors import ModelError, ShapeError
 from dynvm.frontend.onnx.converters.operands import entry, vector
 from dynvm.frontend.onnx.registry import converts, one_of, sizes_from
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import float32, int64
+from dynvm.ir.dtypes import bool_, float32, int64
 from dynvm.ir.sizes import Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import resampling
@@ -20,6 +20,7 @@ from dynvm.ops.builder import Tensor, constant, only_element, require, scalar
 from dynvm.ops.conditions import (
     all_at_least,
     between,
+    same_shape,
 )
 from dynvm.ops.primitive import axes_of
 from dynvm.ops.resampling import Stretch, as_float
@@ -63,17 +64,25 @@ def _by_counts(x: Tensor, axes: Sequence[int], counts: Sequence[Size], policy: s
     if policy == "stretch":
         return stretches
     scale = functools.reduce(ew.minimum if policy == "not_larger" else ew.maximum, (each.scale for each in stretches))
-    return [
-        Stretch(
-            each.axis, each.size, _read_count(ew.add(ew.multiply(scale, as_float(each.size)), 0.5), each.axis), scale
-        )
-        for each in stretches
-    ]
+    rounded = (_read_count(ew.add(ew.multiply(scale, as_float(each.size)), 0.5), each.axis) for each in stretches)
+    return _unless_same_shape([Stretch(each.axis, each.size, n, scale) for each, n in zip(stretches, rounded)])
 
 
 def _by_scales(x: Tensor, axes: Sequence[int], scales: Tensor) -> list[Stretch]:
     scales = vector(scales, len(axes), "scales")
-    return [_by_scale(axis, x.shape[axis], ew.cast(entry(scales, i), float32)) for i, axis in enumerate(axes)]
+    stretches = [_by_scale(axis, x.shape[axis], ew.cast(entry(scales, i), float32)) for i, axis in enumerate(axes)]
+    return _unless_same_shape(stretches)
+
+
+def _unless_same_shape(stretches: list[Stretch]) -> list[Stretch]:
+    """As in ONNX Runtime and PyTorch, scales that change no size leave the values as they are too."""
+    same = same_shape([each.size for each in stretches], [each.count for each in stretches])
+    if same == 0:
+        return stretches
+    return [
+        each if each.factor else attrs.evolve(each, scale=ew.where(scalar(same, bool_), 1, each.scale))
+        for each in stretches
+    ]
 
 
 @converts("Upsample")

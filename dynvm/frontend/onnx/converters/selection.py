@@ -93,7 +93,7 @@ def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
 
 
 @converts("OneHot")
-def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, opset: int, axis: int = -1) -> Tensor:
+def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
     axis = axis_of(axis, indices.ndim + 1)
     if depth.data is not None and depth.dtype.is_float and (abs(depth.data) <= sizes.MAX_DIM).all():
         depth = constant(depth.data, int64)  # a cast would hide the size until run time
@@ -101,15 +101,15 @@ def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, opset: int, axis:
     require(between(0, count, sizes.MAX_DIM), "the depth of OneHot cannot be ", count)
     count = sizes.maximum(count, 0)
     hot = ew.cast(views.unsqueeze(indices, [axis]), int64)
-    if opset >= 11:
-        hot = ew.where(ew.less(hot, 0), ew.add(hot, scalar(count)), hot)
+    hot = ew.where(ew.less(hot, 0), ew.add(hot, scalar(count)), hot)
     values, classes = vector(values, 2, "values"), positions([count] * hot.ndim, axis)
     return ew.where(ew.equal(hot, classes), entry(values, 1), entry(values, 0))
 
 
 @converts("NonZero")
 def non_zero(x: Tensor) -> Tensor:
-    return compaction.argwhere(x, by_axis=True)
+    """As in ONNX Runtime, a scalar counts as a vector."""
+    return compaction.argwhere(x if x.ndim else views.flat(x), by_axis=True)
 
 
 @converts("Compress")

@@ -42,17 +42,19 @@ def split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int = 0, 
     else:
         require(sizes.less(0, each), "cannot split into parts of length ", each)
         count = sizes.ceildiv(total, each)
+    # As in ONNX Runtime, `keepdims` also counts beside a `split` of 1, which is how PyTorch has exported `unbind`.
+    drops_axis = not keepdims and (split is None or not split.ndim) and current().decide(sizes.equal(each, 1))
 
     def cut(counter: Size, state: list[Tensor]) -> Step:
         items, start = state[0], only_element(state[1])
         if split is None or not split.ndim:
-            length = 1 if each == 1 else sizes.minimum(each, total - counter * each)
+            length = 1 if each == 1 or drops_axis else sizes.minimum(each, total - counter * each)
         else:
             length = only_element(views.narrow(split, 0, counter, 1))
             fits = sizes.minimum(sizes.less_equal(0, length), sizes.less_equal(start + length, total))
             require(fits, "a part of length ", length, " does not fit from ", start, " in an axis of size ", total)
         part = views.narrow(x, axis, start, length)
-        part = part if split is not None or keepdims else views.squeeze(part, [axis])
+        part = views.squeeze(part, [axis]) if drops_axis else part
         return Step([lists.insert(items, part), scalar(start + length)])
 
     return loop(count, [sequence_empty(dtype=x.dtype.code), scalar(0)], cut, idle=[]).state[0]

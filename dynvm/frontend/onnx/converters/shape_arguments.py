@@ -51,6 +51,15 @@ def checked_axes(axes: Shape, rank: int) -> Shape:
     return found
 
 
+def set_of_axes(given: Tensor | list[int], rank: int) -> Shape:
+    """`checked_axes` of a list in which, as in ONNX Runtime, an axis counts once however often it is named.
+
+    Axes that only the run knows must still differ, since their number decides a rank.
+    """
+    distinct = {from_start(axis, rank): axis for axis in listed(given, "axes", rank)}
+    return checked_axes(tuple(distinct.values()), rank)
+
+
 def with_entries(axes: Shape, values: Sequence[Size], defaults: Sequence[Size]) -> Shape:
     """`defaults`, with each of `values` in the place that the same entry of the checked `axes` names."""
     return tuple(_lookup(place, axes, values, default) for place, default in enumerate(defaults))

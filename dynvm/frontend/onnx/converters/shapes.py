@@ -12,12 +12,14 @@ from dynvm.frontend.onnx.converters.shape_arguments import (
     exactly,
     listed,
     named,
+    set_of_axes,
     with_entries,
     with_ones,
     without,
 )
 from dynvm.frontend.onnx.registry import converts, dtype_for, one_of
 from dynvm.ir import sizes
+from dynvm.ir.dtypes import int32
 from dynvm.ir.graph import Array
 from dynvm.ir.sizes import Size
 from dynvm.ops import creation, views
@@ -83,7 +85,7 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @converts("Squeeze")
 def squeeze(x: Tensor, axes: Any = None) -> Tensor:
-    chosen = () if axes is None else checked_axes(listed(axes, "axes", x.ndim), x.ndim)
+    chosen = () if axes is None else set_of_axes(axes, x.ndim)
     if not chosen:
         return views.squeeze(x, [axis for axis, n in enumerate(x.shape) if current().decide(sizes.equal(n, 1))])
     shape = x.shape
@@ -104,9 +106,10 @@ def transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
     return views.transpose(x, range(x.ndim)[::-1] if perm is None else perm)
 
 
-@converts("Concat")
-def concat(*inputs: Tensor, axis: int) -> Tensor:
-    return views.concat(inputs, axis)
+def _slice_end(end: Size, step: Size) -> Size:
+    """As in ONNX Runtime, the largest int32 or int64 stands for the far end of the axis in a backward slice too."""
+    is_open = sizes.maximum(sizes.equal(end, int32.highest), sizes.less_equal(sizes.MAX_VALUE, end))
+    return sizes.select(sizes.minimum(sizes.less(step, 0), is_open), -sizes.MAX_VALUE, end)
 
 
 @converts("Slice")
@@ -119,7 +122,7 @@ def slice_(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = Non
     steps = [1] * count if steps is None else exactly(steps, "steps", count)
     slices = zip(
         with_entries(axes, starts, [0] * x.ndim),
-        with_entries(axes, ends, x.shape),
+        with_entries(axes, list(map(_slice_end, ends, steps)), x.shape),
         with_entries(axes, steps, [1] * x.ndim),
     )
     return views.slice_axes(x, {axis: limits for axis, limits in enumerate(slices) if limits != (0, x.shape[axis], 1)})
