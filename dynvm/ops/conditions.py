@@ -26,9 +26,9 @@ def broadcasts_to(own: Sequence[Size], shape: Sequence[Size]) -> Size:
     return sizes.minimum(int(len(own) <= len(shape)), *fits)
 
 
-def broadcastable(x: Tensor, shape: Sequence[Size]) -> Tensor:
+def broadcastable(x: Tensor, shape: Sequence[Size], what: str = "") -> Tensor:
     """`x` as it is, checked to broadcast to `shape`."""
-    require(broadcasts_to(x.shape, shape), "cannot broadcast ", x.shape, " to ", shape)
+    require(broadcasts_to(x.shape, shape), f"cannot broadcast {what}", x.shape, " to ", shape)
     return x
 
 

@@ -7,7 +7,8 @@ reached, and a dead end goes back to the latest variable that had a part in it.
 import ast
 import functools
 import operator
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,30 @@ def names_in(text: str | ast.expr) -> set[str]:
 def numbers_in(texts: Iterable[str]) -> set[int]:
     nodes = (node for text in texts for node in ast.walk(ast.parse(text, mode="eval")))
     return {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, int)}
+
+
+class _NotEmpty(ast.NodeTransformer):
+    """Resolves each choice that asks only whether a size is 0, for one that is not."""
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        match self.generic_visit(node):
+            case ast.Call(ast.Name("select"), [ast.Compare(ast.Constant(1), [ast.LtE()]), chosen, _]):
+                return chosen
+        return node
+
+
+def usual_equalities(conditions: Iterable[str]) -> Iterator[str]:
+    """The equalities that `conditions` ask for unless a size is 0, as those of `Concat` do.
+
+    A solver that knew only the conditions would meet them by leaving inputs empty, which tests little.
+    """
+    for text in conditions:
+        for part in _conjuncts(ast.parse(text, mode="eval").body):
+            match part:
+                case ast.Call(ast.Name("max"), [ast.Compare(ops=[ast.Eq()]), ast.Compare(ops=[ast.Eq()])] as either):
+                    others = [each for each in either if not re.fullmatch(r".* == 0|0 == .*", ast.unparse(each))]
+                    if len(others) == 1:
+                        yield ast.unparse(_NotEmpty().visit(others[0]))
 
 
 class Solver:

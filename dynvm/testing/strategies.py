@@ -21,7 +21,7 @@ from dynvm.testing.coverage import Goal, Tracker
 from dynvm.testing.filling import Bounds, mutated, size_choices
 from dynvm.testing.guards import guarded_conditions
 from dynvm.testing.making import MOST_PARTS, Choose, Maker
-from dynvm.testing.solving import Solver, names_in, numbers_in
+from dynvm.testing.solving import Solver, names_in, numbers_in, usual_equalities
 from dynvm.vm import feeds as native_feeds
 from dynvm.vm.machine import VirtualMachine
 
@@ -82,8 +82,11 @@ class Space:
         # What chooses a branch is settled first, since the other sizes follow from that.
         choosing = set().union(*(names_in(b.condition) for b in analysis.branches if b.condition))
         ordered = dict(sorted(self._ranges.items(), key=lambda item: item[0] not in choosing))
-        self._solver = Solver(ordered, conditions + self._indexable())
-        if self._solver.solve({}, self.measure(self._pins)) is None:
+        for usual in list(usual_equalities(conditions)), []:  # pinned sizes may rule out what is usual
+            self._solver = Solver(ordered, conditions + usual + self._indexable())
+            if self._solver.solve({}, self.measure(self._pins)) is not None:
+                break
+        else:
             hint = "`dynvm explain` lists what they must satisfy; pin a size that has to be over 4000"
             raise InputError(f"found no sizes that the model takes within the limits given\n  hint: {hint}")
         texts = [*conditions, *filter(None, (b.condition for b in analysis.branches))]

@@ -71,6 +71,7 @@ def test_slice(fixed, shape, chosen, data):
     x = expected = noise(*shape)
     for axis, (start, end, step) in zip(chosen, cuts):
         first = max(start, -shape[axis])  # ONNX clamps a start to the first element, even when going backwards
+        end = None if end == 2**63 - 1 else end  # the far end in either direction, as in ONNX Runtime
         expected = expected.take(np.arange(shape[axis])[first:end:step], axis)
     starts, ends, steps = (ints(*each) for each in zip(*cuts))
     assert_same(compiled(graph)(x, starts, ends, ints(*chosen), steps), expected)
@@ -131,7 +132,7 @@ def test_the_depth_of_scatter_nd_follows_from_the_ranks():
 BAD = [
     ("ReduceSum", (3,), "axis 3 is out of range for rank 3"),
     ("ReduceSum", (0, -4), "axis -4 is out of range for rank 3"),
-    ("ReduceSum", (1, -2), r"the axes \[1, -2\] name one axis twice"),
+    ("Unsqueeze", (1, -4), r"the axes \[1, -4\] name one axis twice"),
     ("Squeeze", (-3,), r"cannot squeeze axis 0 of \[.*\]: its size is not 1"),
     ("Unsqueeze", (4,), "axis 4 is out of range for rank 4"),
     ("CumSum", (-4,), "axis -4 is out of range for rank 3"),

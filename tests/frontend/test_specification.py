@@ -110,10 +110,11 @@ def test_statistics_may_be_stashed_in_bfloat16():
 
 
 @pytest.mark.parametrize("first, second", [(11, 13), (13, 11), (1, 13)])
-def test_the_highest_version_of_a_domain_counts(first, second):
+def test_the_last_version_of_a_domain_counts(first, second):
     proto = model("g (float[a, b, c] x) => (float[a, b, c] y) { y = Softmax(x) }", first)
     proto.opset_import.append(helper.make_opsetid("ai.onnx", second))
-    assert_same(machine(proto)(np.ones((1, 2, 2), np.float32)), np.full((1, 2, 2), 0.5, np.float32))
+    share = 0.5 if second == 13 else 0.25
+    assert_same(machine(proto)(np.ones((1, 2, 2), np.float32)), np.full((1, 2, 2), share, np.float32))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Converters for linear quantisation, and for products of quantised matrices."""
 
 from dynvm.errors import ModelError, UnsupportedError
-from dynvm.frontend.onnx.converters.operands import stretchable
 from dynvm.frontend.onnx.registry import converts, dtype_for
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, bool_, float8_e8m0fnu, float32, float64, int32, uint8
@@ -9,6 +8,7 @@ from dynvm.ops import elementwise as ew
 from dynvm.ops import quantisation, views
 from dynvm.ops.builder import Tensor, apply, constant, require
 from dynvm.ops.conditions import (
+    broadcastable,
     same_shape,
 )
 from dynvm.ops.integer_matmul import integer_matmul
@@ -97,17 +97,15 @@ def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, ...]:
 
 def _per_row(given: Tensor, what: str, a: Tensor) -> Tensor:
     """A scale or zero point for the whole of `a` or for each of its rows, made to broadcast against them."""
-    if given.size == 1:
-        return views.with_shape(given, ())
-    column = views.unsqueeze(given, [1]) if given.ndim == 1 else given
-    return stretchable(column, f"{what}, by row,", *(a.shape[:-1] or [1]), 1)
+    column = views.unsqueeze(given, [1]) if given.ndim == 1 and given.size != 1 else given
+    rows = a.shape[:-1] if a.ndim > 1 else (1,)
+    return broadcastable(column, (*rows, 1), f"{what}, by row, ")
 
 
 def _per_column(given: Tensor, what: str, b: Tensor) -> Tensor:
-    """A scale or zero point for the whole of `b` or for each of its columns, made to broadcast against them."""
-    if given.size == 1:
-        return views.with_shape(given, ())
-    return stretchable(given, f"{what}, by column,", *b.shape[:-2], 1, b.shape[-1] if b.ndim > 1 else 1)
+    """A scale or zero point for the whole of `b` or for each of its columns, checked to broadcast against them."""
+    columns = b.shape[-1] if b.ndim > 1 else 1
+    return broadcastable(given, (*b.shape[:-2], 1, columns), f"{what}, by column, ")
 
 
 @converts("MatMulInteger")
