@@ -24,22 +24,25 @@ def concat(*inputs: Tensor, axis: int) -> Tensor:
     axis = axis_of(axis, inputs[0].ndim)
     if any(x.ndim != inputs[0].ndim for x in inputs):
         return views.concat(inputs, axis)  # which explains the mistake
-    shape = _leading_shape(inputs, axis)
-    return views.concat([_fitted(x, shape, axis) for x in inputs], axis)
+    leader, shape = _leading_shape(inputs, axis)
+    for x in inputs:
+        if x is not leader:
+            _require_fit(x, shape, axis)
+    return views.concat([views.with_shape(x, with_axis(shape, axis, x.shape[axis])) for x in inputs], axis)
 
 
-def _leading_shape(inputs: Sequence[Tensor], axis: int) -> Shape:
-    """The shape whose sizes, but for `axis`, the result has."""
+def _leading_shape(inputs: Sequence[Tensor], axis: int) -> tuple[Tensor, Shape]:
+    """An input that is sure to fit, and the shape whose sizes, but for `axis`, the result has."""
     for x in inputs:
         if current().truth(sizes.less(0, x.shape[axis])):
-            return x.shape
+            return x, x.shape
     candidates = [x for x in inputs if x.shape[axis] != 0] or [inputs[0]]
     if len(candidates) == 2 and _is_given(candidates[0]) and not _is_given(candidates[1]):
-        return candidates[1].shape  # what is appended to a cache
+        return candidates[1], candidates[1].shape  # what is appended to a cache
     shape = candidates[0].shape
     for x in reversed(candidates):
         shape = tuple(sizes.select(sizes.less(0, x.shape[axis]), own, other) for own, other in zip(x.shape, shape))
-    return tuple(map(current().compact, shape))
+    return candidates[0], tuple(map(current().compact, shape))
 
 
 def _is_given(x: Tensor) -> bool:
@@ -49,15 +52,13 @@ def _is_given(x: Tensor) -> bool:
     return x.op is None
 
 
-def _fitted(x: Tensor, shape: Shape, axis: int) -> Tensor:
-    """`x` with the other sizes of `shape`, which it must have already unless it is skipped."""
-    length = x.shape[axis]
+def _require_fit(x: Tensor, shape: Shape, axis: int) -> None:
+    """`x` must have the other sizes of `shape`, unless it is skipped."""
     for other, (own, wanted) in enumerate(zip(x.shape, shape)):
         if other != axis:
             require(
-                sizes.maximum(sizes.equal(length, 0), sizes.equal(wanted, own)),
+                sizes.maximum(sizes.equal(x.shape[axis], 0), sizes.equal(wanted, own)),
                 *("concat inputs ", shape, " and ", x.shape),
                 *(f" disagree on axis {other}: ", wanted, " versus ", own),
                 f"\n  hint: every axis but axis {axis} must match, unless that one is empty",
             )
-    return views.with_shape(x, with_axis(shape, axis, length))

@@ -102,7 +102,7 @@ def lp_pool(
     return _lp_norm(x, p, functools.partial(apply, pool))
 
 
-converts("GlobalAveragePool")(lambda x: reductions.mean(x, _spatial_axes(x)))
+converts("GlobalAveragePool")(lambda x: reductions.mean(x, _spatial_axes(x), zero_if_empty=True))
 converts("GlobalMaxPool")(lambda x: reductions.reduce("max", x, _spatial_axes(x)))
 
 
