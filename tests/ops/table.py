@@ -100,6 +100,7 @@ TABLE = [
     Row(same_conv(groups=1), "[b, h, w, 24], const [3, 3, 24, 24] -> [b, h, w, 24]"),
     Row(PhaseWeights((2,), (1,), 1), "[c, f, 3] -> [2, c, 1, 2, f]"),
     Row(MAX_POOL, "[b, c, n+1] -> [b, c, n//2+1]"),
+    Row(Pool("mean", (1, 3), (1, 2), (1, 1), (0, 0), (0, 0), lenient=True), "[c, n+2] -> [c, max(n-1, 0)//2+1]"),
     Row(LocatePeaks(MAX_POOL, False), "[b, c, n+1]=1, [b, c, n//2+1]=1 -> int64[b, c, n//2+1]"),
     Row(Magnify((2, 3)), "[m, n] -> [2*m, 3*n]"),
     Row(Pick((1,)), "[m, n+1], int64[k]<1 -> [m, k]"),

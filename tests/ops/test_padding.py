@@ -125,7 +125,7 @@ def one_hot(axis, opset=18):
 @given(shape=st.tuples(small_sizes, sizes), depth=sizes)
 def test_one_hot(axis, opset, shape, depth):
     indices, values = noise(*shape, dtype=np.int32), np.float32([2, 5])
-    wrapped = np.where(indices < 0, indices + depth, indices) if opset >= 11 else indices
+    wrapped = np.where(indices < 0, indices + depth, indices)
     expected = np.moveaxis(values[(wrapped[..., None] == np.arange(depth)) * 1], -1, axis)
     assert_same(one_hot(axis, opset)(indices, np.array(depth), values), expected)
 

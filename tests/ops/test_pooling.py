@@ -101,7 +101,7 @@ def test_another_layout():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        ("MaxPool<kernel_shape = [3]>", ShapeError, "a window that spans 3 does not fit an axis of size 2"),
+        ("MaxPool<kernel_shape = [4]>", ShapeError, "a window that spans 4 does not fit an axis of size 2"),
         ("MaxPool<kernel_shape = [2, 2]>", ShapeError, "kernel_shape has 2 entries"),
         ("MaxPool<kernel_shape = [1], strides = [0]>", ModelError, "no entry can be below 1"),
         ("LpPool<kernel_shape = [1], p = 0>", ModelError, "p is 0"),

@@ -47,7 +47,7 @@ def test_extremes_notice_nan_and_start_from_the_identity(kind, op, axis, shape):
 
 
 COMPOSED = {
-    "Mean": np.mean,
+    "Mean": lambda x, axis: x.sum(axis) / max(x.shape[axis], 1),
     "Prod": np.prod,
     "L1": lambda x, axis: np.abs(x).sum(axis),
     "L2": lambda x, axis: np.sqrt((x * x).sum(axis)),

@@ -24,8 +24,8 @@ def reference(graph, opset):
 
 def agree(graph, opset=19, **feed):
     (expected,) = reference(graph, opset)(feed)
-    # ONNX Runtime copies where the shape stays, whatever the scales.
-    assume(expected.shape != feed["x"].shape)
+    # ONNX Runtime copies where the shape stays, even if a region was to be cropped.
+    assume("crop" not in graph or expected.shape != feed["x"].shape)
     assert_same(compiled(graph, opset)(**feed), expected, 2e-5)
 
 
