@@ -68,10 +68,11 @@ def quantize_linear(
         raise ModelError(f"output_dtype is {dtype}, but the zero point is {zero.dtype}")
     scale = ew.cast(scale, float64) if scale.dtype is int32 else scale  # the quotient is rounded, not truncated
     exact = _float_type(precision, scale, "the precision, or else the scale,")
-    exact = exact if precision else exact.wide  # as in ONNX Runtime, a narrow scale alone asks for no rounding
     scale = _spread("scale", ew.rounded_to(scale, exact), x, axis, block_size)
     zero = zero and _spread("zero point", zero, x, axis, block_size)
-    steps = ew.rounded_to(ew.divide(ew.rounded_to(x, exact), scale), exact)
+    steps = ew.divide(ew.rounded_to(x, exact), scale)
+    if precision:  # as in ONNX Runtime, a narrow scale alone does not round the quotient
+        steps = ew.rounded_to(steps, exact)
     if not dtype.is_float:
         return views.with_shape(quantisation.nearest(steps, zero or constant(0, dtype)), x.shape)
     shifted = ew.add(steps, ew.cast(zero, steps.dtype)) if zero else steps
