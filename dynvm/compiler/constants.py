@@ -17,6 +17,7 @@ from dynvm.tuning import overrides
 from dynvm.tuning.gpu.products.choosing import replace_products
 from dynvm.tuning.nodes import Nodes
 from dynvm.tuning.patterns import Graph
+from dynvm.tuning.winograd import fastest_axes
 
 _GROWTH = 1 << 18  # a result that outgrows twice its inputs by more elements than this is left for run time
 
@@ -97,7 +98,20 @@ def fold_scales(function: Function) -> Function:
 
 def fold_constants(function: Function, run: Callable[[Function], list[np.ndarray]], most: float = math.inf) -> Function:
     """Compute what is constant by compiling it and calling `run`, so that no operator is defined twice."""
-    nodes = foldable_nodes(function, most)
+    return _fold(function, foldable_nodes(function, most), run)
+
+
+def fold_filters(function: Function, run: Callable[[Function], list[np.ndarray]]) -> Function:
+    """Fold only the filters that Winograd's algorithm could speed up, since their values decide whether it is safe."""
+    needed, nodes = {node.inputs[1] for node in all_nodes(function.body) if fastest_axes(node)}, []
+    for node in reversed(foldable_nodes(function) if needed else []):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            nodes.append(node)
+    return _fold(function, nodes[::-1], run)
+
+
+def _fold(function: Function, nodes: list[Node], run: Callable[[Function], list[np.ndarray]]) -> Function:
     computed = {output: node for node in nodes if not isinstance(node.op, Constant) for output in node.outputs}
     folded = set(nodes)
     wanted: dict[Value, Any] = dict.fromkeys(function.body.results)

@@ -12,7 +12,14 @@ from dynvm.bytecode.program import Program
 from dynvm.bytecode.verifier import verify_program
 from dynvm.compiler import progress
 from dynvm.compiler.backends import AnyTarget
-from dynvm.compiler.constants import choose_gpu_products, choose_tuned, fold_constants, fold_scales, recognise_patterns
+from dynvm.compiler.constants import (
+    choose_gpu_products,
+    choose_tuned,
+    fold_constants,
+    fold_filters,
+    fold_scales,
+    recognise_patterns,
+)
 from dynvm.compiler.counting import separate_counts
 from dynvm.compiler.emit import emit_program
 from dynvm.compiler.fusion import fuse
@@ -47,7 +54,7 @@ def passes(target: AnyTarget) -> list[Pass]:
     on_cpu = isinstance(target, Target)
     # Folding runs on the host. So it can pack weights for the CPU's operators, but cannot run a GPU's.
     for_target: list[Pass] = (
-        [recognise, remove_dead_code, tune, share_common, fold]
+        [functools.partial(fold_filters, run=evaluate), recognise, remove_dead_code, tune, share_common, fold]
         if on_cpu
         else [
             fold_scalars,

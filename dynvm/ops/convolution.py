@@ -4,8 +4,9 @@ The primitive keeps channels last, where they vectorize whatever the image's siz
 channels first and transpose; between two convolutions those transposes cancel.
 """
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from dynvm.hybrid import tensors
 from dynvm.hybrid.script import script
@@ -82,39 +83,63 @@ class Conv(Primitive):
 
 @operator
 class PhaseWeights(Primitive):
-    """The weights `[channels, filters // groups, *window]` of a transposed convolution, as those of a `Conv`.
+    """Some of the weights `[channels, filters // groups, *window]` of a transposed convolution, as those of a `Conv`.
 
     The outputs at one offset within the stride, a *phase*, are a plain convolution with some of the taps, reversed.
-    The result is `[*taps, channels // groups, groups, *phases, filters // groups]`. A phase with fewer taps than
-    the others gets zeros for the rest, so an infinite input gives NaN a little beyond its window.
+    Along each axis, so many `phases` in a row each have so many `taps`, which lie `steps` apart. Those of the first
+    phase start at `firsts`. The result is `[*taps, channels // groups, groups, *phases, filters // groups]`.
     """
 
-    strides: tuple[int, ...]
-    dilations: tuple[int, ...]
+    phases: Shape
+    taps: Shape
+    firsts: Shape
+    steps: tuple[int, ...]
     groups: int
 
     @script
     def shape(self, weights: Any) -> Any:
-        channels, each, *window = weights.shape
+        channels, each = weights.shape[:2]
         assert channels % self.groups == 0, f"{channels} channels cannot be shared among {self.groups} groups"
-        taps = tuple(ceildiv(d * (size - 1) + 1, s) for size, s, d in zip(window, self.strides, self.dilations))
-        return (*taps, channels // self.groups, self.groups, *self.strides, each)
+        return (*self.taps, channels // self.groups, self.groups, *self.phases, each)
 
     def compute(self, out: TensorType, weights: tensors.Tensor) -> Any:
-        rank = len(self.strides)
+        rank = len(self.steps)
 
         def element(*index: Size) -> Any:
             taps, (channel, group), (*phases, own) = index[:rank], index[rank : rank + 2], index[rank + 2 :]
-            offsets = [(n - 1 - tap) * s + phase for n, tap, s, phase in zip(out.shape, taps, self.strides, phases)]
-            at = [offset // dilation for offset, dilation in zip(offsets, self.dilations)]
-            on_tap = (sizes.equal(offset % dilation, 0) for offset, dilation in zip(offsets, self.dilations))
-            return exprs.choose(
-                sizes.minimum(*on_tap, *map(sizes.less, at, weights.shape[2:])),
-                lambda: weights[group * out.shape[rank] + channel, own, *at],
-                lambda: exprs.cast(0, out.dtype),
-            )
+            axes = zip(self.firsts, phases, self.taps, taps, self.steps)
+            at = (first + phase + (count - 1 - tap) * step for first, phase, count, tap, step in axes)
+            return weights[group * out.shape[rank] + channel, own, *at]
 
         return element
+
+
+class _Run(NamedTuple):
+    """Neighbouring phases along one axis of a transposed convolution, which read the same places of the image."""
+
+    phases: Size
+    taps: Size
+    first: Size  # the first phase's first tap
+    step: int  # between the taps of a phase
+    spacing: int  # between the places that they read
+    lag: int  # how far back the first tap reads
+
+
+def _runs(window: Size, stride: int, dilation: int) -> list[_Run]:
+    """All the phases, in order. Filling up the shorter ones with zero weights would turn an infinity into NaN."""
+    if dilation == 1:
+        taps, longer = window // stride, window % stride
+        runs = [_Run(longer, taps + 1, 0, stride, 1, 0), _Run(stride - longer, taps, longer, stride, 1, 0)]
+        return [run for run in runs if run.phases != 0]
+    common = math.gcd(stride, dilation)
+    step, spacing, runs = stride // common, dilation // common, []
+    for phase in range(0, stride, common):
+        first = phase // common * pow(spacing, -1, step) % step
+        taps = ceildiv(sizes.maximum(window - first, 0), step)
+        runs.append(_Run(1, taps, first, step, spacing, first * dilation // stride))
+        if common > 1:  # no tap reaches the phases between
+            runs.append(_Run(common - 1, 0, 0, step, spacing, 0))
+    return runs
 
 
 def _checked_bias(bias: Tensor, filters: Size) -> Tensor:
@@ -154,17 +179,29 @@ def conv_transpose(
     """With `weights[channels, filters // groups, *window]`: `extents` places of the result, leaving out `before`."""
     rank, each, ones = len(strides), weights.shape[1], (1,) * len(strides)
     require(all_at_least(1, extents), "the output would have the sizes ", extents)
-    phased = apply(PhaseWeights(strides, dilations, groups), weights)
-    taps, by_phase = phased.shape[:rank], phased.shape[rank + 1 :]
     firsts = [skipped // stride for skipped, stride in zip(before, strides)]
     places = tuple(ceildiv(b + n, stride) - first for b, n, stride, first in zip(before, extents, strides, firsts))
-    op = Conv(ones, ones, tuple(n - 1 - first for n, first in zip(taps, firsts)), places, groups)
-    y = apply(op, views.move_axis(x, 1, -1), views.with_shape(phased, (*phased.shape[: rank + 1], product(by_phase))))
+    image, batch = views.move_axis(x, 1, -1), x.shape[0]
     if bias is not None:
-        spread = views.expand(views.with_shape(_checked_bias(bias, groups * each), (groups, *ones, each)), by_phase)
-        y = ew.add(y, views.with_shape(spread, y.shape[-1:]))
+        bias = views.with_shape(_checked_bias(bias, groups * each), (groups, *ones, each))
+
+    def convolve(*runs: _Run) -> Tensor:
+        """`[batch, *places, groups, *phases, each]`, for one run along each of the first axes and all of the others."""
+        if (axis := len(runs)) < rank:
+            parts = [convolve(*runs, run) for run in _runs(weights.shape[2 + axis], strides[axis], dilations[axis])]
+            return views.concat(parts, rank + 2 + axis) if len(parts) > 1 else parts[0]
+        phases, taps, first_taps, steps, spacings, _ = zip(*runs)
+        phased = apply(PhaseWeights(phases, taps, first_taps, steps, groups), weights)
+        by_phase = phased.shape[rank + 1 :]
+        reach = tuple(run.lag + (run.taps - 1) * run.spacing - first for run, first in zip(runs, firsts))
+        filters = views.with_shape(phased, (*phased.shape[: rank + 1], product(by_phase)))
+        y = apply(Conv(ones, spacings, reach, places, groups), image, filters)
+        if bias is not None:
+            y = ew.add(y, views.with_shape(views.expand(bias, by_phase), y.shape[-1:]))
+        return views.with_shape(y, y.shape[:-1] + by_phase)
+
     # Interleave the phases with the places, then keep what was asked for.
-    y, batch = views.with_shape(y, y.shape[:-1] + by_phase), y.shape[0]
+    y = convolve()
     y = views.transpose(y, (0, *(axis for n in range(1, rank + 1) for axis in (n, n + rank + 1)), rank + 1, -1))
     y = views.with_shape(y, (batch, *(n * stride for n, stride in zip(places, strides)), groups * each))
     y = views.window(y, {n + 1: (before[n] % strides[n], 1, extents[n]) for n in range(rank)})

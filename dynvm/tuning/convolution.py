@@ -22,7 +22,6 @@ from dynvm.tuning.matmul import PackPanels, tune_matmul
 from dynvm.tuning.matrices import columns_from
 from dynvm.tuning.nodes import Nodes
 from dynvm.tuning.tile import Pieces, Tile, address_of, tile_for
-from dynvm.tuning.winograd import by_winograd
 
 _TASKS = 8  # at least, if need be by locating the same windows for several ranges of filters
 _WIDEST_DEPTHWISE = 32  # taps along the last axis, which are unrolled
@@ -114,8 +113,6 @@ def tune_conv(node: Node, constant: list[bool], target: Target) -> list[Node]:
     if each == 1 and filters == op.groups > 1 and window[-1] <= _WIDEST_DEPTHWISE:
         lanes = min(target.lanes * 32 // dtype.bits, 1 << filters.bit_length() - 1)
         return nodes.finish(DepthwiseConv(op, 8, lanes), x, weights)
-    if constant[1] and (faster := by_winograd(node, target)):
-        return faster
     tile = tile_for(filters // op.groups, dtype.bits, target)
     grouped = nodes.add(Reshape((product(window) * each, op.groups, filters // op.groups)), weights)
     panels = nodes.add(PackPanels(tile.width), nodes.add(Transpose((1, 0, 2)), grouped))

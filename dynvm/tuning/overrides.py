@@ -27,6 +27,7 @@ from dynvm.tuning.gpu.custom import phases
 from dynvm.tuning.integer_matmul import tune_byte_matmul
 from dynvm.tuning.matmul import recognise_reshaped_product, tune_matmul
 from dynvm.tuning.reductions import tune_reduce
+from dynvm.tuning.winograd import recognise_winograd
 
 # It takes a node, which of its inputs are constant, and the target, and gives nodes that define the same outputs.
 Override = Callable[[Node, list[bool], Any], list[Node]]
@@ -38,7 +39,7 @@ CPU: dict[type, Override] = {
     Reduce: tune_reduce,
 }
 # Each takes the last of several nodes, and gives what replaces it if it recognises them.
-CPU_PATTERNS = (recognise_attention, recognise_gelu, recognise_reshaped_product)
+CPU_PATTERNS = (recognise_attention, recognise_gelu, recognise_reshaped_product, recognise_winograd)
 GPU_PATTERNS = (recognising.recognise_attention,)
 GPU: dict[type, Override] = {
     Decode: narrow.tune_decode,

@@ -37,6 +37,10 @@ class Graph:
     def is_constant(self, value: Value | None) -> bool:
         return value in self._sources and isinstance(self._sources[value].op, Constant)
 
+    def array(self, value: Value) -> Any:
+        """The elements of a constant, or None."""
+        return self._sources[value].op.array.data if self.is_constant(value) else None
+
     def number(self, value: Value | None) -> Any:
         """The only element of a constant, or of a view of one."""
         node = self._sources.get(value) if value and value.type.size == 1 else None

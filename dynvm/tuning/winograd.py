@@ -2,8 +2,10 @@
 
 Along an axis, `m` outputs of a window of `r` taps are a polynomial product, found from its values at `m + r - 1`
 points. So a patch of the image and the filters are transformed, multiplied point by point, which over the channels is
-a matrix product, and transformed back. That takes up to four times fewer multiplications. Rounding errors are a few
-times larger, relative to the largest values in the patch, and an infinity makes all of its patch NaN.
+a matrix product, and transformed back. That takes up to four times fewer multiplications.
+
+Its rounding errors are relative to the whole patch, and not to an output's own window. So it serves only the filters
+and the patches that `evenness` passes. The kernel multiplies the windows of any other patch directly.
 """
 
 import functools
@@ -26,10 +28,12 @@ from dynvm.ops.matmul import MatMul
 from dynvm.ops.primitive import Access, Primitive, operator
 from dynvm.ops.sources import Reshape
 from dynvm.ops.views import Transpose
+from dynvm.tuning.evenness import is_even, measure_filters
 from dynvm.tuning.matmul import PackPanels
 from dynvm.tuning.matrices import as_matrix, rows_from
 from dynvm.tuning.nodes import Nodes
-from dynvm.tuning.tile import Rows, Tile, address_of, at_address, tile_for
+from dynvm.tuning.patterns import Graph
+from dynvm.tuning.tile import Pieces, Rows, Tile, address_of, at_address, tile_for
 
 # Besides 0 and infinity, each of these and its negative. They keep the errors least, and are exact in binary.
 _POINTS: dict[int, Any] = {4: (1,), 6: (Fraction(5, 8), Fraction(3, 2)), 8: (Fraction(1, 2), 1, 2)}
@@ -104,7 +108,7 @@ class TransformFilters(MatMul):
 
 @operator
 class WinogradConv(Primitive):
-    """`conv`, with filters that are transformed, and packed into panels for each point."""
+    """`conv`, with its filters transformed into `panels` for each point, as `plain` panels, and as `measures`."""
 
     conv: Conv
     axes: tuple[Axis, ...]
@@ -117,11 +121,23 @@ class WinogradConv(Primitive):
 
     def flops(self, out: TensorType, *inputs: TensorType) -> Size:
         """Those of a plain convolution."""
-        return 2 * out.size * inputs[0].shape[-1] * math.prod(axis.taps for axis in self.axes)
+        return 2 * out.size * inputs[0].shape[-1] * math.prod(self.window)
 
     @script
-    def shape(self, x: Any, panels: Any) -> Any:
+    def shape(self, x: Any, panels: Any, plain: Any, measures: Any) -> Any:
         return (x.shape[0], *self.conv.extents, self.filters)
+
+    @property
+    def points(self) -> tuple[int, ...]:
+        return tuple(axis.points for axis in self.axes)
+
+    @property
+    def window(self) -> tuple[int, ...]:
+        return tuple(axis.taps for axis in self.axes)
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        return tuple(axis.outputs for axis in self.axes)
 
     def grid(self, out: Any) -> tuple[Size, ...]:
         """How many patches there are along each axis. Those of a dilated one interleave."""
@@ -133,7 +149,7 @@ class WinogradConv(Primitive):
         return tuple(at // step * step * axis.outputs + at % step for at, axis, step in along)
 
     @script
-    def kernel(self, x: Any, panels: Any, out: Any) -> None:
+    def kernel(self, x: Any, panels: Any, plain: Any, measures: Any, out: Any) -> None:
         count, points, channels, width = panels.shape
         grid, height = self.grid(out), self.tile.height
         patches, most = product(grid), height * min(max(_SCRATCH_ELEMENTS // (points * channels * height), 3), 8)
@@ -148,67 +164,102 @@ class WinogradConv(Primitive):
             # The padding keeps the points apart in the cache.
             spread = allocate((points, most * channels + 16), x.dtype)
             sums = allocate((points, most + 1, width), x.dtype)
-            zeros = allocate((channels,), x.dtype)
+            zeros, addresses = allocate((channels,), x.dtype), allocate((most, *self.points), int)
             for j in vectorize(channels):
                 zeros[j] = 0
+            # The even patches take the first rows of `spread`. Each patch notes its row, or -1.
+            even, slots = 0, allocate((most,), int)
             for i in range(rows):
-                batch, *patch = unravel(start + i, grid)
-                corner = self.corner(patch)
+                batch, *place = unravel(start + i, grid)
+                corner = self.corner(place)
                 for axis, at in enumerate((batch, *corner)):
                     corners[i, axis] = at
-                self.spread_patch(x[batch], corner, zeros, spread, i * channels)
+                self.locate(x[batch], corner, zeros, addresses[i])
+                patch, slots[i] = _Patch(addresses[i], x.dtype, channels), -1
+                if is_even(patch, self.window, self.outputs_inside(out, corner), measures, self.tile.lanes):
+                    self.spread_patch(patch, spread, even * channels)
+                    slots[i] = even
+                    even += 1
             for panel in range(first, min(first + span, count)):
                 for point in range(points):
                     ahead = flat[min(panel * points + point + 1, count * points - 1)]
-                    for row in range(0, rows, height):
+                    for row in range(0, even, height):
                         left, target = Rows(as_matrix(spread[point], most, channels)), rows_from(sums[point], row)
-                        self.tile.products(left, panels[panel, point], target, row, rows, ahead)
+                        self.tile.products(left, panels[panel, point], target, row, even, ahead)
                 for i in range(rows):
-                    self.gather_patch(sums, i, out, corners[i], panel * width)
+                    results = allocate((product(self.outputs) + height, width), x.dtype)
+                    if slots[i] >= 0:
+                        self.gather_patch(sums, slots[i], results)
+                    else:
+                        self.multiply_directly(addresses[i], plain[panel], results)
+                    self.store_patch(results, out, corners[i], panel * width)
 
     @script
-    def spread_patch(self, image: Any, corner: Any, zeros: Any, spread: Any, start: Any) -> None:
-        shape, channels, lanes = tuple(axis.points for axis in self.axes), zeros.shape[0], self.tile.lanes
-        addresses = allocate(shape, int)
-        for line in range(product(shape[:-1])):
-            for tap in const_range(shape[-1]):
-                index = (*unravel(line, shape[:-1]), tap)
+    def outputs_inside(self, out: Any, corner: Any) -> tuple[Any, ...]:
+        """How many of a patch's outputs exist, along each axis."""
+        along = zip(self.outputs, out.shape[1:], corner, self.conv.dilations)
+        return tuple(min(most, ceildiv(size - at, step)) for most, size, at, step in along)
+
+    @script
+    def locate(self, image: Any, corner: Any, zeros: Any, addresses: Any) -> None:
+        for line in range(product(self.points[:-1])):
+            for tap in const_range(self.points[-1]):
+                index = (*unravel(line, self.points[:-1]), tap)
                 at = self.conv.source(corner, index)
                 inside = all(0 <= position < size for position, size in zip(at, image.shape))
                 addresses[index] = address_of(image[*at, 0]) if inside else address_of(zeros[0])
-        for chunk in range(0, channels, lanes):
-            first = min(chunk, channels - lanes)  # the last chunk overlaps the one before, and needs no mask
-            source = _Patch(addresses, image.dtype, first)
-            _transform(tuple(axis.of_image for axis in self.axes), source, _lanes(spread, shape, start + first), lanes)
 
     @script
-    def gather_patch(self, sums: Any, i: Any, out: Any, corner: Any, column: Any) -> None:
-        points, shape = (tuple(getattr(axis, name) for axis in self.axes) for name in ("points", "outputs"))
-        width, steps = self.tile.width, self.conv.dilations
-        results = allocate((product(shape), width), sums.dtype)
-        for v in range(0, width, self.tile.lanes):
-            source = _lanes(sums.reshape(sums.shape[0], product(sums.shape[1:])), points, i * width + v)
-            rules = tuple(axis.of_products for axis in self.axes)
-            _transform(rules, source, _lanes(results, shape, v), self.tile.lanes)
-        batch, *place = (corner[axis] for axis in const_range(len(shape) + 1))
-        *heights, length = (min(m, ceildiv(n - at, d)) for m, n, at, d in zip(shape, out.shape[1:], place, steps))
+    def spread_patch(self, patch: Any, spread: Any, start: Any) -> None:
+        rules, lanes = tuple(axis.of_image for axis in self.axes), self.tile.lanes
+        for chunk in range(0, patch.channels, lanes):
+            first = min(chunk, patch.channels - lanes)  # the last chunk overlaps the one before, and needs no mask
+            source = _Patch(patch.addresses, patch.dtype, lanes, first)
+            _transform(rules, source, _lanes(spread, self.points, start + first), lanes)
+
+    @script
+    def gather_patch(self, sums: Any, slot: Any, results: Any) -> None:
+        rules = tuple(axis.of_products for axis in self.axes)
+        flat = sums.reshape(sums.shape[0], product(sums.shape[1:]))
+        for v in range(0, self.tile.width, self.tile.lanes):
+            source = _lanes(flat, self.points, slot * self.tile.width + v)
+            target = _lanes(rows_from(results, 0, product(self.outputs)), self.outputs, v)
+            _transform(rules, source, target, self.tile.lanes)
+
+    @script
+    def multiply_directly(self, addresses: Any, panel: Any, results: Any) -> None:
+        count, taps = product(self.outputs), product(self.window)
+        windows = allocate((count, taps), int)
+        for row in range(count):
+            for tap in const_range(taps):
+                along = zip(unravel(row, self.outputs), unravel(tap, self.window))
+                windows[row, tap] = addresses[tuple(at + step for at, step in along)]
+        left = Pieces(windows, panel.shape[0] // taps, panel.dtype)
+        for row in range(0, count, self.tile.height):
+            self.tile.products(left, panel, rows_from(results, row), row, count)
+
+    @script
+    def store_patch(self, results: Any, out: Any, corner: Any, column: Any) -> None:
+        batch, *place = (corner[axis] for axis in const_range(len(self.axes) + 1))
+        (*heights, length), steps = self.outputs_inside(out, place), self.conv.dilations
         for line in range(heights[0] if heights else 1):
             above = tuple(at + line * step for at, step in zip(place[:-1], steps))
             target = rows_from(out[batch, *above], place[-1], step=steps[-1])
-            self.tile.store(rows_from(results, line * shape[-1]), target, 0, length, column)
+            self.tile.store(rows_from(results, line * self.outputs[-1]), target, 0, length, column)
 
 
 @attrs.frozen
 class _Patch:
-    """Some channels of the pixels at a table of addresses."""
+    """So many channels, from `first` on, of the pixels at a table of addresses."""
 
     addresses: Any
     dtype: Any
-    first: Any
+    channels: int
+    first: Any = 0
 
     @property
     def shape(self) -> Any:
-        return (*self.addresses.shape, None)
+        return (*self.addresses.shape, self.channels)
 
     def __getitem__(self, index: Any) -> Any:
         return at_address(self.addresses[index[:-1]], self.dtype, 1 << 32)[self.first + index[-1]]
@@ -238,27 +289,41 @@ def _transform(rules: Any, source: Any, target: Any, lanes: int) -> None:
                     target[at, x, j] = value
 
 
-def by_winograd(node: Node, target: Target) -> list[Node] | None:
-    """For a convolution whose weights are constant; None if it would not be faster."""
-    op, (x, weights), nodes = node.op, node.inputs, Nodes(node)
-    (*window, channels, filters), dtype = weights.type.shape, x.type.dtype
-    places = product(op.extents)
+def fastest_axes(node: Node) -> tuple[Axis, ...] | None:
+    """The transforms for a node, if it is a convolution that they would make faster."""
+    if not isinstance(node.op, Conv):
+        return None
+    op, weights = node.op, node.inputs[1].type
+    if not weights.dtype.is_float or not all(isinstance(size, int) for size in weights.shape):
+        return None
+    (*window, channels, filters), places = weights.shape, product(op.extents)
     if op.groups != 1 or set(op.strides) != {1} or min(channels, filters) < _FEWEST_CHANNELS or min(window) < 2:
+        return None
+    if node.inputs[0].type.shape[-1] != channels or (isinstance(places, int) and places < _FEWEST_PLACES):
         return None
     for points, most_bytes in _CHOICES.get(len(window), ()):
         axes = tuple(Axis(points, taps) for taps in window)
         products, outputs = points ** len(axes), math.prod(max(axis.outputs, 0) for axis in axes)
         cost = products * (channels * filters + _TRANSFORM_COST * (channels + filters))
         saving = outputs * math.prod(window) * channels * filters / cost
-        if saving >= _LEAST_SAVING and products * channels * filters * dtype.itemsize <= most_bytes:
-            break
-    else:
+        if saving >= _LEAST_SAVING and products * channels * filters * weights.dtype.itemsize <= most_bytes:
+            return axes
+    return None
+
+
+def recognise_winograd(node: Node, graph: Graph, target: Target) -> list[Node] | None:
+    """A convolution with constant filters, for which the algorithm is both faster and safe."""
+    if not (axes := fastest_axes(node)) or (values := graph.array(node.inputs[1])) is None:
         return None
-    if isinstance(places, int) and places < _FEWEST_PLACES:
+    (x, weights), nodes = node.inputs, Nodes(node)
+    *window, channels, filters = values.shape
+    tile = tile_for(filters, x.type.dtype.bits, target)
+    if (measures := measure_filters(values, tile.lanes)) is None:
         return None
-    matrix = functools.reduce(np.kron, (axis.filter_matrix() for axis in axes)).astype(dtype.numpy)
+    matrix = functools.reduce(np.kron, (axis.filter_matrix() for axis in axes)).astype(values.dtype)
     factors = nodes.constant(matrix)
     spread = nodes.add(TransformFilters(), factors, nodes.add(Reshape((product(window), channels * filters)), weights))
-    tile = tile_for(filters, dtype.bits, target)
     panels = nodes.add(PackPanels(tile.width), nodes.add(Reshape((len(matrix), channels, filters)), spread))
-    return nodes.finish(WinogradConv(op, axes, filters, tile), x, nodes.add(Transpose((1, 0, 2, 3)), panels))
+    by_point = nodes.add(Transpose((1, 0, 2, 3)), panels)
+    plain = nodes.add(PackPanels(tile.width), nodes.add(Reshape((product(window) * channels, filters)), weights))
+    return nodes.finish(WinogradConv(node.op, axes, filters, tile), x, by_point, plain, nodes.constant(measures))

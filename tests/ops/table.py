@@ -98,7 +98,7 @@ TABLE = [
     Row(same_conv(groups=1), "[b, h, w, 3], const [3, 3, 3, 8] -> [b, h, w, 8]"),
     Row(same_conv(groups=4), "[b, h, w, 4], const [3, 3, 1, 4] -> [b, h, w, 4]"),
     Row(same_conv(groups=1), "[b, h, w, 24], const [3, 3, 24, 24] -> [b, h, w, 24]"),
-    Row(PhaseWeights((2,), (1,), 1), "[c, f, 3] -> [2, c, 1, 2, f]"),
+    Row(PhaseWeights((2,), (2,), (0,), (2,), 1), "[c, f, 4] -> [2, c, 1, 2, f]"),
     Row(MAX_POOL, "[b, c, n+1] -> [b, c, n//2+1]"),
     Row(LocatePeaks(MAX_POOL, False), "[b, c, n+1]=1, [b, c, n//2+1]=1 -> int64[b, c, n//2+1]"),
     Row(Magnify((2, 3)), "[m, n] -> [2*m, 3*n]"),

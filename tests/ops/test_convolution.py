@@ -6,7 +6,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import dynvm
-from tests.support import assert_same, compiled, launches, machine, model, noise, oracle
+from dynvm.vm.devices import target_of
+from tests.support import GPU, assert_same, compiled, launches, machine, model, noise, oracle
 
 
 def convolution(op, rank, weights, bias=None, **attributes):
@@ -59,10 +60,11 @@ def test_convolution_serves_every_image_size(shape, auto_pad, biased):
     assert vm(x[:0]).shape == (0, *expected({"x": x})[0].shape[1:])
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(geometry(), st.data())
 def test_transposed_convolution_sweep(shape, data):
     rank, window, strides, dilations, pads, groups, channels, filters = shape
+    strides = [1] * (rank - 2) + strides[-2:]  # each stride can multiply the number of kernels
     extra = [data.draw(st.integers(0, stride - 1)) for stride in strides]
     w, bias = noise(groups * channels, filters, *window), noise(groups * filters)
     given_as = {"strides": strides, "dilations": dilations, "pads": pads, "output_padding": extra, "group": groups}
@@ -131,11 +133,24 @@ def test_float64():
     assert_same(vm(x), transposed_by_hand(x, w, [2], [1], [0, 0], [0], 1), 1e-14)
 
 
-def test_infinity_stays_in_its_window_when_that_is_a_multiple_of_the_stride():
-    w, x = np.ones((1, 1, 4), np.float32), np.ones((1, 1, 4), np.float32)
-    x[0, 0, 1] = np.inf
-    vm = machine(convolution("ConvTranspose", 1, w, strides=[2]))
-    assert_same(vm(x), transposed_by_hand(x, w, [2], [1], [0, 0], [0], 1))
+@pytest.mark.parametrize(
+    ("window", "strides", "dilations", "device"),
+    [
+        ((4,), [2], [1], "cpu"),
+        ((3, 2), [2, 3], [1, 1], "cpu"),
+        ((3,), [1], [2], "cpu"),
+        ((4,), [4], [6], "cpu"),
+        ((2,), [3], [2], "cpu"),
+        ((3,), [2], [1], GPU),
+    ],
+)
+def test_infinity_reaches_only_the_outputs_of_its_taps(window, strides, dilations, device):
+    rank = len(window)
+    w, x = noise(2, 3, *window), noise(1, 2, *[5] * rank)
+    x[0, 1, *[2] * rank] = np.inf
+    proto = convolution("ConvTranspose", rank, w, strides=strides, dilations=dilations)
+    vm = dynvm.VirtualMachine(dynvm.compile(proto, target_of(device)), device=device)
+    assert_same(vm(x), transposed_by_hand(x, w, strides, dilations, [0] * 2 * rank, [0] * rank, 1))
 
 
 def test_integer_convolution_is_exact():
