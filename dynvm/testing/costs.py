@@ -15,11 +15,12 @@ from dynvm.vm.observing import Observer
 # What one run may cost, in floating-point operations.
 NATIVE, INTERPRETED, PLAIN = 1e9, 5e7, 1e6
 _ELEMENT = 1000  # the cost of drawing, sending and comparing an element of an input
+LONG_ELEMENT = 20  # the same in an input with a long axis, of which there are only a few
 _BYTE = 4  # of a byte of working memory
 _STEPS = (2, 4, 16, 64, 256, 1024, 4096)
 
 
-def meter(vm: VirtualMachine) -> Callable[[Mapping[str, Any]], float]:
+def meter(vm: VirtualMachine, element: float = _ELEMENT) -> Callable[[Mapping[str, Any]], float]:
     observer = Observer(vm, (opcodes.INVOKE,), 1 << 20)
 
     @functools.cache
@@ -34,7 +35,7 @@ def meter(vm: VirtualMachine) -> Callable[[Mapping[str, Any]], float]:
         if isinstance(seen.error, ResourceError) or not seen.is_whole:
             return 1e18
         work = sum(launch(event.pc, tuple(event.ints)) for event in seen.events)
-        return max(work + _BYTE * seen.peak_bytes + _ELEMENT * sum(map(np.size, _arrays(feed))), _ELEMENT)
+        return max(work + _BYTE * seen.peak_bytes + element * sum(map(np.size, _arrays(feed))), _ELEMENT)
 
     return cost
 

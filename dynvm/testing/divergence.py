@@ -82,10 +82,10 @@ class Judge:
         try:
             # Showing few values keeps most of the fusion, and so the rounding that is in question.
             if deciders:
-                values = self._compute(feed, [name for name in self.makers if name in near or name in self.outputs])
+                values = self.compute(feed, [name for name in self.makers if name in near or name in self.outputs])
                 if not self._differs(ours, self._results(values)) and not self._disputes(feed, values):
                     return Verdict("tie")
-            values = self._compute(feed, self.makers)
+            values = self.compute(feed, self.makers)
             kind = "tie"
             for node, text in self._disputes(feed, values, exact=True):
                 settled = self._settle(node, feed | values, text)
@@ -105,10 +105,10 @@ class Judge:
     def locate(self, feed: Values) -> str:
         """The first node that is wrong when it is compiled with all that it is computed from, by bisection."""
         with contextlib.suppress(DynvmError):
-            right, suspects, found = self._compute(feed, self.makers), list(self.nodes), ""
+            right, suspects, found = self.compute(feed, self.makers), list(self.nodes), ""
             while suspects := [node for node in suspects if node.op_type != "Constant"]:
                 node = suspects[len(suspects) // 2]
-                values = self._compute(feed, filter(None, node.output), keep=False)
+                values = self.compute(feed, filter(None, node.output), keep=False)
                 behind = {id(each) for each in graphs.ancestors(self.nodes, node.output)}
                 wrong = any(difference(x, right[name], self.engines.tolerance) for name, x in values.items())
                 suspects = [each for each in suspects if each is not node and (id(each) in behind) == wrong]
@@ -123,7 +123,7 @@ class Judge:
     def _results(self, values: Values) -> list[Any]:
         return [values[name] for name in self.outputs]
 
-    def _compute(self, feed: Values, names: Iterable[str], keep: bool = True) -> Values:
+    def compute(self, feed: Values, names: Iterable[str], keep: bool = True, timeout: float | None = None) -> Values:
         """dynvm's values for `names`. If `keep`, the outputs are among them and the VM is kept."""
         wanted, graph = tuple(dict.fromkeys([*names, *self.outputs * keep])), self.model.graph
         if (vm := self._machines.get(wanted)) is None:
@@ -131,7 +131,7 @@ class Judge:
             inputs = [each for each in graph.input if self.model.ir_version >= 4 or each.name in feed]
             vm = self.engines.build(graphs.assemble(self.model, nodes, inputs, wanted, graph.initializer))
             self._machines |= {wanted: vm} if keep else {}
-        return dict(zip(wanted, vm.run(feed)))
+        return dict(zip(wanted, vm.run(feed, timeout=timeout)))
 
     def _ask(self, peer: Peer, nodes: list[Node], given: Values, wanted: list[str]) -> Values:
         """The peer's values for `wanted`, when each node reads `given` wherever that has what it needs."""
@@ -199,7 +199,7 @@ class Judge:
 
     def _constants(self, node: Node, values: Values) -> Values:
         missing = sorted(names_read(node) - values.keys())
-        found = self._compute({k: v for k, v in values.items() if k in self._inputs}, missing) if missing else {}
+        found = self.compute({k: v for k, v in values.items() if k in self._inputs}, missing) if missing else {}
         return {name: found[name] for name in missing}
 
     @functools.cached_property
@@ -221,7 +221,7 @@ class Judge:
                 model = graphs.assemble(self.model, graph.node, inputs, outputs, graph.initializer)
                 self._inner[key] = Judge(model, self.engines)
             judge = self._inner[key]
-            ours = judge._results(judge._compute(feed, ()))
+            ours = judge._results(judge.compute(feed, ()))
             theirs = self.engines.peer.run(judge._whole, feed)
             return judge.verdict(feed, ours, theirs), ours
 

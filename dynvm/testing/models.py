@@ -1,6 +1,8 @@
 """`check`, which compares a compiled ONNX model with a peer on drawn inputs."""
 
 import contextlib
+import itertools
+import math
 import os
 import textwrap
 import time
@@ -11,9 +13,10 @@ from typing import Any
 import onnx
 
 from dynvm import api
-from dynvm.errors import DataError, InputError, ResourceError, ShapeError, UnsupportedError
+from dynvm.errors import DataError, DynvmError, InputError, ResourceError, ShapeError, UnsupportedError
 from dynvm.frontend.onnx.files import open_model
 from dynvm.testing import costs, graphs
+from dynvm.testing.audit import Audit
 from dynvm.testing.coverage import Sighting, summary
 from dynvm.testing.divergence import Engines, Judge
 from dynvm.testing.peers import Peer, PeerError
@@ -22,6 +25,10 @@ from dynvm.testing.strategies import MEMORY_LIMIT, Space
 from dynvm.vm.devices import target_of
 from dynvm.vm.machine import VirtualMachine
 
+_HARSH_SHARE = 0.25  # of the time, and as many more examples
+_EXAMPLES_FOR_LONG = 200  # a search of fewer is meant to be quick, and gets no long axes
+_MOST_LONG = 4
+_PATIENCE = 20  # seconds for one run, since a NaN can keep a loop from ending
 _OUTCOMES = {
     "same": "agree",
     "tie": "differ only through rounding or a near-tie",
@@ -52,6 +59,7 @@ def check(
 
     It ends after `examples` or `seconds`, of which compiling may use two thirds, and calls `progress` with the share
     done. `inputs`, `sizes` and `values` are as for `feeds`. `tolerance` is relative to an output's largest element.
+    Then come a quarter as many harsh inputs, whose results are judged element by element against a run in float64.
     """
     admit_budget(seconds, examples, seed, tolerance)
     end = time.monotonic() + seconds
@@ -72,10 +80,13 @@ def check(
             raise UnsupportedError(f"{peer.title} cannot open the model: {error}\n  hint: try the other peer") from None
         trial = _Trial(space, Judge(proto, Engines(build, peer, second, tolerance)), source)
         left = max(end - time.monotonic(), seconds / 3)
-        fault = search(space.strategy(stray=True), trial.test, left, examples, seed, progress or (lambda share: None))
-        if fault:
+        tell, mild = progress or (lambda share: None), 1 - _HARSH_SHARE
+        strategy = space.strategy(stray=True)
+        if fault := search(strategy, trial.test, left * mild, examples, seed, lambda share: tell(share * mild)):
             raise Fault(fault.args[0], fault.feed, fault.node or trial.judge.locate(fault.feed))
-    return trial.report(fixed)
+        report, ordeal = trial.report(fixed), _Ordeal(space, trial.judge)
+        ordeal.run(left * _HARSH_SHARE, examples, seed, lambda share: tell(mild + share * _HARSH_SHARE))
+    return f"{report}\n{ordeal.report()}"
 
 
 def _prepare(model: Any, target: str) -> tuple[onnx.ModelProto, bytes | str, Any, int]:
@@ -140,6 +151,43 @@ class _Trial:
             lines.append("sizes up to: " + ", ".join(f"{label} {size}" for label, size in self.largest.items()))
         lines += [f"random nodes that read fixed noise instead: {fixed}"] * bool(fixed)
         return "\n".join([*lines, *summary(self.space.analysis, self.sightings)])
+
+
+class _Ordeal:
+    """Harsh inputs. Engines may differ on them and both be right, so a run in float64 judges them, and not the peer."""
+
+    def __init__(self, space: Space, judge: Judge) -> None:
+        self.space, self.judge, self.audit = space, judge, Audit(judge.model)
+        self.inputs = self.elements = self.longest = 0
+
+    def run(self, seconds: float, examples: int, seed: int, progress: Callable[[float], None]) -> None:
+        count = math.ceil(examples * _HARSH_SHARE)
+        if fault := search(self.space.harsh_strategy(), self.test, seconds, count, seed, progress):
+            raise fault
+        for feed in itertools.islice(self.space.long_feeds(), _MOST_LONG if examples >= _EXAMPLES_FOR_LONG else 0):
+            self.test(feed)
+
+    def test(self, feed: dict[str, Any]) -> None:
+        checkpoints = self.audit.checkpoints(set(feed))
+        try:
+            runs = [dict(zip(self.judge.outputs, self.space.vm.run(feed, timeout=_PATIENCE)))]
+            if checkpoints:
+                runs.append(self.judge.compute(feed, checkpoints, timeout=_PATIENCE))
+        except DynvmError:
+            return  # such data may well give an index, a size or a count of steps that is out of range
+        for values in reversed(runs):
+            finding = self.audit.judge(feed, values)
+            if finding.problem:
+                raise Fault(f"dynvm and a run in float64 differ: {finding.problem}", feed, finding.node)
+            self.elements += finding.judged
+        self.inputs += 1
+        self.longest = max([self.longest, *(size for x in feed.values() for size in getattr(x, "shape", ()))])
+
+    def report(self) -> str:
+        return (
+            f"{self.inputs} harsh inputs, with axes up to {self.longest}: "
+            f"{self.elements} elements could be judged against float64, and agree"
+        )
 
 
 def _is_compiled(model: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,11 @@ from dynvm.ir import objects
 from dynvm.ir.objects import BoxType, FunctionType, IntType, ListType
 from dynvm.ir.size_text import parse_size
 from dynvm.testing import costs, limits
+from dynvm.testing.comparing import is_float
 from dynvm.testing.coverage import Goal, Tracker
 from dynvm.testing.filling import Bounds, mutated, size_choices
 from dynvm.testing.guards import guarded_conditions
+from dynvm.testing.harsh import STYLES, harsh
 from dynvm.testing.making import MOST_PARTS, Choose, Maker
 from dynvm.testing.solving import Solver, names_in, numbers_in
 from dynvm.vm import feeds as native_feeds
@@ -29,6 +31,7 @@ Feed = dict[str, Any]
 
 MEMORY_LIMIT = 2 << 30
 _MOST_TRIES = 32  # at reaching a goal
+_LONG_SIZES = (1 << 13, 1 << 15, 1 << 17, 1 << 19, 1 << 21, 1 << 22)
 _UNNAMED = "sizes inside lists, tuples and records"
 
 
@@ -94,7 +97,7 @@ class Space:
         self._nested = any(not isinstance(spec.type, BoxType | IntType) for spec in self._free)
         self._order = [*reversed(self._groups), *[_UNNAMED] * self._nested]
         cost = costs.meter(vm)
-        budget = costs.PLAIN if device == "cuda-emulated" else budget
+        self._budget = budget = costs.PLAIN if device == "cuda-emulated" else budget
         self._costs = costs.Costs(self._order, lambda wishes: cost(self._probe(wishes)), budget)
 
     @property
@@ -105,6 +108,35 @@ class Space:
     def strategy(self, stray: bool = False) -> st.SearchStrategy[Feed]:
         """With `stray`, a few feeds break the conditions, to see whether those are too strict."""
         return st.composite(lambda draw: self._draw(draw, stray))()
+
+    def harsh_strategy(self) -> st.SearchStrategy[Feed]:
+        """Feeds whose floats are harsh, except in the inputs that are pinned or limited."""
+
+        def draw_one(draw: Any) -> Feed:
+            feed, rng = self._draw(draw, False), np.random.default_rng(draw(st.integers(0, 1 << 16)))
+            return self._harshened(feed, lambda: draw(st.sampled_from(STYLES)), rng)
+
+        return st.composite(draw_one)()
+
+    def long_feeds(self) -> Iterator[Feed]:
+        """For each size that is not limited, a feed in which it is up to millions, as far as the budget allows."""
+        cost = costs.meter(self.vm, costs.LONG_ELEMENT)
+        for group, variable in self._groups.items():
+            if variable.axis is None or {group, variable.name} & self._sizes.keys():
+                continue
+            if self._costs.cap(group, self._costs.allowance) < _LONG_SIZES[0] // 2:
+                continue
+            for size in _LONG_SIZES:
+                feed = self._probe(dict.fromkeys(self._order, 2) | {group: size})
+                if size == _LONG_SIZES[-1] or 2 * cost(feed) > self._budget:
+                    break
+            if self.measure(feed).get(variable.name, 0) >= _LONG_SIZES[0] // 2:
+                yield self._harshened(feed, lambda: "level", np.random.default_rng(0))
+
+    def _harshened(self, feed: Feed, style: Callable[[], str], rng: np.random.Generator) -> Feed:
+        names = [spec.name for spec in self._free if spec.name not in self._values and is_float(feed[spec.name])]
+        wide = [name for name in names if feed[name].itemsize > 1]
+        return feed | {name: harsh(style(), rng, feed[name].shape, feed[name].dtype) for name in wide}
 
     def smallest(self, most: int) -> list[Feed]:
         """A feed for each size up to `most`, which random ones may all miss."""

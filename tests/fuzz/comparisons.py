@@ -1,5 +1,6 @@
 """What must hold for a random graph. Each check gives the names of the comparisons that it could make."""
 
+import itertools
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -14,9 +15,12 @@ from dynvm.compiler.counting import separate_counts
 from dynvm.compiler.simplify import remove_dead_code
 from dynvm.ir import sizes
 from dynvm.ir.sizes import Symbol
+from dynvm.testing.audit import Audit
+from dynvm.testing.harsh import STYLES
 from dynvm.vm.devices import target_of
 from tests.fuzz.exported_graphs import ExportedGraph
-from tests.fuzz.plans import EMPTY_SIZES, SIZES
+from tests.fuzz.onnx_graphs import count
+from tests.fuzz.plans import EMPTY_SIZES, HARSH_SIZES, LONG_SIZES, SIZES
 from tests.fuzz.typed_graphs import TypedGraph
 from tests.support import GPU
 
@@ -102,7 +106,29 @@ def check_onnx(graph, gpu=False):
         assert_close(f"dynvm with ONNX Runtime at {free}", outcome(vm, feed), expected)
         if device and free in SIZES[:2]:
             assert_close(f"GPU with ONNX Runtime at {free}", outcome(device, feed), expected)
-    return {"dynvm with ONNX Runtime", *["GPU with ONNX Runtime"] * gpu}
+    made = {"dynvm with ONNX Runtime", *["GPU with ONNX Runtime"] * gpu}
+    made |= check_harsh("harsh data with float64", graph, vm, HARSH_SIZES)
+    if device:
+        made |= check_harsh("harsh data on the GPU with float64", graph, device, HARSH_SIZES[:1])
+    if graph.seed % 6 == 1 and not {"quantised", "detail"} & set(graph.steps):  # those need float32
+        half = ExportedGraph(graph.seed, graph.kept, half=True)
+        half_vm = dynvm.VirtualMachine(dynvm.compile(half.model()), threads=2)
+        made |= check_harsh("float16 with float64", half, half_vm, HARSH_SIZES)
+    if graph.seed % 10 == 3 and not {"attention", "recurrence", "sequence", "linear"} & set(graph.steps):
+        small = [free for free in LONG_SIZES if 1 << 21 <= max(count(x, free) for x in graph.values) <= 1 << 23]
+        made |= check_harsh("a long axis with float64", graph, vm, small[:1], ["level"])
+    return made
+
+
+def check_harsh(what, graph, vm, all_sizes, styles=STYLES):
+    """Each element must lie as near to a run in float64 as its own terms allow."""
+    audit, judged = Audit(graph.model()), 0
+    for free, style in itertools.product(all_sizes, styles):
+        feed = graph.harsh_feed(style, *free)
+        finding = audit.judge(feed, dict(zip((y.name for y in graph.outputs), vm.run(feed))))
+        assert not finding.problem, f"{what}, {style} at {free}: {finding.problem}"
+        judged += finding.judged
+    return {what} if judged else set()
 
 
 KINDS = {"typed": (TypedGraph, check_typed), "onnx": (ExportedGraph, check_onnx)}

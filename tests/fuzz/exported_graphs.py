@@ -120,7 +120,11 @@ class ExportedGraph(OnnxGraph):
 
     def conv(self, x, filters, window=3, stride=1, groups=1, dilation=1):
         (batch, channels, *extents), reach = x.shape, window // 2 * dilation
-        weights = self.weight(filters, channels // groups, window, window, scale=(channels / groups) ** -0.5 / window)
+        weights = self.noise(filters, channels // groups, window, window)
+        if self.seed % 8 == 1:  # whole numbers, whose sums must be exact
+            weights = self.constant(np.rint(weights))
+        else:
+            weights = self.constant(weights * np.float32((channels / groups) ** -0.5 / window))
         pads = self.pick([reach] * 4, [reach] * 4, [reach] * 4, [0, 0, 2 * reach, 2 * reach])
         op = f"Conv<pads = {pads}, strides = {[stride] * 2}, dilations = {[dilation] * 2}, group = {groups}>"
         shape = batch, filters, *(n if stride == 1 else f"(({n})+1)//2" for n in extents)
@@ -155,7 +159,9 @@ class ExportedGraph(OnnxGraph):
             case "resize":
                 op = f'Resize<mode = "{self.pick("nearest", "linear")}">'
                 return self.call(op, doubled, x, None, np.float32([1, 1, 2, 2]))
-        return self.call("ConvTranspose<strides = [2, 2]>", doubled, x, self.weight(8, 8, 2, 2, scale=0.3))
+        window, padding = self.pick((2, ""), (3, ", pads = [1, 1, 0, 0]"))
+        op = f"ConvTranspose<strides = [2, 2]{padding}>"
+        return self.call(op, doubled, x, self.weight(8, 8, window, window, scale=0.3))
 
     def recurrence(self, x):
         x, width = self.tokens(x), self.pick(4, 16, 19)

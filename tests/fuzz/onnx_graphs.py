@@ -5,6 +5,7 @@ import itertools
 import attrs
 import numpy as np
 
+from dynvm.testing.harsh import STYLES, harsh
 from tests.fuzz.plans import MOST_ELEMENTS, SIZES, Plan, quarters, resized
 from tests.support import model
 
@@ -39,7 +40,8 @@ class OnnxGraph(Plan):
         *("branch", "loop", "growing_loop", "sequence", "tile"),
     )
 
-    def __init__(self, seed, keep=None):
+    def __init__(self, seed, keep=None, half=False):
+        self.half = half
         self.lines, self.weights, self.inputs, self.serial = [], {}, [], itertools.count()
         self.outputs = [self.same("Identity", x) for x in self.grow(seed, keep)]
 
@@ -51,10 +53,20 @@ class OnnxGraph(Plan):
         return f"g ({inputs}) => ({outputs}) {{\n" + "\n".join(self.lines) + "\n}"
 
     def model(self):
-        return model(self.text(), 20, **self.weights)
+        text = self.text()
+        if self.half:
+            text = text.replace("float[", "float16[").replace("Cast<to = 1>", "Cast<to = 10>")
+        return model(text, 20, **self.weights)
 
     def feed(self, *sizes):
         return {x.name: quarters([size_of(n, sizes) for n in x.shape], k, *sizes) for k, x in enumerate(self.inputs)}
+
+    def harsh_feed(self, style, *sizes):
+        """The first input has this style, and each of the others has it too or else any."""
+        rng, dtype = np.random.default_rng([self.seed, *sizes]), np.dtype(np.float16 if self.half else np.float32)
+        styles = [style, *(style if rng.random() < 0.7 else rng.choice(STYLES) for _ in self.inputs)]
+        shapes = {x.name: tuple(size_of(n, sizes) for n in x.shape) for x in self.inputs}
+        return {name: harsh(each, rng, shape, dtype) for (name, shape), each in zip(shapes.items(), styles)}
 
     def step(self, name, x):
         y = getattr(self, name)(x)
@@ -72,6 +84,8 @@ class OnnxGraph(Plan):
 
     def constant(self, value):
         array = np.asarray(np.float32(value) if isinstance(value, float) else value)
+        if self.half and array.dtype == np.float32:
+            array = np.where(np.isinf(array), array, array.clip(-65504, 65504)).astype(np.float16)
         if array.size > 4 or array.ndim > 1 or array.dtype not in (np.float32, np.int64):
             self.weights[name := f"w{len(self.weights)}"] = array
             return Value(name, array.shape)

@@ -11,6 +11,8 @@ import numpy as np
 # For the three sizes of a graph's inputs: 1, and both sides of a vector's width.
 SIZES = [(1, 1, 1), (2, 3, 5), (4, 4, 4), (17, 1, 9), (1, 33, 2), (3, 2, 16)]
 EMPTY_SIZES = [(0, 3, 2), (2, 0, 1), (5, 1, 0)]
+HARSH_SIZES = [(2, 3, 5), (1, 14, 17)]
+LONG_SIZES = [(1 << 21, 2, 2), (2, 1 << 21, 2), (2, 2, 1 << 21)]
 MOST_ELEMENTS = 200_000
 LENGTHS = (1, 2, 2, 2, 3, 3, 3, 4, 4, 7)  # in steps: small graphs compile quickly
 LONG = 18  # for two seeds in each hundred, since some mistakes of fusion need many readers
