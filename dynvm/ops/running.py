@@ -9,13 +9,14 @@ from dynvm.hybrid.script import script
 from dynvm.ir.dtypes import DType
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import product
+from dynvm.ir.summing import BLOCK, carry
 from dynvm.ops import elementwise as ew
 from dynvm.ops.primitive import Access, Primitive, common_dtype, operator
 
 
 @attrs.frozen
 class Running(Primitive):
-    """Running totals along `axis`, in order. An `exclusive` total leaves out its own element."""
+    """Running totals along `axis`. An `exclusive` total leaves out its own element."""
 
     combine: ClassVar[str]
     axis: int
@@ -42,12 +43,28 @@ class Running(Primitive):
             totals[i, at, j] = before if self.exclusive else total
 
     @script
+    def sum_line_in_blocks(self, terms: Any, totals: Any, i: Any, j: Any) -> None:
+        kept, recent, length = cast(0, terms.dtype), cast(0, terms.dtype), terms.shape[1]
+        for first in range(0, length, BLOCK):
+            if first > 0:
+                kept, recent = carry(kept, recent)
+            for step in range(first, min(first + BLOCK, length)):
+                at = length - 1 - step if self.reverse else step
+                before = recent
+                recent = recent + terms[i, at, j]
+                totals[i, at, j] = kept + (before if self.exclusive else recent)
+
+    @script
     def kernel(self, x: Any, out: Any) -> None:
         outer, length, inner = product(x.shape[: self.axis]), x.shape[self.axis], product(x.shape[self.axis + 1 :])
         terms, totals = x.reshape(outer, length, inner), out.reshape(outer, length, inner)
         for i in parallel(outer, cost=length * (inner // 4 + 3)):
-            for j in vectorize(inner):
-                self.scan_line(terms, totals, i, j)
+            if self.combine == "add" and x.dtype.is_float and length > BLOCK:
+                for j in vectorize(inner):
+                    self.sum_line_in_blocks(terms, totals, i, j)
+            else:
+                for j in vectorize(inner):
+                    self.scan_line(terms, totals, i, j)
 
 
 @operator
