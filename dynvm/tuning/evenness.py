@@ -11,6 +11,7 @@ patch is *even* if that difference is a fair share of the patch's mass for every
 faint window is not, nor is one that a few elements dominate, or that holds an infinity or NaN.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -77,12 +78,14 @@ def is_even(patch: Any, window: Any, outputs: Any, measures: Any, lanes: int) ->
     """
     *above, points, channels = patch.shape
     lines, across, dtype = product(above), points - window[-1] + 1, measures.dtype
+    masses = allocate((points, lanes), dtype)  # of one line of pixels
     line_masses = allocate((lines, across, lanes), dtype)  # of one line of each window
+    # Nothing is allocated inside the loop over the lanes, which would make it scalar.
     margin, peak = cast(0, dtype), cast(0, dtype)
     for j in vectorize(lanes):
-        total, largest, lightest = cast(0, dtype), cast(0, dtype), cast(float("inf"), dtype)
+        total, largest, lightest = cast(0, dtype), cast(0, dtype), cast(math.inf, dtype)
         for line in range(lines):
-            masses, at = allocate((points, lanes), dtype), (line,) if above else ()
+            at = (line,) if above else ()
             for n in const_range(points):
                 masses[n, j] = 0
             for chunk in range(0, channels, lanes):
@@ -96,7 +99,7 @@ def is_even(patch: Any, window: Any, outputs: Any, measures: Any, lanes: int) ->
         for line in range(product(outputs[:-1])):
             for n in range(outputs[-1]):
                 mass = sum(line_masses[line + tap, n, j] for tap in const_range(product(window[:-1])))
-                lightest = mass if mass < lightest else lightest
+                lightest = exprs.select(mass < lightest, mass, lightest)
         margin += lightest - total * (_SHARE * product(window) / (lines * points))
         peak = exprs.op("larger", peak, largest)
     gaps, least = measures[measures.size - 2], measures[measures.size - 1]
