@@ -14,11 +14,12 @@ from dynvm.vm import libc, pool
 from dynvm.vm import python_api as py
 from dynvm.vm.conversion import from_python, to_python
 from dynvm.vm.dispatch import execute
+from dynvm.vm.float_mode import restore_float_mode, use_default_float_mode
 from dynvm.vm.frames import drop_frame, new_frame, resume
 from dynvm.vm.host import offer_services
-from dynvm.vm.objects import borrow, fail_with, release
+from dynvm.vm.objects import borrow, release
 from dynvm.vm.state import INTERRUPTED, NO_STREAM, RETURNED, RUNNING, Call, Entry, Failure, Frame, Object, Storage
-from dynvm.vm.threads import now
+from dynvm.vm.stopping import interrupt, now
 
 
 @script
@@ -46,7 +47,7 @@ def enter(bound: Any, feed: Any) -> Any:
     _, call.outcome, call.arguments, room = _carve(block, sizes)
     held: Pointer[py.Array] = reinterpret(Pointer[py.Array], room)
     call.machine, call.bytes_used, call.outcome.status, call.outcome.pc = machine, 0, RUNNING, 0
-    call.outcome.member = 0
+    call.outcome.member, call.unchecked_bytes, call.terminate = 0, 0, entry.terminate
     call.jumps, call.last_polled, call.gives_device_arrays = 0, 0, 0
     call.status, call.unheard = reinterpret(Storage, 0), 0
     call.working, call.outputs, call.stream, call.must_wait, call.lane = device, device, NO_STREAM, 0, 0
@@ -74,11 +75,13 @@ def enter(bound: Any, feed: Any) -> Any:
         result = py.PyBool_FromLong(0)
     else:
         call.thread = py.PyEval_SaveThread()
+        use_default_float_mode(call)
         if device.defers:
             device.begin(call)
         execute(call)
         py.PyEval_RestoreThread(call.thread)
         result = _result(call)
+        restore_float_mode(call)
 
     while call.frame:
         call.frame = drop_frame(call, call.frame)
@@ -90,6 +93,8 @@ def enter(bound: Any, feed: Any) -> Any:
         device.end(call)
     else:
         pool.age(device)
+    if call.outcome.status == INTERRUPTED:
+        py.PyErr_Restore(call.exception[0], call.exception[1], call.exception[2])
     libc.free(block)
     return result
 
@@ -97,12 +102,12 @@ def enter(bound: Any, feed: Any) -> Any:
 @script
 def _result(call: Call) -> Any:
     if call.outcome.status == INTERRUPTED:
-        return reinterpret(Any, 0)  # the signal handler's exception is set
+        return reinterpret(Any, 0)
     if call.outcome.status == RETURNED:
         call.outcome.status = RUNNING  # copying from a device can still fail
         outputs = to_python(call, call.results)
         if not outputs:
-            fail_with(call, INTERRUPTED)  # Python's exception is set
+            interrupt(call)
         if call.machine.device.defers:
             call.thread = py.PyEval_SaveThread()
             call.machine.device.finish(call)
