@@ -25,11 +25,11 @@ _MOST_STEPS = 6
 class Attending(Primitive):
     """`softmax(adjusted(q @ k)) @ v` in the shape `extents`, then transposed by `order`.
 
-    Each of `steps` names a `Map`, and which of its operands is the score; its others are the next of the further
+    Each of `adjustments` names a `Map`, and which of its operands is the score; its others are the next of the further
     inputs. With `drops_nan`, a row of weights that is NaN counts as zeros.
     """
 
-    steps: Steps
+    adjustments: Steps
     extents: Shape
     order: tuple[int, ...]
     drops_nan: bool
@@ -47,7 +47,7 @@ class Attending(Primitive):
 
     def adjusted(self, score: Any, others: Any, *at: Any) -> Any:
         given = (self.read(x, *at) for x in others)
-        for function, position, count in self.steps:
+        for function, position, count in self.adjustments:
             score = formula(function)(*(score if n == position else next(given) for n in range(count)))
         return score
 
