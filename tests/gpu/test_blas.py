@@ -12,6 +12,8 @@ from tests.support import CUDA, assert_same, model, noise
 
 LAYER = "g ({0}[b, n, 24] x) => ({0}[b, n, 40] y) {{ p = MatMul(x, w) q = Add(p, bias) y = Relu(q) }}"
 STACKS = "g (double[b, n, k] x, double[b, k, m] w) => (double[b, n, m] y) { y = MatMul(x, w) }"
+TWO = """g (float[?, 24] x, float[24, ?] w, float[?, 24] u, float[24, ?] v) => (float[?, ?] y, float[?, ?] z) {
+    y = MatMul(x, w) z = MatMul(u, v) }"""
 CHOSEN = """g (float[n, 24] x, bool[n] keep) => (float[?, 40] y, float[?, 40] z) {
     rows = Compress<axis = 0>(x, keep) y = MatMul(rows, w) z = MatMul(rows, v) }"""
 
@@ -51,6 +53,14 @@ def test_stacks_of_matrices():
         outputs, count = run(vm, {"x": x, "w": w})
         assert count == (left == right and x.size > 0)
         assert_same(outputs, [x @ w], 1e-14)
+
+
+def test_a_member_of_a_group_may_be_empty():
+    vm, w = dynvm.VirtualMachine(dynvm.compile(model(TWO), "cuda"), device=CUDA), noise(24, 40)
+    for u, v in (noise(33, 24), w[:, :0]), (noise(0, 24), w):
+        outputs, count = run(vm, {"x": noise(35, 24), "w": w, "u": u, "v": v.copy()})
+        assert count == 2
+        assert_same(outputs, [noise(35, 24) @ w, u @ v])
 
 
 def test_a_count_goes_to_the_library_only_once_the_host_has_it():

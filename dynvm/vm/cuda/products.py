@@ -25,7 +25,9 @@ def _note(call: Call, status: int) -> None:
 @native
 def cuda_multiply(call: Call, product: Product) -> None:
     lane: Lane = reinterpret(Lane, call.lane)
-    cuda = lane.cuda
+    cuda, rows, columns, depth = lane.cuda, product.rows, product.columns, product.depth
+    if min(product.matrices, rows, columns) == 0:  # A group's member may be empty, and cuBLAS refuses a width of 0.
+        return
     if lane.steps > _FEW_STEPS:
         submit(lane)
     submit_directly(lane)
@@ -45,7 +47,6 @@ def cuda_multiply(call: Call, product: Product) -> None:
     zero = one + (8 if is_double else 4)
     result = CONSTANTS["CUDA_R_64F"] if is_double else CONSTANTS["CUDA_R_32F"]
     sums = CONSTANTS["CUBLAS_COMPUTE_64F"] if is_double else CONSTANTS["CUBLAS_COMPUTE_32F"]
-    rows, columns, depth = product.rows, product.columns, product.depth
     # cuBLAS stores by columns, so it sees each matrix transposed, and is asked for `right @ left`.
     turned = CONSTANTS["CUBLAS_OP_T"] if product.transposed else CONSTANTS["CUBLAS_OP_N"]
     status = cuda.cublasGemmStridedBatchedEx_64(
