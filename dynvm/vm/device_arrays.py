@@ -130,9 +130,8 @@ def _by_dlpack(given: Any, driver: Driver) -> tuple[dlpack.Described, int]:
     kind, ordinal = given.__dlpack_device__()
     if kind == dlpack.CUDA:
         _require_own(ordinal, driver)
-    stream = dlpack.current_stream(given, driver.ordinal)
-    capsule = dlpack.readable(given).__dlpack__(stream=stream or LEGACY_STREAM)
-    return dlpack.unpacked(capsule), NO_STREAM if stream is None else stream
+    described, stream = dlpack.on_gpu(given, driver.ordinal)
+    return described, NO_STREAM if stream is None else stream
 
 
 def _by_interface(given: Any, driver: Driver) -> tuple[dlpack.Described, int]:

@@ -12,6 +12,7 @@ from dynvm.ir import dtypes
 
 CUDA, CUDA_MANAGED = 2, 13
 LEGACY_STREAM = 1  # as DLPack and `__cuda_array_interface__` number the default stream, which the driver also calls 0
+PER_THREAD_STREAM = 2
 EXCHANGE_NAME, EXCHANGE_LABEL = "__dlpack_c_exchange_api__", b"dlpack_exchange_api"
 NEGATION_NAME = "is_neg"  # PyTorch's test for a negation that it has put off, and would leave out of an export
 _HOST = 1, 3  # the second is pinned for a GPU
@@ -62,7 +63,8 @@ class _Exchange(ctypes.Structure):
     _fields_ = (
         ("major", ctypes.c_uint32),
         ("minor", ctypes.c_uint32),
-        ("unused", ctypes.c_size_t * 5),
+        ("unused", ctypes.c_size_t * 4),
+        ("describe", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)),
         ("stream", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.c_void_p)),
     )
 
@@ -96,7 +98,10 @@ def in_host_memory(given: Any) -> np.ndarray:
 
 def unpacked(capsule: Any) -> Described:
     """Left unconsumed, the capsule releases the memory when it is dropped."""
-    tensor = tensor_in(capsule)
+    return _described(tensor_in(capsule), capsule)
+
+
+def _described(tensor: Tensor, owner: Any) -> Described:
     if tensor.code in _NARROW and tensor.lanes == 1:
         dtype = dtypes.BY_NAME[_NARROW[tensor.code]].numpy
     elif tensor.code in _KINDS and tensor.lanes == 1:
@@ -104,13 +109,26 @@ def unpacked(capsule: Any) -> Described:
     else:
         raise TypeError("its dtype is not one of NumPy's")
     strides = tuple(step * dtype.itemsize for step in tensor.strides[: tensor.ndim]) if tensor.strides else None
-    return Described(capsule, tensor.data + tensor.byte_offset, dtype, tuple(tensor.shape[: tensor.ndim]), strides)
+    return Described(owner, tensor.data + tensor.byte_offset, dtype, tuple(tensor.shape[: tensor.ndim]), strides)
 
 
-def current_stream(given: Any, ordinal: int) -> int | None:
-    """The stream on which the array's library now puts its work for that GPU, if it tells."""
+def _exchange(given: Any) -> _Exchange | None:
     if not hasattr(type(given), EXCHANGE_NAME):
         return None
     table = _Exchange.from_address(_capsule_pointer(getattr(type(given), EXCHANGE_NAME), EXCHANGE_LABEL))
-    stream = ctypes.c_size_t()
-    return stream.value if table.major == 1 and not table.stream(CUDA, ordinal, ctypes.byref(stream)) else None
+    return table if table.major == 1 else None
+
+
+def on_gpu(given: Any, ordinal: int) -> tuple[Described, int | None]:
+    """The memory of an array on that GPU, and the stream on which its library now puts its work, if it tells.
+
+    If it does not, the memory is ready for the default stream. The C functions are preferred, since PyTorch's
+    `__dlpack__` refuses a tensor that is not on its current GPU.
+    """
+    given = readable(given)
+    table, stream, tensor = _exchange(given), ctypes.c_size_t(), Tensor()
+    if table is None or table.stream(CUDA, ordinal, ctypes.byref(stream)):
+        return unpacked(given.__dlpack__(stream=LEGACY_STREAM)), None
+    if table.describe and not table.describe(given, ctypes.byref(tensor)):
+        return _described(tensor, given), stream.value
+    return unpacked(given.__dlpack__(stream=stream.value or LEGACY_STREAM)), stream.value

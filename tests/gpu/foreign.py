@@ -72,7 +72,7 @@ class ByDLPack:
 
 @ctypes.PYFUNCTYPE(c_int, py_object, c_void_p)
 def _describe(array, out):
-    array.capsule = array.detach().__dlpack__()  # which holds the shape
+    array.capsule = ByDLPack.__dlpack__(array.detach())  # which holds the shape
     ctypes.memmove(out, ctypes.addressof(dlpack.tensor_in(array.capsule)), ctypes.sizeof(dlpack.Tensor))
     return 0
 

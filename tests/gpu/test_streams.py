@@ -51,6 +51,31 @@ def test_any_array_that_dlpack_describes_is_taken(vm, kind, settings):
     assert_same(vm(kind(X, **settings), [1.0])[0].numpy(), X + 1)  # A list takes the whole feed the slow way.
 
 
+def test_an_array_need_not_be_on_its_librarys_current_gpu(vm):
+    class Elsewhere(Exchanged):
+        def __dlpack__(self, stream=None):
+            raise BufferError("Can't export tensors on a different CUDA device index.")
+
+    assert_same(vm(Elsewhere(X), [1.0])[0].numpy(), X + 1)
+    with pytest.raises(dynvm.ShapeError):
+        vm(Elsewhere(X), Y[:2])
+
+
+def test_an_array_without_memory_is_refused_before_a_kernel_reads_it(vm):
+    hollow = Exchanged(X)
+    hollow.address = 0
+    with pytest.raises(dynvm.InputError, match="'x'"):
+        vm(hollow, Y)
+
+
+def test_the_default_stream_stands_in_for_each_threads_own(vm, stream):
+    Exchanged.current[-1] = 0
+    x, Exchanged.current[-1] = Exchanged(X), 2
+    total, _ = vm(x, Y)
+    assert total._memory.stream == 0
+    assert_same(total.numpy(), X + Y)
+
+
 def test_a_negation_that_was_put_off_is_not_lost(vm):
     negated = Exchanged(X)
     negated.is_neg, negated.resolve_neg = lambda: True, lambda: Exchanged(-X)

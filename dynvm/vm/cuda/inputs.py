@@ -13,7 +13,7 @@ from dynvm.ir.dtypes import int64
 from dynvm.ir.structs import Int32, Pointer, Struct, size_of
 from dynvm.vm import python_api as py
 from dynvm.vm.cuda.state import Cuda
-from dynvm.vm.dlpack import CUDA, CUDA_MANAGED, LEGACY_STREAM
+from dynvm.vm.dlpack import CUDA, CUDA_MANAGED, LEGACY_STREAM, PER_THREAD_STREAM
 from dynvm.vm.launches import note
 from dynvm.vm.state import NO_STREAM, Call, Port
 
@@ -96,7 +96,7 @@ def _is_contiguous(found: Described) -> bool:
     for axis in range(found.rank - 1 if found.strides else -1, -1, -1):
         fits = fits and (found.shape[axis] == 1 or found.strides[axis] == stride)
         stride *= found.shape[axis]
-    return fits
+    return fits and (found.data != 0 or stride == 0)  # PyTorch's wrapper subclasses have a shape, but no memory.
 
 
 @native
@@ -113,7 +113,8 @@ def follow_array(call: Call, given: py.Array) -> None:
 def _follow(call: Call, stream: int) -> None:
     """The first input decides the call's stream. That waits for the streams of the others."""
     cuda, event = _cuda(call), pointer_into(allocate((2,), int64))
-    wanted = 0 if stream == LEGACY_STREAM else stream
+    # A lane cannot belong to a number that means another stream in each thread. The default is in order with them all.
+    wanted = 0 if stream in (LEGACY_STREAM, PER_THREAD_STREAM) else stream
     if call.stream == NO_STREAM:
         call.stream = wanted
     if call.stream == wanted:
