@@ -1,5 +1,7 @@
 """Sizes that the data decides stay on the device, and independent nodes with one kernel share a launch."""
 
+from __future__ import annotations
+
 import functools
 
 import numpy as np
@@ -7,6 +9,8 @@ import pytest
 
 import dynvm
 from benchmarks import gpu_models
+from dynvm import lang as dv
+from dynvm.bytecode.disassembler import disassemble
 from dynvm.bytecode.executable import program_of
 from tests.support import CUDA, assert_same, driver_calls, model, noise, oracle
 
@@ -52,6 +56,21 @@ def test_a_k_from_the_data_is_checked_with_the_results():
                 vm(x, [k])
     launches, waits = driver_calls(machines(TOP)[0], {"x": x, "share": np.float32([7])})
     assert (launches, waits) == (2, 2)
+
+
+@dv.function
+def lowered(x: dv.float32[None], steps: int) -> dv.float32[None]:
+    def step():
+        best, _ = dv.topk(x, dv.sum((x > 0).astype(dv.int64)))
+        return lowered(x - dv.sum(best), steps - 1)
+
+    return dv.cond(steps <= 0, lambda: x, step)
+
+
+def test_a_check_that_was_put_off_does_not_cost_a_tail_call():
+    executable = dynvm.compile(lowered, "cuda")
+    assert "tail_call" in disassemble(program_of(executable))
+    assert_same(dynvm.VirtualMachine(executable, device=CUDA)(np.float32([1, -1, 2]), 3), np.float32([-2, -4, -1]))
 
 
 def test_unique_needs_no_wait():

@@ -15,9 +15,11 @@ from dynvm.compiler.storage import updated_input
 from dynvm.ir import sizes
 from dynvm.ir.graph import (
     Block,
+    Call,
     Check,
     Function,
     Fused,
+    If,
     Iterate,
     Node,
     Read,
@@ -88,6 +90,11 @@ class _Planner:
     def _must_end_settled(self) -> bool:
         return not self.at_end.isdisjoint(self.pending) or any(site.checks for _, _, site in self.pending.values())
 
+    def _must_stay_last(self, node: Node) -> bool:
+        """A wait after a call, or after a branch that ends in one, would keep that from being a tail call."""
+        gives_results = node is self.block.nodes[-1] and node.outputs == self.block.results
+        return isinstance(node.op, Iterate) or (gives_results and isinstance(node.op, Call | If))
+
     def _add(self, node: Node, position: int) -> None:
         needed = self.needs[position]
         is_affected = not needed.isdisjoint(self.pending)
@@ -103,8 +110,7 @@ class _Planner:
                 self._settle_if(True, position)  # The host waits here in any case.
                 self.done.append(node)
         else:
-            ends_block = isinstance(node.op, Iterate)
-            self._settle_if(is_affected or (ends_block and self._must_end_settled()), position)
+            self._settle_if(is_affected or (self._must_stay_last(node) and self._must_end_settled()), position)
             blocks = tuple(_Planner(inner, self.given).planned() for inner in node.blocks)
             self.done.append(attrs.evolve(node, blocks=blocks))
 
