@@ -1,7 +1,6 @@
 """`check`, which compares a compiled ONNX model with a peer on drawn inputs."""
 
 import contextlib
-import itertools
 import math
 import os
 import textwrap
@@ -27,7 +26,7 @@ from dynvm.vm.machine import VirtualMachine
 
 _HARSH_SHARE = 0.25  # of the time, and as many more examples
 _EXAMPLES_FOR_LONG = 200  # a search of fewer is meant to be quick, and gets no long axes
-_MOST_LONG = 4
+_FEWEST_LONG = 2  # sizes that are made long even if the time is up
 _PATIENCE = 20  # seconds for one run, since a NaN can keep a loop from ending
 _OUTCOMES = {
     "same": "agree",
@@ -157,11 +156,13 @@ class _Ordeal:
         self.inputs = self.elements = self.longest = 0
 
     def run(self, seconds: float, examples: int, seed: int, progress: Callable[[float], None]) -> None:
-        count = math.ceil(examples * _HARSH_SHARE)
+        count, end = math.ceil(examples * _HARSH_SHARE), time.monotonic() + seconds
         if fault := search(self.space.harsh_strategy(), self.test, seconds, count, seed, progress):
             raise fault
-        for feed in itertools.islice(self.space.long_feeds(), _MOST_LONG if examples >= _EXAMPLES_FOR_LONG else 0):
+        for done, feed in enumerate(self.space.long_feeds() if examples >= _EXAMPLES_FOR_LONG else (), 1):
             self.test(feed)
+            if done >= _FEWEST_LONG and time.monotonic() > end:
+                break
 
     def test(self, feed: dict[str, Any]) -> None:
         checkpoints = self.audit.checkpoints(set(feed))
