@@ -9,7 +9,7 @@ _HALF_LIMIT = 65504
 
 def harsh(style: str, rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     data = np.asarray(rng.standard_normal(shape))
-    one = rng.integers(data.size, size=1) if data.size else []
+    one = rng.integers(max(data.size, 1), size=min(data.size, 1))
     match style:
         case "holes":
             data = _with_hole(np.abs(data) if rng.random() < 0.5 else data, rng)

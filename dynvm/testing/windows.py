@@ -14,7 +14,7 @@ def _geometry(settings: Mapping[str, Any], rank: int) -> tuple[Any, Any, Any]:
     return settings.get("strides", [1] * rank), settings.get("dilations", [1] * rank), list(zip(pads, pads[rank:]))
 
 
-def _taps(x: np.ndarray, window: Any, settings: Mapping[str, Any], filler: float) -> Iterator[np.ndarray]:
+def _taps(x: Any, window: Any, settings: Mapping[str, Any], filler: float) -> Iterator[np.ndarray]:
     """What each tap of the window reads, at all places."""
     strides, dilations, pads = _geometry(settings, len(window))
     x = np.pad(x, [(0, 0), (0, 0), *pads], constant_values=filler)
@@ -47,7 +47,7 @@ def spread(settings: Mapping[str, Any], x: np.ndarray, w: np.ndarray, bias: np.n
     (strides, dilations, pads), groups = _geometry(settings, x.ndim - 2), settings.get("group", 1)
     spans = [(size - 1) * stride + 1 for size, stride in zip(x.shape[2:], strides)]
     axes = zip(spans, dilations, w.shape[2:], settings.get("output_padding", [0] * len(spans)))
-    y = np.zeros((len(x), groups * w.shape[1], *(span + d * (taps - 1) + more for span, d, taps, more in axes)))
+    y: Any = np.zeros((len(x), groups * w.shape[1], *(span + d * (taps - 1) + more for span, d, taps, more in axes)))
     grouped = w.reshape(groups, -1, *w.shape[1:]).swapaxes(1, 2)
     for tap in np.ndindex(w.shape[2:]):
         places = (slice(t * d, t * d + span, s) for t, d, span, s in zip(tap, dilations, spans, strides))

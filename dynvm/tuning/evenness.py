@@ -78,6 +78,7 @@ def is_even(patch: Any, window: Any, outputs: Any, measures: Any, lanes: int) ->
     """
     *above, points, channels = patch.shape
     lines, across, dtype = product(above), points - window[-1] + 1, measures.dtype
+    share = _SHARE * math.prod(window) / (math.prod(above) * points)
     masses = allocate((points, lanes), dtype)  # of one line of pixels
     line_masses = allocate((lines, across, lanes), dtype)  # of one line of each window
     # Nothing is allocated inside the loop over the lanes, which would make it scalar.
@@ -98,9 +99,9 @@ def is_even(patch: Any, window: Any, outputs: Any, measures: Any, lanes: int) ->
                 line_masses[line, n, j] = sum(masses[n + tap, j] for tap in const_range(window[-1]))
         for line in range(product(outputs[:-1])):
             for n in range(outputs[-1]):
-                mass = sum(line_masses[line + tap, n, j] for tap in const_range(product(window[:-1])))
+                mass = sum(line_masses[line + tap, n, j] for tap in const_range(window[0] if above else 1))
                 lightest = exprs.select(mass < lightest, mass, lightest)
-        margin += lightest - total * (_SHARE * product(window) / (lines * points))
+        margin += lightest - total * share
         peak = exprs.op("larger", peak, largest)
     gaps, least = measures[measures.size - 2], measures[measures.size - 1]
     return margin - gaps * peak > least or (margin == 0 and peak == 0)

@@ -228,7 +228,7 @@ class WinogradConv(Primitive):
 
     @script
     def multiply_directly(self, addresses: Any, panel: Any, results: Any) -> None:
-        count, taps = product(self.outputs), product(self.window)
+        count, taps = math.prod(self.outputs), math.prod(self.window)
         windows = allocate((count, taps), int)
         for row in range(count):
             for tap in const_range(taps):

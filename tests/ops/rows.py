@@ -15,7 +15,7 @@ from dynvm.ir.sizes import Symbol
 from dynvm.ops.builder import Builder, Tensor, apply, constant
 from dynvm.ops.primitive import Primitive
 
-_OPERAND = re.compile(r"(const )?(\w*)\[(.*?)\](?:([<=])([\w.-]+))?")
+_OPERAND = re.compile(r"(const )?(\w*)\[(.*?)\](?:([<=~])([\w.-]+))?")
 _MOST_CASES = 40
 
 
@@ -36,6 +36,8 @@ class Operand:
         rng, limit = np.random.default_rng([len(self.axes), *shape]), eval(self.limit or "0", {}, sizes)
         if self.relation == "=":
             return np.full(shape, limit, dtype)
+        if self.relation == "~":
+            return rng.normal(0, limit, shape).astype(dtype)
         if self.relation == "<":
             return np.asarray(rng.integers(0, max(limit, 1), shape), dtype) if limit > 0 or 0 in shape else None
         return np.asarray(np.asarray(rng.integers(-8, 9, shape) / (4 if dtype.kind == "f" else 1)).astype(dtype))

@@ -5,7 +5,7 @@ function that builds the result. In its signature:
 
     [m, 2*n]         float32. A letter is any size, 0 and 1 included, that is known only at run time
     int64[k]<m       with elements from 0 up to m; `=m` makes them all m
-    const [3, 8]     a weight
+    const [3, 8]     a weight; `~1` makes it noise of that spread, as if trained, and not quarters
     [at_most(m)]     an output whose size depends on the data
 """
 
@@ -97,7 +97,7 @@ TABLE = [
     # Images, whose channels are last in a convolution
     Row(same_conv(groups=1), "[b, h, w, 3], const [3, 3, 3, 8] -> [b, h, w, 8]"),
     Row(same_conv(groups=4), "[b, h, w, 4], const [3, 3, 1, 4] -> [b, h, w, 4]"),
-    Row(same_conv(groups=1), "[b, h, w, 24], const [3, 3, 24, 24] -> [b, h, w, 24]"),
+    Row(same_conv(groups=1), "[b, h, w, 24], const [3, 3, 24, 24]~1 -> [b, h, w, 24]"),
     Row(PhaseWeights((2,), (2,), (0,), (2,), 1), "[c, f, 4] -> [2, c, 1, 2, f]"),
     Row(MAX_POOL, "[b, c, n+1] -> [b, c, n//2+1]"),
     Row(Pool("mean", (1, 3), (1, 2), (1, 1), (0, 0), (0, 0), lenient=True), "[c, n+2] -> [c, max(n-1, 0)//2+1]"),

@@ -35,11 +35,11 @@ def test_onnx_runtime_passes(style):
 
 def test_a_leak_between_neighbours_is_found(monkeypatch):
     proto = model(CONV, w=noise(32, 32, 3))
-    assert "could be judged against float64, and agree" in check(proto, examples=4, seconds=1, sizes={"n": (20, 30)})
+    assert "could be judged against float64, and agree" in check(proto, examples=24, seconds=8, sizes={"n": (20, 30)})
     monkeypatch.setattr(winograd, "is_even", lambda *given: True)
     monkeypatch.setattr("dynvm.testing.searching._LEAST_SHRINKING", 0)
     with pytest.raises(Fault, match="dynvm and a run in float64 differ") as caught:
-        check(proto, examples=4, seconds=1, sizes={"n": (20, 30)})
+        check(proto, examples=24, seconds=8, sizes={"n": (20, 30)})
     assert caught.value.node.endswith("(Conv)")
 
 
