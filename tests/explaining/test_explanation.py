@@ -31,7 +31,10 @@ def test_it_names_the_nodes_that_decide_sizes_and_the_checks_that_are_left(execu
 
 def test_counts_that_a_gpu_gives_together_are_one_synchronisation():
     found = dynvm.explain(dynvm.compile(model(PICK), "cuda"))
-    assert [each.reads for each in found.synchronisations] == [("arg_where", "arg_where_1"), ()]
+    early, with_results, at_the_end = found.synchronisations
+    assert early.reads == with_results.reads == ("arg_where", "arg_where_1") and not at_the_end.reads
+    assert "only if the bounds are large" in early.when and with_results.when == "once"
+    assert len(found.data_sizes) == 2
     assert found.data_sizes[1].node == 'the node that gives "b" (NonZero)'
 
 
