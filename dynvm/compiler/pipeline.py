@@ -107,7 +107,8 @@ def compile_module(module: Module, target: AnyTarget | None = None) -> Program:
     nodes = sum(1 for function in module.entries.values() for _ in all_nodes(function.body))
     helpers = min(processors() - 1, _MOST_WORKERS)
     # Numba is so slow that even a small model gains from workers, unless its kernels are in the cache.
-    workers = Workers(min(helpers, nodes // _NODES_PER_WORKER)) if isinstance(target, Target) else Workers(late=helpers)
+    early = min(helpers, nodes // _NODES_PER_WORKER)
+    workers = Workers(early, late=helpers - early if isinstance(target, CudaTarget) else 0)
     return _compile(module, passes(target), target, workers)
 
 

@@ -127,8 +127,8 @@ class Writer(abc.ABC):
     def assigned(self, value: Expr) -> str:
         return self.value(value)
 
-    def lasts(self, node: Expr) -> bool:
-        """Whether the name given to this value serves the later statements of its body too."""
+    def recurs(self, node: Expr) -> bool:
+        """Whether later statements can use its value too, so that it is worth a name."""
         return False
 
     # Lines
@@ -167,7 +167,7 @@ class Writer(abc.ABC):
 
     def block(self, body: loops.Body) -> None:
         for stmt in body:
-            self.texts = {node: text for node, text in self.texts.items() if self.lasts(node)}
+            self.texts = {}
             self.statement(stmt)
 
     def statement(self, stmt: loops.Stmt) -> None:
@@ -219,7 +219,7 @@ class Writer(abc.ABC):
             text = self.spell(node)
             inherited = () if isinstance(node, Load) else (self.checks.get(arg, frozenset()) for arg in node.args)
             self.checks[node] = self.checks.get(node, frozenset()).union(*inherited)
-            worth_naming = self.uses.pop(id(node), 0) > 1 or len(text) > _LONG or self.lasts(node)
+            worth_naming = self.uses.pop(id(node), 0) > 1 or len(text) > _LONG or self.recurs(node)
             self.texts[node] = self.temporary(text, node.dtype) if worth_naming and not text.isidentifier() else text
         return self.texts[node]
 

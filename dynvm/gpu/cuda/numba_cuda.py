@@ -24,12 +24,12 @@ _MISSING = "compiling for 'cuda' needs dynvm's cuda extra: {}\n  hint: in dynvm'
 
 _REGISTERS = {"uint16": "h", "int32": "r", "uint32": "r", "float32": "f", "shared": "r", "global": "l"}
 _SHARED_SPACE = 3  # NVVM's number for it
-# These are for closures, exceptions, `with` and literals, or else do what NVVM does anyway.
+# These are for closures, exceptions, `with`, literals and counted references, or else do what NVVM does anyway.
 _IDLE_PASSES = {
     *("WithLifting", "InlineClosureLikes", "MakeFunctionToJitFunction", "InlineInlinables", "InlineOverloads"),
     *("RewriteSemanticConstants", "RewriteDynamicRaises", "NopythonRewrites", "DeadBranchPrune"),
     *("FindLiterallyCalls", "LiteralUnroll", "LiteralPropagationSubPipelinePass"),
-    *("ReconstructSSA", "PreLowerStripPhis"),
+    *("ReconstructSSA", "PreLowerStripPhis", "IRProcessing", "AnnotateTypes", "IRLegalization"),
 }
 _signatures: dict[tuple[Any, ...], Any] = {}  # what Numba has found for a function and the types of its arguments
 
@@ -94,6 +94,7 @@ def _quickly(kernel: Any) -> Iterator[None]:
     from numba.cuda import types
     from numba.cuda.compiler import CUDACompiler
     from numba.cuda.core.compiler_lock import global_compiler_lock
+    from numba.cuda.core.postproc import PostProcessor
 
     def fewer_passes(compiler: Any) -> Any:
         (pipeline,) = usual(compiler)
@@ -109,11 +110,20 @@ def _quickly(kernel: Any) -> Iterator[None]:
             _signatures[key] = resolve(function, context, args, keywords)
         return _signatures[key]
 
+    def without_liveness(processor: Any, *args: Any, **keywords: Any) -> None:
+        """Numba needs to know where variables die only to release references, and a kernel holds none."""
+        if processor.func_ir.func_id.func is kernel:
+            processor.func_ir.generator_info = None
+        else:
+            analyse(processor, *args, **keywords)
+
     with global_compiler_lock, contextlib.ExitStack() as restore:
         usual, CUDACompiler.define_pipelines = CUDACompiler.define_pipelines, fewer_passes
         restore.callback(setattr, CUDACompiler, "define_pipelines", usual)
         resolve, types.Function.get_call_type = types.Function.get_call_type, remembered
         restore.callback(setattr, types.Function, "get_call_type", resolve)
+        analyse, PostProcessor.run = PostProcessor.run, without_liveness
+        restore.callback(setattr, PostProcessor, "run", analyse)
         if gc.isenabled():
             gc.disable()
             restore.callback(gc.enable)

@@ -3,17 +3,19 @@
 Numba widens small integers and bare literals, so every result and constant is cast to its type.
 """
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from dynvm.errors import UnsupportedError
 from dynvm.gpu.cuda.instructions import INSTRUCTIONS
+from dynvm.gpu.numbering import Numbering
 from dynvm.gpu.target import CudaTarget
 from dynvm.gpu.writer import C_FUNCTIONS, INFIX, Launch, Source, Syntax, Writer, launch_of
 from dynvm.ir import dtypes, loops
 from dynvm.ir.dtypes import DType, bool_, float32, int32, int64
-from dynvm.ir.exprs import Call, Const, Expr, Op, Var, is_plain
-from dynvm.ir.sizes import Apply
+from dynvm.ir.exprs import Call, Const, Expr, Op, Var
 
 _ON_POINTERS = ("start_of", "offset", "address", "load_vector", "store_vector", "atomic_add", "atomic_swap_if")
 INTRINSICS = ("select", "quotient", "bits_as", *_ON_POINTERS, *INSTRUCTIONS)  # which `numba_cuda` provides
@@ -26,7 +28,7 @@ def type_name(dtype: DType) -> str:
 
 
 def cuda_source(kernel: loops.Procedure) -> Source:
-    (ahead, grid, between, team, threads), writer = launch_of(kernel), _Writer()
+    (ahead, grid, between, team, threads), writer = launch_of(kernel), _Writer(kernel)
     params = ", ".join([*map(writer.name, kernel.params), "status", "site"])
     # The mask changes nothing, but tells NVVM that arithmetic on the thread's number fits in 32 bits.
     writer.line(f"{writer.name(team.var)} = int64(cuda.threadIdx.x) & {(1 << (threads - 1).bit_length()) - 1}")
@@ -78,10 +80,12 @@ class _Writer(Writer):
         claims_status="atomic_swap_if(status, 0, 0, site) == 0",
     )
 
-    def __init__(self) -> None:
+    def __init__(self, kernel: loops.Procedure) -> None:
         super().__init__(
             ("cuda", "libdevice", "math", "range", "status", "site", "boolean", *dtypes.BY_NAME, *INTRINSICS)
         )
+        self.numbering = Numbering(kernel.body)
+        self.named: dict[int | None, tuple[str, frozenset[str]]] = {}  # by number, with the checks that each rests on
 
     def name(self, var: Var) -> str:
         return self.names(var, var.name)
@@ -103,9 +107,26 @@ class _Writer(Writer):
         text = self.value(value)
         return f"int64({text})" if isinstance(value, Const) and value.dtype is int64 else text
 
-    def lasts(self, node: Expr) -> bool:
-        """Numba's time goes by the length of the source, much of which would be the same divisions and limits."""
-        return isinstance(node.size, Apply) and is_plain(node.size)
+    def recurs(self, node: Expr) -> bool:
+        return self.numbering.recurs(node)
+
+    def text(self, node: Expr) -> str:
+        """Numba's time goes by the length of the source, so a value that has a name is not computed again."""
+        number = self.numbering.of(node) if node.args else None
+        if number in self.named:
+            name, self.checks[node] = self.named[number]
+            return name
+        text = super().text(node)
+        if number is not None and text.isidentifier():
+            self.named[number] = text, self.checks[node]
+        return text
+
+    @contextlib.contextmanager
+    def nested(self, header: str) -> Iterator[None]:
+        outer = dict(self.named)
+        with super().nested(header):
+            yield
+        self.named = outer
 
     def counting(self, var: Var, extent: Expr) -> str:
         """Numba's `range` hides the number of iterations from NVVM, which then unrolls only short loops."""
