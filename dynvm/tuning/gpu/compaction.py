@@ -18,7 +18,7 @@ from dynvm.ops.sources import Reshape
 from dynvm.ops.views import Window
 from dynvm.tuning.gpu.collectives import MARKS, bits_below, block_offsets, block_reduce, mark, transposed, warp_and_lane
 from dynvm.tuning.gpu.division import divided
-from dynvm.tuning.gpu.ledger import completed, ledger_shape
+from dynvm.tuning.gpu.ledger import by_block, completed, ledger_shape
 from dynvm.tuning.nodes import Nodes
 
 _CHUNK = BITS * WORDS
@@ -73,10 +73,10 @@ class MarkChunks(Primitive):
                         mask[chunk * WORDS + int(own >> trailing_zeros(BITS))] = word
                     found = block_reduce("add", cast(popcount(bits), int32), thread, _THREADS)
                     if thread == 0:
-                        ledger[0, chunk], ledger[1, chunk] = found, total
+                        by_block(ledger, 0)[chunk], by_block(ledger, 1)[chunk] = found, total
                     total += found
                 if thread == 0 and self.alone:
-                    ledger[1, chunks] = total
+                    ledger[0, 0] = total
 
 
 @operator
@@ -126,7 +126,7 @@ def tune_mark(node: Node, constant: list[bool], target: Any) -> list[Node]:
     alone = sizes.less_equal(x.type.size, _FEW * _CHUNK)
     _, ledger = nodes.add_many(MarkChunks(alone), x, given=(mask,))
     ledger = completed(nodes, ledger, alone, total)
-    nodes.define(starts, Reshape(starts.type.shape), nodes.add(Window((1, 0), (1, 1), (1, starts.type.size)), ledger))
+    nodes.define(starts, Reshape(starts.type.shape), nodes.add(Window((1, 1), (1, 1), (1, starts.type.size)), ledger))
     return nodes.made
 
 

@@ -18,7 +18,7 @@ from dynvm.ops.primitive import Primitive, operator
 from dynvm.ops.sources import Reshape
 from dynvm.tuning.gpu.collectives import warp_and_lane
 from dynvm.tuning.gpu.division import divided
-from dynvm.tuning.gpu.ledger import completed, ledger_shape
+from dynvm.tuning.gpu.ledger import by_block, completed, ledger_shape
 from dynvm.tuning.gpu.top_k import ranked
 from dynvm.tuning.nodes import Nodes
 
@@ -116,9 +116,9 @@ class SweepBoxes(Primitive):
                     kept = min(kept + popcount(winners), limit)
                     barrier()
                 if thread == 0:
-                    ledger[0, group] = kept
+                    by_block(ledger, 0)[group] = kept
                     if groups == 1:
-                        ledger[1, 0], ledger[1, 1] = 0, kept
+                        ledger[0, 0], by_block(ledger, 1)[0] = kept, 0
 
 
 @operator
@@ -135,9 +135,9 @@ class ListBoxes(Primitive):
             for thread in threads(_LISTERS):
                 task = block * _LISTERS + thread
                 group, place = divided(task, picks.shape[1])
-                if task < out.shape[0] and place < ledger[0, group]:
+                if task < out.shape[0] and place < by_block(ledger, 0)[group]:
                     for field in range(3):
-                        out[ledger[1, group] + place, field] = picks[group, place, field]
+                        out[by_block(ledger, 1)[group] + place, field] = picks[group, place, field]
 
 
 def tune_suppression(node: Node, constant: list[bool], target: Any) -> list[Node]:

@@ -1,8 +1,9 @@
 """Where each of many blocks starts its part of an output whose size depends on the data.
 
-A *ledger* has two rows. Each block writes its count in the first. The second then gets the sum of the counts before
-each, and after those the sum of all. It is completed in place, so that a kernel that runs as one block can do that
-itself, and the launch that would follow it costs nothing.
+A *ledger* has two rows, with a column for each block after the first column. A block writes its count in the first row,
+and the second then gets the sum of the counts before it. The sum of all is the very first element, where it can be
+found without knowing how many blocks there are. A ledger is completed in place, so that a kernel that runs as one
+block can do that itself, and the launch that would follow it costs nothing.
 """
 
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from dynvm.hybrid.gpu import blocks, threads
 from dynvm.hybrid.intrinsics import allocate, cast
 from dynvm.hybrid.script import script
+from dynvm.hybrid.tensors import Tensor
 from dynvm.ir.dtypes import int64
 from dynvm.ir.graph import TensorType, Value
 from dynvm.ir.sizes import Shape, Size, ceildiv
@@ -29,6 +31,11 @@ def ledger_shape(counts: Size) -> Shape:
     return 2, counts + 1
 
 
+def by_block(ledger: Tensor, row: int) -> Any:
+    """The counts, or for row 1 the starts."""
+    return ledger.view((ledger.shape[1] - 1,), lambda at: (row, at[0] + 1))
+
+
 @operator
 class CompleteLedger(Primitive):
     """The ledger with its second row, unless that is `done` already."""
@@ -45,7 +52,7 @@ class CompleteLedger(Primitive):
 
     @script
     def kernel(self, _: Any, ledger: Any) -> None:
-        counts, starts, n = ledger[0], ledger[1], ledger.shape[1] - 1
+        counts, starts, n = by_block(ledger, 0), by_block(ledger, 1), ledger.shape[1] - 1
         parts = min(max(ceildiv(n, _THREADS), 1), _MOST_PARTS)
         span = divided(ceildiv(n, _THREADS) + parts - 1, parts)[0] * _THREADS
         for part in blocks(parts * (1 - self.done)):
@@ -66,12 +73,12 @@ class CompleteLedger(Primitive):
                         starts[at] = carry + before
                     carry += added
                 if thread == 0 and part == parts - 1:
-                    starts[n] = carry
+                    ledger[0, 0] = carry
 
 
 def completed(nodes: Nodes, ledger: Value, done: Size, total: Value) -> Value:
     """The whole ledger, which it already is if `done`. This also defines `total`, as a view of the sum of all."""
     if done != 1:
         ledger = nodes.add(CompleteLedger(done), ledger)
-    nodes.define(total, Reshape(()), nodes.add(Window((1, ledger.type.shape[1] - 1), (1, 1), (1, 1)), ledger))
+    nodes.define(total, Reshape(()), nodes.add(Window((0, 0), (1, 1), (1, 1)), ledger))
     return ledger
