@@ -7,7 +7,7 @@ from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, bool_, int64, uint64
 from dynvm.ir.exprs import Choose, Const, Expr, Guard, Op, cast, walk
 from dynvm.ir.messages import Message
-from dynvm.ir.sizes import Shape, Size, Symbol
+from dynvm.ir.sizes import Apply, Shape, Size, Symbol
 
 
 def ravel(index: Sequence[Size], shape: Shape) -> Size:
@@ -27,6 +27,12 @@ def unravel(flat: Size, shape: Sequence[Size]) -> Shape:
         index.append(0 if shape[axis] == 1 else flat - rest * shape[axis])
         flat = rest
     return tuple(reversed(index))
+
+
+def is_divided(values: Sequence[Expr], symbol: Symbol) -> bool:
+    """Whether computing `values` takes a division that depends on `symbol`, as one left by `unravel` does."""
+    found = (node.size for node in walk(values))
+    return any(isinstance(size, Apply) and size.function == "floordiv" and symbol in size.symbols for size in found)
 
 
 def as_index(value: Any, extent: Size) -> Size:

@@ -3,7 +3,7 @@
 from dynvm.hybrid.tensors import Tensor
 from dynvm.ir import sizes
 from dynvm.ir.exprs import Load, walk
-from dynvm.ir.sizes import Apply, Symbol
+from dynvm.ir.indexing import is_divided
 from dynvm.te.compute import Sweep
 from dynvm.te.lower import own_sweeps
 from dynvm.te.nest import Nest
@@ -34,14 +34,9 @@ def _longest_run(tensors: list[Tensor], nest: Nest, last: int) -> Nest:
     """Fuse as many loops ending at `last` as the elements' addresses allow."""
     for first in range(last):
         fused = nest.fuse(first, last)
-        if not _divides(tensors, fused, fused.axes[first].var):
+        if not is_divided([tensor[fused.index] for tensor in tensors], fused.axes[first].var):
             return fused
     return nest
-
-
-def _divides(tensors: list[Tensor], nest: Nest, var: Symbol) -> bool:
-    found = (node.size for node in walk([tensor[nest.index] for tensor in tensors]))
-    return any(isinstance(size, Apply) and size.function == "floordiv" and var in size.symbols for size in found)
 
 
 def is_contiguous(sweep: Sweep) -> bool:

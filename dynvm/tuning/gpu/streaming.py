@@ -12,9 +12,9 @@ import attrs
 
 from dynvm.hybrid.tensors import Tensor
 from dynvm.ir import loops, sizes
-from dynvm.ir.exprs import Expr, as_expr, var_of, walk
-from dynvm.ir.indexing import unravel
-from dynvm.ir.sizes import Apply, Shape, Size, Symbol, ceildiv, product
+from dynvm.ir.exprs import as_expr, var_of, walk
+from dynvm.ir.indexing import is_divided, unravel
+from dynvm.ir.sizes import Shape, Size, Symbol, ceildiv, product
 from dynvm.te.compute import Sweep
 from dynvm.te.nest import Nest
 from dynvm.tuning.gpu.registers import Elements, Stages, kernel_of, longest_run
@@ -72,7 +72,7 @@ def _in_vectors(tensor: Tensor, run: int) -> _Plan | None:
         position = number * run + elements.within
         index = unravel(position, tensor.shape)
         elements = attrs.evolve(elements, has_element=sizes.less(position, tensor.size))
-        if _divides(tensor[index], number):
+        if is_divided([tensor[index]], number):
             return None
     loads = [load for level in Stages(elements, [tensor[index]]).loads for load in level]
     if loads and all(elements.step(load) is None for load in loads):
@@ -102,11 +102,6 @@ def _start_of_line(tensor: Tensor, turns: int) -> int:
         if sizes.provably_le(length, _LEAST_PART * turns - 1):
             return max(first - 1, 0)
         outer, position = Nest.row_major(tensor.shape[:first]).index, Symbol("position", upper=length - 1)
-        if not _divides(tensor[*outer, *unravel(position, tensor.shape[first:])], position):
+        if not is_divided([tensor[*outer, *unravel(position, tensor.shape[first:])]], position):
             return first
     return tensor.ndim - 1
-
-
-def _divides(value: Expr, symbol: Symbol) -> bool:
-    found = (node.size for node in walk([value]))
-    return any(isinstance(size, Apply) and size.function == "floordiv" and symbol in size.symbols for size in found)
