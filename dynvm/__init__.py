@@ -1,6 +1,8 @@
 """dynvm compiles a tensor model once and runs it at any size. The names here are its whole public interface."""
 
-from dynvm import platforms  # noqa: F401 (first, to refuse one that cannot work)
+from dynvm.system import platforms  # noqa: F401 (first, to refuse one that cannot work)
+
+# isort: split
 from dynvm.api import bench, compile, explain, profile
 from dynvm.bytecode.executable import Executable, load
 from dynvm.errors import (

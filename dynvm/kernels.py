@@ -1,6 +1,6 @@
 """Tensor expressions and their schedules: `from dynvm import kernels as dk`. The names here are its whole interface."""
 
-from dynvm.frontend.kernels.building import Kernel, build, lower
+from dynvm.api.schedules import Kernel, build, lower
 from dynvm.frontend.kernels.formulas import compute, max, min, placeholder, reduce_axis, sum
 from dynvm.frontend.kernels.scalars import (
     cast,

@@ -1,5 +1,6 @@
 """Models in Python: `from dynvm import lang as dv`. The names here are its whole public interface."""
 
+from dynvm.api.functions import function
 from dynvm.frontend.python.arrays import Array
 from dynvm.frontend.python.checks import check
 from dynvm.frontend.python.control import cond, for_loop, while_loop
@@ -18,7 +19,6 @@ from dynvm.frontend.python.dtypes import (
     uint32,
     uint64,
 )
-from dynvm.frontend.python.functions import function
 from dynvm.frontend.python.integers import Int, dim
 from dynvm.frontend.python.library.creation import arange, asarray, full, full_like, ones, ones_like, zeros, zeros_like
 from dynvm.frontend.python.library.elementwise import (

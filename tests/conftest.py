@@ -20,7 +20,7 @@ PORTABLE = (
     r"|frontend/python/test_(control|functions|records))"
 )
 ESSENTIAL = r"test_expert_gate|with_256_channels|as_tensorflow_exports_it|transposed_convolution_sweep"
-GUARDED = r"tests/(ops|tuning)/"  # whose CPU kernels run between unmapped pages
+GUARDED = r"tests/(ops|targets)/"  # whose CPU kernels run between unmapped pages
 
 
 def pytest_addoption(parser):

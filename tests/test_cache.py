@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import dynvm
-from dynvm import cache
 from dynvm.cpu import machine_code
-from dynvm.files import write_atomically
+from dynvm.system import cache
+from dynvm.system.files import write_atomically
 from tests.support import assert_same, model, noise
 
 KEY = cache.digest("key")

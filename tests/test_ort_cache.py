@@ -11,10 +11,11 @@ import onnx
 import pytest
 
 import dynvm
-from dynvm import api, cache, ort
-from dynvm.cpu.target import host
-from dynvm.files import write_atomically
+from dynvm import api, ort
+from dynvm.cpu.processor import host
 from dynvm.ort import compiling
+from dynvm.system import cache
+from dynvm.system.files import write_atomically
 from dynvm.vm.runtime import object_code
 from tests.support import assert_same, model, noise
 
@@ -58,7 +59,7 @@ import sys
 from dynvm import ort
 session = ort.InferenceSession(sys.argv[1])
 print(session.get_outputs()[0].shape, session.get_modelmeta().graph_name, session.run(None, {"x": [1]})[0])
-heavy = "onnx", "google.protobuf", "numba", "dynvm.compiler", "dynvm.frontend", "dynvm.ops", "dynvm.tuning"
+heavy = "onnx", "google.protobuf", "numba", "dynvm.compiler", "dynvm.frontend", "dynvm.ops", "dynvm.targets"
 print([name for name in heavy if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", script, path], text=True) == "['n'] g [3.]\n[]\n"

@@ -20,7 +20,7 @@ LINES = ["Compile once, run at any size", "Invoice 2048: total 317.50", "DYNAMIC
 def magika():
     from magika import Magika
 
-    names = "README.md", "Makefile", "pyproject.toml", "dynvm/cache.py", "docs/performance.svg"
+    names = "README.md", "Makefile", "pyproject.toml", "dynvm/system/cache.py", "docs/performance.svg"
     client = Magika()
     results = client.identify_paths([*(ROOT / name for name in names), sys.executable])
     results.append(client.identify_bytes(json.dumps([{"size": n} for n in range(50)]).encode()))

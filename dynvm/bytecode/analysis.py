@@ -80,7 +80,7 @@ class Branch:
 
 
 @attrs.frozen
-class Loop:
+class LoopNote:
     """Its iterations start at `pc`, and `end` follows it. The register `last` holds the highest counter allowed."""
 
     origin: str
@@ -109,7 +109,7 @@ class Analysis:
     counts: tuple[Count, ...]
     outcomes: tuple[Outcome, ...]
     branches: tuple[Branch, ...]
-    loops: tuple[Loop, ...]
+    loops: tuple[LoopNote, ...]
     waits: tuple[Wait, ...]
     reads: tuple[tuple[int, str], ...]  # the position of each READ that gives a variable, and its name
     outputs: tuple[tuple[str | None, ...] | None, ...]  # the shapes of those that are plain tensors
@@ -118,7 +118,7 @@ class Analysis:
 
 _ROWS: dict[str, Any] = {
     **{"variables": Variable, "conditions": Condition, "checks": Condition, "indices": IndexRange},
-    **{"counts": Count, "outcomes": Outcome, "branches": Branch, "loops": Loop, "waits": Wait},
+    **{"counts": Count, "outcomes": Outcome, "branches": Branch, "loops": LoopNote, "waits": Wait},
 }
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from dynvm.bytecode import file_format
 from dynvm.bytecode.program import Entry, Program, Spec
 from dynvm.errors import InputError
-from dynvm.shielding import shielded
+from dynvm.system.shielding import shielded
 
 
 class Executable:

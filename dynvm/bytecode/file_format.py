@@ -16,8 +16,8 @@ from dynvm.bytecode.field_types import fits
 from dynvm.bytecode.program import Bytecode, Entry, Kernel, Program, Routine, Spec, Work
 from dynvm.bytecode.verifier import verify_program
 from dynvm.errors import FileError, ResourceError
-from dynvm.files import save
 from dynvm.ir.objects import from_json, to_json
+from dynvm.system.files import save
 
 MAGIC = b"\x89DVM\r\n\x1a\n"
 VERSION = 2

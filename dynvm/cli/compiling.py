@@ -11,7 +11,7 @@ from dynvm.cli.options import DIMS, JSON, PATH, TARGET, command, read_limits
 from dynvm.cli.outputs import output_for
 from dynvm.cli.terminal import compile_progress, tell
 from dynvm.errors import InputError
-from dynvm.report import signature
+from dynvm.explaining.contents import signature
 
 
 @command(
@@ -48,9 +48,9 @@ def graph(model: Path, output: Path | None, target: str, dims: tuple[str, ...]) 
     on the data are marked. Any format but .dot needs Graphviz.
     """
     from dynvm.cli.picture import draw
-    from dynvm.compiler.backends import target_named
     from dynvm.compiler.pipeline import optimise, passes
     from dynvm.frontend.onnx.importer import import_onnx
+    from dynvm.targets.registry import target_named
 
     if is_compiled(model):
         raise InputError(f"{model} is compiled, and no longer holds the graph\n  hint: give the ONNX model")

@@ -13,7 +13,7 @@ from dynvm.cli.files import open_executable
 from dynvm.cli.options import ENTRY, INPUTS, JSON, PATH, command, read_limits
 from dynvm.cli.terminal import tell
 from dynvm.errors import InputError
-from dynvm.report import contents, describe
+from dynvm.explaining.contents import contents, describe
 from dynvm.vm.listing import list_devices
 
 

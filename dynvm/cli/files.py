@@ -7,7 +7,7 @@ import dynvm
 from dynvm.bytecode.file_format import MAGIC
 from dynvm.cli.terminal import compile_progress
 from dynvm.errors import FileError
-from dynvm.files import save
+from dynvm.system.files import save
 
 
 def is_compiled(path: Path) -> bool:

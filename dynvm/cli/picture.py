@@ -6,17 +6,17 @@ import re
 from collections.abc import Iterable, Sequence
 
 from dynvm.cli.graphviz import escaped
-from dynvm.compiler.constants import foldable_nodes
-from dynvm.compiler.notes import symbols_in_shapes
-from dynvm.compiler.reads import sources_of
-from dynvm.compiler.recipes import kernel_title
-from dynvm.compiler.simplify import remove_dead_code, share_common
+from dynvm.compiler.emitting.notes import symbols_in_shapes
+from dynvm.compiler.lowering.kernel_specs import kernel_title
+from dynvm.compiler.passes.folding import foldable_nodes
+from dynvm.compiler.passes.reads import sources_of
+from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, remove_dead_code
+from dynvm.explaining.units import in_bytes
 from dynvm.ir import graph, sizes
 from dynvm.ir.graph import Block, Function, Node, TensorType, Value, all_nodes, sizes_in, symbols_used
 from dynvm.ir.names import Names
 from dynvm.ir.sizes import Size, Symbol
 from dynvm.ops.primitive import Primitive
-from dynvm.report import in_bytes
 
 # The colour of each kind of box's line, and of its heading.
 _PORT, _KERNEL, _DATA = ("#2f7d4f", "#d9f2e1"), ("#3b6ea8", "#dbe9f9"), ("#c2570c", "#ffe2c2")
@@ -48,7 +48,7 @@ def draw(source: Function, function: Function, title: str) -> str:
 def _absorbed(source: Function, function: Function) -> dict[str, list[str]]:
     """By origin, the nodes that a later one took over without a trace, as attention does its softmax."""
     drawn = {node.origin for node in all_nodes(function.body) if node.inputs}
-    source = remove_dead_code(share_common(source))
+    source = remove_dead_code(eliminate_common_subexpressions(source))
     folded, readers, found = set(foldable_nodes(source)), dict[Value, str](), dict[str, list[str]]()
     for node in reversed(list(all_nodes(source.body))):
         heir = node.origin if node.origin in drawn else next(filter(None, map(readers.get, node.outputs)), None)
@@ -99,7 +99,7 @@ class _Picture:
             members = node.blocks[0].nodes
             origins = [member.origin for member in members if member.inputs] or [node.origin]
             origins = [each for origin in origins for each in (*self.absorbed.pop(origin, ()), origin)]
-            weights = sum(value.type.nbytes for value in node.inputs if value not in self.sources)
+            weights = sum(value.nbytes for value in node.inputs if value not in self.sources)
             note = f"weights {in_bytes(weights)}" if weights else ""
             return self.box(_KERNEL, kernel_title(members), origins, note)
         if isinstance(node.op, graph.Read):

@@ -1,1 +1,1 @@
-"""The passes from graph IR to bytecode. `pipeline` lists them."""
+"""From graph IR to an executable, for any target. `pipeline` lists the steps, and `target` says what a target adds."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import attrs
 
 from dynvm.cpu.expressions import CONTEXT, WORDS, Expressions, Module
-from dynvm.cpu.target import Target
+from dynvm.cpu.processor import Processor
 from dynvm.cpu.vector_plan import VectorPlan, ballot, plan_vector_loop
 from dynvm.cpu.writer import Slot, Value, constant, linear, type_of
 from dynvm.ir import exprs, loops
@@ -22,7 +22,7 @@ _SMALL_BYTES = 4 << 10  # what the stack holds ready for scratch whose size vari
 _STEPS_PER_POLL, _STEPS_PER_INNER_LOOP = 4096, 32
 
 
-def kernel_module(kernel: loops.Procedure, target: Target) -> tuple[str, list[GuardMessage]]:
+def kernel_module(kernel: loops.Procedure, target: Processor) -> tuple[str, list[GuardMessage]]:
     """The module that defines `kernel` with the calling convention of `abi`, and its messages."""
     module = Module(target)
     function = _Function(module)
@@ -39,7 +39,7 @@ def kernel_module(kernel: loops.Procedure, target: Target) -> tuple[str, list[Gu
     return _text(module), module.messages
 
 
-def runtime_module(procedures: list[loops.Procedure], exported: set[str], target: Target) -> str:
+def runtime_module(procedures: list[loops.Procedure], exported: set[str], target: Processor) -> str:
     """The module that defines `procedures` as C functions."""
     module = Module(target)
     for procedure in procedures:

@@ -4,7 +4,7 @@ Kernels hold a portable definition, so that their bitcode suits any processor. W
 a definition that uses that takes its place as machine code is generated.
 """
 
-from dynvm.cpu.target import Target
+from dynvm.cpu.processor import Processor
 
 
 def name(lanes: int) -> str:
@@ -40,7 +40,7 @@ def portable(lanes: int) -> str:
     return "\n".join([_header(lanes, "linkonce"), *lines, f"ret {words} %sum1", "}"])
 
 
-def has_instruction(lanes: int, target: Target) -> bool:
+def has_instruction(lanes: int, target: Processor) -> bool:
     if {"avx512vnni", "avx512vl"} <= target.enabled:
         return lanes in (4, 8, 16)
     return "avxvnni" in target.enabled and lanes in (4, 8)

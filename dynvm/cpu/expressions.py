@@ -11,10 +11,10 @@ import attrs
 from dynvm.cpu import mathlib
 from dynvm.cpu.abi import Context
 from dynvm.cpu.memory import Memory
-from dynvm.cpu.target import Target
+from dynvm.cpu.processor import Processor
 from dynvm.cpu.writer import Slot, Value, constant, type_of
 from dynvm.ir.dtypes import bool_, float32, int64, pointer_to, uint8
-from dynvm.ir.exprs import Address, Call, Choose, Const, Expr, Guard, GuardMessage, Load, Op, Var
+from dynvm.ir.exprs import Address, Choose, Const, Expr, ExternCall, Guard, GuardMessage, Load, Op, Var
 from dynvm.ir.structs import Signature, layout
 
 CONTEXT = Value("%context", pointer_to(uint8))
@@ -26,7 +26,7 @@ _MXCSR_DEFAULT, _MXCSR_FLAGS = 0x1F80, 0x3F  # x86's control register for floats
 class Module:
     """What the functions of one LLVM module share."""
 
-    target: Target
+    target: Processor
     functions: list[str] = attrs.Factory(list)
     declarations: dict[str, str] = attrs.Factory(dict)
     messages: list[GuardMessage] = attrs.Factory(list)
@@ -115,7 +115,7 @@ class Expressions(Memory):
             case Address():
                 self._declare(expr.name, expr.dtype.target)
                 return Value(f"@{expr.name}", expr.dtype)
-        assert isinstance(expr, Call)
+        assert isinstance(expr, ExternCall)
         if expr.callee is None:
             return self.call(args[0].ref, expr.dtype, *args[1:])
         if expr.callee.startswith("primitive."):

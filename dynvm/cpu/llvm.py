@@ -8,12 +8,12 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from dynvm.cpu import dot_product
-from dynvm.cpu.target import Target, host
+from dynvm.cpu.processor import Processor, host
 from dynvm.errors import FileError, UnsupportedError
 
 
 @functools.cache
-def _machine(target: Target) -> llvm.TargetMachine:
+def _machine(target: Processor) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
@@ -28,7 +28,7 @@ def to_bitcode(source: str) -> bytes:
         return module.as_bitcode()
 
 
-def to_object(bitcode: bytes, target: Target, optimise: bool = False) -> bytes:
+def to_object(bitcode: bytes, target: Processor, optimise: bool = False) -> bytes:
     """Machine code. Kernels are written as they should run and need no `optimise`, which is slow."""
     machine = _machine(target)
     context = llvm.create_context()
@@ -84,8 +84,8 @@ def link(objects: list[bytes], exports: Iterable[str], imports: dict[str, int]) 
         raise UnsupportedError(f"machine code cannot be linked into this process: {error}\n  hint: {hint}") from None
 
 
-def host_target() -> Target:
+def host_target() -> Processor:
     features = ",".join(sorted(llvm.get_host_cpu_features().flatten().split(",")))
     if not features:  # LLVM cannot tell on some systems, and the processor's name would imply some that go unrecorded
-        return Target(llvm.get_process_triple(), "x86-64" if platform.machine() == "x86_64" else "generic", "")
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+        return Processor(llvm.get_process_triple(), "x86-64" if platform.machine() == "x86_64" else "generic", "")
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)

@@ -5,9 +5,9 @@ from typing import Any
 
 import llvmlite
 
-from dynvm import cache
 from dynvm.cpu import elf
-from dynvm.cpu.target import Target
+from dynvm.cpu.processor import Processor
+from dynvm.system import cache
 
 TOOLCHAIN = f"llvmlite {llvmlite.__version__}"
 
@@ -22,11 +22,11 @@ def to_bitcode(source: str) -> bytes:
     return _llvm().to_bitcode(source)
 
 
-def to_object(bitcode: bytes, target: Target, optimise: bool = False) -> bytes:
+def to_object(bitcode: bytes, target: Processor, optimise: bool = False) -> bytes:
     return _llvm().to_object(bitcode, target, optimise)
 
 
-def cached_object(bitcode: bytes, target: Target) -> bytes:
+def cached_object(bitcode: bytes, target: Processor) -> bytes:
     return cache.cached(cache.digest("kernel", TOOLCHAIN, repr(target), bitcode), lambda: to_object(bitcode, target))
 
 

@@ -4,7 +4,7 @@ import attrs
 
 from dynvm.ir import loops, sizes
 from dynvm.ir.dtypes import bool_, int64
-from dynvm.ir.exprs import Call, Expr, Load, Op, Var, walk
+from dynvm.ir.exprs import Expr, ExternCall, Load, Op, Var, walk
 
 
 @attrs.frozen
@@ -99,4 +99,6 @@ def _reductions(loop: loops.For, body: loops.Body) -> dict[Var, str] | None:
             return None
         if isinstance(stmt, loops.Let) and (stmt.var.mutable or not varying.isdisjoint(parts)):
             varying.add(stmt.var)
-    return reductions if read.isdisjoint(reductions) and not any(isinstance(part, Call) for part in read) else None
+    return (
+        reductions if read.isdisjoint(reductions) and not any(isinstance(part, ExternCall) for part in read) else None
+    )

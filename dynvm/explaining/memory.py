@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dynvm.bytecode import opcodes
-from dynvm.bytecode.analysis import Analysis, Loop
+from dynvm.bytecode.analysis import Analysis, LoopNote
 from dynvm.bytecode.program import Entry, Program
 from dynvm.explaining.ranges import (
     ARITHMETIC,
@@ -149,7 +149,7 @@ class _Walk:
             if waiting.setdefault(pc, state) is not state:
                 waiting[pc].cover(state)
 
-        def repeat(loop: Loop, state: State) -> None:
+        def repeat(loop: LoopNote, state: State) -> None:
             done, last = trips.get(loop.end, 0) + 1, state.ints[loop.last]
             trips[loop.end] = done
             if loop.end not in covering:

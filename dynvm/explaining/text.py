@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from dynvm.report import in_bytes
+from dynvm.explaining.units import in_bytes
 
 _WIDEST = 200
 

@@ -19,10 +19,10 @@ from dynvm.ir import loops
 from dynvm.ir.dtypes import DType, bool_, stored_as, uint8
 from dynvm.ir.exprs import (
     FLOAT_FUNCTIONS,
-    Call,
     Choose,
     Const,
     Expr,
+    ExternCall,
     Guard,
     GuardMessage,
     Load,
@@ -107,7 +107,7 @@ class Writer(abc.ABC):
     @abc.abstractmethod
     def operation(self, node: Op, args: list[str]) -> str: ...
     @abc.abstractmethod
-    def call(self, node: Call, args: list[str]) -> str: ...
+    def call(self, node: ExternCall, args: list[str]) -> str: ...
     @abc.abstractmethod
     def counting(self, var: Var, extent: Expr) -> str: ...
     @abc.abstractmethod
@@ -172,9 +172,11 @@ class Writer(abc.ABC):
 
     def statement(self, stmt: loops.Stmt) -> None:
         match stmt:
-            case loops.Let(_, Call(callee="barrier")):
+            case loops.Let(_, ExternCall(callee="barrier")):
                 self.line(self.syntax.barrier)
-            case loops.Let(_, Call(callee="blame", args=(member,))):  # The site's high half names a group's member.
+            case loops.Let(
+                _, ExternCall(callee="blame", args=(member,))
+            ):  # The site's high half names a group's member.
                 self.line(f"site = site + {self.value(member << 32)}")
             case loops.Let(var, value) | loops.Assign(var, value):
                 text = self.assigned(value)
@@ -238,7 +240,7 @@ class Writer(abc.ABC):
             return self.guard(node, args)
         if isinstance(node, Op):
             return self.operation(node, args)
-        if isinstance(node, Call) and node.callee == "all_passed":  # every check of the earlier launches
+        if isinstance(node, ExternCall) and node.callee == "all_passed":  # every check of the earlier launches
             self.messages += [] if self.messages else [(("",), None)]  # only a kernel with messages is given `status`
             return "((status[0] == 0) | (status[0] == site))"
         if not (isinstance(node, Load) or is_atomic(node)) or not self.checks.get(node.args[1]):
@@ -248,8 +250,8 @@ class Writer(abc.ABC):
             self.line(f"{result} = {self.access(node, args)}")
         return result
 
-    def access(self, node: Load | Call, args: list[str]) -> str:
-        if isinstance(node, Call):
+    def access(self, node: Load | ExternCall, args: list[str]) -> str:
+        if isinstance(node, ExternCall):
             return self.call(node, args)
         element = self.element(node.args[0], args[1])
         return f"({element} != 0)" if node.dtype is bool_ else element

@@ -16,7 +16,7 @@ from typing import Any
 import attrs
 
 from dynvm.errors import ScriptError
-from dynvm.hybrid.intrinsics import Loop
+from dynvm.hybrid.intrinsics import Range
 from dynvm.hybrid.script import Script, unbind
 from dynvm.hybrid.values import is_dynamic
 from dynvm.ir import sizes
@@ -90,7 +90,7 @@ class Evaluator:
             abs: functools.partial(self.operate, abs),
             all: lambda items: self._short_circuit(True, (functools.partial(self.truth, i) for i in items), True),
             any: lambda items: self._short_circuit(False, (functools.partial(self.truth, i) for i in items), False),
-            range: functools.partial(Loop.over, "serial"),
+            range: functools.partial(Range.over, "serial"),
         }
 
     # What a subclass decides
@@ -106,7 +106,7 @@ class Evaluator:
     def require(self, condition: Any, message: Message) -> None:
         raise NotImplementedError
 
-    def loop(self, node: ast.For | ast.While, over: Loop | None) -> Exit | None:
+    def loop(self, node: ast.For | ast.While, over: Range | None) -> Exit | None:
         raise NotImplementedError
 
     def decided(self, node: ast.If, body: list[ast.stmt]) -> Exit | None:
@@ -208,7 +208,7 @@ class Evaluator:
                 return self.branch(node, [])
             case ast.For():
                 over = self.value(node.iter)
-                return self.loop(node, over) if isinstance(over, Loop) else self.unroll(node, iter(over))
+                return self.loop(node, over) if isinstance(over, Range) else self.unroll(node, iter(over))
             case ast.While():
                 return self.loop(node, None)
             case ast.Assert(test, message):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dynvm.hybrid.evaluator import assigned_names
-from dynvm.hybrid.intrinsics import Loop
+from dynvm.hybrid.intrinsics import Range
 from dynvm.hybrid.lowering import Lowering
 from dynvm.ir import exprs
 from dynvm.ir.dtypes import bool_, int64
@@ -65,7 +65,7 @@ class Folding(Lowering):
             return self.keep("term", kept(clause.ifs))
 
         over = self.value(clause.iter)
-        if isinstance(over, Loop):
+        if isinstance(over, Range):
             start, step, extent = self.trips(over)
 
             def at(index: Size) -> Any:
@@ -74,7 +74,7 @@ class Folding(Lowering):
 
             if isinstance(extent, int) and extent <= _UNROLLED and isinstance(start, int) and isinstance(step, int):
                 over = range(start, start + extent * step, step) if extent > 0 else over
-            if isinstance(over, Loop):
+            if isinstance(over, Range):
                 return self.sweep(combine, extent, at)
         terms = [value for value in map(term, over) if value is not None]
         return functools.reduce(functools.partial(self.operate, _ON_NUMBERS[combine]), terms) if terms else None

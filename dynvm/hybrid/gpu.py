@@ -15,7 +15,7 @@ from typing import Any
 from dynvm.errors import UnsupportedError
 from dynvm.hybrid.intrinsics import allocate, bind
 from dynvm.ir.dtypes import bool_, int64
-from dynvm.ir.exprs import Call, Expr, Load, as_expr, cast
+from dynvm.ir.exprs import Expr, ExternCall, Load, as_expr, cast
 
 WARP = 32
 CALLS: list[Any] = []
@@ -55,26 +55,26 @@ class _Call:
 @_Call
 def barrier() -> Expr:
     """Wait for the block's other threads, and see what they have written."""
-    return Call("barrier", int64, ())
+    return ExternCall("barrier", int64, ())
 
 
 @_Call
 def shuffle(value: Any, lane: Any) -> Expr:
     """The `value` that the thread in `lane` of this warp has."""
-    return Call("shuffle", as_expr(value).dtype, (as_expr(value), cast(lane, int64)))
+    return ExternCall("shuffle", as_expr(value).dtype, (as_expr(value), cast(lane, int64)))
 
 
 @_Call
 def ballot(condition: Any) -> Expr:
     """An int64 with a bit for each lane of this warp in which `condition` holds."""
-    return Call("ballot", int64, (cast(condition, bool_),))
+    return ExternCall("ballot", int64, (cast(condition, bool_),))
 
 
 def _atomic(name: str, tensor: Any, index: Any, *values: Any) -> Expr:
     element = tensor[index]
     if not isinstance(element, Load) or element.dtype.bits < 32:
         raise TypeError("an atomic operation needs an element in memory, of 32 or 64 bits")
-    return Call(name, element.dtype, (*element.args, *(cast(value, element.dtype) for value in values)))
+    return ExternCall(name, element.dtype, (*element.args, *(cast(value, element.dtype) for value in values)))
 
 
 @_Call

@@ -15,7 +15,7 @@ from dynvm.ir.sizes import SizeExpr
 
 
 @attrs.frozen(eq=False)
-class Loop:
+class Range:
     """What a `for` statement runs over at run time."""
 
     kind: LoopKind
@@ -25,11 +25,11 @@ class Loop:
     cost: Any = None
 
     @staticmethod
-    def over(kind: LoopKind, *limits: Any, cost: Any = None) -> "Loop":
+    def over(kind: LoopKind, *limits: Any, cost: Any = None) -> "Range":
         if not 1 <= len(limits) <= 3:
             raise TypeError(f"a range takes 1 to 3 limits, not {len(limits)}")
         start, stop, step = (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]
-        return Loop(kind, start, stop, step, cost)
+        return Range(kind, start, stop, step, cost)
 
     def __iter__(self) -> Iterator[int]:
         return iter(range(self.start, self.stop, self.step))
@@ -40,7 +40,7 @@ def parallel(*limits: Any, cost: Any = None) -> Any:
 
     One takes about `cost` cycles, which is estimated from the body unless it is given.
     """
-    return Loop.over("parallel", *limits, cost=cost)
+    return Range.over("parallel", *limits, cost=cost)
 
 
 def vectorize(*limits: Any) -> Any:
@@ -49,14 +49,14 @@ def vectorize(*limits: Any) -> Any:
     They may share variables only to accumulate into them, and may not depend on each other through memory. The
     exception is the body of a final `if`, which runs in order, for the lanes that take it, and may do anything.
     """
-    return Loop.over("vectorize", *limits)
+    return Range.over("vectorize", *limits)
 
 
 def bind(axis: str, extent: Any) -> Any:
     """A range of independent iterations, one for each "block" of a GPU or each "thread" of a block."""
     if axis not in ("block", "thread"):
         raise ValueError(f'a loop can be bound to "block" or "thread", not {axis!r}')
-    return Loop.over("block" if axis == "block" else "thread", extent)
+    return Range.over("block" if axis == "block" else "thread", extent)
 
 
 def const_range(*limits: int) -> tuple[int, ...]:

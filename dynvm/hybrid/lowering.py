@@ -15,8 +15,8 @@ from typing import Any
 from dynvm.hybrid import gpu, intrinsics
 from dynvm.hybrid.costs import cycles
 from dynvm.hybrid.evaluator import GONE, ON_SIZES, UNDEFINED, UNREACHABLE, Evaluator, Exit, assigned_names
-from dynvm.hybrid.intrinsics import Loop
-from dynvm.hybrid.tensors import Tensor, buffer
+from dynvm.hybrid.intrinsics import Range
+from dynvm.hybrid.tensors import KernelTensor, buffer
 from dynvm.hybrid.values import described, is_dynamic, is_integer
 from dynvm.ir import exprs, loops, sizes
 from dynvm.ir.dtypes import DType, bool_, dtype_of, int64, pointer_to
@@ -130,26 +130,30 @@ class Lowering(Evaluator):
             super().assign(name, value)
 
     def get(self, owner: Any, key: Any, attribute: bool) -> Any:
-        if isinstance(owner, Tensor) and not attribute and len(key if isinstance(key, tuple) else (key,)) < owner.ndim:
+        if (
+            isinstance(owner, KernelTensor)
+            and not attribute
+            and len(key if isinstance(key, tuple) else (key,)) < owner.ndim
+        ):
             key = self.keep("index", key)
         return super().get(owner, key, attribute)
 
     def put(self, owner: Any, key: Any, value: Any, attribute: bool) -> None:
-        if attribute or not isinstance(owner, Tensor):
+        if attribute or not isinstance(owner, KernelTensor):
             return super().put(owner, key, value, attribute)
         self.body.append(owner.store(key, self.convert(value, owner.dtype, "the tensor")))
 
-    def allocate(self, shape: tuple[Any, ...], dtype: Any, shared: bool = False) -> Tensor:
+    def allocate(self, shape: tuple[Any, ...], dtype: Any, shared: bool = False) -> KernelTensor:
         extents = tuple(self.size(extent, "extent") for extent in shape)
         pointer = Var("scratch", pointer_to(dtype_of(dtype)))
         self.body.append(loops.Allocate(pointer, cast(sizes.product(extents), int64), shared))
         return buffer(pointer, extents)
 
-    def prefetch(self, tensor: Tensor, *index: Any) -> None:
+    def prefetch(self, tensor: KernelTensor, *index: Any) -> None:
         if isinstance(element := tensor[index], Load):
             self.body.append(loops.Prefetch(element.args[0] + element.args[1]))
 
-    def prepare_store(self, tensor: Tensor, *index: Any) -> None:
+    def prepare_store(self, tensor: KernelTensor, *index: Any) -> None:
         if isinstance(store := tensor.store(index, 0), loops.Store):
             places = [(store.pointer, store.index), *(node.args for node in walk([store.value]) if type(node) is Load)]
             self.body += [loops.Prefetch(pointer + at) for pointer, at in places if at.size is not None]
@@ -248,7 +252,7 @@ class Lowering(Evaluator):
             raise self.refuse("a kernel writes its outputs and returns nothing")
         self.body.append(loops.Return())
 
-    def loop(self, node: ast.For | ast.While, over: Loop | None) -> Exit | None:
+    def loop(self, node: ast.For | ast.While, over: Range | None) -> Exit | None:
         frame, names = self.frame, self.frame.names
         counter = self.forget_counter(node)
         changed = [name for name in assigned_names(node.body) if name not in counter]
@@ -288,7 +292,7 @@ class Lowering(Evaluator):
             names[name] = self.keep(name, names[name])
         return None
 
-    def trips(self, over: Loop) -> tuple[Any, Any, Any]:
+    def trips(self, over: Range) -> tuple[Any, Any, Any]:
         """The start and step of a loop, and its number of iterations, which may be negative."""
         limits = over.start, over.stop, over.step
         start, stop, step = self.keep("limit", tuple(self.integer(limit, "the limit of a range") for limit in limits))

@@ -15,7 +15,7 @@ from dynvm.hybrid.lowering import Lowering
 from dynvm.hybrid.script import Script
 from dynvm.ir import loops
 from dynvm.ir.dtypes import DType, int64, pointer_to, uint8
-from dynvm.ir.exprs import Address, Call, Const, Expr, Load, Var, cast
+from dynvm.ir.exprs import Address, Const, Expr, ExternCall, Load, Var, cast
 from dynvm.ir.structs import Pointer, Signature, layout, native_type
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -158,8 +158,8 @@ class _NativeLowering(Lowering):
         signature = callee.signature if isinstance(callee, External) else callee.dtype.target
         passed = tuple(cast(arg, dtype) for arg, dtype in zip(args, signature.params, strict=True))
         if isinstance(callee, External):
-            return self.let("result", Call(self.name_of(callee), signature.result, passed))
-        return self.let("result", Call(None, signature.result, (callee, *passed)))
+            return self.let("result", ExternCall(self.name_of(callee), signature.result, passed))
+        return self.let("result", ExternCall(None, signature.result, (callee, *passed)))
 
     def get(self, owner: Any, key: Any, attribute: bool) -> Any:
         if not _is_pointer(owner):

@@ -7,16 +7,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dynvm.ir import loops, sizes
 from dynvm.ir.dtypes import DType, int64
-from dynvm.ir.exprs import Expr, Load, cast
+from dynvm.ir.exprs import Expr, Load, Scalar, cast
 from dynvm.ir.indexing import as_index, ravel, unravel
 from dynvm.ir.sizes import Shape, Size
 
 
-class Tensor:
+class KernelTensor:
     """Indexing follows NumPy, for integers only: fewer indices than axes give a tensor of the rest.
 
     Only a constant may be negative, and nothing is checked: an index that comes from data needs an `assert`.
@@ -66,6 +66,11 @@ class Tensor:
             self._elements[index] = cast(self._read(*index), self.dtype)
         return self._elements[index]
 
+    if TYPE_CHECKING:
+
+        def __setitem__(self, key: Any, value: Scalar) -> None:
+            """Hybrid script turns this into a `store`."""
+
     def store(self, key: Any, value: Any) -> loops.Stmt:
         index = self._index(key)
         if self._write is None:
@@ -74,11 +79,13 @@ class Tensor:
             raise IndexError(f"{len(index)} indices for a tensor of rank {self.ndim}")
         return self._write(index, cast(value, self.dtype))
 
-    def view(self, shape: Shape, locate: Callable[[Shape], Shape]) -> Tensor:
+    def view(self, shape: Shape, locate: Callable[[Shape], Shape]) -> KernelTensor:
         """The tensor whose element at an index is this one's at `locate(index)`."""
-        return Tensor(shape, self.dtype, lambda *at: self[locate(at)], lambda at, value: self.store(locate(at), value))
+        return KernelTensor(
+            shape, self.dtype, lambda *at: self[locate(at)], lambda at, value: self.store(locate(at), value)
+        )
 
-    def reshape(self, *shape: Size) -> Tensor:
+    def reshape(self, *shape: Size) -> KernelTensor:
         groups = axis_groups(self.shape, shape)
 
         def locate(index: Shape) -> Shape:
@@ -99,10 +106,12 @@ def axis_groups(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
     return [(slice(a[0], b[0]), slice(a[1], b[1])) for a, b in itertools.pairwise(cuts)]
 
 
-def buffer(pointer: Expr, shape: Shape, writable: bool = True) -> Tensor:
+def buffer(pointer: Expr, shape: Shape, writable: bool = True) -> KernelTensor:
     """The tensor stored at `pointer` in row-major order."""
 
     def write(index: Shape, value: Expr) -> loops.Stmt:
         return loops.Store(pointer, cast(ravel(index, shape), int64), value)
 
-    return Tensor(shape, pointer.dtype.target, lambda *at: Load(pointer, ravel(at, shape)), write if writable else None)
+    return KernelTensor(
+        shape, pointer.dtype.target, lambda *at: Load(pointer, ravel(at, shape)), write if writable else None
+    )

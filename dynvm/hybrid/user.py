@@ -15,7 +15,7 @@ import numpy as np
 from dynvm.hybrid.evaluator import Evaluator
 from dynvm.hybrid.folds import Folding
 from dynvm.hybrid.script import Script
-from dynvm.hybrid.tensors import Tensor
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.hybrid.values import described, holds_run_time_values, is_dynamic, is_integer, is_tensor
 from dynvm.ir import exprs, loops, sizes
 from dynvm.ir.dtypes import ALL, DType, bool_, dtype_of, float32, int64
@@ -87,10 +87,10 @@ class UserCode(Evaluator):
         return super().get(owner, key, attribute)
 
 
-class CheckedTensor(Tensor):
+class CheckedTensor(KernelTensor):
     """A tensor as a user's script gets it. It checks its own indices, so it is safe in any function's hands."""
 
-    def __init__(self, unchecked: Tensor, lowering: UserLowering) -> None:
+    def __init__(self, unchecked: KernelTensor, lowering: UserLowering) -> None:
         super().__init__(unchecked.shape, unchecked.dtype, None)
         self.unchecked, self._lowering = unchecked, lowering
 
@@ -105,7 +105,7 @@ class CheckedTensor(Tensor):
         index, conditions = self._lowering.limits(self, key)
         return self._lowering.access(conditions, lambda: self.unchecked.store(index, value))
 
-    def reshape(self, *given: Any) -> Tensor:
+    def reshape(self, *given: Any) -> KernelTensor:
         return CheckedTensor(self.unchecked.reshape(*self._lowering.reshaped(self, given)), self._lowering)
 
 
@@ -124,7 +124,7 @@ class UserLowering(UserCode, Folding):
 
     # Tensors
 
-    def limits(self, tensor: Tensor, key: Any) -> tuple[tuple[Any, ...], list[tuple[Any, Message]]]:
+    def limits(self, tensor: KernelTensor, key: Any) -> tuple[tuple[Any, ...], list[tuple[Any, Message]]]:
         """The index for `key`, and what is not proved of its being in range."""
         index, conditions = self.keep("index", key if isinstance(key, tuple) else (key,)), []
         if len(index) > tensor.ndim:
@@ -146,10 +146,10 @@ class UserLowering(UserCode, Folding):
             owner = CheckedTensor(_table(owner), self)
         return super().get(owner, key, attribute)
 
-    def row(self, owner: Tensor, index: tuple[Any, ...], conditions: list[tuple[Any, Message]]) -> Tensor:
+    def row(self, owner: KernelTensor, index: tuple[Any, ...], conditions: list[tuple[Any, Message]]) -> KernelTensor:
         return self.access(conditions, lambda: owner[index])
 
-    def reshaped(self, tensor: Tensor, given: tuple[Any, ...]) -> Shape:
+    def reshaped(self, tensor: KernelTensor, given: tuple[Any, ...]) -> Shape:
         """The shape that `tensor.reshape(*given)` has."""
         shape = given[0] if len(given) == 1 and isinstance(given[0], tuple) else given
         open_axis = [isinstance(size, int) and size == -1 for size in shape]
@@ -217,7 +217,7 @@ def _to_float(value: Any) -> Expr:
     return as_expr(value) if as_expr(value).dtype.is_float else cast(value, float32)
 
 
-def _table(items: Any) -> Tensor:
+def _table(items: Any) -> KernelTensor:
     """Numbers that are known now, or sizes, as a tensor that a run-time index can read."""
     array = items if isinstance(items, np.ndarray) else np.array(items, object)
     if not 0 < array.size <= _LARGEST_TABLE:
@@ -232,4 +232,4 @@ def _table(items: Any) -> Tensor:
             values[low] if high - low == 1 else exprs.select(at < middle, pick(at, low, middle), pick(at, middle, high))
         )
 
-    return Tensor(array.shape, values[0].dtype, lambda *at: pick(as_expr(ravel(at, array.shape)), 0, array.size))
+    return KernelTensor(array.shape, values[0].dtype, lambda *at: pick(as_expr(ravel(at, array.shape)), 0, array.size))

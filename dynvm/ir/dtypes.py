@@ -6,7 +6,7 @@ fewer, and operators compute in a wider type.
 
 import functools
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import attrs
 import numpy as np
@@ -131,3 +131,10 @@ def stored_as(dtype: DType) -> DType:
 def dtype_of(spelled: Any) -> DType:
     """The `DType` for itself, its name, or NumPy's dtype. Scripts use this, so it knows no narrow type by name."""
     return spelled if isinstance(spelled, DType) else IN_SCRIPTS[np.dtype(spelled).name]
+
+
+class HasDType(Protocol):
+    """A tensor in any of its forms, or the type of one."""
+
+    @property
+    def dtype(self) -> DType: ...

@@ -1,4 +1,4 @@
-"""The expressions of the loop IR: typed, scalar and free of effects, bar `Guard` and `Call`.
+"""The expressions of the loop IR: typed, scalar and free of effects, bar `Guard` and `ExternCall`.
 
 Expressions form a graph, in which a shared node is evaluated once per statement. Python's operators build them, so
 `==` gives an expression too: compare nodes with `is`. A Python number takes the type of the other operand.
@@ -89,6 +89,10 @@ class Expr:
         raise TypeError("the value of an expression is not known until run time")
 
 
+# What code that builds expressions computes with: a number is made a constant, and a size an expression, when needed.
+Scalar: TypeAlias = Expr | Size | float
+
+
 class Const(Expr):
     __slots__ = ("value",)
 
@@ -167,7 +171,7 @@ class Guard(Expr):
         return Guard(args, self.pieces, self.culprit)
 
 
-class Call(Expr):
+class ExternCall(Expr):
     """A call by name, or through the first operand if there is no name. The runtime has these, and GPU kernels."""
 
     __slots__ = ("callee",)
@@ -177,7 +181,7 @@ class Call(Expr):
         self.callee = callee
 
     def with_args(self, args: tuple[Expr, ...]) -> Expr:
-        return Call(self.callee, self.dtype, args)
+        return ExternCall(self.callee, self.dtype, args)
 
 
 class Address(Expr):
@@ -377,7 +381,7 @@ def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda expr: Tru
 
 
 def is_atomic(expr: Expr) -> bool:
-    return isinstance(expr, Call) and str(expr.callee).startswith("atomic_")
+    return isinstance(expr, ExternCall) and str(expr.callee).startswith("atomic_")
 
 
 def identity(name: str, dtype: DType) -> Const:

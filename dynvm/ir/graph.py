@@ -9,7 +9,7 @@ in `dynvm.ops`.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeAlias, TypeGuard, TypeVar
 
 import attrs
 import numpy as np
@@ -48,22 +48,69 @@ Type: TypeAlias = TensorType | ObjectType
 
 @attrs.frozen(eq=False)
 class Value:
-    type: Any  # a `Type`; most code knows which
+    """A tensor or an object. The properties are for code that knows that it has a tensor."""
+
+    type: Type
     name: str = ""
+
+    @property
+    def tensor_type(self) -> TensorType:
+        assert isinstance(self.type, TensorType), f"{self.name} is no tensor, but {self.type}"
+        return self.type
+
+    @property
+    def dtype(self) -> DType:
+        return self.tensor_type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.tensor_type.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.tensor_type.ndim
+
+    @property
+    def size(self) -> Size:
+        return self.tensor_type.size
+
+    @property
+    def nbytes(self) -> Size:
+        return self.tensor_type.nbytes
 
 
 class Operator:
     has_effect: ClassVar[bool] = False  # whether a node must run even if nothing uses its outputs
 
+    @property
+    def title(self) -> str:
+        """The name of its results, and its part of a kernel's title."""
+        return type(self).__name__.lower()
+
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    # A plain `Node` is a `Node[Operator]`. Python 3.11 cannot give a default at run time.
+    Op = typing_extensions.TypeVar("Op", bound=Operator, covariant=True, default=Operator)
+else:
+    Op = TypeVar("Op")
+SomeOp = TypeVar("SomeOp", bound=Operator)
+
 
 @attrs.frozen(eq=False)
-class Node:
-    op: Any
+class Node(Generic[Op]):
+    op: Op
     inputs: tuple[Value, ...] = ()
     outputs: tuple[Value, ...] = ()
     defines: tuple[Symbol, ...] = ()
     blocks: tuple[Block, ...] = ()
     origin: str = ""  # the place in the user's model, for errors
+
+
+def applies(node: Node | None, kind: type[SomeOp]) -> TypeGuard[Node[SomeOp]]:
+    """Whether there is a node and its operator is of this class, in a form that type checkers understand."""
+    return node is not None and isinstance(node.op, kind)
 
 
 @attrs.frozen(eq=False)
@@ -110,10 +157,10 @@ class Array:
         return hash(self._key)
 
 
-OPERATORS: dict[str, type] = {}
+OPERATORS: dict[str, type[Operator]] = {}
 
 
-def register(cls: type) -> Any:
+def register(cls: type[SomeOp]) -> type[SomeOp]:
     """Make an operator class known to the text form, by its name."""
     assert OPERATORS.setdefault(cls.__name__, cls) is cls, f"two operators are named {cls.__name__}"
     return cls

@@ -42,7 +42,7 @@ def verify_function(function: Function, after: str = "") -> None:
 
 
 def _axes(values: Iterable[Value]) -> set[Any]:
-    return {size for value in values if isinstance(value.type, TensorType) for size in value.type.shape}
+    return {size for value in values if isinstance(value.type, TensorType) for size in value.shape}
 
 
 def _define(things: Iterable[Any], scope: set[Any]) -> None:
@@ -84,8 +84,8 @@ def _structure(node: Node, user: str) -> None:
         case Constant(array):
             assert [output.type for output in node.outputs] == [array.type], f"{user} differs from its data"
         case Read():
-            assert sum(x.type.size for x in node.inputs) == len(node.defines), f"{user} needs one symbol per element"
-            assert not any(x.type.dtype.is_float for x in node.inputs), f"{user} reads floats"
+            assert sum(x.size for x in node.inputs) == len(node.defines), f"{user} needs one symbol per element"
+            assert not any(x.dtype.is_float for x in node.inputs), f"{user} reads floats"
         case If():
             assert len(node.blocks) == 2, f"{user} needs two blocks"
             assert all(_alike(block.results, node.outputs) for block in node.blocks), f"the branches of {user} differ"

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from dynvm.ir import loops
-from dynvm.ir.exprs import Address, Call, Choose, Const, Expr, Guard, Load, Op, Var, walk
+from dynvm.ir.exprs import Address, Choose, Const, Expr, ExternCall, Guard, Load, Op, Var, walk
 from dynvm.ir.names import Names
 
 INFIX = {
@@ -89,7 +89,7 @@ class Printer:
             case Op():
                 name = {"cast": str(node.dtype), "bitcast": f"bits_as_{node.dtype}"}.get(node.name, node.name)
                 return f"{name}({', '.join(plain)})"
-        assert isinstance(node, Call)
+        assert isinstance(node, ExternCall)
         return f"{node.callee or 'call'}({', '.join(plain)})"
 
 

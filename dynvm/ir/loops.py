@@ -15,7 +15,7 @@ from typing import Literal, TypeAlias
 import attrs
 
 from dynvm.ir.dtypes import DType, int64
-from dynvm.ir.exprs import ASSOCIATIVE, Call, Expr, Op, Var, walk
+from dynvm.ir.exprs import ASSOCIATIVE, Expr, ExternCall, Op, Var, walk
 
 Body: TypeAlias = "tuple[Stmt, ...]"
 LoopKind: TypeAlias = Literal["serial", "parallel", "vectorize", "unroll", "block", "thread"]
@@ -124,7 +124,7 @@ class Procedure:
 
 def barrier() -> Let:
     """The statement at which a block's threads wait for each other."""
-    return Let(Var("waited", int64), Call("barrier", int64, ()))
+    return Let(Var("waited", int64), ExternCall("barrier", int64, ()))
 
 
 def statements(body: Iterable[Stmt]) -> Iterator[Stmt]:
@@ -139,8 +139,8 @@ def variables_read(body: Iterable[Stmt]) -> list[Var]:
     return [node for node in walk(e for stmt in statements(body) for e in stmt.operands) if isinstance(node, Var)]
 
 
-def calls(body: Iterable[Stmt]) -> list[Call]:
-    return [node for stmt in statements(body) for node in walk(stmt.operands) if isinstance(node, Call)]
+def calls(body: Iterable[Stmt]) -> list[ExternCall]:
+    return [node for stmt in statements(body) for node in walk(stmt.operands) if isinstance(node, ExternCall)]
 
 
 def variables_bound(body: Iterable[Stmt]) -> set[Var]:

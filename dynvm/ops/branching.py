@@ -45,7 +45,7 @@ def join(condition: Size, then: Builder, otherwise: Builder, pairs: Sequence[Seq
         if these is None or those is None or a.dtype.name == "uint64" or not is_outer(*these, *those):
             return None
         values = tuple(sizes.select(condition, x, y) for x, y in zip(these, those))
-        return current().from_sizes(values, a.value.type.shape, a.dtype)
+        return current().from_sizes(values, a.value.shape, a.dtype)
 
     def passed(a: Tensor, b: Tensor) -> tuple[Any, Tensor, Tensor]:
         if not all(isinstance(x.value.type, TensorType | BoxType) for x in (a, b)):
@@ -56,7 +56,7 @@ def join(condition: Size, then: Builder, otherwise: Builder, pairs: Sequence[Seq
             return BoxType(a.dtype), _box(then, a), _box(otherwise, b)
         if then.halves and (a.value in then.halves.unrounded or b.value in then.halves.unrounded):
             a, b = _widen(then, a), _widen(otherwise, b)
-        return TensorType(a.dtype, tuple(map(extent, a.value.type.shape, b.value.type.shape))), a, b
+        return TensorType(a.dtype, tuple(map(extent, a.value.shape, b.value.shape))), a, b
 
     def either(a: Element, b: Element) -> Element:
         this, that = unwrapped(a), unwrapped(b)

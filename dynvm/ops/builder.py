@@ -20,7 +20,6 @@ from typing import Any
 import attrs
 import numpy as np
 
-from dynvm import cache
 from dynvm.errors import ModelError, ShapeError, UnsupportedError
 from dynvm.hybrid.intrinsics import AtMost
 from dynvm.ir import sizes
@@ -46,10 +45,11 @@ from dynvm.ir.objects import innermost
 from dynvm.ir.sizes import Shape, Size, Symbol
 from dynvm.ops.folding import Element, Unwrapped, fold, unwrapped
 from dynvm.ops.narrow import Conversion, Decode, Encode
-from dynvm.ops.primitive import Primitive
+from dynvm.ops.primitive import FormulaOp, Primitive
 from dynvm.ops.sources import Reshape, ScanShape, Sizes
 from dynvm.shape_funcs.scanning import scanned_rank
 from dynvm.shape_funcs.symbolic import NeedsDataError, Operand, evaluate
+from dynvm.system import cache
 
 MOST_ELEMENTS = 64  # in a tensor that is held in registers
 _HEAVIEST = 4000  # a size that weighs more gets a symbol, or chains of operators would make it grow without bound
@@ -185,7 +185,7 @@ class Builder:
 
     def add(self, op: Any, inputs: Any, types: Any, defines: Any = (), blocks: Any = ()) -> tuple[Tensor, ...]:
         """Append a node as it is given."""
-        outputs = tuple(Value(kind, getattr(op, "title", type(op).__name__.lower())) for kind in types)
+        outputs = tuple(Value(kind, op.title) for kind in types)
         self.nodes.append(Node(op, tuple(x.value for x in inputs), outputs, tuple(defines), tuple(blocks), self.origin))
         return tuple(Tensor(output, op, tuple(inputs)) for output in outputs)
 
@@ -263,7 +263,7 @@ class Builder:
         def read() -> Shape:
             lo, hi = max(x.dtype.lowest, -sizes.MAX_VALUE), min(x.dtype.highest, sizes.MAX_VALUE)
             symbols = tuple(Symbol(x.value.name or "read", lo, hi) for _ in range(count))
-            fixed = x if x.value.type.size == count else self.apply(Reshape(x.shape), x)
+            fixed = x if x.value.size == count else self.apply(Reshape(x.shape), x)
             self.add(Read(), [fixed], (), symbols)
             return symbols
 
@@ -372,7 +372,7 @@ class Builder:
 
     def _fold(self, op: Any, inputs: tuple[Tensor, ...], out: TensorType) -> tuple[Element, ...] | None:
         """The output's elements as sizes, if the inputs are sizes and the formula is arithmetic."""
-        if not hasattr(op, "compute") or out.dtype.is_float or out.dtype.is_narrow or out.dtype is uint64:
+        if not isinstance(op, FormulaOp) or out.dtype.is_float or out.dtype.is_narrow or out.dtype is uint64:
             return None
         if not all(isinstance(size, int) for size in out.shape) or out.size > MOST_ELEMENTS:
             return None

@@ -7,51 +7,53 @@ from typing import Any
 
 from dynvm.hybrid.intrinsics import allocate, at_most, cast, const_range, parallel, popcount, trailing_zeros, vectorize
 from dynvm.hybrid.script import script
-from dynvm.ir.dtypes import DType, int64, uint64
+from dynvm.hybrid.tensors import KernelTensor
+from dynvm.ir.dtypes import DType, HasDType, int64, uint64
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import Shape, ceildiv, minimum
 from dynvm.ops.builder import Tensor, apply
 from dynvm.ops.indexing import take
-from dynvm.ops.primitive import Access, Primitive, axis_of, operator
+from dynvm.ops.primitive import Access, Primitive, ScriptOp, TwoPhaseOp, axis_of, operator
 from dynvm.ops.views import flat, narrow
+from dynvm.shape_funcs.symbolic import Operand
 
 BITS = 64  # elements per word of the mask
 WORDS = 64  # words per chunk, the unit of parallel work
 
 
 @operator
-class ArgWhere(Primitive):
+class ArgWhere(TwoPhaseOp):
     """The indices of the elements that are not zero, in row-major order: a row each, or a column each if `by_axis`."""
 
     by_axis: bool = False
 
-    def dtype(self, *inputs: Any) -> DType:
+    def dtype(self, *inputs: HasDType) -> DType:
         return int64
 
     @script
-    def shape(self, x: Any) -> Any:
+    def shape(self, x: Operand) -> Shape:
         return (x.ndim, at_most(x.size)) if self.by_axis else (at_most(x.size), x.ndim)
 
-    def steps(self, out: TensorType, x: TensorType) -> tuple[Primitive, Primitive]:
+    def phases(self, out: TensorType, x: TensorType) -> tuple[Primitive, Primitive]:
         return MarkNonzero(), FillIndices(x.shape, out.shape, self.by_axis)
 
 
 @operator
-class MarkNonzero(Primitive):
+class MarkNonzero(ScriptOp):
     """A bit for each element; for each chunk, how many are set before it; and how many are set in all."""
 
-    def dtype(self, *inputs: Any) -> tuple[DType, ...]:
+    def dtype(self, *inputs: HasDType) -> tuple[DType, ...]:
         return int64, int64, int64
 
     @script
-    def shape(self, x: Any) -> Any:
+    def shape(self, x: Operand) -> Shape:
         return (ceildiv(x.size, BITS),), (ceildiv(x.size, BITS * WORDS),), ()
 
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
         return Access.ONCE
 
     @script
-    def kernel(self, x: Any, mask: Any, starts: Any, count: Any) -> None:
+    def kernel(self, x: KernelTensor, mask: KernelTensor, starts: KernelTensor, count: KernelTensor) -> None:
         flat = x.reshape(x.size)
         for chunk in parallel(starts.size, cost=BITS * WORDS // 4):
             found = 0
@@ -78,7 +80,7 @@ def _locate(position: Any, shape: Any) -> Any:
 
 
 @operator
-class FillIndices(Primitive):
+class FillIndices(ScriptOp):
     """The indices, into a tensor of shape `source`, of the bits that `MarkNonzero` set."""
 
     source: Shape
@@ -86,11 +88,11 @@ class FillIndices(Primitive):
     by_axis: bool
 
     @script
-    def shape(self, mask: Any, starts: Any) -> Any:
+    def shape(self, mask: Operand, starts: Operand) -> Shape:
         return self.extents
 
     @script
-    def kernel(self, mask: Any, starts: Any, out: Any) -> None:
+    def kernel(self, mask: KernelTensor, starts: KernelTensor, out: KernelTensor) -> None:
         if not self.source or out.size == 0:
             return
         rank, width = len(self.source), self.source[-1]

@@ -8,10 +8,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dynvm.hybrid import tensors
 from dynvm.hybrid.script import script
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs, sizes
-from dynvm.ir.dtypes import DType
+from dynvm.ir.dtypes import DType, HasDType
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import Shape, Size, ceildiv, product
 from dynvm.ops import elementwise as ew
@@ -22,13 +22,14 @@ from dynvm.ops.conditions import (
     same_shape,
 )
 from dynvm.ops.padding import all_of, within
-from dynvm.ops.primitive import Primitive, common_dtype, operator
+from dynvm.ops.primitive import ElementAt, FormulaOp, common_dtype, operator
+from dynvm.shape_funcs.symbolic import Operand
 from dynvm.shape_funcs.windows import window_count
 from dynvm.te import compute as te
 
 
 @operator
-class Conv(Primitive):
+class Conv(FormulaOp):
     """Of `x[batch, *image, channels]` with `weights[*window, channels // groups, filters]`.
 
     The output has `extents` places, the first of which starts `before` the image. Outside the image are zeros.
@@ -41,11 +42,11 @@ class Conv(Primitive):
     groups: int = 1
     has_loops = True
 
-    def dtype(self, *inputs: Any) -> DType:
+    def dtype(self, *inputs: HasDType) -> DType:
         return common_dtype("convolution", *inputs, kinds=ew.NUMBERS)
 
     @script
-    def shape(self, x: Any, weights: Any) -> Any:
+    def shape(self, x: Operand, weights: Operand) -> Shape:
         channels, (each, filters) = x.shape[-1], weights.shape[-2:]
         assert channels == each * self.groups, (
             f"the input has {channels} channels, but the weights are for {each} in each of {self.groups} groups"
@@ -61,7 +62,7 @@ class Conv(Primitive):
         axes = zip(place, tap, self.strides, self.dilations, self.before)
         return tuple(at * stride + step * dilation - before for at, step, stride, dilation, before in axes)
 
-    def compute(self, out: TensorType, x: tensors.Tensor, weights: tensors.Tensor) -> Any:
+    def compute(self, out: TensorType, x: KernelTensor, weights: KernelTensor) -> ElementAt:
         each, filters = weights.shape[-2:]
 
         def element(batch: Size, *index: Size) -> Any:
@@ -82,7 +83,7 @@ class Conv(Primitive):
 
 
 @operator
-class PhaseWeights(Primitive):
+class PhaseWeights(FormulaOp):
     """Some of the weights `[channels, filters // groups, *window]` of a transposed convolution, as those of a `Conv`.
 
     The outputs at one offset within the stride, a *phase*, are a plain convolution with some of the taps, reversed.
@@ -97,12 +98,12 @@ class PhaseWeights(Primitive):
     groups: int
 
     @script
-    def shape(self, weights: Any) -> Any:
+    def shape(self, weights: Operand) -> Shape:
         channels, each = weights.shape[:2]
         assert channels % self.groups == 0, f"{channels} channels cannot be shared among {self.groups} groups"
         return (*self.taps, channels // self.groups, self.groups, *self.phases, each)
 
-    def compute(self, out: TensorType, weights: tensors.Tensor) -> Any:
+    def compute(self, out: TensorType, weights: KernelTensor) -> ElementAt:
         rank = len(self.steps)
 
         def element(*index: Size) -> Any:

@@ -3,27 +3,28 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dynvm.hybrid import tensors
 from dynvm.hybrid.intrinsics import cast, ceil
 from dynvm.hybrid.script import script
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs
-from dynvm.ir.dtypes import DType, dtype_of, float64, int64
+from dynvm.ir.dtypes import DType, HasDType, dtype_of, float64, int64
 from dynvm.ir.graph import TensorType
-from dynvm.ir.sizes import MAX_DIM, MAX_VALUE, Size
+from dynvm.ir.sizes import MAX_DIM, MAX_VALUE, Shape, Size
 from dynvm.ops.builder import Tensor, apply, constant
-from dynvm.ops.primitive import Primitive, common_dtype, operator
+from dynvm.ops.primitive import ElementAt, FormulaOp, common_dtype, operator
 from dynvm.ops.views import expand, reshape, with_shape
+from dynvm.shape_funcs.symbolic import Operand
 
 
 @operator
-class Range(Primitive):
+class Range(FormulaOp):
     """From `start` up to but excluding `stop`, by `step`. All three have rank 0."""
 
-    def dtype(self, *inputs: Any) -> DType:
+    def dtype(self, *inputs: HasDType) -> DType:
         return common_dtype("range", *inputs, kinds="int uint float")
 
     @script
-    def shape(self, start: Any, stop: Any, step: Any) -> Any:
+    def shape(self, start: Operand, stop: Operand, step: Operand) -> Shape:
         first, last, stride = start[()], stop[()], step[()]
         assert stride != 0, "the step of a range cannot be 0"
         if dtype_of(start.dtype).is_float:
@@ -36,7 +37,7 @@ class Range(Primitive):
     def is_free(self, out: TensorType, *inputs: TensorType) -> bool:
         return True
 
-    def compute(self, out: TensorType, start: tensors.Tensor, stop: tensors.Tensor, step: tensors.Tensor) -> Any:
+    def compute(self, out: TensorType, start: KernelTensor, stop: KernelTensor, step: KernelTensor) -> ElementAt:
         return lambda at: start[()] + exprs.cast(at, out.dtype) * step[()]
 
 
@@ -51,7 +52,7 @@ def positions(shape: Sequence[Size], axis: int, dtype: DType = int64) -> Tensor:
 
 
 @operator
-class Iota(Primitive):
+class Iota(FormulaOp):
     """0, 1, 2, and so on."""
 
     count: Size
@@ -61,13 +62,13 @@ class Iota(Primitive):
         return self.element
 
     @script
-    def shape(self) -> Any:
+    def shape(self) -> Shape:
         return (self.count,)
 
     def is_free(self, out: TensorType, *inputs: TensorType) -> bool:
         return True
 
-    def compute(self, out: TensorType) -> Any:
+    def compute(self, out: TensorType) -> ElementAt:
         return lambda at: at
 
 

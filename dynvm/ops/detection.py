@@ -4,14 +4,16 @@ from typing import Any
 
 from dynvm.hybrid.intrinsics import allocate, at_most, const_range, vectorize
 from dynvm.hybrid.script import script
-from dynvm.ir.dtypes import DType, int64
-from dynvm.ir.sizes import Size
-from dynvm.ops.primitive import Primitive, common_dtype, operator
+from dynvm.hybrid.tensors import KernelTensor
+from dynvm.ir.dtypes import DType, HasDType, int64
+from dynvm.ir.sizes import Shape, Size
+from dynvm.ops.primitive import ScriptOp, common_dtype, operator
 from dynvm.ops.sorting import key_type, sort_descending, sort_key
+from dynvm.shape_funcs.symbolic import Operand
 
 
 @operator
-class NonMaxSuppression(Primitive):
+class NonMaxSuppression(ScriptOp):
     """Rows of (batch, class, box). For each batch and class, boxes are kept by falling score, up to `limit`.
 
     A box is dropped if its intersection over union with a kept one exceeds `overlap`, or, if `filtered`, unless its
@@ -22,12 +24,12 @@ class NonMaxSuppression(Primitive):
     filtered: bool
     centred: bool = False
 
-    def dtype(self, *inputs: Any) -> DType:
+    def dtype(self, *inputs: HasDType) -> DType:
         common_dtype("non-maximum suppression", *inputs, kinds="float")
         return int64
 
     @script
-    def shape(self, boxes: Any, scores: Any, overlap: Any, floor: Any) -> Any:
+    def shape(self, boxes: Operand, scores: Operand, overlap: Operand, floor: Operand) -> Shape:
         assert boxes.ndim == 3 and scores.ndim == 3 and boxes.shape == (scores.shape[0], scores.shape[2], 4), (
             f"the boxes {boxes.shape} and the scores {scores.shape} do not fit"
             "\n  hint: they must be [batch, count, 4] and [batch, classes, count]"
@@ -43,7 +45,15 @@ class NonMaxSuppression(Primitive):
         return min(a, c), min(b, d), max(a, c), max(b, d)
 
     @script
-    def kernel(self, boxes: Any, scores: Any, overlap: Any, floor: Any, out: Any, total: Any) -> None:
+    def kernel(
+        self,
+        boxes: KernelTensor,
+        scores: KernelTensor,
+        overlap: KernelTensor,
+        floor: KernelTensor,
+        out: KernelTensor,
+        total: KernelTensor,
+    ) -> None:
         assert 0 <= overlap[()] <= 1, "the threshold on intersection over union must lie between 0 and 1"
         batches, classes, n = scores.shape
         limit, rows = min(max(self.limit, 0), n), 0

@@ -8,18 +8,19 @@ from typing import Any
 import attrs
 
 from dynvm.errors import ModelError
-from dynvm.hybrid import tensors
 from dynvm.hybrid.script import script
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs
-from dynvm.ir.dtypes import DType, bool_, float32, float64, int32, int64
+from dynvm.ir.dtypes import DType, HasDType, bool_, float32, float64, int32, int64
 from dynvm.ir.exprs import Expr, select
 from dynvm.ir.graph import TensorType
-from dynvm.ir.sizes import MAX_VALUE, Size, bounds
+from dynvm.ir.sizes import MAX_VALUE, Shape, Size, bounds
 from dynvm.ops.builder import Tensor, apply, constant, current
 from dynvm.ops.folding import Unwrapped
 from dynvm.ops.narrow import Conversion, Encode
-from dynvm.ops.primitive import Access, Primitive, common_dtype, operator
+from dynvm.ops.primitive import Access, ElementAt, FormulaOp, Primitive, common_dtype, operator
 from dynvm.shape_funcs.common import broadcast_shapes
+from dynvm.shape_funcs.symbolic import Operand
 from dynvm.te.compute import broadcast_to, checked
 
 NUMBERS, FLOATS, BITS, ANY = "int uint float", "float", "bool int uint", "bool int uint float"
@@ -37,7 +38,7 @@ _CHECKED = ("div", "rem", "mod", "floordiv", "pow", "wrapping_pow")  # for integ
 
 
 @operator
-class Map(Primitive):
+class Map(FormulaOp):
     """Apply the formula of this name to inputs of one dtype."""
 
     function: str
@@ -50,7 +51,7 @@ class Map(Primitive):
     def takes_narrow(self) -> bool:
         return self.function == "where"
 
-    def dtype(self, *inputs: Any) -> DType:
+    def dtype(self, *inputs: HasDType) -> DType:
         formula = _FORMULAS[self.function]
         if self.function == "where" and inputs[0].dtype is not bool_:
             raise ModelError(f"a condition must be bool, not {inputs[0].dtype}")
@@ -58,7 +59,7 @@ class Map(Primitive):
         return formula.result or dtype
 
     @script
-    def shape(self, *inputs: Any) -> Any:
+    def shape(self, *inputs: Operand) -> Shape:
         return broadcast_shapes(*(x.shape for x in inputs))
 
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
@@ -67,7 +68,7 @@ class Map(Primitive):
     def permuted(self, order: tuple[int, ...]) -> Primitive | None:
         return self
 
-    def compute(self, out: TensorType, *inputs: tensors.Tensor) -> Any:
+    def compute(self, out: TensorType, *inputs: KernelTensor) -> ElementAt:
         stretched = [broadcast_to(x, out.shape) for x in inputs]
         checks_last = self.function in _CHECKED and not out.dtype.is_float and inputs[-1].shape != out.shape
 
@@ -87,10 +88,10 @@ class Cast(Conversion):
 
     to: DType
 
-    def dtype(self, *inputs: Any) -> DType:
+    def dtype(self, *inputs: HasDType) -> DType:
         return self.to
 
-    def compute(self, out: TensorType, x: tensors.Tensor) -> Any:
+    def compute(self, out: TensorType, x: KernelTensor) -> ElementAt:
         return lambda *index: exprs.cast(x[index], self.to)
 
 

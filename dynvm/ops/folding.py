@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from dynvm.hybrid import tensors
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, int32, int64
 from dynvm.ir.exprs import Expr
@@ -55,7 +55,7 @@ def fold(
     """The output's elements, and the checks that the exact ones need. `holds` says what is known of a condition."""
     folder = _Folder(holds)
     operands = [folder.operand(*each) for each in inputs]
-    result = tensors.Tensor(out.shape, out.dtype, op.compute(out, *operands))
+    result = KernelTensor(out.shape, out.dtype, op.compute(out, *operands))
     return [folder.element(result[index]) for index in itertools.product(*map(range, out.shape))], folder.checks
 
 
@@ -67,7 +67,7 @@ class _Folder:
         self.stand_ins: dict[tuple[Unwrapped, DType], Symbol] = {}
         self.checks: list[Check] = []
 
-    def operand(self, kind: TensorType, elements: Sequence[Element]) -> tensors.Tensor:
+    def operand(self, kind: TensorType, elements: Sequence[Element]) -> KernelTensor:
         dtype = kind.dtype
 
         def seen(element: Element) -> Size:
@@ -76,7 +76,7 @@ class _Folder:
             return self.stand_ins.setdefault((element, dtype), Symbol("wrapped", dtype.lowest, dtype.highest))
 
         source = Sizes(tuple(map(seen, elements)), kind.shape, dtype)  # type: ignore[arg-type]
-        return tensors.Tensor(kind.shape, dtype, source.compute(kind) if elements else lambda *at: 0)
+        return KernelTensor(kind.shape, dtype, source.compute(kind) if elements else lambda *at: 0)
 
     def element(self, expr: Expr) -> Element:
         guards: list[Check] = []

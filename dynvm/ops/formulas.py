@@ -1,22 +1,22 @@
 """The operators behind users' tensor expressions: a formula, and a kernel under a schedule."""
 
 from collections.abc import Callable
-from typing import Any
 
-from dynvm.hybrid import tensors
 from dynvm.hybrid.script import script
-from dynvm.ir.dtypes import DType
+from dynvm.hybrid.tensors import KernelTensor
+from dynvm.ir.dtypes import DType, HasDType
 from dynvm.ir.exprs import Const, Var, var_of, walk
 from dynvm.ir.graph import TensorType
 from dynvm.ir.loops import Body
 from dynvm.ir.sizes import Shape
-from dynvm.ops.primitive import Access, Primitive, operator
+from dynvm.ops.primitive import Access, ElementAt, FormulaOp, LoweredOp, operator
+from dynvm.shape_funcs.symbolic import Operand
 from dynvm.te.compute import Sweep
 from dynvm.te.formula import Element, Formula
 
 
 @operator
-class Compute(Primitive):
+class Compute(FormulaOp):
     """`formula`, with `values` for its sizes."""
 
     name: str
@@ -32,11 +32,11 @@ class Compute(Primitive):
     def has_loops(self) -> bool:  # type: ignore[override]
         return any(isinstance(node, Sweep) for node in walk([self.formula.value]))
 
-    def dtype(self, *inputs: Any) -> DType:
+    def dtype(self, *inputs: HasDType) -> DType:
         return self.formula.value.dtype
 
     @script
-    def shape(self, *inputs: Any) -> Any:
+    def shape(self, *inputs: Operand) -> Shape:
         return self.extents
 
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
@@ -52,12 +52,12 @@ class Compute(Primitive):
         counters |= {id(node.var) for node in nodes if isinstance(node, Sweep)}
         return Access.ONCE if len(reads) == 1 and counters <= set(*reads) else Access.REPEATED
 
-    def compute(self, out: TensorType, *inputs: tensors.Tensor) -> Any:
+    def compute(self, out: TensorType, *inputs: KernelTensor) -> ElementAt:
         return self.formula.element(inputs, self.values)
 
 
 @operator
-class Scheduled(Primitive):
+class Scheduled(LoweredOp):
     """A kernel under a user's schedule, for one target. `write` takes its buffers and the `values` of its dims."""
 
     name: str

@@ -6,11 +6,11 @@ from typing import Any
 import attrs
 
 from dynvm.errors import ModelError
-from dynvm.hybrid import tensors
 from dynvm.hybrid.intrinsics import const_range, vectorize
 from dynvm.hybrid.script import script
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs, sizes
-from dynvm.ir.dtypes import DType, float64, int64, uint64
+from dynvm.ir.dtypes import DType, HasDType, float64, int64, uint64
 from dynvm.ir.graph import TensorType
 from dynvm.ir.indexing import unravel
 from dynvm.ir.sizes import Shape, Size, product
@@ -20,9 +20,10 @@ from dynvm.ops.conditions import (
     checked_position,
 )
 from dynvm.ops.creation import full
-from dynvm.ops.primitive import Access, Primitive, axis_of, common_dtype, operator
+from dynvm.ops.primitive import Access, ElementAt, FormulaOp, Primitive, ScriptOp, axis_of, common_dtype, operator
 from dynvm.ops.views import narrow, with_shape
 from dynvm.shape_funcs.common import broadcast_shapes, with_axis
+from dynvm.shape_funcs.symbolic import Operand
 from dynvm.te.compute import broadcast_to, checked, checked_index
 
 
@@ -33,20 +34,20 @@ class Indexed(Primitive):
     def takes_narrow(self) -> bool:
         return getattr(self, "combine", "set") == "set"
 
-    def dtype(self, *inputs: Any) -> DType:
+    def dtype(self, *inputs: HasDType) -> DType:
         data, indices, *updates = inputs
         if indices.dtype.kind != "int" or indices.dtype.is_narrow:
             raise ModelError(f"indices must be signed integers, not {indices.dtype}")
         return common_dtype(self.title, data, *updates)
 
 
-class Gather(Indexed):
+class Gather(Indexed, FormulaOp):
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
         """Data is worth computing only where it is picked, if no more is picked than there is."""
         return Access.ONCE if sizes.provably_le(out.size, inputs[position].size) else Access.REPEATED
 
 
-def _picked(x: tensors.Tensor, before: Shape, given: Sequence[exprs.Expr], after: Shape) -> exprs.Expr:
+def _picked(x: KernelTensor, before: Shape, given: Sequence[exprs.Expr], after: Shape) -> exprs.Expr:
     """The element of `x` at an index whose middle part comes from data."""
     middle = list(map(checked_index, given, x.shape[len(before) :]))
     element = x[*before, *middle, *after]
@@ -65,10 +66,10 @@ class Take(Gather):
     axis: int
 
     @script
-    def shape(self, x: Any, indices: Any) -> Any:
+    def shape(self, x: Operand, indices: Operand) -> Shape:
         return x.shape[: self.axis] + indices.shape + x.shape[self.axis + 1 :]
 
-    def compute(self, out: TensorType, x: tensors.Tensor, indices: tensors.Tensor) -> Any:
+    def compute(self, out: TensorType, x: KernelTensor, indices: KernelTensor) -> ElementAt:
         def element(*index: Size) -> Any:
             end = self.axis + indices.ndim
             return _picked(x, index[: self.axis], [indices[index[self.axis : end]]], index[end:])
@@ -90,11 +91,11 @@ class TakeAlong(Gather):
     axis: int
 
     @script
-    def shape(self, x: Any, indices: Any) -> Any:
+    def shape(self, x: Operand, indices: Operand) -> Shape:
         _along_axis(x, indices, self.axis)
         return indices.shape
 
-    def compute(self, out: TensorType, x: tensors.Tensor, indices: tensors.Tensor) -> Any:
+    def compute(self, out: TensorType, x: KernelTensor, indices: KernelTensor) -> ElementAt:
         return lambda *index: _picked(x, index[: self.axis], [indices[index]], index[self.axis + 1 :])
 
 
@@ -106,7 +107,7 @@ class GatherND(Gather):
     batch: int = 0
 
     @script
-    def shape(self, x: Any, indices: Any) -> Any:
+    def shape(self, x: Operand, indices: Operand) -> Shape:
         assert self.batch < indices.ndim and self.batch + self.depth <= x.ndim, (
             f"the indices {indices.shape} address more axes than the data {x.shape} has"
         )
@@ -115,7 +116,7 @@ class GatherND(Gather):
         )
         return indices.shape[:-1] + x.shape[self.batch + self.depth :]
 
-    def compute(self, out: TensorType, x: tensors.Tensor, indices: tensors.Tensor) -> Any:
+    def compute(self, out: TensorType, x: KernelTensor, indices: KernelTensor) -> ElementAt:
         def element(*index: Size) -> Any:
             row, rest = index[: indices.ndim - 1], index[indices.ndim - 1 :]
             return _picked(x, row[: self.batch], [indices[*row, d] for d in range(self.depth)], rest)
@@ -124,21 +125,21 @@ class GatherND(Gather):
 
 
 @operator
-class Lookup(Primitive):
+class Lookup(FormulaOp):
     """NumPy's `x[i, j, ...]`, with indices for every axis that broadcast against each other. None may be negative."""
 
-    def dtype(self, *inputs: Any) -> DType:
+    def dtype(self, *inputs: HasDType) -> DType:
         common_dtype("indexing", *inputs[1:], kinds="int")
         return inputs[0].dtype
 
     @script
-    def shape(self, x: Any, *indices: Any) -> Any:
+    def shape(self, x: Operand, *indices: Operand) -> Shape:
         return broadcast_shapes(*(each.shape for each in indices))
 
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
         return Access.ELEMENTWISE if position else Access.STORED
 
-    def compute(self, out: TensorType, x: tensors.Tensor, *indices: tensors.Tensor) -> Any:
+    def compute(self, out: TensorType, x: KernelTensor, *indices: KernelTensor) -> ElementAt:
         stretched = [broadcast_to(each, out.shape) for each in indices]
 
         def inside(at: exprs.Expr, size: Size) -> exprs.Expr:
@@ -147,7 +148,7 @@ class Lookup(Primitive):
         return lambda *index: x[tuple(inside(each[index], size) for each, size in zip(stretched, x.shape))]
 
 
-class Scatter(Indexed):
+class Scatter(Indexed, ScriptOp):
     """Updates are applied in order. `combine` is an associative operation, or "set"."""
 
     updates_first = True
@@ -168,14 +169,14 @@ class ScatterND(Scatter):
     combine: str = "set"
 
     @script
-    def shape(self, x: Any, indices: Any, updates: Any) -> Any:
+    def shape(self, x: Operand, indices: Operand, updates: Operand) -> Shape:
         assert self.depth <= x.ndim, f"the indices {indices.shape} address more axes than the data {x.shape} has"
         expected = indices.shape[:-1] + x.shape[self.depth :]
         assert updates.shape == expected, f"the updates are {updates.shape}, but these indices need {expected}"
         return x.shape
 
     @script
-    def kernel(self, x: Any, indices: Any, updates: Any, out: Any) -> None:
+    def kernel(self, x: KernelTensor, indices: KernelTensor, updates: KernelTensor, out: KernelTensor) -> None:
         count, width = product(indices.shape[:-1]), product(x.shape[self.depth :])
         addresses, rows = indices.reshape(count, self.depth), updates.reshape(count, width)
         targets = out.reshape(*x.shape[: self.depth], width)
@@ -193,13 +194,13 @@ class ScatterAlong(Scatter):
     combine: str = "set"
 
     @script
-    def shape(self, x: Any, indices: Any, updates: Any) -> Any:
+    def shape(self, x: Operand, indices: Operand, updates: Operand) -> Shape:
         _along_axis(x, indices, self.axis)
         assert updates.shape == indices.shape, f"the updates {updates.shape} and the indices {indices.shape} differ"
         return x.shape
 
     @script
-    def kernel(self, x: Any, indices: Any, updates: Any, out: Any) -> None:
+    def kernel(self, x: KernelTensor, indices: KernelTensor, updates: KernelTensor, out: KernelTensor) -> None:
         for row in range(product(indices.shape[:-1])):
             for j in range(indices.shape[-1]):
                 source = (*unravel(row, indices.shape[:-1]), j)

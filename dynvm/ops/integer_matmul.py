@@ -1,17 +1,15 @@
 """The exact product of 8-bit matrices, in int32."""
 
-from typing import Any
-
 from dynvm.errors import ModelError
-from dynvm.hybrid import tensors
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs
-from dynvm.ir.dtypes import DType, int8, int32, uint8
+from dynvm.ir.dtypes import DType, HasDType, int8, int32, uint8
 from dynvm.ir.graph import TensorType
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
 from dynvm.ops.builder import Tensor, constant
 from dynvm.ops.matmul import MatMul, as_matrices, matmul
-from dynvm.ops.primitive import operator
+from dynvm.ops.primitive import ElementAt, operator
 from dynvm.ops.reductions import reduce
 
 
@@ -19,12 +17,12 @@ from dynvm.ops.reductions import reduce
 class ByteMatMul(MatMul):
     """uint8 times int8, the pair that processors have instructions for."""
 
-    def dtype(self, *inputs: Any) -> DType:
+    def dtype(self, *inputs: HasDType) -> DType:
         return int32
 
-    def compute(self, out: TensorType, a: tensors.Tensor, b: tensors.Tensor) -> Any:
-        def widened(x: tensors.Tensor) -> tensors.Tensor:
-            return tensors.Tensor(x.shape, int32, lambda *index: exprs.cast(x[index], int32))
+    def compute(self, out: TensorType, a: KernelTensor, b: KernelTensor) -> ElementAt:
+        def widened(x: KernelTensor) -> KernelTensor:
+            return KernelTensor(x.shape, int32, lambda *index: exprs.cast(x[index], int32))
 
         return MatMul().compute(out, widened(a), widened(b))
 

@@ -1,38 +1,39 @@
-"""The matrix product. `dynvm.tuning` replaces it for floats."""
+"""The matrix product. Each target replaces it for floats."""
 
 from typing import Any
 
 from dynvm.errors import ShapeError
-from dynvm.hybrid import tensors
 from dynvm.hybrid.script import script
-from dynvm.ir.dtypes import DType
+from dynvm.hybrid.tensors import KernelTensor
+from dynvm.ir.dtypes import DType, HasDType
 from dynvm.ir.graph import TensorType
-from dynvm.ir.sizes import Size
+from dynvm.ir.sizes import Shape, Size
 from dynvm.ops.builder import Tensor, apply
 from dynvm.ops.elementwise import NUMBERS
-from dynvm.ops.primitive import Primitive, common_dtype, operator
+from dynvm.ops.primitive import ElementAt, FormulaOp, common_dtype, operator
 from dynvm.ops.views import squeeze, unsqueeze
 from dynvm.shape_funcs.common import matmul_shape
+from dynvm.shape_funcs.symbolic import Operand
 from dynvm.te import compute as te
 
 
 @operator
-class MatMul(Primitive):
+class MatMul(FormulaOp):
     """Multiply stacks of matrices, broadcasting the axes before the last two."""
 
     has_loops = True
 
-    def dtype(self, *inputs: Any) -> DType:
+    def dtype(self, *inputs: HasDType) -> DType:
         return common_dtype("matmul", *inputs, kinds=NUMBERS)
 
     @script
-    def shape(self, a: Any, b: Any) -> Any:
+    def shape(self, a: Operand, b: Operand) -> Shape:
         return matmul_shape(a.shape, b.shape)
 
     def flops(self, out: TensorType, *inputs: TensorType) -> Size:
         return 2 * out.size * inputs[0].shape[-1]
 
-    def compute(self, out: TensorType, a: tensors.Tensor, b: tensors.Tensor) -> Any:
+    def compute(self, out: TensorType, a: KernelTensor, b: KernelTensor) -> ElementAt:
         left, right = (te.broadcast_to(x, out.shape[:-2] + x.shape[-2:]) for x in (a, b))
 
         def element(*index: Size) -> Any:

@@ -1,23 +1,23 @@
 """The operators between the narrow dtypes, which are only stored, and those that kernels compute in."""
 
-from typing import Any
-
 from dynvm.errors import ModelError
 from dynvm.hybrid.script import script
-from dynvm.hybrid.tensors import Tensor
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import encodings, exprs
-from dynvm.ir.dtypes import DType, bool_
+from dynvm.ir.dtypes import DType, HasDType, bool_
 from dynvm.ir.graph import TensorType
-from dynvm.ops.primitive import Access, Primitive, operator
+from dynvm.ir.sizes import Shape
+from dynvm.ops.primitive import Access, ElementAt, FormulaOp, Primitive, operator
+from dynvm.shape_funcs.symbolic import Operand
 
 
-class Conversion(Primitive):
+class Conversion(FormulaOp):
     """An operator that gives each element of its input another dtype."""
 
     takes_narrow = True
 
     @script
-    def shape(self, x: Any) -> Any:
+    def shape(self, x: Operand) -> Shape:
         return x.shape
 
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
@@ -33,10 +33,10 @@ class Decode(Conversion):
 
     source: DType
 
-    def dtype(self, *inputs: Any) -> DType:
+    def dtype(self, *inputs: HasDType) -> DType:
         return self.source.wide
 
-    def compute(self, out: TensorType, x: Tensor) -> Any:
+    def compute(self, out: TensorType, x: KernelTensor) -> ElementAt:
         return lambda *index: encodings.decode(x[index], self.source)
 
 
@@ -48,10 +48,10 @@ class Encode(Conversion):
     saturate: bool = False
     rounding: str = "nearest"
 
-    def dtype(self, *inputs: Any) -> DType:
+    def dtype(self, *inputs: HasDType) -> DType:
         return self.to
 
-    def compute(self, out: TensorType, x: Tensor) -> Any:
+    def compute(self, out: TensorType, x: KernelTensor) -> ElementAt:
         return lambda *index: encodings.encode(x[index], self.to, self.saturate, self.rounding)
 
 
@@ -61,12 +61,12 @@ class Reinterpret(Conversion):
 
     to: DType
 
-    def dtype(self, *inputs: Any) -> DType:
+    def dtype(self, *inputs: HasDType) -> DType:
         have, want = (8 if dtype is bool_ else dtype.bits for dtype in (inputs[0].dtype, self.to))
         if have != want:
             raise ModelError(f"cannot read the {have} bits of {inputs[0].dtype} as the {want} of {self.to}")
         return self.to
 
-    def compute(self, out: TensorType, x: Tensor) -> Any:
+    def compute(self, out: TensorType, x: KernelTensor) -> ElementAt:
         convert = exprs.bitcast if x.dtype.is_float or out.dtype.is_float else exprs.cast
         return lambda *index: convert(x[index], out.dtype)

@@ -4,15 +4,16 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from dynvm.hybrid import tensors
 from dynvm.hybrid.script import script
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs, sizes
-from dynvm.ir.dtypes import DType
+from dynvm.ir.dtypes import DType, HasDType
 from dynvm.ir.exprs import Expr, as_expr
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import MAX_DIM, Shape, Size
 from dynvm.ops.builder import Tensor, apply, constant
-from dynvm.ops.primitive import Access, Primitive, common_dtype, operator, reordered
+from dynvm.ops.primitive import Access, ElementAt, FormulaOp, Primitive, common_dtype, operator, reordered
+from dynvm.shape_funcs.symbolic import Operand
 
 
 def within(at: Size, extent: Size, may_precede: bool = True, may_follow: bool = True) -> Expr:
@@ -26,7 +27,7 @@ def all_of(conditions: Sequence[Expr]) -> Expr:
 
 
 @operator
-class Pad(Primitive):
+class Pad(FormulaOp):
     """Add `before` and `after` elements on each axis. A negative count removes elements first.
 
     In "constant" mode they are the second input, of rank 0. The other modes are NumPy's "edge", "reflect" and "wrap".
@@ -37,11 +38,11 @@ class Pad(Primitive):
     mode: str
     takes_narrow = True
 
-    def dtype(self, *inputs: Any) -> DType:
+    def dtype(self, *inputs: HasDType) -> DType:
         return common_dtype("pad", *inputs)
 
     @script
-    def shape(self, x: Any, *filler: Any) -> Any:
+    def shape(self, x: Operand, *filler: Operand) -> Shape:
         for axis, (size, before, after) in enumerate(zip(x.shape, self.before, self.after)):
             problem, total = f"cannot pad axis {axis} of {x.shape} by {before} and {after}", size + before + after
             assert total >= 0, f"{problem}: that removes more than there is"
@@ -58,7 +59,7 @@ class Pad(Primitive):
     def permuted(self, order: tuple[int, ...]) -> Primitive | None:
         return Pad(reordered(self.before, order), reordered(self.after, order), self.mode)
 
-    def compute(self, out: TensorType, x: tensors.Tensor, *filler: tensors.Tensor) -> Any:
+    def compute(self, out: TensorType, x: KernelTensor, *filler: KernelTensor) -> ElementAt:
         grown = [(before != 0, after != 0) for before, after in zip(self.before, self.after)]
 
         def element(*index: Size) -> Any:

@@ -6,17 +6,18 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dynvm.hybrid import tensors
 from dynvm.hybrid.script import script
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs, sizes
-from dynvm.ir.dtypes import DType, int64
+from dynvm.ir.dtypes import DType, HasDType, int64
 from dynvm.ir.exprs import Expr
 from dynvm.ir.graph import TensorType
 from dynvm.ir.indexing import as_index, ravel, unravel
 from dynvm.ir.sizes import Shape, Size
 from dynvm.ops.elementwise import FLOATS, NUMBERS
 from dynvm.ops.padding import all_of, within
-from dynvm.ops.primitive import Primitive, common_dtype, operator, reordered
+from dynvm.ops.primitive import ElementAt, FormulaOp, Primitive, common_dtype, operator, reordered
+from dynvm.shape_funcs.symbolic import Operand
 from dynvm.shape_funcs.windows import lenient_window_count, window_count
 from dynvm.te import compute as te
 
@@ -25,7 +26,7 @@ _LONG = 256  # taps along one axis
 
 
 @operator
-class Pool(Primitive):
+class Pool(FormulaOp):
     """The "max", "sum" or "mean" of each window, leaving out the padding; a "padded_mean" counts it as zeros.
 
     With `ceil` the last window may overhang the padding, and if `lenient` so may the only one, on an axis that is
@@ -46,7 +47,7 @@ class Pool(Primitive):
     def title(self) -> str:
         return f"{self.statistic}_pool"
 
-    def dtype(self, *inputs: Any) -> DType:
+    def dtype(self, *inputs: HasDType) -> DType:
         return common_dtype(self.title, *inputs, kinds=NUMBERS if self.statistic in ("max", "sum") else FLOATS)
 
     def geometry(self, axis: int) -> tuple[Any, ...]:
@@ -68,7 +69,7 @@ class Pool(Primitive):
         return window_count(size, *self.geometry(axis), self.ceil) if self.slides(axis) else size
 
     @script
-    def shape(self, x: Any) -> Any:
+    def shape(self, x: Operand) -> Shape:
         return tuple(self.places(axis, size) for axis, size in enumerate(x.shape))
 
     def permuted(self, order: tuple[int, ...]) -> Primitive | None:
@@ -76,7 +77,7 @@ class Pool(Primitive):
         before, after = reordered(self.before, order), reordered(self.after, order)
         return Pool(self.statistic, window, strides, dilations, before, after, self.ceil, self.lenient)
 
-    def compute(self, out: TensorType, x: tensors.Tensor) -> Any:
+    def compute(self, out: TensorType, x: KernelTensor) -> ElementAt:
         def element(*index: Size) -> Any:
             total = self.fold("max" if self.statistic == "max" else "add", out.dtype, x.shape, index, x.__getitem__)
             if self.statistic in ("max", "sum"):
@@ -159,7 +160,7 @@ def image_pool(
 
 
 @operator
-class LocatePeaks(Primitive):
+class LocatePeaks(FormulaOp):
     """Where in the flattened input each result of a max `pool` is first found, or -1 if its window is all padding.
 
     With `column_major`, the axes after the first two are flattened in reverse order.
@@ -169,16 +170,16 @@ class LocatePeaks(Primitive):
     column_major: bool
     has_loops = True
 
-    def dtype(self, *inputs: Any) -> DType:
+    def dtype(self, *inputs: HasDType) -> DType:
         return int64
 
     @script
-    def shape(self, x: Any, peaks: Any) -> Any:
+    def shape(self, x: Operand, peaks: Operand) -> Shape:
         fits = all(given == wanted for given, wanted in zip(peaks.shape, self.pool.shape(x)))
         assert fits, f"{peaks.shape} are not the peaks of {x.shape}"
         return peaks.shape
 
-    def compute(self, out: TensorType, x: tensors.Tensor, peaks: tensors.Tensor) -> Any:
+    def compute(self, out: TensorType, x: KernelTensor, peaks: KernelTensor) -> ElementAt:
         def element(*index: Size) -> Any:
             def place(at: Shape) -> Expr:
                 is_peak = (x[at] == peaks[index]) | (x[at] != x[at])

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import enum
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, dataclass_transform
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar, dataclass_transform
 
 import attrs
 
 from dynvm.errors import ModelError, ShapeError
-from dynvm.ir.dtypes import DType
-from dynvm.ir.graph import Operator, TensorType, register
+from dynvm.ir.dtypes import DType, HasDType
+from dynvm.ir.exprs import Scalar, Var
+from dynvm.ir.graph import Operator, SomeOp, TensorType, register
+from dynvm.ir.loops import Body
 from dynvm.ir.sizes import Size
 
 T = TypeVar("T")
+ElementAt: TypeAlias = Callable[..., Scalar]  # from an index, with one argument for each axis, to that element
 
 
 class Access(enum.Enum):
@@ -26,16 +30,9 @@ class Access(enum.Enum):
 
 
 class Primitive(Operator):
-    """An operator defines `shape`, and one of `compute`, `kernel`, `statements` and `steps`.
+    """An operator that computes. It is a `FormulaOp`, a `ScriptOp`, a `LoweredOp` or a `TwoPhaseOp`, or else a view.
 
     `shape(self, *inputs)` is hybrid script and gives the output's shape, or a tuple of them if `dtype` does.
-    `compute(self, out, *inputs)` gives the function from an index to that element of the output, of type `out`.
-    `kernel(self, *inputs, *outputs)` is hybrid script and fills the outputs.
-    `statements(self, pointers)` gives loop IR that does so, from the buffers of the inputs and the outputs.
-
-    If the shape holds `at_most`, a `kernel` gets outputs as long as the bound on their first axis, and after them a
-    scalar in which to store the true length. Or else `steps(self, out)` gives two operators: one that finds the
-    count, as its last output, and one that fills the output from the first one's other outputs.
     """
 
     takes_epilogue: ClassVar[bool] = False  # whether its kernel stores each element once, and never reads it back
@@ -45,8 +42,7 @@ class Primitive(Operator):
     runs_on_host: ClassVar[bool] = True  # whether a CPU can compute it, as folding constants needs
 
     if TYPE_CHECKING:
-        shape: ClassVar[Any]
-        kernel: ClassVar[Any]
+        shape: ClassVar[Callable[..., Any]]
 
     @property
     def title(self) -> str:
@@ -57,7 +53,7 @@ class Primitive(Operator):
         """Whether it works on the bits of a narrow dtype, as one that only moves elements does."""
         return False
 
-    def dtype(self, *inputs: Any) -> DType | tuple[DType, ...]:
+    def dtype(self, *inputs: HasDType) -> DType | tuple[DType, ...]:
         return inputs[0].dtype
 
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
@@ -71,7 +67,7 @@ class Primitive(Operator):
         """About how much arithmetic it takes, for a profile."""
         if not inputs or self.is_free(out, *inputs):
             return 0
-        return out.size if hasattr(self, "compute") and not self.has_loops else inputs[0].size
+        return out.size if isinstance(self, FormulaOp) and not self.has_loops else inputs[0].size
 
     def view(self, out: TensorType, *inputs: TensorType) -> Size | None:
         """The position in the first input from which the output already lies in memory, if it does."""
@@ -85,6 +81,43 @@ class Primitive(Operator):
         return None
 
 
+class FormulaOp(Primitive):
+    """A regular operator: each element has a formula, so it fuses with its neighbours and any target can schedule it.
+
+    `compute(self, out, *inputs)` gives the function from an index to that element of the output, of type `out`.
+    """
+
+    if TYPE_CHECKING:
+        compute: ClassVar[Callable[..., ElementAt]]
+
+
+class ScriptOp(Primitive):
+    """An irregular operator. `kernel(self, *inputs, *outputs)` is hybrid script and fills the outputs.
+
+    If the shape holds `at_most`, the kernel gets outputs as long as the bound on their first axis, and after them a
+    scalar in which to store the true length.
+    """
+
+    if TYPE_CHECKING:
+        kernel: ClassVar[Callable[..., None]]
+
+
+class LoweredOp(Primitive):
+    """An operator whose kernel is loop IR already."""
+
+    def statements(self, pointers: list[Var]) -> Body:
+        """The kernel, given the buffers of the inputs and then of the outputs."""
+        raise NotImplementedError
+
+
+class TwoPhaseOp(Primitive):
+    """An operator whose shape holds `at_most`, and that counts first so that it need not allocate for the bound."""
+
+    def phases(self, out: TensorType, x: TensorType) -> tuple[Primitive, Primitive]:
+        """An operator whose last output is the count, and one that fills `out` from the first one's other outputs."""
+        raise NotImplementedError
+
+
 def snake_case(name: str) -> str:
     return "".join("_" * letter.isupper() + letter.lower() for letter in name).lstrip("_")
 
@@ -94,7 +127,7 @@ def reordered(items: tuple[T, ...], order: tuple[int, ...]) -> tuple[T, ...]:
 
 
 @dataclass_transform(frozen_default=True)
-def operator(cls: type[T]) -> type[T]:
+def operator(cls: type[SomeOp]) -> type[SomeOp]:
     """Declare an operator. Its annotated names are its attributes."""
     return register(attrs.frozen(cls))
 

@@ -5,17 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from dynvm.errors import ModelError
-from dynvm.hybrid import tensors
 from dynvm.hybrid.script import script
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs
-from dynvm.ir.dtypes import DType, float32, float64, int32, int64, uint64
+from dynvm.ir.dtypes import DType, HasDType, float32, float64, int32, int64, uint64
 from dynvm.ir.exprs import Expr
 from dynvm.ir.graph import TensorType
 from dynvm.ir.indexing import ravel
 from dynvm.ir.sizes import Shape, Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor, apply, constant
-from dynvm.ops.primitive import Primitive, common_dtype, operator
+from dynvm.ops.primitive import ElementAt, FormulaOp, common_dtype, operator
+from dynvm.shape_funcs.symbolic import Operand
 
 _GOLDEN = 0x9E3779B97F4A7C15
 
@@ -28,24 +29,24 @@ def _mix(word: Expr) -> Expr:
 
 
 @operator
-class Uniform(Primitive):
+class Uniform(FormulaOp):
     """Floats in [0, 1), decided by a key of rank 0. Different `stream`s of one key are independent."""
 
     extents: Shape
     element: DType
     stream: int = 0
 
-    def dtype(self, *inputs: Any) -> DType:
+    def dtype(self, *inputs: HasDType) -> DType:
         if not self.element.is_float:
             raise ModelError(f"random numbers must be floats, not {self.element}")
         return self.element
 
     @script
-    def shape(self, key: Any) -> Any:
+    def shape(self, key: Operand) -> Shape:
         assert all(size >= 0 for size in self.extents), f"cannot draw {self.extents} numbers: a size is negative"
         return self.extents
 
-    def compute(self, out: TensorType, key: tensors.Tensor) -> Any:
+    def compute(self, out: TensorType, key: KernelTensor) -> ElementAt:
         digits, whole = (24, int32) if out.dtype is float32 else (53, int64)
 
         def element(*index: Size) -> Any:

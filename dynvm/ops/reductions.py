@@ -3,22 +3,23 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dynvm.hybrid import tensors
 from dynvm.hybrid.script import script
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import DType, int32, int64, uint64
+from dynvm.ir.dtypes import DType, HasDType, int32, int64, uint64
 from dynvm.ir.graph import TensorType
-from dynvm.ir.sizes import Size, product
+from dynvm.ir.sizes import Shape, Size, product
 from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor, apply, require, scalar
 from dynvm.ops.creation import positions
-from dynvm.ops.primitive import Access, Primitive, axes_of, axis_of, common_dtype, operator
+from dynvm.ops.primitive import Access, ElementAt, FormulaOp, Primitive, axes_of, axis_of, common_dtype, operator
 from dynvm.ops.views import with_shape
+from dynvm.shape_funcs.symbolic import Operand
 from dynvm.te import compute as te
 
 
 @operator
-class Reduce(Primitive):
+class Reduce(FormulaOp):
     """Fold `axes`, which stay with size 1, with an associative operation. An empty axis gives its identity."""
 
     combine: str
@@ -29,11 +30,11 @@ class Reduce(Primitive):
     def title(self) -> str:
         return f"reduce_{self.combine}"
 
-    def dtype(self, *inputs: Any) -> DType:
+    def dtype(self, *inputs: HasDType) -> DType:
         return common_dtype(self.title, *inputs, kinds=ew.NUMBERS if self.combine in ("add", "mul") else ew.ANY)
 
     @script
-    def shape(self, x: Any) -> Any:
+    def shape(self, x: Operand) -> Shape:
         return tuple(1 if axis in self.axes else size for axis, size in enumerate(x.shape))
 
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
@@ -42,7 +43,7 @@ class Reduce(Primitive):
     def permuted(self, order: tuple[int, ...]) -> Primitive | None:
         return Reduce(self.combine, tuple(sorted(map(order.index, self.axes))))
 
-    def compute(self, out: TensorType, x: tensors.Tensor) -> Any:
+    def compute(self, out: TensorType, x: KernelTensor) -> ElementAt:
         def element(*index: Size) -> Any:
             def term(*inner: Size) -> Any:
                 moving = dict(zip(self.axes, inner))

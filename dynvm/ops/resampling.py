@@ -11,20 +11,21 @@ from typing import Any
 import attrs
 
 from dynvm.errors import UnsupportedError
-from dynvm.hybrid import tensors
 from dynvm.hybrid.script import script
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs, sizes
 from dynvm.ir.dtypes import float32, float64, int64
 from dynvm.ir.exprs import Expr
 from dynvm.ir.graph import TensorType
-from dynvm.ir.sizes import Size
+from dynvm.ir.sizes import Shape, Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor, apply, constant, only_element, require, scalar
 from dynvm.ops.creation import positions
-from dynvm.ops.primitive import Primitive, operator, reordered
+from dynvm.ops.primitive import ElementAt, FormulaOp, Primitive, operator, reordered
 from dynvm.ops.reductions import reduce
 from dynvm.ops.views import with_shape
 from dynvm.shape_funcs.common import with_axis
+from dynvm.shape_funcs.symbolic import Operand
 from dynvm.te import compute as te
 
 _UNROLLED = 4  # neighbours, up to which a blend needs no loop
@@ -33,19 +34,19 @@ _NOISE = 2**-21  # the relative error that blending with float32 weights can mak
 
 
 @operator
-class Magnify(Primitive):
+class Magnify(FormulaOp):
     """Each element, `factors[axis]` times in a row along each axis."""
 
     factors: tuple[int, ...]
 
     @script
-    def shape(self, x: Any) -> Any:
+    def shape(self, x: Operand) -> Shape:
         return tuple(size * factor for size, factor in zip(x.shape, self.factors))
 
     def permuted(self, order: tuple[int, ...]) -> Primitive | None:
         return Magnify(reordered(self.factors, order))
 
-    def compute(self, out: TensorType, x: tensors.Tensor) -> Any:
+    def compute(self, out: TensorType, x: KernelTensor) -> ElementAt:
         return lambda *index: x[tuple(at // factor for at, factor in zip(index, self.factors))]
 
 
@@ -60,13 +61,13 @@ def _resampled(shape: Any, axis: int, count: Any) -> Any:
 
 
 @operator
-class Pick(Primitive):
+class Pick(FormulaOp):
     """Along each of `axes`, the entries that its vector of indices names. One beyond an end means that end."""
 
     axes: tuple[int, ...]
 
     @script
-    def shape(self, x: Any, *indices: Any) -> Any:
+    def shape(self, x: Operand, *indices: Operand) -> Shape:
         shape = x.shape
         for axis, picks in zip(self.axes, indices):
             shape = _resampled(shape, axis, picks.size)
@@ -75,7 +76,7 @@ class Pick(Primitive):
     def permuted(self, order: tuple[int, ...]) -> Primitive | None:
         return Pick(tuple(map(order.index, self.axes)))
 
-    def compute(self, out: TensorType, x: tensors.Tensor, *indices: tensors.Tensor) -> Any:
+    def compute(self, out: TensorType, x: KernelTensor, *indices: KernelTensor) -> ElementAt:
         def element(*index: Size) -> Any:
             moved = {axis: _clamped(picks[index[axis]], x.shape[axis]) for axis, picks in zip(self.axes, indices)}
             return x[tuple(moved.get(axis, at) for axis, at in enumerate(index))]
@@ -84,14 +85,14 @@ class Pick(Primitive):
 
 
 @operator
-class Blend(Primitive):
+class Blend(FormulaOp):
     """Along `axis`, entry `i` is the sum over `k` of `weights[k, i] * x[starts[i] + k]`, with the ends repeated."""
 
     axis: int
     has_loops = True
 
     @script
-    def shape(self, x: Any, starts: Any, weights: Any) -> Any:
+    def shape(self, x: Operand, starts: Operand, weights: Operand) -> Shape:
         assert weights.shape[1] == starts.size, f"{starts.size} entries cannot have weights of {weights.shape}"
         return _resampled(x.shape, self.axis, starts.size)
 
@@ -99,7 +100,7 @@ class Blend(Primitive):
         # The weights have rank 2 as well, and must stay as they are.
         return None if len(order) == 2 else Blend(order.index(self.axis))
 
-    def compute(self, out: TensorType, x: tensors.Tensor, starts: tensors.Tensor, weights: tensors.Tensor) -> Any:
+    def compute(self, out: TensorType, x: KernelTensor, starts: KernelTensor, weights: KernelTensor) -> ElementAt:
         def element(*index: Size) -> Any:
             def term(k: Size) -> Expr:
                 at = index[self.axis]

@@ -6,16 +6,18 @@ import attrs
 
 from dynvm.hybrid.intrinsics import cast, parallel, vectorize
 from dynvm.hybrid.script import script
-from dynvm.ir.dtypes import DType
+from dynvm.hybrid.tensors import KernelTensor
+from dynvm.ir.dtypes import DType, HasDType
 from dynvm.ir.graph import TensorType
-from dynvm.ir.sizes import product
+from dynvm.ir.sizes import Shape, product
 from dynvm.ir.summing import BLOCK, carry
 from dynvm.ops import elementwise as ew
-from dynvm.ops.primitive import Access, Primitive, common_dtype, operator
+from dynvm.ops.primitive import Access, ScriptOp, common_dtype, operator
+from dynvm.shape_funcs.symbolic import Operand
 
 
 @attrs.frozen
-class Running(Primitive):
+class Running(ScriptOp):
     """Running totals along `axis`. An `exclusive` total leaves out its own element."""
 
     combine: ClassVar[str]
@@ -23,11 +25,11 @@ class Running(Primitive):
     exclusive: bool = False
     reverse: bool = False
 
-    def dtype(self, *inputs: Any) -> DType:
+    def dtype(self, *inputs: HasDType) -> DType:
         return common_dtype(self.title.replace("_", ""), *inputs, kinds=ew.NUMBERS)
 
     @script
-    def shape(self, x: Any) -> Any:
+    def shape(self, x: Operand) -> Shape:
         return x.shape
 
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
@@ -55,7 +57,7 @@ class Running(Primitive):
                 totals[i, at, j] = kept + (before if self.exclusive else recent)
 
     @script
-    def kernel(self, x: Any, out: Any) -> None:
+    def kernel(self, x: KernelTensor, out: KernelTensor) -> None:
         outer, length, inner = product(x.shape[: self.axis]), x.shape[self.axis], product(x.shape[self.axis + 1 :])
         terms, totals = x.reshape(outer, length, inner), out.reshape(outer, length, inner)
         for i in parallel(outer, cost=length * (inner // 4 + 3)):

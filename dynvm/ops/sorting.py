@@ -7,12 +7,14 @@ from typing import Any
 
 from dynvm.hybrid.intrinsics import allocate, bitcast, cast, parallel, vectorize
 from dynvm.hybrid.script import script
-from dynvm.ir.dtypes import DType, dtype_of, int32, int64
-from dynvm.ir.sizes import Size, ceildiv, product
+from dynvm.hybrid.tensors import KernelTensor
+from dynvm.ir.dtypes import DType, HasDType, dtype_of, int32, int64
+from dynvm.ir.sizes import Shape, Size, ceildiv, product
 from dynvm.ops.builder import Tensor, apply
 from dynvm.ops.elementwise import NUMBERS
-from dynvm.ops.primitive import Primitive, axis_of, common_dtype, operator
+from dynvm.ops.primitive import ScriptOp, axis_of, common_dtype, operator
 from dynvm.ops.views import move_axis
+from dynvm.shape_funcs.symbolic import Operand
 
 _FEW = 192  # keys, up to which comparing every pair in vectors beats a radix sort
 _LOW = (1 << 31) - 1
@@ -102,22 +104,22 @@ def _threshold(row: Any, k: Any, groups: Any, largest: bool, tops: Any) -> Any:
 
 
 @operator
-class TopK(Primitive):
+class TopK(ScriptOp):
     """The `k` largest or smallest along the last axis, in order, and their indices."""
 
     k: Size
     largest: bool = True
 
-    def dtype(self, *inputs: Any) -> tuple[DType, ...]:
+    def dtype(self, *inputs: HasDType) -> tuple[DType, ...]:
         return common_dtype("topk", *inputs, kinds=NUMBERS), int64
 
     @script
-    def shape(self, x: Any) -> Any:
+    def shape(self, x: Operand) -> Shape:
         assert 0 <= self.k <= x.shape[-1], f"topk cannot take k = {self.k} from an axis of size {x.shape[-1]}"
         return x.shape[:-1] + (self.k,), x.shape[:-1] + (self.k,)
 
     @script
-    def kernel(self, x: Any, values: Any, indices: Any) -> None:
+    def kernel(self, x: KernelTensor, values: KernelTensor, indices: KernelTensor) -> None:
         if values.size == 0:
             return
         count, n, k = product(x.shape[:-1]), x.shape[-1], self.k

@@ -3,18 +3,19 @@
 from typing import Any
 
 from dynvm.hybrid.script import script
-from dynvm.hybrid.tensors import Tensor, axis_groups
+from dynvm.hybrid.tensors import KernelTensor, axis_groups
 from dynvm.ir import exprs
-from dynvm.ir.dtypes import DType, int64
+from dynvm.ir.dtypes import DType, HasDType, int64
 from dynvm.ir.graph import TensorType
 from dynvm.ir.indexing import ravel
 from dynvm.ir.sizes import Shape, Size
-from dynvm.ops.primitive import Access, Primitive, operator
+from dynvm.ops.primitive import Access, ElementAt, FormulaOp, Primitive, ScriptOp, operator
 from dynvm.shape_funcs.scanning import store_shape
+from dynvm.shape_funcs.symbolic import Operand
 
 
 @operator
-class Sizes(Primitive):
+class Sizes(FormulaOp):
     """A small tensor whose elements are sizes. It lives in registers, and a kernel that reads it gets those."""
 
     values: Shape
@@ -25,13 +26,13 @@ class Sizes(Primitive):
         return self.element
 
     @script
-    def shape(self) -> Any:
+    def shape(self) -> Shape:
         return self.extents
 
     def is_free(self, out: TensorType, *inputs: TensorType) -> bool:
         return True
 
-    def compute(self, out: TensorType) -> Any:
+    def compute(self, out: TensorType) -> ElementAt:
         def pick(index: Shape, chosen: Shape = ()) -> Any:
             """An index that comes from data is compared as it is: arithmetic on sizes would hide its check."""
             if len(chosen) == len(index):
@@ -48,14 +49,14 @@ class Sizes(Primitive):
 
 
 @operator
-class Reshape(Primitive):
+class Reshape(FormulaOp):
     """The same elements, in the same order, under a shape that is known to hold as many."""
 
     extents: Shape
     takes_narrow = True
 
     @script
-    def shape(self, x: Any) -> Any:
+    def shape(self, x: Operand) -> Shape:
         return self.extents
 
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
@@ -69,25 +70,25 @@ class Reshape(Primitive):
     def view(self, out: TensorType, *inputs: TensorType) -> Size | None:
         return 0
 
-    def compute(self, out: TensorType, x: Tensor) -> Any:
+    def compute(self, out: TensorType, x: KernelTensor) -> ElementAt:
         reshaped = x.reshape(*out.shape)
         return lambda *index: reshaped[index]
 
 
 @operator
-class ScanShape(Primitive):
+class ScanShape(ScriptOp):
     """The shape that `of` gives, found by running its shape function on the data."""
 
     of: Primitive
     rank: int
 
-    def dtype(self, *inputs: Any) -> DType:
+    def dtype(self, *inputs: HasDType) -> DType:
         return int64
 
     @script
-    def shape(self, *inputs: Any) -> Any:
+    def shape(self, *inputs: Operand) -> Shape:
         return (self.rank,)
 
     @script
-    def kernel(self, *tensors: Any) -> None:
+    def kernel(self, *tensors: KernelTensor) -> None:
         store_shape(self.of.shape, tensors[:-1], tensors[-1])

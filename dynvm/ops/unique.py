@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 from dynvm.hybrid.intrinsics import allocate
 from dynvm.hybrid.script import script
-from dynvm.ir.dtypes import DType, bool_, int64, uint8
-from dynvm.ir.sizes import product
+from dynvm.hybrid.tensors import KernelTensor
+from dynvm.ir.dtypes import DType, HasDType, bool_, int64, uint8
+from dynvm.ir.sizes import Shape, product
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
 from dynvm.ops.builder import Tensor, apply, scalar
@@ -13,10 +14,11 @@ from dynvm.ops.compaction import argwhere
 from dynvm.ops.creation import full, positions
 from dynvm.ops.indexing import ScatterAlong, take
 from dynvm.ops.padding import pad
-from dynvm.ops.primitive import Primitive, axis_of, common_dtype, operator
+from dynvm.ops.primitive import ScriptOp, axis_of, common_dtype, operator
 from dynvm.ops.reductions import reduce
 from dynvm.ops.running import CumSum
 from dynvm.ops.sorting import sort, sort_key
+from dynvm.shape_funcs.symbolic import Operand
 
 
 @script
@@ -31,19 +33,19 @@ def _precedes(rows: Any, a: Any, b: Any) -> Any:
 
 
 @operator
-class OrderRows(Primitive):
+class OrderRows(ScriptOp):
     """The indices of the rows of a matrix, in dictionary order. Equal rows keep theirs."""
 
-    def dtype(self, *inputs: Any) -> DType:
+    def dtype(self, *inputs: HasDType) -> DType:
         common_dtype(self.title, *inputs, kinds=ew.NUMBERS)
         return int64
 
     @script
-    def shape(self, rows: Any) -> Any:
+    def shape(self, rows: Operand) -> Shape:
         return rows.shape[:1]
 
     @script
-    def kernel(self, rows: Any, out: Any) -> None:
+    def kernel(self, rows: KernelTensor, out: KernelTensor) -> None:
         """A merge sort, from runs of one up."""
         count = out.size
         order, side, run = allocate((2, count), int64), 0, 1

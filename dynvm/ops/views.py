@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from dynvm.errors import ShapeError
-from dynvm.hybrid import tensors
 from dynvm.hybrid.script import script
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs, sizes
-from dynvm.ir.dtypes import DType
+from dynvm.ir.dtypes import DType, HasDType
 from dynvm.ir.graph import TensorType
 from dynvm.ir.indexing import ravel
 from dynvm.ir.sizes import Shape, Size, product
@@ -16,13 +16,24 @@ from dynvm.ops.builder import Tensor, apply, current, require
 from dynvm.ops.conditions import (
     all_at_least,
 )
-from dynvm.ops.primitive import Access, Primitive, axes_of, axis_of, common_dtype, operator, reordered
+from dynvm.ops.primitive import (
+    Access,
+    ElementAt,
+    FormulaOp,
+    Primitive,
+    axes_of,
+    axis_of,
+    common_dtype,
+    operator,
+    reordered,
+)
 from dynvm.ops.sources import Reshape
 from dynvm.shape_funcs.common import broadcast_shapes, slice_span, with_axis
+from dynvm.shape_funcs.symbolic import Operand
 from dynvm.te.compute import broadcast_to
 
 
-class Remap(Primitive):
+class Remap(FormulaOp):
     """An operator whose every element is one of its input's, at an index that takes no division to find."""
 
     takes_narrow = True
@@ -39,14 +50,14 @@ class Transpose(Remap):
     order: tuple[int, ...]
 
     @script
-    def shape(self, x: Any) -> Any:
+    def shape(self, x: Operand) -> Shape:
         return tuple(x.shape[axis] for axis in self.order)
 
     def view(self, out: TensorType, *inputs: TensorType) -> Size | None:
         moved = [axis for axis in self.order if inputs[0].shape[axis] != 1]
         return 0 if moved == sorted(moved) else None
 
-    def compute(self, out: TensorType, x: tensors.Tensor) -> Any:
+    def compute(self, out: TensorType, x: KernelTensor) -> ElementAt:
         return lambda *index: x[tuple(index[self.order.index(axis)] for axis in range(x.ndim))]
 
 
@@ -59,7 +70,7 @@ class Window(Remap):
     extents: Shape
 
     @script
-    def shape(self, x: Any) -> Any:
+    def shape(self, x: Operand) -> Shape:
         return self.extents
 
     def view(self, out: TensorType, *inputs: TensorType) -> Size | None:
@@ -71,7 +82,7 @@ class Window(Remap):
     def permuted(self, order: tuple[int, ...]) -> Primitive | None:
         return Window(*(reordered(each, order) for each in (self.starts, self.steps, self.extents)))
 
-    def compute(self, out: TensorType, x: tensors.Tensor) -> Any:
+    def compute(self, out: TensorType, x: KernelTensor) -> ElementAt:
         return lambda *index: x[tuple(start + at * step for start, at, step in zip(self.starts, index, self.steps))]
 
 
@@ -82,28 +93,28 @@ class Expand(Remap):
     extents: Shape
 
     @script
-    def shape(self, x: Any) -> Any:
+    def shape(self, x: Operand) -> Shape:
         assert all(size >= 0 for size in self.extents), f"cannot expand to {self.extents}: a size is negative"
         return broadcast_shapes(x.shape, self.extents)
 
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
         return Access.ELEMENTWISE
 
-    def compute(self, out: TensorType, x: tensors.Tensor) -> Any:
+    def compute(self, out: TensorType, x: KernelTensor) -> ElementAt:
         stretched = broadcast_to(x, out.shape)
         return lambda *index: stretched[index]
 
 
 @operator
-class Concat(Primitive):
+class Concat(FormulaOp):
     axis: int
     takes_narrow = True
 
-    def dtype(self, *inputs: Any) -> DType:
+    def dtype(self, *inputs: HasDType) -> DType:
         return common_dtype("concat", *inputs)
 
     @script
-    def shape(self, first: Any, *others: Any) -> Any:
+    def shape(self, first: Operand, *others: Operand) -> Shape:
         for x in others:
             assert x.ndim == first.ndim, f"concat inputs differ in rank: {first.shape} and {x.shape}"
             for axis, (a, b) in enumerate(zip(first.shape, x.shape)):
@@ -119,8 +130,8 @@ class Concat(Primitive):
     def permuted(self, order: tuple[int, ...]) -> Primitive | None:
         return Concat(order.index(self.axis))
 
-    def compute(self, out: TensorType, *inputs: tensors.Tensor) -> Any:
-        def element(parts: Sequence[tensors.Tensor], index: Shape) -> Any:
+    def compute(self, out: TensorType, *inputs: KernelTensor) -> ElementAt:
+        def element(parts: Sequence[KernelTensor], index: Shape) -> Any:
             if len(parts) == 1:
                 return parts[0][index]
             left, right = parts[: len(parts) // 2], parts[len(parts) // 2 :]
@@ -130,10 +141,10 @@ class Concat(Primitive):
 
         return lambda *index: element(inputs, index)
 
-    def slots(self, out: tensors.Tensor, inputs: Sequence[tensors.Tensor]) -> list[tensors.Tensor]:
+    def slots(self, out: KernelTensor, inputs: Sequence[KernelTensor]) -> list[KernelTensor]:
         """Where in the output each input goes."""
 
-        def slot(x: tensors.Tensor, start: Size) -> tensors.Tensor:
+        def slot(x: KernelTensor, start: Size) -> KernelTensor:
             return out.view(x.shape, lambda at: with_axis(at, self.axis, start + at[self.axis]))
 
         return list(map(slot, inputs, itertools.accumulate((x.shape[self.axis] for x in inputs), initial=0)))
@@ -162,7 +173,7 @@ def with_shape(x: Tensor, shape: Sequence[Size]) -> Tensor:
     if isinstance(x.op, Reshape):
         x = x.inputs[0]
     shape = current().facts.simplify_shape(tuple(shape))
-    return x if x.value.type.shape == shape else apply(Reshape(shape), x)
+    return x if x.value.shape == shape else apply(Reshape(shape), x)
 
 
 def flat(x: Tensor) -> Tensor:

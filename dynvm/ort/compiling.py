@@ -10,13 +10,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from dynvm import api, cache
+from dynvm import api
 from dynvm.bytecode.executable import Executable, load
 from dynvm.cpu.machine_code import TOOLCHAIN
-from dynvm.cpu.target import host
+from dynvm.cpu.processor import host
 from dynvm.errors import ModelError
-from dynvm.files import file_beside
 from dynvm.ort.descriptions import Description
+from dynvm.system import cache
+from dynvm.system.files import file_beside
 
 _Result = TypeVar("_Result")
 
@@ -71,4 +72,4 @@ def _need_unchanged(source: Path | bytes, unchanged: bool) -> None:
 
 @functools.cache
 def _own_code() -> str:
-    return cache.digest(*(path.read_bytes() for path in sorted(Path(api.__file__).parent.rglob("*.py"))))
+    return cache.digest(*(path.read_bytes() for path in sorted(Path(api.__file__).parents[1].rglob("*.py"))))

@@ -12,7 +12,7 @@ from dynvm.ort.descriptions import ModelMetadata, NodeArg
 from dynvm.ort.missing import Partial
 from dynvm.ort.options import RunOptions, SessionOptions
 from dynvm.ort.providers import CPU, open_device, requested
-from dynvm.shielding import shielded
+from dynvm.system.shielding import shielded
 from dynvm.vm.devices import target_of
 from dynvm.vm.machine import VirtualMachine, terminable
 

@@ -15,7 +15,7 @@ import attrs
 
 from dynvm.errors import ShapeError
 from dynvm.hybrid.evaluator import ON_SIZES, UNDEFINED, UNREACHABLE, Evaluator, Exit
-from dynvm.hybrid.intrinsics import AtMost, Loop, allocate, output_tensor
+from dynvm.hybrid.intrinsics import AtMost, Range, allocate, output_tensor
 from dynvm.hybrid.values import is_dynamic
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType
@@ -106,7 +106,7 @@ class Symbolic(Evaluator):
         self.path = outer
         return _merge(condition, {}, *results)
 
-    def loop(self, node: ast.For | ast.While, over: Loop | None) -> Exit | None:
+    def loop(self, node: ast.For | ast.While, over: Range | None) -> Exit | None:
         if over is None:
             assert isinstance(node, ast.While)
             return self.unroll(node, iter(functools.partial(self._continues, node), False))

@@ -11,7 +11,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from dynvm.hybrid.tensors import Tensor
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs, sizes
 from dynvm.ir.dtypes import DType, int64, pointer_to
 from dynvm.ir.exprs import Const, Expr, Guard, Load, Var, as_expr, cast, var_of
@@ -48,7 +48,7 @@ class Table(Sweep):
     __slots__ = ()
 
 
-def compute(shape: Shape, dtype: DType, element: Callable[..., Any], culprit: int | None = None) -> Tensor:
+def compute(shape: Shape, dtype: DType, element: Callable[..., Any], culprit: int | None = None) -> KernelTensor:
     """The tensor whose element at `index` is `element(*index)`. Its failed checks are blamed on `culprit`."""
 
     def read(*index: Size) -> Any:
@@ -60,7 +60,7 @@ def compute(shape: Shape, dtype: DType, element: Callable[..., Any], culprit: in
         finally:
             _culprit.reset(token)
 
-    return Tensor(shape, dtype, read)
+    return KernelTensor(shape, dtype, read)
 
 
 def axis(name: str, extent: Size) -> Size:
@@ -84,7 +84,7 @@ def reduce(combine: str, extents: Shape, element: Callable[..., Any]) -> Expr:
     return Reduce(combine, index, extent, body)
 
 
-def stage_rows(tensor: Tensor) -> Tensor:
+def stage_rows(tensor: KernelTensor) -> KernelTensor:
     """`tensor`, with each row computed once into scratch, however often its elements are read."""
     extent = tensor.shape[-1]
 
@@ -93,7 +93,7 @@ def stage_rows(tensor: Tensor) -> Tensor:
         index = Symbol("j", upper=extent - 1)
         return Table(pointer_to(tensor.dtype), var_of(index), extent, tensor[*row, index])
 
-    return Tensor(tensor.shape, tensor.dtype, lambda *index: Load(table(index[:-1]), index[-1]))
+    return KernelTensor(tensor.shape, tensor.dtype, lambda *index: Load(table(index[:-1]), index[-1]))
 
 
 def checked(condition: Any, value: Any, *message: Any) -> Expr:
@@ -112,7 +112,7 @@ def checked_index(index: Expr, extent: Size) -> Expr:
     return checked(inside, wrapped, "index ", given, " is out of range for an axis of size ", extent)
 
 
-def broadcast_to(tensor: Tensor, shape: Shape) -> Tensor:
+def broadcast_to(tensor: KernelTensor, shape: Shape) -> KernelTensor:
     """`tensor` stretched to `shape`. An axis that may or may not be 1 gets a stride of 0 or 1."""
     if tensor.shape == shape:
         return tensor

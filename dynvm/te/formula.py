@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from dynvm.hybrid.tensors import Tensor
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs, sizes
 from dynvm.ir.dtypes import DType, bool_, int64
 from dynvm.ir.exprs import Choose, Const, Expr, Load, Op, Var, as_expr, cast, size_of, var_of, walk
@@ -33,8 +33,8 @@ class Element(Load):
         return Element(self.position, self.dtype, args)
 
 
-def operand(position: int, shape: Shape, dtype: DType) -> Tensor:
-    return Tensor(shape, dtype, lambda *index: Element(position, dtype, index))
+def operand(position: int, shape: Shape, dtype: DType) -> KernelTensor:
+    return KernelTensor(shape, dtype, lambda *index: Element(position, dtype, index))
 
 
 def symbol_of(sweep: Sweep) -> Symbol:
@@ -51,7 +51,7 @@ class Rewriter:
     def __init__(
         self,
         values: Mapping[Symbol, Size],
-        operands: Sequence[Tensor] | None = None,
+        operands: Sequence[KernelTensor] | None = None,
         replaced: Mapping[Expr, Expr] | None = None,
     ) -> None:
         self.values, self.operands, self.done = dict(values), operands, dict(replaced or {})
@@ -131,17 +131,17 @@ class Formula:
                     replaced[node] = as_expr(True)
         return Formula.of(self.index, self.shape, Rewriter({}, None, replaced)(self.value)) if replaced else self
 
-    def element(self, operands: Sequence[Tensor], values: Shape | None = None) -> Callable[..., Expr]:
+    def element(self, operands: Sequence[KernelTensor], values: Shape | None = None) -> Callable[..., Expr]:
         """The function from an index to that element, with `values` for the sizes."""
         given = dict(zip(self.sizes, values or ()))
         return lambda *index: Rewriter(given | dict(zip(self.index, index)), operands)(self.value)
 
-    def term(self, operands: Sequence[Tensor], index: Shape) -> Expr:
+    def term(self, operands: Sequence[KernelTensor], index: Shape) -> Expr:
         """One term of the reduction. `index` has the element's axes, and then the reduction's."""
         assert self.reduction
         return Rewriter(dict(zip(self.index + self.reduction.index, index)), operands)(self.reduction.term)
 
-    def finish(self, operands: Sequence[Tensor], index: Shape, total: Expr) -> Expr:
+    def finish(self, operands: Sequence[KernelTensor], index: Shape, total: Expr) -> Expr:
         """The element, given the result of its reduction."""
         assert self.reduction
         return Rewriter(dict(zip(self.index, index)), operands, {self.reduction.node: total})(self.value)

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator, Sequence, Set
 
 import attrs
 
-from dynvm.hybrid.tensors import Tensor
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs, loops, sizes
 from dynvm.ir.dtypes import int64
-from dynvm.ir.exprs import Const, Expr, Load, Op, Var, as_expr, cast, var_of
+from dynvm.ir.exprs import Const, Expr, Load, Op, Var, as_expr, cast, var_of, walk
 from dynvm.ir.sizes import Shape, Size, Symbol
 from dynvm.te.compute import Sweep
 from dynvm.te.nest import Axis, Nest
@@ -36,7 +36,7 @@ class Job:
 
     nest: Nest
     extents: Shape
-    output: Tensor
+    output: KernelTensor
     value: Expr
     combine: str | None = None
     finish: Callable[[Expr], Expr] | None = None
@@ -53,7 +53,7 @@ class Job:
         return max((at for at, guest in self.guests if guest.is_shared or guest.last_barrier >= 0), default=-1)
 
 
-def whole_job(tensor: Tensor, output: Tensor, nest: Nest) -> Job:
+def whole_job(tensor: KernelTensor, output: KernelTensor, nest: Nest) -> Job:
     return Job(nest, tensor.shape, output, Const(0, tensor.dtype) if 0 in tensor.shape else tensor[nest.index])
 
 
@@ -319,3 +319,18 @@ def unrolled(body: loops.Body) -> loops.Body:
             case _:
                 result.append(stmt)
     return tuple(result)
+
+
+def is_contiguous(sweep: Sweep) -> bool:
+    """Whether an innermost loop is long enough for a vector and reads along memory."""
+    if any(isinstance(node, Sweep) and sweep.var in set(walk([node])) for node in walk(sweep.args[1:])):
+        return False
+    if getattr(sweep.args[0], "value", 8) < 8:
+        return False
+    indices = (node.args[1].size for node in walk(sweep.args[1:]) if isinstance(node, Load))
+    steps = [
+        {m: c for m, c in sizes.terms_of(index).items() if sweep.var.size in m}
+        for index in indices
+        if index is not None
+    ]
+    return all(step in ({}, {(sweep.var.size,): 1}) for step in steps)

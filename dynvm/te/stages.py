@@ -16,7 +16,7 @@ import attrs
 
 from dynvm.errors import ScheduleError
 from dynvm.hybrid.gpu import WARP
-from dynvm.hybrid.tensors import Tensor
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import loops, sizes
 from dynvm.ir.dtypes import DType, pointer_to
 from dynvm.ir.exprs import Expr, Var, as_expr
@@ -175,13 +175,13 @@ class Plan:
     def _note_reads(self, key: Any, state: State, formula: Formula) -> None:
         nest, outside = self.placed[key].nest, self.placed[key].outside
 
-        def operands(depth: int) -> list[Tensor]:
-            def noting(source: Any) -> Tensor:
+        def operands(depth: int) -> list[KernelTensor]:
+            def noting(source: Any) -> KernelTensor:
                 def read(*index: Size) -> Expr:
                     self._reads[source].append((key, (*outside, *state.loops[:depth]), index))
                     return Var("element", self.stages[source].dtype)
 
-                return Tensor(self.stages[source].shape, self.stages[source].dtype, read)
+                return KernelTensor(self.stages[source].shape, self.stages[source].dtype, read)
 
             return self.operands(state, noting)
 
@@ -192,18 +192,20 @@ class Plan:
         else:
             formula.element(operands(len(state.loops)))(*nest.index)
 
-    def operands(self, state: State, stored: Callable[[Any], Tensor | None]) -> list[Tensor]:
+    def operands(self, state: State, stored: Callable[[Any], KernelTensor | None]) -> list[KernelTensor]:
         """The operands of a stage: the formulas of those that are inlined, and what `stored` gives for the others.
 
         It need give nothing for one that is never read.
         """
 
         @functools.cache
-        def tensor(key: Any) -> Tensor:
+        def tensor(key: Any) -> KernelTensor:
             source = self.stages[key]
             if source.formula and source.is_inlined:
-                return Tensor(source.shape, source.dtype, source.formula.element(list(map(tensor, source.operands))))
-            return stored(key) or Tensor(source.shape, source.dtype, None)
+                return KernelTensor(
+                    source.shape, source.dtype, source.formula.element(list(map(tensor, source.operands)))
+                )
+            return stored(key) or KernelTensor(source.shape, source.dtype, None)
 
         return list(map(tensor, state.operands))
 
@@ -267,7 +269,7 @@ class Plan:
 
     # Lowering
 
-    def job(self, root: Any, stored: Mapping[Any, Tensor], fixed: bool, whole: bool) -> Job:
+    def job(self, root: Any, stored: Mapping[Any, KernelTensor], fixed: bool, whole: bool) -> Job:
         """The job for a kernel, given the tensors in memory. A GPU's scratch is of `fixed` size."""
         tensors, scratch = dict(stored), {}
         for key in self.members(root)[1:]:
@@ -278,7 +280,7 @@ class Plan:
             scratch[key] = loops.Allocate(pointer, count, state.memory == "shared")
         return self._job(root, tensors, scratch)
 
-    def _job(self, key: Any, stored: Mapping[Any, Tensor], scratch: Mapping[Any, loops.Allocate]) -> Job:
+    def _job(self, key: Any, stored: Mapping[Any, KernelTensor], scratch: Mapping[Any, loops.Allocate]) -> Job:
         state, placed = self.stages[key], self.placed[key]
         assert state.formula
         guests = tuple(

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 
-from dynvm.hybrid.tensors import Tensor
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import loops, sizes
 from dynvm.ir.dtypes import int64
-from dynvm.ir.exprs import Call, Const, Expr, Guard, Load, Op, Var, as_expr, cast, var_of, walk
+from dynvm.ir.exprs import Const, Expr, ExternCall, Guard, Load, Op, Var, as_expr, cast, var_of, walk
 from dynvm.ir.indexing import ravel
 from dynvm.ir.loop_text import INFIX, Printer, bare
 from dynvm.ir.sizes import Shape, SizeExpr, Symbol
@@ -28,7 +28,7 @@ def subscript(index: Shape) -> Expr:
     return Subscript(int64, tuple(map(as_expr, index)))
 
 
-def stored_at(pointer: Var, shape: Shape, whole: bool, origin: Shape = ()) -> Tensor:
+def stored_at(pointer: Var, shape: Shape, whole: bool, origin: Shape = ()) -> KernelTensor:
     """The tensor that `pointer` holds, from the index `origin` on. If it is only for printing, indices stay `whole`."""
 
     def position(index: Shape) -> Expr:
@@ -38,7 +38,7 @@ def stored_at(pointer: Var, shape: Shape, whole: bool, origin: Shape = ()) -> Te
     def write(index: Shape, value: Expr) -> loops.Stmt:
         return loops.Store(pointer, position(index), value)
 
-    return Tensor(shape, pointer.dtype.target, lambda *index: Load(pointer, position(index)), write)
+    return KernelTensor(shape, pointer.dtype.target, lambda *index: Load(pointer, position(index)), write)
 
 
 def format_loops(params: list[tuple[Var, Expr]], body: loops.Body) -> str:
@@ -60,7 +60,7 @@ class _Printer(Printer):
                 (count,), outer, self.names = self.operands([extent], indent), self.names, self.names.nested()
                 self.block(f"for {self.name(var)} in {call}({count})", body, indent)
                 self.names = outer
-            case loops.Let(_, Call(callee="barrier")):
+            case loops.Let(_, ExternCall(callee="barrier")):
                 self.lines.append(f"{indent}barrier()")
             case loops.Allocate(var, shape, shared):
                 listed = self.operands([shape], indent)[0] if shape.args else ""

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from dynvm import api
+from dynvm.api.functions import function
 from dynvm.errors import DataError, DeviceError, DynvmError, InputError, ShapeError
 from dynvm.frontend.python.dtypes import ArraySpec
-from dynvm.frontend.python.functions import function
 from dynvm.ops.custom.definitions import Definition, definition_of
 from dynvm.ops.custom.plain import run_plain
 from dynvm.testing import costs

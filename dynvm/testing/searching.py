@@ -9,8 +9,8 @@ from typing import Any
 import hypothesis
 from hypothesis import HealthCheck, Phase, Verbosity, configuration
 
-from dynvm import cache
 from dynvm.errors import InputError
+from dynvm.system import cache
 from dynvm.testing.comparing import outline
 
 _LEAST_SHRINKING = 15  # seconds

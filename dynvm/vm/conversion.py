@@ -35,13 +35,13 @@ from dynvm.vm.state import (
     POOLED,
     RUNNING,
     TENSOR,
-    Call,
+    Execution,
     Integer,
     List,
     Object,
     Port,
     Storage,
-    Tensor,
+    TensorObject,
 )
 
 _FOREIGN_ORDER = ord(">" if sys.byteorder == "little" else "<")
@@ -50,7 +50,7 @@ _SPARED_BYTES = 1 << 17  # that an output on a GPU may hold however small it is,
 
 
 @script
-def _is_array(call: Call, given: py.Array) -> bool:
+def _is_array(call: Execution, given: py.Array) -> bool:
     return given.type in (reinterpret(Any, global_struct(py.PyArray_Type)), call.machine.device_array)
 
 
@@ -71,7 +71,7 @@ def _fits(array: py.Array, port: Port) -> bool:
 
 
 @native
-def _borrowed(call: Call, on_device: bool, data: int, dtype: int, rank: int, shape: Pointer[int]) -> Object:
+def _borrowed(call: Execution, on_device: bool, data: int, dtype: int, rank: int, shape: Pointer[int]) -> Object:
     machine = call.machine
     call.gives_device_arrays |= on_device
     storage = borrow(call, machine.device if on_device else machine.host, data)
@@ -85,7 +85,7 @@ def _borrowed(call: Call, on_device: bool, data: int, dtype: int, rank: int, sha
 
 
 @native
-def _from_array(call: Call, given: py.Array, dtype: int) -> Object:
+def _from_array(call: Execution, given: py.Array, dtype: int) -> Object:
     on_device = given.type == call.machine.device_array
     if on_device:
         follow_array(call, given)
@@ -93,7 +93,7 @@ def _from_array(call: Call, given: py.Array, dtype: int) -> Object:
 
 
 @native
-def _from_foreign(call: Call, given: py.Array, port: Port) -> Object:
+def _from_foreign(call: Execution, given: py.Array, port: Port) -> Object:
     found = room_to_describe()
     if describe_foreign(call, given, port, found) and _has_shape(port, found.shape):
         return _borrowed(call, True, found.data + found.byte_offset, port.dtype, port.rank, found.shape)
@@ -106,7 +106,7 @@ def _number(row: Any, at: int) -> int:
 
 
 @native
-def _from_row(call: Call, row: Any, earlier: List) -> Object:
+def _from_row(call: Execution, row: Any, earlier: List) -> Object:
     kind = _number(row, 0)
     if kind == INTEGER_ROW:
         return new_integer(call, _number(row, 1))
@@ -122,7 +122,7 @@ def _from_row(call: Call, row: Any, earlier: List) -> Object:
 
 
 @native
-def from_python(call: Call, given: py.Array, port: Port) -> Object:
+def from_python(call: Execution, given: py.Array, port: Port) -> Object:
     """What borrows the memory of an array, or of those in a table. Null if `given` is not what the port takes."""
     made: Object = reinterpret(Object, 0)
     if port.rank >= 0:
@@ -152,7 +152,7 @@ def _return_to_pool(capsule: Any) -> None:
 
 
 @native
-def _new_array(call: Call, tensor: Tensor, data: int) -> py.Array:
+def _new_array(call: Execution, tensor: TensorObject, data: int) -> py.Array:
     """With the type and shape of `tensor`, and memory of its own if `data` is 0."""
     descriptor = call.machine.descriptors[tensor.dtype]
     kind = call.machine.device_array if call.gives_device_arrays else reinterpret(Any, global_struct(py.PyArray_Type))
@@ -161,7 +161,7 @@ def _new_array(call: Call, tensor: Tensor, data: int) -> py.Array:
 
 
 @native
-def _to_array(call: Call, tensor: Tensor) -> py.Array:
+def _to_array(call: Execution, tensor: TensorObject) -> py.Array:
     """An array that belongs to the caller and shares memory with nothing else, or null with a Python error set."""
     storage, size = tensor.storage, 0
     for dtype in dtypes.ALL + dtypes.NARROW:
@@ -203,7 +203,7 @@ def _to_array(call: Call, tensor: Tensor) -> py.Array:
 
 
 @native
-def _enqueue(call: Call, queue: Pointer[Pointer[Object]], length: Pointer[int], thing: Object) -> int:
+def _enqueue(call: Execution, queue: Pointer[Pointer[Object]], length: Pointer[int], thing: Object) -> int:
     """The row of `thing`, or -1 if the call has failed. A record or closure that has one keeps it."""
     items: List = reinterpret(List, thing)
     is_record, row = thing.kind == LIST and items.tag != NO_TAG, length[0]
@@ -222,9 +222,9 @@ def _enqueue(call: Call, queue: Pointer[Pointer[Object]], length: Pointer[int], 
 
 
 @native
-def _to_row(call: Call, queue: Pointer[Pointer[Object]], length: Pointer[int], thing: Object) -> Any:
+def _to_row(call: Execution, queue: Pointer[Pointer[Object]], length: Pointer[int], thing: Object) -> Any:
     if thing.kind == TENSOR:
-        return _to_array(call, reinterpret(Tensor, thing))
+        return _to_array(call, reinterpret(TensorObject, thing))
     if thing.kind == INTEGER:
         return py.PyLong_FromLongLong(reinterpret(Integer, thing).value)
     items: List = reinterpret(List, thing)
@@ -241,7 +241,7 @@ def _to_row(call: Call, queue: Pointer[Pointer[Object]], length: Pointer[int], t
 
 
 @native
-def to_python(call: Call, results: Pointer[Int32]) -> Any:
+def to_python(call: Execution, results: Pointer[Int32]) -> Any:
     """A list of arrays if those are all that these registers hold, or else their table, as a tuple.
 
     Null with a Python error set, or anything at all once the call has failed.
@@ -253,7 +253,7 @@ def to_python(call: Call, results: Pointer[Int32]) -> Any:
         return _to_table(call, results)
     arrays = py.PyList_New(count)
     for position in range(count if arrays else 0):
-        array = _to_array(call, reinterpret(Tensor, call.s[results[position + 1]]))
+        array = _to_array(call, reinterpret(TensorObject, call.s[results[position + 1]]))
         if not array:
             py.Py_DecRef(arrays)
             return array
@@ -262,7 +262,7 @@ def to_python(call: Call, results: Pointer[Int32]) -> Any:
 
 
 @native
-def _to_table(call: Call, results: Pointer[Int32]) -> Any:
+def _to_table(call: Execution, results: Pointer[Int32]) -> Any:
     """Its first row is a tuple of the results."""
     whole = new_list(call, NO_TAG, results[0])
     if not whole:

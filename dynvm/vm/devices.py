@@ -15,7 +15,7 @@ import numpy as np
 from dynvm.bytecode import opcodes
 from dynvm.bytecode.program import Kernel, Program
 from dynvm.cpu import machine_code
-from dynvm.cpu.target import Target, host
+from dynvm.cpu.processor import Processor, host
 from dynvm.errors import DynvmError, UnsupportedError
 from dynvm.gpu.cuda.driver import Driver
 from dynvm.gpu.opencl import driver as opencl
@@ -76,7 +76,7 @@ def install(program: Program, device: Any) -> Installed:
 
 
 def _on_cpu(program: Program) -> Installed:
-    native = Target(*program.machine).runs_on(host())
+    native = Processor(*program.machine).runs_on(host())
     code = {
         k.symbol: k.machine_code if native else machine_code.cached_object(k.bitcode, host()) for k in program.kernels
     }

@@ -8,14 +8,14 @@ from dynvm.hybrid.script import script
 from dynvm.ir.structs import Int32, Pointer
 from dynvm.vm import object_handlers  # noqa: F401 (it registers handlers)
 from dynvm.vm.handlers import HANDLERS, collect
-from dynvm.vm.state import RETURNED, RUNNING, Call
+from dynvm.vm.state import RETURNED, RUNNING, Execution
 from dynvm.vm.stopping import now
 
 assert set(HANDLERS) == set(OPCODES.values()), "every opcode needs a handler"
 
 
 @script
-def _step(call: Call, code: Pointer[Int32], pc: int, row: Any) -> None:
+def _step(call: Execution, code: Pointer[Int32], pc: int, row: Any) -> None:
     operands: Any = ()
     pc += 1
     for kind in row.operands.values():
@@ -30,7 +30,7 @@ def _step(call: Call, code: Pointer[Int32], pc: int, row: Any) -> None:
 
 
 @script
-def _switch(call: Call, code: Pointer[Int32], pc: int, number: int, rows: Any) -> None:
+def _switch(call: Execution, code: Pointer[Int32], pc: int, number: int, rows: Any) -> None:
     """A chain of comparisons, which LLVM turns into one jump table."""
     if len(rows) == 1:
         _step(call, code, pc, rows[0])
@@ -41,7 +41,7 @@ def _switch(call: Call, code: Pointer[Int32], pc: int, number: int, rows: Any) -
 
 
 @native
-def _record(call: Call, pc: int, start: int, registers: Pointer[Int32]) -> None:
+def _record(call: Execution, pc: int, start: int, registers: Pointer[Int32]) -> None:
     trace = call.machine.trace
     if call.machine.code[pc] in (INVOKE.number, MATMUL.number) and call.outcome.status == RUNNING:
         call.machine.device.synchronise(call)
@@ -55,7 +55,7 @@ def _record(call: Call, pc: int, start: int, registers: Pointer[Int32]) -> None:
 
 
 @native
-def execute(call: Call) -> None:
+def execute(call: Execution) -> None:
     """Run until the call returns or fails."""
     code, outcome, trace, start = call.machine.code, call.outcome, call.machine.trace, 0
     if trace:

@@ -38,11 +38,11 @@ def dtype_word(dtype: dtypes.DType) -> int:
     return code | 8 * dtype.itemsize << 8 | 1 << 16
 
 
-def tensor_in(capsule: Any) -> Tensor:
-    return Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+def tensor_in(capsule: Any) -> DLTensor:
+    return DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
 
 
-class Tensor(ctypes.Structure):
+class DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_size_t),
         ("device_type", ctypes.c_int32),
@@ -101,7 +101,7 @@ def unpacked(capsule: Any) -> Described:
     return _described(tensor_in(capsule), capsule)
 
 
-def _described(tensor: Tensor, owner: Any) -> Described:
+def _described(tensor: DLTensor, owner: Any) -> Described:
     if tensor.code in _NARROW and tensor.lanes == 1:
         dtype = dtypes.BY_NAME[_NARROW[tensor.code]].numpy
     elif tensor.code in _KINDS and tensor.lanes == 1:
@@ -126,7 +126,7 @@ def on_gpu(given: Any, ordinal: int) -> tuple[Described, int | None]:
     `__dlpack__` refuses a tensor that is not on its current GPU.
     """
     given = readable(given)
-    table, stream, tensor = _exchange(given), ctypes.c_size_t(), Tensor()
+    table, stream, tensor = _exchange(given), ctypes.c_size_t(), DLTensor()
     if table is None or table.stream(CUDA, ordinal, ctypes.byref(stream)):
         return unpacked(given.__dlpack__(stream=LEGACY_STREAM)), None
     if table.describe and not table.describe(given, ctypes.byref(tensor)):

@@ -18,7 +18,7 @@ from dynvm.vm.float_mode import restore_float_mode, use_default_float_mode
 from dynvm.vm.frames import drop_frame, new_frame, resume
 from dynvm.vm.host import offer_services
 from dynvm.vm.objects import borrow, release
-from dynvm.vm.state import INTERRUPTED, NO_STREAM, RETURNED, RUNNING, Call, Entry, Failure, Frame, Object, Storage
+from dynvm.vm.state import INTERRUPTED, NO_STREAM, RETURNED, RUNNING, Entry, Execution, Failure, Frame, Object, Storage
 from dynvm.vm.stopping import interrupt, now
 
 
@@ -39,11 +39,11 @@ def enter(bound: Any, feed: Any) -> Any:
     device = machine.device
     if py.PyDict_Size(feed) != count:
         return py.PyBool_FromLong(0)
-    sizes = (size_of(Call), size_of(Failure), 8 * machine.most_arguments, 8 * count)
+    sizes = (size_of(Execution), size_of(Failure), 8 * machine.most_arguments, 8 * count)
     block = libc.malloc(sum(sizes))
     if not block:
         return py.PyErr_NoMemory()
-    call: Call = reinterpret(Call, block)
+    call: Execution = reinterpret(Execution, block)
     _, call.outcome, call.arguments, room = _carve(block, sizes)
     held: Pointer[py.Array] = reinterpret(Pointer[py.Array], room)
     call.machine, call.bytes_used, call.outcome.status, call.outcome.pc = machine, 0, RUNNING, 0
@@ -100,7 +100,7 @@ def enter(bound: Any, feed: Any) -> Any:
 
 
 @script
-def _result(call: Call) -> Any:
+def _result(call: Execution) -> Any:
     if call.outcome.status == INTERRUPTED:
         return reinterpret(Any, 0)
     if call.outcome.status == RETURNED:

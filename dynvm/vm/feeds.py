@@ -12,7 +12,7 @@ from dynvm.gpu.cuda.driver import Driver
 from dynvm.ir.dtypes import BY_NAME
 from dynvm.ir.objects import BoxType
 from dynvm.ir.sizes import MAX_DIM
-from dynvm.shielding import default_float_mode
+from dynvm.system.shielding import default_float_mode
 from dynvm.vm.device_arrays import OnDevice, is_on_device, on_device
 from dynvm.vm.dlpack import in_host_memory, readable
 from dynvm.vm.structures import Structures

@@ -5,17 +5,17 @@ Workers need nothing of their own: they are started during a call, and a new thr
 
 from dynvm.hybrid.native import float_mode, set_float_mode
 from dynvm.hybrid.script import script
-from dynvm.vm.state import Call
+from dynvm.vm.state import Execution
 
 
 @script
-def use_default_float_mode(call: Call) -> None:
+def use_default_float_mode(call: Execution) -> None:
     call.callers_float_mode = float_mode()
     if call.callers_float_mode:
         set_float_mode(0)
 
 
 @script
-def restore_float_mode(call: Call) -> None:
+def restore_float_mode(call: Execution) -> None:
     if call.callers_float_mode:
         set_float_mode(call.callers_float_mode)

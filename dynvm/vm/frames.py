@@ -7,11 +7,11 @@ from dynvm.hybrid.script import script
 from dynvm.ir.structs import size_of
 from dynvm.vm import libc
 from dynvm.vm.objects import fail_with, release
-from dynvm.vm.state import MISCALLED, MOST_FRAMES, OUT_OF_MEMORY, TOO_DEEP, Call, Frame, Routine
+from dynvm.vm.state import MISCALLED, MOST_FRAMES, OUT_OF_MEMORY, TOO_DEEP, Execution, Frame, Routine
 
 
 @native
-def new_frame(call: Call, routine: Routine, parent: Frame) -> Frame:
+def new_frame(call: Execution, routine: Routine, parent: Frame) -> Frame:
     """With its constants, and no references yet. Null if the call has failed."""
     depth = parent.depth + 1 if parent else 0
     if depth > MOST_FRAMES:
@@ -29,12 +29,12 @@ def new_frame(call: Call, routine: Routine, parent: Frame) -> Frame:
 
 
 @script
-def resume(call: Call, frame: Any, pc: int) -> None:
+def resume(call: Execution, frame: Any, pc: int) -> None:
     call.frame, call.s, call.r, call.pc = frame, frame.s, frame.s + frame.routine.ref_count, pc
 
 
 @script
-def sound(call: Call, condition: bool) -> bool:
+def sound(call: Execution, condition: bool) -> bool:
     """Fail the call unless `condition` holds, as it does in all that the compiler writes."""
     if not condition:
         fail_with(call, MISCALLED)
@@ -42,13 +42,13 @@ def sound(call: Call, condition: bool) -> bool:
 
 
 @script
-def holds(call: Call, register: int, kind: int) -> bool:
+def holds(call: Execution, register: int, kind: int) -> bool:
     """The verifier cannot know the kind of an object that came out of a list or through a call."""
     return sound(call, call.s[register].kind == kind)
 
 
 @native
-def drop_frame(call: Call, frame: Frame) -> Frame:
+def drop_frame(call: Execution, frame: Frame) -> Frame:
     """Release all that it holds, and give its parent."""
     parent = frame.parent
     for register in range(frame.routine.ref_count):

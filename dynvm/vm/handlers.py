@@ -17,11 +17,11 @@ from dynvm.vm.state import (
     CHECK_FAILED,
     OVERFLOWED,
     TENSOR,
-    Call,
+    Execution,
     Pool,
     Product,
     Storage,
-    Tensor,
+    TensorObject,
 )
 from dynvm.vm.stopping import must_stop
 
@@ -37,28 +37,28 @@ def handles(row: opcodes.Opcode) -> Callable[[Callable[..., None]], Any]:
 
 
 @script
-def storage_in(call: Call, register: int) -> Storage:
+def storage_in(call: Execution, register: int) -> Storage:
     return reinterpret(Storage, call.s[register])
 
 
 @script
-def tensor_in(call: Call, register: int) -> Tensor:
-    return reinterpret(Tensor, call.s[register])
+def tensor_in(call: Execution, register: int) -> TensorObject:
+    return reinterpret(TensorObject, call.s[register])
 
 
 @script
-def collect(call: Call, registers: Operands, values: Pointer[int]) -> None:
+def collect(call: Execution, registers: Operands, values: Pointer[int]) -> None:
     for position in range(registers[0]):
         values[position] = call.r[registers[position + 1]]
 
 
 @handles(opcodes.MOVE)
-def move(call: Call, out: int, a: int) -> None:
+def move(call: Execution, out: int, a: int) -> None:
     call.r[out] = call.r[a]
 
 
 @handles(opcodes.ADD)
-def add(call: Call, out: int, a: int, b: int) -> None:
+def add(call: Execution, out: int, a: int, b: int) -> None:
     x, y = call.r[a], call.r[b]
     call.r[out] = total = x + y
     if (total ^ x) & (total ^ y) < 0:
@@ -66,7 +66,7 @@ def add(call: Call, out: int, a: int, b: int) -> None:
 
 
 @handles(opcodes.MULTIPLY)
-def multiply(call: Call, out: int, a: int, b: int) -> None:
+def multiply(call: Execution, out: int, a: int, b: int) -> None:
     x, y = call.r[a], call.r[b]
     call.r[out] = x * y
     if product_overflows(x, y):
@@ -74,54 +74,54 @@ def multiply(call: Call, out: int, a: int, b: int) -> None:
 
 
 @handles(opcodes.DIVIDE)
-def divide(call: Call, out: int, a: int, b: int) -> None:
+def divide(call: Execution, out: int, a: int, b: int) -> None:
     call.r[out] = call.r[a] // call.r[b]
 
 
 @handles(opcodes.MIN)
-def least(call: Call, out: int, a: int, b: int) -> None:
+def least(call: Execution, out: int, a: int, b: int) -> None:
     call.r[out] = min(call.r[a], call.r[b])
 
 
 @handles(opcodes.MAX)
-def greatest(call: Call, out: int, a: int, b: int) -> None:
+def greatest(call: Execution, out: int, a: int, b: int) -> None:
     call.r[out] = max(call.r[a], call.r[b])
 
 
 @handles(opcodes.EQUAL)
-def equal(call: Call, out: int, a: int, b: int) -> None:
+def equal(call: Execution, out: int, a: int, b: int) -> None:
     call.r[out] = call.r[a] == call.r[b]
 
 
 @handles(opcodes.LESS_EQUAL)
-def less_equal(call: Call, out: int, a: int, b: int) -> None:
+def less_equal(call: Execution, out: int, a: int, b: int) -> None:
     call.r[out] = call.r[a] <= call.r[b]
 
 
 @handles(opcodes.SELECT)
-def select(call: Call, out: int, condition: int, a: int, b: int) -> None:
+def select(call: Execution, out: int, condition: int, a: int, b: int) -> None:
     call.r[out] = call.r[a if call.r[condition] else b]
 
 
 @handles(opcodes.DRAW)
-def draw(call: Call, out: int, seeded: int) -> None:
+def draw(call: Execution, out: int, seeded: int) -> None:
     count = atomic_add(field_address(call.machine, "keys_drawn"), 1)
     call.r[out] = (count + (0 if seeded else call.machine.entropy)) * _SCRAMBLE & MAX_VALUE - 1
 
 
 @handles(opcodes.SETTING)
-def setting(call: Call, out: int, which: int) -> None:
+def setting(call: Execution, out: int, which: int) -> None:
     call.r[out] = call.machine.settings[which]
 
 
 @handles(opcodes.JUMP)
-def jump(call: Call, target: int) -> None:
+def jump(call: Execution, target: int) -> None:
     call.pc = target
     count_jump(call)
 
 
 @script
-def count_jump(call: Call) -> None:
+def count_jump(call: Execution) -> None:
     call.jumps += 1
     if call.jumps >= _JUMPS_PER_POLL:
         call.jumps = 0
@@ -129,42 +129,42 @@ def count_jump(call: Call) -> None:
 
 
 @handles(opcodes.JUMP_UNLESS)
-def jump_unless(call: Call, condition: int, target: int) -> None:
+def jump_unless(call: Execution, condition: int, target: int) -> None:
     if not call.r[condition]:
         call.pc = target
 
 
 @handles(opcodes.CHECK)
-def check(call: Call, condition: int, message: int, values: Operands) -> None:
+def check(call: Execution, condition: int, message: int, values: Operands) -> None:
     if not call.r[condition]:
         collect(call, values, call.outcome.values)
         fail(call, CHECK_FAILED, message, call.outcome.values, values[0])
 
 
 @handles(opcodes.ALLOCATE)
-def allocate_storage(call: Call, out: int, size: int) -> None:
+def allocate_storage(call: Execution, out: int, size: int) -> None:
     source = call.outputs if call.machine.escapes[call.outcome.pc] else call.working
     put(call, out, new_storage(call, source, call.r[size]))
 
 
 @handles(opcodes.SHARE)
-def share(call: Call, out: int, source: int) -> None:
+def share(call: Execution, out: int, source: int) -> None:
     put(call, out, shared(call.s[source]))
 
 
 @handles(opcodes.RELEASE)
-def release(call: Call, target: int) -> None:
+def release(call: Execution, target: int) -> None:
     put(call, target, 0)
 
 
 @handles(opcodes.COPY)
-def copy(call: Call, target: int, at: int, source: int, start: int, size: int) -> None:
+def copy(call: Execution, target: int, at: int, source: int, start: int, size: int) -> None:
     device = call.machine.device
     device.copy(call, storage_in(call, target), call.r[at], storage_in(call, source), call.r[start], call.r[size])
 
 
 @handles(opcodes.READ)
-def read(call: Call, out: int, source: int, at: int, dtype: int) -> None:
+def read(call: Execution, out: int, source: int, at: int, dtype: int) -> None:
     device, word = call.machine.device, pointer_into(allocate((1,), int64))
     here = on_stack(call, word)
     for kind in _READABLE:
@@ -176,7 +176,7 @@ def read(call: Call, out: int, source: int, at: int, dtype: int) -> None:
 
 
 @handles(opcodes.RESERVE)
-def reserve(call: Call, target: int, kept: int, size: int) -> None:
+def reserve(call: Execution, target: int, kept: int, size: int) -> None:
     device, old = call.machine.device, storage_in(call, target)
     if call.r[size] > old.size:
         larger = new_storage(call, call.working, max(call.r[size], 2 * old.size))
@@ -186,7 +186,7 @@ def reserve(call: Call, target: int, kept: int, size: int) -> None:
 
 
 @handles(opcodes.BRING)
-def bring(call: Call, out: int, at: int, source: int, start: int, size: int, to_device: int) -> None:
+def bring(call: Execution, out: int, at: int, source: int, start: int, size: int, to_device: int) -> None:
     machine, found = call.machine, storage_in(call, source)
     wanted = machine.device if to_device else machine.host
     if found.device == wanted:
@@ -202,7 +202,7 @@ def bring(call: Call, out: int, at: int, source: int, start: int, size: int, to_
 
 
 @handles(opcodes.MAKE_TENSOR)
-def make_tensor(call: Call, out: int, source: int, at: int, dtype: int, shape: Operands) -> None:
+def make_tensor(call: Execution, out: int, source: int, at: int, dtype: int, shape: Operands) -> None:
     tensor = new_tensor(call, storage_in(call, source), call.r[at], dtype, shape[0])
     if tensor:
         collect(call, shape, tensor.shape)
@@ -210,7 +210,7 @@ def make_tensor(call: Call, out: int, source: int, at: int, dtype: int, shape: O
 
 
 @handles(opcodes.LOCATE)
-def locate(call: Call, out: int, at: int, tensor: int) -> None:
+def locate(call: Execution, out: int, at: int, tensor: int) -> None:
     if holds(call, tensor, TENSOR):
         found = tensor_in(call, tensor)
         call.r[at] = found.offset
@@ -218,14 +218,14 @@ def locate(call: Call, out: int, at: int, tensor: int) -> None:
 
 
 @handles(opcodes.SIZE)
-def size(call: Call, out: int, tensor: int, axis: int) -> None:
+def size(call: Execution, out: int, tensor: int, axis: int) -> None:
     if holds(call, tensor, TENSOR):
         found = tensor_in(call, tensor)
         call.r[out] = found.shape[axis] if axis < found.rank else 0
 
 
 @handles(opcodes.INVOKE)
-def invoke(call: Call, kernel: int, buffers: Operands, sizes: Operands) -> None:
+def invoke(call: Execution, kernel: int, buffers: Operands, sizes: Operands) -> None:
     machine, arguments = call.machine, call.arguments
     for position in range(0, 2 * buffers[0], 2):
         arguments[position] = storage_in(call, buffers[position + 1]).handle
@@ -236,7 +236,7 @@ def invoke(call: Call, kernel: int, buffers: Operands, sizes: Operands) -> None:
 
 
 @handles(opcodes.MATMUL)
-def matmul(call: Call, buffers: Operands, dtype: int, transposed: int, sizes: Operands) -> None:
+def matmul(call: Execution, buffers: Operands, dtype: int, transposed: int, sizes: Operands) -> None:
     words = pointer_into(allocate((size_of(Product) // 8,), int64))
     product: Product = reinterpret(Product, words)
     for position in range(3):

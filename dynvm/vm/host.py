@@ -9,7 +9,7 @@ from dynvm.ir.structs import Byte, Pointer
 from dynvm.vm import libc, threads
 from dynvm.vm.objects import fail, new_storage, release
 from dynvm.vm.room import has_room_for_block
-from dynvm.vm.state import KERNEL_FAILED, Call, Device, Storage
+from dynvm.vm.state import KERNEL_FAILED, Device, Execution, Storage
 from dynvm.vm.stopping import must_stop
 
 _LINE = 64
@@ -26,17 +26,17 @@ def host_free(device: Device, handle: int) -> None:
 
 
 @native
-def host_copy(call: Call, target: Storage, at: int, source: Storage, start: int, size: int) -> None:
+def host_copy(call: Execution, target: Storage, at: int, source: Storage, start: int, size: int) -> None:
     libc.memcpy(target.handle + at, source.handle + start, size)
 
 
 @native
-def host_launch(call: Call, kernel: int, arguments: Pointer[int]) -> None:
+def host_launch(call: Execution, kernel: int, arguments: Pointer[int]) -> None:
     reinterpret(Kernel, kernel)(call, arguments)
 
 
 @native
-def host_synchronise(call: Call) -> None:
+def host_synchronise(call: Execution) -> None:
     """A launch has finished by the time it returns."""
 
 
@@ -49,7 +49,7 @@ def open_host(device: Device) -> None:
 
 
 @native
-def allocate_scratch(call: Call, size: int) -> Pointer[Byte]:
+def allocate_scratch(call: Execution, size: int) -> Pointer[Byte]:
     """The line before the scratch remembers its storage."""
     storage = new_storage(call, call.machine.host, size + _LINE)
     if not storage:
@@ -59,12 +59,12 @@ def allocate_scratch(call: Call, size: int) -> Pointer[Byte]:
 
 
 @native
-def free_scratch(call: Call, scratch: Pointer[Byte]) -> None:
+def free_scratch(call: Execution, scratch: Pointer[Byte]) -> None:
     release(call, reinterpret(Pointer[Storage], scratch + -_LINE)[0])
 
 
 @native
-def fail_kernel(call: Call, message: int, values: Pointer[int], count: int) -> None:
+def fail_kernel(call: Execution, message: int, values: Pointer[int], count: int) -> None:
     fail(call, KERNEL_FAILED, message, values, count)
 
 

@@ -19,7 +19,7 @@ from dynvm.ir import dtypes
 from dynvm.ir.messages import Message
 from dynvm.ir.objects import BoxType, reachable
 from dynvm.ir.structs import ctype
-from dynvm.shielding import shielded
+from dynvm.system.shielding import shielded
 from dynvm.vm import devices, dlpack, feeds, limits, state
 from dynvm.vm.device_arrays import OnDevice, exposed, unwrapped
 from dynvm.vm.runtime import runtime

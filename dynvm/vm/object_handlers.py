@@ -9,22 +9,22 @@ from dynvm.vm import libc
 from dynvm.vm.frames import drop_frame, holds, new_frame, resume, sound
 from dynvm.vm.handlers import Operands, count_jump, handles
 from dynvm.vm.objects import new_integer, new_list, put, release, shared, with_room
-from dynvm.vm.state import INTEGER, LIST, NO_TAG, RETURNED, RUNNING, Call, Frame, Integer, List
+from dynvm.vm.state import INTEGER, LIST, NO_TAG, RETURNED, RUNNING, Execution, Frame, Integer, List
 
 
 @script
-def list_in(call: Call, register: int) -> List:
+def list_in(call: Execution, register: int) -> List:
     return reinterpret(List, call.s[register])
 
 
 @script
-def _has_place(call: Call, register: int, position: int, beyond: int = 0) -> bool:
+def _has_place(call: Execution, register: int, position: int, beyond: int = 0) -> bool:
     """Whether it holds a list with this position, or one up to `beyond` past its last. If not, the call has failed."""
     return holds(call, register, LIST) and sound(call, 0 <= position < list_in(call, register).length + beyond)
 
 
 @native
-def _make(call: Call, out: int, tag: int, items: Operands) -> None:
+def _make(call: Execution, out: int, tag: int, items: Operands) -> None:
     made = new_list(call, tag, items[0])
     if made:
         made.length = items[0]
@@ -34,7 +34,7 @@ def _make(call: Call, out: int, tag: int, items: Operands) -> None:
 
 
 @native
-def _own_list(call: Call, register: int) -> List:
+def _own_list(call: Execution, register: int) -> List:
     """Give the register a list that is its alone and has room for one more item. Null if the call has failed."""
     old = list_in(call, register)
     if old.references > 1 or old.length == old.capacity:
@@ -43,40 +43,40 @@ def _own_list(call: Call, register: int) -> List:
 
 
 @handles(opcodes.MAKE_LIST)
-def make_list(call: Call, out: int, items: Operands) -> None:
+def make_list(call: Execution, out: int, items: Operands) -> None:
     _make(call, out, NO_TAG, items)
 
 
 @handles(opcodes.MAKE_RECORD)
-def make_record(call: Call, out: int, tag: int, items: Operands) -> None:
+def make_record(call: Execution, out: int, tag: int, items: Operands) -> None:
     _make(call, out, tag, items)
 
 
 @handles(opcodes.MAKE_CLOSURE)
-def make_closure(call: Call, out: int, routine: int, items: Operands) -> None:
+def make_closure(call: Execution, out: int, routine: int, items: Operands) -> None:
     _make(call, out, routine, items)
 
 
 @handles(opcodes.LENGTH)
-def length(call: Call, out: int, items: int) -> None:
+def length(call: Execution, out: int, items: int) -> None:
     if holds(call, items, LIST):
         call.r[out] = list_in(call, items).length
 
 
 @handles(opcodes.TAG)
-def tag(call: Call, out: int, record: int) -> None:
+def tag(call: Execution, out: int, record: int) -> None:
     if holds(call, record, LIST):
         call.r[out] = list_in(call, record).tag
 
 
 @handles(opcodes.ITEM)
-def item(call: Call, out: int, items: int, at: int) -> None:
+def item(call: Execution, out: int, items: int, at: int) -> None:
     if _has_place(call, items, call.r[at]):
         put(call, out, shared(list_in(call, items).items[call.r[at]]))
 
 
 @handles(opcodes.INSERT)
-def insert(call: Call, items: int, at: int, item: int) -> None:
+def insert(call: Execution, items: int, at: int, item: int) -> None:
     if not _has_place(call, items, call.r[at], 1):
         return
     own, position = _own_list(call, items), call.r[at]
@@ -87,7 +87,7 @@ def insert(call: Call, items: int, at: int, item: int) -> None:
 
 
 @handles(opcodes.REMOVE)
-def remove(call: Call, items: int, at: int) -> None:
+def remove(call: Execution, items: int, at: int) -> None:
     if not _has_place(call, items, call.r[at]):
         return
     own, position = _own_list(call, items), call.r[at]
@@ -98,18 +98,18 @@ def remove(call: Call, items: int, at: int) -> None:
 
 
 @handles(opcodes.WRAP)
-def wrap(call: Call, out: int, a: int) -> None:
+def wrap(call: Execution, out: int, a: int) -> None:
     put(call, out, new_integer(call, call.r[a]))
 
 
 @handles(opcodes.UNWRAP)
-def unwrap(call: Call, out: int, integer: int) -> None:
+def unwrap(call: Execution, out: int, integer: int) -> None:
     if holds(call, integer, INTEGER):
         call.r[out] = reinterpret(Integer, call.s[integer]).value
 
 
 @native
-def _start(call: Call, parent: Frame, closure: int, args: Operands, results: int) -> bool:
+def _start(call: Execution, parent: Frame, closure: int, args: Operands, results: int) -> bool:
     """Go on in a new frame for a closure. Tells whether that worked."""
     if not holds(call, closure, LIST) or not sound(call, 0 <= list_in(call, closure).tag < call.machine.routine_count):
         return False
@@ -128,20 +128,20 @@ def _start(call: Call, parent: Frame, closure: int, args: Operands, results: int
 
 
 @handles(opcodes.CALL)
-def call_(call: Call, out: Operands, closure: int, args: Operands) -> None:
+def call_(call: Execution, out: Operands, closure: int, args: Operands) -> None:
     call.frame.pc, call.frame.out = call.pc, out
     _start(call, call.frame, closure, args, out[0])
 
 
 @handles(opcodes.TAIL_CALL)
-def tail_call(call: Call, closure: int, args: Operands) -> None:
+def tail_call(call: Execution, closure: int, args: Operands) -> None:
     old = call.frame
     if _start(call, old.parent, closure, args, old.routine.results):
         drop_frame(call, old)
 
 
 @handles(opcodes.RETURN)
-def return_(call: Call, results: Operands) -> None:
+def return_(call: Execution, results: Operands) -> None:
     frame: Any = call.frame
     if frame.parent:
         resume(call, frame.parent, frame.parent.pc)

@@ -19,19 +19,19 @@ from dynvm.vm.state import (
     POOLED,
     RUNNING,
     TENSOR,
-    Call,
     Device,
+    Execution,
     Integer,
     List,
     Object,
     Pool,
     Storage,
-    Tensor,
+    TensorObject,
 )
 
 
 @native
-def fail(call: Call, status: int, message: int, values: Pointer[int], count: int) -> None:
+def fail(call: Execution, status: int, message: int, values: Pointer[int], count: int) -> None:
     """Stop the call. Of several threads that fail together, the first is heard."""
     outcome = call.outcome
     if compare_and_swap(field_address(outcome, "status"), RUNNING, status):
@@ -41,12 +41,12 @@ def fail(call: Call, status: int, message: int, values: Pointer[int], count: int
 
 
 @script
-def fail_with(call: Call, status: int, number: int = 0) -> None:
+def fail_with(call: Execution, status: int, number: int = 0) -> None:
     fail(call, status, number, reinterpret(Pointer[int], 0), 0)
 
 
 @native
-def new_storage(call: Call, source: Pool, size: int) -> Storage:
+def new_storage(call: Execution, source: Pool, size: int) -> Storage:
     """Null if the call has failed for want of memory."""
     machine, used = call.machine, field_address(call, "bytes_used")
     storage: Storage = reinterpret(Storage, 0)
@@ -68,7 +68,7 @@ def new_storage(call: Call, source: Pool, size: int) -> Storage:
 
 
 @script
-def _new_object(call: Call, kind: int, size: int) -> Any:
+def _new_object(call: Execution, kind: int, size: int) -> Any:
     """With one reference, or null if the call has failed."""
     thing: Object = reinterpret(Object, libc.malloc(size) if has_room(call, size) else 0)
     if thing:
@@ -79,7 +79,7 @@ def _new_object(call: Call, kind: int, size: int) -> Any:
 
 
 @native
-def borrow(call: Call, device: Device, handle: int) -> Storage:
+def borrow(call: Execution, device: Device, handle: int) -> Storage:
     storage: Storage = reinterpret(Storage, _new_object(call, BORROWED, size_of(Storage)))
     if storage:
         storage.device, storage.handle, storage.size = device, handle, 0
@@ -87,7 +87,7 @@ def borrow(call: Call, device: Device, handle: int) -> Storage:
 
 
 @script
-def on_stack(call: Call, address: Any) -> Storage:
+def on_stack(call: Execution, address: Any) -> Storage:
     """Host memory as storage, for a copy within the caller's block."""
     storage: Storage = reinterpret(Storage, pointer_into(allocate((size_of(Storage) // 8,), int64)))
     storage.device, storage.handle = call.machine.host, reinterpret(int, address)
@@ -95,7 +95,7 @@ def on_stack(call: Call, address: Any) -> Storage:
 
 
 @native
-def new_list(call: Call, tag: int, capacity: int) -> List:
+def new_list(call: Execution, tag: int, capacity: int) -> List:
     items: List = reinterpret(List, _new_object(call, LIST, size_of(List) + 8 * capacity))
     if items:
         items.tag, items.link, items.length, items.capacity = tag, 0, 0, capacity
@@ -103,7 +103,7 @@ def new_list(call: Call, tag: int, capacity: int) -> List:
 
 
 @native
-def new_integer(call: Call, value: int) -> Integer:
+def new_integer(call: Execution, value: int) -> Integer:
     integer: Integer = reinterpret(Integer, _new_object(call, INTEGER, size_of(Integer)))
     if integer:
         integer.value = value
@@ -118,9 +118,9 @@ def shared(thing: Any) -> Any:
 
 
 @native
-def new_tensor(call: Call, storage: Storage, offset: int, dtype: int, rank: int) -> Tensor:
+def new_tensor(call: Execution, storage: Storage, offset: int, dtype: int, rank: int) -> TensorObject:
     """A tensor whose shape is still to be filled in. Null if the call has failed."""
-    tensor: Tensor = reinterpret(Tensor, _new_object(call, TENSOR, size_of(Tensor) + 8 * rank))
+    tensor: TensorObject = reinterpret(TensorObject, _new_object(call, TENSOR, size_of(TensorObject) + 8 * rank))
     if tensor:
         tensor.storage, tensor.offset, tensor.dtype, tensor.rank = storage, offset, dtype, rank
         storage.references += 1
@@ -128,7 +128,7 @@ def new_tensor(call: Call, storage: Storage, offset: int, dtype: int, rank: int)
 
 
 @native
-def release(call: Call, thing: Object) -> None:
+def release(call: Execution, thing: Object) -> None:
     thing.references -= 1
     if thing.references:
         return
@@ -142,12 +142,12 @@ def release(call: Call, thing: Object) -> None:
         _free_lists(call, reinterpret(List, thing))
         return
     if thing.kind == TENSOR:
-        release(call, reinterpret(Tensor, thing).storage)
+        release(call, reinterpret(TensorObject, thing).storage)
     libc.free(thing)
 
 
 @native
-def _free_lists(call: Call, pending: List) -> None:
+def _free_lists(call: Execution, pending: List) -> None:
     """Without recursion, since records may nest deeper than the C stack."""
     pending.link = 0
     while pending:
@@ -163,7 +163,7 @@ def _free_lists(call: Call, pending: List) -> None:
 
 
 @native
-def with_room(call: Call, old: List) -> List:
+def with_room(call: Execution, old: List) -> List:
     """A copy that has room for more items. Null if the call has failed."""
     new = new_list(call, old.tag, 2 * old.length + 2)
     if new:
@@ -174,7 +174,7 @@ def with_room(call: Call, old: List) -> List:
 
 
 @script
-def put(call: Call, register: int, thing: Any) -> None:
+def put(call: Execution, register: int, thing: Any) -> None:
     """Hand one reference to `thing`, which may be null, over to a register."""
     old = call.s[register]
     call.s[register] = thing

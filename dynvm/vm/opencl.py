@@ -14,7 +14,7 @@ from dynvm.ir.structs import Int32, Pointer
 from dynvm.vm import libc, pool
 from dynvm.vm.launches import STATUS_BYTES, conclude, count_launch, count_wait, note, report_status
 from dynvm.vm.objects import new_storage, on_stack
-from dynvm.vm.state import RUNNING, Call, Device, Launch, Storage
+from dynvm.vm.state import RUNNING, Device, Execution, Launch, Storage
 
 _READ_WRITE, _BLOCKING = CONSTANTS["CL_MEM_READ_WRITE"], 1
 
@@ -46,12 +46,12 @@ def opencl_free(cl: OpenCL, handle: int) -> None:
 
 
 @script
-def _device(call: Call) -> OpenCL:
+def _device(call: Execution) -> OpenCL:
     return reinterpret(OpenCL, call.machine.device)
 
 
 @native
-def hear_kernels(call: Call) -> None:
+def hear_kernels(call: Execution) -> None:
     if call.unheard and call.outcome.status == RUNNING:
         call.unheard, status = 0, pointer_into(allocate((STATUS_BYTES // 8,), int64))
         opencl_copy(call, on_stack(call, status), 0, call.status, 0, STATUS_BYTES)
@@ -59,7 +59,7 @@ def hear_kernels(call: Call) -> None:
 
 
 @native
-def opencl_copy(call: Call, target: Storage, at: int, source: Storage, start: int, size: int) -> None:
+def opencl_copy(call: Execution, target: Storage, at: int, source: Storage, start: int, size: int) -> None:
     device, cl = call.machine.device, _device(call)
     if size == 0:
         return
@@ -79,7 +79,7 @@ def opencl_copy(call: Call, target: Storage, at: int, source: Storage, start: in
 
 
 @native
-def opencl_launch(call: Call, kernel: int, arguments: Pointer[int]) -> None:
+def opencl_launch(call: Execution, kernel: int, arguments: Pointer[int]) -> None:
     """`arguments` has room for two words more. Each word is one parameter."""
     launch: Launch = reinterpret(Launch, kernel)
     cl, words, count = _device(call), pointer_into(allocate((2,), int64)), 2 * launch.buffers + launch.sizes + 1
@@ -108,7 +108,7 @@ def opencl_launch(call: Call, kernel: int, arguments: Pointer[int]) -> None:
 
 
 @native
-def opencl_synchronise(call: Call) -> None:
+def opencl_synchronise(call: Execution) -> None:
     hear_kernels(call)
     cl = _device(call)
     count_wait(call)

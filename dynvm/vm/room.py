@@ -11,7 +11,7 @@ from dynvm.hybrid.script import script
 from dynvm.ir.dtypes import int64, uint8
 from dynvm.ir.structs import Byte, Pointer
 from dynvm.vm import libc, pool
-from dynvm.vm.state import Call, Device
+from dynvm.vm.state import Device, Execution
 
 _STEP = 16 << 20  # The system is asked what is resident only once for each so many bytes that are taken.
 _TEXT_BYTES = 160
@@ -47,14 +47,14 @@ def has_room_for_block(host: Device, size: int) -> bool:
 
 
 @script
-def has_room(call: Call, size: int) -> bool:
+def has_room(call: Execution, size: int) -> bool:
     """For memory that does not come from the pool."""
     call.unchecked_bytes += size
     return call.unchecked_bytes < _STEP or _make_room(call, size)
 
 
 @native
-def _make_room(call: Call, size: int) -> bool:
+def _make_room(call: Execution, size: int) -> bool:
     host, call.unchecked_bytes = call.machine.host, 0
     if _fits(host, size):
         return True

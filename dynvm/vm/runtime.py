@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dynvm import cache
 from dynvm.cpu import machine_code
-from dynvm.cpu.target import host
+from dynvm.cpu.processor import host
 from dynvm.ir.structs import ctype
+from dynvm.system import cache
 from dynvm.vm import limits
 from dynvm.vm.state import Device
 
@@ -61,7 +61,7 @@ def object_code() -> bytes:
 @contextlib.contextmanager
 def built_meanwhile() -> Iterator[None]:
     """If the runtime has yet to be built, have another process do that during this block."""
-    from dynvm import processes
+    from dynvm.system import processes
 
     wanted = not _runtime and not _builders and limits.processors() > 1 and not os.path.exists(cache.path_of(_key()))
     if not wanted or not (builder := processes.start("from dynvm.vm.runtime import object_code; object_code()")):

@@ -1,4 +1,4 @@
-"""The structs of the running VM. All that a run changes belongs to its `Call`, but for the count of random keys."""
+"""The VM's structs. All that a run changes belongs to its `Execution`, but for the count of random keys."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Storage(Object):
     next: Storage  # among the idle blocks of its class
 
 
-class Tensor(Object):
+class TensorObject(Object):
     storage: Storage
     offset: int
     dtype: int
@@ -82,16 +82,16 @@ class Device(Pool):
     """All that the VM knows of a device. The functions that take a call may make it fail."""
 
     # (target, offset, source, offset, bytes), each side in this device's memory or the host's
-    copy: Callable[[Call, Storage, int, Storage, int, int], None]
-    launch: Callable[[Call, int, Pointer[int]], None]  # (kernel, arguments)
-    synchronise: Callable[[Call], None]
-    multiply: Callable[[Call, Product], None]  # by a library, where the machine's settings allow it
+    copy: Callable[[Execution, Storage, int, Storage, int, int], None]
+    launch: Callable[[Execution, int, Pointer[int]], None]  # (kernel, arguments)
+    synchronise: Callable[[Execution], None]
+    multiply: Callable[[Execution, Product], None]  # by a library, where the machine's settings allow it
     # A device that puts work off has the three functions that follow. It gives the call other pools than itself in
     # `begin`, completes the copies to the outputs in `finish`, and takes the pools back in `end`.
     defers: int
-    begin: Callable[[Call], None]
-    finish: Callable[[Call], None]
-    end: Callable[[Call], None]
+    begin: Callable[[Execution], None]
+    finish: Callable[[Execution], None]
+    end: Callable[[Execution], None]
     # Only the host has the fields that follow.
     most_bytes: int  # that the machine and the cgroup allow this process
     usage_path: Pointer[Byte]  # of the file that tells how many pages it has
@@ -206,7 +206,7 @@ class Failure(Struct):
     values: Annotated[Pointer[int], MAX_VALUES]
 
 
-class Call(Context):
+class Execution(Context):
     machine: Machine
     frame: Frame
     r: Pointer[int]

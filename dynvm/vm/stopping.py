@@ -14,7 +14,7 @@ from dynvm.vm import libc
 from dynvm.vm import python_api as py
 from dynvm.vm.float_mode import restore_float_mode, use_default_float_mode
 from dynvm.vm.objects import fail_with
-from dynvm.vm.state import INTERRUPTED, RUNNING, TERMINATED, TIMED_OUT, Call
+from dynvm.vm.state import INTERRUPTED, RUNNING, TERMINATED, TIMED_OUT, Execution
 
 _POLL_NANOSECONDS = 100_000_000  # Taking the GIL from a busy thread takes a twentieth of this.
 _COARSE_CLOCK = 6 if sys.platform == "linux" else time.CLOCK_MONOTONIC  # Python does not name CLOCK_MONOTONIC_COARSE.
@@ -28,7 +28,7 @@ def now(clock: int = time.CLOCK_MONOTONIC) -> int:
 
 
 @native
-def must_stop(call: Call) -> int:
+def must_stop(call: Execution) -> int:
     """1 if the call has failed, or fails now for one of those reasons, and else 0. Any of its threads may ask."""
     if call.terminate and atomic_load(call.terminate):
         fail_with(call, TERMINATED)
@@ -44,7 +44,7 @@ def must_stop(call: Call) -> int:
 
 
 @script
-def interrupt(call: Call) -> None:
+def interrupt(call: Execution) -> None:
     """Fail with Python's exception, in place of any other failure.
 
     It is set aside until the call returns, since tidying up may run Python code, such as the emulated driver's.
@@ -54,7 +54,7 @@ def interrupt(call: Call) -> None:
 
 
 @native
-def _run_signal_handlers(call: Call) -> None:
+def _run_signal_handlers(call: Execution) -> None:
     restore_float_mode(call)
     py.PyEval_RestoreThread(call.thread)
     if py.PyErr_CheckSignals():

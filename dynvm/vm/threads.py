@@ -30,7 +30,7 @@ from dynvm.hybrid.script import script
 from dynvm.ir.dtypes import int64
 from dynvm.ir.structs import Pointer, Struct
 from dynvm.vm import libc
-from dynvm.vm.state import Call
+from dynvm.vm.state import Execution
 from dynvm.vm.stopping import must_stop, now
 
 _TASK_CYCLES = 4000  # less work than this is not worth a task
@@ -46,7 +46,7 @@ class Workers(Struct):
     unclaimed: int  # the first task times `_FRONT`, plus the end
     helpers: int  # how many workers may take part
     task: Task
-    call: Call
+    call: Execution
     closure: Pointer[int]
     count: int
     tasks: int
@@ -77,7 +77,7 @@ def _any_left(unclaimed: int) -> bool:
 
 
 @script
-def _run_task(call: Call, task: Task, closure: Pointer[int], count: int, tasks: int, index: int) -> bool:
+def _run_task(call: Execution, task: Task, closure: Pointer[int], count: int, tasks: int, index: int) -> bool:
     """Run one of `tasks` even shares of `count` iterations, unless the call has stopped. Tells whether it failed."""
     share, rest = count // tasks, count % tasks
     begin, end = share * index + rest * index // tasks, share * (index + 1) + rest * (index + 1) // tasks
@@ -85,7 +85,7 @@ def _run_task(call: Call, task: Task, closure: Pointer[int], count: int, tasks: 
 
 
 @native
-def _run_alone(call: Call, task: Task, closure: Pointer[int], count: int, tasks: int) -> int:
+def _run_alone(call: Execution, task: Task, closure: Pointer[int], count: int, tasks: int) -> int:
     for index in range(tasks):
         if _run_task(call, task, closure, count, tasks, index):
             return 1
@@ -177,7 +177,7 @@ def _summon(workers: Workers, helpers: int, cycles: int) -> None:
 
 
 @native
-def parallel_for(call: Call, task: Task, closure: Pointer[int], count: int, cost: int) -> int:
+def parallel_for(call: Execution, task: Task, closure: Pointer[int], count: int, cost: int) -> int:
     workers, threads = global_struct(Workers), call.machine.threads
     cycles = min(count, 1 << 30) * min(cost, 1 << 30)
     fewest = min(count, cycles // _LONGEST_TASK_CYCLES, _MOST_TASKS)

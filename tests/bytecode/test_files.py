@@ -67,7 +67,7 @@ def test_a_new_process_runs_a_file_without_the_compiler(saved, tmp_path):
         print(*sys.modules)"""
     imported = set(python(code, saved, tmp_path / "feed.npz", tmp_path / "out.npz").decode().split())
     assert "dynvm.vm" in imported
-    assert not imported & {"dynvm.ops", "dynvm.tuning", "dynvm.compiler", "dynvm.frontend", "onnx", "numba"}
+    assert not imported & {"dynvm.ops", "dynvm.targets", "dynvm.compiler", "dynvm.frontend", "onnx", "numba"}
     with np.load(tmp_path / "out.npz") as outputs:
         assert_same(list(outputs.values()), oracle(MODEL)(FEED))
 

@@ -5,16 +5,17 @@ import re
 import textwrap
 
 import dynvm.frontend.onnx.importer  # noqa: F401 (it imports every operator)
-from dynvm.compiler.constants import choose_tuned, fold_constants
-from dynvm.compiler.counting import separate_counts
-from dynvm.compiler.fusion import fuse
-from dynvm.compiler.pipeline import evaluate
-from dynvm.compiler.simplify import hoist_checks, remove_dead_code, share_common
-from dynvm.compiler.storage import plan_storage
-from dynvm.cpu.target import host
+from dynvm.compiler.emitting.storage import plan_storage
+from dynvm.compiler.passes.counting import separate_counts
+from dynvm.compiler.passes.folding import fold_constants
+from dynvm.compiler.passes.fusion import fuse
+from dynvm.compiler.passes.selection import select_kernels
+from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, hoist_checks, remove_dead_code
+from dynvm.cpu.processor import host
 from dynvm.ir.graph_parser import parse_function
 from dynvm.ir.graph_text import format_function
 from dynvm.ir.graph_verifier import verify_function
+from dynvm.targets.cpu.target import RULES, evaluate_on_host
 
 
 def parsed(text):
@@ -102,7 +103,7 @@ def test_dead_code_goes_but_checks_and_what_they_read_stay():
 
 def test_equal_nodes_are_computed_once():
     rewrites(
-        share_common,
+        eliminate_common_subexpressions,
         """
         def main(x: float32[4]):
             a: float32[4] = Map(x, function='exp')
@@ -166,7 +167,7 @@ def test_a_kernel_that_reports_its_count_fills_to_the_bound():
 
 def test_constant_weights_are_packed_for_the_tuned_product():
     rewrites(
-        functools.partial(choose_tuned, target=host()),
+        functools.partial(select_kernels, rules=RULES, machine=host()),
         """
         def main(x: float32[n, 1]):
             define(n)
@@ -187,7 +188,7 @@ def test_constant_weights_are_packed_for_the_tuned_product():
 
 def test_constants_fold_unless_they_would_grow_much():
     rewrites(
-        lambda function: remove_dead_code(fold_constants(function, evaluate)),
+        lambda function: remove_dead_code(fold_constants(function, evaluate_on_host)),
         """
         def main():
             w: float32[2] = Constant(array=array(float32[2], (4.0, 9.0)))

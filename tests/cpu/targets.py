@@ -4,17 +4,18 @@ import pytest
 
 import dynvm
 from dynvm.compiler.pipeline import compile_function
-from dynvm.cpu.target import Target, host
+from dynvm.cpu.processor import Processor, host
 from dynvm.frontend.onnx.importer import import_onnx
+from dynvm.targets.cpu.target import CpuTarget
 
 _NARROWER = {"sse2": "", "avx2": "+avx,+avx2,+fma"}
 TARGETS = {"host": host()} | {
     name: target
     for name, features in _NARROWER.items()
-    if host().is_x86 and (target := Target(host().triple, "x86-64", features)).runs_on(host())
+    if host().is_x86 and (target := Processor(host().triple, "x86-64", features)).runs_on(host())
 }
 every_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 
 
 def machine_for(proto, target):
-    return dynvm.VirtualMachine(compile_function(import_onnx(proto), target), threads=2)
+    return dynvm.VirtualMachine(compile_function(import_onnx(proto), CpuTarget(target)), threads=2)

@@ -5,7 +5,7 @@ from hypothesis import given
 
 import dynvm
 from dynvm.bytecode.executable import program_of
-from dynvm.cpu.target import Target, host
+from dynvm.cpu.processor import Processor, host
 from tests.cpu.targets import every_target, machine_for
 from tests.support import assert_same, model, noise, oracle, sizes
 
@@ -55,6 +55,8 @@ def test_code_for_another_machine_is_regenerated_from_bitcode(tmp_path, foreign)
 
 
 def test_code_runs_only_where_its_features_are():
-    plain, avx2, avx512 = (Target("x86_64-linux", "x86-64", f) for f in ("-avx", "+avx,+avx2", "+avx,+avx2,+avx512f"))
+    plain, avx2, avx512 = (
+        Processor("x86_64-linux", "x86-64", f) for f in ("-avx", "+avx,+avx2", "+avx,+avx2,+avx512f")
+    )
     assert [target.lanes for target in (plain, avx2, avx512)] == [4, 8, 16]
     assert [target.runs_on(avx2) for target in (plain, avx2, avx512)] == [True, True, False]

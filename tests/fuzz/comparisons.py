@@ -9,12 +9,14 @@ import numpy as np
 import onnxruntime
 
 import dynvm
-from dynvm.compiler import fusion, pipeline
-from dynvm.compiler.backends import target_named
-from dynvm.compiler.counting import separate_counts
-from dynvm.compiler.simplify import remove_dead_code
+from dynvm.compiler import pipeline
+from dynvm.compiler.passes import fusion
+from dynvm.compiler.passes.counting import separate_counts
+from dynvm.compiler.passes.simplify import remove_dead_code
 from dynvm.ir import sizes
 from dynvm.ir.sizes import Symbol
+from dynvm.targets.cpu.target import CpuTarget
+from dynvm.targets.registry import target_named
 from dynvm.testing.audit import Audit
 from dynvm.testing.harsh import STYLES
 from dynvm.vm.devices import target_of
@@ -29,7 +31,7 @@ def unoptimised(function):
     """One kernel for each operator as it is defined: nothing tuned, folded, shared, moved or fused."""
     steps = [separate_counts, remove_dead_code, fusion.fuse]
     with mock.patch.object(pipeline, "passes", lambda target: steps), mock.patch.object(fusion, "_MOST_MEMBERS", 0):
-        return pipeline.compile_function(function)
+        return pipeline.compile_function(function, CpuTarget())
 
 
 def reloaded(executable):
@@ -69,7 +71,7 @@ def assert_inferred(function, inputs, outputs):
 
 def check_typed(graph, gpu=False):
     function, made = graph.function, set()
-    fresh = pipeline.compile_function(function)
+    fresh = pipeline.compile_function(function, CpuTarget())
     plain, optimised, saved = (
         dynvm.VirtualMachine(each, threads=2) for each in (unoptimised(function), fresh, reloaded(fresh))
     )

@@ -15,7 +15,7 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
-from dynvm.compiler import workers
+from dynvm.compiler.lowering import workers
 from tests.fuzz.comparisons import KINDS
 
 _PATIENCE = 120  # seconds for one graph

@@ -73,7 +73,7 @@ class ByDLPack:
 @ctypes.PYFUNCTYPE(c_int, py_object, c_void_p)
 def _describe(array, out):
     array.capsule = ByDLPack.__dlpack__(array.detach())  # which holds the shape
-    ctypes.memmove(out, ctypes.addressof(dlpack.tensor_in(array.capsule)), ctypes.sizeof(dlpack.Tensor))
+    ctypes.memmove(out, ctypes.addressof(dlpack.tensor_in(array.capsule)), ctypes.sizeof(dlpack.DLTensor))
     return 0
 
 

@@ -12,8 +12,9 @@ from dynvm.bytecode.executable import program_of
 from dynvm.compiler import pipeline
 from dynvm.frontend.onnx.importer import import_onnx
 from dynvm.gpu.cuda.assembler import assemble
-from dynvm.gpu.target import CudaTarget, OpenCLTarget
 from dynvm.ir.graph import Fused
+from dynvm.targets.cuda.target import CudaTarget
+from dynvm.targets.opencl.target import OpenCLTarget
 from tests.gpu.foreign import Foreign
 from tests.support import CUDA, assert_same, model, noise, oracle
 

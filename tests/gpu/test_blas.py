@@ -6,7 +6,7 @@ import pytest
 
 import dynvm
 from dynvm.bytecode import opcodes
-from dynvm.compiler.launching import blas
+from dynvm.targets.cuda.launching import blas
 from dynvm.vm.observing import Observer
 from tests.support import CUDA, assert_same, model, noise
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dynvm.gpu.cuda.numba_cuda import to_ptx
-from dynvm.gpu.target import CudaTarget
+from dynvm.gpu.machines import CudaGpu
 from dynvm.ir import dtypes
 from tests.gpu.emulated import Device, Failure
 
@@ -20,7 +20,7 @@ BINARY = {"pow": np.power, "fmod": np.fmod}
 
 def run(source, *arrays, **geometry):
     pointers = [dtypes.pointer_to(array.dtype) for array in arrays]
-    return Device().run(to_ptx(source, "k", pointers, CudaTarget()).decode(), *arrays, **geometry)
+    return Device().run(to_ptx(source, "k", pointers, CudaGpu()).decode(), *arrays, **geometry)
 
 
 @pytest.mark.parametrize("dtype, suffix", [(np.float32, "f"), (np.float64, "")])

@@ -5,9 +5,9 @@ import pytest
 
 from dynvm.compiler import pipeline
 from dynvm.frontend.onnx.importer import import_onnx
-from dynvm.gpu.target import CudaTarget
 from dynvm.ir.dtypes import BY_NAME, float16, float32
 from dynvm.ir.graph import all_nodes
+from dynvm.targets.cuda.target import CudaTarget
 from tests.support import CUDA, machine, model, noise
 
 

@@ -7,11 +7,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from dynvm.compiler.backends import PLACEHOLDER, build_kernel
+from dynvm.compiler.target import PLACEHOLDER
 from dynvm.errors import UnsupportedError
 from dynvm.gpu.cuda import intrinsics as cuda
 from dynvm.gpu.cuda.capabilities import specialised
-from dynvm.gpu.target import CudaTarget
 from dynvm.hybrid.gpu import barrier, blocks, shared, threads
 from dynvm.hybrid.intrinsics import allocate
 from dynvm.hybrid.lowering import lower_script
@@ -20,6 +19,7 @@ from dynvm.hybrid.tensors import buffer
 from dynvm.ir import loops
 from dynvm.ir.dtypes import bfloat16, dtype_of, float16, float32, int8, pointer_to, uint32
 from dynvm.ir.exprs import Var, select
+from dynvm.targets.cuda.target import CudaTarget
 from tests.gpu.emulated import Device
 from tests.support import assemble, noise
 
@@ -29,7 +29,7 @@ both_forms = pytest.mark.parametrize("capability", [(7, 5), (9, 0)])
 def built(kernel, arrays, *args):
     pointers = [Var(f"buffer{n}", pointer_to(dtype_of(array.dtype))) for n, array in enumerate(arrays)]
     body = lower_script(kernel, *(buffer(pointer, array.shape) for pointer, array in zip(pointers, arrays)), *args)
-    return build_kernel(loops.Procedure(PLACEHOLDER, tuple(pointers), body), "tested", CudaTarget())
+    return CudaTarget().build_kernel(loops.Procedure(PLACEHOLDER, tuple(pointers), body), "tested")
 
 
 def last_array_after(kernel, arrays, *args, capability=(7, 5)):

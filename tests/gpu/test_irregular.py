@@ -8,7 +8,7 @@ import pytest
 import dynvm
 from dynvm.errors import DataError
 from dynvm.gpu.cuda.assembler import assemble
-from dynvm.tuning.gpu.sorting import merges_at_once
+from dynvm.targets.gpu.sorting import merges_at_once
 from tests.support import GPU, assert_same, compiled, launches, machine, model, noise, oracle
 
 on_gpu = functools.partial(compiled, device=GPU)

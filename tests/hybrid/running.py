@@ -7,12 +7,14 @@ import numpy as np
 
 import dynvm
 from dynvm.compiler.pipeline import compile_function
+from dynvm.cpu.processor import host
 from dynvm.hybrid.script import script
 from dynvm.ir.dtypes import dtype_of
 from dynvm.ir.graph import Function, TensorType, Value
 from dynvm.ir.sizes import Symbol
 from dynvm.ops.builder import Builder, Tensor, apply
-from dynvm.ops.primitive import Primitive
+from dynvm.ops.primitive import ScriptOp
+from dynvm.targets.cpu.target import CpuTarget
 
 
 def graph_of(build, *types):
@@ -28,11 +30,13 @@ def graph_of(build, *types):
 
 
 def machine_of(op, *types, target=None):
-    return dynvm.VirtualMachine(compile_function(graph_of(functools.partial(apply, op), *types), target), threads=2)
+    return dynvm.VirtualMachine(
+        compile_function(graph_of(functools.partial(apply, op), *types), CpuTarget(target or host())), threads=2
+    )
 
 
 @attrs.frozen
-class RunScript(Primitive):
+class RunScript(ScriptOp):
     """Calls `body(*inputs, out)`, where `out` starts as a copy of the first operand."""
 
     body: object

@@ -3,7 +3,6 @@ import pytest
 
 import dynvm
 from dynvm.compiler.pipeline import compile_function, passes
-from dynvm.cpu.target import host
 from dynvm.errors import ScriptError
 from dynvm.frontend.onnx.importer import import_onnx
 from dynvm.ir.graph_parser import parse_function
@@ -11,6 +10,7 @@ from dynvm.ir.graph_text import format_function
 from dynvm.ir.messages import MAX_VALUES, Message
 from dynvm.ir.names import Names
 from dynvm.ir.sizes import Symbol
+from dynvm.targets.cpu.target import CpuTarget
 from tests.support import assert_same, model, noise, oracle
 
 BODIES = {
@@ -49,7 +49,7 @@ def assert_round_trip(function):
 def test_text_round_trips_after_every_pass(name):
     function = import_onnx(proto_of(BODIES[name]))
     assert_round_trip(function)
-    for step in passes(host()):
+    for step in passes(CpuTarget()):
         assert_round_trip(function := step(function))
 
 
@@ -57,7 +57,7 @@ def test_text_round_trips_after_every_pass(name):
 def test_parsed_text_computes_what_the_model_does(name):
     proto, feed = proto_of(BODIES[name]), {"x": noise(5, 6), "k": np.array([2])}
     parsed = parse_function(format_function(import_onnx(proto)))
-    assert_same(dynvm.VirtualMachine(compile_function(parsed)).run(feed), oracle(proto)(feed))
+    assert_same(dynvm.VirtualMachine(compile_function(parsed, CpuTarget())).run(feed), oracle(proto)(feed))
 
 
 @pytest.mark.parametrize("name", ["class", "0", "a b'\"\n{}", "größe", "float32", "define", "_", "min", "Map", "None"])

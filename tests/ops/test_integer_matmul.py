@@ -6,8 +6,9 @@ from hypothesis import given
 
 import dynvm
 from dynvm.compiler.pipeline import compile_function
-from dynvm.cpu.target import Target, host
+from dynvm.cpu.processor import Processor, host
 from dynvm.frontend.onnx.importer import import_onnx
+from dynvm.targets.cpu.target import CpuTarget
 from tests.support import assert_same, compiled, launches, machine, model, oracle, sizes
 
 PAIRS = [("uint8", "int8"), ("uint8", "uint8"), ("int8", "int8"), ("int8", "uint8")]
@@ -49,13 +50,13 @@ def test_a_zero_point_for_each_row():
 
 @pytest.mark.parametrize("features", [None, "", "+avx,+avx2,+fma"])
 def test_extremes_do_not_saturate_on_any_processor(features):
-    target = host() if features is None else Target(host().triple, "x86-64", features)
+    target = host() if features is None else Processor(host().triple, "x86-64", features)
     if features is not None and not (host().is_x86 and target.runs_on(host())):
         pytest.skip("this processor cannot run that code")
     b = np.tile(np.int8([-128, 127]), (256, 20))
     proto = model("g (uint8[?, 256] a) => (int32[?, ?] y) { y = MatMulInteger(a, b) }", b=b)
     a = np.vstack([np.full((3, 256), 255, np.uint8), full_range("uint8", 8, 256)])
-    assert_same(dynvm.VirtualMachine(compile_function(import_onnx(proto), target))(a), exact(a, b))
+    assert_same(dynvm.VirtualMachine(compile_function(import_onnx(proto), CpuTarget(target)))(a), exact(a, b))
 
 
 def test_dynamic_quantisation_scales_in_the_epilogue():

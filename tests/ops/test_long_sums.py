@@ -5,7 +5,7 @@ import pytest
 
 from dynvm import kernels as dk
 from dynvm import lang as dv
-from dynvm.tuning.gpu import scan
+from dynvm.targets.gpu import scan
 from tests.support import DEVICE, GPU, compiled, machine, model, noise
 
 # An emulator is slow. Even at its length, a running total of equal terms is ten times further off than is allowed.

@@ -13,6 +13,7 @@ from dynvm.ir.graph import Function, TensorType, Value
 from dynvm.ir.sizes import Symbol
 from dynvm.ops import sorting
 from dynvm.ops.builder import Builder, Tensor
+from dynvm.targets.cpu.target import CpuTarget
 from tests.support import assert_same, compiled, noise, sizes, small_sizes
 
 DTYPES = {"float": "float32", "double": "float64"} | {
@@ -73,7 +74,7 @@ def sort(axis, descending):
     x = Value(TensorType(dtypes.float32, shape), "x")
     with builder.active():
         body = builder.block(list(sorting.sort(Tensor(x), axis, descending)), (x,), shape)
-    return dynvm.VirtualMachine(compile_function(Function(body, ("values", "indices"))), threads=2)
+    return dynvm.VirtualMachine(compile_function(Function(body, ("values", "indices")), CpuTarget()), threads=2)
 
 
 @pytest.mark.parametrize("axis, descending", [(0, True), (-1, False)])

@@ -9,13 +9,13 @@ import pytest
 import dynvm
 from dynvm import DataError, ShapeError
 from dynvm.compiler import pipeline
-from dynvm.compiler.backends import target_named
-from dynvm.compiler.counting import separate_counts
-from dynvm.cpu.target import host
-from dynvm.gpu.target import CudaTarget
+from dynvm.compiler.passes.counting import separate_counts
 from dynvm.hybrid.intrinsics import AtMost
 from dynvm.ir.graph import OPERATORS, all_nodes
 from dynvm.ops.primitive import Primitive
+from dynvm.targets.cpu.target import CpuTarget
+from dynvm.targets.cuda.target import CudaTarget
+from dynvm.targets.registry import target_named
 from dynvm.vm.devices import target_of
 from tests.fuzz.comparisons import assert_close, assert_inferred, outcome, unoptimised
 from tests.ops.rows import several
@@ -113,8 +113,8 @@ def test_every_operator_has_a_row():
 
 def test_every_tuned_operator_is_reached_by_a_row():
     reached = set()
-    for row, target in itertools.product(TABLE, (host(), CudaTarget())):
+    for row, target in itertools.product(TABLE, (CpuTarget(), CudaTarget())):
         function = row.function()
         for step in pipeline.passes(target):
             reached |= operators_in(function := step(function))
-    assert not set(operators_of("dynvm.tuning")) - reached, "add a row that leads to each to tests/ops/table.py"
+    assert not set(operators_of("dynvm.targets")) - reached, "add a row that leads to each to tests/ops/table.py"

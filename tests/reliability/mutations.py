@@ -23,14 +23,14 @@ from onnx.backend.test.loader import load_model_tests
 import dynvm
 from dynvm.bytecode import file_format
 from dynvm.bytecode.executable import program_of
+from dynvm.explaining.contents import describe
 from dynvm.frontend.onnx.importer import import_onnx
 from dynvm.ir.graph_parser import parse_function
 from dynvm.ir.graph_text import format_function
-from dynvm.report import describe
 from tests.cpu.test_targets import MODEL
 from tests.ops.test_convolution import convolution
 from tests.support import model, noise
-from tests.tuning.test_kernels import ATTENTIONS, RECURRENT
+from tests.targets.test_kernels import ATTENTIONS, RECURRENT
 
 MODELS = [
     MODEL,

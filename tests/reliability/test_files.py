@@ -12,10 +12,11 @@ import pytest
 from click.testing import CliRunner
 
 import dynvm
-from dynvm import cache, ort
+from dynvm import ort
 from dynvm.cli import main
-from dynvm.files import write_atomically
 from dynvm.frontend.onnx.files import embed_external_data, open_model
+from dynvm.system import cache
+from dynvm.system.files import write_atomically
 from tests.support import assert_same, model, noise
 
 W, X = noise(2000), np.zeros(2000, np.float32)

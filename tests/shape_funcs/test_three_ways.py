@@ -16,7 +16,7 @@ from dynvm.hybrid.script import script
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import float64, int64
 from dynvm.ir.sizes import Symbol
-from dynvm.ops.primitive import Primitive
+from dynvm.ops.primitive import FormulaOp, ScriptOp
 from dynvm.shape_funcs.common import broadcast_shapes, matmul_shape, slice_span
 from dynvm.shape_funcs.scanning import store_shape
 from dynvm.shape_funcs.symbolic import NeedsDataError, Operand, evaluate
@@ -149,7 +149,7 @@ def test_an_operand_is_indexed_as_an_array_is():
 
 
 @attrs.frozen
-class Repeat(Primitive):
+class Repeat(ScriptOp):
     """Each element, as often as its count says."""
 
     @script
@@ -215,7 +215,7 @@ def goes_negative(x):
 
 
 @attrs.frozen
-class Ones(Primitive):
+class Ones(FormulaOp):
     rule: object
 
     @script

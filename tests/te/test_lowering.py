@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dynvm import DataError
-from dynvm.compiler import backends
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import buffer
 from dynvm.ir import exprs, loops
 from dynvm.ir.dtypes import float32, pointer_to
 from dynvm.ir.exprs import Load, Op, Var
 from dynvm.ir.sizes import Symbol
-from dynvm.ops.primitive import Primitive
+from dynvm.ops.primitive import FormulaOp
+from dynvm.targets.cpu import target as cpu_target
 from dynvm.te.compute import checked_index, compute, reduce, stage_rows
 from dynvm.te.lower import lower, whole_job
 from dynvm.te.nest import Nest
@@ -25,7 +25,7 @@ from tests.support import assert_same, noise, sizes, small_sizes
 
 
 @attrs.frozen
-class Formula(Primitive):
+class Formula(FormulaOp):
     """A tensor of the first operand's shape, whose elements `rule(*operands)` gives."""
 
     rule: object
@@ -58,7 +58,9 @@ STEPS = {
 
 @pytest.mark.parametrize("name", STEPS)
 def test_a_schedule_keeps_the_result(name, monkeypatch):
-    monkeypatch.setattr(backends, "default_schedule", lambda tensor, output: STEPS[name](Nest.row_major(tensor.shape)))
+    monkeypatch.setattr(
+        cpu_target, "default_schedule", lambda tensor, output: STEPS[name](Nest.row_major(tensor.shape))
+    )
     vm = machine_of(Formula(centred), (np.int64, (None,) * 3))
 
     @given(small_sizes, small_sizes, sizes)

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import dynvm
+from dynvm.targets.cpu import winograd
 from dynvm.testing import Fault, check
 from dynvm.testing.audit import Audit
 from dynvm.testing.harsh import STYLES, harsh
 from dynvm.testing.strategies import Space
-from dynvm.tuning import winograd
 from tests.support import model, noise, oracle
 
 CONV = "g (float[1, 32, n] x) => (float[1, 32, n] y) { y = Conv<pads = [1, 1]>(x, w) }"

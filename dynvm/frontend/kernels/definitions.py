@@ -11,11 +11,12 @@ from dynvm.errors import ScheduleError, UnsupportedError
 from dynvm.frontend.kernels.formulas import name_of
 from dynvm.frontend.python.arrays import Array
 from dynvm.frontend.python.tracing import MadeBy
-from dynvm.hybrid.tensors import Tensor
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir.exprs import Const, Guard, walk
 from dynvm.ir.graph import Check, Constant, Node, Value
 from dynvm.ir.sizes import Symbol
 from dynvm.ops.formulas import Compute
+from dynvm.ops.primitive import FormulaOp
 from dynvm.te.compute import compute
 from dynvm.te.formula import Formula, operand
 
@@ -57,7 +58,7 @@ def _defined(name: str, result: Value, made_by: MadeBy, found: dict[Value, Defin
     needed, nodes = {result}, list[Node]()
     for node in reversed(made_by.nodes):
         if node.defines or node.blocks or not needed.isdisjoint(node.outputs):
-            if node.defines or not (isinstance(node.op, Constant) or hasattr(node.op, "compute")):
+            if node.defines or not isinstance(node.op, Constant | FormulaOp):
                 why = "its sizes depend on the data" if node.defines else "it has no formula for an element"
                 hint = "call it in a dv.function, or pass its result to the kernel as a placeholder"
                 raise UnsupportedError(f"{name} cannot be a stage: {why}\n  at {made_by.origin}\n  hint: {hint}")
@@ -69,23 +70,23 @@ def _defined(name: str, result: Value, made_by: MadeBy, found: dict[Value, Defin
         return attrs.evolve(own, constant=op)
     if isinstance(op, Compute) and len(nodes) == 1:
         return attrs.evolve(own, formula=op.formula, operands=nodes[0].inputs)
-    tensors: dict[Value, Tensor] = {}
+    tensors: dict[Value, KernelTensor] = {}
     operands: list[Value] = []
     for node in nodes:
         for value in node.inputs:
             if value not in tensors:
-                tensors[value] = operand(len(operands), value.type.shape, value.type.dtype)
+                tensors[value] = operand(len(operands), value.shape, value.dtype)
                 operands.append(value)
         (output,), element = node.outputs, Any
         if not isinstance(node.op, Constant):
             element = node.op.compute(output.type, *(tensors[value] for value in node.inputs))
         elif node.op.array.data.size == 1:
-            element = _always(Const(node.op.array.data.item(), output.type.dtype))
+            element = _always(Const(node.op.array.data.item(), output.dtype))
         else:
             found[output] = Definition(f"{name}_constant", constant=node.op)
             continue
-        tensors[output] = compute(output.type.shape, output.type.dtype, element)
-    shape = result.type.shape
+        tensors[output] = compute(output.shape, output.dtype, element)
+    shape = result.shape
     index = tuple(Symbol(f"i{axis}", upper=extent - 1) for axis, extent in enumerate(shape))
     element = tensors[result][tuple(0 if extent == 1 else at for at, extent in zip(index, shape))]
     for guard in walk([element]):

@@ -51,7 +51,7 @@ class Schedule:
             self._stages[value] = stage = Stage(self, made)
             operands = tuple(self._stages[each] for each in made.operands)
             states[stage] = stage._fresh(
-                State(_free_name(made.name, states), value.type.shape, value.type.dtype, made.formula, operands)
+                State(_free_name(made.name, states), value.shape, value.dtype, made.formula, operands)
             )
         self._outputs = [self._stages[x.tensor.value] for x in arrays]
         for stage in self._outputs:
@@ -138,7 +138,7 @@ class Schedule:
         for x in args:
             if isinstance(x, Array) and not (x.made_by or x.scope) and (value := x.tensor.value) not in wider._stages:
                 wider._stages[value] = stage = Stage(wider, Definition(value.name))
-                states[stage] = State(_free_name(value.name, states), value.type.shape, value.type.dtype)
+                states[stage] = State(_free_name(value.name, states), value.shape, value.dtype)
         wider._plan = Plan(states)
         return wider
 

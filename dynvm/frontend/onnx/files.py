@@ -11,9 +11,9 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 
 from dynvm.errors import InputError, ModelError
-from dynvm.files import file_beside
 from dynvm.frontend.onnx.registry import dtype_for
 from dynvm.ir.graph import Array
+from dynvm.system.files import file_beside
 
 
 def open_model(source: Any) -> tuple[onnx.ModelProto, Path | None]:

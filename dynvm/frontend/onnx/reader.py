@@ -38,7 +38,7 @@ class Name:
 
 
 @attrs.frozen(eq=False)
-class Call:
+class OnnxNode:
     converter: Converter
     inputs: tuple[Name | None, ...]
     outputs: tuple[Name, ...]
@@ -50,7 +50,7 @@ class Call:
 @attrs.frozen(eq=False)
 class Graph:
     inputs: tuple[Name, ...]
-    calls: tuple[Call, ...]
+    calls: tuple[OnnxNode, ...]
     outputs: tuple[Name, ...]
     own: frozenset[Name]  # all that it defines
     declared: tuple[Any, ...] = ()  # the types of its outputs, for a body that never runs
@@ -127,7 +127,7 @@ class _Reader:
         own = frozenset(scope.maps[0].values()).union(*(call.outputs for call in calls))
         return Graph(inputs, calls, outputs, own, tuple(info.type for info in proto.output))
 
-    def call(self, node: onnx.NodeProto, scope: ChainMap[str, Name]) -> Call | None:
+    def call(self, node: onnx.NodeProto, scope: ChainMap[str, Name]) -> OnnxNode | None:
         origin = " in ".join(f"{label(each)} ({each.op_type})" for each in (node, *reversed(self.callers)))
         node = self.with_arguments(node)
         inputs = [_resolve(name, scope, origin) if name else None for name in node.input]
@@ -155,7 +155,7 @@ class _Reader:
         context = {"opset": self.opset, "outputs": len(outputs)}
         attributes |= {key: value for key, value in context.items() if key in converter.parameters}
         captured = (value.captures for value in attributes.values() if isinstance(value, Graph))
-        return Call(
+        return OnnxNode(
             converter, tuple(inputs), outputs, attributes, origin, frozenset(filter(None, inputs)).union(*captured)
         )
 

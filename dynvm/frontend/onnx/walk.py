@@ -3,7 +3,7 @@
 import functools
 
 from dynvm.errors import ModelError
-from dynvm.frontend.onnx.reader import Call, Graph, Name
+from dynvm.frontend.onnx.reader import Graph, Name, OnnxNode
 from dynvm.frontend.paths import Path
 from dynvm.ops.builder import Tensor
 
@@ -38,7 +38,7 @@ def _forget(path: Path, names: list[Name]) -> None:
             leaf.names.pop(name, None)
 
 
-def _convert(call: Call, path: Path) -> None:
+def _convert(call: OnnxNode, path: Path) -> None:
     converter = call.converter
     inputs = [name and look_up(path, name) for name in call.inputs]
     context = {"path": path} if "path" in converter.parameters else {}

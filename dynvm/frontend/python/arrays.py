@@ -109,7 +109,7 @@ class Array(Traced):
     def extents(self) -> Shape:
         if self.scope is None and self.made_by and not isinstance(active_builder(), StageBuilder | None):
             return self.use().shape
-        return self.tensor.shape if active_builder() else self.tensor.value.type.shape
+        return self.tensor.shape if active_builder() else self.tensor.value.shape
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -229,7 +229,7 @@ class Array(Traced):
     __int__ = __index__
 
     def __repr__(self) -> str:
-        return f"Array({self.dtype}{list(self.tensor.value.type.shape)})"
+        return f"Array({self.dtype}{list(self.tensor.value.shape)})"
 
 
 def as_tensor(x: Any, dtype: Any = None) -> Tensor:

@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from dynvm.bytecode.executable import Executable
-from dynvm.compiler.pipeline import compile_module
 from dynvm.errors import DynvmError, InputError, ModelError, located
 from dynvm.frontend.limits import Limits
 from dynvm.frontend.python.annotations import Dims, Family, erased, families
@@ -22,7 +20,6 @@ from dynvm.ir.graph import Module
 from dynvm.ir.objects import BoxType, FunctionType, IntType
 from dynvm.ops.builder import Builder, Tensor
 from dynvm.vm.feeds import as_array
-from dynvm.vm.machine import VirtualMachine
 from dynvm.vm.structures import as_integer
 
 
@@ -44,11 +41,6 @@ def import_functions(model: Any, dims: Any = None) -> tuple[Module, list[type]]:
             if isinstance(kind, FunctionType):
                 entries[str(kind)] = _applier(kind)
     return Module(entries, records), [cls for family in known.values() for cls in family.classes]
-
-
-def machine_for(function: Function) -> VirtualMachine:
-    module, classes = import_functions(function)
-    return VirtualMachine(Executable(compile_module(module), classes))
 
 
 def _function_entry(declared: Declaration, limits: Limits) -> graph.Function:

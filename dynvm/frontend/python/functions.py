@@ -6,13 +6,13 @@ recurs or is kept as a value. That it recurs is found out by tracing, which then
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import contextvars
 import functools
 import inspect
 import linecache
 import os
-import sys
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -22,9 +22,7 @@ import attrs
 from dynvm.errors import DynvmError, ModelError, located
 from dynvm.frontend.python.annotations import Dims, erased, leaves, read
 from dynvm.frontend.python.forks import blamed, explore, once
-from dynvm.frontend.python.integers import described
 from dynvm.frontend.python.pinning import pinned
-from dynvm.frontend.python.records import local_names
 from dynvm.frontend.python.tracing import Traced, bindings, setting, traced
 from dynvm.frontend.python.values import Handle, pack, unpack
 from dynvm.hybrid.script import signature_of
@@ -34,7 +32,6 @@ from dynvm.ir.objects import FunctionType, Nothing, TupleType
 from dynvm.ir.sizes import Size, Symbol
 from dynvm.ops import objects
 from dynvm.ops.builder import Builder, Tensor, current
-from dynvm.shielding import shielded
 
 _STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 _MOST_NESTED = 8  # calls of one function that cannot be a routine, such as a helper that is given lambdas
@@ -157,7 +154,7 @@ class Closure(Handle):
         return _call(self.use, given, kind.result, Dims())
 
 
-class Function:
+class Function(abc.ABC):
     """A function for `dynvm.compile`, or for other such functions to call."""
 
     def __init__(self, python: Callable[..., Any], scope: dict[str, Any], outer: Mapping[Symbol, Size]) -> None:
@@ -165,12 +162,11 @@ class Function:
         with contextlib.suppress(NameError):  # Python 3.14 would evaluate them later, when a name may mean another size
             inspect.get_annotations(python)
         self._python, self._scope, self._outer = python, scope, outer
-        self._machine: Any = None
 
     def __get__(self, instance: Any, owner: type) -> Function:
         if instance is None:
             return self
-        bound = Function(types.MethodType(self._python, instance), self._scope, self._outer)
+        bound = type(self)(types.MethodType(self._python, instance), self._scope, self._outer)
         getattr(instance, "__dict__", {})[self._python.__name__] = bound  # which keeps what a direct call compiles
         return bound
 
@@ -198,12 +194,11 @@ class Function:
             return self._traced(*args, **keywords)
         if any(isinstance(arg, Traced) for arg in (*args, *keywords.values())):
             return self._python(*args, **keywords)  # on placeholders
-        if self._machine is None:
-            with shielded():
-                from dynvm.frontend.python.entries import machine_for
+        return self._run(*args, **keywords)
 
-                self._machine = machine_for(self)
-        return self._machine(*args, **keywords)
+    @abc.abstractmethod
+    def _run(self, /, *args: Any, **keywords: Any) -> Any:
+        """A call on NumPy arrays, outside any model. It needs the compiler, so `dynvm.api` defines it."""
 
     @traced
     def _traced(self, /, *args: Any, **keywords: Any) -> Any:
@@ -233,13 +228,6 @@ def call(declared: Declaration, args: dict[str, Any], word: str = "") -> Any:
         return declared.run(args, word, inline=True)
     finally:
         state.open, state.nested = before
-
-
-def function(python: Callable[..., Any]) -> Function:
-    """Make a model of a function or method. Called on NumPy arrays, it compiles itself for the CPU and runs."""
-    if not isinstance(python, types.FunctionType | types.MethodType):
-        raise ModelError(f"@dv.function needs a function or a method, not {described(python)}")
-    return Function(python, local_names(sys._getframe(1)), bindings.get({}))
 
 
 def _first_line(python: Any) -> str:

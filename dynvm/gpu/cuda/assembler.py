@@ -16,9 +16,9 @@ from pathlib import Path
 
 import attrs
 
-from dynvm import cache
 from dynvm.errors import DeviceError, UnsupportedError
 from dynvm.gpu.cuda.capabilities import specialised
+from dynvm.system import cache
 
 _REGISTER_FILE = 65536
 

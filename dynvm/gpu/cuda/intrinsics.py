@@ -9,10 +9,10 @@ from typing import Any
 
 from dynvm.gpu.cuda.instructions import INSTRUCTIONS
 from dynvm.hybrid.script import script
-from dynvm.hybrid.tensors import Tensor
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import encodings, sizes
 from dynvm.ir.dtypes import DType, float16, float32, int64, uint16, uint32
-from dynvm.ir.exprs import Call, Choose, Const, Expr, Guard, Load, bitcast, cast, select, size_of, walk
+from dynvm.ir.exprs import Choose, Const, Expr, ExternCall, Guard, Load, bitcast, cast, select, size_of, walk
 from dynvm.ir.sizes import Size, Symbol
 
 VECTOR_BYTES = 16  # the most that one thread moves with one instruction
@@ -23,14 +23,14 @@ def _instruction(name: str, *operands: Any) -> Expr:
     known = INSTRUCTIONS[name]
     pairs = zip(operands, known.operands, strict=True)
     args = tuple(cast(operand, kind) if isinstance(kind, DType) else operand for operand, kind in pairs)
-    return Call(name, known.results[0] if known.results else int64, args)
+    return ExternCall(name, known.results[0] if known.results else int64, args)
 
 
 def _parts(whole: Expr, count: int) -> tuple[Expr, ...]:
-    return tuple(Call("part", whole.dtype, (whole, Const(n, int64))) for n in range(count))
+    return tuple(ExternCall("part", whole.dtype, (whole, Const(n, int64))) for n in range(count))
 
 
-def _pointer(tensor: Tensor, index: Any) -> Expr:
+def _pointer(tensor: KernelTensor, index: Any) -> Expr:
     element = tensor[index]
     if not isinstance(element, Load):
         raise TypeError("this needs an element that lies in memory")
@@ -111,7 +111,7 @@ def rolled(counter: Any) -> Expr:
 # Wide accesses
 
 
-def lies_in_runs(tensor: Tensor, run: int) -> bool:
+def lies_in_runs(tensor: KernelTensor, run: int) -> bool:
     """Whether the last axis provably lies in memory in runs of so many neighbours, each a multiple of that many
     elements from the start of its buffer. Only the run can tell whether that start is aligned: see `is_aligned`.
     """
@@ -123,7 +123,7 @@ def lies_in_runs(tensor: Tensor, run: int) -> bool:
     return start is not None and others == [start + n for n in range(1, run)] and _is_multiple(start, run)
 
 
-def starts_densely(tensor: Tensor) -> bool:
+def starts_densely(tensor: KernelTensor) -> bool:
     """Whether the first two elements along the last axis are provably neighbours in memory."""
     first, second = _positions(tensor, [0, 1])
     return first is not None and second == first + 1
@@ -133,13 +133,13 @@ def _is_multiple(size: Size, factor: int) -> bool:
     return all(coefficient % factor == 0 for coefficient in sizes.terms_of(size).values())
 
 
-def _positions(tensor: Tensor, lasts: list[Size]) -> list[Size | None]:
+def _positions(tensor: KernelTensor, lasts: list[Size]) -> list[Size | None]:
     """Where some elements of any one line along the last axis are in their buffer."""
     line = [Symbol("at", upper=extent - 1) for extent in tensor.shape[:-1]]
     return [_position(tensor, (*line, last)) for last in lasts]
 
 
-def _position(tensor: Tensor, index: tuple[Size, ...]) -> Size | None:
+def _position(tensor: KernelTensor, index: tuple[Size, ...]) -> Size | None:
     """Where an element is in its buffer, if index arithmetic alone decides that."""
     element = tensor[index]
     return size_of(element.args[1]) if _is_plain_load(element) else None
@@ -149,23 +149,23 @@ def _is_plain_load(node: Expr) -> bool:
     return isinstance(node, Load) and not any(isinstance(part, Load | Guard) for part in walk(node.args))
 
 
-def is_aligned(tensor: Tensor, size: int = VECTOR_BYTES) -> Expr:
+def is_aligned(tensor: KernelTensor, size: int = VECTOR_BYTES) -> Expr:
     """Whether the buffer of a tensor that `lies_in_runs` starts at a multiple of `size` bytes. A caller's may not."""
     element = tensor[tuple(Symbol("at", upper=extent - 1) for extent in tensor.shape)]
-    return Call("address", int64, (element.args[0],)) & size - 1 == 0
+    return ExternCall("address", int64, (element.args[0],)) & size - 1 == 0
 
 
 @script
 def load_vector(tensor: Any, index: Any, dtype: DType = uint32, count: int = 4) -> Any:
     """The 1, 2 or 4 values of `dtype` that start at an element, which must be aligned to their whole size."""
-    whole = Call("load_vector", dtype, (_pointer(tensor, index), *(Const(0, dtype),) * count))
+    whole = ExternCall("load_vector", dtype, (_pointer(tensor, index), *(Const(0, dtype),) * count))
     return _parts(whole, count)
 
 
 @script
 def store_vector(tensor: Any, index: Any, values: Any) -> None:
     """Store 1, 2 or 4 values of one dtype from an element on, which must be aligned to their whole size."""
-    _stored = Call("store_vector", int64, (_pointer(tensor, index), *values))
+    _stored = ExternCall("store_vector", int64, (_pointer(tensor, index), *values))
 
 
 def prefetches(value: Expr) -> tuple[Expr, ...]:

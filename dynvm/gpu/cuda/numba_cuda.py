@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from dynvm import cache
 from dynvm.errors import UnsupportedError
 from dynvm.gpu.cuda.instructions import INSTRUCTIONS, Instruction
 from dynvm.gpu.cuda.source import type_name
-from dynvm.gpu.target import CudaTarget
+from dynvm.gpu.machines import CudaGpu
 from dynvm.ir import dtypes
 from dynvm.ir.dtypes import DType, bool_, uint8
+from dynvm.system import cache
 
 _MISSING = "compiling for 'cuda' needs dynvm's cuda extra: {}\n  hint: in dynvm's folder, run pip install '.[cuda]'"
 
@@ -34,10 +34,10 @@ _IDLE_PASSES = {
 _signatures: dict[tuple[Any, ...], Any] = {}  # what Numba has found for a function and the types of its arguments
 
 
-def to_ptx(source: str, name: str, params: Sequence[DType], target: CudaTarget) -> bytes:
+def to_ptx(source: str, name: str, params: Sequence[DType], gpu: CudaGpu) -> bytes:
     """The PTX for the function `name` that `source` defines. It is the same in every process."""
-    key = cache.digest("ptx", _toolchain(), repr(target), source, repr(list(params)))
-    return cache.cached(key, lambda: _compile(source, name, params, target).encode())
+    key = cache.digest("ptx", _toolchain(), repr(gpu), source, repr(list(params)))
+    return cache.cached(key, lambda: _compile(source, name, params, gpu).encode())
 
 
 @functools.cache
@@ -66,7 +66,7 @@ def with_directives(ptx: bytes, directives: str) -> bytes:
     return re.sub(rb"\.entry \w+\([^)]*\)", lambda found: found[0] + b"\n" + directives.encode(), ptx, count=1)
 
 
-def _compile(source: str, name: str, params: Sequence[DType], target: CudaTarget) -> str:
+def _compile(source: str, name: str, params: Sequence[DType], gpu: CudaGpu) -> str:
     scope = dict(_namespace())
     exec(compile(source, f"<{name}>", "exec"), scope)  # our own text, which holds no name of the user's
     cuda, types = scope["cuda"], scope["types"]
@@ -77,7 +77,7 @@ def _compile(source: str, name: str, params: Sequence[DType], target: CudaTarget
         return types.CPointer(scope[(uint8 if dtype.target is bool_ else dtype.target).name])
 
     with _quickly(scope[name]):
-        ptx, _ = cuda.compile_ptx(scope[name], tuple(map(numba_type, params)), device=False, cc=target.capability)
+        ptx, _ = cuda.compile_ptx(scope[name], tuple(map(numba_type, params)), device=False, cc=gpu.capability)
     ptx = re.sub(r"^(//.*|\.common .*NumbaEnv.*)\n", "", ptx, flags=re.MULTILINE)
     ptx = ptx.replace(re.findall(r"\.entry (\w+)", ptx)[0], name)
     numbers = itertools.count()

@@ -10,12 +10,12 @@ from typing import Any
 
 from dynvm.errors import UnsupportedError
 from dynvm.gpu.cuda.instructions import INSTRUCTIONS
+from dynvm.gpu.machines import CudaGpu
 from dynvm.gpu.numbering import Numbering
-from dynvm.gpu.target import CudaTarget
 from dynvm.gpu.writer import C_FUNCTIONS, INFIX, Launch, Source, Syntax, Writer, launch_of
 from dynvm.ir import dtypes, loops
 from dynvm.ir.dtypes import DType, bool_, float32, int32, int64
-from dynvm.ir.exprs import Call, Const, Expr, Op, Var
+from dynvm.ir.exprs import Const, Expr, ExternCall, Op, Var
 
 _ON_POINTERS = ("start_of", "offset", "address", "load_vector", "store_vector", "atomic_add", "atomic_swap_if")
 INTRINSICS = ("select", "quotient", "bits_as", *_ON_POINTERS, *INSTRUCTIONS)  # which `numba_cuda` provides
@@ -54,12 +54,12 @@ def launch_bounds(launch: Launch) -> str:
     return f".maxntid {launch.threads}, 1, 1\n.minnctapersm {2 if has_tile and launch.threads <= 256 else 1}"
 
 
-def check_shared_memory(kernel: loops.Procedure, title: str, target: CudaTarget) -> None:
+def check_shared_memory(kernel: loops.Procedure, title: str, gpu: CudaGpu) -> None:
     """The assembler would refuse it too, but only on the machine that loads it."""
     each = (max(stmt.count.value, 1) * stmt.var.dtype.target.itemsize for stmt in _scratch(kernel.body) if stmt.shared)
     needed = sum(size + -size % _SHARED_ALIGNMENT for size in each)
-    if needed > target.shared_bytes:
-        problem = f"the kernel {title} needs {needed:,} bytes of shared memory, but a block has {target.shared_bytes:,}"
+    if needed > gpu.shared_bytes:
+        problem = f"the kernel {title} needs {needed:,} bytes of shared memory, but a block has {gpu.shared_bytes:,}"
         raise UnsupportedError(f"{problem}\n  hint: use smaller tiles")
 
 
@@ -142,7 +142,7 @@ class _Writer(Writer):
     def operation(self, node: Op, args: list[str]) -> str:
         return _operation(node, args)
 
-    def call(self, node: Call, args: list[str]) -> str:
+    def call(self, node: ExternCall, args: list[str]) -> str:
         if node.callee in ("shuffle", "ballot"):
             return self.temporary(_exchange(node, args), node.dtype)
         if node.callee in INSTRUCTIONS:
@@ -163,7 +163,7 @@ def _literal(value: Const) -> str:
     return f"{value.dtype}({number!r})"
 
 
-def _exchange(node: Call, args: list[str]) -> str:
+def _exchange(node: ExternCall, args: list[str]) -> str:
     if node.callee == "ballot":
         return f"int64(uint32(cuda.ballot_sync({_WHOLE_WARP}, {args[0]})))"
     carrier = node.dtype if node.dtype.is_float else int64 if node.dtype.bits == 64 else int32

@@ -6,15 +6,15 @@ import functools
 import attrs
 import numpy as np
 
-from dynvm import cache
 from dynvm.cpu import machine_code
-from dynvm.cpu.target import host
+from dynvm.cpu.processor import host
 from dynvm.gpu.emulator import checks, scheduler, traffic
 from dynvm.gpu.emulator.errors import DriverError, Result
 from dynvm.gpu.emulator.memory import POISON, Memory
 from dynvm.gpu.emulator.state import MOST_SHARED, MOST_THREADS, WARP, Access, Fault, State
 from dynvm.gpu.emulator.thread import next_shared_address
 from dynvm.gpu.emulator.translate import Kernel
+from dynvm.system import cache
 
 _RUNTIME = ["launch", "advance", *checks.NAMES]
 

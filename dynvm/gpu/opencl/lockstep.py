@@ -13,7 +13,7 @@ Names keep their values from one thread loop to the next. Outside those loops, a
 from dynvm.hybrid.gpu import WARP
 from dynvm.ir import loops
 from dynvm.ir.dtypes import DType, bool_, int32, int64, pointer_to
-from dynvm.ir.exprs import Call, Expr, Guard, Load, Var, as_expr, cast, walk
+from dynvm.ir.exprs import Expr, ExternCall, Guard, Load, Var, as_expr, cast, walk
 
 _MEETINGS = ("barrier", "shuffle", "ballot")
 
@@ -32,7 +32,7 @@ def in_lockstep(body: loops.Body, thread: Var, threads: int) -> loops.Body:
 
 def _meets(stmt: loops.Stmt) -> bool:
     operands = (operand for each in loops.statements([stmt]) for operand in each.operands)
-    return any(isinstance(node, Call) and node.callee in _MEETINGS for node in walk(operands))
+    return any(isinstance(node, ExternCall) and node.callee in _MEETINGS for node in walk(operands))
 
 
 def _escapes(stmt: loops.Stmt) -> bool:
@@ -79,7 +79,7 @@ class _Group:
             node in self.varying
             or isinstance(node, Load | Guard)
             or (isinstance(node, Var) and node.mutable)
-            or (isinstance(node, Call) and node.callee != "all_passed")
+            or (isinstance(node, ExternCall) and node.callee != "all_passed")
             for node in walk([value])
         )
 
@@ -106,13 +106,13 @@ class _Group:
 
     def statement(self, stmt: loops.Stmt, active: Expr | None, exits: tuple[Var, Var] | None) -> None:
         match stmt:
-            case loops.Let(_, Call(callee="barrier")):
+            case loops.Let(_, ExternCall(callee="barrier")):
                 self.together(stmt)
-            case loops.Let(var, Call(callee="shuffle", args=(value, lane))):
+            case loops.Let(var, ExternCall(callee="shuffle", args=(value, lane))):
                 cells, first = self.posted(value, active)
                 self.varying.add(var)
                 self.each(active, loops.Let(var, Load(cells, first + (lane & WARP - 1))))
-            case loops.Let(var, Call(callee="ballot", args=(condition,))):
+            case loops.Let(var, ExternCall(callee="ballot", args=(condition,))):
                 (cells, first), lane = self.posted(condition, active), Var("lane", int64)
                 vote = loops.Assign(var, var | cast(Load(cells, first + lane), int64) << lane)
                 self.each(active, loops.Let(var, as_expr(0)), loops.For(lane, as_expr(WARP), (vote,)))

@@ -15,7 +15,7 @@ from dynvm.gpu.opencl.lockstep import in_lockstep
 from dynvm.gpu.writer import C_FUNCTIONS, INFIX, Source, Syntax, Writer, launch_of
 from dynvm.ir import loops
 from dynvm.ir.dtypes import DType, bool_, float64, int64, stored_as
-from dynvm.ir.exprs import Call, Const, Expr, Op, Var
+from dynvm.ir.exprs import Const, Expr, ExternCall, Op, Var
 
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
 _WRAPPING = ("add", "sub", "mul", "raw_shl")
@@ -174,7 +174,7 @@ class _Writer(Writer):
             text = f"({first} {INFIX.get(name) or INFIX[name.removeprefix('raw_')]} {args[1]})"
         return self.converted(text, dtype) if wraps or (dtype.is_integer and dtype.bits < 32) else text
 
-    def call(self, node: Call, args: list[str]) -> str:
+    def call(self, node: ExternCall, args: list[str]) -> str:
         """An atomic operation. OpenCL has them for integers, so floats go by their bits."""
         pointer, dtype, kind = node.args[0], node.dtype, self.type(node.dtype)
         word, prefix = ("ulong", "atom") if dtype.bits == 64 else ("uint", "atomic")

@@ -7,12 +7,12 @@ from typing import Any
 
 import attrs
 
-from dynvm import cache
 from dynvm.ir import loops, sizes
 from dynvm.ir.dtypes import int64
 from dynvm.ir.exprs import Expr, Var, walk
 from dynvm.ir.graph import map_sizes
 from dynvm.ir.sizes import MAX_DIM, Apply, Shape, Size, SizeExpr, Symbol
+from dynvm.system import cache
 
 _DETAILS = ("value", "name", "pieces", "callee", "combine", "position")
 

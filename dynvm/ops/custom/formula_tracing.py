@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from dynvm.errors import ShapeError
 from dynvm.hybrid import gpu, intrinsics
 from dynvm.hybrid.evaluator import UNDEFINED, UNREACHABLE, Exit, assigned_names
-from dynvm.hybrid.intrinsics import Loop
-from dynvm.hybrid.tensors import Tensor
+from dynvm.hybrid.intrinsics import Range
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.hybrid.user import CheckedTensor, UserLowering
 from dynvm.hybrid.values import described, is_dynamic
 from dynvm.ir import exprs, loops, sizes
@@ -104,8 +104,8 @@ class _Tracer(UserLowering):
     def needs_kernel(self, what: str, *args: Any) -> Any:
         raise self.refuse(f"`compute` gives one element, and cannot use {what}\n  hint: write a `kernel` instead")
 
-    def input(self, position: int, kind: TensorType) -> Tensor:
-        elements = Tensor(kind.shape, kind.dtype, lambda *index: Element(kind, position, index, self.repeats))
+    def input(self, position: int, kind: TensorType) -> KernelTensor:
+        elements = KernelTensor(kind.shape, kind.dtype, lambda *index: Element(kind, position, index, self.repeats))
         return CheckedTensor(elements, self)
 
     def keep(self, name: str, value: Any) -> Any:
@@ -143,9 +143,9 @@ class _Tracer(UserLowering):
     def access(self, conditions: list[tuple[Any, Message]], element: Callable[[], Any]) -> Any:
         return self.provided(conditions, element())
 
-    def row(self, owner: Tensor, index: tuple[Any, ...], conditions: list[tuple[Any, Message]]) -> Tensor:
+    def row(self, owner: KernelTensor, index: tuple[Any, ...], conditions: list[tuple[Any, Message]]) -> KernelTensor:
         rest = owner[index]
-        return Tensor(rest.shape, rest.dtype, lambda *at: self.provided(conditions, rest[at]))
+        return KernelTensor(rest.shape, rest.dtype, lambda *at: self.provided(conditions, rest[at]))
 
     def provided(self, conditions: list[tuple[Any, Message]], value: Expr) -> Expr:
         # A check may be hoisted out of a loop that never runs, and must not fail then.
@@ -202,7 +202,7 @@ class _Tracer(UserLowering):
         index, value, assertions = self.swept(extent, term)
         return self.total(combine, index, extent, value, assertions)
 
-    def loop(self, node: ast.For | ast.While, over: Loop | None) -> Exit | None:
+    def loop(self, node: ast.For | ast.While, over: Range | None) -> Exit | None:
         """A short loop is unrolled. Any other must only accumulate, and becomes a reduction for each variable."""
         frame, names = self.frame, self.frame.names
         refusal = self.refuse(f"in `compute`, a long or run-time loop can only accumulate\n  hint: {_ACCUMULATING}")

@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from dynvm.hybrid.tensors import Tensor
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs, sizes
 from dynvm.ir.dtypes import DType, int64
 from dynvm.ir.exprs import Choose, Expr, Guard, cast, walk
@@ -14,7 +14,7 @@ from dynvm.ir.graph import TensorType
 from dynvm.ir.indexing import as_index
 from dynvm.ir.messages import Message
 from dynvm.ir.sizes import Shape, Size, Symbol
-from dynvm.ops.primitive import Access, Primitive, operator
+from dynvm.ops.primitive import Access, FormulaOp, operator
 from dynvm.te.compute import Reduce, checked
 
 
@@ -40,7 +40,7 @@ class Formula:
 
 
 @operator
-class CustomFormula(Primitive):
+class CustomFormula(FormulaOp):
     """One output of a user's regular operator."""
 
     name: str
@@ -65,7 +65,7 @@ class CustomFormula(Primitive):
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
         return self.formula.accesses[position]
 
-    def compute(self, out: TensorType, *inputs: Tensor) -> Any:
+    def compute(self, out: TensorType, *inputs: KernelTensor) -> Any:
         formula = self.formula
         given = dict(zip(formula.symbols, self.values))
         return lambda *index: _Instance(given | dict(zip(formula.index, index)), inputs).of(formula.value)
@@ -74,7 +74,7 @@ class CustomFormula(Primitive):
 class _Instance:
     """A formula for given sizes, inputs and index. Indices are substituted as sizes, so that they simplify."""
 
-    def __init__(self, known: dict[Symbol, Size], inputs: tuple[Tensor, ...]) -> None:
+    def __init__(self, known: dict[Symbol, Size], inputs: tuple[KernelTensor, ...]) -> None:
         self.known, self.inputs = known, inputs
         self.done: dict[Expr, Expr] = {}
 

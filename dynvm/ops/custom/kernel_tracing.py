@@ -10,8 +10,8 @@ from typing import Any
 from dynvm.errors import ShapeError
 from dynvm.hybrid import gpu, intrinsics
 from dynvm.hybrid.evaluator import Exit
-from dynvm.hybrid.intrinsics import AtMost, Loop
-from dynvm.hybrid.tensors import Tensor, buffer
+from dynvm.hybrid.intrinsics import AtMost, Range
+from dynvm.hybrid.tensors import KernelTensor, buffer
 from dynvm.hybrid.user import CheckedTensor, UserLowering
 from dynvm.hybrid.values import described
 from dynvm.ir import exprs, loops, sizes
@@ -47,14 +47,14 @@ class Tracer(UserLowering):
         for function in gpu.CALLS:
             self.special[function] = functools.partial(self.on_gpu, function, self.special[function])
 
-    def input(self, kind: TensorType | None) -> Tensor | None:
+    def input(self, kind: TensorType | None) -> KernelTensor | None:
         if kind is None:
             return None
         self.inputs.append(Var("input", pointer_to(kind.dtype)))
         self.element_counts.add(sizes.product(kind.shape))
         return CheckedTensor(buffer(self.inputs[-1], kind.shape, writable=False), self)
 
-    def output(self, kind: TensorType) -> Tensor:
+    def output(self, kind: TensorType) -> KernelTensor:
         self.outputs[pointer := Var("output", pointer_to(kind.dtype))] = kind
         self.element_counts.add(sizes.product(kind.shape))
         return CheckedTensor(buffer(pointer, kind.shape), self)
@@ -81,14 +81,14 @@ class Tracer(UserLowering):
         return element()
 
     def put(self, owner: Any, key: Any, value: Any, attribute: bool) -> None:
-        if isinstance(owner, Tensor) and not attribute:
-            if isinstance(value, (Tensor, tuple)) or value is None:
+        if isinstance(owner, KernelTensor) and not attribute:
+            if isinstance(value, (KernelTensor, tuple)) or value is None:
                 raise TypeError(f"an element must be a number, not {described(value)}")
         super().put(owner, key, value, attribute)
 
     # Memory
 
-    def allocate(self, shape: tuple[Any, ...], dtype: Any, shared: bool = False) -> Tensor:
+    def allocate(self, shape: tuple[Any, ...], dtype: Any, shared: bool = False) -> KernelTensor:
         extents, kinds = self.shape_of(shape, self.element_counts), [kind for _, kind in self.open_loops]
         if shared:
             if "block" not in kinds or not all(isinstance(extent, int) for extent in extents):
@@ -102,7 +102,7 @@ class Tracer(UserLowering):
         self.places[self.body[-1].var] = self.frame.script.place(self.frame.line, True)  # type: ignore[attr-defined]
         return CheckedTensor(tensor, self)
 
-    def output_tensor(self, shape: tuple[Any, ...], dtype: Any) -> Tensor:
+    def output_tensor(self, shape: tuple[Any, ...], dtype: Any) -> KernelTensor:
         raise self.refuse("this operator has a `shape`, so its kernel gets its outputs as arguments")
 
     def on_gpu(self, function: Any, lower: Callable[..., Any], *args: Any) -> Any:
@@ -132,7 +132,7 @@ class Tracer(UserLowering):
         self.branches -= 1
         return merged
 
-    def loop(self, node: ast.For | ast.While, over: Loop | None) -> Exit | None:
+    def loop(self, node: ast.For | ast.While, over: Range | None) -> Exit | None:
         kinds = [kind for _, kind in self.open_loops]
         if over and over.kind == "block":
             if kinds:
@@ -219,13 +219,13 @@ class MakingTracer(Tracer):
     """For a kernel that makes its outputs with `output_tensor` and returns them."""
 
     def run(self, function: Any, inputs: list[TensorType | None]) -> Program:
-        self.made: list[Tensor] = []
+        self.made: list[KernelTensor] = []
         self.returned: Any = None  # the position of the output, or a tuple of them
         self.conditions: list[tuple[Size, Message]] = []  # to check before the outputs are allocated
         self.call(function, *map(self.input, inputs))
         return self.program()
 
-    def output_tensor(self, shape: tuple[Any, ...], dtype: Any) -> Tensor:
+    def output_tensor(self, shape: tuple[Any, ...], dtype: Any) -> KernelTensor:
         if self.open_loops or self.branches:
             raise self.refuse("`output_tensor` cannot be under a loop or a condition that is decided at run time")
         if isinstance(shape, tuple) and not all(self.parameters.decide(self.integer(s, "a size")) for s in shape):
@@ -261,7 +261,7 @@ class ScanTracer(Tracer):
         self.outputs[self.row_pointer] = TensorType(int64, (len(flattened(self.returns[0])),))
         return self.program()
 
-    def output_tensor(self, shape: tuple[Any, ...], dtype: Any) -> Tensor:
+    def output_tensor(self, shape: tuple[Any, ...], dtype: Any) -> KernelTensor:
         return self.allocate(shape, dtype)
 
     def emit_return(self, value: Any) -> None:
@@ -280,7 +280,7 @@ def _listed(value: Any) -> Any:
     """A shape may be returned as a vector."""
     if isinstance(value, tuple):
         return tuple(map(_listed, value))
-    return tuple(value) if isinstance(value, Tensor) and value.ndim == 1 and value.dtype is int64 else value
+    return tuple(value) if isinstance(value, KernelTensor) and value.ndim == 1 and value.dtype is int64 else value
 
 
 def flattened(result: Any) -> list[Any]:

@@ -10,12 +10,12 @@ import attrs
 from dynvm.errors import UnsupportedError
 from dynvm.ir import exprs, loops
 from dynvm.ir.dtypes import DType, dtype_of
-from dynvm.ir.exprs import Call, Const, Expr, Guard, Load, Var, as_expr, var_of, walk
+from dynvm.ir.exprs import Const, Expr, ExternCall, Guard, Load, Var, as_expr, var_of, walk
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import Shape, Symbol
 from dynvm.ops.custom.code import fingerprint, rewritten
 from dynvm.ops.custom.versioning import with_checks_hoisted
-from dynvm.ops.primitive import Access, Primitive, operator
+from dynvm.ops.primitive import Access, LoweredOp, operator
 
 MOST_THREADS = 1024  # in a block
 
@@ -40,7 +40,7 @@ class Program:
 
 
 @operator
-class CustomKernel(Primitive):
+class CustomKernel(LoweredOp):
     """A user's irregular operator. Its kernel is loop IR already."""
 
     name: str
@@ -75,7 +75,9 @@ class CustomKernel(Primitive):
         if self.program.refusal:
             raise UnsupportedError(self.program.refusal)
         body = self.program.body
-        ordered = any(isinstance(stmt, loops.Let) and isinstance(stmt.value, Call) for stmt in loops.statements(body))
+        ordered = any(
+            isinstance(stmt, loops.Let) and isinstance(stmt.value, ExternCall) for stmt in loops.statements(body)
+        )
         body = rewritten(body, lambda node: node, functools.partial(_on_cpu, ordered))
         return (*self.bindings(pointers), *with_checks_hoisted(_with_registers_zeroed(body)))
 
@@ -87,9 +89,9 @@ def _on_cpu(ordered: bool, stmt: loops.Stmt) -> list[loops.Stmt]:
             return [attrs.evolve(stmt, kind="serial")]
         case loops.For(kind="block"):
             return [attrs.evolve(stmt, kind="parallel", cost=as_expr(MOST_THREADS))]
-        case loops.Let(var, Call(callee="atomic_add", args=(pointer, at, amount))):
+        case loops.Let(var, ExternCall(callee="atomic_add", args=(pointer, at, amount))):
             return [loops.Let(var, Load(pointer, at)), loops.Store(pointer, at, var + amount)]
-        case loops.Let(var, Call(callee="atomic_swap_if", args=(pointer, at, expected, value))):
+        case loops.Let(var, ExternCall(callee="atomic_swap_if", args=(pointer, at, expected, value))):
             bits = dtype_of(f"int{var.dtype.bits}")
             same = exprs.bitcast(var, bits) == exprs.bitcast(expected, bits)
             return [loops.Let(var, Load(pointer, at)), loops.If(same, (loops.Store(pointer, at, value),))]

@@ -12,16 +12,16 @@ from dynvm.vm.cuda.products import cuda_multiply
 from dynvm.vm.cuda.state import Cuda, Lane
 from dynvm.vm.cuda.transfers import copy_on_device, download, upload, wait
 from dynvm.vm.launches import note
-from dynvm.vm.state import NO_STREAM, RUNNING, Call, Device, Launch, Storage
+from dynvm.vm.state import NO_STREAM, RUNNING, Device, Execution, Launch, Storage
 
 
 @script
-def _lane(call: Call) -> Lane:
+def _lane(call: Execution) -> Lane:
     return reinterpret(Lane, call.lane)
 
 
 @native
-def cuda_begin(call: Call) -> None:
+def cuda_begin(call: Execution) -> None:
     """Make our context the thread's until the call ends."""
     cuda: Cuda = reinterpret(Cuda, call.machine.device)
     result = cuda.cuCtxPushCurrent_v2(cuda.context)
@@ -43,7 +43,7 @@ def _pop_context(cuda: Cuda) -> None:
 
 
 @native
-def cuda_copy(call: Call, target: Storage, at: int, source: Storage, start: int, size: int) -> None:
+def cuda_copy(call: Execution, target: Storage, at: int, source: Storage, start: int, size: int) -> None:
     lane, device, to, since = _lane(call), call.machine.device, target.handle + at, source.handle + start
     if size == 0:
         return
@@ -60,7 +60,7 @@ def cuda_copy(call: Call, target: Storage, at: int, source: Storage, start: int,
 
 
 @native
-def cuda_launch(call: Call, kernel: int, arguments: Pointer[int]) -> None:
+def cuda_launch(call: Execution, kernel: int, arguments: Pointer[int]) -> None:
     lane, launch = _lane(call), reinterpret(Launch, kernel)
     buffers, sizes = launch.buffers, launch.sizes - 1
     blocks = arguments[2 * buffers + sizes]
@@ -76,13 +76,13 @@ def cuda_launch(call: Call, kernel: int, arguments: Pointer[int]) -> None:
 
 
 @native
-def cuda_synchronise(call: Call) -> None:
+def cuda_synchronise(call: Execution) -> None:
     if call.lane:
         wait(_lane(call))
 
 
 @native
-def cuda_finish(call: Call) -> None:
+def cuda_finish(call: Execution) -> None:
     """Wait, unless the stream's order is all that the caller needs and there is no failure to hear of."""
     lane = _lane(call)
     stays_on_stream = call.gives_device_arrays and not call.must_wait and not call.deadline
@@ -93,7 +93,7 @@ def cuda_finish(call: Call) -> None:
 
 
 @native
-def cuda_end(call: Call) -> None:
+def cuda_end(call: Execution) -> None:
     lane = _lane(call)
     if lane:
         if call.outcome.status != RUNNING:

@@ -15,7 +15,7 @@ from dynvm.vm import python_api as py
 from dynvm.vm.cuda.state import Cuda
 from dynvm.vm.dlpack import CUDA, CUDA_MANAGED, LEGACY_STREAM, PER_THREAD_STREAM
 from dynvm.vm.launches import note
-from dynvm.vm.state import NO_STREAM, Call, Port
+from dynvm.vm.state import NO_STREAM, Execution, Port
 
 
 class Described(Struct):
@@ -42,7 +42,7 @@ class Exchange(Struct):
 
 
 @script
-def _cuda(call: Call) -> Cuda:
+def _cuda(call: Execution) -> Cuda:
     return reinterpret(Cuda, call.machine.device)
 
 
@@ -52,7 +52,7 @@ def room_to_describe() -> Described:
 
 
 @native
-def describe_foreign(call: Call, given: py.Array, port: Port, found: Described) -> bool:
+def describe_foreign(call: Execution, given: py.Array, port: Port, found: Described) -> bool:
     """Whether another library's array, such as PyTorch's, is contiguous on our GPU and has the port's type and rank.
 
     If so, the call follows that library's current stream. Whatever is refused here is explained by `device_arrays`.
@@ -100,7 +100,7 @@ def _is_contiguous(found: Described) -> bool:
 
 
 @native
-def follow_array(call: Call, given: py.Array) -> None:
+def follow_array(call: Execution, given: py.Array) -> None:
     """Have the call follow the stream of an `OnDevice`."""
     number = py.PyObject_GetAttr(given, _cuda(call).stream_name)
     stream = py.PyLong_AsLongLong(number)
@@ -110,7 +110,7 @@ def follow_array(call: Call, given: py.Array) -> None:
 
 
 @native
-def _follow(call: Call, stream: int) -> None:
+def _follow(call: Execution, stream: int) -> None:
     """The first input decides the call's stream. That waits for the streams of the others."""
     cuda, event = _cuda(call), pointer_into(allocate((2,), int64))
     # A lane cannot belong to a number that means another stream in each thread. The default is in order with them all.
@@ -131,7 +131,7 @@ def _follow(call: Call, stream: int) -> None:
 
 
 @native
-def mark_stream(call: Call, array: py.Array) -> bool:
+def mark_stream(call: Execution, array: py.Array) -> bool:
     """Tell an output which stream fills it. False with a Python error set."""
     number = py.PyLong_FromLongLong(call.stream)
     if not number:

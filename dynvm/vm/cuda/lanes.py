@@ -14,14 +14,14 @@ from dynvm.vm.cuda.state import MOST_GRAPHS, Cuda, Lane, LanePool
 from dynvm.vm.cuda.transfers import free_staging
 from dynvm.vm.launches import STATUS_BYTES, note
 from dynvm.vm.objects import fail_with
-from dynvm.vm.state import OUT_OF_MEMORY, RUNNING, Call
+from dynvm.vm.state import OUT_OF_MEMORY, RUNNING, Execution
 
 _MOST_IDLE = 32  # lanes that keep their memory, which is as many streams as PyTorch hands out
 _NO_MEMORY = CONSTANTS["CUDA_ERROR_OUT_OF_MEMORY"]
 
 
 @native
-def take_lane(call: Call, cuda: Cuda) -> Lane:
+def take_lane(call: Execution, cuda: Cuda) -> Lane:
     """Null if the call has failed."""
     pool.lock(field_address(cuda, "lanes_lock"))
     link: Pointer[Lane] = field_address(cuda, "lanes")
@@ -82,7 +82,7 @@ def _equip(lane: Lane) -> None:
 
 
 @native
-def _empty_idle_lanes(call: Call, cuda: Cuda, spared: int) -> None:
+def _empty_idle_lanes(call: Execution, cuda: Cuda, spared: int) -> None:
     """Free all that the idle lanes hold, but for the most recently used."""
     pool.lock(field_address(cuda, "lanes_lock"))
     link: Pointer[Lane] = field_address(cuda, "lanes")

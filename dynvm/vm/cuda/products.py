@@ -12,18 +12,18 @@ from dynvm.ir.dtypes import float32, float64
 from dynvm.vm.cuda.graphs import submit, submit_directly
 from dynvm.vm.cuda.state import Lane
 from dynvm.vm.launches import count_launch, note
-from dynvm.vm.state import RUNNING, Call, Product
+from dynvm.vm.state import RUNNING, Execution, Product
 
 _FEW_STEPS = 8  # Up to this, launching them costs less than updating a graph that every layer of a model shares.
 
 
 @script
-def _note(call: Call, status: int) -> None:
+def _note(call: Execution, status: int) -> None:
     note(call, ERRORS + int(status) if status else 0)
 
 
 @native
-def cuda_multiply(call: Call, product: Product) -> None:
+def cuda_multiply(call: Execution, product: Product) -> None:
     lane: Lane = reinterpret(Lane, call.lane)
     cuda, rows, columns, depth = lane.cuda, product.rows, product.columns, product.depth
     if min(product.matrices, rows, columns) == 0:  # A group's member may be empty, and cuBLAS refuses a width of 0.

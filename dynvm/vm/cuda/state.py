@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 from dynvm.ir.structs import Int32, Pointer, Struct
-from dynvm.vm.state import Call, Device, Launch, Pool
+from dynvm.vm.state import Device, Execution, Launch, Pool
 
 MOST_GRAPHS = 64  # that one lane keeps
 
@@ -116,7 +116,7 @@ class Lane(Struct):
     cuda: Cuda
     stream: int
     next: Lane
-    call: Call  # that has it, and is told of the driver's errors
+    call: Execution  # that has it, and is told of the driver's errors
     working: LanePool
     outputs: LanePool  # apart, since the caller keeps them for any time, which would move the other blocks about
     status: int  # where kernels record a failed check

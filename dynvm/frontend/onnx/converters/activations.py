@@ -3,16 +3,16 @@
 from collections.abc import Callable
 
 from dynvm.errors import ModelError
-from dynvm.frontend.onnx.converters.operands import (
-    as_rows,
-    shaped,
-    widened,
-)
 from dynvm.frontend.onnx.registry import converts, one_of
 from dynvm.ir.dtypes import float64
 from dynvm.ops import elementwise as ew
 from dynvm.ops import reductions, views
 from dynvm.ops.builder import Tensor
+from dynvm.ops.operands import (
+    as_rows,
+    shaped,
+    widened,
+)
 
 converts("Sigmoid")(ew.sigmoid)
 converts("Softplus")(ew.softplus)

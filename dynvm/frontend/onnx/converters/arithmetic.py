@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from dynvm.frontend.onnx.converters.operands import LARGEST, in_floats
 from dynvm.frontend.onnx.registry import converts, one_of
 from dynvm.ir.dtypes import float32
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
 from dynvm.ops.builder import Tensor
+from dynvm.ops.operands import LARGEST, in_floats
 from dynvm.ops.primitive import common_dtype
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from dynvm.errors import ModelError
-from dynvm.frontend.onnx.converters.operands import LARGEST, bounded, positive, ranked, shaped, stretchable, widened
 from dynvm.frontend.onnx.registry import converts, one_of
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, bool_, float64, int64
@@ -15,6 +14,7 @@ from dynvm.ops import indexing, reductions, views
 from dynvm.ops.builder import Tensor, apply, constant, require, scalar
 from dynvm.ops.creation import positions
 from dynvm.ops.matmul import matmul
+from dynvm.ops.operands import LARGEST, bounded, positive, ranked, shaped, stretchable, widened
 from dynvm.ops.padding import pad
 from dynvm.ops.primitive import axis_of, common_dtype
 

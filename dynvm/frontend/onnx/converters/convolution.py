@@ -3,7 +3,6 @@
 from typing import Any
 
 from dynvm.errors import ModelError, ShapeError
-from dynvm.frontend.onnx.converters.operands import positive, stretchable
 from dynvm.frontend.onnx.converters.quantisation import requantise
 from dynvm.frontend.onnx.converters.windows import pad_mode, padding_for, per_axis
 from dynvm.frontend.onnx.registry import converts
@@ -16,6 +15,7 @@ from dynvm.ops.conditions import (
     all_at_least,
     same_shape,
 )
+from dynvm.ops.operands import positive, stretchable
 from dynvm.shape_funcs.windows import transposed_extent
 
 _WINDOW = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 
 from dynvm.errors import ModelError
-from dynvm.frontend.onnx.converters.operands import shaped
 from dynvm.frontend.onnx.converters.packing import from_digits
 from dynvm.frontend.onnx.registry import converts, dtype_for, one_of
 from dynvm.ir import dtypes, sizes
@@ -14,6 +13,7 @@ from dynvm.ops import views
 from dynvm.ops.builder import Tensor, apply, constant
 from dynvm.ops.indexing import take
 from dynvm.ops.narrow import Reinterpret
+from dynvm.ops.operands import shaped
 
 
 class _Blocks:

@@ -4,13 +4,6 @@ import functools
 from typing import Any
 
 from dynvm.errors import ShapeError
-from dynvm.frontend.onnx.converters.operands import (
-    bounded,
-    plus,
-    ranked,
-    shaped,
-    widened,
-)
 from dynvm.frontend.onnx.registry import converts, dtype_for
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import float64
@@ -25,6 +18,13 @@ from dynvm.ops.einsum import einsum
 from dynvm.ops.indexing import Lookup
 from dynvm.ops.looping import Step, loop
 from dynvm.ops.matmul import matmul
+from dynvm.ops.operands import (
+    bounded,
+    plus,
+    ranked,
+    shaped,
+    widened,
+)
 from dynvm.ops.primitive import common_dtype
 
 converts("MatMul")(matmul)

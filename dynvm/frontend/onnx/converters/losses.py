@@ -3,13 +3,13 @@
 from typing import Any
 
 from dynvm.errors import ShapeError
-from dynvm.frontend.onnx.converters.operands import shaped, widened
 from dynvm.frontend.onnx.registry import converts, one_of
 from dynvm.ir.dtypes import int64
 from dynvm.ops import elementwise as ew
 from dynvm.ops import indexing, reductions, views
 from dynvm.ops.builder import Tensor, apply
 from dynvm.ops.creation import full
+from dynvm.ops.operands import shaped, widened
 from dynvm.ops.primitive import common_dtype
 
 

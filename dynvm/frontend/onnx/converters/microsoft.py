@@ -5,7 +5,15 @@ import math
 from dynvm.errors import ModelError, ShapeError
 from dynvm.frontend.onnx.converters.activations import swish
 from dynvm.frontend.onnx.converters.normalisation import rms_normalization
-from dynvm.frontend.onnx.converters.operands import (
+from dynvm.frontend.onnx.registry import converts_extension, one_of
+from dynvm.ir import sizes
+from dynvm.ir.dtypes import float32, int32, uint8
+from dynvm.ops import elementwise as ew
+from dynvm.ops import indexing, reductions, views
+from dynvm.ops.builder import Tensor, constant, require
+from dynvm.ops.creation import full, positions
+from dynvm.ops.matmul import matmul
+from dynvm.ops.operands import (
     bounded,
     plus,
     positive,
@@ -15,14 +23,6 @@ from dynvm.frontend.onnx.converters.operands import (
     stretchable,
     widened,
 )
-from dynvm.frontend.onnx.registry import converts_extension, one_of
-from dynvm.ir import sizes
-from dynvm.ir.dtypes import float32, int32, uint8
-from dynvm.ops import elementwise as ew
-from dynvm.ops import indexing, reductions, views
-from dynvm.ops.builder import Tensor, constant, require
-from dynvm.ops.creation import full, positions
-from dynvm.ops.matmul import matmul
 from dynvm.ops.primitive import axis_of, common_dtype
 
 

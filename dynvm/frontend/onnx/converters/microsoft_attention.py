@@ -4,15 +4,6 @@ from collections.abc import Sequence
 
 from dynvm.errors import ModelError, UnsupportedError
 from dynvm.frontend.onnx.converters.attention import after_past, attend, join_heads, rotary_embedding, split_heads
-from dynvm.frontend.onnx.converters.operands import (
-    LARGEST,
-    plus,
-    ranked,
-    refuse_inputs,
-    shaped,
-    stretchable,
-    widened,
-)
 from dynvm.frontend.onnx.registry import converts_extension, one_of
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, float32, int64
@@ -22,6 +13,15 @@ from dynvm.ops import views
 from dynvm.ops.builder import Tensor, constant, require, scalar
 from dynvm.ops.creation import positions
 from dynvm.ops.matmul import matmul
+from dynvm.ops.operands import (
+    LARGEST,
+    plus,
+    ranked,
+    refuse_inputs,
+    shaped,
+    stretchable,
+    widened,
+)
 from dynvm.ops.primitive import common_dtype
 
 

@@ -3,11 +3,6 @@
 from collections.abc import Sequence
 
 from dynvm.errors import ShapeError, UnsupportedError
-from dynvm.frontend.onnx.converters.operands import (
-    as_rows,
-    positive,
-    widened,
-)
 from dynvm.frontend.onnx.registry import converts, dtype_for, one_of
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import bfloat16, float16, float32, float64
@@ -18,6 +13,11 @@ from dynvm.ops.builder import Tensor, apply, constant, require
 from dynvm.ops.conditions import (
     broadcastable,
     same_shape,
+)
+from dynvm.ops.operands import (
+    as_rows,
+    positive,
+    widened,
 )
 from dynvm.ops.pooling import Pool
 from dynvm.ops.primitive import axis_of, common_dtype

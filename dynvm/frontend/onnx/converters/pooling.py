@@ -5,12 +5,12 @@ import math
 from typing import Any
 
 from dynvm.errors import ModelError, ShapeError, UnsupportedError
-from dynvm.frontend.onnx.converters.operands import positive
 from dynvm.frontend.onnx.converters.windows import padding_for, per_axis
 from dynvm.frontend.onnx.registry import converts, one_of
 from dynvm.ops import elementwise as ew
 from dynvm.ops import reductions
 from dynvm.ops.builder import Tensor, apply, constant
+from dynvm.ops.operands import positive
 from dynvm.ops.pooling import LocatePeaks, Pool, image_pool
 from dynvm.ops.primitive import common_dtype
 

@@ -6,7 +6,6 @@ from typing import Any
 import attrs
 
 from dynvm.errors import ModelError, ShapeError
-from dynvm.frontend.onnx.converters.operands import ranked, shaped
 from dynvm.frontend.onnx.registry import CONVERTERS, converts, one_of
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import int64
@@ -17,6 +16,7 @@ from dynvm.ops.builder import Tensor, only_element, require, scalar
 from dynvm.ops.creation import full
 from dynvm.ops.looping import Step, loop
 from dynvm.ops.matmul import matmul
+from dynvm.ops.operands import ranked, shaped
 from dynvm.ops.reductions import reduce
 
 Activation = Callable[[Tensor], Tensor]

@@ -9,7 +9,6 @@ import attrs
 import numpy as np
 
 from dynvm.errors import ModelError, ShapeError
-from dynvm.frontend.onnx.converters.operands import entry, vector
 from dynvm.frontend.onnx.registry import converts, one_of, sizes_from
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import bool_, float32, int64
@@ -22,6 +21,7 @@ from dynvm.ops.conditions import (
     between,
     same_shape,
 )
+from dynvm.ops.operands import entry, vector
 from dynvm.ops.primitive import axes_of
 from dynvm.ops.resampling import Stretch, as_float
 

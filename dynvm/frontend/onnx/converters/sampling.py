@@ -5,7 +5,6 @@ from typing import Any
 
 from dynvm.errors import ModelError, ShapeError
 from dynvm.frontend.onnx.converters.convolution import geometry
-from dynvm.frontend.onnx.converters.operands import shaped, widened
 from dynvm.frontend.onnx.converters.shape_arguments import exactly, listed
 from dynvm.frontend.onnx.converters.windows import per_axis
 from dynvm.frontend.onnx.registry import converts, one_of
@@ -21,6 +20,7 @@ from dynvm.ops.conditions import (
 from dynvm.ops.creation import full, positions
 from dynvm.ops.indexing import Lookup, ScatterND
 from dynvm.ops.matmul import matmul
+from dynvm.ops.operands import shaped, widened
 from dynvm.ops.primitive import common_dtype
 from dynvm.ops.sampling import counting, number
 from dynvm.shape_funcs.windows import transposed_extent

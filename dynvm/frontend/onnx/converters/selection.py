@@ -5,7 +5,6 @@ from typing import Any
 import attrs
 
 from dynvm.errors import ShapeError
-from dynvm.frontend.onnx.converters.operands import entry, vector
 from dynvm.frontend.onnx.converters.shape_arguments import decided
 from dynvm.frontend.onnx.registry import converts, one_of
 from dynvm.ir import sizes
@@ -19,6 +18,7 @@ from dynvm.ops.conditions import (
 )
 from dynvm.ops.creation import positions
 from dynvm.ops.detection import NonMaxSuppression
+from dynvm.ops.operands import entry, vector
 from dynvm.ops.primitive import axis_of
 from dynvm.ops.unique import Distinct, unique
 

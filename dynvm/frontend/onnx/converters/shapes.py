@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from dynvm.errors import ModelError, ShapeError
-from dynvm.frontend.onnx.converters.operands import positive
 from dynvm.frontend.onnx.converters.shape_arguments import (
     checked_axes,
     decided,
@@ -25,6 +24,7 @@ from dynvm.ir.sizes import Size
 from dynvm.ops import creation, views
 from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor, constant, current, require, scalar
+from dynvm.ops.operands import positive
 from dynvm.ops.primitive import axis_of, common_dtype
 
 converts("Identity")(lambda x: x)

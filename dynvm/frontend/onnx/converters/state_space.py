@@ -5,7 +5,6 @@ from typing import Any
 
 from dynvm.errors import ModelError
 from dynvm.frontend.onnx.converters.attention import scaled, split_heads
-from dynvm.frontend.onnx.converters.operands import positive, ranked, shaped, stretchable, widened
 from dynvm.frontend.onnx.registry import converts, one_of
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import float32
@@ -16,6 +15,7 @@ from dynvm.ops.builder import Tensor, require
 from dynvm.ops.creation import full, positions
 from dynvm.ops.looping import Step, loop
 from dynvm.ops.matmul import matmul
+from dynvm.ops.operands import positive, ranked, shaped, stretchable, widened
 from dynvm.ops.reductions import reduce
 
 _MOST_UNROLLED = 16  # taps

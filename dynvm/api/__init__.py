@@ -1,0 +1,75 @@
+"""`compile`, `explain`, `bench` and `profile`. Their work is imported when they are called, to keep loading light."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from dynvm.bytecode.executable import Executable
+from dynvm.errors import InputError
+from dynvm.system.shielding import shielded
+from dynvm.vm import runtime
+
+if TYPE_CHECKING:
+    from dynvm.explaining.explanation import Explanation
+    from dynvm.profiling import Profile, Timing
+    from dynvm.vm.machine import VirtualMachine
+
+
+def compile(
+    model: Any,
+    target: str = "cpu",
+    *,
+    cpu: str | None = None,
+    dims: Mapping[str, int | tuple[int, int]] | None = None,
+    operators: Mapping[str, type] | None = None,
+    checked: bool = True,
+) -> Executable:
+    """Compile a model for inputs of any size.
+
+    It is ONNX, as a path, bytes or an `onnx.ModelProto`; or a `dynvm.lang.function`, or a list or dict of those.
+    `cpu` names the processor to tune for, such as "x86-64-v3", if that is not this one.
+    `dims` pins or bounds the sizes of inputs by their names, as in {"batch": 1, "length": (1, 512)}.
+    `operators` gives the custom operator for each "domain.OpType".
+    `checked=False` trusts the indices in their kernels, where a wrong one can then corrupt memory.
+    """
+    with shielded(), runtime.built_meanwhile():  # beside the imports too, which take about as long
+        from dynvm.compiler.pipeline import compile_module
+        from dynvm.frontend.models import import_model
+        from dynvm.targets.registry import target_named
+
+        machine = target_named(target, cpu)
+        module, records = import_model(model, dims, operators, checked)
+        return Executable(compile_module(module, machine), records)
+
+
+@shielded()
+def explain(
+    executable: Executable,
+    feed: Mapping[str, Any] | None = None,
+    *,
+    sizes: Mapping[str, int] | None = None,
+    entry: str | None = None,
+    threads: int | None = None,
+) -> "Explanation":
+    """An entry's shapes, what its inputs must satisfy, what is left to check, and its memory. Nothing is run.
+
+    The memory is for inputs like those of `feed`, or that have the named `sizes`, on that many `threads`.
+    """
+    from dynvm.explaining.explanation import explain_entry
+
+    if not isinstance(executable, Executable):
+        raise InputError(f"expected what dynvm.compile or dynvm.load gives, not {type(executable).__name__}")
+    return explain_entry(executable, entry, sizes, feed, threads)
+
+
+def bench(vm: "VirtualMachine", feed: Mapping[str, Any], *, seconds: float = 1.0) -> "Timing":
+    """Time `vm.run(feed)`, again and again for about that many `seconds`."""
+    from dynvm.profiling import time_runs
+
+    return time_runs(vm, feed, seconds)
+
+
+def profile(vm: "VirtualMachine", feed: Mapping[str, Any], *, seconds: float = 1.0) -> "Profile":
+    """Time each kernel of `vm.run(feed)`, as medians over about that many `seconds`. On a GPU, each is waited for."""
+    from dynvm.profiling import profile_runs
+
+    return profile_runs(vm, feed, seconds)

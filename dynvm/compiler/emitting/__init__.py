@@ -1,0 +1,1 @@
+"""From a fused function and its kernels to bytecode. Start at `emit`."""

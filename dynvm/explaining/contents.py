@@ -1,0 +1,67 @@
+"""What `dynvm inspect` shows."""
+
+from collections import Counter
+from typing import Any
+
+from dynvm.bytecode import opcodes
+from dynvm.bytecode.disassembler import disassemble
+from dynvm.bytecode.program import Kernel, Program
+from dynvm.explaining.units import in_bytes
+
+_SIDES = "inputs", "outputs"
+
+
+def signature(entry: Any) -> dict[str, Any]:
+    """The inputs and outputs of an entry or an executable, as plain data."""
+    fields = "name", "dtype", "shape", "containers"
+    return {side: [{key: getattr(spec, key) for key in fields} for spec in getattr(entry, side)] for side in _SIDES}
+
+
+def contents(program: Program, loops: bool = False, code: bool = False) -> dict[str, Any]:
+    """As plain data. The `listings` of a kernel are its `loops`, and on a GPU its `code`, if those are asked for."""
+    instructions = opcodes.decode(program.bytecode.code).values()
+    launches = Counter(each.operands[0] for each in instructions if each.opcode is opcodes.INVOKE)
+
+    def about(number: int, kernel: Kernel) -> dict[str, Any]:
+        for_gpu = [kernel.source, kernel.machine_code.decode()] if code and kernel.threads else []
+        facts = {"title": kernel.title, "bytes": len(kernel.machine_code), "launches": launches[number]}
+        return facts | {"listings": list(filter(None, [kernel.loops] * loops + for_gpu))}
+
+    return {
+        "target": program.target,
+        "machine": program.machine[1],
+        "entries": {entry.name: signature(entry) for entry in program.entries if not entry.applies},
+        "bytes": {
+            "weights": len(program.weights),
+            "bytecode": 4 * len(program.bytecode.code),
+            "machine_code": sum(len(kernel.machine_code) for kernel in program.kernels),
+            "bitcode": sum(len(kernel.bitcode) for kernel in program.kernels),
+        },
+        "instructions": len(instructions),
+        "kernels": [about(*each) for each in enumerate(program.kernels)],
+    }
+
+
+def describe(program: Program, loops: bool = False, code: bool = False) -> str:
+    """The `contents` as text, with the records and the bytecode."""
+    facts, lines = contents(program, loops, code), []
+    for entry in filter(lambda entry: not entry.applies, program.entries):
+        for side in _SIDES:
+            lines.append(side + f" of {entry.name}" * (len(facts["entries"]) > 1))
+            lines += [f"  {spec}" for spec in getattr(entry, side)]
+    for name, variants in program.records.items():
+        lines.append(f"record {name}")
+        lines += [f"  {each.name}({', '.join(map('{}: {}'.format, each.fields, each.types))})" for each in variants]
+    size = {part: in_bytes(count) for part, count in facts["bytes"].items()}
+    lines += [
+        "sizes",
+        f"  weights       {size['weights']}",
+        f"  bytecode      {size['bytecode']}, {facts['instructions']} instructions",
+        f"  machine code  {size['machine_code']}, for {facts['machine']}",
+        f"  bitcode       {size['bitcode']}",
+        "kernels",
+    ]
+    for number, each in enumerate(facts["kernels"]):
+        lines.append(f"  k{number:<4}{each['title']}  ({in_bytes(each['bytes'])}, {each['launches']} in the bytecode)")
+        lines += [f"        {line}".rstrip() for text in each["listings"] for line in text.split("\n")]
+    return "\n".join([*lines, "bytecode", disassemble(program)])

@@ -1,0 +1,89 @@
+"""The CPU as a target."""
+
+import functools
+
+import attrs
+import numpy as np
+
+from dynvm.bytecode.program import Kernel
+from dynvm.compiler import pipeline
+from dynvm.compiler.passes.folding import fold_constants
+from dynvm.compiler.passes.selection import Pattern, Rule, select_kernels, select_patterns
+from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, remove_dead_code
+from dynvm.compiler.target import PLACEHOLDER, Pass, Target, kernel_for, kernel_symbol
+from dynvm.cpu import machine_code
+from dynvm.cpu.codegen import kernel_module
+from dynvm.cpu.processor import Processor, host
+from dynvm.hybrid.tensors import KernelTensor
+from dynvm.ir import loops
+from dynvm.ir.graph import Function, Operator
+from dynvm.ir.summing import sum_in_blocks
+from dynvm.ops.convolution import Conv
+from dynvm.ops.integer_matmul import ByteMatMul
+from dynvm.ops.matmul import MatMul
+from dynvm.ops.reductions import Reduce
+from dynvm.targets.cpu.activations import recognise_gelu
+from dynvm.targets.cpu.attention import recognise_attention
+from dynvm.targets.cpu.convolution import tune_conv
+from dynvm.targets.cpu.integer_matmul import tune_byte_matmul
+from dynvm.targets.cpu.matmul import recognise_reshaped_product, tune_matmul
+from dynvm.targets.cpu.schedules import default_schedule
+from dynvm.targets.cpu.winograd import fold_filters, recognise_winograd
+from dynvm.targets.reductions import tune_reduce
+from dynvm.te.lower import Job, lower, whole_job
+
+PATTERNS: tuple[Pattern[Processor], ...] = (
+    recognise_attention,
+    recognise_gelu,
+    recognise_reshaped_product,
+    recognise_winograd,
+)
+RULES: dict[type[Operator], Rule[Processor]] = {
+    MatMul: tune_matmul,
+    ByteMatMul: tune_byte_matmul,
+    Conv: tune_conv,
+    Reduce: tune_reduce,
+}
+
+
+@attrs.frozen
+class CpuTarget(Target):
+    machine: Processor = attrs.Factory(host)
+
+    name = "cpu"
+    is_host = True
+
+    def identity(self) -> tuple[str, str, str]:
+        return self.machine.triple, self.machine.cpu, self.machine.features
+
+    def passes(self) -> list[Pass]:
+        """Constants are folded last, so that folding also packs the weights for the kernels that were chosen."""
+        return [
+            functools.partial(fold_filters, run=evaluate_on_host),
+            functools.partial(select_patterns, patterns=PATTERNS, machine=self.machine),
+            remove_dead_code,
+            functools.partial(select_kernels, rules=RULES, machine=self.machine),
+            eliminate_common_subexpressions,
+            functools.partial(fold_constants, run=evaluate_on_host),
+        ]
+
+    def default_job(self, tensor: KernelTensor, output: KernelTensor) -> tuple[Job, int | None]:
+        return whole_job(tensor, output, default_schedule(tensor, output)), None
+
+    def place_loops(self, job: Job, threads: int | None) -> loops.Body:
+        return lower(job)
+
+    def with_accurate_sums(self, body: loops.Body) -> loops.Body:
+        return sum_in_blocks(body, self.machine.lanes)
+
+    def build_kernel(self, procedure: loops.Procedure, title: str) -> Kernel:
+        module, messages = kernel_module(procedure, self.machine)
+        symbol = kernel_symbol(module)
+        bitcode = machine_code.to_bitcode(module.replace(PLACEHOLDER, symbol))
+        code = machine_code.cached_object(bitcode, self.machine)
+        return attrs.evolve(kernel_for(procedure, title, symbol, messages, code), bitcode=bitcode)
+
+
+def evaluate_on_host(function: Function) -> list[np.ndarray]:
+    """Every target folds its constants on the processor that compiles."""
+    return pipeline.evaluate(function, CpuTarget())

@@ -1,0 +1,133 @@
+"""Proves how large the finite elements of each tensor can be, whatever the inputs are.
+
+Proofs start from narrow dtypes, constants, bounded functions and normalisations, so most of a transformer has one.
+"""
+
+import math
+from typing import NamedTuple
+
+from dynvm.compiler.raising.attention import match_attention
+from dynvm.compiler.rewriting.def_use import DefUse
+from dynvm.ir.dtypes import DType, bfloat16, float16, float32
+from dynvm.ir.graph import Constant, Function, Node, Value, all_nodes
+from dynvm.ir.sizes import Size, bounds, product
+from dynvm.ops.convolution import Conv
+from dynvm.ops.elementwise import Cast, Map
+from dynvm.ops.matmul import MatMul
+from dynvm.ops.narrow import Conversion, Decode, Encode
+from dynvm.ops.reductions import Reduce
+from dynvm.ops.sources import Reshape
+from dynvm.targets.gpu.products.history import MOVES
+
+_WITHIN_ONE = ("tanh", "erf", "sigmoid", "sin", "cos")
+_ROUNDING = 1.01  # more than any rounding adds
+
+
+class _Bound(NamedTuple):
+    peak: float
+    typical: float = math.inf  # of the root mean square along the last axis
+
+
+def largest(dtype: DType) -> float:
+    return 65504 if dtype is float16 else max(-dtype.lowest, dtype.highest)
+
+
+def _times(*factors: float) -> float:
+    return 0 if 0 in factors else math.prod(factors)
+
+
+def _most(count: Size) -> float:
+    return float(min(bounds(count)[1], 1 << 63))
+
+
+class Magnitudes:
+    def __init__(self, function: Function, graph: DefUse) -> None:
+        self._graph = graph
+        self._found: dict[Value, _Bound] = {}
+        for node in all_nodes(function.body):
+            if len(node.outputs) == 1 and (bound := self._of_node(node)):
+                peak = min(bound.peak, largest(node.outputs[0].dtype))
+                self._found[node.outputs[0]] = _Bound(peak, min(bound.typical, peak))
+
+    def peak(self, value: Value) -> float:
+        return self._of(value).peak
+
+    def _of(self, value: Value) -> _Bound:
+        return self._found.get(value) or _Bound(largest(value.dtype), largest(value.dtype))
+
+    def _of_node(self, node: Node) -> _Bound | None:
+        op, out = node.op, node.outputs[0].type
+        if isinstance(op, Constant):
+            data = op.array.data
+            if not data.size or (out.dtype.is_narrow and not out.dtype.is_half):
+                return None
+            peak = max(-float(data.min()), float(data.max()))
+            return None if math.isnan(peak) else _Bound(peak)
+        if isinstance(op, Decode) or (isinstance(op, Cast) and out.dtype.kind in ("float", "int")):
+            return self._of(node.inputs[0])
+        if op in (Encode(float16), Encode(bfloat16)):
+            return _Bound(*(each * _ROUNDING for each in self._of(node.inputs[0])))
+        if isinstance(op, Reshape) and out.shape[-1:] == node.inputs[0].shape[-1:]:
+            return self._of(node.inputs[0])
+        if isinstance(op, MOVES) or (getattr(op, "takes_narrow", False) and not isinstance(op, Conversion)):
+            return _Bound(max(self.peak(x) for x in node.inputs if x.dtype is out.dtype))
+        if isinstance(op, Map):
+            return self._normalised(node) or self._of_formula(node)
+        if isinstance(op, Conv):
+            terms = product(node.inputs[1].shape[:-1])
+            return _Bound(_times(_ROUNDING, _most(terms), *map(self.peak, node.inputs)))
+        return self._of_product(node) if op == MatMul() else None
+
+    def _of_formula(self, node: Node) -> _Bound | None:
+        function, operands = node.op.function, [self._of(x) for x in node.inputs]
+        a, b, last = operands[0], operands[-1], self._graph.number(node.inputs[-1])
+        if function in _WITHIN_ONE:
+            return _Bound(1)
+        if function == "and" and last is not None and last >= 0:
+            return _Bound(last)
+        if node.inputs[0].dtype.kind not in ("float", "int"):  # a small unsigned difference may wrap
+            return None
+        if function in ("neg", "abs"):
+            return a
+        if function in ("add", "sub"):
+            return _Bound(a.peak + b.peak, a.typical + b.typical)
+        if function in ("min", "max"):
+            return _Bound(max(a.peak, b.peak), a.typical + b.typical)
+        if function == "mul":
+            return _Bound(_times(a.peak, b.peak), min(_times(a.typical, b.peak), _times(a.peak, b.typical)))
+        if function == "div" and last and math.isfinite(last):
+            return _Bound(a.peak / abs(last), a.typical / abs(last))
+        return None
+
+    def _of_product(self, node: Node) -> _Bound:
+        a, b = node.inputs
+        if any(match_attention(node, self._graph, stored) for stored in (float32, float16, bfloat16)):
+            return _Bound(self.peak(b))  # each result is a weighted mean
+        return _Bound(_times(_ROUNDING, _most(a.shape[-1]), self._of(a).typical, self.peak(b)))
+
+    def _normalised(self, node: Node) -> _Bound | None:
+        """If it is `x / sqrt(sum(x * x) / count + epsilon)`, in which no element can exceed `sqrt(count)`."""
+        if node.op not in (Map("mul"), Map("div")):
+            return None
+        number, x = self._graph.number, node.inputs[0]
+        root: Value | None = node.inputs[1]
+        if node.op == Map("mul"):
+            one, root = self._operands(root, "div")
+            if number(one) != 1:
+                return None
+        shifted = self._operands(root, "sqrt")[0]
+        mean, epsilon = self._operands(shifted, "add")
+        if mean and (number(epsilon) is None or not number(epsilon) >= 0):
+            return None
+        total, divisor = self._operands(mean or shifted, "div")
+        summing, count = total and self._graph.producer(total), number(divisor)
+        if not (summing and isinstance(summing.op, Reduce) and summing.op.combine == "add" and count and count > 0):
+            return None
+        if self._operands(summing.inputs[0], "mul") != (x, x):
+            return None
+        is_by_row = summing.op.axes == (x.ndim - 1,) and x.shape[-1] == count
+        return _Bound(_ROUNDING * math.sqrt(count), _ROUNDING if is_by_row else math.inf)
+
+    def _operands(self, value: Value | None, function: str) -> tuple[Value | None, ...]:
+        node = value and self._graph.producer(value)
+        return node.inputs if node and node.op == Map(function) else (None, None)

@@ -1,0 +1,65 @@
+"""NVIDIA's GPUs as a target."""
+
+import functools
+
+import attrs
+
+from dynvm.bytecode.program import Kernel
+from dynvm.compiler.passes.selection import select_patterns
+from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, remove_dead_code
+from dynvm.compiler.target import Pass
+from dynvm.gpu.cuda.numba_cuda import to_ptx, with_directives
+from dynvm.gpu.cuda.source import check_shared_memory, cuda_source, launch_bounds
+from dynvm.gpu.machines import CudaGpu
+from dynvm.gpu.writer import Source, launch_of
+from dynvm.hybrid.tensors import KernelTensor
+from dynvm.ir import loops
+from dynvm.ir.dtypes import DType
+from dynvm.ops.narrow import Decode, Encode
+from dynvm.targets.cuda import narrow
+from dynvm.targets.cuda.attention.recognising import recognise_attention
+from dynvm.targets.cuda.launching.blas import offer_products_to_blas
+from dynvm.targets.cuda.launching.counts import keep_counts_on_device
+from dynvm.targets.cuda.launching.grouping import group_launches
+from dynvm.targets.cuda.rounding import round_operands
+from dynvm.targets.cuda.rows import lower_rows
+from dynvm.targets.cuda.streaming import lower_streaming
+from dynvm.targets.gpu.target import GPU_RULES, GpuTarget
+
+
+@attrs.frozen
+class CudaTarget(GpuTarget):
+    machine: CudaGpu = attrs.Factory(CudaGpu)
+
+    name = "cuda"
+    compiles_slowly = True  # Numba takes the time.
+    rules = GPU_RULES | {Decode: narrow.tune_decode, Encode: narrow.tune_encode}
+
+    def identity(self) -> tuple[str, str, str]:
+        return "nvptx64", self.machine.architecture, ""
+
+    def early_passes(self) -> list[Pass]:
+        return [
+            functools.partial(round_operands, machine=self.machine),
+            eliminate_common_subexpressions,
+            remove_dead_code,
+            functools.partial(select_patterns, patterns=[recognise_attention], machine=self.machine),
+        ]
+
+    def launch_passes(self) -> list[Pass]:
+        return [keep_counts_on_device, group_launches, offer_products_to_blas]
+
+    def lower_formula(self, tensor: KernelTensor, output: KernelTensor) -> loops.Body:
+        """The default schedule is for the formulas that suit neither of the kernels with wide accesses."""
+        return lower_rows(tensor, output) or lower_streaming(tensor, output) or super().lower_formula(tensor, output)
+
+    def write_source(self, procedure: loops.Procedure) -> Source:
+        return cuda_source(procedure)
+
+    def compile_source(self, kernel: Kernel, procedure: loops.Procedure, params: list[DType]) -> Kernel:
+        check_shared_memory(procedure, kernel.title, self.machine)
+        source = kernel.machine_code.decode()
+        ptx = to_ptx(source, kernel.symbol, params, self.machine)
+        return attrs.evolve(
+            kernel, machine_code=with_directives(ptx, launch_bounds(launch_of(procedure))), source=source
+        )

@@ -1,0 +1,1 @@
+"""The kernels that multiply matrices on a GPU. `targets.gpu.matmul` has the operators that use them."""

@@ -1,0 +1,24 @@
+"""The targets by name."""
+
+from collections.abc import Callable
+
+from dynvm.compiler.target import Target
+from dynvm.cpu import processor
+from dynvm.errors import InputError, UnsupportedError
+from dynvm.targets.cpu.target import CpuTarget
+from dynvm.targets.cuda.target import CudaTarget
+from dynvm.targets.opencl.target import OpenCLTarget
+
+_TARGETS: dict[str, Callable[[], Target]] = {each.name: each for each in (CpuTarget, CudaTarget, OpenCLTarget)}
+
+
+def target_named(name: object, cpu: str | None = None) -> Target:
+    """The target that `dynvm.compile` was asked for. `cpu` names a family of processors other than this one's."""
+    if cpu is not None:
+        if name != CpuTarget.name:
+            raise InputError(f"`cpu` is for the target 'cpu', not {name!r}")
+        return CpuTarget(processor.named(cpu))
+    if not isinstance(name, str) or name not in _TARGETS:
+        known = ", ".join(map(repr, _TARGETS))
+        raise UnsupportedError(f"the target {name!r} is not available\n  hint: the targets are {known}")
+    return _TARGETS[name]()

@@ -1,1 +1,0 @@
-"""How operators run on a GPU."""
