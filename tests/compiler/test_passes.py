@@ -1,10 +1,7 @@
 """Each pass, as IR text before and after."""
 
 import functools
-import re
-import textwrap
 
-import dynvm.frontend.onnx.importer  # noqa: F401 (it imports every operator)
 from dynvm.compiler.emitting.storage import plan_storage
 from dynvm.compiler.passes.counting import separate_counts
 from dynvm.compiler.passes.folding import fold_constants
@@ -12,28 +9,8 @@ from dynvm.compiler.passes.fusion import fuse
 from dynvm.compiler.passes.selection import select_kernels
 from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, hoist_checks, remove_dead_code
 from dynvm.cpu.processor import host
-from dynvm.ir.graph_parser import parse_function
-from dynvm.ir.graph_text import format_function
-from dynvm.ir.graph_verifier import verify_function
 from dynvm.targets.cpu.target import RULES, evaluate_on_host
-
-
-def parsed(text):
-    return parse_function(textwrap.dedent(text))
-
-
-def canonical(function):
-    """The text, with values numbered in order, since passes are free to name them."""
-    text, names = format_function(function, origins=False), {}
-    for name in re.findall(r"(\w+): \w+\[", text):
-        names.setdefault(name, f"v{len(names)}")
-    return re.sub(r"(?<![\w'])\w+(?![\w'=(])", lambda word: names.get(word[0], word[0]), text)
-
-
-def rewrites(step, before, after):
-    result = step(parsed(before))
-    verify_function(result)
-    assert canonical(result) == canonical(parsed(after))
+from tests.compiler.texts import parsed, rewrites
 
 
 def test_checks_on_input_sizes_move_to_the_entry_and_settle_types():
