@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from dynvm.errors import ModelError, UnsupportedError
-from dynvm.frontend.onnx.converters.attention import after_past, attend, join_heads, rotary_embedding, split_heads
+from dynvm.frontend.onnx.converters.attention import attend, rotary_embedding
 from dynvm.frontend.onnx.registry import converts_extension, one_of
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, float32, int64
 from dynvm.ir.sizes import Shape
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
+from dynvm.ops.attention import after_past, join_heads, split_heads
 from dynvm.ops.builder import Tensor, constant, require, scalar
 from dynvm.ops.creation import positions
 from dynvm.ops.matmul import matmul

@@ -4,13 +4,13 @@ import functools
 from typing import Any
 
 from dynvm.errors import ModelError
-from dynvm.frontend.onnx.converters.attention import scaled, split_heads
 from dynvm.frontend.onnx.registry import converts, one_of
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import float32
 from dynvm.ir.sizes import Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import indexing, views
+from dynvm.ops.attention import scaled, split_heads
 from dynvm.ops.builder import Tensor, require
 from dynvm.ops.creation import full, positions
 from dynvm.ops.looping import Step, loop
