@@ -13,30 +13,33 @@ from collections.abc import Callable
 from typing import Any
 
 from dynvm.errors import UnsupportedError
-from dynvm.hybrid.intrinsics import allocate, bind
-from dynvm.ir.dtypes import bool_, int64
-from dynvm.ir.exprs import Expr, ExternCall, Load, as_expr, cast
+from dynvm.hybrid.intrinsics import Range, allocate, bind
+from dynvm.hybrid.tensors import Index, KernelTensor
+from dynvm.ir.dtypes import DTypeLike, bool_, int64
+from dynvm.ir.exprs import Expr, ExternCall, Integer, Load, Scalar, as_expr, cast
 
 WARP = 32
 CALLS: list[Any] = []
 
 
-def blocks(count: Any) -> Any:
+def blocks(count: Integer) -> Range:
     return bind("block", count)
 
 
-def threads(count: int) -> Any:
+def threads(count: int) -> Range:
     return bind("thread", count)
 
 
-def shared(shape: tuple[int, ...], dtype: Any) -> Any:
+def shared(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Uninitialised scratch that the threads of a block share."""
     return allocate(shape, dtype)
 
 
 class _Call:
     def __init__(self, lowered: Callable[..., Expr]) -> None:
-        self.lowered, self.__doc__, self.__name__ = lowered, lowered.__doc__, lowered.__name__
+        self.lowered = lowered
+        self.__doc__ = lowered.__doc__
+        self.__name__ = lowered.__name__
         CALLS.append(self)
 
     def __call__(self, *args: Any) -> Any:
@@ -59,18 +62,18 @@ def barrier() -> Expr:
 
 
 @_Call
-def shuffle(value: Any, lane: Any) -> Expr:
+def shuffle(value: Scalar, lane: Integer) -> Expr:
     """The `value` that the thread in `lane` of this warp has."""
     return ExternCall("shuffle", as_expr(value).dtype, (as_expr(value), cast(lane, int64)))
 
 
 @_Call
-def ballot(condition: Any) -> Expr:
+def ballot(condition: Scalar) -> Expr:
     """An int64 with a bit for each lane of this warp in which `condition` holds."""
     return ExternCall("ballot", int64, (cast(condition, bool_),))
 
 
-def _atomic(name: str, tensor: Any, index: Any, *values: Any) -> Expr:
+def _atomic(name: str, tensor: KernelTensor, index: Index, *values: Scalar) -> Expr:
     element = tensor[index]
     if not isinstance(element, Load) or element.dtype.bits < 32:
         raise TypeError("an atomic operation needs an element in memory, of 32 or 64 bits")
@@ -78,12 +81,12 @@ def _atomic(name: str, tensor: Any, index: Any, *values: Any) -> Expr:
 
 
 @_Call
-def atomic_add(tensor: Any, index: Any, amount: Any) -> Expr:
+def atomic_add(tensor: KernelTensor, index: Index, amount: Scalar) -> Expr:
     """Add to `tensor[index]`, and give what was there."""
     return _atomic("atomic_add", tensor, index, amount)
 
 
 @_Call
-def atomic_swap_if(tensor: Any, index: Any, expected: Any, value: Any) -> Expr:
+def atomic_swap_if(tensor: KernelTensor, index: Index, expected: Scalar, value: Scalar) -> Expr:
     """Store `value` if `tensor[index]` has the bits of `expected`, and give what was there."""
     return _atomic("atomic_swap_if", tensor, index, expected, value)

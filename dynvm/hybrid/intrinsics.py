@@ -1,4 +1,8 @@
-"""The functions that hybrid script adds to Python. Each also works when a script runs as plain Python."""
+"""The functions that hybrid script adds to Python. Each also works when a script runs as plain Python.
+
+So a result is a number or an array in plain Python, and an expression or a `KernelTensor` when compiled. It is typed
+`Any`, since a union of those would force a cast on every kernel.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -7,11 +11,12 @@ from typing import Any
 import attrs
 import numpy as np
 
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs
-from dynvm.ir.dtypes import dtype_of
-from dynvm.ir.exprs import Expr
+from dynvm.ir.dtypes import DTypeLike, dtype_of
+from dynvm.ir.exprs import Expr, Integer, Scalar
 from dynvm.ir.loops import LoopKind
-from dynvm.ir.sizes import SizeExpr
+from dynvm.ir.sizes import Size, SizeExpr
 
 
 @attrs.frozen(eq=False)
@@ -19,23 +24,25 @@ class Range:
     """What a `for` statement runs over at run time."""
 
     kind: LoopKind
-    start: Any
-    stop: Any
-    step: Any = 1
-    cost: Any = None
+    start: Integer
+    stop: Integer
+    step: Integer = 1
+    cost: Scalar | None = None
 
     @staticmethod
-    def over(kind: LoopKind, *limits: Any, cost: Any = None) -> "Range":
+    def over(kind: LoopKind, *limits: Integer, cost: Scalar | None = None) -> "Range":
         if not 1 <= len(limits) <= 3:
             raise TypeError(f"a range takes 1 to 3 limits, not {len(limits)}")
-        start, stop, step = (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]
-        return Range(kind, start, stop, step, cost)
+        if len(limits) == 1:
+            return Range(kind, 0, limits[0], 1, cost)
+        step = limits[2] if len(limits) == 3 else 1
+        return Range(kind, limits[0], limits[1], step, cost)
 
-    def __iter__(self) -> Iterator[int]:
+    def __iter__(self) -> Iterator[Any]:
         return iter(range(self.start, self.stop, self.step))
 
 
-def parallel(*limits: Any, cost: Any = None) -> Any:
+def parallel(*limits: Integer, cost: Scalar | None = None) -> Range:
     """A range whose iterations are independent and may run on several threads.
 
     One takes about `cost` cycles, which is estimated from the body unless it is given.
@@ -43,7 +50,7 @@ def parallel(*limits: Any, cost: Any = None) -> Any:
     return Range.over("parallel", *limits, cost=cost)
 
 
-def vectorize(*limits: Any) -> Any:
+def vectorize(*limits: Integer) -> Range:
     """A range whose iterations may run in the lanes of a vector.
 
     They may share variables only to accumulate into them, and may not depend on each other through memory. The
@@ -52,7 +59,7 @@ def vectorize(*limits: Any) -> Any:
     return Range.over("vectorize", *limits)
 
 
-def bind(axis: str, extent: Any) -> Any:
+def bind(axis: str, extent: Integer) -> Range:
     """A range of independent iterations, one for each "block" of a GPU or each "thread" of a block."""
     if axis not in ("block", "thread"):
         raise ValueError(f'a loop can be bound to "block" or "thread", not {axis!r}')
@@ -71,55 +78,59 @@ def unroll(*limits: int) -> tuple[int, ...]:
     return const_range(*limits)
 
 
-def output_tensor(shape: tuple[Any, ...], dtype: Any) -> Any:
+def output_tensor(shape: tuple[Integer, ...], dtype: DTypeLike) -> Any:
     """An uninitialised result, for the function to fill and return."""
     return allocate(shape, dtype)
 
 
-def allocate(shape: tuple[Any, ...], dtype: Any) -> Any:
+def allocate(shape: tuple[Integer, ...], dtype: DTypeLike) -> Any:
     """Uninitialised scratch, which lasts until the end of the enclosing block."""
     return np.empty(shape, dtype_of(dtype).numpy)
 
 
-def prefetch(tensor: Any, *index: Any) -> None:
+def prefetch(tensor: KernelTensor, *index: Integer) -> None:
     """Hint that an element will be read soon. `index` need not be in range."""
 
 
-def prepare_store(tensor: Any, *index: Any) -> None:
+def prepare_store(tensor: KernelTensor, *index: Integer) -> None:
     """Hint that an element will be stored soon: fetch its place, and what an epilogue reads for it."""
 
 
 @attrs.frozen
 class AtMost:
-    bound: Any
+    bound: Size
 
 
-def at_most(bound: Any) -> Any:
+def at_most(bound: Size) -> Any:
     """In the result of a shape function: a size that only the data decides, from 0 to `bound`."""
     return AtMost(bound)
 
 
-def cast(value: Any, dtype: Any) -> Any:
-    return (
-        exprs.cast(value, dtype_of(dtype)) if _is_lowered(value) else np.array(value).astype(dtype_of(dtype).numpy)[()]
-    )
+def cast(value: Scalar | np.generic, dtype: DTypeLike) -> Any:
+    if isinstance(value, (Expr, SizeExpr)):
+        return exprs.cast(value, dtype_of(dtype))
+    return np.array(value).astype(dtype_of(dtype).numpy)[()]
 
 
-def bitcast(value: Any, dtype: Any) -> Any:
-    return exprs.bitcast(value, dtype_of(dtype)) if _is_lowered(value) else value.view(dtype_of(dtype).numpy)
+def bitcast(value: Scalar | np.generic, dtype: DTypeLike) -> Any:
+    if isinstance(value, (Expr, SizeExpr)):
+        return exprs.bitcast(exprs.as_expr(value), dtype_of(dtype))
+    if not isinstance(value, (np.generic, np.ndarray)):
+        raise TypeError(f"a Python {type(value).__name__} has no fixed bits: `cast` it first")
+    return value.view(dtype_of(dtype).numpy)
 
 
-def _is_lowered(*values: Any) -> bool:
+def _is_lowered(*values: object) -> bool:
     return any(isinstance(value, (Expr, SizeExpr)) for value in values)
 
 
-def _binary(value: Any) -> str:
+def _binary(value: int | np.integer) -> str:
     """Every bit of an integer, in two's complement. A Python integer counts as int64."""
-    width = 8 * getattr(value, "itemsize", 8)
+    width = 8 * value.itemsize if isinstance(value, np.generic) else 64
     return format(int(value) % (1 << width), f"0{width}b")
 
 
-def _operation(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
+def _operation(name: str, plain: Callable[..., object]) -> Callable[..., Any]:
     return lambda *args: exprs.op(name, *args) if _is_lowered(*args) else plain(*args)
 
 

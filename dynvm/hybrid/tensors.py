@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from dynvm.ir import loops, sizes
 from dynvm.ir.dtypes import DType, int64
-from dynvm.ir.exprs import Expr, Load, Scalar, cast
+from dynvm.ir.exprs import Expr, Integer, Load, Scalar, cast
 from dynvm.ir.indexing import as_index, ravel, unravel
 from dynvm.ir.sizes import Shape, Size
+
+Index: TypeAlias = Integer | tuple[Integer, ...]
 
 
 class KernelTensor:
@@ -26,7 +28,7 @@ class KernelTensor:
         self,
         shape: Shape,
         dtype: DType,
-        read: Callable[..., Any] | None,
+        read: Callable[..., Scalar] | None,
         write: Callable[[Shape, Expr], loops.Stmt] | None = None,
     ) -> None:
         self.shape, self.dtype, self._read, self._write = shape, dtype, read, write
@@ -40,7 +42,7 @@ class KernelTensor:
     def size(self) -> Size:
         return sizes.product(self.shape)
 
-    def _index(self, key: Any) -> Shape:
+    def _index(self, key: Index) -> Shape:
         key = key if isinstance(key, tuple) else (key,)
         if len(key) > self.ndim:
             raise IndexError(f"{len(key)} indices for a tensor of rank {self.ndim}")
@@ -56,7 +58,8 @@ class KernelTensor:
             raise TypeError("only an axis of fixed size can be unrolled: loop over a `range` instead")
         return (self[position] for position in range(self.shape[0]))
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Index) -> Any:
+        """An `Expr`, or a `KernelTensor` if there are fewer indices than axes."""
         index = self._index(key)
         if len(index) < self.ndim:
             return self.view(self.shape[len(index) :], lambda rest: index + rest)
@@ -68,10 +71,10 @@ class KernelTensor:
 
     if TYPE_CHECKING:
 
-        def __setitem__(self, key: Any, value: Scalar) -> None:
+        def __setitem__(self, key: Index, value: Scalar) -> None:
             """Hybrid script turns this into a `store`."""
 
-    def store(self, key: Any, value: Any) -> loops.Stmt:
+    def store(self, key: Index, value: Scalar) -> loops.Stmt:
         index = self._index(key)
         if self._write is None:
             raise TypeError("an input can only be read")

@@ -6,7 +6,7 @@ fewer, and operators compute in a wider type.
 
 import functools
 import math
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import attrs
 import numpy as np
@@ -126,6 +126,9 @@ def pointer_to(target: Any) -> DType:
 def stored_as(dtype: DType) -> DType:
     """The type of an element in memory, where a bool takes a byte."""
     return uint8 if dtype is bool_ else dtype
+
+
+DTypeLike: TypeAlias = "DType | np.dtype | type | str"
 
 
 def dtype_of(spelled: Any) -> DType:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, bool_, float32, int64, uint64
@@ -38,7 +38,7 @@ OPERATIONS = {
 }
 
 
-def _binary(name: str, swap: bool = False) -> Callable[[Expr, Any], Expr]:
+def _binary(name: str, swap: bool = False) -> Callable[[Expr, Scalar], Expr]:
     return (lambda a, b: op(name, b, a)) if swap else (lambda a, b: op(name, a, b))
 
 
@@ -70,10 +70,10 @@ class Expr:
     __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
     __hash__ = object.__hash__
 
-    def __truediv__(self, other: Any) -> Expr:
+    def __truediv__(self, other: Scalar) -> Expr:
         return _true_divide(self, other)
 
-    def __rtruediv__(self, other: Any) -> Expr:
+    def __rtruediv__(self, other: Scalar) -> Expr:
         return _true_divide(other, self)
 
     def __neg__(self) -> Expr:
@@ -88,15 +88,22 @@ class Expr:
     def __bool__(self) -> bool:
         raise TypeError("the value of an expression is not known until run time")
 
+    if TYPE_CHECKING:  # hybrid script counts with an expression, and converts it, as it does a number
+
+        def __index__(self) -> int: ...
+        def __float__(self) -> float: ...
+
 
 # What code that builds expressions computes with: a number is made a constant, and a size an expression, when needed.
 Scalar: TypeAlias = Expr | Size | float
+# A scalar that counts or indexes.
+Integer: TypeAlias = Expr | Size
 
 
 class Const(Expr):
     __slots__ = ("value",)
 
-    def __init__(self, value: Any, dtype: DType) -> None:
+    def __init__(self, value: float, dtype: DType) -> None:
         super().__init__(dtype)
         self.value = dtype.convert(value)
 
@@ -129,7 +136,7 @@ class Load(Expr):
 
     __slots__ = ()
 
-    def __init__(self, pointer: Expr, index: Any) -> None:
+    def __init__(self, pointer: Expr, index: Scalar) -> None:
         super().__init__(pointer.dtype.target, (pointer, cast(index, int64)))
 
     def with_args(self, args: tuple[Expr, ...]) -> Expr:
@@ -197,7 +204,7 @@ class Address(Expr):
 # Building
 
 
-def as_expr(value: Any) -> Expr:
+def as_expr(value: Scalar) -> Expr:
     if isinstance(value, Expr):
         return value
     if isinstance(value, SizeExpr):
@@ -260,7 +267,7 @@ def _age(monomial: tuple[SizeExpr, ...]) -> int:
     return max((symbol.key[1] for symbol in sizes.symbols_of(monomial)), default=-1)
 
 
-def unify(*values: Any) -> tuple[Expr, ...]:
+def unify(*values: Scalar) -> tuple[Expr, ...]:
     """Bring `values` to one type: the widest, with floats above integers above bool."""
     typed = [as_expr(value).dtype for value in values if not isinstance(value, (int, float))]
     if not typed or not any(dtype.is_float or dtype.kind == "pointer" for dtype in typed):
@@ -271,13 +278,13 @@ def unify(*values: Any) -> tuple[Expr, ...]:
     return tuple(cast(value, common) for value in values)
 
 
-_FOLDS: dict[str, Callable[..., Any]] = {
+_FOLDS: dict[str, Callable[..., int]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "xor", *COMPARISONS)},
     **{"and": operator.and_, "or": operator.or_, "min": min, "max": max},
 }
 
 
-def op(name: str, *operands: Any) -> Expr:
+def op(name: str, *operands: Scalar) -> Expr:
     """Apply an operation whose operands share one type."""
     first = operands[0]
     if name == "add" and isinstance(first, Expr) and first.dtype.kind == "pointer":
@@ -306,18 +313,19 @@ def _float_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """As Python's and NumPy's, where 1 // 0.1 is nine, though `floor(1 / 0.1)` is ten."""
     rest = op("rem", a, b)
     overshot = (rest != 0) & ((rest < 0) != (b < 0))
-    whole, size = op("round", (a - rest) / b) - cast(overshot, a.dtype), abs(select(overshot, rest + b, rest))
+    whole = op("round", (a - rest) / b) - cast(overshot, a.dtype)
+    size = abs(select(overshot, rest + b, rest))
     return select(b == 0, a / b, select(whole == 0, a / b * 0, whole)), select(b < 0, -size, size)
 
 
-def _true_divide(a: Any, b: Any) -> Expr:
+def _true_divide(a: Scalar, b: Scalar) -> Expr:
     a, b = unify(a, b)
     if not a.dtype.is_float:
         raise TypeError("`/` needs floats: cast its operands, or use `//`")
     return op("div", a, b)
 
 
-def cast(value: Any, dtype: DType) -> Expr:
+def cast(value: Scalar, dtype: DType) -> Expr:
     """Convert by value. Floats round toward zero and saturate, NaN gives 0, and integers wrap."""
     if isinstance(value, int) or (isinstance(value, float) and dtype.is_float):
         return Const(value, dtype)
@@ -337,15 +345,16 @@ def bitcast(value: Expr, dtype: DType) -> Expr:
     return value if value.dtype is dtype else Op("bitcast", dtype, (value,))
 
 
-def select(condition: Any, a: Any, b: Any) -> Expr:
+def select(condition: Scalar, a: Scalar, b: Scalar) -> Expr:
     """`a if condition else b`, evaluating both."""
-    test, (a, b) = cast(condition, bool_), unify(a, b)
+    test = cast(condition, bool_)
+    a, b = unify(a, b)
     if isinstance(test, Const):
         return a if test.value else b
     return Op("select", a.dtype, (test, a, b))
 
 
-def choose(condition: Any, a: Callable[[], Any], b: Callable[[], Any]) -> Expr:
+def choose(condition: Scalar, a: Callable[[], Scalar], b: Callable[[], Scalar]) -> Expr:
     """`a() if condition else b()`. Neither is built, let alone evaluated, where it is known not to be needed."""
     test = cast(condition, bool_)
     if isinstance(test, Const):
@@ -353,14 +362,14 @@ def choose(condition: Any, a: Callable[[], Any], b: Callable[[], Any]) -> Expr:
     return Choose(test, *unify(a(), b()))
 
 
-def guard(condition: Any, value: Any, message: Message) -> Expr:
+def guard(condition: Scalar, value: Scalar, message: Message) -> Expr:
     test = cast(condition, bool_)
     if isinstance(test, Const) and test.value:
         return as_expr(value)
     return Guard((test, as_expr(value), *(cast(shown, int64) for shown in message.values)), message.pieces)
 
 
-def in_range(value: Any, stop: Any) -> Expr:
+def in_range(value: Scalar, stop: Scalar) -> Expr:
     """Whether `0 <= value < stop`, where `stop` is not negative. As unsigned, a negative value is too large."""
     return cast(cast(value, int64), uint64) < cast(cast(stop, int64), uint64)
 

@@ -9,7 +9,7 @@ in `dynvm.ops`.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeAlias, TypeGuard, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeAlias, TypeGuard, TypeVar, overload
 
 import attrs
 import numpy as np
@@ -318,7 +318,14 @@ class Fused(Operator):
     """Compute the block, whose parameters stand for the inputs, as one kernel."""
 
 
-def map_sizes(item: Any, change: Callable[[Size], Size]) -> Any:
+Holder = TypeVar("Holder")  # of sizes
+
+
+@overload
+def map_sizes(item: SizeExpr, change: Callable[[Size], Size]) -> Size: ...
+@overload
+def map_sizes(item: Holder, change: Callable[[Size], Size]) -> Holder: ...
+def map_sizes(item: object, change: Callable[[Size], Size]) -> object:
     """An operator, type or attribute with `change` applied to each symbolic size in it."""
     if isinstance(item, SizeExpr):
         return change(item)
@@ -332,10 +339,11 @@ def map_sizes(item: Any, change: Callable[[Size], Size]) -> Any:
 
 
 def attributes_of(item: Any) -> dict[str, Any]:
+    """The fields of an operator or a type, by name."""
     return {field.name: getattr(item, field.name) for field in attrs.fields(type(item))}
 
 
-def sizes_in(item: Any) -> Iterator[SizeExpr]:
+def sizes_in(item: object) -> Iterator[SizeExpr]:
     """The symbolic sizes in an operator, type or attribute."""
     if isinstance(item, SizeExpr):
         yield item

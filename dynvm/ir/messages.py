@@ -17,13 +17,13 @@ class Message:
     """Text with holes: `pieces[0]`, `values[0]`, `pieces[1]`, and so on. Text is never read as a format."""
 
     pieces: tuple[str, ...]
-    values: tuple[Any, ...] = ()
+    values: tuple[Any, ...] = ()  # sizes in a graph, expressions in a kernel
 
     @staticmethod
-    def of(*parts: Any) -> Message:
+    def of(*parts: object) -> Message:
         """Join text, numbers, shapes, other messages and run-time values."""
         pieces = [""]
-        values: list[Any] = []
+        values: list[object] = []
         for part in _flatten(parts):
             if isinstance(part, (str, int, float, DType)):
                 pieces[-1] += str(part)
@@ -45,7 +45,7 @@ class Message:
         return "".join(map(str, self.parts))
 
 
-def _flatten(parts: Iterable[Any]) -> Iterable[Any]:
+def _flatten(parts: Iterable[object]) -> Iterable[object]:
     for part in parts:
         if isinstance(part, Message):
             yield from part.parts

@@ -12,8 +12,8 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias, TypeGuard, TypeVar, cast, overload
 
 F = TypeVar("F", bound=Callable[..., Any])
 MAX_DIM = 1 << 48  # no axis is longer; inputs are checked against it
@@ -75,6 +75,16 @@ class SizeExpr:
         def __le__(self, other: Size) -> bool: ...
         def __gt__(self, other: Size) -> bool: ...
         def __ge__(self, other: Size) -> bool: ...
+        def __and__(self, other: Size) -> Size: ...
+        def __rand__(self, other: Size) -> Size: ...
+        def __or__(self, other: Size) -> Size: ...
+        def __ror__(self, other: Size) -> Size: ...
+        def __xor__(self, other: Size) -> Size: ...
+        def __rxor__(self, other: Size) -> Size: ...
+        def __lshift__(self, other: Size) -> Size: ...
+        def __rlshift__(self, other: Size) -> Size: ...
+        def __rshift__(self, other: Size) -> Size: ...
+        def __rrshift__(self, other: Size) -> Size: ...
 
 
 Size: TypeAlias = int | SizeExpr
@@ -109,7 +119,7 @@ class Polynomial(SizeExpr):
     terms: tuple[tuple[tuple[SizeExpr, ...], int], ...]
 
 
-_interned: weakref.WeakValueDictionary[Any, SizeExpr] = weakref.WeakValueDictionary()
+_interned: weakref.WeakValueDictionary[Hashable, SizeExpr] = weakref.WeakValueDictionary()
 
 
 def _remembered(function: F) -> F:
@@ -117,7 +127,7 @@ def _remembered(function: F) -> F:
     return cast(F, functools.lru_cache(1 << 13, typed=True)(function))
 
 
-def is_size(value: Any) -> bool:
+def is_size(value: object) -> TypeGuard[Size]:
     return isinstance(value, (int, SizeExpr))
 
 
@@ -322,7 +332,14 @@ def _divide_by_constant(a: SizeExpr, b: int) -> Size:
     return quotient + _apply("floordiv", (rest + offset, b), lo // b, hi // b)
 
 
+@overload
+def ceildiv(a: int, b: int) -> int: ...
+@overload
+def ceildiv(a: Size, b: Size) -> Size: ...
+@overload
+def ceildiv(a: SupportsIndex, b: SupportsIndex) -> Any: ...
 def ceildiv(a: Any, b: Any) -> Any:
+    """The quotient rounded up, of integers, sizes or a kernel's expressions."""
     return (a + b - 1) // b
 
 
@@ -334,7 +351,9 @@ def operands(function: str, size: Size) -> tuple[Size, ...]:
     return size.args if isinstance(size, Apply) and size.function == function else (size,)
 
 
-def _extreme(function: str, sizes: tuple[Size, ...], beats: Callable[[Size, Size], bool], pick: Any) -> Size:
+def _extreme(
+    function: str, sizes: tuple[Size, ...], beats: Callable[[Size, Size], bool], pick: Callable[[Iterable[int]], int]
+) -> Size:
     kept: list[Size] = []
     for size in sorted({arg for given in sizes for arg in operands(function, given)}, key=order):
         if not any(beats(other, size) for other in kept):

@@ -1,15 +1,13 @@
 """Shape functions that several operators share."""
 
-from typing import Any
-
 from dynvm.hybrid.script import script
-from dynvm.ir.sizes import broadcast, broadcastable
+from dynvm.ir.sizes import Shape, Size, broadcast, broadcastable
 
 
 @script
-def broadcast_shapes(*shapes: Any) -> Any:
+def broadcast_shapes(*shapes: Shape) -> Shape:
     """NumPy's rule. Two unknown sizes may be equal, or either may be 1."""
-    result: Any = ()
+    result: Shape = ()
     for shape in shapes:
         rank = max(len(result), len(shape))
         pairs = tuple(zip((1,) * (rank - len(result)) + result, (1,) * (rank - len(shape)) + shape))
@@ -23,19 +21,19 @@ def broadcast_shapes(*shapes: Any) -> Any:
 
 
 @script
-def matmul_shape(a: Any, b: Any) -> Any:
+def matmul_shape(a: Shape, b: Shape) -> Shape:
     """For stacks of matrices of shapes `a` and `b`."""
     assert a[-1] == b[-2], f"cannot multiply {a} by {b}: the inner sizes are {a[-1]} and {b[-2]}"
     return broadcast_shapes(a[:-2], b[:-2]) + (a[-2], b[-1])
 
 
 @script
-def with_axis(shape: Any, axis: int, size: Any) -> Any:
+def with_axis(shape: Shape, axis: int, size: Size) -> Shape:
     return shape[:axis] + (size,) + shape[axis + 1 :]
 
 
 @script
-def slice_span(size: Any, start: Any, stop: Any, step: Any) -> Any:
+def slice_span(size: Size, start: Size, stop: Size, step: Size) -> tuple[Size, Size]:
     """The first position and the length of a slice. Limits count from the end if negative, and are clamped."""
     assert step != 0, "the step of a slice cannot be 0"
     start = start + size if start < 0 else start

@@ -45,9 +45,10 @@ class Operand:
     def size(self) -> Size:
         return sizes.product(self.shape)
 
-    def __getitem__(self, key: Any) -> Size:
-        elements, index = self.elements(), key if isinstance(key, tuple) else (key,)
-        shape: Any = self.shape
+    def __getitem__(self, key: Size | Shape) -> Size:
+        elements = self.elements()
+        index = key if isinstance(key, tuple) else (key,)
+        shape = self.shape
         if len(index) < self.ndim or any(map(is_dynamic, index + shape)):
             raise NeedsDataError
         if len(index) > self.ndim or not all(-size <= at < size for at, size in zip(index, shape)):
@@ -60,7 +61,7 @@ class Operand:
         return iter(self.elements())
 
 
-def evaluate(function: Any, *args: Any) -> tuple[Any, list[tuple[Size, Message]]]:
+def evaluate(function: Callable[..., object], *args: object) -> tuple[Any, list[tuple[Size, Message]]]:
     """What the script `function` returns, and the conditions that must hold, in order, with their messages."""
     evaluator = Symbolic()
     result = evaluator.call(function, *args)
@@ -86,20 +87,21 @@ class Symbolic(Evaluator):
             raise NeedsDataError
         return result
 
-    def compute(self, operation: Callable[..., Any], *operands: Any) -> Any:
+    def compute(self, operation: Callable[..., object], *operands: object) -> Size:
         if operation not in ON_SIZES or not all(map(sizes.is_size, operands)):
             raise NeedsDataError
         return ON_SIZES[operation](*operands)
 
-    def require(self, condition: Any, message: Message) -> None:
+    def require(self, condition: Size, message: Message) -> None:
         condition = sizes.maximum(1 - self.path, condition * 1)
         if condition == 0:
             raise ShapeError(str(message))
         if condition != 1:
             self.checks.append((condition, message))
 
-    def fork(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        outer, results = self.path, []
+    def fork(self, condition: Size, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        outer = self.path
+        results = []
         for taken, path in (condition, then), (1 - condition, otherwise):
             self.path = sizes.minimum(outer, taken)
             results.append(path())
@@ -123,7 +125,7 @@ class Symbolic(Evaluator):
         return NeedsDataError()
 
 
-def _merge(condition: Size, bounds: dict[tuple[int, int], AtMost], a: Any, b: Any) -> Any:
+def _merge(condition: Size, bounds: dict[tuple[int, int], AtMost], a: object, b: object) -> Any:
     """`bounds` keeps one `at_most` that is used twice from becoming two."""
     if a is b or b is UNREACHABLE:
         return a

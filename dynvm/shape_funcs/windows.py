@@ -1,15 +1,13 @@
 """The geometry of a window that slides along one axis, for convolution and pooling."""
 
-from typing import Any
-
 from dynvm.hybrid.script import script
 from dynvm.ir.sizes import Size
 
 
 @script
 def window_count(
-    size: Any, window: Any, stride: int, dilation: int, before: Any, after: Any, ceil: bool = False
-) -> Any:
+    size: Size, window: Size, stride: int, dilation: int, before: Size, after: Size, ceil: bool = False
+) -> Size:
     """How many places the window takes. With `ceil` the last may overhang, if it starts before the end padding."""
     reach, padded = dilation * (window - 1) + 1, size + before + after
     assert padded + (stride - 1 if ceil else 0) >= reach, (
@@ -22,8 +20,8 @@ def window_count(
 
 @script
 def lenient_window_count(
-    size: Any, window: Any, stride: int, dilation: int, before: Any, after: Any, ceil: bool
-) -> Any:
+    size: Size, window: Size, stride: int, dilation: int, before: Size, after: Size, ceil: bool
+) -> Size:
     """`window_count`, for an axis that may be shorter than the window, as ONNX Runtime's pooling allows.
 
     If less than a stride is missing, the window takes one place and overhangs. If less than two are, it takes none.
@@ -40,7 +38,7 @@ def lenient_window_count(
 
 
 @script
-def same_padding(size: Any, window: Any, stride: int, dilation: int, upper: bool) -> Any:
+def same_padding(size: Size, window: Size, stride: int, dilation: int, upper: bool) -> tuple[Size, Size]:
     """The padding before and after that gives `ceil(size / stride)` places. An odd one out goes after if `upper`."""
     reach = dilation * (window - 1) + 1
     total = max(((size + stride - 1) // stride - 1) * stride + reach - size, 0)
