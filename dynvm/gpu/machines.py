@@ -1,8 +1,20 @@
-"""Describes the GPUs that code is generated for."""
+"""Describes the GPUs that code is generated for.
+
+One kernel serves every device of its kind, so the figures that only affect speed are those of a typical large GPU. The
+thresholds that `targets` derives from them, like its others for GPUs, are estimates that no GPU has confirmed.
+"""
 
 import attrs
 
 from dynvm.ir.dtypes import DType, int32, int64
+
+MULTIPROCESSORS = 128  # a round figure: an A100 has 108, and an H100 has 132
+# A grid with fewer threads than this leaves such a GPU waiting for memory. It is 16 warps on each multiprocessor.
+THREADS_TO_FILL = MULTIPROCESSORS * 512
+REGISTERS_PER_MULTIPROCESSOR = 1 << 16  # of 32 bits, shared among the threads that run there
+SECTOR_BYTES = 32  # the least that global memory moves
+SHARED_MEMORY_BANKS = 32  # each of which serves one word of 32 bits at a time
+MOST_CUDA_PARAMETERS = 512  # of 8 bytes, in the 4 KiB that a kernel may take
 
 
 @attrs.frozen

@@ -1,1 +1,1 @@
-"""What CUDA adds to `targets.gpu`: attention, 16-bit arithmetic, wide accesses, and planned launches."""
+"""What CUDA adds to `targets.gpu`: attention, narrow products, wide accesses, and planned launches."""

@@ -17,7 +17,7 @@ from dynvm.ops.matmul import MatMul
 from dynvm.ops.narrow import Conversion, Decode, Encode
 from dynvm.ops.reductions import Reduce
 from dynvm.ops.sources import Reshape
-from dynvm.targets.gpu.products.history import MOVES
+from dynvm.targets.cuda.products.provenance import MOVES
 
 _WITHIN_ONE = ("tanh", "erf", "sigmoid", "sin", "cos")
 _ROUNDING = 1.01  # more than any rounding adds

@@ -27,8 +27,8 @@ from dynvm.ops.sources import Reshape
 from dynvm.ops.views import Concat, Remap
 from dynvm.targets.cuda.attention.recognising import fits_kernel, scaled_by_constant
 from dynvm.targets.cuda.magnitudes import Magnitudes, largest
+from dynvm.targets.cuda.products.provenance import Provenance
 from dynvm.targets.gpu.products.choosing import is_depthwise
-from dynvm.targets.gpu.products.history import History
 
 _UNSCALED = 2.0**14  # a line is left as it is, or else scaled, so that its elements are below twice this
 _EXPONENT = 0x7F800000  # those bits of a float32
@@ -42,7 +42,7 @@ def round_operands(function: Function, machine: Gpu) -> Function:
 
 class _Rounding:
     def __init__(self, function: Function) -> None:
-        self.graph, self.history = DefUse(function), History(function)
+        self.graph, self.provenance = DefUse(function), Provenance(function)
         self.magnitudes = Magnitudes(function, self.graph)
         nodes = list(all_nodes(function.body))
         blocks = function.body, *(block for node in nodes for block in node.blocks)
@@ -107,9 +107,9 @@ class _Rounding:
         return nodes.add(scaling.op, *(rounded if x is source else x for x in scaling.inputs), kind=value.type)
 
     def rounded(self, nodes: Replacement, value: Value, half: DType) -> Value:
-        if self.history.half_type(value) is half:
+        if self.provenance.half_type(value) is half:
             return value
-        if value.ndim == 2 and (found := self.history.quantised(value)):
+        if value.ndim == 2 and (found := self.provenance.quantised(value)):
             return value if found.is_n_bits else nodes.add(Decode(half), nodes.add(Encode(half), value))
         return nodes.add(Decode(half), self.narrow(nodes, value, half))
 

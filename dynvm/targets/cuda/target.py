@@ -21,6 +21,7 @@ from dynvm.targets.cuda.attention.recognising import recognise_attention
 from dynvm.targets.cuda.launching.blas import offer_products_to_blas
 from dynvm.targets.cuda.launching.counts import keep_counts_on_device
 from dynvm.targets.cuda.launching.grouping import group_launches
+from dynvm.targets.cuda.products.choosing import CudaProductSelector
 from dynvm.targets.cuda.rounding import round_operands
 from dynvm.targets.cuda.rows import lower_rows
 from dynvm.targets.cuda.streaming import lower_streaming
@@ -34,6 +35,7 @@ class CudaTarget(GpuTarget):
     name = "cuda"
     compiles_slowly = True  # Numba takes the time.
     rules = GPU_RULES | {Decode: narrow.tune_decode, Encode: narrow.tune_encode}
+    product_selector = CudaProductSelector
 
     def identity(self) -> tuple[str, str, str]:
         return "nvptx64", self.machine.architecture, ""

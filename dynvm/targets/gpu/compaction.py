@@ -30,7 +30,7 @@ from dynvm.targets.gpu.collectives import (
     warp_and_lane,
 )
 from dynvm.targets.gpu.division import divided
-from dynvm.targets.gpu.ledger import by_block, completed, ledger_shape
+from dynvm.targets.gpu.prefix_sums import by_block, completed, ledger_shape
 
 _CHUNK = BITS * WORDS
 _THREADS = _CHUNK // MARKS

@@ -22,7 +22,7 @@ from dynvm.ops.sources import Reshape
 from dynvm.shape_funcs.symbolic import Operand
 from dynvm.targets.gpu.collectives import warp_and_lane
 from dynvm.targets.gpu.division import divided
-from dynvm.targets.gpu.ledger import by_block, completed, ledger_shape
+from dynvm.targets.gpu.prefix_sums import by_block, completed, ledger_shape
 from dynvm.targets.gpu.top_k import ranked
 
 _WARPS = 16

@@ -16,20 +16,35 @@ from dynvm.ops.matmul import MatMul
 from dynvm.ops.padding import all_of, within
 from dynvm.ops.primitive import ScriptOp, operator
 from dynvm.shape_funcs.common import matmul_shape
+from dynvm.shape_funcs.symbolic import Operand
 from dynvm.targets.gpu.products.kernel import multiply
-from dynvm.targets.gpu.products.operands import Arithmetic, Operand, lines_of
+from dynvm.targets.gpu.products.operands import Arithmetic, OperandLoader, lines_of
 from dynvm.te.compute import broadcast_to
 
 
+class GpuProduct(ScriptOp):
+    """An operator whose kernel is `multiply`."""
+
+    takes_epilogue = True
+    runs_on_host = False
+
+    @property
+    def has_columns_first(self) -> bool:
+        """Whether it multiplies matrices, and each input but the first has a row for each column of the result."""
+        return False
+
+
 @operator
-class BlockMatMul(ScriptOp):
+class BlockMatMul(GpuProduct):
     """`MatMul` or `ByteMatMul`. If `transposed`, the last two axes of `b` are the columns and then the depth."""
 
     arithmetic: Arithmetic
     transposed: bool
-    takes_epilogue = True
-    runs_on_host = False
     flops = MatMul.flops
+
+    @property
+    def has_columns_first(self) -> bool:
+        return self.transposed
 
     def dtype(self, *inputs: HasDType) -> DType:
         return self.arithmetic.sums
@@ -44,7 +59,10 @@ class BlockMatMul(ScriptOp):
         stack, rows = (1, product(batch) * rows) if b.ndim == 2 else (product(batch), rows)
         left = broadcast_to(a, (*batch, *a.shape[-2:])).reshape(stack, rows, a.shape[-1])
         right = broadcast_to(b, b.shape if b.ndim == 2 else (*batch, *b.shape[-2:])).reshape(stack, *b.shape[-2:])
-        operands = Operand(left, self.arithmetic), Operand(lines_of(right, self.transposed), self.arithmetic)
+        operands = (
+            OperandLoader(left, self.arithmetic),
+            OperandLoader(lines_of(right, self.transposed), self.arithmetic),
+        )
         multiply(*operands, out.reshape(stack, rows, columns))
 
 
@@ -60,7 +78,7 @@ class DenseProduct(BlockMatMul):
         return "block_mat_mul"
 
 
-class _Windows(Operand):
+class _Windows(OperandLoader):
     def __init__(self, values: KernelTensor, arithmetic: Arithmetic, inside: KernelTensor, channels: Size) -> None:
         super().__init__(values, arithmetic, inside)
         if channels % arithmetic.per_run != 0:  # a run could then cross the edge of the image
@@ -68,13 +86,11 @@ class _Windows(Operand):
 
 
 @operator
-class ImplicitConv(ScriptOp):
+class ImplicitConv(GpuProduct):
     """`conv`, with its weights as `[filters, *window, channels]`."""
 
     arithmetic: Arithmetic
     conv: Conv
-    takes_epilogue = True
-    runs_on_host = False
 
     def dtype(self, *inputs: HasDType) -> DType:
         return self.arithmetic.sums
@@ -86,7 +102,7 @@ class ImplicitConv(ScriptOp):
     def flops(self, out: TensorType, *inputs: TensorType) -> Size:
         return 2 * out.size * product(inputs[1].shape[1:])
 
-    def windows(self, x: KernelTensor, weights: KernelTensor, out: KernelTensor) -> Operand:
+    def windows(self, x: KernelTensor, weights: KernelTensor, out: KernelTensor) -> OperandLoader:
         """For each group and each place of the output, the elements under the window."""
         window, channels = weights.shape[1:], weights.shape[-1]
         shape = (self.conv.groups, *out.shape[:-1], product(window))
@@ -106,7 +122,7 @@ class ImplicitConv(ScriptOp):
     @script
     def kernel(self, x: KernelTensor, weights: KernelTensor, out: KernelTensor) -> None:
         result, flat = self.by_group(out), weights.reshape(weights.shape[0], product(weights.shape[1:]))
-        filters = Operand(grouped(flat, self.conv.groups), self.arithmetic)
+        filters = OperandLoader(grouped(flat, self.conv.groups), self.arithmetic)
         # An image seldom has few places, and a network has many convolutions to compile.
         multiply(self.windows(x, weights, out), filters, result, may_vary=False)
 

@@ -35,7 +35,7 @@ from dynvm.targets.cpu.target import evaluate_on_host
 from dynvm.targets.gpu import compaction, concat, detection, reductions, scan, scatter, shape_functions, top_k
 from dynvm.targets.gpu.custom import phases
 from dynvm.targets.gpu.launch import launch
-from dynvm.targets.gpu.products.choosing import select_products
+from dynvm.targets.gpu.products.choosing import ProductSelector, select_products
 from dynvm.targets.gpu.products.layers import merge_layers, reshape_before_layers
 from dynvm.targets.gpu.schedules import default_gpu_schedule
 from dynvm.te.lower import Job, lower, whole_job
@@ -63,6 +63,7 @@ class GpuTarget(Target):
 
     is_host = False
     rules: ClassVar[Mapping[type[Operator], Rule[Gpu]]] = GPU_RULES
+    product_selector: ClassVar[type[ProductSelector]] = ProductSelector
 
     def passes(self) -> list[Pass]:
         """Folding runs on the host, which cannot run a GPU's operators, so most of those are chosen after it."""
@@ -73,7 +74,7 @@ class GpuTarget(Target):
             eliminate_common_subexpressions,
             remove_dead_code,
             # Products come before the weights are folded, so that those are laid out for them and stay narrow.
-            functools.partial(select_products, machine=self.machine),
+            functools.partial(select_products, machine=self.machine, selector=self.product_selector),
             remove_dead_code,
             functools.partial(fold_constants, run=evaluate_on_host),
             merge_layers,

@@ -27,7 +27,7 @@ from dynvm.ops.sorting import key_type, sort_key
 from dynvm.shape_funcs.symbolic import Operand
 from dynvm.targets.gpu.collectives import warp_and_lane
 from dynvm.targets.gpu.division import divided
-from dynvm.targets.gpu.selection import narrowed
+from dynvm.targets.gpu.radix_select import narrowed
 from dynvm.targets.gpu.sorting import MERGERS, merge, merging_blocks, power_of_two, rows_and_length, sort_into_runs
 
 _SHORT = 2048  # elements in a row whose keys fit in shared memory, and that a warp can read again and again

@@ -18,7 +18,7 @@ from dynvm.ir.dtypes import int32, int64
 from dynvm.ir.indexing import as_index, unravel
 from dynvm.ir.sizes import Shape, ceildiv, product
 from dynvm.targets.gpu.long_sums import ProductBlocks
-from dynvm.targets.gpu.products.operands import WORDS, Operand, digits
+from dynvm.targets.gpu.products.operands import WORDS, OperandLoader, digits
 from dynvm.targets.gpu.products.tile import finished, partial_sums
 
 SIDE = 8  # of a patch
@@ -46,7 +46,7 @@ class Patches:
         return ceildiv(product(self.grid(shape)), self.warps // self.team)
 
 
-def patches_for(right: Operand, shape: Shape, warps: int) -> Patches:
+def patches_for(right: OperandLoader, shape: Shape, warps: int) -> Patches:
     """Teams as large as the depth has work for, unless the columns alone make enough blocks."""
     most = _MOST_BYTES // (WORDS * max(right.arithmetic.word.itemsize, 4))
     if not isinstance(right.runs, int):
@@ -62,7 +62,7 @@ def patches_for(right: Operand, shape: Shape, warps: int) -> Patches:
 
 @script
 def multiply_patches(
-    left: Operand, right: Operand, out: Any, plan: Patches, room: Any, block: Any, thread: Any
+    left: OperandLoader, right: OperandLoader, out: Any, plan: Patches, room: Any, block: Any, thread: Any
 ) -> None:
     (_, rows, columns), arithmetic, grid = out.shape, left.arithmetic, plan.grid(out.shape)
     # The assembler knows that a shuffle's result is the same in a warp, and then needs no code for diverged lanes.

@@ -7,7 +7,7 @@ from dynvm.hybrid.script import script
 from dynvm.ir import sizes
 from dynvm.ir.sizes import Shape, Size, product
 from dynvm.targets.gpu.products.few_rows import SIDE, multiply_patches, patches_for
-from dynvm.targets.gpu.products.operands import Operand
+from dynvm.targets.gpu.products.operands import OperandLoader
 from dynvm.targets.gpu.products.tile import multiply_tile, tiling_for
 
 # A patch takes a shuffle for each multiplication, and reads its operands again for every 8 rows. That is cheaper than
@@ -24,14 +24,14 @@ def _suits_patches(shape: Shape) -> Size:
     return sizes.less_equal(rows, most)
 
 
-def _choice(operand: Operand, shape: Shape, may_vary: bool) -> Size:
+def _choice(operand: OperandLoader, shape: Shape, may_vary: bool) -> Size:
     """1 for patches and 0 for tiles. Patches need shuffles that cost little, which OpenCL lacks."""
     suits = _suits_patches(shape) if operand.arithmetic.has_intrinsics else 0
     return suits if may_vary or isinstance(suits, int) else 0
 
 
 @script
-def multiply(left: Operand, right: Operand, out: Any, may_vary: bool = True) -> None:
+def multiply(left: OperandLoader, right: OperandLoader, out: Any, may_vary: bool = True) -> None:
     """Fill `out[stack, rows, columns]`. Unless it `may_vary`, only one way is compiled, which takes half the time."""
     tiling, in_patches = tiling_for(left, right, out), _choice(left, out.shape, may_vary)
     patches = patches_for(right, out.shape, tiling.threads // WARP)

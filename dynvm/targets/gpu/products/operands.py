@@ -58,7 +58,7 @@ def digits(number: Any, base: int) -> Any:
     return cast(number, int64) >> base.bit_length() - 1, cast(number, int64) & base - 1
 
 
-class Operand:
+class OperandLoader:
     """`values` is `[stack, *lines, depth]`. Where `present` is false, an element is zero and must not be read."""
 
     span = 1  # how many neighbouring runs one thread had best read together

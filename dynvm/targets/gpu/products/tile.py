@@ -19,7 +19,7 @@ from dynvm.ir.dtypes import int64
 from dynvm.ir.indexing import as_index, ravel, unravel
 from dynvm.ir.sizes import Shape, ceildiv, provably_le
 from dynvm.targets.gpu.long_sums import ProductBlocks
-from dynvm.targets.gpu.products.operands import WORDS, Arithmetic, Operand, digits
+from dynvm.targets.gpu.products.operands import WORDS, Arithmetic, OperandLoader, digits
 
 _SIDE = 32  # of a warp's results
 _BAND = 8  # lines that are read together from shared memory
@@ -54,7 +54,7 @@ class Tiling:
         return shape[0], ceildiv(shape[1], self.rows), ceildiv(shape[2], self.columns)
 
 
-def _shapes(left: Operand, right: Operand, columns: Any) -> list[tuple[int, int, int]]:
+def _shapes(left: OperandLoader, right: OperandLoader, columns: Any) -> list[tuple[int, int, int]]:
     """Rows, columns and teams, the best first.
 
     Tiles are small, so that a product of a few hundred rows still has a block for each multiprocessor. Eight warps
@@ -70,7 +70,7 @@ def _shapes(left: Operand, right: Operand, columns: Any) -> list[tuple[int, int,
     return [(64, 64, warps // 4) if left.arithmetic.on_tensor_cores else (32, 64, warps // 2), least]
 
 
-def tiling_for(left: Operand, right: Operand, out: KernelTensor) -> Tiling:
+def tiling_for(left: OperandLoader, right: OperandLoader, out: KernelTensor) -> Tiling:
     """The best that fits. Only copies that bypass the registers can be more than one step ahead."""
     word = left.arithmetic.word
     runs = 8 if word.bits <= 32 else 4  # 128 bytes, which is one word from each bank
@@ -97,7 +97,7 @@ def _staged(room: KernelTensor, tiling: Tiling, skipped: int, lines: int) -> Ker
 class _Share:
     """What one thread brings of each step of an operand: the same `run` of several lines."""
 
-    operand: Operand
+    operand: OperandLoader
     staged: KernelTensor
     run: Any
     places: Any  # the band of each line, and its place there
@@ -121,7 +121,7 @@ class _Share:
 
 
 @script
-def _share_of(operand: Operand, staged: Any, matrix: Any, first: Any, last: Any, thread: Any, count: int) -> Any:
+def _share_of(operand: OperandLoader, staged: Any, matrix: Any, first: Any, last: Any, thread: Any, count: int) -> Any:
     """Neighbouring threads read neighbours in memory. Lines beyond the `last` repeat it, and are never stored."""
     _, bands, _, runs, _ = staged.shape
     if operand.lies_along_depth:
@@ -147,7 +147,9 @@ def _copy_run(source: Any, target: Any, arithmetic: Arithmetic, from_shared: boo
 
 
 @script
-def multiply_tile(left: Operand, right: Operand, out: Any, tiling: Tiling, room: Any, block: Any, thread: Any) -> None:
+def multiply_tile(
+    left: OperandLoader, right: OperandLoader, out: Any, tiling: Tiling, room: Any, block: Any, thread: Any
+) -> None:
     (_, rows, columns), arithmetic, stages = out.shape, left.arithmetic, tiling.stages
     matrix, down, across = unravel(block, tiling.grid(out.shape))
     top, start = cast(down * tiling.rows, int64), cast(across * tiling.columns, int64)

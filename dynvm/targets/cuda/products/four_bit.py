@@ -15,9 +15,11 @@ from dynvm.ir.dtypes import DType, HasDType, float32, int32, int64, uint16, uint
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import Shape, Size, ceildiv, product
 from dynvm.ops.matmul import MatMul
-from dynvm.ops.primitive import Access, ElementAt, FormulaOp, ScriptOp, operator
+from dynvm.ops.primitive import Access, ElementAt, FormulaOp, operator
+from dynvm.shape_funcs.symbolic import Operand
+from dynvm.targets.gpu.matmul import GpuProduct
 from dynvm.targets.gpu.products.kernel import multiply
-from dynvm.targets.gpu.products.operands import Arithmetic, Operand
+from dynvm.targets.gpu.products.operands import Arithmetic, OperandLoader
 from dynvm.te.compute import broadcast_to
 
 CHUNK = 16  # levels that one thread loads together. They share a block, since no format has a smaller one
@@ -45,7 +47,7 @@ class PackNibbles(FormulaOp):
         return lambda row, unit: sum(field(row, unit, n) for n in range(_PER_UNIT))
 
 
-class Nibbles(Operand):
+class Nibbles(OperandLoader):
     """A run is loaded as three words, for its levels, its scale and its zero, and `finish` turns those into weights."""
 
     is_vectorised = False
@@ -105,14 +107,16 @@ def _weights(levels: Any, zero: Any, scale: Any) -> tuple[Any, ...]:
 
 
 @operator
-class NibbleMatMul(ScriptOp):
+class NibbleMatMul(GpuProduct):
     """Rows times weights that `PackNibbles` packed, a column at a time. Scales and zeros are by column and block."""
 
     arithmetic: Arithmetic
     block: int
-    takes_epilogue = True
-    runs_on_host = False
     flops = MatMul.flops
+
+    @property
+    def has_columns_first(self) -> bool:
+        return True
 
     def dtype(self, *inputs: HasDType) -> DType:
         return float32
@@ -129,5 +133,5 @@ class NibbleMatMul(ScriptOp):
         self, a: KernelTensor, packed: KernelTensor, scales: KernelTensor, zeros: KernelTensor, out: KernelTensor
     ) -> None:
         rows = product(a.shape[:-1])
-        left = Operand(a.reshape(1, rows, a.shape[-1]), self.arithmetic)
+        left = OperandLoader(a.reshape(1, rows, a.shape[-1]), self.arithmetic)
         multiply(left, Nibbles(packed, scales, zeros, self.block, self.arithmetic), out.reshape(1, rows, out.shape[-1]))
