@@ -295,7 +295,7 @@ class Unwrap(Operator):
 
 @register
 @attrs.frozen
-class Closure(Operator):
+class MakeClosure(Operator):
     """The block as a function, which keeps the outer values and symbols that it uses.
 
     The block's first parameter is the closure itself. Each symbol that it defines is an axis of another.

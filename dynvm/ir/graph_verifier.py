@@ -13,13 +13,13 @@ from dynvm.ir import sizes
 from dynvm.ir.graph import (
     Block,
     Call,
-    Closure,
     Constant,
     Function,
     Fused,
     If,
     Iterate,
     Loop,
+    MakeClosure,
     Node,
     Read,
     TensorType,
@@ -98,7 +98,7 @@ def _structure(node: Node, user: str) -> None:
             assert len(block.defines) - 1 == len(node.op.sizes) == len(block.nodes[-1].op.sizes) < len(node.defines), (
                 f"the sizes of {user} are miscounted"
             )
-        case Closure():
+        case MakeClosure():
             (block,) = node.blocks
             assert len(block.params) == len(node.outputs[0].type.params) + 1, f"{user} is mistyped"
             assert set(block.defines) <= _axes(block.params), f"a symbol of {user} is no axis of a parameter"

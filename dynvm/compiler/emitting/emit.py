@@ -142,7 +142,7 @@ class _Emitter(Reader):
                 pass  # its loop reads it
             case graph.Fused() | Group():
                 self.invoke(node, plan)
-            case graph.Closure():
+            case graph.MakeClosure():
                 self.closure(node)
             case graph.Call():
                 self.call(node)

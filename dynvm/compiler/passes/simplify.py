@@ -10,10 +10,10 @@ from dynvm.ir.facts import Facts
 from dynvm.ir.graph import (
     Block,
     Check,
-    Closure,
     Define,
     Function,
     Length,
+    MakeClosure,
     Node,
     Read,
     Unwrap,
@@ -120,7 +120,7 @@ def _live_part(block: Block, live: set[Any]) -> tuple[Block, bool]:
         needed: set[Any] = set()
         inner = [_live_part(each, needed) for each in node.blocks]
         # A check has no users, yet dropping it would admit bad input.
-        effect = node.op.has_effect or (any(effect for _, effect in inner) and not isinstance(node.op, Closure))
+        effect = node.op.has_effect or (any(effect for _, effect in inner) and not isinstance(node.op, MakeClosure))
         if effect or not live.isdisjoint(node.outputs + node.defines):
             live.update(needed, node.inputs, symbols_used(node), sizes.symbols_of(s.upper for s in node.defines))
             kept.append(attrs.evolve(node, blocks=tuple(each for each, _ in inner)) if inner else node)

@@ -3,14 +3,14 @@
 import attrs
 
 from dynvm.ir import sizes
-from dynvm.ir.graph import Block, Check, Closure, Function, If, Node, map_sizes, rewrite_nodes
+from dynvm.ir.graph import Block, Check, Function, If, MakeClosure, Node, map_sizes, rewrite_nodes
 
 
 def sink_result_checks(function: Function) -> Function:
     """Move the checks on a routine's results into the branches that give them. After a call, they are known to hold."""
 
     def rule(node: Node) -> list[Node]:
-        return [attrs.evolve(node, blocks=(_sunk(node.blocks[0]),)) if isinstance(node.op, Closure) else node]
+        return [attrs.evolve(node, blocks=(_sunk(node.blocks[0]),)) if isinstance(node.op, MakeClosure) else node]
 
     return rewrite_nodes(function, rule)
 

@@ -118,7 +118,7 @@ class Declaration:
         finally:
             state.open = before
         block = inner.block(results, tuple(x.value for x in (own, *params)), tuple(symbols))
-        return outer.add(graph.Closure(self.name), (), [kind], blocks=[block])[0]
+        return outer.add(graph.MakeClosure(self.name), (), [kind], blocks=[block])[0]
 
 
 def _taken_apart(result: Tensor) -> list[Tensor]:
