@@ -9,6 +9,7 @@ from onnx import helper
 from onnx.backend.base import BackendRep, namedtupledict
 
 from dynvm import api
+from dynvm.bytecode.executable import Executable
 from dynvm.errors import DeviceError, DynvmError, InputError
 from dynvm.frontend.onnx.importer import import_onnx
 from dynvm.frontend.onnx.reader import NEWEST_OPSET
@@ -21,13 +22,12 @@ _TARGETS = {"CPU": "cpu", "CPU:0": "cpu", "CUDA": "cuda", "CUDA:0": "cuda"}
 
 
 class _Prepared(BackendRep):
-    def __init__(self, model: Any, target: str, operators: Any, settings: dict[str, Any]) -> None:
-        executable = api.compile(model, target, operators=operators)
-        self._machine = VirtualMachine(executable, **settings)
+    def __init__(self, executable: Executable, machine: VirtualMachine) -> None:
+        self._machine = machine
         self._inputs = executable.inputs
         self._outputs = namedtupledict("Outputs", [spec.name for spec in executable.outputs])
 
-    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def run(self, inputs: object, **kwargs: object) -> tuple[Any, ...]:
         if not isinstance(inputs, Mapping):
             given = inputs if isinstance(inputs, list | tuple) else [inputs]
             names = [spec.name for spec in self._inputs if spec.default is None or len(given) == len(self._inputs)]
@@ -47,7 +47,9 @@ def supports_device(device: str) -> bool:
     return device in _TARGETS
 
 
-def is_compatible(model: Any, device: str = "CPU", *, operators: Any = None, **kwargs: Any) -> bool:
+def is_compatible(
+    model: object, device: str = "CPU", *, operators: Mapping[str, type] | None = None, **kwargs: object
+) -> bool:
     """Whether `prepare` accepts the model and the device. It compiles no kernel."""
     try:
         import_onnx(model, operators)
@@ -57,13 +59,13 @@ def is_compatible(model: Any, device: str = "CPU", *, operators: Any = None, **k
 
 
 def prepare(
-    model: Any,
+    model: object,
     device: str = "CPU",
     *,
-    operators: Any = None,
+    operators: Mapping[str, type] | None = None,
     threads: int | None = None,
     memory_limit: int | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> BackendRep:
     """Compile a model. The result's `run` takes a dict, a list or one array, and gives a tuple that names index too.
 
@@ -72,15 +74,16 @@ def prepare(
     """
     if device not in _TARGETS:
         raise DeviceError(f"the device {device!r} is not available\n  hint: the devices are 'CPU' and 'CUDA'")
-    return _Prepared(model, _TARGETS[device], operators, {"threads": threads, "memory_limit": memory_limit})
+    executable = api.compile(model, _TARGETS[device], operators=operators)
+    return _Prepared(executable, VirtualMachine(executable, threads=threads, memory_limit=memory_limit))
 
 
-def run_model(model: Any, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:
+def run_model(model: object, inputs: object, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:
     """`prepare`, and one run."""
     return prepare(model, device, **kwargs).run(inputs)
 
 
-def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
+def _declared(name: str, value: np.ndarray | list[np.ndarray]) -> onnx.ValueInfoProto:
     is_sequence = isinstance(value, list) and all(isinstance(item, np.ndarray) for item in value)
     if is_sequence and not value:
         raise InputError(f"input {name!r} is an empty list, which has no dtype\n  hint: declare it in a model")
@@ -95,7 +98,7 @@ def run_node(
     node: onnx.NodeProto,
     inputs: Any,
     device: str = "CPU",
-    outputs_info: Any = None,
+    outputs_info: object = None,
     *,
     opset_version: int | None = None,
     **kwargs: Any,

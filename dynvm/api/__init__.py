@@ -1,7 +1,7 @@
 """`compile`, `explain`, `bench` and `profile`. Their work is imported when they are called, to keep loading light."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from dynvm.bytecode.executable import Executable
 from dynvm.errors import InputError
@@ -10,12 +10,13 @@ from dynvm.vm import runtime
 
 if TYPE_CHECKING:
     from dynvm.explaining.explanation import Explanation
-    from dynvm.profiling import Profile, Timing
+    from dynvm.profiling.report import Profile
+    from dynvm.profiling.timing import Timing
     from dynvm.vm.machine import VirtualMachine
 
 
 def compile(
-    model: Any,
+    model: object,
     target: str = "cpu",
     *,
     cpu: str | None = None,
@@ -44,7 +45,7 @@ def compile(
 @shielded()
 def explain(
     executable: Executable,
-    feed: Mapping[str, Any] | None = None,
+    feed: Mapping[str, object] | None = None,
     *,
     sizes: Mapping[str, int] | None = None,
     entry: str | None = None,
@@ -61,15 +62,15 @@ def explain(
     return explain_entry(executable, entry, sizes, feed, threads)
 
 
-def bench(vm: "VirtualMachine", feed: Mapping[str, Any], *, seconds: float = 1.0) -> "Timing":
+def bench(vm: "VirtualMachine", feed: Mapping[str, object], *, seconds: float = 1.0) -> "Timing":
     """Time `vm.run(feed)`, again and again for about that many `seconds`."""
-    from dynvm.profiling import time_runs
+    from dynvm.profiling.timing import time_runs
 
     return time_runs(vm, feed, seconds)
 
 
-def profile(vm: "VirtualMachine", feed: Mapping[str, Any], *, seconds: float = 1.0) -> "Profile":
+def profile(vm: "VirtualMachine", feed: Mapping[str, object], *, seconds: float = 1.0) -> "Profile":
     """Time each kernel of `vm.run(feed)`, as medians over about that many `seconds`. On a GPU, each is waited for."""
-    from dynvm.profiling import profile_runs
+    from dynvm.profiling.profiler import profile_runs
 
     return profile_runs(vm, feed, seconds)

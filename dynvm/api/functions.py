@@ -17,13 +17,13 @@ from dynvm.vm.machine import VirtualMachine
 class CompilingFunction(functions.Function):
     _machine: VirtualMachine | None = None
 
-    def _run(self, /, *args: Any, **keywords: Any) -> Any:
+    def _run(self, /, *args: object, **keywords: object) -> Any:
         if self._machine is None:
             self._machine = VirtualMachine(compile(self))
         return self._machine(*args, **keywords)
 
 
-def function(python: Callable[..., Any]) -> functions.Function:
+def function(python: Callable[..., object]) -> functions.Function:
     """Make a model of a function or method. Called on NumPy arrays, it compiles itself for the CPU and runs."""
     if not isinstance(python, types.FunctionType | types.MethodType):
         raise ModelError(f"@dv.function needs a function or a method, not {described(python)}")

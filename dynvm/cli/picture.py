@@ -87,9 +87,9 @@ class _Picture:
                     self.deciders[node.defines[0]] = self.deciding(sizes.symbols_of([size]))
                     if node.defines[0] in self.in_shapes:
                         self.formulas[self.text(node.defines[0])] = self.text(size)
-                case graph.If():
+                case _ if graph.applies(node, graph.If):
                     self.branch(node)
-                case graph.Loop():
+                case _ if graph.applies(node, graph.Loop):
                     self.loop(node)
                 case _:
                     self.gives(node, self.takes(node, self.step(node)))
@@ -99,7 +99,7 @@ class _Picture:
             members = node.blocks[0].nodes
             origins = [member.origin for member in members if member.inputs] or [node.origin]
             origins = [each for origin in origins for each in (*self.absorbed.pop(origin, ()), origin)]
-            weights = sum(value.nbytes for value in node.inputs if value not in self.sources)
+            weights = sum(int(value.nbytes) for value in node.inputs if value not in self.sources)
             note = f"weights {in_bytes(weights)}" if weights else ""
             return self.box(_KERNEL, kernel_title(members), origins, note)
         if isinstance(node.op, graph.Read):
@@ -107,7 +107,7 @@ class _Picture:
         title = "view" if isinstance(node.op, Primitive) else type(node.op).__name__.lower()
         return self.box(_FREE, " ".join([title, *map(self.text, node.defines)]), [node.origin])
 
-    def branch(self, node: Node) -> None:
+    def branch(self, node: Node[graph.If]) -> None:
         self.open_frame("")
         head = self.box(_CONTROL, f"if {self.size(node.op.condition)}", [node.origin])
         self.depends(head, sizes.symbols_of([node.op.condition]))
@@ -127,8 +127,9 @@ class _Picture:
         self.boxes.append("}")
         self.gives(node, end)
 
-    def loop(self, node: Node) -> None:
-        (block,), limit = node.blocks, node.op.limit
+    def loop(self, node: Node[graph.Loop]) -> None:
+        (block,) = node.blocks
+        limit = node.op.limit
         self.open_frame("")
         bound = "" if isinstance(limit, int) and limit >= sizes.MAX_DIM else f" < {self.size(limit)}"
         head = self.box(_CONTROL, f"loop over {self.text(block.defines[0])}{bound}", [node.origin])
@@ -138,7 +139,9 @@ class _Picture:
         self.sources.update(dict.fromkeys(block.params, head))
         self.deciders.update({symbol: [head] for symbol in block.defines})
         self.block(block)
-        condition = block.nodes[-1].op.condition
+        last = block.nodes[-1].op
+        assert isinstance(last, graph.Iterate)
+        condition = last.condition
         end = self.box(_CONTROL, "repeat" if condition == 1 else f"repeat if {self.size(condition)}")
         for result in block.results:
             self.edge(result, end)

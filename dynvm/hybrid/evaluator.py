@@ -21,10 +21,10 @@ from dynvm.hybrid.script import Script, unbind
 from dynvm.hybrid.values import is_dynamic
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import bool_
-from dynvm.ir.exprs import Expr
+from dynvm.ir.exprs import Expr, Var
 from dynvm.ir.messages import Message
 
-OPERATORS: dict[type, Callable[..., Any]] = {
+OPERATORS: dict[type, Callable[..., object]] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
     **{ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.LShift: operator.lshift},
     **{ast.RShift: operator.rshift, ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor},
@@ -33,7 +33,7 @@ OPERATORS: dict[type, Callable[..., Any]] = {
     ast.USub: operator.neg,
     ast.Invert: operator.invert,
 }
-ON_SIZES: dict[Callable[..., Any], Callable[..., Any]] = {
+ON_SIZES: dict[Callable[..., object], Callable[..., sizes.Size]] = {
     **{plain: plain for plain in (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod)},
     operator.neg: operator.neg,
     operator.eq: sizes.equal,
@@ -84,7 +84,7 @@ class Evaluator:
     frame: Frame
 
     def __init__(self) -> None:
-        self.special: dict[Any, Callable[..., Any]] = {
+        self.special: dict[Callable[..., object], Callable[..., object]] = {
             min: functools.partial(self._extreme, min),
             max: functools.partial(self._extreme, max),
             abs: functools.partial(self.operate, abs),
@@ -99,7 +99,7 @@ class Evaluator:
         """Apply one of Python's operators, some operand being dynamic."""
         raise NotImplementedError
 
-    def fork(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    def fork(self, condition: Any, then: Callable[[], object], otherwise: Callable[[], object]) -> Any:
         """Evaluate both paths of a dynamic condition and merge what they give."""
         raise NotImplementedError
 
@@ -123,15 +123,15 @@ class Evaluator:
         """`value` as it is now, fit to be remembered under a name."""
         return value
 
-    def in_order(self, parts: Iterable[Callable[[], Any]]) -> list[Any]:
+    def in_order(self, parts: Iterable[Callable[[], object]]) -> list[Any]:
         """What each part gives, as it was before the later ones ran."""
         return [part() for part in parts]
 
-    def is_flag(self, value: Any) -> bool:
+    def is_flag(self, value: Expr | sizes.SizeExpr) -> bool:
         """Whether a dynamic value is its own truth."""
         return value.dtype is bool_ if isinstance(value, Expr) else value.lo >= 0 and value.hi <= 1
 
-    def assign(self, name: str, value: Any) -> None:
+    def assign(self, name: str, value: object) -> None:
         self.frame.names[name] = self.keep(name, value)
 
     def get(self, owner: Any, key: Any, attribute: bool) -> Any:
@@ -142,7 +142,7 @@ class Evaluator:
 
     # Calls
 
-    def is_special(self, callee: Any) -> bool:
+    def is_special(self, callee: object) -> bool:
         return callable(callee) and callee.__hash__ is not None and callee in self.special
 
     def call(self, callee: Any, *args: Any, **kwargs: Any) -> Any:
@@ -192,7 +192,7 @@ class Evaluator:
                     result = self.keep("value", result)
                 for target in targets:
                     self.store(target, result)
-            case ast.AnnAssign(target, _, value) if value:
+            case ast.AnnAssign(target, _, ast.expr() as value):
                 self.store(target, self.value(value))
             case ast.AugAssign(ast.Subscript(owner, key), sign, value):
                 tensor, index = self.value(owner), self.value(key)
@@ -225,8 +225,9 @@ class Evaluator:
                 return Exit(how) if self.frame.unrolling else self.jump(how)
         return None
 
-    def unroll(self, node: ast.For | ast.While, items: Iterator[Any]) -> Exit | None:
-        frame, outer = self.frame, self.frame.unrolling
+    def unroll(self, node: ast.For | ast.While, items: Iterator[object]) -> Exit | None:
+        frame = self.frame
+        outer = frame.unrolling
         frame.unrolling = True
         self.forget_counter(node)
         try:
@@ -244,7 +245,8 @@ class Evaluator:
         """A loop's variable belongs to that loop alone."""
         counter = assigned_names([node.target]) if isinstance(node, ast.For) else []
         for name in counter:
-            if getattr(self.frame.names.pop(name, None), "mutable", False):
+            earlier = self.frame.names.pop(name, None)
+            if isinstance(earlier, Var) and earlier.mutable:
                 raise self.refuse(f"`{name}` cannot both count this loop and be carried by an outer one")
         return counter
 
@@ -252,11 +254,12 @@ class Evaluator:
         condition = self.condition(node.test)
         if isinstance(condition, bool):
             return self.decided(node, (node.body if condition else node.orelse) + rest)
-        frame, before = self.frame, self.frame.names
+        frame = self.frame
+        before = frame.names
         changed = assigned_names([node, *rest])
         endings = set()
 
-        def path(body: list[ast.stmt]) -> Any:
+        def path(body: list[ast.stmt]) -> object:
             frame.names = dict(before)
             ending = self.block(body + rest)
             if ending is GONE:
@@ -265,7 +268,8 @@ class Evaluator:
             return ending.value if ending else tuple(frame.names.get(name, UNDEFINED) for name in changed)
 
         merged = self.fork(condition, lambda: path(node.body), lambda: path(node.orelse))
-        frame.names, frame.line = before, node.lineno
+        frame.names = before
+        frame.line = node.lineno
         if not endings:
             return GONE
         if endings == {"return"}:
@@ -297,7 +301,7 @@ class Evaluator:
 
     # Expressions
 
-    def value(self, node: Any) -> Any:
+    def value(self, node: ast.expr) -> Any:
         match node:
             case ast.Name(name):
                 names = self.frame.names
@@ -311,7 +315,8 @@ class Evaluator:
             case ast.BinOp(left, sign, right):
                 return self.operate(OPERATORS[type(sign)], *self.values([left, right]))
             case ast.Call(callee, args, keywords):
-                function, positional = self.value(callee), self.values(args)
+                function = self.value(callee)
+                positional = self.values(args)
                 return self.call(function, *positional, **{str(k.arg): self.value(k.value) for k in keywords})
             case ast.Tuple(items):
                 return self.values(items)
@@ -328,13 +333,15 @@ class Evaluator:
             case ast.Slice(start, stop, step):
                 return slice(*(part and self.value(part) for part in (start, stop, step)))
             case ast.GeneratorExp(item, clauses):
-                outer, self.frame.names = self.frame.names, dict(self.frame.names)
+                outer = self.frame.names
+                self.frame.names = dict(outer)
                 generated = tuple(self._generate(item, clauses))
                 self.frame.names = outer
                 return generated
             case ast.FormattedValue(shown):
                 return self.value(shown)
-        return Message.of(*map(self.value, node.values))  # an f-string
+        assert isinstance(node, ast.JoinedStr), "an f-string is all else that `script` admits"
+        return Message.of(*map(self.value, node.values))
 
     def values(self, nodes: list[ast.expr]) -> tuple[Any, ...]:
         def group(node: ast.expr) -> tuple[Any, ...]:
@@ -357,18 +364,18 @@ class Evaluator:
             return same if operation is operator.eq else self.operate(operator.eq, same, False)
         return self.compute(operation, *operands) if any(map(is_dynamic, operands)) else operation(*operands)
 
-    def truth(self, value: Any) -> Any:
+    def truth(self, value: object) -> Any:
         """A Python bool, or a dynamic condition."""
         value = self.compute(operator.ne, value, 0) if is_dynamic(value) else value
         return value if is_dynamic(value) else bool(value)
 
-    def choose(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    def choose(self, condition: Any, then: Callable[[], object], otherwise: Callable[[], object]) -> Any:
         condition = self.truth(condition)
         if isinstance(condition, bool):
             return then() if condition else otherwise()
         return self.fork(condition, then, otherwise)
 
-    def _short_circuit(self, conjunction: bool, parts: Iterator[Callable[[], Any]], last: Any = None) -> Any:
+    def _short_circuit(self, conjunction: bool, parts: Iterator[Callable[[], object]], last: Any = None) -> Any:
         for part in parts:
             last = part()
             if is_dynamic(last) and not self.is_flag(last):
@@ -380,11 +387,11 @@ class Evaluator:
                 break
         return last
 
-    def _undecided(self, conjunction: bool, condition: Any, last: Any, parts: Iterator[Callable[[], Any]]) -> Any:
-        def stop() -> Any:
+    def _undecided(self, conjunction: bool, condition: Any, last: Any, parts: Iterator[Callable[[], object]]) -> Any:
+        def stop() -> object:
             return not conjunction if self.is_flag(last) else last
 
-        def rest() -> Any:
+        def rest() -> object:
             return self._short_circuit(conjunction, parts)
 
         if (following := next(parts, None)) is None:
@@ -392,8 +399,9 @@ class Evaluator:
         parts = itertools.chain([following], parts)
         return self.fork(condition, rest, stop) if conjunction else self.fork(condition, stop, rest)
 
-    def _chain(self, first: Callable[[], Any], signs: list[ast.cmpop], rights: list[ast.expr]) -> Any:
-        sign, (left, right) = signs[0], self.in_order([first, lambda: self.value(rights[0])])
+    def _chain(self, first: Callable[[], object], signs: list[ast.cmpop], rights: list[ast.expr]) -> Any:
+        sign = signs[0]
+        left, right = self.in_order([first, lambda: self.value(rights[0])])
         if isinstance(sign, (ast.Is, ast.IsNot)):
             result = (left is right) == isinstance(sign, ast.Is)
         elif isinstance(sign, (ast.In, ast.NotIn)):
@@ -405,7 +413,7 @@ class Evaluator:
             return result
         return self.choose(result, lambda: self._chain(lambda: right, signs[1:], rights[1:]), lambda: False)
 
-    def _generate(self, item: ast.expr, clauses: list[ast.comprehension]) -> Iterator[Any]:
+    def _generate(self, item: ast.expr, clauses: list[ast.comprehension]) -> Iterator[object]:
         if not clauses:
             yield self.value(item)
             return
@@ -416,5 +424,5 @@ class Evaluator:
             if all(self.truth(self.value(test)) for test in clauses[0].ifs):
                 yield from self._generate(item, clauses[1:])
 
-    def _extreme(self, pick: Callable[..., Any], *args: Any) -> Any:
+    def _extreme(self, pick: Callable[..., object], *args: Any) -> Any:
         return functools.reduce(functools.partial(self.operate, pick), args[0] if len(args) == 1 else args)

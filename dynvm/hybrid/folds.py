@@ -11,12 +11,18 @@ from dynvm.hybrid.intrinsics import Range
 from dynvm.hybrid.lowering import Lowering
 from dynvm.ir import exprs
 from dynvm.ir.dtypes import bool_, int64
-from dynvm.ir.exprs import Expr, as_expr, cast
+from dynvm.ir.exprs import Expr, Scalar, as_expr, cast
 from dynvm.ir.sizes import Size
 
 _UNROLLED = 8  # a reduction this short is written out, so that its variable can index a shape
-_FOLDS: dict[Any, str] = {sum: "add", min: "min", max: "max", any: "or", all: "and"}
-_ON_NUMBERS: dict[str, Any] = {"add": operator.add, "min": min, "max": max, "or": operator.or_, "and": operator.and_}
+_FOLDS: dict[Callable[..., object], str] = {sum: "add", min: "min", max: "max", any: "or", all: "and"}
+_ON_NUMBERS: dict[str, Callable[..., Scalar]] = {
+    "add": operator.add,
+    "min": min,
+    "max": max,
+    "or": operator.or_,
+    "and": operator.and_,
+}
 
 
 class Folding(Lowering):
@@ -26,7 +32,7 @@ class Folding(Lowering):
         """Fold `term(i)` over `range(extent)`."""
         raise NotImplementedError
 
-    def value(self, node: Any) -> Any:
+    def value(self, node: ast.expr) -> Any:
         match node:
             case ast.Call(ast.Name() as callee, [ast.GeneratorExp(item, clauses)], []):
                 function = self.value(callee)
@@ -41,8 +47,11 @@ class Folding(Lowering):
         """The reduction of a generator, or None if it is known to be empty."""
         if not clauses:
             value = self.condition(item) if combine in ("and", "or") else self.value(item)
-            return cast(value, int64) if combine == "add" and getattr(value, "dtype", None) is bool_ else value
-        clause, outer = clauses[0], self.frame.names
+            return (
+                cast(value, int64) if combine == "add" and isinstance(value, Expr) and value.dtype is bool_ else value
+            )
+        clause = clauses[0]
+        outer = self.frame.names
         hidden = assigned_names([clause.target])
 
         def kept(tests: list[ast.expr]) -> Any:
@@ -59,7 +68,7 @@ class Folding(Lowering):
 
             return self.fork(test, then, lambda: exprs.identity(combine, found[0].dtype))
 
-        def term(element: Any) -> Any:
+        def term(element: object) -> Any:
             self.frame.names = {name: value for name, value in outer.items() if name not in hidden}
             self.store(clause.target, element)
             return self.keep("term", kept(clause.ifs))

@@ -10,7 +10,7 @@ import ast
 import functools
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 from dynvm.hybrid import gpu, intrinsics
 from dynvm.hybrid.costs import cycles
@@ -19,37 +19,39 @@ from dynvm.hybrid.intrinsics import Range
 from dynvm.hybrid.tensors import KernelTensor, buffer
 from dynvm.hybrid.values import described, is_dynamic, is_integer
 from dynvm.ir import exprs, loops, sizes
-from dynvm.ir.dtypes import DType, bool_, dtype_of, int64, pointer_to
-from dynvm.ir.exprs import Choose, Const, Expr, Load, Op, Var, as_expr, cast, var_of, walk
+from dynvm.ir.dtypes import DType, DTypeLike, bool_, dtype_of, int64, pointer_to
+from dynvm.ir.exprs import Choose, Const, Expr, Integer, Load, Op, Scalar, Var, as_expr, cast, var_of, walk
 from dynvm.ir.messages import Message
 from dynvm.ir.sizes import Symbol
 
+T = TypeVar("T")
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 _CONCURRENT = ("parallel", "block", "thread")
 
 
-def lower_script(kernel: Any, *args: Any) -> loops.Body:
+def lower_script(kernel: Callable[..., object], *args: object) -> loops.Body:
     """The statements of `kernel` called with `args`: tensors, sizes, and any Python values."""
     lowering = Lowering()
     lowering.call(kernel, *args)
     return tuple(lowering.body)
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return is_dynamic(value) or isinstance(value, (int, float))
 
 
-def _is_cell(value: Any) -> bool:
+def _is_cell(value: object) -> TypeGuard[Var]:
     return isinstance(value, Var) and value.mutable
 
 
 def _writes(stmt: loops.Stmt) -> bool:
-    callee = getattr(stmt.value, "callee", None) if isinstance(stmt, loops.Let) else None
-    return isinstance(stmt, loops.Store) or callee in ("atomic_add", "atomic_swap_if")
+    return isinstance(stmt, loops.Store) or (isinstance(stmt, loops.Let) and exprs.is_atomic(stmt.value))
 
 
-def _to_int(value: Any) -> Any:
-    return cast(value, int64) if isinstance(value, Expr) else value if is_dynamic(value) else int(value)
+def _to_int(value: Scalar) -> Integer:
+    if isinstance(value, Expr):
+        return cast(value, int64)
+    return value if isinstance(value, sizes.SizeExpr) else int(value)
 
 
 class Lowering(Evaluator):
@@ -68,7 +70,7 @@ class Lowering(Evaluator):
         for function in (*sizes.FUNCTIONS.values(), sizes.broadcastable):
             self.special[function] = functools.partial(self.on_sizes, function)
 
-    def capture(self, action: Callable[[], Any]) -> tuple[list[loops.Stmt], Any]:
+    def capture(self, action: Callable[[], T]) -> tuple[list[loops.Stmt], T]:
         """What `action` emits, and what it gives."""
         outer, self.body = self.body, []
         result = action()
@@ -80,7 +82,7 @@ class Lowering(Evaluator):
         self.body.append(loops.Let(var, value))
         return var
 
-    def convert(self, value: Any, dtype: DType, what: str) -> Expr:
+    def convert(self, value: Scalar, dtype: DType, what: str) -> Expr:
         """`value` as a `dtype`, where that loses nothing that the author did not ask to lose."""
         literal = isinstance(value, int) or (isinstance(value, float) and dtype.is_float)
         if not literal and exprs.unify(value, Var("", dtype))[0].dtype is not dtype:
@@ -91,11 +93,11 @@ class Lowering(Evaluator):
 
     def compute(self, operation: Callable[..., Any], *operands: Any) -> Any:
         if operation in ON_SIZES and all(map(sizes.is_size, operands)):
-            result = ON_SIZES[operation](*operands)
+            size = ON_SIZES[operation](*operands)
             if operation not in _COMPARISONS:
-                return result
-            if isinstance(result, int):
-                return bool(result)
+                return size
+            if isinstance(size, int):
+                return bool(size)
         first, last = operands[0], operands[-1]
         if operation is operator.ne and isinstance(first, Expr) and isinstance(last, int) and last == 0:
             result = cast(first, bool_)
@@ -111,7 +113,7 @@ class Lowering(Evaluator):
         settled = not isinstance(value, Expr) or (isinstance(value, (Const, Var)) and not _is_cell(value))
         return value if settled else self.let(name, value)
 
-    def in_order(self, parts: Iterable[Callable[[], Any]]) -> list[Any]:
+    def in_order(self, parts: Iterable[Callable[[], object]]) -> list[Any]:
         # A load happens with the statement that uses it, which is too late if a later part's helper stores.
         marked = [(part(), len(self.body)) for part in parts]
         values = []
@@ -124,17 +126,14 @@ class Lowering(Evaluator):
     def assign(self, name: str, value: Any) -> None:
         cell = self.frame.names.get(name)
         if _is_cell(cell):
-            assert isinstance(cell, Var)
             self.body.append(loops.Assign(cell, self.convert(value, cell.dtype, f"`{name}`")))
         else:
             super().assign(name, value)
 
     def get(self, owner: Any, key: Any, attribute: bool) -> Any:
-        if (
-            isinstance(owner, KernelTensor)
-            and not attribute
-            and len(key if isinstance(key, tuple) else (key,)) < owner.ndim
-        ):
+        indices = len(key) if isinstance(key, tuple) else 1
+        if isinstance(owner, KernelTensor) and not attribute and indices < owner.ndim:
+            # The view outlives this statement, so it must not see later changes to what its index reads.
             key = self.keep("index", key)
         return super().get(owner, key, attribute)
 
@@ -143,33 +142,33 @@ class Lowering(Evaluator):
             return super().put(owner, key, value, attribute)
         self.body.append(owner.store(key, self.convert(value, owner.dtype, "the tensor")))
 
-    def allocate(self, shape: tuple[Any, ...], dtype: Any, shared: bool = False) -> KernelTensor:
+    def allocate(self, shape: tuple[Integer, ...], dtype: DTypeLike, shared: bool = False) -> KernelTensor:
         extents = tuple(self.size(extent, "extent") for extent in shape)
         pointer = Var("scratch", pointer_to(dtype_of(dtype)))
         self.body.append(loops.Allocate(pointer, cast(sizes.product(extents), int64), shared))
         return buffer(pointer, extents)
 
-    def prefetch(self, tensor: KernelTensor, *index: Any) -> None:
+    def prefetch(self, tensor: KernelTensor, *index: Integer) -> None:
         if isinstance(element := tensor[index], Load):
             self.body.append(loops.Prefetch(element.args[0] + element.args[1]))
 
-    def prepare_store(self, tensor: KernelTensor, *index: Any) -> None:
+    def prepare_store(self, tensor: KernelTensor, *index: Integer) -> None:
         if isinstance(store := tensor.store(index, 0), loops.Store):
             places = [(store.pointer, store.index), *(node.args for node in walk([store.value]) if type(node) is Load)]
             self.body += [loops.Prefetch(pointer + at) for pointer, at in places if at.size is not None]
 
-    def on_sizes(self, function: Callable[..., Any], *args: Any) -> Any:
+    def on_sizes(self, function: Callable[..., sizes.Size], *args: Integer) -> sizes.Size:
         """Shape functions that scan data give these functions integers that they have read."""
         return function(*(self.size(arg, "size", int64.lowest, int64.highest) for arg in args))
 
     @staticmethod
-    def integer(value: Any, what: str) -> Any:
+    def integer(value: Scalar, what: str) -> Integer:
         """`value` in int64, where the distance to another cannot wrap."""
         if not is_integer(value):
             raise TypeError(f"{what} must be an integer, not {described(value)}")
         return _to_int(value)
 
-    def size(self, value: Any, name: str, lo: int = 0, hi: int = sizes.MAX_DIM) -> sizes.Size:
+    def size(self, value: Scalar, name: str, lo: int = 0, hi: int = sizes.MAX_DIM) -> sizes.Size:
         """The present value of an integer, as a size."""
         if sizes.is_size(value):
             return value
@@ -179,12 +178,14 @@ class Lowering(Evaluator):
 
     # Control flow
 
-    def require(self, condition: Any, message: Message) -> None:
+    def require(self, condition: Scalar, message: Message) -> None:
         self.let("checked", exprs.guard(condition, 0, message))
 
-    def fork(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        (first, a), (second, b) = self.capture(then), self.capture(otherwise)
-        test, straight = cast(condition, bool_), not first and not second
+    def fork(self, condition: Scalar, then: Callable[[], object], otherwise: Callable[[], object]) -> Any:
+        first, a = self.capture(then)
+        second, b = self.capture(otherwise)
+        test = cast(condition, bool_)
+        straight = not first and not second  # Without statements, the paths merge into an expression.
 
         def merge(a: Any, b: Any) -> Any:
             if a is b:
@@ -228,7 +229,7 @@ class Lowering(Evaluator):
         return ending
 
     @staticmethod
-    def _is_visible(value: Any, body: list[loops.Stmt]) -> bool:
+    def _is_visible(value: Scalar, body: list[loops.Stmt]) -> bool:
         return loops.variables_bound(body).isdisjoint(walk([as_expr(value)]))
 
     def jump(self, how: str, value: Any = None) -> Exit:
@@ -247,13 +248,14 @@ class Lowering(Evaluator):
             return Exit(how, self.keep("result", value))
         return GONE
 
-    def emit_return(self, value: Any) -> None:
+    def emit_return(self, value: Scalar | None) -> None:
         if value is not None:
             raise self.refuse("a kernel writes its outputs and returns nothing")
         self.body.append(loops.Return())
 
     def loop(self, node: ast.For | ast.While, over: Range | None) -> Exit | None:
-        frame, names = self.frame, self.frame.names
+        frame = self.frame
+        names = frame.names
         counter = self.forget_counter(node)
         changed = [name for name in assigned_names(node.body) if name not in counter]
         if over:
@@ -266,7 +268,9 @@ class Lowering(Evaluator):
             if not _is_number(names[name]):
                 raise self.refuse(f"`{name}` is assigned in a loop, so it must be a number")
             names[name] = self.let(name, as_expr(names[name]), mutable=True)
-        frame.names, unrolling, frame.unrolling = dict(names), frame.unrolling, False
+        unrolling = frame.unrolling
+        frame.names = dict(names)
+        frame.unrolling = False
         self.open_loops.append((frame.depth, over.kind if over else "serial"))
         if over and isinstance(node, ast.For):
             if over.kind == "vectorize":
@@ -287,7 +291,8 @@ class Lowering(Evaluator):
             body = tuple(self.capture(lambda: self.block([ast.copy_location(leave, node), *node.body]))[0])
             self.body.append(loops.Forever(body))
         self.open_loops.pop()
-        frame.names, frame.unrolling = names, unrolling
+        frame.names = names
+        frame.unrolling = unrolling
         for name in carried:
             names[name] = self.keep(name, names[name])
         return None

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import functools
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from dynvm.hybrid.lowering import Lowering
 from dynvm.hybrid.script import Script
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import loops
 from dynvm.ir.dtypes import DType, int64, pointer_to, uint8
-from dynvm.ir.exprs import Address, Const, Expr, ExternCall, Load, Var, cast
+from dynvm.ir.exprs import Address, Const, Expr, ExternCall, Load, Scalar, Var, cast
 from dynvm.ir.structs import Pointer, Signature, layout, native_type
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -25,7 +26,7 @@ T = TypeVar("T")
 class External:
     """A function that is called by name. `address_of` gives a pointer to it."""
 
-    def __init__(self, function: Callable[..., Any], name: str) -> None:
+    def __init__(self, function: Callable[..., object], name: str) -> None:
         self.function, self.name = function, name
 
     @functools.cached_property
@@ -95,7 +96,7 @@ def set_float_mode(mode: int) -> None:
     """Take up what `float_mode` gave."""
 
 
-def reinterpret(kind: type[T] | Any, value: Any) -> Any:
+def reinterpret(kind: object, value: Any) -> Any:
     """`value`, a pointer or an integer, as the type that the annotation `kind` spells."""
     return cast(value, native_type(kind))
 
@@ -105,12 +106,12 @@ def field_address(owner: Any, name: str) -> Any:
     return cast(cast(owner, pointer_to(uint8)) + field.offset, pointer_to(field.dtype))
 
 
-def pointer_into(scratch: Any) -> Any:
+def pointer_into(scratch: KernelTensor) -> Any:
     """The address of what `allocate` gave."""
     return scratch[(0,) * scratch.ndim].args[0]
 
 
-def address_of(function: Any) -> Any:
+def address_of(function: Callable[..., object]) -> Any:
     raise NotImplementedError("only compiled code has addresses")
 
 
@@ -120,11 +121,14 @@ def global_struct(kind: type[T]) -> T:
     return typing.cast(T, Address(kind.__name__, pointer_to(target)))
 
 
-def lower_natives(roots: list[Any]) -> list[loops.Procedure]:
+def lower_natives(roots: Sequence[object]) -> list[loops.Procedure]:
     """`roots` and every native function that they reach."""
-    found, procedures = list(roots), []
+    found = [root for root in roots if isinstance(root, Native)]
+    assert len(found) == len(roots), "each root must be decorated with `native`"
+    procedures = []
     for function in found:  # which grows meanwhile
-        signature, script = function.signature, Script(function.function)
+        signature = function.signature
+        script = Script(function.function)
         params = tuple(map(Var, script.signature.parameters, signature.params))
         lowering = _NativeLowering(found, signature.result)
         lowering.call(script, *params)
@@ -132,12 +136,12 @@ def lower_natives(roots: list[Any]) -> list[loops.Procedure]:
     return procedures
 
 
-def _is_pointer(value: Any) -> bool:
+def _is_pointer(value: object) -> bool:
     return isinstance(value, Expr) and value.dtype.kind == "pointer"
 
 
 class _NativeLowering(Lowering):
-    def __init__(self, found: list[Any], result: DType) -> None:
+    def __init__(self, found: list[Native], result: DType) -> None:
         super().__init__()
         self.found, self.result = found, result
         self.special[address_of] = lambda function: Address(self.name_of(function), pointer_to(function.signature))
@@ -147,7 +151,7 @@ class _NativeLowering(Lowering):
             self.found.append(function)
         return function.name
 
-    def convert(self, value: Any, dtype: DType, what: str) -> Expr:
+    def convert(self, value: Scalar, dtype: DType, what: str) -> Expr:
         if _is_pointer(value) or dtype.kind == "pointer":
             return cast(value, dtype)
         return super().convert(value, dtype, what)
@@ -173,5 +177,5 @@ class _NativeLowering(Lowering):
         pointer, index = (field_address(owner, key), 0) if attribute else (owner, key)
         self.body.append(loops.Store(pointer, cast(index, int64), cast(value, pointer.dtype.target)))
 
-    def emit_return(self, value: Any) -> None:
+    def emit_return(self, value: Scalar | None) -> None:
         self.body.append(loops.Return(Const(0, self.result) if value is None else cast(value, self.result)))

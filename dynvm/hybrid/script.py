@@ -34,7 +34,7 @@ _INSTEAD: dict[type, str] = {
     ast.Raise: "use `assert`",
     **dict.fromkeys((ast.Lambda, ast.FunctionDef), "define the helper outside, as a function or a method"),
 }
-_files: weakref.WeakKeyDictionary[Any, tuple[types.CodeType, list[str]]] = weakref.WeakKeyDictionary()
+_files: weakref.WeakKeyDictionary[Callable[..., object], tuple[types.CodeType, list[str]]] = weakref.WeakKeyDictionary()
 
 
 def _outside_the_subset(node: ast.AST) -> str | None:
@@ -51,7 +51,7 @@ def _outside_the_subset(node: ast.AST) -> str | None:
     return None if type(node) in SYNTAX else type(node).__name__ + hint
 
 
-def source_file(function: Callable[..., Any]) -> list[str]:
+def source_file(function: Callable[..., object]) -> list[str]:
     """The lines of the function's file as they were when first asked for: it may be edited later."""
     code = function.__code__
     if function not in _files or _files[function][0] is not code:
@@ -60,7 +60,7 @@ def source_file(function: Callable[..., Any]) -> list[str]:
     return _files[function][1]
 
 
-def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+def signature_of(function: Callable[..., object]) -> inspect.Signature:
     """From Python 3.14 an annotation may name what does not exist. It is then a `typing.ForwardRef`, and no error."""
     if sys.version_info >= (3, 14):
         from annotationlib import Format
@@ -72,15 +72,15 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
 class Script:
     """A function in hybrid script. Its source is parsed when it is first compiled."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         self.function = function
         self._file = source_file(function)
         functools.update_wrapper(self, function)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return self.function(*args, **kwargs)
 
-    def __get__(self, instance: Any, owner: type) -> Any:
+    def __get__(self, instance: object, owner: type) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     @functools.cached_property
@@ -98,11 +98,12 @@ class Script:
     @functools.cached_property
     def body(self) -> list[ast.stmt]:
         text = "".join(self._source[0])
-        definition: Any = None
+        definition: ast.AST | None = None
         if self.function.__code__.co_name != "<lambda>":
             # Under an `if`, since a comment or a string in the first column would keep the text from being dedented.
-            tree: Any = ast.parse(f"if 1:\n{text}" if text[0].isspace() else text).body[0]
-            definition = ast.increment_lineno(tree.body[0], -1) if text[0].isspace() else tree
+            definition = ast.parse(f"if 1:\n{text}" if text[0].isspace() else text).body[0]
+            if isinstance(definition, ast.If):
+                definition = ast.increment_lineno(definition.body[0], -1)
         if not isinstance(definition, ast.FunctionDef):
             raise self.error("only a plain `def` can be hybrid script", 1)
         for node in *getattr(definition, "type_params", ()), *definition.body:
@@ -136,12 +137,12 @@ class Script:
         return ScriptError(located(problem, self.place(line, whole_path=True)))
 
 
-def script(function: Callable[..., Any]) -> Any:
+def script(function: Callable[..., object]) -> Any:
     """Mark `function` as hybrid script. Other scripts that call it inline it."""
     return Script(function)
 
 
-def unbind(callee: Any) -> tuple[Script, tuple[Any, ...]] | None:
+def unbind(callee: object) -> tuple[Script, tuple[object, ...]] | None:
     """The script behind `callee` and the arguments already bound to it, if it is one."""
     if isinstance(callee, types.MethodType) and isinstance(callee.__func__, Script):
         return callee.__func__, (callee.__self__,)

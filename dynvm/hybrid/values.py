@@ -1,6 +1,6 @@
 """The kinds of value that a script meets while it is evaluated."""
 
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 
@@ -9,26 +9,26 @@ from dynvm.ir.exprs import Expr, as_expr
 from dynvm.ir.sizes import SizeExpr, is_size
 
 
-def is_dynamic(value: Any) -> bool:
+def is_dynamic(value: object) -> TypeGuard[SizeExpr | Expr]:
     """Whether it is a number that only the run knows."""
     return isinstance(value, (SizeExpr, Expr))
 
 
-def is_integer(value: Any) -> bool:
+def is_integer(value: object) -> bool:
     return is_size(value) or (isinstance(value, Expr) and not value.dtype.is_float)
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: object) -> bool:
     return isinstance(getattr(value, "dtype", None), DType) and hasattr(value, "ndim")
 
 
-def holds_run_time_values(value: Any) -> bool:
+def holds_run_time_values(value: object) -> bool:
     if isinstance(value, tuple):
         return any(map(holds_run_time_values, value))
     return is_dynamic(value) or is_tensor(value)
 
 
-def described(value: Any) -> str:
+def described(value: object) -> str:
     """A value that is out of place, for a message."""
     if is_tensor(value) or isinstance(value, np.ndarray):
         return "a tensor"

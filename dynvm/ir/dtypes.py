@@ -73,7 +73,7 @@ class DType:
     def highest(self) -> Any:
         return math.inf if self.is_float else self.lowest + (1 << self.bits) - 1
 
-    def convert(self, value: Any) -> Any:
+    def convert(self, value: float) -> Any:
         """The Python number that `value` becomes in this type. Integers wrap."""
         if self.kind == "bool":
             return bool(value)
@@ -118,7 +118,7 @@ BY_CODE = {dtype.code: dtype for dtype in ALL + NARROW}
 
 
 @functools.cache
-def pointer_to(target: Any) -> DType:
+def pointer_to(target: object) -> DType:
     """The type of a pointer to elements of a `DType`, to a `Struct`, or to a function of some `Signature`."""
     return DType(f"{getattr(target, '__name__', target)}*", "pointer", 64, target=target)
 
@@ -131,7 +131,7 @@ def stored_as(dtype: DType) -> DType:
 DTypeLike: TypeAlias = "DType | np.dtype | type | str"
 
 
-def dtype_of(spelled: Any) -> DType:
+def dtype_of(spelled: DTypeLike) -> DType:
     """The `DType` for itself, its name, or NumPy's dtype. Scripts use this, so it knows no narrow type by name."""
     return spelled if isinstance(spelled, DType) else IN_SCRIPTS[np.dtype(spelled).name]
 

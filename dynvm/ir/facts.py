@@ -52,7 +52,8 @@ class Facts:
         change = {atom: value}
         # Most facts bear on no earlier one, and a long model has thousands.
         earlier = list(self._values.items()) if atom in self._inside else []
-        self._values[atom], self._memo = value, {}
+        self._values[atom] = value
+        self._memo = {}
         stale = []
         for old, known in earlier:
             if atom.symbols <= sizes.symbols_of([known]):
@@ -64,13 +65,14 @@ class Facts:
         # A condition that was settled in the old terms stays settled in the new ones.
         settled: dict[SizeExpr, Size] = {new: known for new, known in stale if isinstance(new, Apply)}
         self._values.update(settled)
-        self._note(value, *(arg for new in (atom, *settled) for arg in getattr(new, "args", ())))
+        self._note(value, *(arg for new in (atom, *settled) if isinstance(new, Apply) for arg in new.args))
 
     def _note(self, *pending: Size) -> None:
         for size in pending:
             for atom in {atom for monomial in sizes.terms_of(size) for atom in monomial} - self._inside:
                 self._inside.add(atom)
-                self._note(*getattr(atom, "args", ()))
+                if isinstance(atom, Apply):
+                    self._note(*atom.args)
 
 
 def _mentions(size: Size, atom: SizeExpr) -> bool:

@@ -4,6 +4,7 @@ import ast
 import base64
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ def parse_function(text: str) -> Function:
     return function
 
 
-def _array(kind: TensorType, data: Any = None) -> Array:
+def _array(kind: TensorType, data: str | tuple[float, ...] | None = None) -> Array:
     dtype, shape = kind.dtype.numpy, tuple(map(operator.index, kind.shape))
     if data is None:
         return Array(np.zeros(shape, dtype))
@@ -42,7 +43,7 @@ def _array(kind: TensorType, data: Any = None) -> Array:
     return Array(flat.reshape(shape))
 
 
-def _call_to(name: str, node: Any) -> ast.Call | None:
+def _call_to(name: str, node: ast.stmt) -> ast.Call | None:
     match node:
         case ast.Expr(ast.Call(ast.Name(called)) as call) if called == name:
             return call
@@ -52,17 +53,25 @@ def _call_to(name: str, node: Any) -> ast.Call | None:
 class _Parser:
     def __init__(self) -> None:
         self.scope: dict[str, Any] = {**dtypes.BY_NAME, "inf": math.inf, "nan": math.nan}
-        self.functions: dict[str, Any] = {**sizes.FUNCTIONS, **OPERATORS, "array": _array, "message": Message.of}
+        self.functions: dict[str, Callable[..., object]] = {
+            **sizes.FUNCTIONS,
+            **OPERATORS,
+            "array": _array,
+            "message": Message.of,
+        }
         self.functions |= objects.CLASSES
         self.output_names: tuple[str, ...] = ()
         self.defaults: dict[str, Array] = {}
         self.line = 1
 
-    def block(self, definition: Any) -> Block:
+    def block(self, definition: ast.stmt) -> Block:
         if not isinstance(definition, ast.FunctionDef) or not isinstance(definition.body[-1], ast.Return):
             raise ValueError("expected a `def` that ends in `return`")
         *statements, last = definition.body
-        defines = self.define(statements.pop(0).value.args) if statements and _call_to("define", statements[0]) else ()  # type: ignore[attr-defined]
+        defines: tuple[Symbol, ...] = ()
+        if statements and (call := _call_to("define", statements[0])):
+            defines = self.define(call.args)
+            del statements[0]
         renamed = {ast.unparse(c.args[0]): self.item(c.args[1]) for s in statements if (c := _call_to("named", s))}
         params = tuple(self.bind(a.arg, a.annotation, renamed.get(a.arg)) for a in definition.args.args)
         nodes: list[Node] = []
@@ -84,17 +93,17 @@ class _Parser:
 
     def statement(self, statement: ast.stmt, annotations: dict[str, ast.expr]) -> list[Node]:
         targets: list[Any] = []
-        blocks: list[ast.stmt] = []
-        call: Any
+        blocks = statement.body if isinstance(statement, ast.With) else []
+        call: ast.expr | None
         match statement:
             case ast.AnnAssign(ast.Name(name) as target, annotation, call):
                 annotations[name], targets = annotation, [target]
                 if call is None:
                     return []
             case ast.Assign([ast.Tuple(targets)], call) | ast.With([ast.withitem(call, ast.List(targets))]):
-                blocks = getattr(statement, "body", [])
+                pass
             case ast.Expr(call) | ast.With([ast.withitem(call, None)]):
-                blocks = getattr(statement, "body", [])
+                pass
             case _:
                 raise ValueError("expected a node")
         if not isinstance(call, ast.Call):
@@ -104,11 +113,12 @@ class _Parser:
         defines = self.define(keywords.pop("define").elts) if "define" in keywords else ()
         attributes = {name: self.item(value) for name, value in keywords.items()}
         origin = attributes.pop("at", "")
-        op, inputs = OPERATORS[ast.unparse(call.func)](**attributes), tuple(map(self.item, call.args))
+        op = OPERATORS[ast.unparse(call.func)](**attributes)
+        inputs = tuple(map(self.item, call.args))
         outputs = tuple(self.bind(target.id, annotations[target.id]) for target in targets)
         return [Node(op, inputs, outputs, defines, inner, origin)]
 
-    def bind(self, name: str, annotation: Any, given_name: str | None = None) -> Value:
+    def bind(self, name: str, annotation: ast.expr | None, given_name: str | None = None) -> Value:
         kind = self.item(annotation)
         if not isinstance(kind, TensorType | objects.ObjectType):
             raise ValueError(f"{name} needs a type")
@@ -130,7 +140,7 @@ class _Parser:
             self.scope[name] = symbols[-1]
         return tuple(symbols)
 
-    def item(self, node: Any) -> Any:
+    def item(self, node: ast.expr | None) -> Any:
         match node:
             case ast.Constant(value):
                 return value

@@ -10,7 +10,6 @@ lines of their own, above the node.
 """
 
 import base64
-from typing import Any
 
 import attrs
 import numpy as np
@@ -92,10 +91,10 @@ class _Printer:
             return f"between({name}, {symbol.lo}, {upper})"
         return name if symbol.upper == sizes.MAX_DIM else f"at_most({name}, {upper})"
 
-    def attributes(self, op: Operator) -> list[str]:
+    def attributes(self, op: object) -> list[str]:
         return [f"{name}={self.item(value)}" for name, value in attributes_of(op).items()]
 
-    def item(self, item: Any) -> str:
+    def item(self, item: object) -> str:
         match item:
             case SizeExpr():
                 return sizes.format_size(item, self.name)

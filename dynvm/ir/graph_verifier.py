@@ -7,7 +7,6 @@
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 from dynvm.ir import sizes
 from dynvm.ir.graph import (
@@ -27,7 +26,8 @@ from dynvm.ir.graph import (
     sizes_in,
     symbols_used,
 )
-from dynvm.ir.objects import FunctionType
+from dynvm.ir.objects import BoxType, FunctionType, Nothing
+from dynvm.ir.sizes import Size, Symbol
 
 
 def verify_function(function: Function, after: str = "") -> None:
@@ -41,22 +41,22 @@ def verify_function(function: Function, after: str = "") -> None:
         raise AssertionError(f"invalid graph IR{after and ' after ' + after}: {fault}") from None
 
 
-def _axes(values: Iterable[Value]) -> set[Any]:
+def _axes(values: Iterable[Value]) -> set[Size]:
     return {size for value in values if isinstance(value.type, TensorType) for size in value.shape}
 
 
-def _define(things: Iterable[Any], scope: set[Any]) -> None:
+def _define(things: Iterable[Value | Symbol], scope: set[Value | Symbol]) -> None:
     for thing in things:
         assert thing not in scope, f"{thing.name or 'a value'} is defined twice"
         scope.add(thing)
 
 
-def _use(things: Iterable[Any], scope: set[Any], user: str) -> None:
+def _use(things: Iterable[Value | Symbol], scope: set[Value | Symbol], user: str) -> None:
     for thing in things:
         assert thing in scope, f"{user} uses {thing.name or 'a value'} outside its scope"
 
 
-def _block(block: Block, outer: set[Any]) -> None:
+def _block(block: Block, outer: set[Value | Symbol]) -> None:
     scope = set(outer)
     _define(block.defines + block.params, scope)
     _use(sizes.symbols_of(sizes_in(tuple(param.type for param in block.params))), scope, "a parameter")
@@ -73,8 +73,13 @@ def _block(block: Block, outer: set[Any]) -> None:
 
 
 def _alike(these: Iterable[Value], those: Iterable[Value]) -> bool:
-    def outline(value: Value) -> Any:
-        return type(value.type), getattr(value.type, "dtype", None), getattr(value.type, "ndim", None)
+    """Whether they agree in kind, dtype and rank. Their sizes may differ."""
+
+    def outline(value: Value) -> tuple[object, ...]:
+        kind = value.type
+        if isinstance(kind, TensorType):
+            return TensorType, kind.dtype, kind.ndim
+        return type(kind), kind.dtype if isinstance(kind, BoxType | Nothing) else None
 
     return list(map(outline, these)) == list(map(outline, those))
 
@@ -91,16 +96,19 @@ def _structure(node: Node, user: str) -> None:
             assert all(_alike(block.results, node.outputs) for block in node.blocks), f"the branches of {user} differ"
             assert set(node.defines) <= _axes(node.outputs), f"{user} defines a symbol that is no axis"
         case Loop():
-            (block,), state = node.blocks, len(node.inputs)
+            (block,) = node.blocks
+            state = len(node.inputs)
             assert _alike(block.params, node.inputs) and _alike(block.results, node.outputs), f"{user} is mistyped"
             assert _alike(block.params, block.results[:state]), f"the state of {user} changes its type"
-            assert isinstance(block.nodes[-1].op, Iterate), f"{user} does not end in Iterate"
-            assert len(block.defines) - 1 == len(node.op.sizes) == len(block.nodes[-1].op.sizes) < len(node.defines), (
+            last = block.nodes[-1].op
+            assert isinstance(last, Iterate), f"{user} does not end in Iterate"
+            assert len(block.defines) - 1 == len(node.op.sizes) == len(last.sizes) < len(node.defines), (
                 f"the sizes of {user} are miscounted"
             )
         case MakeClosure():
             (block,) = node.blocks
-            assert len(block.params) == len(node.outputs[0].type.params) + 1, f"{user} is mistyped"
+            kind = node.outputs[0].type
+            assert isinstance(kind, FunctionType) and len(block.params) == len(kind.params) + 1, f"{user} is mistyped"
             assert set(block.defines) <= _axes(block.params), f"a symbol of {user} is no axis of a parameter"
         case Call():
             kind = node.inputs[0].type

@@ -5,7 +5,7 @@ None of these types holds a symbol. Saved files describe their inputs and output
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -94,12 +94,12 @@ Records: TypeAlias = dict[str, tuple[Variant, ...]]
 CLASSES = {cls.__name__: cls for cls in (*ObjectType.__args__, Variant)}
 
 
-def common(a: Any, b: Any) -> ObjectType:
+def common(a: ObjectType, b: ObjectType) -> ObjectType:
     """The narrowest type that covers both."""
     if isinstance(b, Nothing):
         a, b = b, a
     match a, b:
-        case Nothing(dtype), _ if dtype is None or getattr(b, "dtype", dtype) in (dtype, None):
+        case Nothing(dtype), _ if dtype is None or not isinstance(b, BoxType | Nothing) or b.dtype in (dtype, None):
             return a if b == Nothing() else b
         case BoxType(dtype, these), BoxType(other, those) if dtype is other:
             if these is None or those is None or len(these) != len(those):
@@ -107,8 +107,8 @@ def common(a: Any, b: Any) -> ObjectType:
             return BoxType(dtype, tuple(x if x == y else None for x, y in zip(these, those)))
         case ListType(), ListType() if a.optional == b.optional:
             return ListType(common(a.item, b.item), a.optional)
-        case TupleType(these), TupleType(those) if len(these) == len(those):
-            return TupleType(tuple(map(common, these, those)))
+        case TupleType(), TupleType() if len(a.items) == len(b.items):
+            return TupleType(tuple(map(common, a.items, b.items)))
     if a != b:
         raise ModelError(f"a value is {a} in one place and {b} in another")
     return a
@@ -119,18 +119,18 @@ def innermost(kind: Any) -> Any:
     return innermost(kind.item) if isinstance(kind, ListType) else kind
 
 
-def lacks_rank(kind: Any) -> bool:
+def lacks_rank(kind: object) -> bool:
     return isinstance(item := innermost(kind), BoxType) and item.extents is None
 
 
-def reachable(roots: Any, records: Records) -> Iterator[ObjectType]:
+def reachable(roots: Iterable[ObjectType], records: Records) -> Iterator[ObjectType]:
     """`roots`, and each type that a value of those can hold or give."""
     found = list(dict.fromkeys(roots))
     for kind in found:  # which grows meanwhile
         yield kind
         match kind:
             case ListType(inner) | FunctionType(_, inner):
-                inside: Any = [inner]
+                inside: Sequence[ObjectType] = [inner]
             case TupleType(inside):
                 pass
             case RecordType(name):
@@ -140,7 +140,7 @@ def reachable(roots: Any, records: Records) -> Iterator[ObjectType]:
         found += [each for each in dict.fromkeys(inside) if each not in found]
 
 
-def to_json(item: Any) -> Any:
+def to_json(item: Any) -> object:
     if isinstance(item, DType):
         return {"DType": item.name}
     if attrs.has(type(item)):
@@ -148,7 +148,7 @@ def to_json(item: Any) -> Any:
     return list(map(to_json, item)) if isinstance(item, tuple) else item
 
 
-def from_json(item: Any) -> Any:
+def from_json(item: object) -> Any:
     if isinstance(item, dict):
         ((name, content),) = item.items()
         return BY_NAME[content] if name == "DType" else CLASSES[name](*from_json(content))

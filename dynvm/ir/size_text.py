@@ -3,13 +3,12 @@
 import ast
 import functools
 import operator
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 from dynvm.ir import sizes
 from dynvm.ir.sizes import Size
 
-ARITHMETIC: dict[type, Any] = {
+ARITHMETIC: dict[type, Callable[[Size, Size], Size]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,

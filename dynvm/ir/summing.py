@@ -9,7 +9,6 @@ Blocks depend on nothing but the length, so a result is the same on any number o
 
 import math
 from collections import Counter
-from typing import Any
 
 import attrs
 
@@ -22,7 +21,7 @@ BLOCK = 128  # additions, one after another
 PRODUCT_BLOCK = 512
 
 
-def carry(kept: Any, recent: Any) -> tuple[Expr, Expr]:
+def carry(kept: Expr, recent: Expr) -> tuple[Expr, Expr]:
     """The sum of the two, and exactly what rounding took from it (Knuth's two-sum), which is 0 unless it is finite."""
     total = kept + recent
     moved = total - kept

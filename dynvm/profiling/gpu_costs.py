@@ -1,15 +1,18 @@
 """What each kernel of a run would cost on a GPU, as far as the emulator and NVIDIA's assembler can tell without one."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import attrs
 
-from dynvm.bytecode import opcodes
 from dynvm.errors import UnsupportedError
 from dynvm.gpu.cuda.assembler import assemble
+from dynvm.profiling.launches import KernelLaunch, Launch, launch_of
 from dynvm.vm.machine import VirtualMachine
-from dynvm.vm.observing import Event, Observer
+from dynvm.vm.observing import Observer
+
+if TYPE_CHECKING:
+    from dynvm.gpu.emulator.traffic import Traffic
 
 _ARCHITECTURE = "sm_80"  # which the emulator has
 
@@ -34,27 +37,26 @@ class KernelCosts:
         return "; ".join(parts)
 
 
-def emulated_costs(
-    vm: VirtualMachine, observer: Observer, feed: Mapping[str, Any], key_of: Callable[[Event], Any]
-) -> dict[Any, KernelCosts]:
-    """Run once more, and sum the costs of the launches that have one key. On any other device there are none."""
+def emulated_costs(vm: VirtualMachine, observer: Observer, feed: Mapping[str, object]) -> dict[Launch, KernelCosts]:
+    """Run once more, and sum the costs of the launches that are alike. On any other device there are none."""
     if (emulator := vm._installed.emulator) is None:
         return {}
     with emulator.counting() as counted:
         events = observer.run(feed).events
     launches = iter(counted)  # The runtime's own copies are among them.
-    totals: dict[Any, Any] = {}
+    kernels = vm._program.kernels
+    totals: dict[KernelLaunch, Traffic] = {}
     for event in events:
-        instruction = observer.instructions[event.pc]
-        if instruction.opcode is opcodes.INVOKE and event.ints[-1] > 0:
-            symbol = vm._program.kernels[instruction.operands[0]].symbol
+        launch = launch_of(observer.instructions[event.pc], event)
+        # The last integer is the number of blocks, and without any the kernel is not launched.
+        if isinstance(launch, KernelLaunch) and event.ints[-1] > 0:
+            symbol = kernels[launch.kernel].symbol
             traffic = next(traffic for name, traffic in launches if name == symbol)
-            key = key_of(event)
-            totals[key] = totals[key] + traffic if key in totals else traffic
-    return {key: _costs(traffic, vm._program.kernels[key[0]].machine_code) for key, traffic in totals.items()}
+            totals[launch] = totals[launch] + traffic if launch in totals else traffic
+    return {launch: _costs(traffic, kernels[launch.kernel].machine_code) for launch, traffic in totals.items()}
 
 
-def _costs(traffic: Any, ptx: bytes) -> KernelCosts:
+def _costs(traffic: "Traffic", ptx: bytes) -> KernelCosts:
     try:
         resources = assemble(ptx, _ARCHITECTURE)
     except UnsupportedError:

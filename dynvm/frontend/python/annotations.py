@@ -1,6 +1,7 @@
 """Reads the annotations of functions and records, and ties the dims that they name to sizes.
 
-What is read is an `ObjectType` in which an `ArraySpec` may stand for a `BoxType`, outside lists and functions.
+What is read is an `Annotation`: an `ObjectType`, but for arrays and tuples, which keep the dims that they name. Inside
+lists and functions no dim may be named.
 """
 
 from __future__ import annotations
@@ -11,8 +12,8 @@ import dataclasses
 import inspect
 import sys
 import typing
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import attrs
 
@@ -21,21 +22,32 @@ from dynvm.frontend.python.dtypes import ArraySpec, ElementType
 from dynvm.frontend.python.integers import Dim
 from dynvm.frontend.python.records import Record, family_of, variants_of
 from dynvm.ir import sizes
-from dynvm.ir.graph import TensorType
-from dynvm.ir.objects import BoxType, FunctionType, IntType, ListType, RecordType, TupleType, Variant
+from dynvm.ir.graph import TensorType, Type
+from dynvm.ir.objects import BoxType, FunctionType, IntType, ListType, ObjectType, RecordType, TupleType, Variant
 from dynvm.ir.sizes import Shape, Size, Symbol
 from dynvm.ops.builder import require
 
 _FORMS = "dv.float32[n, 4] and the like, int, bool, tuple[...], list[...], Callable[[...], ...] or a dv.Record"
 
 
+@attrs.frozen
+class TupleSpec:
+    items: tuple[Annotation, ...]
+
+    def __str__(self) -> str:
+        return f"({', '.join(map(str, self.items))})"
+
+
+Annotation: TypeAlias = ArraySpec | TupleSpec | ObjectType
+
+
 @attrs.define
 class Family:
     """A type of record. The position of a variant is its tag."""
 
-    base: type
-    classes: list[type]
-    fields: list[dict[str, Any]] = attrs.Factory(list)
+    base: type[Record]
+    classes: list[type[Record]]
+    fields: list[dict[str, Annotation]] = attrs.Factory(list)
 
     def variants(self) -> tuple[Variant, ...]:
         pairs = zip(self.classes, self.fields)
@@ -45,8 +57,9 @@ class Family:
 families: contextvars.ContextVar[dict[str, Family]] = contextvars.ContextVar("families")  # of the model being traced
 
 
-def record_type(cls: type) -> RecordType:
-    base, known = family_of(cls), families.get()
+def record_type(cls: type[Record]) -> RecordType:
+    base = family_of(cls)
+    known = families.get()
     if base.__name__ not in known:
         taken = {variant.__name__ for other in known.values() for variant in other.classes}
         known[base.__name__] = family = Family(base, variants_of(base))
@@ -58,13 +71,14 @@ def record_type(cls: type) -> RecordType:
     return RecordType(base.__name__)
 
 
-def _fields(cls: Any) -> dict[str, Any]:
+def _fields(cls: type[Record]) -> dict[str, Annotation]:
+    assert dataclasses.is_dataclass(cls)
     base = family_of(cls)
     scope = vars(sys.modules.get(cls.__module__, sys)) | cls._scope | {base.__name__: base}
     return {f.name: read(f.type, scope, f"the field {cls.__name__}.{f.name}") for f in dataclasses.fields(cls)}
 
 
-def read(given: Any, scope: dict[str, Any], what: str) -> Any:
+def read(given: object, scope: dict[str, Any], what: str) -> Annotation:
     """`scope` has the names for an annotation that is written as text."""
     if isinstance(given, str | typing.ForwardRef):
         text = given if isinstance(given, str) else given.__forward_arg__
@@ -78,7 +92,7 @@ def read(given: Any, scope: dict[str, Any], what: str) -> Any:
     if given is int or given is bool:
         return IntType(given is bool)
     if origin is tuple and ... not in args:
-        return TupleType(tuple(read(arg, scope, what) for arg in args))
+        return TupleSpec(tuple(read(arg, scope, what) for arg in args))
     if origin is list and len(args) == 1:
         return ListType(_unnamed(read(args[0], scope, what), what))
     if origin is collections.abc.Callable and args and isinstance(args[0], list):
@@ -94,30 +108,34 @@ def read(given: Any, scope: dict[str, Any], what: str) -> Any:
     raise ModelError(f"{what} cannot be a {getattr(given, '__name__', given)}\n  hint: annotate it with {_FORMS}")
 
 
-def _unnamed(annotation: Any, what: str) -> Any:
-    if sizes.symbols_of(size for leaf in leaves(annotation) for size in getattr(leaf, "shape", ()) if size is not None):
+def _unnamed(annotation: Annotation, what: str) -> ObjectType:
+    arrays = [leaf for leaf in leaves(annotation) if isinstance(leaf, ArraySpec)]
+    if sizes.symbols_of(size for array in arrays for size in array.shape if size is not None):
         raise ModelError(f"{what} names a dim inside a list or a Callable\n  hint: write None for a size that varies")
     return erased(annotation)
 
 
-def leaves(annotation: Any) -> list[Any]:
+def leaves(annotation: Annotation) -> list[Annotation]:
     """What is inside all the tuples."""
-    if isinstance(annotation, TupleType):
+    if isinstance(annotation, TupleType | TupleSpec):
         return [leaf for item in annotation.items for leaf in leaves(item)]
     return [annotation]
 
 
-def erased(annotation: Any) -> Any:
+def erased(annotation: Annotation) -> ObjectType:
     """The `ObjectType`, which forgets the dims."""
-    if isinstance(annotation, TupleType):
+    if isinstance(annotation, TupleSpec):
         return TupleType(tuple(map(erased, annotation.items)))
     if isinstance(annotation, ArraySpec):
         return BoxType(annotation.dtype, tuple(size if isinstance(size, int) else None for size in annotation.shape))
     return annotation
 
 
-def as_spec(annotation: Any) -> Any:
-    return ArraySpec(annotation.dtype, annotation.extents or ()) if isinstance(annotation, BoxType) else annotation
+def as_spec(annotation: Annotation) -> Annotation:
+    """The same annotation, with an array or a tuple in the form that can name dims."""
+    if isinstance(annotation, BoxType):
+        return ArraySpec(annotation.dtype, annotation.extents or ())
+    return TupleSpec(annotation.items) if isinstance(annotation, TupleType) else annotation
 
 
 class Dims:
@@ -141,7 +159,8 @@ class Dims:
                 if isinstance(dim, Dim) and dim not in self.sizes:
                     if any(other.name == dim.name for other in self.sizes):
                         raise ModelError(f"two dims with different bounds are named {dim}\n  hint: use one for both")
-                    self.sizes[dim], label = size, f"axis {axis} of {what} is "
+                    self.sizes[dim] = size
+                    label = f"axis {axis} of {what} is "
                     require(sizes.less_equal(dim.lo, size), label, size, f", but {dim} must be at least {dim.lo}")
                     if dim.hi < sizes.MAX_DIM:
                         require(sizes.less_equal(size, dim.hi), label, size, f", but {dim} must be at most {dim.hi}")
@@ -149,7 +168,8 @@ class Dims:
         for shape, spec, what in self._expected:
             for axis, (size, template) in enumerate(zip(shape, spec.shape)):
                 if template is not None:
-                    wanted, named = self._bound(template, what), "" if isinstance(template, int) else f"{template} = "
+                    wanted = self._bound(template, what)
+                    named = "" if isinstance(template, int) else f"{template} = "
                     require(sizes.equal(size, wanted), f"axis {axis} of {what} is ", size, f", not {named}", wanted)
         self._expected = []
 
@@ -158,15 +178,17 @@ class Dims:
             raise ModelError(f"{what} has the size {template}, but no axis is just {missing[0]}")
         return sizes.substitute(template, self.sizes)
 
-    def types(self, annotations: list[Any], trusted: bool) -> tuple[list[Any], list[Symbol]]:
+    def types(self, annotations: Sequence[Annotation], trusted: bool) -> tuple[list[Type], list[Symbol]]:
         """Types for values that are so annotated, and the symbols that those need.
 
         Unless the values are `trusted` to have been checked, the symbols leave out the bounds of their dims.
         """
-        specs, known, fresh = list(map(as_spec, annotations)), dict(self.sizes), []
+        specs = list(map(as_spec, annotations))
+        known = dict(self.sizes)
+        fresh: list[Symbol] = []
 
-        def symbol(name: str, *bounds: Size) -> Symbol:
-            fresh.append(Symbol(name, *bounds))  # type: ignore[arg-type]
+        def symbol(name: str, lo: int = 0, hi: int = sizes.MAX_DIM) -> Symbol:
+            fresh.append(Symbol(name, lo, hi))
             return fresh[-1]
 
         def extent(template: Size | None) -> Size:

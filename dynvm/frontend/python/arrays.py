@@ -42,14 +42,16 @@ DTypeLike: TypeAlias = "ElementType | np.dtype | type | str"
 
 # Inside `kernels.compute`: what takes an array and an index, and gives that element as a number of the formula.
 element_reader: contextvars.ContextVar[Callable[[Array, Any], Any] | None] = contextvars.ContextVar("at", default=None)
-_weights: weakref.WeakValueDictionary[Any, graph.Array] = weakref.WeakValueDictionary()
+_weights: weakref.WeakValueDictionary[tuple[np.dtype, tuple[int, ...], bytes], graph.Array] = (
+    weakref.WeakValueDictionary()
+)
 
 
-def _operators(name: str) -> tuple[Callable[[Array, Any], Array], ...]:
+def _operators(name: str) -> tuple[Callable[[Array, object], Array], ...]:
     """`a + b`, its mirror, and `a += b`, which keeps the dtype and shape of `a` as in NumPy but makes a new array."""
     plain = operator_method(name)
 
-    def in_place(self: Array, other: Any) -> Array:
+    def in_place(self: Array, other: object) -> Array:
         result = plain(self, other)
         if result is NotImplemented or self.ndim == 0:  # NumPy's scalars are rebound too
             return result
@@ -62,7 +64,7 @@ def _operators(name: str) -> tuple[Callable[[Array, Any], Array], ...]:
 
 
 def _method(name: str) -> Callable[..., Array]:
-    def method(self: Array, *args: Any, **keywords: Any) -> Array:
+    def method(self: Array, *args: object, **keywords: object) -> Array:
         return LIBRARY[name](self, *args, **keywords)
 
     method.__name__ = name
@@ -89,7 +91,8 @@ class Array(Traced):
             if operand.tensor.value is self.tensor.value and operand.weak == self.weak:
                 return operand
         result = Array(Tensor(self.tensor.value))  # without its operator, so that no later call looks through it
-        result.made_by, result.weak = made_by, self.weak
+        result.made_by = made_by
+        result.weak = self.weak
         return result
 
     def use(self) -> Tensor:
@@ -172,11 +175,11 @@ class Array(Traced):
     squeeze, swapaxes, ravel = map(_method, ("squeeze", "swapaxes", "ravel"))
     flatten = ravel
 
-    def reshape(self, *shape: Any) -> Array:
+    def reshape(self, *shape: ShapeLike) -> Array:
         """`reshape(self, shape)`. The sizes may also be given one by one."""
         return LIBRARY["reshape"](self, shape[0] if len(shape) == 1 else shape)
 
-    def transpose(self, *axes: Any) -> Array:
+    def transpose(self, *axes: ShapeLike | None) -> Array:
         """`transpose(self, axes)`. The axes may also be given one by one."""
         return LIBRARY["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
 
@@ -193,12 +196,12 @@ class Array(Traced):
         number.weak = True
         return number
 
-    def __getitem__(self, index: Any) -> Array:
+    def __getitem__(self, index: object) -> Array:
         if (read := element_reader.get()) and not sys._getframe(1).f_globals.get("__name__", "").startswith("dynvm."):
             return read(self, index)
         return LIBRARY["Array.index"](self, index)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         raise refusal("an array cannot be changed in place", "write `x = x.at[index].set(value)`")
 
     def __len__(self) -> int:
@@ -232,7 +235,7 @@ class Array(Traced):
         return f"Array({self.dtype}{list(self.tensor.value.shape)})"
 
 
-def as_tensor(x: Any, dtype: Any = None) -> Tensor:
+def as_tensor(x: object, dtype: object = None) -> Tensor:
     """The tensor for anything array-like. Arrays are cast to `dtype`, and Python's integers must fit in it."""
     wanted = None if dtype is None else as_dtype(dtype)
     if isinstance(x, Array):
@@ -246,19 +249,20 @@ def as_tensor(x: Any, dtype: Any = None) -> Tensor:
     return ew.cast(tensor, wanted or tensor.dtype)
 
 
-def _holds_traced(x: Any) -> bool:
+def _holds_traced(x: object) -> bool:
     return any(map(_holds_traced, x)) if isinstance(x, (list, tuple)) else isinstance(x, Traced)
 
 
 def _from_int(x: Int, dtype: DType | None) -> Tensor:
-    size, own = as_size(x), bool_ if x.is_bool else int64
+    size = as_size(x)
+    own = bool_ if x.is_bool else int64
     if dtype is not None and dtype.is_integer and dtype is not int64:
         fits = sizes.less_equal(dtype.lowest, size), sizes.less_equal(size, min(dtype.highest, MAX_VALUE))
         require(sizes.minimum(*fits), "the integer ", size, f" does not fit in {dtype}")
     return ew.cast(scalar(size, own), dtype or own)
 
 
-def _as_numpy(x: Any, dtype: DType | None) -> np.ndarray:
+def _as_numpy(x: object, dtype: DType | None) -> np.ndarray:
     if isinstance(x, np.ma.MaskedArray):
         raise UnsupportedError("masked arrays are not supported\n  hint: pass x.filled(value)")
     if isinstance(x, (np.ndarray, np.generic)):
@@ -279,31 +283,33 @@ def _weight(data: np.ndarray) -> Tensor:
     return current().constant(_weights.setdefault(key, graph.Array(copy)))
 
 
-def promoted(*operands: Any) -> list[Tensor]:
+def promoted(*operands: object) -> list[Tensor]:
     """The operands in the dtype that NumPy would give them together."""
     given = [x if is_weak(x) else Array(as_tensor(x)) for x in operands]
-    dtype = result_type(*(weak_type(x)() if is_weak(x) else x.dtype.dtype for x in given))
+    dtype = result_type(*(x.dtype.dtype if isinstance(x, Array) and not x.weak else weak_type(x)() for x in given))
     return [as_tensor(x, dtype) for x in given]
 
 
-def is_weak(x: Any) -> bool:
+def is_weak(x: object) -> bool:
     return x.weak if isinstance(x, Traced) else isinstance(x, (int, float)) and not isinstance(x, np.generic)
 
 
-def weak_type(x: Any) -> type:
+def weak_type(x: object) -> type:
     """Which of Python's numbers a weak operand acts as."""
     if isinstance(x, Array):
         return {"bool": bool, "float": float}.get(x.tensor.dtype.kind, int)
-    return bool if isinstance(x, bool) or getattr(x, "is_bool", False) else float if isinstance(x, float) else int
+    if isinstance(x, bool) or (isinstance(x, Int) and x.is_bool):
+        return bool
+    return float if isinstance(x, float) else int
 
 
-def along_axis(x: Any, axis: Any) -> tuple[Tensor, int]:
+def along_axis(x: object, axis: object) -> tuple[Tensor, int]:
     """The tensor and the axis to work along, which for None is that of the flattened tensor."""
     tensor = as_tensor(x)
     return (views.flat(tensor), 0) if axis is None else (tensor, axis_of(fixed(axis, "axis"), tensor.ndim))
 
 
-def floating(x: Any) -> Tensor:
+def floating(x: object) -> Tensor:
     """`x` as floats: its own, or float64 for integers."""
     tensor = as_tensor(x)
     return tensor if tensor.dtype.is_float else ew.cast(tensor, float64)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from dynvm.errors import ModelError, ShapeError
 from dynvm.frontend.python.arrays import Array, ArrayLike
 from dynvm.frontend.python.integers import Int, as_size
@@ -18,20 +16,21 @@ class FailedCheckError(ShapeError):
 
 
 @library
-def check(condition: ArrayLike, *message: Any) -> None:
+def check(condition: ArrayLike, *message: object) -> None:
     """Stop with a `ShapeError` unless `condition` holds, for every element if it is an array.
 
     The message is joined from text, integers and shapes. What a check says about sizes is relied on after it.
     """
     holds = condition if isinstance(condition, (int, Int)) else reductions.all(condition)
-    truth, parts = sizes.truth(as_size(holds)), list(map(_shown, message or ["a check failed"]))
+    truth = sizes.truth(as_size(holds))
+    parts = list(map(_shown, message or ["a check failed"]))
     try:
         require(truth, *parts)
     except ShapeError as error:
         raise FailedCheckError(str(error)) from None
 
 
-def _shown(part: Any) -> Any:
+def _shown(part: object) -> object:
     if isinstance(part, (tuple, list)):
         return tuple(map(_shown, part))
     if isinstance(part, Array) and (part.dtype.is_float or part.ndim):

@@ -9,8 +9,9 @@ import attrs
 
 from dynvm.errors import ModelError, ShapeError
 from dynvm.frontend.python.arrays import Array, IntLike
-from dynvm.frontend.python.forks import branch, doubts, excuse, explore, once
+from dynvm.frontend.python.forks import branch, doubts, excuse, explore
 from dynvm.frontend.python.integers import Int, as_size, described, from_size
+from dynvm.frontend.python.replay import once
 from dynvm.frontend.python.state import Flat, flatten, unified
 from dynvm.frontend.python.tracing import setting, traced
 from dynvm.ir import sizes
@@ -40,7 +41,7 @@ def for_loop(count: IntLike, body: Callable[[Any, T], T], state: T) -> T:
 
 
 @traced
-def while_loop(condition: Callable[[T], Any], body: Callable[[T], T], state: T) -> T:
+def while_loop(condition: Callable[[T], object], body: Callable[[T], T], state: T) -> T:
     """`while condition(state): state = body(state)`, giving the last state. Its sizes may change."""
     _need_functions(condition=condition, body=body)
 
@@ -52,13 +53,13 @@ def while_loop(condition: Callable[[T], Any], body: Callable[[T], T], state: T) 
     return once(build).value()
 
 
-def _need_functions(**given: Any) -> None:
+def _need_functions(**given: object) -> None:
     for name, function in given.items():
         if not callable(function):
             raise ModelError(f"`{name}` must be a function, not {described(function)}\n  hint: use a lambda")
 
 
-def _condition(given: Any) -> Size:
+def _condition(given: object) -> Size:
     if isinstance(given, Array) and given.dtype.is_float:
         given = given != 0
     return sizes.truth(as_size(given, "a condition"))
@@ -71,8 +72,10 @@ class _RetypedError(Exception):
         self.first = first
 
 
-def _loop(limit: Size, first: Flat, body: Callable[[Any, Any], Any], again: Callable[[Any], Any]) -> Flat:
-    outer, runs, pending = current(), sizes.less(0, limit), list[ShapeError]()
+def _loop(limit: Size, first: Flat, body: Callable[[int | Int, T], T], again: Callable[[T], object]) -> Flat:
+    outer = current()
+    runs = sizes.less(0, limit)
+    pending: list[ShapeError] = []
     if outer.truth(runs) is False:
         return first
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import attrs
 import numpy as np
@@ -31,7 +30,9 @@ class ElementType:
     """A dtype. `float32[n, 64]` annotates a parameter; `float32[()]` has rank 0, and None is any size."""
 
     def __init__(self, ir: DType) -> None:
-        self.ir, self.name, self.is_float = ir, ir.name, ir.is_float
+        self.ir = ir
+        self.name = ir.name
+        self.is_float = ir.is_float
 
     @property
     def dtype(self) -> np.dtype:
@@ -39,7 +40,7 @@ class ElementType:
         return self.ir.numpy
 
     @traced
-    def __getitem__(self, shape: Any) -> ArraySpec:
+    def __getitem__(self, shape: object) -> ArraySpec:
         return ArraySpec(self.ir, tuple(map(_template, shape if isinstance(shape, (tuple, list)) else [shape])))
 
     def __eq__(self, other: object) -> bool:
@@ -55,7 +56,7 @@ class ElementType:
         return self.name
 
 
-def _template(size: Any) -> Size | None:
+def _template(size: object) -> Size | None:
     if size is None:
         return None
     if isinstance(size, (str, Int)):
@@ -65,7 +66,7 @@ def _template(size: Any) -> Size | None:
     return as_size(size)
 
 
-def as_dtype(spelled: Any) -> DType:
+def as_dtype(spelled: object) -> DType:
     """The `DType` for one of ours, NumPy's, Python's, or a name."""
     if isinstance(spelled, (ElementType, DType)):
         return spelled if isinstance(spelled, DType) else spelled.ir
@@ -80,14 +81,14 @@ def as_dtype(spelled: Any) -> DType:
     return dtypes.BY_NAME[name]
 
 
-def in_formulas(spelled: Any) -> DType:
+def in_formulas(spelled: object) -> DType:
     """As `as_dtype`, for a kernel's own arithmetic."""
     if (dtype := as_dtype(spelled)).is_narrow:
         raise UnsupportedError(f"{dtype} is not supported in a formula\n  hint: convert to {dtype.wide} first")
     return dtype
 
 
-def by_numpy(rule: Callable[..., Any], *kinds: Any) -> Any:
+def by_numpy(rule: Callable[..., tuple[np.dtype, ...]], *kinds: object) -> tuple[np.dtype, ...]:
     """The dtypes that a `rule` of NumPy's gives. bfloat16 promotes as float16 does, and with that to float32."""
     names = [kind.name if isinstance(kind, np.dtype) else "" for kind in kinds]
     if "bfloat16" not in names:
@@ -97,7 +98,7 @@ def by_numpy(rule: Callable[..., Any], *kinds: Any) -> Any:
     return tuple(dtypes.bfloat16.numpy if each == np.float16 else each for each in found)
 
 
-def result_type(*kinds: Any) -> np.dtype:
+def result_type(*kinds: object) -> np.dtype:
     try:
         return by_numpy(lambda *each: (np.result_type(*each),), *kinds)[0]
     except TypeError:

@@ -9,9 +9,11 @@ import numpy as np
 
 from dynvm.errors import DynvmError, InputError, ModelError, located
 from dynvm.frontend.limits import Limits
-from dynvm.frontend.python.annotations import Dims, Family, erased, families
-from dynvm.frontend.python.forks import explore, unrepeated
-from dynvm.frontend.python.functions import Calls, Declaration, Function, RecursError, call, calls
+from dynvm.frontend.python.annotations import Annotation, Dims, Family, erased, families
+from dynvm.frontend.python.call_stack import Calls, calls, current_calls
+from dynvm.frontend.python.forks import explore
+from dynvm.frontend.python.functions import Declaration, Function, RecursError, call, closure_of
+from dynvm.frontend.python.replay import unrepeated
 from dynvm.frontend.python.tracing import setting
 from dynvm.frontend.python.values import pack, unpack
 from dynvm.hybrid.script import signature_of
@@ -23,21 +25,22 @@ from dynvm.vm.feeds import as_array
 from dynvm.vm.structures import as_integer
 
 
-def import_functions(model: Any, dims: Any = None) -> tuple[Module, list[type]]:
+def import_functions(model: Any, dims: Mapping[str, int | tuple[int, int]] | None = None) -> tuple[Module, list[type]]:
     """The module for one function, a list of them, or a dict that names them; and the classes of its records."""
-    given, limits = [model] if callable(model) else model, Limits(dims)
+    given = [model] if callable(model) else model
+    limits = Limits(dims)
     functions = list(given.values() if isinstance(given, Mapping) else given)
     if not functions or not all(isinstance(function, Function) for function in functions):
         raise InputError("a model in Python is a function decorated with @dv.function, or a list or dict of those")
     names = list(given) if isinstance(given, Mapping) else [f.__name__.replace("<lambda>", "main") for f in functions]
     if len(set(names)) < len(names) or not all(isinstance(name, str) and name.isidentifier() for name in names):
         raise InputError(f"the entries need identifiers that differ as their names, not {names}\n  hint: pass a dict")
-    with setting(families, dict[str, Family]()) as known, setting(calls, Calls()):
+    with setting(families, dict[str, Family]()) as known, setting(calls, Calls(closure_of)):
         entries = {name: _function_entry(each.declaration(), limits) for name, each in zip(names, functions)}
         limits.need_all_used()
         records = {name: family.variants() for name, family in known.items()}
         outputs = (value.type for entry in entries.values() for value in entry.body.results)
-        for kind in objects.reachable(list(outputs), records):
+        for kind in objects.reachable([kind for kind in outputs if not isinstance(kind, graph.TensorType)], records):
             if isinstance(kind, FunctionType):
                 entries[str(kind)] = _applier(kind)
     return Module(entries, records), [cls for family in known.values() for cls in family.classes]
@@ -45,11 +48,10 @@ def import_functions(model: Any, dims: Any = None) -> tuple[Module, list[type]]:
 
 def _function_entry(declared: Declaration, limits: Limits) -> graph.Function:
     declared.need_annotations("is an entry")
-    state = calls.get()
-    assert state
+    state = current_calls()
     while True:
         try:
-            return _entry(declared.params, lambda args: call(declared, args, "input {!r}"), limits, declared)
+            return _entry(declared.annotated, lambda args: call(declared, args, "input {!r}"), limits, declared)
         except RecursError as found:
             state.recursive.add(found.code)
         except RecursionError:
@@ -63,7 +65,7 @@ def _function_entry(declared: Declaration, limits: Limits) -> graph.Function:
 def _applier(kind: FunctionType) -> graph.Function:
     """The entry through which Python calls a closure. Its one output is the whole result."""
 
-    def apply(args: dict[str, Any]) -> Any:
+    def apply(args: dict[str, Any]) -> object:
         closure, *rest = args.values()
         return (closure(*rest),)
 
@@ -73,7 +75,10 @@ def _applier(kind: FunctionType) -> graph.Function:
 
 
 def _entry(
-    params: dict[str, Any], body: Callable[[dict[str, Any]], Any], limits: Limits, declared: Declaration | None = None
+    params: Mapping[str, Annotation],
+    body: Callable[[dict[str, object]], object],
+    limits: Limits,
+    declared: Declaration | None = None,
 ) -> graph.Function:
     kinds, _ = Dims().types(list(params.values()), trusted=False)
     with Builder().active() as builder, unrepeated():
@@ -83,7 +88,7 @@ def _entry(
     return graph.Function(block, tuple(outputs), _defaults(declared) if declared else {})
 
 
-def _named(result: Any) -> dict[str, Any]:
+def _named(result: object) -> dict[str, object]:
     if result is None:
         raise ModelError("the function returns nothing")
     if isinstance(result, dict):
@@ -99,7 +104,7 @@ def _defaults(declared: Declaration) -> dict[str, graph.Array]:
         if param.default is param.empty:
             continue
         try:
-            if isinstance(kind := erased(declared.params[name]), IntType):
+            if isinstance(kind := erased(declared.annotated[name]), IntType):
                 data = np.array(as_integer(param.default, kind), bool if kind.boolean else np.int64)
             elif isinstance(kind, BoxType):
                 data = as_array(param.default, kind, None).copy()

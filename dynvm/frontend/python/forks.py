@@ -1,8 +1,7 @@
 """Runs the user's code for a function, branch or loop body, once for each way that its `match` statements can go.
 
 Where the code asks for a variant that is known only at run time, it is stopped, and run again in two branches that
-know the answer. What it built before that stays outside them: the builder remembers the nodes of operators, and the
-`_Run` remembers those of control flow, so that the second run finds the very same record.
+know the answer. What it built before that stays outside them, as `replay` arranges.
 """
 
 from __future__ import annotations
@@ -10,32 +9,21 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 
 from dynvm.errors import DynvmError, ModelError, ShapeError, located
 from dynvm.frontend.python.checks import FailedCheckError
+from dynvm.frontend.python.replay import ForkError, Run, current_run, new_run, once, unrepeated
 from dynvm.frontend.python.state import Flat, flatten, unified
 from dynvm.frontend.python.tracing import setting
-from dynvm.frontend.python.values import ForkError
 from dynvm.ir.sizes import Size
 from dynvm.ops.branching import join
 from dynvm.ops.builder import Builder, current
 
-T = TypeVar("T")
-_DEEPEST = 64  # forks within one another
+_DEEPEST = 64  # forks within one another; more means that the code recurs, and Python's stack would soon overflow
 
-
-@attrs.define
-class _Run:
-    built: list[Any] = attrs.Factory(list)
-    position: int = 0
-    depth: int = 0
-    joined: Flat | None = None  # the result, if it forked
-
-
-_run: contextvars.ContextVar[_Run | None] = contextvars.ContextVar("run", default=None)
 # While a loop's body is built for a guess at its state, a branch may fail merely because the guess is too narrow.
 doubts: contextvars.ContextVar[list[ShapeError] | None] = contextvars.ContextVar("doubts", default=None)
 
@@ -44,7 +32,8 @@ doubts: contextvars.ContextVar[list[ShapeError] | None] = contextvars.ContextVar
 def blamed(place: str) -> Iterator[None]:
     """Put what goes wrong inside, now or at run time, down to `place`."""
     builder = current()
-    before, builder.origin = builder.origin, place
+    before = builder.origin
+    builder.origin = place
     try:
         yield
     except DynvmError as error:
@@ -54,36 +43,17 @@ def blamed(place: str) -> Iterator[None]:
         builder.origin = before
 
 
-def unrepeated() -> contextlib.AbstractContextManager[Any]:
-    """For code that later runs skip: what it builds must not count among the things that they look for."""
-    run = _run.get()
-    return setting(_run, _Run(depth=run.depth if run else 0))
-
-
-def once(build: Callable[[], T]) -> T:
-    """What `build` gives, or gave at this point of an earlier run of the same code."""
-    run = _run.get()
-    if run is None:
-        raise ModelError("control flow works only inside a model\n  hint: decorate the function with @dv.function")
-    if run.position == len(run.built):
-        with unrepeated():
-            run.built.append(build())
-    run.position += 1
-    return run.built[run.position - 1]
-
-
-def explore(code: Callable[[], Any], inline: bool = False) -> Any:
+def explore(code: Callable[[], object], inline: bool = False) -> Any:
     """What `code` gives. If `inline`, it adds to its caller's block, and is run again whenever that is."""
-    outer = _run.get()
-    fresh = _Run(depth=outer.depth if outer else 0)
+    fresh = new_run()
     return _explore(code, once(lambda: fresh) if inline else fresh)
 
 
-def _explore(code: Callable[[], Any], run: _Run) -> Any:
+def _explore(code: Callable[[], object], run: Run) -> Any:
     if run.joined is None:
         run.position = 0
         try:
-            with setting(_run, run):
+            with setting(current_run, run):
                 return code()
         except ForkError as fork:
             condition, origin = fork.condition, fork.origin
@@ -91,12 +61,12 @@ def _explore(code: Callable[[], Any], run: _Run) -> Any:
             problem = f"records are matched over {_DEEPEST} deep\n  hint: a function that recurs needs @dv.function"
             raise ModelError(located(problem, origin))
 
-        def again() -> Any:
-            return _explore(code, _Run(list(run.built), depth=run.depth + 1))
+        def again() -> object:
+            return _explore(code, Run(list(run.built), depth=run.depth + 1))
 
         with blamed(origin), unrepeated():
-            run.joined = branch(condition, again, again, "the cases")
-    return run.joined.value()
+            run.joined = branch(condition, again, again, "the cases").value
+    return run.joined()
 
 
 def excuse(error: ShapeError) -> None:
@@ -107,7 +77,7 @@ def excuse(error: ShapeError) -> None:
         pending.append(error)
 
 
-def branch(condition: Size, then: Callable[[], Any], otherwise: Callable[[], Any], what: str) -> Flat:
+def branch(condition: Size, then: Callable[[], object], otherwise: Callable[[], object], what: str) -> Flat:
     outer = current()
     sides: list[tuple[Builder, Flat]] = []
     failures: list[tuple[Size, ShapeError]] = []
@@ -121,7 +91,8 @@ def branch(condition: Size, then: Callable[[], Any], otherwise: Callable[[], Any
     if not sides:
         raise failures[0][1]
     if failures:
-        ((holds, failure),), ((inner, flat),) = failures, sides
+        holds, failure = failures[0]
+        inner, flat = sides[0]
         outer.require(1 - holds, str(failure))
         outer.adopt(inner)
         return flat

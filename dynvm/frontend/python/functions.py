@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import contextvars
 import functools
 import inspect
 import linecache
@@ -20,11 +19,12 @@ from typing import Any
 import attrs
 
 from dynvm.errors import DynvmError, ModelError, located
-from dynvm.frontend.python.annotations import Dims, erased, leaves, read
-from dynvm.frontend.python.forks import blamed, explore, once
+from dynvm.frontend.python.annotations import Annotation, Dims, erased, read
+from dynvm.frontend.python.call_stack import calls, current_calls
+from dynvm.frontend.python.forks import blamed, explore
 from dynvm.frontend.python.pinning import pinned
 from dynvm.frontend.python.tracing import Traced, bindings, setting, traced
-from dynvm.frontend.python.values import Handle, pack, unpack
+from dynvm.frontend.python.values import call_closure, pack, unpack
 from dynvm.hybrid.script import signature_of
 from dynvm.ir import graph
 from dynvm.ir.graph import Value
@@ -35,16 +35,6 @@ from dynvm.ops.builder import Builder, Tensor, current
 
 _STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 _MOST_NESTED = 8  # calls of one function that cannot be a routine, such as a helper that is given lambdas
-
-
-@attrs.define
-class Calls:
-    recursive: set[types.CodeType] = attrs.Factory(set)
-    open: dict[Any, Tensor | None] = attrs.Factory(dict)  # the functions being traced; for a routine, its closure
-    nested: list[Any] = attrs.Factory(list)  # those traced in place, once for each call
-
-
-calls: contextvars.ContextVar[Calls | None] = contextvars.ContextVar("calls", default=None)
 
 
 class RecursError(BaseException):
@@ -58,16 +48,25 @@ class RecursError(BaseException):
 class Declaration:
     """A function of Python with its annotations read. They are None where it has none."""
 
-    python: Callable[..., Any]
+    python: Callable[..., object]
     name: str
-    params: dict[str, Any]
-    result: Any
+    params: Mapping[str, Annotation | None]
+    result: Annotation | None
     outer: Mapping[Symbol, Size]  # the dims of the function that it was defined in
     place: str
 
     @property
-    def type(self) -> FunctionType:
-        return FunctionType(tuple(map(erased, self.params.values())), erased(self.result) or Nothing())
+    def annotated(self) -> dict[str, Annotation]:
+        """The parameters that have annotations."""
+        return {name: annotation for name, annotation in self.params.items() if annotation is not None}
+
+    @property
+    def type(self) -> FunctionType | None:
+        """None if a parameter has no annotation."""
+        if len(self.annotated) < len(self.params):
+            return None
+        result = Nothing() if self.result is None else erased(self.result)
+        return FunctionType(tuple(map(erased, self.annotated.values())), result)
 
     def need_annotations(self, because: str, result: bool = False) -> None:
         missing = [f"the parameter {name}" for name, annotation in self.params.items() if annotation is None]
@@ -75,19 +74,19 @@ class Declaration:
             problem = f"{[*missing, 'the result'][0]} of {self.name} needs an annotation, since the function {because}"
             raise ModelError(located(problem, self.place))
 
-    def packed(self, args: Mapping[str, Any], word: str) -> tuple[dict[str, Tensor], Dims]:
+    def packed(self, args: Mapping[str, object], word: str) -> tuple[dict[str, Tensor], Dims]:
         """The arguments that have annotations, checked against them."""
-        dims, annotated = Dims(self.outer), (item for item in self.params.items() if item[1] is not None)
-        found = {name: pack(args[name], annotation, dims, word.format(name)) for name, annotation in annotated}
+        dims = Dims(self.outer)
+        found = {name: pack(args[name], kind, dims, word.format(name)) for name, kind in self.annotated.items()}
         dims.settle()
         return found, dims
 
-    def run(self, args: dict[str, Any], word: str = "", inline: bool = False) -> Any:
+    def run(self, args: Mapping[str, object], word: str = "", inline: bool = False) -> Any:
         """Trace the body, in the current block."""
         given, dims = self.packed(args, word or f"the argument {{}} of {self.name}")
         plain = {name: pinned(arg) for name, arg in args.items() if name not in given}
 
-        def body() -> Any:
+        def body() -> object:
             call = inspect.BoundArguments(signature_of(self.python), plain | {n: unpack(x) for n, x in given.items()})
             with setting(bindings, dims.sizes):
                 result = pinned(self.python(*call.args, **call.kwargs))
@@ -103,17 +102,22 @@ class Declaration:
         return explore(body, inline)
 
     def closure(self) -> Tensor:
-        outer, state = current(), calls.get()
-        assert state
-        kinds, symbols = Dims().types(list(self.params.values()), trusted=False)
+        """Trace the function as a routine of its own. Each parameter must have an annotation."""
+        outer = current()
+        state = current_calls()
         kind = self.type
-        own, *params = map(Tensor, map(Value, [kind, *kinds], [self.name, *self.params]))
-        inner, before = Builder(outer), dict(state.open)
+        assert kind is not None
+        kinds, symbols = Dims().types(list(self.annotated.values()), trusted=False)
+        own = Tensor(Value(kind, self.name))
+        params = [Tensor(Value(param, name)) for param, name in zip(kinds, self.params)]
+        declared_result = None if self.result is None else erased(self.result)
+        inner = Builder(outer)
+        before = dict(state.open)
         state.open[self.python] = own
         try:
             with inner.active(self.place), blamed(self.place):
-                result = pack(self.run(dict(zip(self.params, map(unpack, params)))), erased(self.result))
-                kind = attrs.evolve(kind, result=erased(self.result) or objects.held(result))
+                result = pack(self.run(dict(zip(self.params, map(unpack, params)))), declared_result)
+                kind = attrs.evolve(kind, result=declared_result or objects.held(result))
                 results = _taken_apart(result)
         finally:
             state.open = before
@@ -128,42 +132,16 @@ def _taken_apart(result: Tensor) -> list[Tensor]:
     return [leaf for item in objects.fields(result, kind.items) for leaf in _taken_apart(item)]
 
 
-def _call(closure: Callable[[], Tensor], args: list[Tensor], result: Any, dims: Dims) -> Any:
-    def build() -> tuple[Tensor, ...]:
-        kinds, symbols = dims.types(leaves(result), trusted=True)
-        return current().add(graph.Call(), [closure(), *args], kinds, symbols)
-
-    def gathered(kind: Any) -> Any:
-        return tuple(map(gathered, kind.items)) if isinstance(kind, TupleType) else unpack(next(results))
-
-    results = iter(once(build))
-    return gathered(result)
-
-
-class Closure(Handle):
-    """A function that is known only at run time."""
-
-    what = "function"
-
-    @traced
-    def __call__(self, *args: Any) -> Any:
-        kind = self.tensor.value.type
-        if len(args) != len(kind.params):
-            raise ModelError(f"a function of type {kind} is given {len(args)} arguments")
-        given = [pack(arg, own, what=f"argument {at}") for at, (arg, own) in enumerate(zip(args, kind.params), 1)]
-        return _call(self.use, given, kind.result, Dims())
-
-
 class Function(abc.ABC):
     """A function for `dynvm.compile`, or for other such functions to call."""
 
-    def __init__(self, python: Callable[..., Any], scope: dict[str, Any], outer: Mapping[Symbol, Size]) -> None:
+    def __init__(self, python: Callable[..., object], scope: dict[str, object], outer: Mapping[Symbol, Size]) -> None:
         functools.update_wrapper(self, python)
         with contextlib.suppress(NameError):  # Python 3.14 would evaluate them later, when a name may mean another size
             inspect.get_annotations(python)
         self._python, self._scope, self._outer = python, scope, outer
 
-    def __get__(self, instance: Any, owner: type) -> Function:
+    def __get__(self, instance: object, owner: type) -> Function:
         if instance is None:
             return self
         bound = type(self)(types.MethodType(self._python, instance), self._scope, self._outer)
@@ -171,11 +149,13 @@ class Function(abc.ABC):
         return bound
 
     def declaration(self) -> Declaration:
-        python, signature = self._python, signature_of(self._python)
-        name, place = python.__name__.strip("<>"), _first_line(python)
+        python = self._python
+        signature = signature_of(python)
+        name = python.__name__.strip("<>")
+        place = _first_line(python)
         scope = inspect.unwrap(python).__globals__ | self._scope
 
-        def annotation(given: Any, what: str) -> Any:
+        def annotation(given: object, what: str) -> Annotation | None:
             try:
                 return None if given is signature.empty else read(given, scope, f"{what} of {name}")
             except DynvmError as error:
@@ -189,7 +169,7 @@ class Function(abc.ABC):
             python, name, params, annotation(signature.return_annotation, "the result"), self._outer, place
         )
 
-    def __call__(self, *args: Any, **keywords: Any) -> Any:
+    def __call__(self, *args: object, **keywords: object) -> Any:
         if calls.get() is not None:
             return self._traced(*args, **keywords)
         if any(isinstance(arg, Traced) for arg in (*args, *keywords.values())):
@@ -197,11 +177,11 @@ class Function(abc.ABC):
         return self._run(*args, **keywords)
 
     @abc.abstractmethod
-    def _run(self, /, *args: Any, **keywords: Any) -> Any:
+    def _run(self, /, *args: object, **keywords: object) -> Any:
         """A call on NumPy arrays, outside any model. It needs the compiler, so `dynvm.api` defines it."""
 
     @traced
-    def _traced(self, /, *args: Any, **keywords: Any) -> Any:
+    def _traced(self, /, *args: object, **keywords: object) -> Any:
         declared = self.declaration()
         try:
             bound = signature_of(self._python).bind(*args, **keywords)
@@ -211,14 +191,16 @@ class Function(abc.ABC):
         return call(declared, bound.arguments)
 
 
-def call(declared: Declaration, args: dict[str, Any], word: str = "") -> Any:
-    state, python = calls.get(), declared.python
-    assert state
+def call(declared: Declaration, args: Mapping[str, object], word: str = "") -> Any:
+    """Call a function from the model being traced. `word` names an argument in errors, with `{}` for its name."""
+    state = current_calls()
+    python = declared.python
     own = state.open.get(python)
     if python.__code__ in state.recursive:
         declared.need_annotations("recurs", result=True)
         given, dims = declared.packed(args, word or f"the argument {{}} of {declared.name}")
-        return _call(lambda: own or declared.closure(), list(given.values()), declared.result, dims)
+        assert declared.result is not None
+        return call_closure(lambda: own or declared.closure(), list(given.values()), declared.result, dims)
     generic = any(annotation is None for annotation in declared.params.values())
     if python in state.open and not (generic and state.nested.count(python) < _MOST_NESTED):
         raise RecursError(python.__code__)
@@ -230,25 +212,21 @@ def call(declared: Declaration, args: dict[str, Any], word: str = "") -> Any:
         state.open, state.nested = before
 
 
-def _first_line(python: Any) -> str:
+def _first_line(python: Callable[..., object]) -> str:
     code = python.__code__
     lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
     skipped, text = next(((at, line) for at, line in enumerate(lines) if not line.lstrip().startswith("@")), (0, ""))
     return f"{os.path.basename(code.co_filename)}, line {code.co_firstlineno + skipped}: {text.strip()}".rstrip(": ")
 
 
-def closure_of(given: Callable[..., Any], kind: FunctionType | None) -> Tensor:
+def closure_of(given: Callable[..., object], kind: FunctionType | None) -> Tensor:
     """`given` as a run-time value: of type `kind`, or else of the type that its annotations give."""
-    return once(lambda: _closure_of(given, kind))
-
-
-def _closure_of(given: Callable[..., Any], kind: FunctionType | None) -> Tensor:
-    state = calls.get()
-    assert state
+    state = current_calls()
     if kind is None and not isinstance(given, Function):
         raise ModelError("the type of this function is not known\n  hint: annotate it, and add @dv.function")
     if isinstance(given, Function):
-        if kind in (None, (declared := given.declaration()).type):
+        declared = given.declaration()
+        if kind is None or kind == declared.type:
             declared.need_annotations("is kept as a value")
             if declared.python not in state.open:
                 return declared.closure()
@@ -257,7 +235,8 @@ def _closure_of(given: Callable[..., Any], kind: FunctionType | None) -> Tensor:
             declared.need_annotations("recurs", result=True)
             return state.open[declared.python] or declared.closure()
     assert kind
-    names, name = [f"argument_{at}" for at in range(1, len(kind.params) + 1)], getattr(given, "__name__", "function")
+    names = [f"argument_{at}" for at in range(1, len(kind.params) + 1)]
+    name = getattr(given, "__name__", "function")
     try:
         with contextlib.suppress(ValueError):  # some builtins have no signature
             signature_of(given).bind(*names)

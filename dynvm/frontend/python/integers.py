@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from dynvm.ops.builder import active_builder, current, only_element, require
 from dynvm.ops.primitive import axes_of
 
 _HIGHEST_POWER = 8  # that is still multiplied out as a size
+_Method: TypeAlias = Callable[["Int", object], Any]  # It gives an integer or an array, as the other operand decides.
 
 
 class Dim(Symbol):
@@ -25,16 +26,16 @@ class Dim(Symbol):
     __slots__ = ()
 
 
-def _method(name: str, rule: Callable[[Size, Size], Size], swap: bool = False, takes: str = "ints") -> Any:
+def _method(name: str, rule: Callable[[Size, Size], Size], swap: bool = False, takes: str = "ints") -> _Method:
     """An operator that stays in registers if both operands are of the kind that it `takes`."""
     on_arrays = operator_method(name, swap)
 
     @traced
-    def on_sizes(a: Any, b: Any) -> int | Int:
+    def on_sizes(a: object, b: object) -> int | Int:
         return from_size(current().compact(rule(as_size(a), as_size(b))), is_bool=takes != "ints")
 
-    def method(self: Int, other: Any) -> Any:
-        bools = self.is_bool and (isinstance(other, bool) or getattr(other, "is_bool", False))
+    def method(self: Int, other: object) -> Any:
+        bools = self.is_bool and (isinstance(other, bool) or (isinstance(other, Int) and other.is_bool))
         if not isinstance(other, (int, Int)) or (takes == "bools" and not bools):
             # An `Int` may be sought among any objects, such as the None of an unnamed size.
             foreign = name in ("equal", "not_equal") and not isinstance(other, (Traced, float, np.ndarray, np.generic))
@@ -44,7 +45,7 @@ def _method(name: str, rule: Callable[[Size, Size], Size], swap: bool = False, t
     return method
 
 
-def _both(name: str, rule: Callable[[Size, Size], Size], takes: str = "ints") -> tuple[Any, Any]:
+def _both(name: str, rule: Callable[[Size, Size], Size], takes: str = "ints") -> tuple[_Method, _Method]:
     return _method(name, rule, takes=takes), _method(name, rule, True, takes)
 
 
@@ -92,13 +93,14 @@ class Int(Traced):
     __rshift__, __rrshift__ = operator_method("right_shift"), operator_method("right_shift", True)
     __rpow__ = operator_method("power", True)
 
-    def __pow__(self, exponent: Any) -> Any:
+    def __pow__(self, exponent: object) -> Any:
         if isinstance(exponent, int) and 0 <= exponent <= _HIGHEST_POWER:
             return functools.reduce(operator.mul, [self] * exponent, 1)
-        negative = isinstance(exponent, int) and exponent < 0
-        return operator_method("power")(self, float(exponent) if negative else exponent)
+        if isinstance(exponent, int) and exponent < 0:
+            exponent = float(exponent)
+        return operator_method("power")(self, exponent)
 
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+    def __divmod__(self, other: object) -> tuple[Any, Any]:
         return self // other, self % other
 
     def __neg__(self) -> int | Int:
@@ -118,7 +120,8 @@ class Int(Traced):
         return hash(self.size)
 
     def __bool__(self) -> bool:
-        condition, builder = sizes.truth(as_size(self)), active_builder()
+        condition = sizes.truth(as_size(self))
+        builder = active_builder()
         known = builder.truth(condition) if builder else condition
         if not isinstance(known, int):
             raise refusal(
@@ -164,13 +167,14 @@ def from_size(size: Size, is_bool: bool = False) -> int | Int:
     return int(size) if isinstance(size, int) and not is_bool else Int(size, is_bool)
 
 
-def as_size(x: Any, what: str = "a size") -> Size:
+def as_size(x: object, what: str = "a size") -> Size:
     """The size for an int, an `Int`, or an integer array of one element."""
     if isinstance(x, SizeExpr):
         return x
     if isinstance(x, Int):
         x.check_scope()
-        size, builder = _bound(x.size), active_builder()
+        size = _bound(x.size)
+        builder = active_builder()
         return builder.facts.simplify(size) if builder else size
     if isinstance(x, Traced):
         array: Any = x
@@ -202,7 +206,7 @@ def as_shape(shape: Any, what: str = "a size") -> Shape:
     return tuple(as_size(size, what) for size in (shape if several else [shape]))
 
 
-def as_extents(shape: Any) -> Shape:
+def as_extents(shape: object) -> Shape:
     """`as_shape`, checked to be the shape of an array."""
     extents = as_shape(shape)
     for size in extents:
@@ -210,20 +214,20 @@ def as_extents(shape: Any) -> Shape:
     return current().facts.simplify_shape(extents)
 
 
-def as_axes(axes: Any, rank: int) -> tuple[int, ...]:
+def as_axes(axes: object, rank: int) -> tuple[int, ...]:
     """One axis or several, counted from the front. None is all."""
     given = range(rank) if axes is None else as_shape(axes, "axis")
     return axes_of([fixed(axis, "axis") for axis in given], rank)
 
 
-def fixed(x: Any, what: str) -> int:
+def fixed(x: object, what: str) -> int:
     """An integer argument that decides what is compiled, such as an axis."""
     if not isinstance(size := as_size(x, what), int):
         raise ModelError(f"{what} must be known at compile time, but {size} is known only at run time")
     return size
 
 
-def described(x: Any) -> str:
+def described(x: object) -> str:
     """A wrong argument, for a message."""
     if hasattr(x, "dtype") and hasattr(x, "shape"):
         return f"an array of {x.dtype}{list(x.shape)}"

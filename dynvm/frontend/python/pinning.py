@@ -24,7 +24,7 @@ def pinned(value: Any) -> Any:
     if isinstance(value, types.FunctionType) and "<locals>" in value.__qualname__:
 
         @functools.wraps(value)
-        def call(*args: Any, **keywords: Any) -> Any:
+        def call(*args: object, **keywords: object) -> object:
             args, keywords = pinned((args, keywords))
             with setting(bindings, known):
                 return pinned(value(*args, **keywords))

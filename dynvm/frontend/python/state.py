@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
@@ -21,7 +21,7 @@ _NUMBERS = (bool, int, float)
 
 @attrs.frozen
 class Flat:
-    outline: Any  # the tuples and dicts, with `...` for each leaf
+    outline: object  # the tuples and dicts, with `...` for each leaf
     leaves: list[Tensor]
     numbers: list[type | None]  # which of Python's numbers each leaf acts as, if any
 
@@ -29,10 +29,10 @@ class Flat:
         return _filled(self.outline, map(_unpacked, self.leaves, self.numbers))
 
 
-def flatten(value: Any) -> Flat:
-    found: list[Any] = []
+def flatten(value: object) -> Flat:
+    found: list[object] = []
 
-    def outline(item: Any) -> Any:
+    def outline(item: object) -> object:
         if isinstance(item, tuple | dict):
             return _mapped(item, outline)
         if item is not None:
@@ -43,19 +43,19 @@ def flatten(value: Any) -> Flat:
     return Flat(shape, [pack(item) for item in found], [weak_type(item) if is_weak(item) else None for item in found])
 
 
-def _mapped(container: Any, change: Any) -> Any:
+def _mapped(container: Any, change: Callable[[object], object]) -> object:
     if isinstance(container, dict):
         return {key: change(item) for key, item in container.items()}
     return getattr(type(container), "_make", tuple)(map(change, container))
 
 
-def _filled(outline: Any, leaves: Iterator[Any]) -> Any:
+def _filled(outline: object, leaves: Iterator[object]) -> object:
     if outline is ...:
         return next(leaves)
     return outline and _mapped(outline, lambda item: _filled(item, leaves))
 
 
-def _unpacked(leaf: Tensor, number: type | None) -> Any:
+def _unpacked(leaf: Tensor, number: type | None) -> object:
     value = unpack(leaf)
     if isinstance(value, Array):
         value.weak = number is not None
@@ -73,35 +73,39 @@ class _Text(str):
 
 def unified(first: tuple[Builder, Flat], second: tuple[Builder, Flat], what: str) -> tuple[Flat, Flat]:
     """Both with one outline, and with each number turned into what it meets on the other side."""
-    (_, a), (_, b) = sides = first, second
+    a, b = first[1], second[1]
     if a.outline != b.outline or _named_apart(a.outline, b.outline):
-        hint = "\n  hint: every path must return a value" * (a.outline is None or b.outline is None)
+        hint = "\n  hint: every path must return a value" if a.outline is None or b.outline is None else ""
         raise ModelError(f"{what} differ: one is {_shown(a)} and the other {_shown(b)}{hint}")
     order = _in_order_of(a.outline, _filled(b.outline, iter(range(len(b.leaves)))))  # dicts may differ in order
-    flats = (
-        Flat(a.outline, list(a.leaves), list(a.numbers)),
-        Flat(a.outline, [b.leaves[at] for at in order], [b.numbers[at] for at in order]),
-    )
+    a = Flat(a.outline, list(a.leaves), list(a.numbers))
+    b = Flat(a.outline, [b.leaves[at] for at in order], [b.numbers[at] for at in order])
     for at in range(len(order)):
-        numbers, kinds = [flat.numbers[at] for flat in flats], [flat.leaves[at].value.type for flat in flats]
-        if not all(isinstance(kind, TensorType | IntType) for kind in kinds):
-            continue
-        if len({getattr(kind, "ndim", 0) for kind in kinds}) > 1:
-            shapes = " and ".join(str(list(getattr(kind, "shape", ()))) for kind in kinds)
-            raise ShapeError(f"{what} differ in rank: {shapes}\n  hint: sizes may vary, but the number of axes may not")
-        number = None if None in numbers else max(numbers, key=_NUMBERS.index)
-        dtype = result_type(*(n() if n else kind.dtype.numpy for n, kind in zip(numbers, kinds)))
-        in_register = all(isinstance(kind, IntType) for kind in kinds)
-        for (builder, _), flat, own, kind in zip(sides, flats, numbers, kinds):
-            if own is None and kind.dtype.numpy != dtype:
-                shown = (n.__name__ if n else kind.dtype for n, kind in zip(numbers, kinds))
-                raise ModelError("{} differ in dtype: {} and {}\n  hint: use astype".format(what, *shown))
-            if own is not None:
-                with builder.active(builder.origin):
-                    given = _unpacked(flat.leaves[at], own)
-                    flat.leaves[at] = pack(given, IntType(number is bool)) if in_register else as_tensor(given, dtype)
-            flat.numbers[at] = number
-    return flats
+        if all(isinstance(flat.leaves[at].value.type, TensorType | IntType) for flat in (a, b)):
+            _unify_leaf([(first[0], a), (second[0], b)], at, what)
+    return a, b
+
+
+def _unify_leaf(sides: list[tuple[Builder, Flat]], at: int, what: str) -> None:
+    """Bring one leaf, which is an array or an integer on each side, to one type. The `Flat`s change in place."""
+    values = [flat.leaves[at].value for _, flat in sides]
+    numbers = [flat.numbers[at] for _, flat in sides]
+    shapes = [list(value.shape) if isinstance(value.type, TensorType) else [] for value in values]
+    if len(shapes[0]) != len(shapes[1]):
+        hint = "sizes may vary, but the number of axes may not"
+        raise ShapeError(f"{what} differ in rank: {shapes[0]} and {shapes[1]}\n  hint: {hint}")
+    number = None if None in numbers else max(numbers, key=_NUMBERS.index)
+    dtype = result_type(*(own() if own else value.dtype.numpy for own, value in zip(numbers, values)))
+    in_register = all(isinstance(value.type, IntType) for value in values)
+    for (builder, flat), own, value in zip(sides, numbers, values):
+        if own is not None:
+            with builder.active(builder.origin):
+                given = _unpacked(flat.leaves[at], own)
+                flat.leaves[at] = pack(given, IntType(number is bool)) if in_register else as_tensor(given, dtype)
+        elif value.dtype.numpy != dtype:
+            one, other = (kind.__name__ if kind else each.dtype for kind, each in zip(numbers, values))
+            raise ModelError(f"{what} differ in dtype: {one} and {other}\n  hint: use astype")
+        flat.numbers[at] = number
 
 
 def _named_apart(a: Any, b: Any) -> bool:

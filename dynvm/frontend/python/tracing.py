@@ -12,8 +12,9 @@ import inspect
 import linecache
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, TypeVar, cast
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import FrameType
+from typing import Any, ClassVar, NoReturn, TypeVar, cast
 
 import attrs
 import numpy as np
@@ -44,7 +45,7 @@ def setting(variable: contextvars.ContextVar[T], value: T) -> Iterator[T]:
 
 def user_line() -> str:
     """The innermost place on the stack that is outside dynvm and NumPy, as "model.py, line 12: y = x + w"."""
-    frame: Any = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(1)
     while frame and (
         frame.f_code.co_filename.startswith(_NOT_THE_USERS) or frame.f_globals.get("__name__") == "contextlib"
     ):
@@ -79,8 +80,9 @@ def traced(function: F) -> F:
     """Make the user's line the origin of the nodes that `function` builds, and the place of its errors."""
 
     @functools.wraps(function)
-    def call(*args: Any, **keywords: Any) -> Any:
-        outer, origin = active_builder(), user_line()
+    def call(*args: object, **keywords: object) -> object:
+        outer = active_builder()
+        origin = user_line()
         builder = outer or StageBuilder()
         before = builder.origin
         try:
@@ -93,7 +95,8 @@ def traced(function: F) -> F:
             builder.origin = before
         if builder is outer or not isinstance(builder, StageBuilder):
             return result
-        title, again = function.__name__.strip("_"), functools.partial(call, *args, **keywords)
+        title = function.__name__.strip("_")
+        again = functools.partial(call, *args, **keywords)
         return _staged(result, MadeBy(title, tuple(builder.operands.values()), tuple(builder.nodes), origin, again))
 
     return cast(F, call)
@@ -103,7 +106,7 @@ def placed(function: F) -> F:
     """Make the user's line the place of the errors of `function`, which builds no nodes itself."""
 
     @functools.wraps(function)
-    def call(*args: Any, **keywords: Any) -> Any:
+    def call(*args: object, **keywords: object) -> object:
         try:
             return function(*args, **keywords)
         except DynvmError as error:
@@ -113,9 +116,10 @@ def placed(function: F) -> F:
     return cast(F, call)
 
 
-def _staged(result: Any, made_by: MadeBy) -> Any:
-    if type(result) in (tuple, list):
-        again: Any = made_by.again
+def _staged(result: object, made_by: MadeBy) -> object:
+    if type(result) is tuple or type(result) is list:
+        again = made_by.again
+        assert again is not None
         picks = (functools.partial(lambda at: again()[at], at) for at in range(len(result)))
         return type(result)(_staged(part, attrs.evolve(made_by, again=pick)) for part, pick in zip(result, picks))
     return result.staged(made_by) if isinstance(result, Traced) else result
@@ -126,7 +130,7 @@ def library(function: F) -> F:
     signature = inspect.signature(function)
 
     @functools.wraps(function)
-    def checked(*args: Any, **keywords: Any) -> Any:
+    def checked(*args: object, **keywords: object) -> object:
         try:
             signature.bind(*args, **keywords)
         except TypeError as fault:
@@ -156,7 +160,7 @@ class Traced:
     def __init__(self) -> None:
         self.scope: Builder | None = active_builder()
 
-    def staged(self, made_by: MadeBy) -> Any:
+    def staged(self, made_by: MadeBy) -> Traced:
         """This value, as the result of a call outside any model."""
         raise NotImplementedError
 
@@ -170,15 +174,18 @@ class Traced:
                 "return it from there, instead of keeping it in an outer variable",
             )
 
-    def __array__(self, *args: Any, **keywords: Any) -> Any:
+    def __array__(self, *args: object, **keywords: object) -> NoReturn:
         raise refusal(f"NumPy cannot use this {self.what}: its value is not known until run time", _WEIGHTS_HINT)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **keywords: object) -> Any:
         if "out" in keywords:
             raise refusal("a NumPy array cannot hold a run-time result", "write `a = a + b` instead of `a += b`")
-        return _stand_in(ufunc.__name__ + f".{method}" * (method != "__call__"))(*args, **keywords)
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        return _stand_in(name)(*args, **keywords)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
+    def __array_function__(
+        self, function: Callable[..., object], types: object, args: Iterable[object], keywords: Mapping[str, object]
+    ) -> Any:
         if function in (np.shape, np.ndim):
             return getattr(self, function.__name__, function(0))
         return _stand_in(f"{function.__module__}.{function.__name__}".removeprefix("numpy."))(*args, **keywords)
@@ -189,7 +196,7 @@ class Traced:
             "compute with it as it is, using dv.sqrt and the like instead of the math module",
         )
 
-    def __round__(self, places: int | None = None) -> Any:
+    def __round__(self, places: int | None = None) -> NoReturn:
         raise refusal(f"Python cannot round this {self.what}: its value is not known until run time", "use dv.round")
 
 
@@ -207,7 +214,7 @@ def operator_method(name: str, swap: bool = False) -> Callable[..., Any]:
         # Any other operand is refused by the function. Left to Python, `x == None` would quietly be False.
         if any(getattr(x, "__array_ufunc__", True) is None for x in operands):
             return NotImplemented
-        weak = all(type(x) in (bool, int, float) or getattr(x, "weak", False) for x in operands)
+        weak = all(type(x) in (bool, int, float) or (isinstance(x, Traced) and x.weak) for x in operands)
         if weak and not name.startswith(("bitwise", "invert")):  # to Python, True + True is 2
             operands = tuple(x.astype(int) if getattr(x, "dtype", None) == "bool" else x for x in operands)
         result = LIBRARY[name](*(operands[::-1] if swap else operands))

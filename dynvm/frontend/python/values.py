@@ -2,32 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import types
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from dynvm.errors import ModelError, ShapeError
-from dynvm.frontend.python.annotations import Dims, as_spec, erased, families, read, record_type
-from dynvm.frontend.python.arrays import Array, as_tensor, is_weak, weak_type
+from dynvm.frontend.python.annotations import (
+    Annotation,
+    Dims,
+    TupleSpec,
+    as_spec,
+    erased,
+    families,
+    leaves,
+    read,
+    record_type,
+)
+from dynvm.frontend.python.arrays import Array, IntLike, as_tensor, is_weak, weak_type
+from dynvm.frontend.python.call_stack import current_calls
 from dynvm.frontend.python.dtypes import ArraySpec, result_type
 from dynvm.frontend.python.integers import Int, as_size, described, from_size
-from dynvm.frontend.python.records import Record
+from dynvm.frontend.python.records import Record, UndecidedRecord
+from dynvm.frontend.python.replay import ForkError, once
 from dynvm.frontend.python.tracing import Traced, refusal, traced, user_line
-from dynvm.ir import sizes
+from dynvm.ir import graph, sizes
 from dynvm.ir.graph import TensorType
-from dynvm.ir.objects import BoxType, FunctionType, IntType, ListType, RecordType, TupleType, common
+from dynvm.ir.objects import BoxType, FunctionType, IntType, ListType, ObjectType, RecordType, TupleType, common
 from dynvm.ir.sizes import Size
 from dynvm.ops import lists, objects
 from dynvm.ops.builder import Tensor, current, require
 from dynvm.ops.looping import Step, join_items, loop
-
-
-class ForkError(BaseException):
-    """Not a failure: the code must be run again for each answer to `condition`. No `except Exception` may stop it."""
-
-    def __init__(self, condition: Size) -> None:
-        self.condition, self.origin = condition, user_line()
 
 
 class Handle(Traced):
@@ -36,6 +42,12 @@ class Handle(Traced):
     def __init__(self, tensor: Tensor) -> None:
         super().__init__()
         self.tensor = tensor
+
+    @property
+    def type(self) -> ObjectType:
+        kind = self.tensor.value.type
+        assert not isinstance(kind, TensorType)
+        return kind
 
     def use(self) -> Tensor:
         self.check_scope()
@@ -53,9 +65,11 @@ class List(Handle):
 
     @staticmethod
     @traced
-    def empty(item: Any) -> List:
+    def empty(item: object) -> List:
         """An empty list for items of this type. Plain `[]` will do wherever the type can be inferred."""
-        return List(lists.empty(read(list[item], {}, "the list")))
+        kind = read(types.GenericAlias(list, (item,)), {}, "the list")
+        assert isinstance(kind, ListType)
+        return List(lists.empty(kind))
 
     @property
     @traced
@@ -64,23 +78,23 @@ class List(Handle):
         return from_size(lists.length(self.use()))
 
     @traced
-    def __getitem__(self, at: Any) -> Any:
+    def __getitem__(self, at: IntLike | slice) -> Any:
         if isinstance(at, slice):
             raise ModelError("a list cannot be sliced\n  hint: use items.without, or dv.for_loop")
         return unpack(lists.item(self.use(), as_size(at, "a position in a list")))
 
     @traced
-    def inserted(self, at: Any, item: Any) -> List:
+    def inserted(self, at: IntLike, item: object) -> List:
         """The list with `item` put before position `at`."""
         return List(lists.insert(self.use(), pack(item), as_size(at, "a position in a list")))
 
     @traced
-    def without(self, at: Any = -1) -> List:
+    def without(self, at: IntLike = -1) -> List:
         """The list without the item at position `at`."""
         return List(lists.erase(self.use(), as_size(at, "a position in a list")))
 
     @traced
-    def __add__(self, other: Any) -> List:
+    def __add__(self, other: object) -> List:
         items = self.use()
         if isinstance(other, List):
             tail = other.use()
@@ -96,12 +110,14 @@ class List(Handle):
             items = lists.insert(items, pack(item))
         return List(items)
 
-    def __radd__(self, other: Any) -> List:
+    def __radd__(self, other: object) -> List:
         return traced(lambda: List(pack(other)) + self)() if isinstance(other, list) else NotImplemented
 
     def joined(self, axis: int, stacked: bool) -> Array:
-        if not isinstance(item := self.tensor.value.type.item, BoxType) and lists.length(self.use()) != 0:
-            raise ModelError(f"only arrays can be joined, not {item}")
+        kind = self.type
+        assert isinstance(kind, ListType)
+        if not isinstance(kind.item, BoxType) and lists.length(self.use()) != 0:
+            raise ModelError(f"only arrays can be joined, not {kind.item}")
         return Array(join_items(self.use(), axis, stacked))
 
     def __len__(self) -> int:
@@ -115,7 +131,7 @@ class List(Handle):
     def __eq__(self, other: object) -> bool:
         raise refusal("lists cannot be compared in a model", "compare items.length, or the items one by one")
 
-    def append(self, *args: Any) -> None:
+    def append(self, *args: object) -> None:
         raise refusal("a list cannot be changed in place", "use items + [x], items.inserted or items.without")
 
     __setitem__ = __delitem__ = extend = insert = pop = append
@@ -125,14 +141,20 @@ class _NoFieldError(ModelError, AttributeError):
     pass
 
 
-class AnyVariant:
+class _RecordHandle(Handle):
+    what = "record"
+
+
+class AnyVariant(UndecidedRecord):
     """A record whose variant may be known only at run time. Its public names are all fields."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._handle, self._family = Handle(tensor), families.get()[tensor.value.type.name]
-        self._handle.what = "record"  # type: ignore[misc]
+        kind = tensor.value.type
+        assert isinstance(kind, RecordType)
+        self._handle = _RecordHandle(tensor)
+        self._family = families.get()[kind.name]
 
-    def _conditions(self) -> dict[type, Size]:
+    def _conditions(self) -> dict[type[Record], Size]:
         """For each variant that it may be, whether it is."""
         classes = self._family.classes
         tag = objects.tag_of(self._handle.use(), len(classes))
@@ -155,7 +177,7 @@ class AnyVariant:
             raise _NoFieldError(f"no variant of {family.base.__name__} has a field {name!r}\n  at {user_line()}")
         return getattr(traced(self._instance)(having, name), name)
 
-    def _instance(self, having: list[type], name: str) -> Any:
+    def _instance(self, having: list[type[Record]], name: str) -> Record:
         for cls, holds in self._conditions().items():
             if cls not in having:
                 require(1 - holds, f"this record is a {cls.__name__}, which has no field {name!r}")
@@ -163,11 +185,13 @@ class AnyVariant:
         if others:
             raise ForkError(holds)
         tag = self._family.classes.index(cls)
-        declared, dims = self._family.fields[tag], Dims()
+        declared = self._family.fields[tag]
+        dims = Dims()
         items = objects.fields(self._handle.use(), list(map(erased, declared.values())), tag)
-        instance: Any = object.__new__(cls)
+        instance = object.__new__(cls)
         for (field, annotation), item in zip(declared.items(), items):
-            pack(value := unpack(item), annotation, dims, f"{cls.__name__}.{field}")
+            value = unpack(item)
+            pack(value, annotation, dims, f"{cls.__name__}.{field}")
             object.__setattr__(instance, field, value)
         dims.settle()
         return instance
@@ -179,14 +203,39 @@ class AnyVariant:
         return repr(self._handle)
 
 
-def _functions() -> Any:
-    """Functions hold values, and are values: one of the two modules has to wait for the other."""
-    from dynvm.frontend.python import functions
+class FunctionValue(Handle):
+    """A function that is known only at run time."""
 
-    return functions
+    what = "function"
+
+    @traced
+    def __call__(self, *args: object) -> Any:
+        kind = self.tensor.value.type
+        assert isinstance(kind, FunctionType)
+        if len(args) != len(kind.params):
+            raise ModelError(f"a function of type {kind} is given {len(args)} arguments")
+        given = [pack(arg, own, what=f"argument {at}") for at, (arg, own) in enumerate(zip(args, kind.params), 1)]
+        return call_closure(self.use, given, kind.result, Dims())
+
+
+def call_closure(closure: Callable[[], Tensor], args: list[Tensor], result: Annotation, dims: Dims) -> Any:
+    """Add a call of the routine that `closure` gives, and give what it returns."""
+
+    def build() -> tuple[Tensor, ...]:
+        kinds, symbols = dims.types(leaves(result), trusted=True)
+        return current().add(graph.Call(), [closure(), *args], kinds, symbols)
+
+    def gathered(annotation: Annotation) -> object:
+        if isinstance(annotation, TupleType | TupleSpec):
+            return tuple(map(gathered, annotation.items))
+        return unpack(next(results))
+
+    results = iter(once(build))
+    return gathered(result)
 
 
 def unpack(x: Tensor) -> Any:
+    """What the user's code sees of a value of the graph."""
     match kind := x.value.type:
         case TensorType():
             return Array(x)
@@ -195,14 +244,17 @@ def unpack(x: Tensor) -> Any:
         case TupleType(items):
             return tuple(map(unpack, objects.fields(x, items)))
         case FunctionType():
-            return _functions().Closure(x)
+            return FunctionValue(x)
     return AnyVariant(x) if isinstance(kind, RecordType) else List(x)
 
 
-def pack(value: Any, annotation: Any = None, dims: Dims | None = None, what: str = "a value") -> Tensor:
+def pack(
+    value: object, annotation: Annotation | None = None, dims: Dims | None = None, what: str = "a value"
+) -> Tensor:
     """`value` in the graph. It must fit the `annotation`, if there is one; `dims` are told of the shapes to expect."""
     own = dims or Dims()
-    packed = _pack(value._handle if isinstance(value, AnyVariant) else value, as_spec(annotation), own, what)
+    wanted = None if annotation is None else as_spec(annotation)
+    packed = _pack(value._handle if isinstance(value, AnyVariant) else value, wanted, own, what)
     if packed is None:
         if annotation is None:
             raise ModelError(f"{described(value)} cannot be a run-time value of a model")
@@ -213,45 +265,52 @@ def pack(value: Any, annotation: Any = None, dims: Dims | None = None, what: str
     return packed
 
 
-def _pack(value: Any, wanted: Any, dims: Dims, what: str) -> Tensor | None:
-    def fits(*kinds: type) -> bool:
-        return wanted is None or isinstance(wanted, kinds)
-
+def _pack(value: object, wanted: Annotation | None, dims: Dims, what: str) -> Tensor | None:
+    """None if `value` does not fit. Where nothing is `wanted`, the value decides its own type."""
     if isinstance(value, Handle):
-        return value.use() if wanted is None or _covers(erased(wanted), value.tensor.value.type) else None
+        return value.use() if wanted is None or _covers(erased(wanted), value.type) else None
     if isinstance(wanted, ArraySpec):
         return _array(value, wanted, dims, what)
-    if isinstance(value, int | Int) and fits(IntType):
-        kind = wanted or IntType(weak_type(value) is bool)
-        return objects.wrap(as_size(value), kind) if weak_type(value) is bool or not kind.boolean else None
-    if isinstance(value, Array | np.ndarray | np.generic | float) and fits(IntType):
+    if isinstance(value, int | Int) and isinstance(wanted, IntType | None):
+        is_bool = weak_type(value) is bool
+        kind = wanted or IntType(is_bool)
+        return objects.wrap(as_size(value), kind) if is_bool or not kind.boolean else None
+    if isinstance(value, Array | np.ndarray | np.generic | float) and isinstance(wanted, IntType | None):
         x = as_tensor(value)
         if wanted is None:
             return x
         fitting = x.dtype.kind == "bool" if wanted.boolean else not x.dtype.is_float
         return objects.wrap(as_size(Array(x)), wanted) if fitting and x.ndim == 0 else None
-    if isinstance(value, tuple) and fits(TupleType) and (wanted is None or len(wanted.items) == len(value)):
-        kinds = wanted.items if wanted else [None] * len(value)
-        items = [pack(item, kind, dims, f"{what}[{at}]") for at, (item, kind) in enumerate(zip(value, kinds))]
-        return objects.record(erased(wanted) or TupleType(tuple(map(objects.held, items))), items)
-    if isinstance(value, list) and fits(ListType):
-        items = [pack(item, wanted and wanted.item, None, f"{what}[{at}]") for at, item in enumerate(value)]
+    if isinstance(value, tuple) and isinstance(wanted, TupleSpec | None):
+        return _tuple(value, wanted, dims, what)
+    if isinstance(value, list) and isinstance(wanted, ListType | None):
+        item_type = wanted.item if wanted else None
+        items = [pack(item, item_type, None, f"{what}[{at}]") for at, item in enumerate(value)]
         return objects.record(wanted, items) if wanted else lists.make("sequence", items)
     if isinstance(value, Record) and wanted in (None, family := record_type(type(value))):
         return _record(value, family)
-    if callable(value) and not isinstance(value, type) and fits(FunctionType):
-        return _functions().closure_of(value, wanted)
+    if callable(value) and not isinstance(value, type) and isinstance(wanted, FunctionType | None):
+        return once(lambda: current_calls().closure_of(value, wanted))
     return None
 
 
-def _covers(wanted: Any, given: Any) -> bool:
+def _tuple(value: tuple[object, ...], wanted: TupleSpec | None, dims: Dims, what: str) -> Tensor | None:
+    kinds = wanted.items if wanted else (None,) * len(value)
+    if len(kinds) != len(value):
+        return None
+    items = [pack(item, kind, dims, f"{what}[{at}]") for at, (item, kind) in enumerate(zip(value, kinds))]
+    held = tuple(map(erased, wanted.items)) if wanted else tuple(map(objects.held, items))
+    return objects.record(TupleType(held), items)
+
+
+def _covers(wanted: ObjectType, given: ObjectType) -> bool:
     try:
         return common(wanted, given) == wanted
     except ModelError:
         return False
 
 
-def _array(value: Any, spec: ArraySpec, dims: Dims, what: str) -> Tensor | None:
+def _array(value: object, spec: ArraySpec, dims: Dims, what: str) -> Tensor | None:
     if not isinstance(value, Array | Int | np.ndarray | np.generic | int | float):
         return None
     adopts = is_weak(value) and result_type(weak_type(value)(), spec.dtype.numpy) == spec.dtype.numpy
@@ -264,8 +323,10 @@ def _array(value: Any, spec: ArraySpec, dims: Dims, what: str) -> Tensor | None:
     return x
 
 
-def _record(value: Any, kind: RecordType) -> Tensor:
-    family, cls, dims = families.get()[kind.name], type(value), Dims()
+def _record(value: Record, kind: RecordType) -> Tensor:
+    family = families.get()[kind.name]
+    cls = type(value)
+    dims = Dims()
     if cls not in family.classes:
         raise ModelError(f"this {cls.__name__} is none of {', '.join(each.__name__ for each in family.classes)}")
     tag = family.classes.index(cls)
