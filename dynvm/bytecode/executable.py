@@ -7,7 +7,6 @@ import pickle
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
 
 from dynvm.bytecode import file_format
 from dynvm.bytecode.program import Entry, Program, Spec
@@ -59,13 +58,13 @@ class Executable:
         """Write a `.dvm` file. If that fails, whatever was at `path` is left whole."""
         file_format.write(self._program, _path(path))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _unpickle, (file_format.to_bytes(self._program), list(filter(_pickles, self._records.values())))
 
     def __copy__(self) -> "Executable":
         return self
 
-    def __deepcopy__(self, memo: Any) -> "Executable":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Executable":
         return self
 
     def __repr__(self) -> str:
@@ -114,7 +113,7 @@ def _first(items: Iterable[object], width: int) -> str:
     return ", ".join(texts[:count] + [f"and {len(texts) - count} more"] * (count < len(texts)))
 
 
-def _path(path: Any) -> Path:
+def _path(path: object) -> Path:
     if not isinstance(path, (str, os.PathLike)) or "\0" in str(path):
         raise InputError(f"expected the path of a file, not {type(path).__name__}")
     return Path(path)

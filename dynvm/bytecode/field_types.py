@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 
-def fits(value: Any, annotation: Any) -> bool:
+def fits(value: object, annotation: Any) -> bool:
     return _test(annotation)(value)
 
 

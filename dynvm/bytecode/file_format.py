@@ -31,12 +31,12 @@ def _padding(length: int) -> bytes:
     return bytes(-length % ALIGNMENT)
 
 
-def _json(item: Any) -> bytes:
+def _json(item: object) -> bytes:
     return json.dumps(item, separators=(",", ":")).encode()
 
 
-def _entry_fields(entry: Entry) -> dict[str, Any]:
-    def fields(specs: tuple[Spec, ...]) -> list[dict[str, Any]]:
+def _entry_fields(entry: Entry) -> dict[str, object]:
+    def fields(specs: tuple[Spec, ...]) -> list[dict[str, object]]:
         return [attrs.asdict(spec, recurse=False) | {"type": to_json(spec.type)} for spec in specs]
 
     return attrs.asdict(entry, recurse=False) | {"inputs": fields(entry.inputs), "outputs": fields(entry.outputs)}

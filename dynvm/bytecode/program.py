@@ -19,8 +19,8 @@ class Spec:
 
     @property
     def dtype(self) -> str | None:
-        dtype = getattr(objects.innermost(self.type), "dtype", None)
-        return dtype and dtype.name
+        item = objects.innermost(self.type)
+        return item.dtype.name if isinstance(item, objects.BoxType | objects.Nothing) and item.dtype else None
 
     @property
     def containers(self) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
+import numpy as np
 
 from dynvm.bytecode.analysis import Analysis, Variable, analysis_of
 from dynvm.bytecode.program import Program
@@ -138,8 +139,8 @@ def values_in(found: Analysis, feed: Mapping[str, Any]) -> dict[str, int]:
             values[each.name] = given[-1][1] if each.element is not None else len(given[-1]) - 2
         elif given is not None and each.axis is not None:
             values[each.name] = given.shape[each.axis]
-        elif type(given).__name__ == "ndarray":  # not one on a GPU
-            values[each.name] = max(each.lo, min(int(given.flat[each.element]), each.hi))  # type: ignore[union-attr]
+        elif type(given) is np.ndarray and each.element is not None:  # An array on a GPU is of a subclass.
+            values[each.name] = max(each.lo, min(int(given.flat[each.element]), each.hi))
     return values
 
 
@@ -162,7 +163,7 @@ def _conjuncts(condition: Size) -> Iterator[Size]:
     elif _applies(1 - condition, "max"):
         for part in sizes.operands("max", 1 - condition):
             yield from _conjuncts(sizes.less_equal(part, 0))
-    elif _applies(negated := 1 - condition, "eq") and len(factors := _factors(*negated.args)) > 1:  # type: ignore[union-attr]
+    elif _applies(negated := 1 - condition, "eq") and len(factors := _factors(*sizes.operands("eq", negated))) > 1:
         for factor in factors:
             yield from _conjuncts(sizes.truth(factor))
     else:
@@ -179,7 +180,7 @@ def _applies(size: Size, function: str) -> bool:
     return isinstance(size, Apply) and size.function == function
 
 
-def as_words(condition: Any, inside: bool = False) -> str:
+def as_words(condition: Size, inside: bool = False) -> str:
     """A condition with `and`, `or`, `!=` and `<`, which the canonical form spells with arithmetic."""
     if isinstance(condition, int):
         return "true" if condition else "false"

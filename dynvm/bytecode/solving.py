@@ -65,12 +65,14 @@ def solve(conditions: list[Size], symbol: Symbol) -> Solution | None:
     for remainder in range(period):
         pieces, good = [(-((remainder - symbol.lo) // period), (symbol.hi - remainder) // period, conditions)], []
         while pieces:
-            (lo, hi, undecided), budget = pieces.pop(), budget - 1
+            lo, hi, undecided = pieces.pop()
+            budget -= 1
             if budget < 0:
                 return None
             if lo > hi:
                 continue
-            value, memo = {symbol: period * (lo if lo == hi else lo + Symbol("q", 0, hi - lo)) + remainder}, {}  # type: ignore[var-annotated]
+            value = {symbol: period * (lo if lo == hi else lo + Symbol("q", 0, hi - lo)) + remainder}
+            memo: dict[sizes.SizeExpr, Size] = {}
             results = [sizes.substitute(each, value, memo) for each in undecided]
             if 0 in results:
                 continue

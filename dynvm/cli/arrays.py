@@ -18,7 +18,7 @@ from dynvm.errors import FileError, InputError, UnsupportedError
 from dynvm.ir import dtypes
 
 
-def read_feed(inputs: Iterable[str], specs: Sequence[Spec]) -> dict[str, Any]:
+def read_feed(inputs: Iterable[str], specs: Sequence[Spec]) -> dict[str, object]:
     feed = read_inputs(inputs, specs)
     for spec in specs:
         if "sequence" in spec.containers and spec.name not in feed:
@@ -30,9 +30,9 @@ def read_feed(inputs: Iterable[str], specs: Sequence[Spec]) -> dict[str, Any]:
     return feed
 
 
-def read_inputs(inputs: Iterable[str], specs: Sequence[Spec]) -> dict[str, Any]:
+def read_inputs(inputs: Iterable[str], specs: Sequence[Spec]) -> dict[str, object]:
     """What the files hold, by name."""
-    found: dict[str, Any] = {}
+    found: dict[str, object] = {}
     for given in inputs:
         for name, value in _read_input(given, specs):
             if name in found:
@@ -45,7 +45,7 @@ def is_onnx_data(path: str) -> bool:
     return path.endswith(".pb") or os.path.isdir(path)
 
 
-def _read_input(given: str, specs: Sequence[Spec]) -> list[tuple[str, Any]]:
+def _read_input(given: str, specs: Sequence[Spec]) -> list[tuple[str, object]]:
     """Names and paths may both hold `=`, so the model's own names are tried first."""
     name = max((spec.name for spec in specs if given.startswith(f"{spec.name}=")), key=len, default=None)
     if name is None and "=" in given and not os.path.exists(given):
@@ -77,7 +77,7 @@ def _typed(given: Any, dtype: dtypes.DType) -> Any:
     return given.view(dtype.numpy) if as_bytes else given
 
 
-def flattened(values: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, np.ndarray]]:
+def flattened(values: Iterable[tuple[str, object]]) -> Iterator[tuple[str, np.ndarray]]:
     """Each array in these named values, with a name of its own. An absent optional is left out."""
     for name, value in values:
         if isinstance(value, list | tuple):

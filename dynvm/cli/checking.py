@@ -33,7 +33,15 @@ from dynvm.cli.terminal import progress_line, tell
 @click.option("--values", multiple=True, metavar="NAME=X|LO:HI", help="Pin or bound an input's elements.")
 @click.option("-o", "--output", type=PATH, help="Where to save an input that fails. By default, NAME.fault.npz here.")
 @JSON
-def check(model: Path, inputs: Any, sizes: Any, values: Any, output: Any, as_json: bool, **options: Any) -> None:
+def check(
+    model: Path,
+    inputs: tuple[str, ...],
+    sizes: tuple[str, ...],
+    values: tuple[str, ...],
+    output: Path | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
     """Compare an ONNX MODEL with another engine, at many sizes.
 
     The inputs that are not given are drawn. If the engines differ, it saves the smallest input found, and exits with 1.

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-import dynvm
+from dynvm import api
 from dynvm.cli import graphviz
 from dynvm.cli.files import is_compiled, write
 from dynvm.cli.options import DIMS, JSON, PATH, TARGET, command, read_limits
@@ -29,7 +29,7 @@ def compile_(
     """Compile an ONNX MODEL into a .dvm file."""
     output = output_for(model, output, ".dvm")
     with compile_progress():
-        executable = dynvm.compile(model, target, cpu=cpu, dims=read_limits(dims))
+        executable = api.compile(model, target, cpu=cpu, dims=read_limits(dims))
         executable.save(output)
     if as_json:
         facts = {"file": str(output), "bytes": output.stat().st_size, "target": target}

@@ -1,12 +1,11 @@
 """The commands that only look: `explain`, `inspect` and `devices`."""
 
 from pathlib import Path
-from typing import Any
 
 import attrs
 import click
 
-import dynvm
+from dynvm import api
 from dynvm.bytecode.executable import program_of
 from dynvm.cli.arrays import read_feed
 from dynvm.cli.files import open_executable
@@ -27,7 +26,14 @@ from dynvm.vm.listing import list_devices
 @click.option("--all", "whole", is_flag=True, help="Do not fold long lists.")
 @JSON
 def explain(
-    file: Path, target: Any, entry: Any, sizes: Any, inputs: Any, threads: Any, whole: bool, as_json: bool
+    file: Path,
+    target: str,
+    entry: str | None,
+    sizes: tuple[str, ...],
+    inputs: tuple[str, ...],
+    threads: int | None,
+    whole: bool,
+    as_json: bool,
 ) -> None:
     """Show a model's shapes, constraints and memory.
 
@@ -38,7 +44,7 @@ def explain(
         raise InputError(f"{file} was compiled for {executable.target}, not {target}\n  hint: leave out --target")
     chosen = executable.entries.get(entry or next(iter(executable.entries)))
     feed = read_feed(inputs, chosen.inputs) if inputs and chosen else None
-    found = dynvm.explain(executable, feed, sizes=named, entry=entry, threads=threads)
+    found = api.explain(executable, feed, sizes=named, entry=entry, threads=threads)
     tell(found.text(None) if whole else found, attrs.asdict(found), as_json)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import textwrap
 import traceback
-from typing import Any
 
 import click
 
@@ -15,7 +14,7 @@ class Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
         except click.exceptions.Exit:

@@ -1,9 +1,9 @@
 """Opens the models that commands are given, and writes what they make."""
 
 from pathlib import Path
-from typing import Any
 
-import dynvm
+from dynvm import api
+from dynvm.bytecode.executable import Executable, load
 from dynvm.bytecode.file_format import MAGIC
 from dynvm.cli.terminal import compile_progress
 from dynvm.errors import FileError
@@ -18,12 +18,12 @@ def is_compiled(path: Path) -> bool:
         raise FileError(f"cannot read {path}: {error.strerror}") from None
 
 
-def open_executable(path: Path, target: str = "cpu") -> dynvm.Executable:
+def open_executable(path: Path, target: str = "cpu") -> Executable:
     if is_compiled(path):
-        return dynvm.load(path)
+        return load(path)
     with compile_progress():
-        return dynvm.compile(path, target)
+        return api.compile(path, target)
 
 
-def write(path: Path, content: Any) -> None:
+def write(path: Path, content: bytes | memoryview) -> None:
     save(path, [content])

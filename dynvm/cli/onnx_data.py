@@ -18,7 +18,7 @@ _NUMBERED = re.compile(r"input_([0-9]+)\.pb")
 _MESSAGES: dict[tuple[str, ...], Any] = {("sequence",): onnx.SequenceProto, ("optional",): onnx.OptionalProto}
 
 
-def read_onnx_data(path: Path, name: str | None, specs: Sequence[Spec]) -> list[tuple[str, Any]]:
+def read_onnx_data(path: Path, name: str | None, specs: Sequence[Spec]) -> list[tuple[str, object]]:
     if not path.is_dir():
         return [_read_file(path, name, specs)]
     files = _numbered_files(path)
@@ -40,7 +40,7 @@ def _numbered_files(folder: Path) -> list[Path]:
     return sorted(file for file in folder.iterdir() if _NUMBERED.fullmatch(file.name))
 
 
-def _read_file(path: Path, name: str | None, specs: Sequence[Spec]) -> tuple[str, Any]:
+def _read_file(path: Path, name: str | None, specs: Sequence[Spec]) -> tuple[str, object]:
     """Unless `name` says, it is for the input that it names itself; else input_N.pb is for the Nth that is required."""
     by_name, required = {spec.name: spec for spec in specs}, [spec.name for spec in specs if not spec.default]
     number = _NUMBERED.fullmatch(path.name)
@@ -63,7 +63,7 @@ def _read_file(path: Path, name: str | None, specs: Sequence[Spec]) -> tuple[str
     return name, value
 
 
-def _value(proto: Any, path: Path) -> Any:
+def _value(proto: Any, path: Path) -> object:
     if isinstance(proto, onnx.SequenceProto):
         return [_value(item, path) for item in (*proto.tensor_values, *proto.sequence_values)]
     if isinstance(proto, onnx.OptionalProto):

@@ -42,11 +42,12 @@ def read_limits(given: Iterable[str], ranges: bool = True) -> dict[str, Any]:
     return dict(_read_limit(each, ranges) for each in given)
 
 
-def _read_limit(given: str, ranges: bool) -> tuple[str, Any]:
+def _read_limit(given: str, ranges: bool) -> tuple[str, float | tuple[float, ...]]:
     name, _, text = given.rpartition("=")
-    for kind in (int, float) if name and text.count(":") <= ranges else ():
+    is_well_formed = name and text.count(":") <= (1 if ranges else 0)
+    for kind in (int, float) if is_well_formed else ():
         with contextlib.suppress(ValueError):
             ends = tuple(map(kind, text.split(":")))
             return name, ends[0] if len(ends) == 1 else ends
-    forms = "give NAME=N, such as NAME=4" + ", or a range, such as NAME=1:64" * ranges
+    forms = "give NAME=N, such as NAME=4" + (", or a range, such as NAME=1:64" if ranges else "")
     raise InputError(f"cannot use {given!r}\n  hint: {forms}")

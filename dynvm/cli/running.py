@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 import click
 
-import dynvm
+from dynvm import api
 from dynvm.bytecode.program import Entry
 from dynvm.cli.arrays import flattened, read_feed, write_arrays
 from dynvm.cli.files import open_executable
@@ -16,6 +16,7 @@ from dynvm.cli.options import ENTRY, INPUTS, JSON, PATH, command
 from dynvm.cli.outputs import need_spared
 from dynvm.cli.terminal import tell
 from dynvm.vm.devices import target_of
+from dynvm.vm.machine import VirtualMachine
 
 _SECONDS = click.option("--seconds", default=1.0, show_default=True, help="How long to keep running it.")
 
@@ -29,12 +30,19 @@ def _running(function: Callable[..., None]) -> Callable[..., None]:
     @click.option("--device", help="One that `dynvm devices` lists. By default, what FILE was compiled for.")
     @ENTRY
     @functools.wraps(function)
-    def wrapped(file: Path, inputs: tuple[str, ...], threads: Any, device: Any, entry: Any, **options: Any) -> None:
+    def wrapped(
+        file: Path,
+        inputs: tuple[str, ...],
+        threads: int | None,
+        device: str | None,
+        entry: str | None,
+        **options: Any,
+    ) -> None:
         for path in filter(lambda option: isinstance(option, Path), options.values()):
             need_spared(path, file, inputs)
         executable = open_executable(file, target_of(device or "cpu"))
         name = entry or next(iter(executable.entries))
-        vm = dynvm.VirtualMachine(executable, threads=threads, device=device)[name]
+        vm = VirtualMachine(executable, threads=threads, device=device)[name]
         function(vm, executable.entries[name], read_feed(inputs, executable.entries[name].inputs), **options)
 
     return wrapped
@@ -49,7 +57,7 @@ def _running(function: Callable[..., None]) -> Callable[..., None]:
 @_running
 @click.option("-o", "--output", type=PATH, help="An .npz file to write the outputs to, by name.")
 @JSON
-def run(vm: dynvm.VirtualMachine, entry: Entry, feed: dict[str, Any], output: Path | None, as_json: bool) -> None:
+def run(vm: VirtualMachine, entry: Entry, feed: dict[str, object], output: Path | None, as_json: bool) -> None:
     """Run a .dvm or ONNX FILE, and list its outputs."""
     arrays = dict(flattened(zip((spec.name for spec in entry.outputs), vm.run(feed))))
     if output:
@@ -62,9 +70,9 @@ def run(vm: dynvm.VirtualMachine, entry: Entry, feed: dict[str, Any], output: Pa
 @_running
 @_SECONDS
 @JSON
-def bench(vm: dynvm.VirtualMachine, entry: Entry, feed: dict[str, Any], seconds: float, as_json: bool) -> None:
+def bench(vm: VirtualMachine, entry: Entry, feed: dict[str, object], seconds: float, as_json: bool) -> None:
     """Time a .dvm or ONNX FILE."""
-    timing = dynvm.bench(vm, feed, seconds=seconds)
+    timing = api.bench(vm, feed, seconds=seconds)
     tell(timing, attrs.asdict(timing), as_json)
 
 
@@ -75,10 +83,16 @@ def bench(vm: dynvm.VirtualMachine, entry: Entry, feed: dict[str, Any], seconds:
 @click.option("--trace", type=PATH, help="A JSON file to write one run to, which Perfetto opens.")
 @JSON
 def profile(
-    vm: dynvm.VirtualMachine, entry: Entry, feed: Any, seconds: float, rows: int, trace: Path | None, as_json: bool
+    vm: VirtualMachine,
+    entry: Entry,
+    feed: dict[str, object],
+    seconds: float,
+    rows: int,
+    trace: Path | None,
+    as_json: bool,
 ) -> None:
     """Show where the time goes in a .dvm or ONNX FILE."""
-    found = dynvm.profile(vm, feed, seconds=seconds)
+    found = api.profile(vm, feed, seconds=seconds)
     if trace:
         found.save_trace(trace)
     tell(found.table(rows), attrs.asdict(found, filter=lambda field, _: not field.name.startswith("_")), as_json)

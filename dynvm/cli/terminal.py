@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import click
 
@@ -17,7 +16,7 @@ _PATIENCE, _TICK = 0.5, 0.2  # seconds before progress is first shown, and betwe
 _BAR = 20
 
 
-def tell(text: Any, facts: Any, as_json: bool) -> None:
+def tell(text: object, facts: object, as_json: bool) -> None:
     try:
         click.echo(json.dumps(facts, indent=2) if as_json else text)
     except BrokenPipeError:

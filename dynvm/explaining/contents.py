@@ -5,16 +5,18 @@ from typing import Any
 
 from dynvm.bytecode import opcodes
 from dynvm.bytecode.disassembler import disassemble
-from dynvm.bytecode.program import Kernel, Program
+from dynvm.bytecode.executable import Executable
+from dynvm.bytecode.program import Entry, Kernel, Program, Spec
 from dynvm.explaining.units import in_bytes
 
-_SIDES = "inputs", "outputs"
 
-
-def signature(entry: Any) -> dict[str, Any]:
+def signature(entry: Entry | Executable) -> dict[str, object]:
     """The inputs and outputs of an entry or an executable, as plain data."""
-    fields = "name", "dtype", "shape", "containers"
-    return {side: [{key: getattr(spec, key) for key in fields} for spec in getattr(entry, side)] for side in _SIDES}
+
+    def about(spec: Spec) -> dict[str, object]:
+        return {"name": spec.name, "dtype": spec.dtype, "shape": spec.shape, "containers": spec.containers}
+
+    return {"inputs": list(map(about, entry.inputs)), "outputs": list(map(about, entry.outputs))}
 
 
 def contents(program: Program, loops: bool = False, code: bool = False) -> dict[str, Any]:
@@ -22,10 +24,12 @@ def contents(program: Program, loops: bool = False, code: bool = False) -> dict[
     instructions = opcodes.decode(program.bytecode.code).values()
     launches = Counter(each.operands[0] for each in instructions if each.opcode is opcodes.INVOKE)
 
-    def about(number: int, kernel: Kernel) -> dict[str, Any]:
-        for_gpu = [kernel.source, kernel.machine_code.decode()] if code and kernel.threads else []
+    def about(number: int, kernel: Kernel) -> dict[str, object]:
+        listings = [kernel.loops] if loops else []
+        if code and kernel.threads:
+            listings += [kernel.source, kernel.machine_code.decode()]
         facts = {"title": kernel.title, "bytes": len(kernel.machine_code), "launches": launches[number]}
-        return facts | {"listings": list(filter(None, [kernel.loops] * loops + for_gpu))}
+        return facts | {"listings": list(filter(None, listings))}
 
     return {
         "target": program.target,
@@ -46,9 +50,9 @@ def describe(program: Program, loops: bool = False, code: bool = False) -> str:
     """The `contents` as text, with the records and the bytecode."""
     facts, lines = contents(program, loops, code), []
     for entry in filter(lambda entry: not entry.applies, program.entries):
-        for side in _SIDES:
-            lines.append(side + f" of {entry.name}" * (len(facts["entries"]) > 1))
-            lines += [f"  {spec}" for spec in getattr(entry, side)]
+        for side, specs in ("inputs", entry.inputs), ("outputs", entry.outputs):
+            lines.append(f"{side} of {entry.name}" if len(facts["entries"]) > 1 else side)
+            lines += [f"  {spec}" for spec in specs]
     for name, variants in program.records.items():
         lines.append(f"record {name}")
         lines += [f"  {each.name}({', '.join(map('{}: {}'.format, each.fields, each.types))})" for each in variants]

@@ -4,83 +4,25 @@ import itertools
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import attrs
 
 from dynvm.bytecode import opcodes
-from dynvm.bytecode.analysis import Analysis, Variable, analysis_of
+from dynvm.bytecode.analysis import Analysis, Count, Outcome, Variable, analysis_of
 from dynvm.bytecode.executable import Executable, program_of
 from dynvm.bytecode.program import Program, Spec
 from dynvm.bytecode.requirements import as_text, as_words, requirements_of
 from dynvm.errors import InputError
-from dynvm.explaining.sizing import Memory, bound_memory
+from dynvm.explaining.findings import Check, Constraint, DataSize, Findings, Named, Port, Synchronisation
+from dynvm.explaining.sizing import bound_memory
 from dynvm.explaining.text import render
 from dynvm.ir.objects import BoxType
 from dynvm.vm.machine import thread_count
 
 
-@attrs.frozen
-class Port:
-    name: str
-    dtype: str | None
-    shape: tuple[int | str, ...] | None
-    text: str
-
-
-@attrs.frozen
-class Named:
-    """A size that the caller chooses, and each place in the inputs that has it."""
-
-    name: str
-    places: tuple[str, ...]
-
-
-@attrs.frozen
-class Constraint:
-    text: str
-    nodes: tuple[str, ...]
-
-
-@attrs.frozen
-class DataSize:
-    name: str
-    node: str
-    bound: str | None
-
-
-@attrs.frozen
-class Check:
-    message: str
-    node: str
-    condition: str | None
-    in_kernel: bool
-
-
-@attrs.frozen
-class Synchronisation:
-    """`reads` is empty for the one at the end."""
-
-    node: str | None
-    reads: tuple[str, ...]
-    when: str
-
-
 @attrs.frozen(repr=False)
-class Explanation:
+class Explanation(Findings):
     """`str()` gives it as text."""
-
-    entry: str
-    target: str
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
-    sizes: tuple[Named, ...]
-    constraints: tuple[Constraint, ...]
-    indices: tuple[Constraint, ...]
-    data_sizes: tuple[DataSize, ...]
-    checks: tuple[Check, ...]
-    synchronisations: tuple[Synchronisation, ...]
-    memory: Memory
 
     def text(self, rows: int | None = 12) -> str:
         """With each list folded after that many `rows`, or whole for None."""
@@ -93,22 +35,30 @@ class Explanation:
         return self.text()
 
 
-def explain_entry(executable: Executable, name: Any, sizes: Any, feed: Any, threads: Any) -> Explanation:
+def explain_entry(
+    executable: Executable,
+    name: str | None,
+    sizes: Mapping[str, int] | None,
+    feed: Mapping[str, object] | None,
+    threads: int | None,
+) -> Explanation:
     name = next(iter(executable.entries)) if name is None else name
     if not isinstance(name, str) or name not in executable.entries:
         known = ", ".join(map(repr, executable.entries))
         raise InputError(f"there is no entry {name!r}\n  hint: the entries are {known}")
-    program, entry = program_of(executable), executable.entries[name]
+    program = program_of(executable)
+    entry = executable.entries[name]
     found = analysis_of(program, name)
-    needs, places = requirements_of(found), defaultdict(list)
+    needs = requirements_of(found)
+    places = defaultdict(list)
     for each in found.variables:
         places[needs.symbols[each.name].name].append(_place(each))
 
-    def shown(text: str | None) -> Any:
+    def shown(text: str | None) -> int | str:
         size = "?" if text is None else needs.simplified(text)
         return size if isinstance(size, int | str) else as_text(size)
 
-    def input_shape(spec: Spec) -> Any:
+    def input_shape(spec: Spec) -> tuple[int | str, ...] | None:
         own = {each.axis: needs.symbols[each.name].name for each in found.variables if each.input == spec.name}
         return spec.shape and tuple(own.get(axis, size) for axis, size in enumerate(spec.shape))
 
@@ -120,7 +70,7 @@ def explain_entry(executable: Executable, name: Any, sizes: Any, feed: Any, thre
         Check(each.message, each.origin, each.holds and as_words(needs.simplified(each.holds)), False)
         for each in found.checks
     ]
-    decided: list[Any] = [*(count for count in found.counts if count.is_size), *found.outcomes]
+    decided: list[Count | Outcome] = [*(count for count in found.counts if count.is_size), *found.outcomes]
     return Explanation(
         name,
         program.target,
@@ -149,7 +99,7 @@ def _place(variable: Variable) -> str:
     )
 
 
-def _port(spec: Spec, shape: Any) -> Port:
+def _port(spec: Spec, shape: tuple[int | str, ...] | None) -> Port:
     spec = attrs.evolve(spec, shape=shape) if isinstance(spec.type, BoxType) else spec
     return Port(spec.name, spec.dtype, spec.shape, str(spec))
 
@@ -169,16 +119,17 @@ def _synchronisations(program: Program, found: Analysis) -> Iterator[Synchronisa
         return
     code, own = opcodes.decode(program.bytecode.code), program.bytecode.spans()[found.routines[0]]
     # The first side of a branch ends with the jump over the second.
-    before: Mapping[int, Any] = dict(zip(list(code)[1:], code.values()))
+    before = dict(zip(list(code)[1:], code.values()))
     sides = [(branch.pc, code[branch.pc].operands[1]) for branch in found.branches if branch.pc in own]
     branches = [range(pc, before[otherwise].operands[0]) for pc, otherwise in sides]
     for wait in found.waits:
-        when = [
-            *["only if that input is on the GPU"] * wait.of_input,
-            *["only if the bounds are large or there is a memory_limit"] * wait.only_if_large,
-            *["in each call of a function"] * (wait.pc not in own),
-            *["in each trip of a loop"] * any(loop.pc <= wait.pc < loop.end for loop in found.loops),
-            *["in one side of a branch"] * any(wait.pc in branch for branch in branches),
-        ]
+        circumstances = {
+            "only if that input is on the GPU": wait.of_input,
+            "only if the bounds are large or there is a memory_limit": wait.only_if_large,
+            "in each call of a function": wait.pc not in own,
+            "in each trip of a loop": any(loop.pc <= wait.pc < loop.end for loop in found.loops),
+            "in one side of a branch": any(wait.pc in branch for branch in branches),
+        }
+        when = [text for text, holds in circumstances.items() if holds]
         yield Synchronisation(wait.origin, wait.names, ", ".join(when) or "once")
     yield Synchronisation(None, (), "once")

@@ -2,9 +2,10 @@
 
 import operator
 from collections.abc import Mapping
-from typing import Any
+from typing import SupportsIndex
 
 import attrs
+import numpy as np
 
 from dynvm.bytecode.analysis import Analysis, Variable
 from dynvm.bytecode.executable import Executable, program_of
@@ -16,7 +17,7 @@ from dynvm.explaining.ranges import Range, Thing, exactly
 from dynvm.ir.objects import BoxType, IntType
 from dynvm.vm import feeds
 from dynvm.vm.state import INTEGER_ROW, LIST_ROW, NO_TAG
-from dynvm.vm.structures import Structures
+from dynvm.vm.structures import Structures, Table
 
 
 @attrs.frozen
@@ -31,15 +32,23 @@ class Memory:
     weights: int  # bytes, which are not counted in the peak
 
 
-def bound_memory(executable: Executable, entry: Entry, found: Analysis, sizes: Any, feed: Any, threads: int) -> Memory:
+def bound_memory(
+    executable: Executable,
+    entry: Entry,
+    found: Analysis,
+    sizes: Mapping[str, int] | None,
+    feed: Mapping[str, object] | None,
+    threads: int,
+) -> Memory:
     program, needs = program_of(executable), requirements_of(found)
+    normal = {}
     if feed is not None:
         structures = Structures(program, executable.records, lambda given, kind: feeds.as_array(given, kind, None))
-        feed = feeds.normalise(feed, entry, structures, None)
+        normal = feeds.normalise(feed, entry, structures, None)
     values = _named(found, {} if sizes is None else sizes)
     if feed is not None and values:
         raise InputError("give either sizes or inputs, not both")
-    values = values or values_in(found, feed or {})
+    values = values or values_in(found, normal)
     if reasons := needs.unmet(values):
         raise ShapeError("\n  ".join(reasons))
 
@@ -49,7 +58,7 @@ def bound_memory(executable: Executable, entry: Entry, found: Analysis, sizes: A
         return Range(each.lo, each.hi, f"{needs.symbols[each.name].name} is not given")
 
     known = {each.name: possible(each) for each in found.variables}
-    inputs = [_actual(feed[spec.name]) if feed else _described(spec, found, known) for spec in entry.inputs]
+    inputs = [_actual(normal[spec.name]) if normal else _described(spec, found, known) for spec in entry.inputs]
     # A variable that goes by another's name is shown only where the two differ.
     called = {name: needs.symbols[name].name for name in values}
     shown = {name: n for name, n in values.items() if called[name] == name or values.get(called[name]) != n}
@@ -60,7 +69,7 @@ def bound_memory(executable: Executable, entry: Entry, found: Analysis, sizes: A
     return Memory(peak, at or None, None, shown, threads, len(program.weights))
 
 
-def _named(found: Analysis, sizes: Any) -> dict[str, int]:
+def _named(found: Analysis, sizes: object) -> dict[str, int]:
     """A name sets every variable that is shown by it, but for those that are given by names of their own."""
     if not isinstance(sizes, Mapping):
         raise InputError(f"sizes must be a dict from names to integers, not {type(sizes).__name__}")
@@ -72,14 +81,14 @@ def _named(found: Analysis, sizes: Any) -> dict[str, int]:
             known = ", ".join(dict.fromkeys(symbol.name for symbol in symbols.values())) or "none"
             raise InputError(f"the model has no size named {name!r}\n  hint: its sizes are {known}")
         for each in chosen:
-            if not hasattr(type(value), "__index__") or not each.lo <= operator.index(value) <= each.hi:
+            if not isinstance(value, SupportsIndex) or not each.lo <= operator.index(value) <= each.hi:
                 raise InputError(f"{name} must be an integer from {each.lo} to {each.hi}, not {value!r}")
             if name == each.name or each.name not in sizes:
                 values[each.name] = operator.index(value)
     return values
 
 
-def _actual(given: Any) -> Thing:
+def _actual(given: np.ndarray | Table) -> Thing:
     if not isinstance(given, list):
         return Thing(tuple(map(exactly, (given.itemsize, *given.shape))))
     things: list[Thing] = []

@@ -2,31 +2,33 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
 
+from dynvm.explaining.findings import Check, Findings
+from dynvm.explaining.sizing import Memory
 from dynvm.explaining.units import in_bytes
 
 _WIDEST = 200
 
 
-def render(found: Any, rows: int | None) -> str:
+def render(found: Findings, rows: int | None) -> str:
     lines: list[str] = []
 
     def section(title: str, items: Sequence[str], empty: str = "") -> None:
         shown = items if rows is None or len(items) <= rows + 1 else items[:rows]
         if shown or empty:
             lines.extend([title, *(f"  {line}" for item in shown or [empty] for line in map(cut, item.split("\n")))])
-            lines.extend([f"  ... and {len(items) - len(shown):,} more"] * (len(shown) < len(items)))
+        if len(shown) < len(items):
+            lines.append(f"  ... and {len(items) - len(shown):,} more")
 
     def cut(line: str) -> str:
         return line if rows is None or len(line) <= _WIDEST else f"{line[: _WIDEST - 3]}..."
 
     def few(items: Sequence[str], most: int) -> str:
         more = 0 if rows is None else max(len(items) - most, 0)
-        return ", ".join(items[: len(items) - more]) + f" and {more:,} more" * (more > 0)
+        return ", ".join(items[: len(items) - more]) + (f" and {more:,} more" if more else "")
 
     def placed(text: str, nodes: Sequence[str], word: str) -> str:
-        return text + f"\n  {word} {few(nodes, 1)}" * any(nodes)
+        return f"{text}\n  {word} {few(nodes, 1)}" if any(nodes) else text
 
     def grouped(pairs: Iterable[tuple[str, str]]) -> list[str]:
         nodes = defaultdict[str, dict[str, None]](dict)
@@ -47,13 +49,7 @@ def render(found: Any, rows: int | None) -> str:
     section("sizes that the data or control flow decides", counts, "none")
     for in_kernel, title in (False, "checks left in the bytecode"), (True, "checks left in kernels"):
         own = (each for each in found.checks if each.in_kernel == in_kernel)
-        section(
-            title,
-            grouped(
-                (f"{c.condition}, or else: " * (c.condition not in (None, "true")) + c.message, c.node) for c in own
-            ),
-            "none",
-        )
+        section(title, grouped((_check(check), check.node) for check in own), "none")
     waits = [
         f"to read {few(each.reads, 4)}, {each.when}\n  at {each.node}" if each.reads else "at the end"
         for each in found.synchronisations
@@ -63,12 +59,22 @@ def render(found: Any, rows: int | None) -> str:
     return "\n".join(lines)
 
 
-def _memory(memory: Any, target: str) -> str:
+def _check(check: Check) -> str:
+    return check.message if check.condition in (None, "true") else f"{check.condition}, or else: {check.message}"
+
+
+def _memory(memory: Memory, target: str) -> str:
     given = [f"{name} = {value}" for name, value in memory.sizes.items()]
-    given += [f"{memory.threads} thread{'s' * (memory.threads > 1)}"] * (target == "cpu")
-    setting = f", for {', '.join(given)}" * bool(given)
-    if memory.unbounded:
-        hint = "\n  hint: give sizes with --size NAME=N, or inputs" * memory.unbounded.endswith("not given")
-        return f"no bound{setting}: {memory.unbounded}{hint}"
-    peak = f"at most {in_bytes(memory.peak)}{setting}" + f"\n  at {memory.at}" * bool(memory.at)
-    return f"{peak}\nbesides the inputs and {in_bytes(memory.weights)} of weights"
+    if target == "cpu":
+        given.append("1 thread" if memory.threads == 1 else f"{memory.threads} threads")
+    setting = f", for {', '.join(given)}" if given else ""
+    if memory.peak is None:
+        lines = [f"no bound{setting}: {memory.unbounded}"]
+        if str(memory.unbounded).endswith("not given"):
+            lines.append("  hint: give sizes with --size NAME=N, or inputs")
+        return "\n".join(lines)
+    lines = [f"at most {in_bytes(memory.peak)}{setting}"]
+    if memory.at:
+        lines.append(f"  at {memory.at}")
+    lines.append(f"besides the inputs and {in_bytes(memory.weights)} of weights")
+    return "\n".join(lines)

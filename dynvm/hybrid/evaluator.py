@@ -192,8 +192,8 @@ class Evaluator:
                     result = self.keep("value", result)
                 for target in targets:
                     self.store(target, result)
-            case ast.AnnAssign(target, _, ast.expr() as value):
-                self.store(target, self.value(value))
+            case ast.AnnAssign(target, _, given) if given:
+                self.store(target, self.value(given))
             case ast.AugAssign(ast.Subscript(owner, key), sign, value):
                 tensor, index = self.value(owner), self.value(key)
                 index, old, change = self.in_order(
@@ -218,8 +218,8 @@ class Evaluator:
                         holds, Message.of(self.value(message) if message else f"`{ast.unparse(test)}` is false")
                     )
                 return GONE if holds is False else None
-            case ast.Return(value):
-                return self.jump("return", self.value(value) if value else None)
+            case ast.Return(given):
+                return self.jump("return", self.value(given) if given else None)
             case ast.Break() | ast.Continue():
                 how = type(node).__name__.lower()
                 return Exit(how) if self.frame.unrolling else self.jump(how)

@@ -31,7 +31,7 @@ __all__ = [
 __version__ = "1.32.0"  # of the ONNX Runtime whose interface this follows, since programs compare it with those
 
 
-def _ignored(*args: Any, **kwargs: Any) -> None:
+def _ignored(*args: object, **kwargs: object) -> None:
     """Does nothing: dynvm has no log, no telemetry and no libraries to preload."""
 
 

@@ -25,7 +25,7 @@ class Partial:
 class _Absent(type):
     """The type of a class that programs name in annotations and in `isinstance`, but cannot use."""
 
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __call__(cls, *args: object, **kwargs: object) -> Any:
         raise MissingError(cls.__name__)
 
     def __getattr__(cls, name: str) -> Any:

@@ -2,7 +2,6 @@
 
 import ctypes
 import enum
-from typing import Any
 
 import attrs
 
@@ -82,7 +81,7 @@ class SessionOptions(_Options):
         return self._entry(key)
 
 
-def _tell_runs(options: "RunOptions", _: Any, terminate: bool) -> bool:
+def _tell_runs(options: "RunOptions", _: object, terminate: bool) -> bool:
     options._terminate_word.value = bool(terminate)
     return terminate
 

@@ -31,7 +31,7 @@ class InferenceSession(Partial):
         sess_options: SessionOptions | None = None,
         providers: _Providers = None,
         provider_options: _ProviderOptions = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         if not isinstance(path_or_bytes, str | os.PathLike | bytes):
             raise InputError(f"a model must be a path or bytes, not {type(path_or_bytes).__name__}")
@@ -41,7 +41,10 @@ class InferenceSession(Partial):
         self._choose(requested(providers, provider_options))
 
     def run(
-        self, output_names: Iterable[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
+        self,
+        output_names: Iterable[str] | None,
+        input_feed: Mapping[str, object],
+        run_options: RunOptions | None = None,
     ) -> list[Any]:
         """The outputs that are named, in that order, or all of them if none is. An input that is None is left out."""
         positions = [] if output_names is None else self._positions_of(output_names)
@@ -120,7 +123,7 @@ class InferenceSession(Partial):
         self._provider, self._device, self._description = provider, device, description
         self._positions = {output.name: position for position, output in enumerate(description.outputs)}
 
-    def _positions_of(self, names: Any) -> list[int]:
+    def _positions_of(self, names: Iterable[str] | None) -> list[int]:
         if isinstance(names, str | Mapping) or not isinstance(names, Iterable):
             raise InputError(f"output_names must be a list of names, or None, not {type(names).__name__}")
         positions = []
@@ -132,7 +135,7 @@ class InferenceSession(Partial):
         return positions
 
 
-def _need_ours(name: str, options: Any, wanted: type) -> None:
+def _need_ours(name: str, options: object, wanted: type) -> None:
     if options is not None and not isinstance(options, wanted):
         kind = type(options)
         raise InputError(f"{name} must be dynvm.ort's {wanted.__name__}, not {kind.__module__}.{kind.__name__}")

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -28,7 +28,7 @@ class Audit:
         graph = model.graph
         opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
         self._weights = {each.name: each for each in graph.initializer}
-        known: Any = {*self._weights, *(each.name for each in graph.input)}
+        known = {*self._weights, *(each.name for each in graph.input)}
         self.nodes = graphs.ancestors(in_order(graph, known), [each.name for each in graph.output])
         self._steps = [Step(node, opset) for node in self.nodes]
         self._last_read = {name: at for at, node in enumerate(self.nodes) for name in node.input}
@@ -46,7 +46,7 @@ class Audit:
                     late.update(filter(None, node.output))
         return list(dict.fromkeys(found))
 
-    def judge(self, feed: Mapping[str, Any], ours: Mapping[str, Any]) -> Finding:
+    def judge(self, feed: Mapping[str, np.ndarray], ours: Mapping[str, np.ndarray]) -> Finding:
         """`ours` has some of the model's values, by name. The run goes on from each, once it has passed."""
         judged = 0
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
@@ -60,7 +60,9 @@ class Audit:
                 judged += int(np.isfinite(expected.leeway).sum())
         return Finding(judged)
 
-    def _run(self, feed: Mapping[str, Any], ours: Mapping[str, Any]) -> Iterator[tuple[onnx.NodeProto, str, Estimate]]:
+    def _run(
+        self, feed: Mapping[str, np.ndarray], ours: Mapping[str, np.ndarray]
+    ) -> Iterator[tuple[onnx.NodeProto, str, Estimate]]:
         known = {name: estimates.given(x) for name, x in feed.items() if isinstance(x, np.ndarray)}
         for at, step in enumerate(self._steps):
             node, made = step.node, list[Estimate]()

@@ -1,6 +1,6 @@
 """When two results count as the same."""
 
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 
@@ -8,7 +8,7 @@ _FLOOR = 1e-6  # libraries approximate sigmoid and the like to about this, howev
 _MASKING = 1e20  # a magnitude beyond this stands for infinity, and says nothing of its neighbours
 
 
-def difference(ours: Any, theirs: Any, tolerance: float, slack: float = 0.0) -> str:
+def difference(ours: object, theirs: object, tolerance: float, slack: float = 0.0) -> str:
     """How two arrays or lists differ, or "". Integers must be equal, and floats close relative to the largest."""
     if isinstance(ours, list | tuple) and isinstance(theirs, list | tuple):
         if len(ours) != len(theirs):
@@ -32,7 +32,7 @@ def difference(ours: Any, theirs: Any, tolerance: float, slack: float = 0.0) -> 
     return f"element {list(at)} is {ours[at]!s} versus {theirs[at]!s} ({wrong.sum()} of {wrong.size} differ)"
 
 
-def gap(a: Any, b: Any) -> float:
+def gap(a: object, b: object) -> float:
     """The largest finite distance between two arrays of floats, or 0 if they are anything else."""
     if not (is_float(a) and is_float(b)) or a.shape != b.shape:
         return 0.0
@@ -41,11 +41,11 @@ def gap(a: Any, b: Any) -> float:
     return float(distances[distances < _MASKING].max(initial=0))
 
 
-def is_float(value: Any) -> bool:
+def is_float(value: object) -> TypeGuard[np.ndarray]:
     return isinstance(value, np.ndarray) and "float" in value.dtype.name
 
 
-def outline(value: Any) -> str:
+def outline(value: object) -> str:
     """One short line: a small array with its elements, and a larger one without."""
     if isinstance(value, np.ndarray):
         elements = " ".join(np.array2string(value, separator=", ").split())

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -20,7 +19,7 @@ _BYTE = 4  # of a byte of working memory
 _STEPS = (2, 4, 16, 64, 256, 1024, 4096)
 
 
-def meter(vm: VirtualMachine, element: float = _ELEMENT) -> Callable[[Mapping[str, Any]], float]:
+def meter(vm: VirtualMachine, element: float = _ELEMENT) -> Callable[[Mapping[str, object]], float]:
     observer = Observer(vm, (opcodes.INVOKE,), 1 << 20)
 
     @functools.cache
@@ -30,7 +29,7 @@ def meter(vm: VirtualMachine, element: float = _ELEMENT) -> Callable[[Mapping[st
         work = vm._program.kernels[kernel].work
         return int(parse_size(work.flops, names)) + int(parse_size(work.bytes, names)) / 8
 
-    def cost(feed: Mapping[str, Any]) -> float:
+    def cost(feed: Mapping[str, object]) -> float:
         seen = observer.run(feed)
         if isinstance(seen.error, ResourceError) or not seen.is_whole:
             return 1e18
@@ -40,7 +39,7 @@ def meter(vm: VirtualMachine, element: float = _ELEMENT) -> Callable[[Mapping[st
     return cost
 
 
-def _arrays(value: Any) -> list[np.ndarray]:
+def _arrays(value: object) -> list[np.ndarray]:
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else None
     if items is None:
         return [value] if isinstance(value, np.ndarray) else _arrays(dict(getattr(value, "__dict__", {})))

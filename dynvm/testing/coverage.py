@@ -1,7 +1,7 @@
 """Which data-dependent sizes and branches runs have reached."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dynvm.bytecode import opcodes
 from dynvm.bytecode.analysis import Analysis, Branch, Count
@@ -40,19 +40,19 @@ class Tracker:
         on_data = [b for b in analysis.branches if b.condition is None or names_in(b.condition) - chosen]
         self.goals += [Goal(branch, side) for branch in on_data for side in (0, 1)]
 
-    def run(self, feed: Mapping[str, Any], sizes: Mapping[str, int]) -> tuple[Observation, list[Sighting]]:
+    def run(self, feed: Mapping[str, object], sizes: Mapping[str, int]) -> tuple[Observation, list[Sighting]]:
         seen, known, found = self._observer.run(feed), dict(sizes), []
         for event in seen.events:
             site, value = self._sites.get(event.pc), event.ints[0]
             if isinstance(site, Count):
                 known[site.name] = value
-                bound: Any = site.bound and self._needs[site] <= known.keys() and parse_size(site.bound, known)
+                bound = parse_size(site.bound, known) if site.bound and self._needs[site] <= known.keys() else None
                 found.append(Sighting(site, value, bound if type(bound) is int else None))
             elif site:
                 found.append(Sighting(site, int(value != 0), None))
         return seen, found
 
-    def distance(self, goal: Goal, feed: Mapping[str, Any], sizes: Mapping[str, int]) -> float:
+    def distance(self, goal: Goal, feed: Mapping[str, object], sizes: Mapping[str, int]) -> float:
         wanted = (
             (x.value, x.bound if goal.value is None else goal.value)
             for x in self.run(feed, sizes)[1]

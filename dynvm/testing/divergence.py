@@ -8,7 +8,7 @@ excused only if they agree on all of these, and that run reproduces the outputs 
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import attrs
@@ -56,13 +56,13 @@ class Judge:
     model: onnx.ModelProto
     engines: Engines
     _machines: dict[tuple[str, ...], VirtualMachine] = attrs.Factory(dict)
-    _questions: dict[Any, bytes] = attrs.Factory(dict)
-    _inner: dict[Any, "Judge"] = attrs.Factory(dict)
+    _questions: dict[Hashable, bytes] = attrs.Factory(dict)
+    _inner: dict[Hashable, "Judge"] = attrs.Factory(dict)
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
         graph = self.model.graph
-        given: Any = {each.name for each in (*graph.input, *graph.initializer)}
+        given = {each.name for each in (*graph.input, *graph.initializer)}
         return graphs.ancestors(in_order(graph, given), self.outputs)
 
     @functools.cached_property
@@ -252,12 +252,12 @@ class Judge:
         return self.model.SerializeToString()
 
 
-def _has_type(value: Any, maker: Node | None) -> bool:
+def _has_type(value: object, maker: Node | None) -> bool:
     """Whether a value can be handed to the peer. An optional or an empty list is left for it to make itself."""
     return (isinstance(value, np.ndarray) or bool(value)) and (maker is None or maker.op_type != "Optional")
 
 
-def _jittered(value: Any) -> Any:
+def _jittered(value: object) -> object:
     if not is_float(value):
         return value
     factors = 1 + _NUDGE * np.random.default_rng(0).uniform(-1, 1, value.shape)
@@ -265,7 +265,7 @@ def _jittered(value: Any) -> Any:
         return np.asarray(value * factors, value.dtype)
 
 
-def _is_undefined(node: Node, floats: list[np.ndarray], ours: Any, theirs: Callable[[], Any]) -> bool:
+def _is_undefined(node: Node, floats: list[np.ndarray], ours: np.ndarray, theirs: Callable[[], np.ndarray]) -> bool:
     """ONNX does not say where NaN ranks, nor what integer a float becomes if none is near it."""
     if node.op_type in ("Cast", "CastLike") and floats and ours.dtype.kind in "iu":
         held, other = np.iinfo(ours.dtype), theirs()

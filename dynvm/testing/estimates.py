@@ -7,11 +7,11 @@ goes: there is a NaN or an overflow among the terms, or a decision that rounding
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import attrs
 import ml_dtypes
 import numpy as np
+from numpy.typing import ArrayLike
 
 STEP = 2.0**-20  # a few roundings of a float32
 SUM = 2.0**-12  # of the terms of a sum of any length; one that is taken in blocks stays well within it
@@ -42,7 +42,7 @@ class Estimate:
         return not self.leeway.any()
 
 
-def given(array: Any) -> Estimate:
+def given(array: ArrayLike) -> Estimate:
     """An input or a weight."""
     array = np.asarray(array)
     slack = np.broadcast_to(0.0, array.shape)
@@ -60,7 +60,7 @@ def _fits_exactly(sizes: np.ndarray, dtype: np.dtype) -> bool:
     return bool(np.abs(sizes).max(initial=0) <= 2.0 ** min(ml_dtypes.finfo(dtype).nmant, 23))
 
 
-def rounded(value: Any, slack: Any, dtype: np.dtype, is_whole: bool = False) -> Estimate:
+def rounded(value: np.ndarray, slack: np.ndarray, dtype: np.dtype, is_whole: bool = False) -> Estimate:
     """A computed result. One of 16 bits may be stored as such on the way, but overflows only where a float32 does."""
     size, limits = np.abs(value) + slack, ml_dtypes.finfo(dtype)
     if dtype.itemsize == 2:
@@ -76,7 +76,9 @@ def stored(x: Estimate, dtype: np.dtype) -> Estimate:
     return attrs.evolve(x, slack=np.where(fits, x.slack, np.inf))
 
 
-def summed(function: Callable[..., Any], *operands: Estimate, share: float = SUM, keeps_whole: bool = True) -> Estimate:
+def summed(
+    function: Callable[..., np.ndarray], *operands: Estimate, share: float = SUM, keeps_whole: bool = True
+) -> Estimate:
     """`function` adds up products of its operands' elements, with no negative factor of its own."""
     dtype, sizes = operands[0].dtype, [np.abs(x.value) for x in operands]
     terms = function(*sizes)
@@ -89,7 +91,7 @@ def summed(function: Callable[..., Any], *operands: Estimate, share: float = SUM
 
 def add(*operands: Estimate) -> Estimate:
     """An infinite term, such as a mask's, gives just that infinity."""
-    total = summed(lambda *terms: sum(terms), *operands, share=STEP * len(operands))
+    total = summed(lambda *terms: np.asarray(sum(terms)), *operands, share=STEP * len(operands))
     is_infinite = np.isinf(total.value) & np.isfinite(sum(x.slack for x in operands))
     return attrs.evolve(total, slack=np.where(is_infinite, 0, total.slack))
 
@@ -107,7 +109,7 @@ def mean(x: Estimate, axes: tuple[int, ...]) -> Estimate:
     return multiply(total, given(np.float64(total.value.size) / x.value.size))
 
 
-def chosen(function: Callable[..., Any], *operands: Estimate) -> Estimate:
+def chosen(function: Callable[..., np.ndarray], *operands: Estimate) -> Estimate:
     """`function` picks among elements, as a maximum does: it never falls when one of them rises."""
     value = function(*(x.value for x in operands))
     low, high = (
@@ -119,7 +121,9 @@ def chosen(function: Callable[..., Any], *operands: Estimate) -> Estimate:
     return Estimate(np.asarray(value), np.where(slack >= 0, slack, np.inf), operands[0].dtype, is_whole)
 
 
-def mapped(function: Callable[[Any], Any], x: Estimate, floor: float = 0.0, step: float = STEP) -> Estimate:
+def mapped(
+    function: Callable[[np.ndarray], np.ndarray], x: Estimate, floor: float = 0.0, step: float = STEP
+) -> Estimate:
     """`function` of each element. It must be monotonic on each side of zero."""
     reach = x.slack + step * np.abs(x.value)
     value, low, high = function(x.value), x.value - reach, x.value + reach
@@ -135,7 +139,7 @@ def normalised(x: Estimate, axes: tuple[int, ...], epsilon: float, centres: bool
 
 
 def log_softmax(x: Estimate, axes: tuple[int, ...]) -> Estimate:
-    def log_total(scores: np.ndarray) -> Any:
+    def log_total(scores: np.ndarray) -> np.ndarray:
         peak = scores.max(axes, keepdims=True, initial=-np.inf)
         return peak + np.log(np.exp(scores - peak).sum(axes, keepdims=True))
 

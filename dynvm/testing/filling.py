@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-Bounds = tuple[Any, Any] | None
+Bounds = tuple[float, float] | None
 
 # The plainest first, since that is what a failure shrinks to. Those with equal elements or rows send all the data one
 # way, and so take sizes that depend on it to 0 or to their bound.
@@ -49,11 +49,13 @@ def fill(style: str, rng: np.random.Generator, shape: tuple[int, ...], dtype: np
         lo, hi = bounds or ((limits.min, limits.max) if dtype.itemsize == 1 else (-20, 20))
         lo, hi = max(math.ceil(lo), limits.min), min(math.floor(hi), limits.max)
 
-    def noise(extents: tuple[int, ...] = shape) -> Any:
+    def noise(extents: tuple[int, ...] = shape) -> np.ndarray:
         if dtype.kind == "f":
             return rng.uniform(lo, hi, extents) if bounds else rng.standard_normal(extents)
         # Models give negative integers a meaning less often, so only two styles have them.
-        return rng.integers(max(lo, 0) if hi >= 0 else lo, hi, extents, np.uint64 if lo >= 0 else int, True)
+        lowest = max(lo, 0) if hi >= 0 else lo
+        kind: type = np.uint64 if lo >= 0 else np.int64
+        return rng.integers(int(lowest), int(hi), extents, kind, endpoint=True)
 
     data: Any
     match style:

@@ -18,7 +18,7 @@ def attributes(node: onnx.NodeProto) -> dict[str, Any]:
     return {each.name: helper.get_attribute_value(each) for each in node.attribute if not each.ref_attr_name}
 
 
-def declared(name: str, value: Any) -> onnx.ValueInfoProto:
+def declared(name: str, value: np.ndarray | list[np.ndarray]) -> onnx.ValueInfoProto:
     """An input of the dtype and rank of `value`. An empty list has neither, so it is taken to hold floats."""
     if isinstance(value, list):
         kind = helper.np_dtype_to_tensor_dtype(value[0].dtype) if value else onnx.TensorProto.FLOAT
@@ -75,7 +75,7 @@ def fix_noise(model: onnx.ModelProto) -> int:
     """Replace the random nodes, in place, by ones that read fixed noise, which any engine does alike; count them."""
     opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
     count, serial = 0, itertools.count()
-    roots: list[Any] = [model.graph, *model.functions]
+    roots: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
     for graph in reversed([*roots, *_nested(node for root in roots for node in root.node)]):
         for at in reversed(range(len(graph.node))):
             node = graph.node[at]
@@ -94,12 +94,12 @@ def fix_noise(model: onnx.ModelProto) -> int:
 def _fixed(node: onnx.NodeProto, opset: int, seed: int, serial: Iterator[int]) -> list[onnx.NodeProto]:
     nodes, given, rng = list[onnx.NodeProto](), attributes(node), np.random.default_rng(seed)
 
-    def add(op: str, *inputs: Any, **settings: Any) -> str:
+    def add(op: str, *inputs: str | np.ndarray, **settings: Any) -> str:
         names = [x if isinstance(x, str) else add("Constant", value=numpy_helper.from_array(x)) for x in inputs]
         nodes.append(helper.make_node(op, names, [f"fixed noise {next(serial)}"], **settings))
         return nodes[-1].output[0]
 
-    def read(table: np.ndarray, shape: Any) -> str:
+    def read(table: np.ndarray, shape: str | np.ndarray) -> str:
         if opset < 11:  # which has no Range, so one value has to serve
             return add("Expand", np.array(table[0]), shape)
         zero, one, length = (np.array(n, np.int64) for n in (0, 1, _NOISE))

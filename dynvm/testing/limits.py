@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -11,8 +11,10 @@ from dynvm.bytecode.analysis import Analysis, Variable
 from dynvm.bytecode.program import Entry
 from dynvm.errors import InputError
 
+Limit: TypeAlias = float | tuple[float, float]  # one value, or the lowest and the highest
 
-def known(given: Any, names: list[str], what: str) -> dict[str, Any]:
+
+def known(given: object, names: list[str], what: str) -> dict[str, Any]:
     if not isinstance(given, Mapping | None):
         raise InputError(f"expected a dict by the name of each {what}, not {type(given).__name__}")
     if unknown := [name for name in given or () if name not in names]:
@@ -21,16 +23,20 @@ def known(given: Any, names: list[str], what: str) -> dict[str, Any]:
     return dict(given or {})
 
 
-def interval(name: str, given: Any, kind: type) -> tuple[Any, Any]:
+def interval(name: str, given: Limit, kind: type) -> tuple[float, float]:
     ends = tuple(given) if isinstance(given, tuple | list) else (given, given)
-    if len(ends) != 2 or not all(isinstance(end, kind) and math.isfinite(end) for end in ends) or ends[0] > ends[1]:  # type: ignore[arg-type]
+    are_numbers = all(isinstance(end, kind) for end in ends) and all(map(math.isfinite, ends))
+    if len(ends) != 2 or not are_numbers or ends[0] > ends[1]:
         noun = "an integer" if kind is numbers.Integral else "a number"
         raise InputError(f"the limit for {name!r} must be {noun} or a pair (lowest, highest), not {given!r}")
-    return ends
+    return ends[0], ends[1]
 
 
 def ranges(
-    analysis: Analysis, entry: Entry, sizes: Mapping[str, Any], values: Mapping[str, tuple[Any, Any]]
+    analysis: Analysis,
+    entry: Entry,
+    sizes: Mapping[str, tuple[float, float]],
+    values: Mapping[str, tuple[float, float]],
 ) -> dict[str, tuple[int, int]]:
     """A key of `sizes` is a variable's name, or the label that several share."""
     found, dtypes = {}, {spec.name: spec.dtype for spec in entry.inputs}

@@ -1,14 +1,14 @@
 """Makes a value of any type that an input can have: an array, an integer, a list, a tuple or a record."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from dynvm.bytecode.executable import Executable, program_of
 from dynvm.errors import InputError
-from dynvm.ir.objects import BoxType, IntType, ListType, Nothing, RecordType, TupleType
+from dynvm.ir.objects import BoxType, IntType, ListType, Nothing, ObjectType, RecordType, TupleType
 from dynvm.testing.filling import STYLES, Bounds, fill
 
 Choose = Callable[[int], int]  # a number below the one given, where 0 is the plainest
@@ -25,7 +25,7 @@ class Maker:
         self.choose, self.rng, self.common, self.varied = choose, rng, common, varied
         self.parts = MOST_PARTS
 
-    def array(self, kind: BoxType, extents: Any, bounds: Bounds) -> np.ndarray:
+    def array(self, kind: BoxType, extents: Iterable[int | None], bounds: Bounds) -> np.ndarray:
         shape = tuple(self.size() if size is None else size for size in extents)
         wide = fill(STYLES[self.choose(len(STYLES))], self.rng, shape, kind.dtype.wide.numpy, bounds)
         with np.errstate(over="ignore"):
@@ -55,7 +55,7 @@ class Maker:
         variant = family[self.choose(len(family)) if self.parts > 0 else 0]
         return self.classes[variant.name](*(self.value(each, bounds) for each in variant.types))
 
-    def depth(self, kinds: Any, inside: set[RecordType]) -> float:
+    def depth(self, kinds: Iterable[ObjectType], inside: set[RecordType]) -> float:
         """How deep records must nest in a value of these types."""
         depths = [0.0]
         for kind in kinds:

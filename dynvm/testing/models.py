@@ -12,15 +12,17 @@ from typing import Any
 import onnx
 
 from dynvm import api
+from dynvm.bytecode.executable import Executable
 from dynvm.errors import DataError, DynvmError, InputError, ResourceError, ShapeError, UnsupportedError
 from dynvm.frontend.onnx.files import embed_external_data, open_model
 from dynvm.testing import costs, graphs
 from dynvm.testing.audit import Audit
 from dynvm.testing.coverage import Sighting, summary
 from dynvm.testing.divergence import Engines, Judge
+from dynvm.testing.limits import Limit
 from dynvm.testing.peers import Peer, PeerError
 from dynvm.testing.searching import Fault, admit_budget, search
-from dynvm.testing.strategies import MEMORY_LIMIT, Space
+from dynvm.testing.strategies import MEMORY_LIMIT, Feed, Space
 from dynvm.vm.devices import target_of
 from dynvm.vm.machine import VirtualMachine
 
@@ -40,14 +42,14 @@ _OUTCOMES = {
 
 
 def check(
-    model: Any,
+    model: object,
     against: str = "onnxruntime",
     *,
     target: str | None = None,
     device: str | None = None,
-    inputs: Mapping[str, Any] | None = None,
-    sizes: Mapping[str, Any] | None = None,
-    values: Mapping[str, Any] | None = None,
+    inputs: Mapping[str, object] | None = None,
+    sizes: Mapping[str, Limit] | None = None,
+    values: Mapping[str, Limit] | None = None,
     seconds: float = 30,
     examples: int = 1000,
     seed: int = 0,
@@ -79,18 +81,20 @@ def check(
             raise UnsupportedError(f"{peer.title} cannot open the model: {error}\n  hint: try the other peer") from None
         trial = _Trial(space, Judge(proto, Engines(build, peer, second, tolerance)), source)
         left = max(end - time.monotonic(), seconds / 3)
-        tell, mild = progress or (lambda share: None), 1 - _HARSH_SHARE
+        tell = progress or (lambda share: None)
+        mild = 1 - _HARSH_SHARE
         strategy = space.strategy(stray=True)
         if fault := search(strategy, trial.test, left * mild, examples, seed, lambda share: tell(share * mild)):
             raise Fault(fault.args[0], fault.feed, fault.node or trial.judge.locate(fault.feed))
-        report, ordeal = trial.report(fixed), _Ordeal(space, trial.judge)
+        report = trial.report(fixed)
+        ordeal = _Ordeal(space, trial.judge)
         ordeal.run(left * _HARSH_SHARE, examples, seed, lambda share: tell(mild + share * _HARSH_SHARE))
     return f"{report}\n{ordeal.report()}"
 
 
-def _prepare(model: Any, target: str) -> tuple[onnx.ModelProto, bytes | str, Any, int]:
+def _prepare(model: Any, target: str) -> tuple[onnx.ModelProto, bytes | str, Executable, int]:
     """The model with all its data, what the peer opens, the executable, and how many random nodes were replaced."""
-    if callable(model) or isinstance(model, api.Executable) or _is_compiled(model):
+    if callable(model) or isinstance(model, Executable) or _is_compiled(model):
         raise InputError("a peer needs the ONNX model\n  hint: test any other with dynvm.testing.feeds")
     executable = api.compile(model, target)  # first, since it says best what is wrong with a model
     proto, file = open_model(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model)
@@ -103,10 +107,12 @@ def _prepare(model: Any, target: str) -> tuple[onnx.ModelProto, bytes | str, Any
 class _Trial:
     def __init__(self, space: Space, judge: Judge, source: bytes | str) -> None:
         self.space, self.judge, self.source, self.peer = space, judge, source, judge.engines.peer
-        self.outcomes, self.sightings, self.largest = Counter[str](), set[Sighting](), dict[str, int]()
+        self.outcomes: Counter[str] = Counter()
+        self.sightings: set[Sighting] = set()
+        self.largest: dict[str, int] = {}
         self.refusals: dict[str, str] = {}
 
-    def test(self, feed: dict[str, Any]) -> None:
+    def test(self, feed: Feed) -> None:
         sizes = self.space.measure(feed)
         seen, sightings = self.space.tracker.run(feed, sizes)
         if isinstance(seen.error, ResourceError):
@@ -144,7 +150,8 @@ class _Trial:
                 lines.append(f"{count:6} {text.format(peer=self.peer.title)}{example}")
         if self.largest:
             lines.append("sizes up to: " + ", ".join(f"{label} {size}" for label, size in self.largest.items()))
-        lines += [f"random nodes that read fixed noise instead: {fixed}"] * bool(fixed)
+        if fixed:
+            lines.append(f"random nodes that read fixed noise instead: {fixed}")
         return "\n".join([*lines, *summary(self.space.analysis, self.sightings)])
 
 
@@ -164,7 +171,7 @@ class _Ordeal:
             if done >= _FEWEST_LONG and time.monotonic() > end:
                 break
 
-    def test(self, feed: dict[str, Any]) -> None:
+    def test(self, feed: Feed) -> None:
         checkpoints = self.audit.checkpoints(set(feed))
         try:
             runs = [dict(zip(self.judge.outputs, self.space.vm.run(feed, timeout=_PATIENCE)))]
@@ -187,5 +194,5 @@ class _Ordeal:
         )
 
 
-def _is_compiled(model: Any) -> bool:
+def _is_compiled(model: object) -> bool:
     return isinstance(model, str | os.PathLike) and os.fspath(model).endswith(".dvm")

@@ -11,25 +11,27 @@ from dynvm import api
 from dynvm.api.functions import function
 from dynvm.errors import DataError, DeviceError, DynvmError, InputError, ShapeError
 from dynvm.frontend.python.dtypes import ArraySpec
+from dynvm.frontend.python.functions import Function
 from dynvm.ops.custom.definitions import Definition, definition_of
 from dynvm.ops.custom.plain import run_plain
 from dynvm.testing import costs
 from dynvm.testing.comparing import difference, outline
+from dynvm.testing.limits import Limit
 from dynvm.testing.searching import Fault, admit_budget, search
-from dynvm.testing.strategies import Space
+from dynvm.testing.strategies import Feed, Space
 from dynvm.vm.cuda.loading import open_gpu
 from dynvm.vm.devices import target_of
 from dynvm.vm.machine import VirtualMachine
 
 
 def check_operator(
-    operator: Any,
-    *types: Any,
-    reference: Callable[..., Any] | None = None,
+    operator: object,
+    *types: ArraySpec | np.ndarray | None,
+    reference: Callable[..., object] | None = None,
     devices: Sequence[str] | None = None,
-    inputs: Mapping[str, Any] | None = None,
-    sizes: Mapping[str, Any] | None = None,
-    values: Mapping[str, Any] | None = None,
+    inputs: Mapping[str, object] | None = None,
+    sizes: Mapping[str, Limit] | None = None,
+    values: Mapping[str, Limit] | None = None,
     seconds: float = 20,
     examples: int = 100,
     seed: int = 0,
@@ -53,7 +55,7 @@ def check_operator(
     targets = {device: target_of(device) for device in (_devices() if devices is None else devices)}
     named = dict(zip(_input_names(definition, len(types)), types))
 
-    def arguments(feed: Mapping[str, Any]) -> list[Any]:
+    def arguments(feed: Mapping[str, object]) -> list[object]:
         return [feed.get(name, kind) for name, kind in named.items()]
 
     model = _model(operator, named, arguments)
@@ -64,7 +66,7 @@ def check_operator(
             machines[f"the code on {device}"] = VirtualMachine(api.compile(model, target), device=device)
     accepted, refusals = list[bool](), list[str]()
 
-    def test(feed: dict[str, Any]) -> None:
+    def test(feed: Feed) -> None:
         def fault(problem: str) -> Fault:
             return Fault(f"{definition.name}: {problem}", feed)
 
@@ -115,8 +117,10 @@ def _input_names(definition: Definition, count: int) -> list[str]:
     return [*plain, *(f"{params[-1].name}_{at}" for at in range(count - len(plain)))][:count]
 
 
-def _model(operator: Any, types: Mapping[str, Any], arguments: Callable[[Mapping[str, Any]], list[Any]]) -> Any:
-    def model(**given: Any) -> Any:
+def _model(
+    operator: Any, types: Mapping[str, object], arguments: Callable[[Mapping[str, object]], list[object]]
+) -> Function:
+    def model(**given: object) -> object:
         return operator(*arguments(given))
 
     kind = inspect.Parameter.KEYWORD_ONLY
@@ -135,11 +139,11 @@ def _devices() -> list[str]:
     return ["cpu", "cuda"]
 
 
-def _listed(result: Any) -> list[np.ndarray]:
+def _listed(result: object) -> list[np.ndarray]:
     return [np.asarray(x) for x in (result if isinstance(result, tuple) else [result])]
 
 
-def _expected(result: Any, plain: list[np.ndarray]) -> list[np.ndarray]:
+def _expected(result: object, plain: list[np.ndarray]) -> list[np.ndarray]:
     """NumPy widens freely, so only a reference's kind of dtype counts."""
     found = _listed(result)
     alike = [
@@ -149,7 +153,7 @@ def _expected(result: Any, plain: list[np.ndarray]) -> list[np.ndarray]:
     return alike + found[len(plain) :]
 
 
-def _differ(ours: list[Any], theirs: list[Any], tolerance: float) -> str:
+def _differ(ours: list[np.ndarray], theirs: list[np.ndarray], tolerance: float) -> str:
     if len(ours) == len(theirs) == 1:
         return difference(ours[0], theirs[0], tolerance)
     return difference(ours, theirs, tolerance).replace("in item", "in output", 1)

@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ class Peer:
         self._process: Any = None
         self._keys: dict[bytes | str, int] = {}  # of the models that the process has open
 
-    def run(self, model: bytes | str, feed: dict[str, Any] | None) -> list[Any]:
+    def run(self, model: bytes | str, feed: Mapping[str, object] | None) -> list[Any]:
         """The outputs of a model, given as bytes or a path. Without a feed, it is only opened."""
         if model not in self._keys:
             self._ask(len(self._keys), model, None)
@@ -40,7 +41,7 @@ class Peer:
         outputs = self._ask(self._keys[model], None, feed)
         return [np.asarray(x) if isinstance(x, np.generic) else x for x in outputs]
 
-    def _ask(self, *request: Any) -> list[Any]:
+    def _ask(self, *request: object) -> list[Any]:
         if self._process is None:
             command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), self.name]
             pipe = subprocess.PIPE

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
@@ -13,7 +13,8 @@ from dynvm.testing import estimates as es
 from dynvm.testing import graphs, windows
 from dynvm.testing.estimates import Estimate
 
-_RULES: dict[str, Callable[..., Any]] = {}
+_Rule: TypeAlias = Callable[..., Estimate | list[Estimate]]
+_RULES: dict[str, _Rule] = {}
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
@@ -63,8 +64,8 @@ class Step:
         return made if isinstance(made, list) else [made]
 
 
-def _rule(names: str) -> Callable[[Any], Any]:
-    def register(function: Any) -> Any:
+def _rule(names: str) -> Callable[[_Rule], _Rule]:
+    def register(function: _Rule) -> _Rule:
         _RULES.update(dict.fromkeys(names.split(), function))
         return function
 
@@ -247,7 +248,9 @@ def _gemm(step: Step, a: Estimate, b: Estimate, c: Estimate | None = None) -> Es
 @_rule("Conv ConvTranspose")
 def _convolution(step: Step, *inputs: Estimate | None) -> Estimate:
     function = windows.convolve if step.node.op_type == "Conv" else windows.spread
-    if not np.isfinite(inputs[1].value + inputs[1].slack).all():  # type: ignore[union-attr]
+    weights = inputs[1]
+    assert weights is not None
+    if not np.isfinite(weights.value + weights.slack).all():
         raise NotImplementedError  # padding may or may not be multiplied by such a weight
     return es.summed(functools.partial(function, step.settings), *filter(None, inputs))
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import hypothesis
 from hypothesis import HealthCheck, Phase, Verbosity, configuration
+from hypothesis.strategies import SearchStrategy
 
 from dynvm.errors import InputError
 from dynvm.system import cache
@@ -28,7 +29,7 @@ class Fault(AssertionError):
 
     def __str__(self) -> str:
         inputs = [f"    {name}: {outline(value)}" for name, value in self.feed.items()]
-        place = [f"  first at {self.node}"] * bool(self.node)
+        place = [f"  first at {self.node}"] if self.node else []
         return "\n".join([self.args[0], *place, "  the smallest input found:", *inputs])
 
 
@@ -36,7 +37,7 @@ class _Stop(BaseException):
     """Hypothesis lets it through, where it would shrink an `Exception`."""
 
 
-def admit_budget(seconds: Any, examples: Any, seed: Any, tolerance: Any) -> None:
+def admit_budget(seconds: object, examples: object, seed: object, tolerance: object) -> None:
     for name, value in {"seconds": seconds, "examples": examples, "tolerance": tolerance}.items():
         if not isinstance(value, numbers.Integral if name == "examples" else numbers.Real) or not float(value) > 0:
             raise InputError(
@@ -47,7 +48,7 @@ def admit_budget(seconds: Any, examples: Any, seed: Any, tolerance: Any) -> None
 
 
 def search(
-    strategy: Any,
+    strategy: SearchStrategy[dict[str, Any]],
     test: Callable[[dict[str, Any]], None],
     seconds: float,
     examples: int,
@@ -55,8 +56,11 @@ def search(
     progress: Callable[[float], None] = lambda share: None,
 ) -> Fault | None:
     """`test` raises a `Fault`. Shrinking one gets as long again as the search had."""
-    start, count = time.monotonic(), 0
-    deadline, faults, errors = start + seconds, list[Fault](), list[Exception]()
+    start = time.monotonic()
+    deadline = start + seconds
+    count = 0
+    faults: list[Fault] = []
+    errors: list[Exception] = []
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
@@ -97,7 +101,7 @@ def search(
     return min(reversed(faults), key=lambda fault: _bulk(list(fault.feed.values())), default=None)
 
 
-def _bulk(value: Any) -> int:
+def _bulk(value: object) -> int:
     return sum(map(_bulk, value)) if isinstance(value, list | tuple) else sum(getattr(value, "shape", ()))
 
 

@@ -8,7 +8,7 @@ import ast
 import functools
 import operator
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,11 @@ _MOST_STEPS = 400
 _REACH = 4200  # every value this near to the lowest is a candidate
 
 
-def _divide(a: Any, b: Any) -> Any:
+def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.where(b == 0, 0, a // np.where(b == 0, 1, b))
 
 
-_OPERATIONS: dict[Any, Any] = {
+_OPERATIONS: dict[type | str, Callable[..., np.ndarray]] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.FloorDiv: _divide},
     **{ast.LtE: lambda a, b: (a <= b) * 1, ast.Eq: lambda a, b: (a == b) * 1},
     **{"min": np.minimum, "max": np.maximum, "broadcast": lambda a, b: np.where(a == 1, b, a)},
@@ -31,8 +31,8 @@ _OPERATIONS: dict[Any, Any] = {
 def _evaluate(node: ast.expr, values: Mapping[str, Any]) -> Any:
     """As `parse_size` on integers, but on arrays of them."""
     match node:
-        case ast.Constant(value):
-            return np.int64(min(value, (1 << 63) - 1))  # type: ignore[type-var, arg-type]
+        case ast.Constant(int(value)):
+            return np.int64(min(value, (1 << 63) - 1))
         case ast.Name(name):
             return values[name]
         case ast.UnaryOp(_, operand):

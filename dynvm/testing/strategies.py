@@ -22,6 +22,7 @@ from dynvm.testing.coverage import Goal, Tracker
 from dynvm.testing.filling import Bounds, mutated, size_choices
 from dynvm.testing.guards import guarded_conditions
 from dynvm.testing.harsh import STYLES, harsh
+from dynvm.testing.limits import Limit
 from dynvm.testing.making import MOST_PARTS, Choose, Maker
 from dynvm.testing.solving import Solver, names_in, numbers_in, usual_equalities
 from dynvm.vm import feeds as native_feeds
@@ -38,9 +39,9 @@ _UNNAMED = "sizes inside lists, tuples and records"
 def feeds(
     executable: Executable,
     *,
-    inputs: Mapping[str, Any] | None = None,
-    sizes: Mapping[str, Any] | None = None,
-    values: Mapping[str, Any] | None = None,
+    inputs: Mapping[str, object] | None = None,
+    sizes: Mapping[str, Limit] | None = None,
+    values: Mapping[str, Limit] | None = None,
     entry: str | None = None,
     device: str | None = None,
 ) -> st.SearchStrategy[Feed]:
@@ -58,9 +59,9 @@ class Space:
     def __init__(
         self,
         executable: Executable,
-        inputs: Mapping[str, Any] | None = None,
-        sizes: Mapping[str, Any] | None = None,
-        values: Mapping[str, Any] | None = None,
+        inputs: Mapping[str, object] | None = None,
+        sizes: Mapping[str, Limit] | None = None,
+        values: Mapping[str, Limit] | None = None,
         entry: str | None = None,
         device: str | None = None,
         budget: float = costs.NATIVE,
@@ -115,7 +116,7 @@ class Space:
     def harsh_strategy(self) -> st.SearchStrategy[Feed]:
         """Feeds whose floats are harsh, except in the inputs that are pinned or limited."""
 
-        def draw_one(draw: Any) -> Feed:
+        def draw_one(draw: st.DrawFn) -> Feed:
             feed, rng = self._draw(draw, False), np.random.default_rng(draw(st.integers(0, 1 << 16)))
             return self._harshened(feed, lambda: draw(st.sampled_from(STYLES)), rng)
 
@@ -175,7 +176,8 @@ class Space:
     def _shape(self, spec: Spec) -> list[Any]:
         """Each size, or the name of its variable."""
         named = {v.axis: v.name for v in self.analysis.variables if v.input == spec.name}
-        return [named.get(axis, size) for axis, size in enumerate(getattr(spec.type, "extents", None) or ())]
+        extents = spec.type.extents if isinstance(spec.type, BoxType) else None
+        return [named.get(axis, size) for axis, size in enumerate(extents or ())]
 
     def _indexable(self) -> list[str]:
         """Only an empty input can index an empty axis."""
@@ -228,7 +230,7 @@ class Space:
         maker = Maker(self._executable, lambda n: n // 2, rng, wishes.get(_UNNAMED, 1), False)
         return self._pins | {spec.name: self._input(maker, spec, sizes) for spec in specs}
 
-    def _draw(self, draw: Any, stray: bool) -> Feed:
+    def _draw(self, draw: st.DrawFn, stray: bool) -> Feed:
         def choose(n: int) -> int:
             return draw(st.integers(0, n - 1))
 
@@ -280,7 +282,7 @@ class Space:
                 feed, best = tried, distance
         return feed
 
-    def _input(self, maker: Maker, spec: Spec, sizes: Mapping[str, int]) -> Any:
+    def _input(self, maker: Maker, spec: Spec, sizes: Mapping[str, int]) -> object:
         """A value for `spec` that has these `sizes`."""
         bounds, kind = self._bounds(spec.name, sizes), spec.type
         own = [v for v in self.analysis.variables if v.input == spec.name and v.axis is None]

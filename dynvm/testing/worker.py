@@ -8,6 +8,7 @@ import pickle
 import signal
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 
@@ -31,7 +32,7 @@ def reference(model: bytes | str) -> Any:
     )
 
 
-def serve(open_session: Any) -> None:
+def serve(open_session: Callable[[bytes | str], Any]) -> None:
     answers, sessions = os.fdopen(os.dup(1), "wb"), {}
     os.dup2(2, 1)  # what a peer prints is no answer
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -41,7 +42,7 @@ def serve(open_session: Any) -> None:
         try:
             if model is not None:
                 sessions[key] = open_session(model)
-            answer: Any = [] if feed is None else sessions[key].run(None, feed), None
+            answer: tuple[list[object] | None, str | None] = [] if feed is None else sessions[key].run(None, feed), None
         except Exception as error:
             answer = None, " ".join(str(error).split())[:400] or type(error).__name__
         pickle.dump(answer, answers)

@@ -1,7 +1,6 @@
 """Python's arrays, and the tables of `structures`, to the VM's objects and back. All of this runs with the GIL held."""
 
 import sys
-from typing import Any
 
 from dynvm.hybrid.intrinsics import allocate
 from dynvm.hybrid.native import address_of, global_struct, native, pointer_into, reinterpret
@@ -51,7 +50,7 @@ _SPARED_BYTES = 1 << 17  # that an output on a GPU may hold however small it is,
 
 @script
 def _is_array(call: Execution, given: py.Array) -> bool:
-    return given.type in (reinterpret(Any, global_struct(py.PyArray_Type)), call.machine.device_array)
+    return given.type in (reinterpret(py.PyObject, global_struct(py.PyArray_Type)), call.machine.device_array)
 
 
 @native
@@ -101,12 +100,12 @@ def _from_foreign(call: Execution, given: py.Array, port: Port) -> Object:
 
 
 @script
-def _number(row: Any, at: int) -> int:
+def _number(row: py.PyObject, at: int) -> int:
     return py.PyLong_AsLongLong(py.PyTuple_GetItem(row, at))
 
 
 @native
-def _from_row(call: Execution, row: Any, earlier: List) -> Object:
+def _from_row(call: Execution, row: py.PyObject, earlier: List) -> Object:
     kind = _number(row, 0)
     if kind == INTEGER_ROW:
         return new_integer(call, _number(row, 1))
@@ -147,7 +146,7 @@ def from_python(call: Execution, given: py.Array, port: Port) -> Object:
 
 
 @native
-def _return_to_pool(capsule: Any) -> None:
+def _return_to_pool(capsule: py.PyObject) -> None:
     pool.give_back(reinterpret(Storage, py.PyCapsule_GetPointer(capsule, 0)))
 
 
@@ -155,13 +154,17 @@ def _return_to_pool(capsule: Any) -> None:
 def _new_array(call: Execution, tensor: TensorObject, data: int) -> py.Array:
     """With the type and shape of `tensor`, and memory of its own if `data` is 0."""
     descriptor = call.machine.descriptors[tensor.dtype]
-    kind = call.machine.device_array if call.gives_device_arrays else reinterpret(Any, global_struct(py.PyArray_Type))
+    kind = (
+        call.machine.device_array
+        if call.gives_device_arrays
+        else reinterpret(py.PyObject, global_struct(py.PyArray_Type))
+    )
     py.Py_IncRef(descriptor)
     return py.PyArray_NewFromDescr(kind, descriptor, tensor.rank, tensor.shape, 0, data, py.WRITEABLE if data else 0, 0)
 
 
 @native
-def _to_array(call: Execution, tensor: TensorObject) -> py.Array:
+def _to_array(call: Execution, tensor: TensorObject) -> py.PyObject:
     """An array that belongs to the caller and shares memory with nothing else, or null with a Python error set."""
     storage, size = tensor.storage, 0
     for dtype in dtypes.ALL + dtypes.NARROW:
@@ -222,7 +225,7 @@ def _enqueue(call: Execution, queue: Pointer[Pointer[Object]], length: Pointer[i
 
 
 @native
-def _to_row(call: Execution, queue: Pointer[Pointer[Object]], length: Pointer[int], thing: Object) -> Any:
+def _to_row(call: Execution, queue: Pointer[Pointer[Object]], length: Pointer[int], thing: Object) -> py.PyObject:
     if thing.kind == TENSOR:
         return _to_array(call, reinterpret(TensorObject, thing))
     if thing.kind == INTEGER:
@@ -241,7 +244,7 @@ def _to_row(call: Execution, queue: Pointer[Pointer[Object]], length: Pointer[in
 
 
 @native
-def to_python(call: Execution, results: Pointer[Int32]) -> Any:
+def to_python(call: Execution, results: Pointer[Int32]) -> py.PyObject:
     """A list of arrays if those are all that these registers hold, or else their table, as a tuple.
 
     Null with a Python error set, or anything at all once the call has failed.
@@ -262,7 +265,7 @@ def to_python(call: Execution, results: Pointer[Int32]) -> Any:
 
 
 @native
-def _to_table(call: Execution, results: Pointer[Int32]) -> Any:
+def _to_table(call: Execution, results: Pointer[Int32]) -> py.PyObject:
     """Its first row is a tuple of the results."""
     whole = new_list(call, NO_TAG, results[0])
     if not whole:
@@ -279,7 +282,7 @@ def _to_table(call: Execution, results: Pointer[Int32]) -> Any:
         row = _to_row(call, queue, length, queue[0][done])
         if not row or py.PyList_Append(rows, row):
             py.Py_DecRef(rows)
-            rows = reinterpret(Any, 0)
+            rows = reinterpret(py.PyObject, 0)
         py.Py_DecRef(row)
         done += 1
     libc.free(queue[0])

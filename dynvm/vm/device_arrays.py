@@ -40,7 +40,7 @@ class DeviceArray:
         self._has_left_its_stream = False
 
     @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
+    def __cuda_array_interface__(self) -> dict[str, object]:
         self._driver.call("cuStreamSynchronize", self._memory.stream)  # since some consumers ignore "stream"
         address = self._memory.ctypes.data if self._memory.size else 0
         if self._memory.stream:
@@ -51,7 +51,12 @@ class DeviceArray:
         return dlpack.CUDA, self._driver.ordinal
 
     def __dlpack__(
-        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
     ) -> Any:
         memory = self._memory
         if copy or (dl_device is not None and dl_device != self.__dlpack_device__()):
@@ -78,7 +83,8 @@ class DeviceArray:
 
     def numpy(self) -> np.ndarray:
         """A copy in the host's memory."""
-        copy, memory = np.empty(self.shape, self.dtype), self._memory
+        memory = self._memory
+        copy = np.empty(self.shape, self.dtype)
         if copy.size:
             self._driver.call("cuMemcpyDtoHAsync_v2", copy.ctypes.data, memory.ctypes.data, copy.nbytes, memory.stream)
             self._driver.call("cuStreamSynchronize", memory.stream)
@@ -93,13 +99,13 @@ def _wait_for_all(driver: Driver) -> None:
         driver.call("cuCtxSynchronize")
 
 
-def is_on_device(given: Any) -> bool:
+def is_on_device(given: object) -> bool:
     if hasattr(given, "__dlpack_device__"):
         return given.__dlpack_device__()[0] in (dlpack.CUDA, dlpack.CUDA_MANAGED)
     return hasattr(given, "__cuda_array_interface__")
 
 
-def on_device(given: Any, driver: Driver | None) -> OnDevice:
+def on_device(given: object, driver: Driver | None) -> OnDevice:
     """The memory of an array that `is_on_device`. An error's message continues a sentence about the input."""
     if driver is None:
         raise InputError("is on a GPU, but the VM does not run on CUDA\n  hint: compile for 'cuda', or copy it")
@@ -144,11 +150,11 @@ def _by_interface(given: Any, driver: Driver) -> tuple[dlpack.Described, int]:
     return dlpack.Described(given, fields["data"][0], *layout), NO_STREAM
 
 
-def unwrapped(feed: dict[str, Any], driver: Driver) -> dict[str, Any]:
+def unwrapped(feed: dict[str, object], driver: Driver) -> dict[str, object]:
     """The feed with the memory of our own arrays, which is what the native entry takes."""
     return {name: x._memory if type(x) is DeviceArray and x._driver is driver else x for name, x in feed.items()}
 
 
-def exposed(array: np.ndarray, driver: Driver | None) -> Any:
+def exposed(array: np.ndarray, driver: Driver | None) -> np.ndarray | DeviceArray:
     """An array from the native entry, in the form that users get."""
     return DeviceArray(array, driver) if driver and isinstance(array, OnDevice) else array

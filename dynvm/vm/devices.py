@@ -7,7 +7,7 @@ import re
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import numpy as np
@@ -25,6 +25,9 @@ from dynvm.vm.cuda.loading import Gpu, open_gpu
 from dynvm.vm.runtime import runtime
 from dynvm.vm.state import Launch
 
+if TYPE_CHECKING:
+    from dynvm.gpu.emulator.driver import EmulatedDriver
+
 TARGETS = {"cpu": "cpu", "cuda": "cuda", "cuda-emulated": "cuda", "opencl": "opencl"}  # that each device runs
 _MOST_ITEMS = 1 << 30  # in one OpenCL launch, since some devices count them in 32 bits
 
@@ -38,16 +41,16 @@ class Installed:
     weights: int
     driver: Driver | None = None  # for arrays in a CUDA GPU's memory
     error: Callable[[int, str], DynvmError] | None = None  # explains a GPU's result
-    kept: Any = None
+    kept: object = None  # whatever owns the memory at those addresses
     has_blas: bool = False
-    emulator: Any = None  # if that stands in for the driver
+    emulator: "EmulatedDriver | None" = None  # if that stands in for the driver
 
 
 _lock = threading.Lock()
-_installed: weakref.WeakKeyDictionary[Program, dict[Any, Installed]] = weakref.WeakKeyDictionary()
+_installed: weakref.WeakKeyDictionary[Program, dict[str | Gpu | opencl.Device, Installed]] = weakref.WeakKeyDictionary()
 
 
-def target_of(device: Any) -> str:
+def target_of(device: object) -> str:
     """What must be compiled for to run on `device`."""
     name = re.sub(r"(?s)(?<=^opencl):.*|(?<=^cuda):[0-9]+$|(?<=^cuda-emulated):[0-9]+$", "", str(device))
     if not isinstance(device, str) or name not in TARGETS:
@@ -56,7 +59,7 @@ def target_of(device: Any) -> str:
     return TARGETS[name]
 
 
-def install(program: Program, device: Any) -> Installed:
+def install(program: Program, device: str | None) -> Installed:
     """Every VM of one program and device shares the result."""
     device = program.target if device is None else device
     if target_of(device) != program.target:
@@ -66,13 +69,17 @@ def install(program: Program, device: Any) -> Installed:
         )
     with _lock:
         known = _installed.setdefault(program, {})
-        if program.target == "opencl":
-            device = opencl.choose(device.partition(":")[2])
-        elif program.target == "cuda":
-            device = open_gpu(device)
-        if device not in known:
-            known[device] = _on_cpu(program) if device == "cpu" else _on_gpu(program, device)
-        return known[device]
+        chosen = _choose(program.target, device)
+        if chosen not in known:
+            known[chosen] = _on_cpu(program) if isinstance(chosen, str) else _on_gpu(program, chosen)
+        return known[chosen]
+
+
+def _choose(target: str, device: str) -> str | Gpu | opencl.Device:
+    """A GPU has several names, so it is known by its object. The CPU is known by its one name."""
+    if target == "opencl":
+        return opencl.choose(device.partition(":")[2])
+    return open_gpu(device) if target == "cuda" else device
 
 
 def _on_cpu(program: Program) -> Installed:
@@ -99,14 +106,14 @@ def _open_opencl(device: opencl.Device) -> tuple[int, int]:
     return context, runtime().open_device("opencl", table)
 
 
-def _on_gpu(program: Program, device: Any) -> Installed:
+def _on_gpu(program: Program, device: Gpu | opencl.Device) -> Installed:
     with contextlib.ExitStack() as held:
-        installed = (_on_cuda if program.target == "cuda" else _on_opencl)(program, device, held)
+        installed = _on_cuda(program, device, held) if isinstance(device, Gpu) else _on_opencl(program, device, held)
         weakref.finalize(installed, held.pop_all().close).atexit = False
     return installed
 
 
-def _launch(kernel: Kernel, function: int, threads: int) -> Any:
+def _launch(kernel: Kernel, function: int, threads: int) -> ctypes.Structure:
     return ctype(Launch)(function, threads, kernel.buffers, kernel.sizes, bool(kernel.messages))
 
 
@@ -118,7 +125,8 @@ def _on_cuda(program: Program, gpu: Gpu, held: contextlib.ExitStack) -> Installe
 
 
 def _on_opencl(program: Program, chosen: opencl.Device, held: contextlib.ExitStack) -> Installed:
-    (context, device), origins = _open_opencl(chosen), dict(program.bytecode.origins)
+    context, device = _open_opencl(chosen)
+    origins = dict(program.bytecode.origins)
     invoked = opcodes.decode(program.bytecode.code).items()
     places = {each.operands[0]: origins.get(pc, ("",))[-1] for pc, each in invoked if each.opcode is opcodes.INVOKE}
     wanted = {

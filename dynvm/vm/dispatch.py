@@ -1,8 +1,6 @@
 """The dispatch loop, derived from the opcode table. It trusts the verifier and checks no operand."""
 
-from typing import Any
-
-from dynvm.bytecode.opcodes import INVOKE, MATMUL, OPCODES, Many
+from dynvm.bytecode.opcodes import INVOKE, MATMUL, OPCODES, Many, Opcode
 from dynvm.hybrid.native import native
 from dynvm.hybrid.script import script
 from dynvm.ir.structs import Int32, Pointer
@@ -15,8 +13,8 @@ assert set(HANDLERS) == set(OPCODES.values()), "every opcode needs a handler"
 
 
 @script
-def _step(call: Execution, code: Pointer[Int32], pc: int, row: Any) -> None:
-    operands: Any = ()
+def _step(call: Execution, code: Pointer[Int32], pc: int, row: Opcode) -> None:
+    operands: tuple[Pointer[Int32] | int, ...] = ()
     pc += 1
     for kind in row.operands.values():
         if isinstance(kind, Many):
@@ -30,7 +28,7 @@ def _step(call: Execution, code: Pointer[Int32], pc: int, row: Any) -> None:
 
 
 @script
-def _switch(call: Execution, code: Pointer[Int32], pc: int, number: int, rows: Any) -> None:
+def _switch(call: Execution, code: Pointer[Int32], pc: int, number: int, rows: tuple[Opcode, ...]) -> None:
     """A chain of comparisons, which LLVM turns into one jump table."""
     if len(rows) == 1:
         _step(call, code, pc, rows[0])

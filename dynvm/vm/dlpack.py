@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dynvm.ir import dtypes
 
@@ -38,7 +39,7 @@ def dtype_word(dtype: dtypes.DType) -> int:
     return code | 8 * dtype.itemsize << 8 | 1 << 16
 
 
-def tensor_in(capsule: Any) -> DLTensor:
+def tensor_in(capsule: object) -> DLTensor:
     return DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
 
 
@@ -72,7 +73,9 @@ class _Exchange(ctypes.Structure):
 class Described:
     """What NumPy builds an array from. It keeps the memory's owner alive."""
 
-    def __init__(self, owner: Any, address: int, dtype: Any, shape: Any, strides: Any) -> None:
+    def __init__(
+        self, owner: object, address: int, dtype: DTypeLike, shape: tuple[int, ...], strides: tuple[int, ...] | None
+    ) -> None:
         self.owner, self.dtype = owner, np.dtype(dtype)
         typestr = f"|V{self.dtype.itemsize}" if self.dtype.isbuiltin == 2 else self.dtype.str
         data = (address if math.prod(shape) else 256, True)  # NumPy would replace a null pointer
@@ -96,12 +99,12 @@ def in_host_memory(given: Any) -> np.ndarray:
         return np.asarray(described).view(described.dtype)
 
 
-def unpacked(capsule: Any) -> Described:
+def unpacked(capsule: object) -> Described:
     """Left unconsumed, the capsule releases the memory when it is dropped."""
     return _described(tensor_in(capsule), capsule)
 
 
-def _described(tensor: DLTensor, owner: Any) -> Described:
+def _described(tensor: DLTensor, owner: object) -> Described:
     if tensor.code in _NARROW and tensor.lanes == 1:
         dtype = dtypes.BY_NAME[_NARROW[tensor.code]].numpy
     elif tensor.code in _KINDS and tensor.lanes == 1:
@@ -112,7 +115,7 @@ def _described(tensor: DLTensor, owner: Any) -> Described:
     return Described(owner, tensor.data + tensor.byte_offset, dtype, tuple(tensor.shape[: tensor.ndim]), strides)
 
 
-def _exchange(given: Any) -> _Exchange | None:
+def _exchange(given: object) -> _Exchange | None:
     if not hasattr(type(given), EXCHANGE_NAME):
         return None
     table = _Exchange.from_address(_capsule_pointer(getattr(type(given), EXCHANGE_NAME), EXCHANGE_LABEL))
@@ -126,7 +129,9 @@ def on_gpu(given: Any, ordinal: int) -> tuple[Described, int | None]:
     `__dlpack__` refuses a tensor that is not on its current GPU.
     """
     given = readable(given)
-    table, stream, tensor = _exchange(given), ctypes.c_size_t(), DLTensor()
+    table = _exchange(given)
+    stream = ctypes.c_size_t()
+    tensor = DLTensor()
     if table is None or table.stream(CUDA, ordinal, ctypes.byref(stream)):
         return unpacked(given.__dlpack__(stream=LEGACY_STREAM)), None
     if table.describe and not table.describe(given, ctypes.byref(tensor)):

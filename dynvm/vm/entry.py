@@ -33,7 +33,7 @@ def _carve(block: Any, sizes: tuple[int, ...]) -> Any:
 
 
 @native
-def enter(bound: Any, feed: Any) -> Any:
+def enter(bound: py.PyObject, feed: py.PyObject) -> py.PyObject:
     entry: Entry = reinterpret(Entry, py.PyLong_AsVoidPtr(bound))
     machine, count = entry.machine, entry.routine.params
     device = machine.device
@@ -100,9 +100,9 @@ def enter(bound: Any, feed: Any) -> Any:
 
 
 @script
-def _result(call: Execution) -> Any:
+def _result(call: Execution) -> py.PyObject:
     if call.outcome.status == INTERRUPTED:
-        return reinterpret(Any, 0)
+        return reinterpret(py.PyObject, 0)
     if call.outcome.status == RETURNED:
         call.outcome.status = RUNNING  # copying from a device can still fail
         outputs = to_python(call, call.results)

@@ -1,7 +1,7 @@
 """Brings a feed to the form that the native entry takes, or says what is wrong with it."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,14 +15,16 @@ from dynvm.ir.sizes import MAX_DIM
 from dynvm.system.shielding import default_float_mode
 from dynvm.vm.device_arrays import OnDevice, is_on_device, on_device
 from dynvm.vm.dlpack import in_host_memory, readable
-from dynvm.vm.structures import Structures
+from dynvm.vm.structures import Structures, Table
 
 
-def _listed(names: Any) -> str:
+def _listed(names: Iterable[object]) -> str:
     return ", ".join(map(repr, names)) or "none"
 
 
-def normalise(feed: Any, entry: Entry, structures: Structures, driver: Driver | None) -> dict[str, Any]:
+def normalise(
+    feed: object, entry: Entry, structures: Structures, driver: Driver | None
+) -> dict[str, np.ndarray | Table]:
     known = [spec.name for spec in entry.inputs]
     if not isinstance(feed, Mapping):
         raise InputError(f"the feed must be a dict from input names to arrays, not {type(feed).__name__}")
@@ -30,7 +32,7 @@ def normalise(feed: Any, entry: Entry, structures: Structures, driver: Driver | 
         raise InputError(f"unknown input {_listed(unknown)}\n  hint: the model's inputs are {_listed(known)}")
     if missing := [spec for spec in entry.inputs if spec.name not in feed and not _may_be_absent(spec)]:
         raise InputError(f"missing input {', '.join(map(str, missing))}")
-    normal: dict[str, Any] = {}
+    normal: dict[str, np.ndarray | Table] = {}
     for spec in entry.inputs:
         given = feed.get(spec.name)
         if spec.default and spec.name not in feed:
@@ -51,7 +53,7 @@ def normalise(feed: Any, entry: Entry, structures: Structures, driver: Driver | 
 _DEFAULT_INTEGERS = {"int": "int64", "bool": "bool"}
 
 
-def by_name(args: tuple[Any, ...], kwargs: dict[str, Any], entry: Entry) -> dict[str, Any]:
+def by_name(args: tuple[object, ...], kwargs: dict[str, object], entry: Entry) -> dict[str, object]:
     """The feed for a Python call."""
     if len(args) > len(entry.inputs):
         raise InputError(f"{len(args)} inputs given, but the model takes {_listed(s.name for s in entry.inputs)}")
@@ -65,7 +67,7 @@ def _may_be_absent(spec: Spec) -> bool:
     return spec.default is not None or spec.containers[:1] == ("optional",)
 
 
-def as_array(given: Any, kind: BoxType, driver: Driver | None, shown: Any = None) -> np.ndarray:
+def as_array(given: object, kind: BoxType, driver: Driver | None, shown: Spec | None = None) -> np.ndarray:
     """An error's message continues a sentence whose subject is the input."""
     dtype, extents = kind.dtype.numpy, kind.extents
     if type(given) is np.ndarray and given.dtype is dtype and given.shape == extents and given.flags.carray:
@@ -104,7 +106,7 @@ def _in_host_memory(given: Any) -> np.ndarray:
         return np.asarray(given)
 
 
-def _cast_to(dtype: np.dtype, given: Any) -> str:
+def _cast_to(dtype: np.dtype, given: object) -> str:
     if type(given).__module__.partition(".")[0] == "torch":
         return f".to(torch.{dtype})"
     return f".astype({'np' if dtype.type.__module__ == 'numpy' else 'ml_dtypes'}.{dtype})"

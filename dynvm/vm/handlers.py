@@ -1,7 +1,7 @@
 """What each opcode does. A handler takes the call and its row's operands; a list is its length, then its items."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from dynvm.bytecode import opcodes
 from dynvm.hybrid.intrinsics import allocate, cast
@@ -26,13 +26,13 @@ from dynvm.vm.state import (
 from dynvm.vm.stopping import must_stop
 
 Operands: TypeAlias = Pointer[Int32]
-HANDLERS: dict[opcodes.Opcode, Any] = {}
+HANDLERS: dict[opcodes.Opcode, Callable[..., None]] = {}
 _JUMPS_PER_POLL = 16
 _SCRAMBLE = 0x2545F4914F6CDD1D  # odd, so that keys never repeat, and large, so that they lie far apart
 _READABLE = tuple(dtype for dtype in dtypes.ALL if not dtype.is_float)
 
 
-def handles(row: opcodes.Opcode) -> Callable[[Callable[..., None]], Any]:
+def handles(row: opcodes.Opcode) -> Callable[[Callable[..., None]], Callable[..., None]]:
     return lambda handler: HANDLERS.setdefault(row, script(handler))
 
 

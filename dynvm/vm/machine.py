@@ -6,8 +6,8 @@ import math
 import numbers
 import operator
 import os
-from collections.abc import Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
 
@@ -52,7 +52,7 @@ class VirtualMachine:
             raise InputError(f"expected what dynvm.compile or dynvm.load gives, not {type(executable).__name__}")
         self._program = program = program_of(executable)
         self._installed = installed = devices.install(program, device)
-        self._kept: list[Any] = []  # all that the native machine points at
+        self._kept: list[object] = []  # all that the native machine points at
         self._memory_limit = 0 if memory_limit is None else _positive("memory_limit", memory_limit, _MOST_BYTES)
         self._timeout = 0 if timeout is None else _nanoseconds(timeout)
         self._terminate: ctypes.c_int64 | None = None
@@ -93,7 +93,7 @@ class VirtualMachine:
         other._entry, other._enter = self._entries[name]
         return other
 
-    def run(self, feed: Mapping[str, Any], timeout: float | None = None) -> list[Any]:
+    def run(self, feed: Mapping[str, object], timeout: float | None = None) -> list[Any]:
         """The outputs, in the model's order, for inputs given by name. They belong to the caller."""
         if timeout is not None:
             return self._stopping(_nanoseconds(timeout), self._terminate).run(feed)
@@ -109,7 +109,7 @@ class VirtualMachine:
         kinds = [spec.type for spec in self._entry.outputs]
         return self._structures.decode(result, kinds, lambda x: exposed(x, driver), lambda kind: self[str(kind)])
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         """`run` as a Python call. A single output comes bare, and several as a tuple."""
         outputs = self.run(feeds.by_name(args, kwargs, self._entry))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -127,27 +127,33 @@ class VirtualMachine:
     def _stopping(self, timeout: int, terminate: ctypes.c_int64 | None) -> "VirtualMachine":
         """A VM like this one whose runs stop after so many nanoseconds, unless that is 0, or once the word is set."""
         other = copy.copy(self)
-        other._kept, other._timeout, other._terminate = [self._kept], timeout, terminate
+        other._kept = [self._kept]
+        other._timeout = timeout
+        other._terminate = terminate
         other._enter = other._native(self._entry)
         return other
 
     def _tracing(self, trace: int, reads_counts: bool) -> "VirtualMachine":
         """A VM like this one that records into the `Trace` at this address, and counts its memory."""
         other = copy.copy(self)
-        other._kept, other._machine = list(self._kept), type(self._machine).from_buffer_copy(self._machine)
-        other._machine.trace, other._machine.memory_limit = trace, self._memory_limit or _MOST_BYTES
+        other._kept = list(self._kept)
+        other._machine = type(self._machine).from_buffer_copy(self._machine)
+        other._machine.trace = trace
+        other._machine.memory_limit = self._memory_limit or _MOST_BYTES
         if reads_counts:
             other._machine.settings[opcodes.SPARE_BYTES] = 0
         other._enter = other._native(self._entry)
         return other
 
-    def _table(self, items: Any, dtype: Any = np.int64) -> int:
-        self._kept.append(np.array(items, dtype))
-        return self._kept[-1].ctypes.data
+    def _table(self, items: Sequence[int] | np.ndarray, dtype: type[np.integer] = np.int64) -> int:
+        table = np.array(items, dtype)
+        self._kept.append(table)
+        return table.ctypes.data
 
-    def _struct(self, kind: type, *fields: Any) -> int:
-        self._kept.append(ctype(kind)(*fields))
-        return ctypes.addressof(self._kept[-1])
+    def _struct(self, kind: type, *fields: int) -> int:
+        struct = ctype(kind)(*fields)
+        self._kept.append(struct)
+        return ctypes.addressof(struct)
 
     def _routine(self, routine: Routine) -> int:
         constants = self._table(routine.constants), len(routine.constants)
@@ -161,16 +167,17 @@ class VirtualMachine:
         layout = len(shape), self._table(shape), dlpack.dtype_word(dtype)
         return self._struct(state.Port, id(spec.name), id(dtype.numpy.type), dtype.code, *layout)
 
-    def _native(self, entry: Entry) -> Any:
+    def _native(self, entry: Entry) -> Callable[[Mapping[str, object]], Any]:
         machine, routine = ctypes.addressof(self._machine), self._routines[entry.routine]
         terminate = 0 if self._terminate is None else ctypes.addressof(self._terminate)
         ports = self._ports[entry.name]
         return runtime().entry(self._struct(state.Entry, machine, routine, ports, self._timeout, terminate))
 
-    def _explain(self, failure: Any, feed: Any) -> DynvmError:
+    def _explain(self, failure: ctypes.Structure, feed: Mapping[str, object]) -> DynvmError:
         program: Program = self._program
         origins = dict(program.bytecode.origins).get(failure.pc, ())
-        place, values = origins[-1] if origins else "", tuple(failure.values[: failure.count])
+        place = origins[-1] if origins else ""
+        values = tuple(failure.values[: failure.count])
         match failure.status:
             case state.CHECK_FAILED:
                 with shielded():
@@ -218,17 +225,17 @@ def _descriptors(program: Program) -> list[np.dtype | None]:
     return [used.get(code) for code in range(max(dtypes.BY_CODE) + 1)]
 
 
-def _nanoseconds(timeout: Any) -> int:
+def _nanoseconds(timeout: object) -> int:
     if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not float(timeout) > 0:
         raise InputError(f"timeout must be a positive number of seconds, not {timeout!r}")
     return math.ceil(min(float(timeout), 1e9) * 1e9)
 
 
-def thread_count(threads: Any) -> int:
+def thread_count(threads: object) -> int:
     return _positive("threads", limits.processors() if threads is None else threads, _MOST_THREADS)
 
 
-def _positive(name: str, value: Any, most: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+def _positive(name: str, value: object, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex) or operator.index(value) < 1:
         raise InputError(f"{name} must be a positive integer, not {value!r}")
     return min(operator.index(value), most)

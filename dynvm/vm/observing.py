@@ -54,17 +54,21 @@ class Observer:
         self._trace = ctype(state.Trace)(*(x.ctypes.data for x in (self._watch, self._registers, self._log)), words)
         self._vm = vm._tracing(ctypes.addressof(self._trace), reads_counts=opcodes.READ in rows)
 
-    def run(self, feed: Mapping[str, Any]) -> Observation:
-        trace, outputs, error = self._trace, None, None
+    def run(self, feed: Mapping[str, object]) -> Observation:
+        trace = self._trace
+        outputs = error = None
         trace.length = trace.peak = trace.start = trace.end = trace.launches = trace.waits = 0
         try:
             outputs = self._vm.run(feed)
         except DynvmError as caught:
             error = caught
-        words, events, at = self._log[: min(trace.length, trace.capacity)].tolist(), [], 0
+        words = self._log[: min(trace.length, trace.capacity)].tolist()
+        events = []
+        at = 0
         while at < len(words) and words[at] >= 0:
-            end = at + 4 + self._counts[words[at]]
-            events.append(Event(*words[at : at + 4], words[at + 4 : end]))  # type: ignore[call-arg]
-            at = end
+            pc, start, end, bytes_used = words[at : at + 4]
+            following = at + 4 + self._counts[pc]
+            events.append(Event(pc, start, end, bytes_used, words[at + 4 : following]))
+            at = following
         figures = trace.peak, trace.start, trace.end, trace.launches, trace.waits
         return Observation(outputs, error, events, trace.length <= trace.capacity, *figures)

@@ -6,9 +6,9 @@ import functools
 import importlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dynvm.cpu import machine_code
 from dynvm.cpu.processor import host
@@ -16,6 +16,9 @@ from dynvm.ir.structs import ctype
 from dynvm.system import cache
 from dynvm.vm import limits
 from dynvm.vm.state import Device
+
+if TYPE_CHECKING:
+    import subprocess
 
 _EXPORTS = ("dynvm_enter", "dynvm_open_host", "dynvm_open_cuda", "dynvm_open_opencl", "dynvm_reset_workers")
 # The packages whose source decides the runtime's code.
@@ -26,7 +29,7 @@ _METH_O = 0x8
 _USAGE_PATH = ctypes.create_string_buffer(b"/proc/self/statm")
 _lock = threading.Lock()
 _runtime: "Runtime | None" = None
-_builders: list[Any] = []  # processes that are putting the code in the cache
+_builders: "list[subprocess.Popen[bytes]]" = []  # processes that are putting the code in the cache
 
 
 def _build() -> bytes:
@@ -76,7 +79,7 @@ def built_meanwhile() -> Iterator[None]:
         processes.stop(builder)
 
 
-def _c_function(name: str, result: Any, *params: Any) -> Any:
+def _c_function(name: str, result: type | None, *params: type) -> Callable[..., Any]:
     return ctypes.PYFUNCTYPE(result, *params)((name, ctypes.pythonapi))
 
 
@@ -97,7 +100,7 @@ class Runtime:
             builder.wait()
         code = object_code()
         self._workers = ctypes.create_string_buffer(_WORKERS_BYTES + 64)
-        self._devices: list[Any] = []
+        self._devices: list[tuple[ctypes.Structure, object]] = []
         self._host = ctype(Device)(usage_path=ctypes.addressof(_USAGE_PATH))
         self.host = ctypes.addressof(self._host)
         imports = _numpy_symbols() | {"Workers": ctypes.addressof(self._workers) + 63 & -64}
@@ -117,13 +120,13 @@ class Runtime:
         ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(self._library["dynvm_open_host"])(self.host)
         ctypes.PYFUNCTYPE(None)(self._library["dynvm_reset_workers"])()
 
-    def open_device(self, target: str, table: Any, owner: Any = None) -> int:
+    def open_device(self, target: str, table: ctypes.Structure, owner: object = None) -> int:
         """Complete an adapter's struct, and give its address. Output arrays refer to it, so it is kept for good."""
         self._devices.append((table, owner))
         ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(self._library[f"dynvm_open_{target}"])(ctypes.addressof(table))
         return ctypes.addressof(table)
 
-    def entry(self, entry: int) -> Any:
+    def entry(self, entry: int) -> Callable[[Mapping[str, object]], Any]:
         """The builtin function that runs the `Entry` at this address."""
         make = _c_function("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
         return make(ctypes.addressof(self._method), entry, None)

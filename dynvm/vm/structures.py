@@ -7,20 +7,37 @@ that occurs twice crosses once. Going in, a row is `(dtype, array)`, `(INTEGER_R
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from dynvm.bytecode.program import Program
 from dynvm.errors import DynvmError, InputError
 from dynvm.ir.dtypes import dtype_of
-from dynvm.ir.objects import BoxType, FunctionType, IntType, ListType, Nothing, Records, RecordType, TupleType
+from dynvm.ir.objects import (
+    BoxType,
+    FunctionType,
+    IntType,
+    ListType,
+    Nothing,
+    ObjectType,
+    Records,
+    RecordType,
+    TupleType,
+)
 from dynvm.vm.state import INTEGER_ROW, LIST_ROW, NO_TAG
+
+T = TypeVar("T")
+Kind = TypeVar("Kind")
 
 
 class Table(list[tuple[Any, ...]]):
     """The native entry trusts these rows, so it takes them in this class alone."""
+
+
+_Items: TypeAlias = Iterator[tuple[object, ObjectType]]  # what an object holds, with the types
+_Layout: TypeAlias = tuple[int, tuple[str, ...], tuple[ObjectType, ...], Callable[[object], tuple[object, ...]]]
 
 
 class Closure:
@@ -29,7 +46,7 @@ class Closure:
     def __init__(self, program: Program, kind: FunctionType, rows: Table, apply: Callable[..., Any]) -> None:
         self._program, self._type, self._rows, self._apply = program, kind, rows, apply
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> Any:
         return self._apply(self, *args)
 
     def __repr__(self) -> str:
@@ -39,15 +56,22 @@ class Closure:
 class Structures:
     """Converts for one program. `array(given, type)` gives an array that the native entry can take."""
 
-    def __init__(self, program: Program, classes: Mapping[str, type], array: Callable[[Any, BoxType], Any]) -> None:
+    def __init__(
+        self, program: Program, classes: Mapping[str, type], array: Callable[[object, BoxType], np.ndarray]
+    ) -> None:
         self.program, self.classes, self.array = program, classes, array
-        self._variant: Any = functools.lru_cache(256)(functools.partial(_variant, program.records))
+        self._variant: Callable[[type, str], _Layout] = functools.lru_cache(256)(
+            functools.partial(_variant, program.records)
+        )
 
-    def encode(self, value: Any, kind: Any, name: str) -> Table:
-        rows, seen = Table(), dict[Any, Any]()  # the row of each record, or None while inside it
-        kept, add, variant = [], rows.append, self._variant  # records are kept so that no `id` is used twice
+    def encode(self, value: object, kind: ObjectType, name: str) -> Table:
+        rows = Table()
+        seen: dict[int | None, int | None] = {}  # by its `id`, the row of each record, or None while inside it
+        kept = []  # the records, so that no `id` is used twice
+        add, variant = rows.append, self._variant  # The loop below runs once for each object.
         # For each object being filled: what remains of it, its row so far, the names of its fields, its key in `seen`.
-        stack: list[tuple[Any, list[int], Any, Any]] = [(iter([(value, kind)]), [LIST_ROW, NO_TAG], None, None)]
+        stack: list[tuple[_Items, list[int], tuple[str, ...] | None, int | None]]
+        stack = [(iter([(value, kind)]), [LIST_ROW, NO_TAG], None, None)]
         try:
             while True:
                 rest, row, _, key = stack[-1]
@@ -62,9 +86,9 @@ class Structures:
                             except AttributeError as error:
                                 raise InputError(f"lacks the field {error.name}") from None
                             break
-                        if seen[inner] is None:
+                        if (earlier := seen[inner]) is None:
                             raise InputError("contains itself")
-                        row.append(seen[inner])
+                        row.append(earlier)
                         continue
                     if type(kind) is BoxType:
                         add((kind.dtype.code, self.array(given, kind)))
@@ -73,6 +97,7 @@ class Structures:
                     elif type(kind) is FunctionType:
                         rows += self._closure(given, kind, len(rows))
                     else:
+                        assert isinstance(kind, (ListType, TupleType, Nothing))
                         stack.append((_items(given, kind), [LIST_ROW, NO_TAG], None, None))
                         break
                     row.append(len(rows) - 1)
@@ -88,7 +113,7 @@ class Structures:
             path = "".join(steps if len(steps) < 12 else [*steps[:5], " ... ", *steps[-5:]])
             raise type(error)(f"input {name!r}{path} {error}") from None
 
-    def _closure(self, given: Any, kind: FunctionType, start: int) -> list[tuple[Any, ...]]:
+    def _closure(self, given: object, kind: FunctionType, start: int) -> list[tuple[Any, ...]]:
         if not isinstance(given, Closure) or given._program is not self.program or given._type != kind:
             raise InputError(
                 f"must be a function of type {kind} that this executable returned\n"
@@ -97,18 +122,22 @@ class Structures:
         return [(*row[:2], *(at + start for at in row[2:])) if row[0] == LIST_ROW else row for row in given._rows]
 
     def decode(
-        self, rows: Sequence[Any], kinds: Sequence[Any], expose: Callable[[Any], Any], applier: Any
+        self,
+        rows: Sequence[Any],
+        kinds: Sequence[ObjectType],
+        expose: Callable[[np.ndarray], object],
+        applier: Callable[[FunctionType], Callable[..., object]],
     ) -> list[Any]:
         """The items of the first row. `applier(type)` gives the function that calls a closure of that type."""
 
-        def inside(position: int, kind: Any) -> Any:
+        def inside(position: int, kind: ObjectType) -> Sequence[ObjectType] | None:
             if type(kind) is RecordType:
                 return self.program.records[kind.name][rows[position][0]].types
             if type(kind) is ListType:
                 return [kind.item] * (len(rows[position]) - 1)
             return kind.items if type(kind) is TupleType else None
 
-        def make(position: int, kind: Any, items: list[Any]) -> Any:
+        def make(position: int, kind: ObjectType, items: list[object]) -> object:
             row = rows[position]
             match kind:
                 case BoxType():
@@ -126,9 +155,14 @@ class Structures:
         return _bottom_up(rows, list(zip(rows[0][1:], kinds)), inside, make)
 
 
-def _bottom_up(rows: Sequence[Any], roots: list[tuple[int, Any]], inside: Any, make: Any) -> list[Any]:
+def _bottom_up(
+    rows: Sequence[Any],
+    roots: list[tuple[int, Kind]],
+    inside: Callable[[int, Kind], Sequence[Kind] | None],
+    make: Callable[[int, Kind, list[T]], T],
+) -> list[T]:
     """`make(position, type, items)` for each root, with the same done first for the rows `inside` it."""
-    made: dict[int, Any] = {}
+    made: dict[int, T] = {}
     pending = list(roots)
     while pending:
         position, kind = pending[-1]
@@ -154,11 +188,14 @@ def _kept_by(rows: Sequence[Any], closure: int) -> Table:
             table.append((INTEGER_ROW, row) if isinstance(row, int) else (dtype_of(row.dtype).code, row))
         return len(table) - 1
 
-    _bottom_up(rows, [(closure, None)], lambda at, _: isinstance(rows[at], tuple) and [None] * len(rows[at]), make)
+    def inside(position: int, kind: None) -> list[None] | None:
+        return [None] * len(rows[position]) if isinstance(rows[position], tuple) else None
+
+    _bottom_up(rows, [(closure, None)], inside, make)
     return table
 
 
-def _variant(records: Records, cls: type, family: str) -> Any:
+def _variant(records: Records, cls: type, family: str) -> _Layout:
     """The tag, the names and types of the fields, and a function that reads those and perhaps more."""
     families = {variant.name: (name, tag) for name in records for tag, variant in enumerate(records[name])}
     name, tag = next((families[base.__name__] for base in cls.__mro__ if base.__name__ in families), ("", 0))
@@ -169,7 +206,7 @@ def _variant(records: Records, cls: type, family: str) -> Any:
     return tag, variant.fields, variant.types, operator.attrgetter(*variant.fields, *padding)
 
 
-def _items(given: Any, kind: ListType | TupleType | Nothing) -> Any:
+def _items(given: object, kind: ListType | TupleType | Nothing) -> _Items:
     if isinstance(kind, Nothing):
         raise InputError("is one item too many: this list must be empty")
     if isinstance(kind, ListType) and kind.optional:

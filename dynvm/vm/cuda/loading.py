@@ -5,7 +5,7 @@ import ctypes
 import functools
 import itertools
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,12 +21,15 @@ from dynvm.vm.dlpack import EXCHANGE_LABEL, EXCHANGE_NAME, NEGATION_NAME
 from dynvm.vm.runtime import runtime
 from dynvm.vm.state import Launch
 
+if TYPE_CHECKING:
+    from dynvm.gpu.emulator.driver import EmulatedDriver
+
 _STREAM_NAME = "stream"  # the attribute of `OnDevice`
 _serials = itertools.count(1)  # The driver reuses a function's handle once its module is unloaded.
 
 
 @functools.cache
-def emulator() -> Any:
+def emulator() -> "EmulatedDriver":
     from dynvm.gpu.emulator.driver import EmulatedDriver
 
     return EmulatedDriver()
@@ -53,7 +56,7 @@ class Gpu:
         )
         self.device = runtime().open_device("cuda", self._table, self)
 
-    def load(self, program: Program, held: contextlib.ExitStack) -> tuple[list[Any], int]:
+    def load(self, program: Program, held: contextlib.ExitStack) -> tuple[list[ctypes.Structure], int]:
         """A `Launch` for each kernel, and the address of the weights. Closing `held` unloads them."""
         driver, launches = self.driver, []
         self._check(program)
