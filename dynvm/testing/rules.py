@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import attrs
 import numpy as np
@@ -14,6 +14,7 @@ from dynvm.testing import graphs, windows
 from dynvm.testing.estimates import Estimate
 
 _Rule: TypeAlias = Callable[..., Estimate | list[Estimate]]
+SomeRule = TypeVar("SomeRule", bound=_Rule)
 _RULES: dict[str, _Rule] = {}
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
@@ -64,8 +65,8 @@ class Step:
         return made if isinstance(made, list) else [made]
 
 
-def _rule(names: str) -> Callable[[_Rule], _Rule]:
-    def register(function: _Rule) -> _Rule:
+def _rule(names: str) -> Callable[[SomeRule], SomeRule]:
+    def register(function: SomeRule) -> SomeRule:
         _RULES.update(dict.fromkeys(names.split(), function))
         return function
 

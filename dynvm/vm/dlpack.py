@@ -7,7 +7,6 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from dynvm.ir import dtypes
 
@@ -74,7 +73,12 @@ class Described:
     """What NumPy builds an array from. It keeps the memory's owner alive."""
 
     def __init__(
-        self, owner: object, address: int, dtype: DTypeLike, shape: tuple[int, ...], strides: tuple[int, ...] | None
+        self,
+        owner: object,
+        address: int,
+        dtype: np.dtype | str,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...] | None,
     ) -> None:
         self.owner, self.dtype = owner, np.dtype(dtype)
         typestr = f"|V{self.dtype.itemsize}" if self.dtype.isbuiltin == 2 else self.dtype.str

@@ -1,5 +1,7 @@
 """The VM's own call stack. Frames live on the heap, so the depth of a recursion does not depend on the C stack."""
 
+from typing import Any
+
 from dynvm.hybrid.native import native, reinterpret
 from dynvm.hybrid.script import script
 from dynvm.ir.structs import size_of
