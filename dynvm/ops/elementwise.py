@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 
 import attrs
 
@@ -23,7 +23,17 @@ from dynvm.shape_funcs.common import broadcast_shapes
 from dynvm.shape_funcs.symbolic import Operand
 from dynvm.te.compute import broadcast_to, checked
 
-NUMBERS, FLOATS, BITS, ANY = "int uint float", "float", "bool int uint", "bool int uint float"
+# The kinds of dtype that an operator takes, as `common_dtype` wants them.
+NUMBERS = "int uint float"
+FLOATS = "float"
+BITS = "bool int uint"
+ANY = "bool int uint float"
+
+
+class Elementwise(Protocol):
+    """A function that builds a `Map`. A Python number among its operands takes the dtype of the last tensor."""
+
+    def __call__(self, *operands: Tensor | float) -> Tensor: ...
 
 
 @attrs.frozen
@@ -53,9 +63,12 @@ class Map(FormulaOp):
 
     def dtype(self, *inputs: HasDType) -> DType:
         formula = _FORMULAS[self.function]
-        if self.function == "where" and inputs[0].dtype is not bool_:
-            raise ModelError(f"a condition must be bool, not {inputs[0].dtype}")
-        dtype = common_dtype(self.function, *inputs[self.function == "where" :], kinds=formula.kinds)
+        values = inputs
+        if self.function == "where":
+            if inputs[0].dtype is not bool_:
+                raise ModelError(f"a condition must be bool, not {inputs[0].dtype}")
+            values = inputs[1:]
+        dtype = common_dtype(self.function, *values, kinds=formula.kinds)
         return formula.result or dtype
 
     @script
@@ -74,7 +87,8 @@ class Map(FormulaOp):
 
         def element(*index: Size) -> Expr:
             *others, last = (x[index] for x in stretched)
-            if checks_last and not (isinstance(last, exprs.Const) and last.value):
+            is_safe = isinstance(last, exprs.Const) and last.value != 0
+            if checks_last and not is_safe:
                 # The check of a broadcast operand is hoisted out of reductions, even those that turn out empty.
                 last = select(exprs.as_expr(out.size) > 0, last, exprs.cast(1, last.dtype))
             return _FORMULAS[self.function].element(*others, last)
@@ -123,15 +137,18 @@ def rounded_to(x: Tensor, dtype: DType) -> Tensor:
     return cast(apply(Encode(dtype), x), dtype.wide) if dtype.is_narrow else x
 
 
-def _define(name: str, kinds: str, element: Any = None, result: DType | None = None) -> Callable[..., Tensor]:
-    """The function that builds a `Map`. A Python number among its operands takes the dtype of the last tensor."""
+def _define(
+    name: str, kinds: str, element: Callable[..., Expr] | None = None, result: DType | None = None
+) -> Elementwise:
+    """Register a formula, which by default is the loop IR's operation of the same name."""
     _FORMULAS[name] = _Formula(element or functools.partial(exprs.op, name), kinds, result)
 
-    def build(*operands: Any) -> Tensor:
+    def build(*operands: Tensor | float) -> Tensor:
         dtype = next(x.dtype for x in reversed(operands) if isinstance(x, Tensor))
         given = [x if isinstance(x, Tensor) else _number(x, dtype) for x in operands]
         if name in exprs.COMPARISONS:
-            given = [_beside_size(*given), _beside_size(*given[::-1])]
+            left, right = given
+            given = [_beside_size(left, right), _beside_size(right, left)]
         return apply(Map(name), *given)
 
     return build
@@ -149,18 +166,23 @@ def _beside_size(x: Tensor, other: Tensor) -> Tensor:
     return current().from_sizes(current().elements(x), (1,) * x.ndim, x.dtype)
 
 
-def _number(value: Any, dtype: DType) -> Tensor:
+def _number(value: float, dtype: DType) -> Tensor:
     if not dtype.is_float and not (dtype.lowest <= value <= dtype.highest and value == int(value)):
         raise ModelError(f"the operator needs the number {value:g}, which {dtype} cannot hold")
     return current().narrow(constant(dtype.wide.convert(value), dtype.wide), dtype)
 
 
 def _dividing(name: str) -> Callable[[Expr, Expr], Expr]:
-    return lambda a, b: exprs.op(name, a, b if b.dtype.is_float else checked(b != 0, b, "integer division by zero"))
+    def divided(a: Expr, b: Expr) -> Expr:
+        divisor = b if b.dtype.is_float else checked(b != 0, b, "integer division by zero")
+        return exprs.op(name, a, divisor)
+
+    return divided
 
 
 def _shifting(name: str) -> Callable[[Expr, Expr], Expr]:
     def shift(a: Expr, b: Expr) -> Expr:
+        # Processors disagree on a count beyond the width. Here it shifts every bit out, which leaves only the sign.
         gone = exprs.op("shr", a, a.dtype.bits - 1) if name == "shr" and a.dtype.kind == "int" else 0
         return select((b >= 0) & (b < a.dtype.bits), exprs.op(name, a, b), gone)
 
@@ -168,22 +190,29 @@ def _shifting(name: str) -> Callable[[Expr, Expr], Expr]:
 
 
 def _power(base: Expr, exponent: Expr) -> Expr:
+    """Integers are raised by repeated squaring. A negative exponent gives the reciprocal, rounded toward zero."""
     if base.dtype.is_float:
         return exprs.op("pow", base, exponent)
     result = exprs.cast(1, base.dtype)
     fits = (exponent < 64) | (abs(base) == 1) | (base == 0)
-    square, magnitude = base, abs(checked(fits, exponent, "an integer to the power ", exponent, " overflows"))
-    for bit in range(6):
-        result, square = select(magnitude >> bit & 1, result * square, result), square * square
-    return select((exponent < 0) & (abs(base) != 1), 0, select((base == 0) & (exponent != 0), 0, result))
+    magnitude = abs(checked(fits, exponent, "an integer to the power ", exponent, " overflows"))
+    square = base
+    for bit in range(6):  # Six bits hold an exponent below 64, and the powers of ±1 depend only on the lowest.
+        result = select(magnitude >> bit & 1, result * square, result)
+        square = square * square
+    is_fraction = (exponent < 0) & (abs(base) != 1)
+    return select(is_fraction, 0, select((base == 0) & (exponent != 0), 0, result))
 
 
 def _wrapping_power(base: Expr, exponent: Expr) -> Expr:
     """As NumPy's: it wraps, and refuses a negative exponent."""
     exponent = checked(exponent >= 0, exponent, "an integer cannot be raised to the negative power ", exponent)
-    result, square = exprs.cast(1, base.dtype), base
-    for bit in range(exponent.value.bit_length() if isinstance(exponent, exprs.Const) else base.dtype.bits):
-        result, square = select(exponent >> bit & 1, result * square, result), square * square
+    bits = int(exponent.value).bit_length() if isinstance(exponent, exprs.Const) else base.dtype.bits
+    result = exprs.cast(1, base.dtype)
+    square = base
+    for bit in range(bits):
+        result = select(exponent >> bit & 1, result * square, result)
+        square = square * square
     return result
 
 
@@ -194,20 +223,26 @@ def _softplus(x: Expr) -> Expr:
     return exprs.op("max", x, 0.0) + (exprs.op("log", rounded) + (u - (rounded - 1.0)) / rounded)
 
 
-add, subtract, multiply = _define("add", NUMBERS), _define("sub", NUMBERS), _define("mul", NUMBERS)
+add = _define("add", NUMBERS)
+subtract = _define("sub", NUMBERS)
+multiply = _define("mul", NUMBERS)
 divide = _define("div", NUMBERS, _dividing("div"))  # of integers, toward zero
 remainder = _define("rem", NUMBERS, _dividing("rem"))  # with the sign of the dividend
 modulo = _define("mod", NUMBERS, _dividing("mod"))  # with the sign of the divisor
 floor_divide = _define("floordiv", NUMBERS, _dividing("floordiv"))
 wrapping_power = _define("wrapping_pow", "int uint", _wrapping_power)
-minimum, maximum = _define("min", ANY), _define("max", ANY)
-negative, absolute = _define("neg", NUMBERS), _define("abs", NUMBERS)
+minimum = _define("min", ANY)
+maximum = _define("max", ANY)
+negative = _define("neg", NUMBERS)
+absolute = _define("abs", NUMBERS)
 sign = _define("sign", NUMBERS, lambda x: select(x > 0, 1, select(x < 0, -1, x)))
 equal = _define("eq", ANY, result=bool_)
-less, less_equal = _define("lt", NUMBERS, result=bool_), _define("le", NUMBERS, result=bool_)
+less = _define("lt", NUMBERS, result=bool_)
+less_equal = _define("le", NUMBERS, result=bool_)
 is_nan = _define("is_nan", FLOATS, lambda x: x != x, bool_)
 bit_and, bit_or, bit_xor, bit_not = (_define(name, BITS) for name in ("and", "or", "xor", "not"))
-shift_left, shift_right = _define("shl", "int uint", _shifting("shl")), _define("shr", "int uint", _shifting("shr"))
+shift_left = _define("shl", "int uint", _shifting("shl"))
+shift_right = _define("shr", "int uint", _shifting("shr"))
 where = _define("where", ANY, select)
 sigmoid = _define("sigmoid", FLOATS, lambda x: 1.0 / (1.0 + exprs.op("exp", -x)))
 softplus = _define("softplus", FLOATS, _softplus)
@@ -219,6 +254,7 @@ sqrt, exp, log, tanh, erf, floor = (MATH[name] for name in ("sqrt", "exp", "log"
 def power(base: Tensor, exponent: Tensor) -> Tensor:
     """The result has the dtype of `base`, whatever that of `exponent`."""
     if exponent.data is not None and exponent.size == 1 and exponent.ndim <= base.ndim:
+        # Squares and cubes are common, and multiplying is cheaper than calling `pow`.
         if (times := exponent.data.item()) in (1, 2, 3):
             return functools.reduce(multiply, [base] * int(times))
     if exponent.dtype is base.dtype:
@@ -227,19 +263,23 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
     return cast(_raise(cast(base, wide), cast(exponent, wide)), base.dtype)
 
 
-def clip(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+def clip(x: Tensor, low: Tensor | float | None = None, high: Tensor | float | None = None) -> Tensor:
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)
 
 
-def leaky_relu(x: Tensor, slope: Any) -> Tensor:
-    return where(less(x, 0), multiply(x, slope), x)
+def whole(rounding: str, x: Tensor) -> Tensor:
+    """`x` after "floor", "ceil" or "round", which sends halves to the even neighbour. Integers stay as they are."""
+    return MATH[rounding](x) if x.dtype.is_float else x
 
 
-def gelu(x: Tensor, approximate: bool = False) -> Tensor:
-    if approximate:
-        cubic = add(x, multiply(multiply(multiply(x, x), x), 0.044715))
-        step = tanh(multiply(cubic, math.sqrt(2 / math.pi)))
-    else:
-        step = erf(multiply(x, math.sqrt(0.5)))
-    return multiply(multiply(x, 0.5), add(step, 1))
+def truncate(x: Tensor) -> Tensor:
+    """Round toward zero."""
+    return where(less(x, 0), MATH["ceil"](x), floor(x)) if x.dtype.is_float else x
+
+
+def is_infinite(x: Tensor, negative: bool = True, positive: bool = True) -> Tensor:
+    """Whether a float is one of the infinities that are asked for."""
+    is_lowest = equal(x, -math.inf)
+    is_highest = equal(x, math.inf)
+    return bit_or(bit_and(is_lowest, negative), bit_and(is_highest, positive))

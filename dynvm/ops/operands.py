@@ -1,7 +1,7 @@
-"""Checks and views of operands, which the converters share."""
+"""Checks and views of operands, which composed operators and front ends share. `what` names the operand in errors."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Concatenate, ParamSpec, TypeVarTuple, cast
 
 from dynvm.errors import ModelError, ShapeError, UnsupportedError
 from dynvm.ir import sizes
@@ -10,12 +10,12 @@ from dynvm.ir.sizes import Shape, Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
 from dynvm.ops.builder import Tensor, constant, only_element, require
-from dynvm.ops.conditions import (
-    broadcasts_to,
-    same_shape,
-)
+from dynvm.ops.conditions import between, broadcasts_to, same_shape
 from dynvm.ops.primitive import axis_of, common_dtype
 from dynvm.ops.reductions import reduce
+
+Rest = ParamSpec("Rest")
+Operands = TypeVarTuple("Operands")  # each a tensor, or None
 
 LARGEST = {  # the largest finite number of each float that operators compute on
     float16: (2 - 2**-10) * 2.0**15,
@@ -61,10 +61,11 @@ def positive(value: int, what: str) -> int:
     return value
 
 
-def widened(*inputs: Tensor | None) -> list[Any]:
+def widened(*inputs: *Operands) -> tuple[*Operands]:
     """Floats of one dtype in at least float32, so that a composed operator rounds only once. None stays None."""
-    dtype = common_dtype("the operator", *filter(None, inputs), kinds=ew.FLOATS)
-    return [x and ew.cast(x, float32 if dtype.bits < 32 else dtype) for x in inputs]
+    dtype = common_dtype("the operator", *(x for x in inputs if isinstance(x, Tensor)), kinds=ew.FLOATS)
+    wide = float32 if dtype.bits < 32 else dtype
+    return cast(tuple[*Operands], tuple(ew.cast(x, wide) if isinstance(x, Tensor) else x for x in inputs))
 
 
 def plus(x: Tensor, bias: Tensor | None, what: str = "the bias") -> Tensor:
@@ -93,11 +94,15 @@ def entry(x: Tensor, position: int) -> Tensor:
     return views.with_shape(views.narrow(x, 0, position, 1), ())
 
 
-def in_floats(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def in_floats(function: Callable[Concatenate[Tensor, Rest], Tensor]) -> Callable[Concatenate[Tensor, Rest], Tensor]:
     """`function`, which for integers computes in float64 and truncates its result."""
-    return lambda x, *rest: (
-        function(x, *rest) if x.dtype.is_float else ew.cast(function(ew.cast(x, float64), *rest), x.dtype)
-    )
+
+    def computed(x: Tensor, /, *args: Rest.args, **kwargs: Rest.kwargs) -> Tensor:
+        if x.dtype.is_float:
+            return function(x, *args, **kwargs)
+        return ew.cast(function(ew.cast(x, float64), *args, **kwargs), x.dtype)
+
+    return computed
 
 
 def as_rows(x: Tensor, axis: int) -> Tensor:
@@ -110,3 +115,19 @@ def refuse_inputs(**inputs: Tensor | None) -> None:
     for name, given in inputs.items():
         if given:
             raise UnsupportedError(f"the input {name} is not supported")
+
+
+def checked_count(count: Size, what: str, least: int = 0) -> Size:
+    """`count`, checked to be a size of at least `least`, and in a form whose bounds say so."""
+    require(between(least, count, sizes.MAX_DIM), f"{what} cannot be ", count)
+    return sizes.minimum(sizes.maximum(count, least), sizes.MAX_DIM)
+
+
+def spatial_rank(x: Tensor, wanted: int | None = None) -> int:
+    """How many axes follow the batch and the channels: at least one, or exactly `wanted`."""
+    rank = x.ndim - 2
+    if rank < 1 or wanted not in (None, rank):
+        raise ShapeError(
+            f"expected a batch, channels and {wanted or 'some'} more axes, but the shape is {list(x.shape)}"
+        )
+    return rank

@@ -6,7 +6,7 @@ from dynvm.ir.dtypes import dtype_of, float32, int32, int64
 from dynvm.ir.graph import Function, TensorType, Value
 from dynvm.ir.graph_text import format_function
 from dynvm.ir.sizes import Symbol
-from dynvm.ops import compaction, convolution, creation, indexing, reductions, sorting, views
+from dynvm.ops import activations, compaction, convolution, creation, indexing, reductions, sorting, views
 from dynvm.ops import elementwise as ew
 from dynvm.ops.branching import join
 from dynvm.ops.builder import Builder, Tensor, apply, condition_of, constant, current, scalar
@@ -117,7 +117,7 @@ class TypedGraph(Plan):
     def unary(self, x):
         if self.maybe():
             return self.like(self.pick(ew.negative, ew.absolute, lambda x: ew.maximum(x, 0))(x), x)
-        return self.pick(ew.tanh, ew.sigmoid, ew.gelu, ew.erf)(x)
+        return self.pick(ew.tanh, ew.sigmoid, activations.gelu, ew.erf)(x)
 
     def binary(self, x):
         pair = self.rng.sample([x, self.partner(x)], 2)

@@ -7,7 +7,7 @@ and for the `path` that it is on.
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import attrs
 import onnx
@@ -18,12 +18,20 @@ from dynvm.ir.dtypes import DType
 from dynvm.ir.sizes import Shape
 from dynvm.ops.builder import Tensor, current
 
+if TYPE_CHECKING:
+    from dynvm.frontend.onnx.reader import Graph
+
+# A converter gives the node's output, or its outputs, or a subgraph that is to be built in its place.
+ConverterFunction: TypeAlias = Callable[..., "Tensor | Sequence[Tensor] | Graph"]
+Function = TypeVar("Function", bound=ConverterFunction)
+T = TypeVar("T")
+
 
 @attrs.frozen
 class Converter:
-    function: Callable[..., Any]
+    function: ConverterFunction
     parameters: frozenset[str]
-    schema: Any = None  # for an operator that ONNX does not define
+    schema: onnx.defs.OpSchema | None = None  # for an operator that ONNX does not define
 
 
 CONVERTERS: dict[str, Converter] = {}
@@ -32,10 +40,10 @@ _Schema = onnx.defs.OpSchema
 _ATTRIBUTE_TYPES = {int: _Schema.AttrType.INT, float: _Schema.AttrType.FLOAT, Sequence[int]: _Schema.AttrType.INTS}
 
 
-def converts(*op_types: str, also: Iterable[str] = ()) -> Callable[[Callable[..., Any]], Any]:
+def converts(*op_types: str, also: Iterable[str] = ()) -> Callable[[Function], Function]:
     """`also` names the attributes that the converter takes as `**keywords`."""
 
-    def register(function: Callable[..., Any]) -> Any:
+    def register(function: Function) -> Function:
         for op_type in op_types:
             assert op_type not in CONVERTERS, op_type
             CONVERTERS[op_type] = Converter(function, frozenset([*inspect.signature(function).parameters, *also]))
@@ -44,11 +52,12 @@ def converts(*op_types: str, also: Iterable[str] = ()) -> Callable[[Callable[...
     return register
 
 
-def converts_extension(name: str) -> Callable[[Callable[..., Any]], Any]:
+def converts_extension(name: str) -> Callable[[Function], Function]:
     """For an operator that ONNX has no schema for. The converter's annotated signature serves as one."""
 
-    def register(function: Callable[..., Any]) -> Any:
-        parameters, options = inspect.signature(function).parameters, _Schema.FormalParameterOption
+    def register(function: Function) -> Function:
+        parameters = inspect.signature(function).parameters
+        options = _Schema.FormalParameterOption
         inputs = [
             _Schema.FormalParameter(
                 p.name, "T", param_option=options.Single if p.annotation is Tensor else options.Optional
@@ -82,7 +91,7 @@ def sizes_from(given: Tensor | list[int]) -> Shape:
     return current().elements(given if isinstance(given, Tensor) else current().from_sizes(tuple(given), (len(given),)))
 
 
-def one_of(value: Any, what: str, *allowed: Any) -> Any:
+def one_of(value: T, what: str, *allowed: T) -> T:
     if value not in allowed:
         raise UnsupportedError(
             f"{what} = {value!r} is not supported\n  hint: it can be {', '.join(map(repr, allowed))}"

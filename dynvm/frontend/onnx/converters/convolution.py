@@ -4,17 +4,14 @@ from typing import Any
 
 from dynvm.errors import ModelError, ShapeError
 from dynvm.frontend.onnx.converters.quantisation import requantise
-from dynvm.frontend.onnx.converters.windows import pad_mode, padding_for, per_axis
 from dynvm.frontend.onnx.registry import converts
+from dynvm.frontend.onnx.windows import pad_mode, padding_for, per_axis
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import int32
 from dynvm.ops import convolution, views
 from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor, require
-from dynvm.ops.conditions import (
-    all_at_least,
-    same_shape,
-)
+from dynvm.ops.conditions import all_at_least, same_shape
 from dynvm.ops.operands import positive, stretchable
 from dynvm.shape_funcs.windows import transposed_extent
 

@@ -3,47 +3,37 @@
 import math
 
 from dynvm.errors import ModelError, ShapeError
-from dynvm.frontend.onnx.converters.activations import swish
 from dynvm.frontend.onnx.converters.normalisation import rms_normalization
 from dynvm.frontend.onnx.registry import converts_extension, one_of
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import float32, int32, uint8
+from dynvm.ops import activations, indexing, reductions, views
 from dynvm.ops import elementwise as ew
-from dynvm.ops import indexing, reductions, views
 from dynvm.ops.builder import Tensor, constant, require
 from dynvm.ops.creation import full, positions
 from dynvm.ops.matmul import matmul
-from dynvm.ops.operands import (
-    bounded,
-    plus,
-    positive,
-    ranked,
-    refuse_inputs,
-    shaped,
-    stretchable,
-    widened,
-)
+from dynvm.ops.operands import bounded, plus, positive, ranked, refuse_inputs, shaped, stretchable, widened
 from dynvm.ops.primitive import axis_of, common_dtype
 
 
 @converts_extension("com.microsoft.Gelu")
 def gelu(x: Tensor) -> Tensor:
-    return ew.cast(ew.gelu(*widened(x)), x.dtype)
+    return ew.cast(activations.gelu(*widened(x)), x.dtype)
 
 
 @converts_extension("com.microsoft.BiasGelu")
 def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
-    return ew.cast(ew.gelu(plus(*widened(x, bias))), x.dtype)
+    return ew.cast(activations.gelu(plus(*widened(x, bias))), x.dtype)
 
 
 @converts_extension("com.microsoft.FastGelu")
 def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return ew.cast(ew.gelu(plus(*widened(x, bias)), approximate=True), x.dtype)
+    return ew.cast(activations.gelu(plus(*widened(x, bias)), approximate=True), x.dtype)
 
 
 @converts_extension("com.microsoft.QuickGelu")
 def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
-    return swish(x, alpha=alpha)
+    return activations.swish(x, alpha)
 
 
 @converts_extension("com.microsoft.FusedMatMul")

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dynvm.frontend.onnx.converters.shape_arguments import checked_axes, exactly, listed, with_entries
 from dynvm.frontend.onnx.registry import converts, one_of
+from dynvm.frontend.onnx.shape_arguments import checked_axes, exactly, listed, with_entries
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import float32
 from dynvm.ir.sizes import Shape, Size

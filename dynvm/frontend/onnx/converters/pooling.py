@@ -5,8 +5,8 @@ import math
 from typing import Any
 
 from dynvm.errors import ModelError, ShapeError, UnsupportedError
-from dynvm.frontend.onnx.converters.windows import padding_for, per_axis
 from dynvm.frontend.onnx.registry import converts, one_of
+from dynvm.frontend.onnx.windows import padding_for, per_axis
 from dynvm.ops import elementwise as ew
 from dynvm.ops import reductions
 from dynvm.ops.builder import Tensor, apply, constant

@@ -5,18 +5,15 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from dynvm.frontend.onnx.converters.shape_arguments import around, checked_axes, named, set_of_axes, without
 from dynvm.frontend.onnx.registry import converts
+from dynvm.frontend.onnx.shape_arguments import around, checked_axes, named, set_of_axes, without
 from dynvm.ir import sizes
 from dynvm.ir.sizes import Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import reductions, views
 from dynvm.ops.builder import Tensor, apply, constant, only_element, scalar
 from dynvm.ops.looping import FOREVER, Step, loop
-from dynvm.ops.operands import (
-    in_floats,
-    widened,
-)
+from dynvm.ops.operands import in_floats, widened
 from dynvm.ops.padding import pad
 from dynvm.ops.primitive import axis_of
 from dynvm.ops.running import CumProd, CumSum, Running

@@ -5,18 +5,16 @@ from typing import Any
 
 from dynvm.errors import ModelError, ShapeError
 from dynvm.frontend.onnx.converters.convolution import geometry
-from dynvm.frontend.onnx.converters.shape_arguments import exactly, listed
-from dynvm.frontend.onnx.converters.windows import per_axis
 from dynvm.frontend.onnx.registry import converts, one_of
+from dynvm.frontend.onnx.shape_arguments import exactly, listed
+from dynvm.frontend.onnx.windows import per_axis
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import float32, float64, int64
 from dynvm.ir.sizes import Shape, Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import sampling, views
 from dynvm.ops.builder import Tensor, apply, current, require, scalar
-from dynvm.ops.conditions import (
-    all_at_least,
-)
+from dynvm.ops.conditions import all_at_least
 from dynvm.ops.creation import full, positions
 from dynvm.ops.indexing import Lookup, ScatterND
 from dynvm.ops.matmul import matmul

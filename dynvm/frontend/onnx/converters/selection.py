@@ -5,17 +5,15 @@ from typing import Any
 import attrs
 
 from dynvm.errors import ShapeError
-from dynvm.frontend.onnx.converters.shape_arguments import decided
 from dynvm.frontend.onnx.registry import converts, one_of
+from dynvm.frontend.onnx.shape_arguments import decided
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import int64
 from dynvm.ir.sizes import Size
 from dynvm.ops import compaction, indexing, sorting, views
 from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor, apply, constant, only_element, require, scalar
-from dynvm.ops.conditions import (
-    between,
-)
+from dynvm.ops.conditions import between
 from dynvm.ops.creation import positions
 from dynvm.ops.detection import NonMaxSuppression
 from dynvm.ops.operands import entry, vector

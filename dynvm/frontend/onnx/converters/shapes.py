@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from dynvm.errors import ModelError, ShapeError
-from dynvm.frontend.onnx.converters.shape_arguments import (
+from dynvm.frontend.onnx.registry import converts, dtype_for, one_of
+from dynvm.frontend.onnx.shape_arguments import (
     checked_axes,
     decided,
     exactly,
@@ -16,7 +17,6 @@ from dynvm.frontend.onnx.converters.shape_arguments import (
     with_ones,
     without,
 )
-from dynvm.frontend.onnx.registry import converts, dtype_for, one_of
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import int32
 from dynvm.ir.graph import Array

@@ -5,17 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from dynvm.errors import ShapeError
-from dynvm.frontend.onnx.converters.shape_arguments import around, checked_axes, with_entries
 from dynvm.frontend.onnx.registry import converts, dtype_for, one_of
+from dynvm.frontend.onnx.shape_arguments import around, checked_axes, with_entries
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import float32, float64
 from dynvm.ir.sizes import Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import fourier, indexing, views
 from dynvm.ops.builder import Tensor, constant, only_element, require, scalar
-from dynvm.ops.conditions import (
-    between,
-)
+from dynvm.ops.conditions import between
 from dynvm.ops.creation import positions
 from dynvm.ops.padding import pad
 from dynvm.ops.primitive import common_dtype

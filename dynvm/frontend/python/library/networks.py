@@ -9,13 +9,10 @@ from dynvm.frontend.python.arrays import Array, ArrayLike, as_tensor, floating, 
 from dynvm.frontend.python.integers import described, fixed
 from dynvm.frontend.python.tracing import library
 from dynvm.ir import sizes
-from dynvm.ops import convolution, reductions, views
+from dynvm.ops import activations, convolution, reductions, views
 from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor, apply, current, require
-from dynvm.ops.conditions import (
-    all_at_least,
-    same_shape,
-)
+from dynvm.ops.conditions import all_at_least, same_shape
 from dynvm.ops.pooling import image_pool
 from dynvm.shape_funcs.windows import same_padding, transposed_extent
 
@@ -25,13 +22,13 @@ Pair: TypeAlias = "int | tuple[int, int]"
 @library
 def relu(x: ArrayLike) -> Array:
     """`maximum(x, 0)`."""
-    return Array(ew.maximum(as_tensor(x), 0))
+    return Array(activations.relu(as_tensor(x)))
 
 
 @library
 def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 0.01) -> Array:
     """`x` where it is positive, and `x * negative_slope` elsewhere."""
-    return Array(ew.leaky_relu(*promoted(x, negative_slope)))
+    return Array(activations.leaky_relu(*promoted(x, negative_slope)))
 
 
 @library
@@ -51,7 +48,7 @@ def gelu(x: ArrayLike, approximate: str = "none") -> Array:
     """`x * (1 + erf(x / sqrt(2))) / 2`, or with `approximate="tanh"` its usual approximation."""
     if approximate not in ("none", "tanh"):
         raise ModelError(f'approximate must be "none" or "tanh", not {described(approximate)}')
-    return Array(ew.gelu(floating(x), approximate == "tanh"))
+    return Array(activations.gelu(floating(x), approximate == "tanh"))
 
 
 @library

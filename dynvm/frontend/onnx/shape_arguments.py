@@ -10,10 +10,7 @@ from dynvm.frontend.onnx.registry import sizes_from
 from dynvm.ir import sizes
 from dynvm.ir.sizes import Shape, Size
 from dynvm.ops.builder import Tensor, current, require
-from dynvm.ops.conditions import (
-    between,
-    from_start,
-)
+from dynvm.ops.conditions import between, from_start
 from dynvm.ops.views import with_shape
 
 MOST_AXES = 8  # in a list whose length nothing else bounds
