@@ -1,6 +1,7 @@
-"""A package imports only those that come before it."""
+"""Every module has a rank, and imports only modules of its own rank or a lower one, without a cycle."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -8,38 +9,79 @@ import pytest
 import dynvm
 
 ROOT = Path(dynvm.__file__).parent
-LAYERS = """errors files cache processes shielding ir hybrid te shape_funcs cpu gpu bytecode vm ops tuning compiler
-    frontend""".split()
+# Names on one line may not import each other. The empty name is `dynvm` itself.
+RANKS = [
+    ["errors"],
+    ["system"],
+    ["ir"],
+    ["hybrid"],
+    ["te"],
+    ["shape_funcs"],
+    ["cpu"],
+    ["gpu"],
+    ["bytecode"],
+    ["vm"],
+    ["ops"],
+    ["frontend", "compiler"],
+    ["targets.matrices", "targets.reductions"],
+    ["targets.cpu"],
+    ["targets.gpu"],
+    ["targets.cuda", "targets.opencl"],
+    ["targets"],
+    ["explaining"],
+    ["profiling"],
+    ["api"],
+    [""],
+    ["lang", "kernels", "script", "backend", "ort"],
+    ["testing"],
+    ["cli"],
+    ["__main__"],
+]
+RANK = {room: rank for rank, rooms in enumerate(RANKS) for room in rooms}
 
 
-def layer_of(name):
-    """Any other module is at the top level, as `dynvm` itself is."""
-    return LAYERS.index(name) if name in LAYERS else len(LAYERS)
+def name_of(path):
+    return ".".join(part for part in path.relative_to(ROOT.parent).with_suffix("").parts if part != "__init__")
+
+
+MODULES = {name_of(path): path for path in ROOT.rglob("*.py")}
+
+
+def room_of(module):
+    parts = module.split(".")[1:]
+    return next((room for room in (".".join(parts[:2]), ".".join(parts[:1])) if room in RANK), None)
 
 
 def imports(path):
-    """The line and the name, directly under `dynvm`, of each import, inside functions too."""
+    """The modules of dynvm that a file imports, inside functions and for type checking too."""
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, (ast.Import, ast.ImportFrom)):
-            assert not getattr(node, "level", 0), f"{path} has a relative import"
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for alias in node.names:
-                package, name, *_ = f"{prefix}{alias.name}.".split(".")
-                if package == "dynvm":
-                    yield node.lineno, name
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name in MODULES)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            if node.module in MODULES:
+                for alias in node.names:
+                    submodule = f"{node.module}.{alias.name}"
+                    yield submodule if submodule in MODULES else node.module
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_a_layer_imports_only_lower_ones(layer):
-    paths = [*ROOT.glob(f"{layer}.py"), *ROOT.glob(f"{layer}/**/*.py")]
-    assert paths
+@pytest.fixture(scope="module")
+def graph():
+    return {module: set(imports(path)) - {module} for module, path in MODULES.items()}
+
+
+def test_every_module_has_a_rank_and_every_rank_a_module():
+    assert {room_of(module) for module in MODULES} == set(RANK)
+
+
+def test_a_module_imports_only_its_own_room_and_lower_ones(graph):
     assert not [
-        f"{path}:{line} imports {name or 'dynvm'}"
-        for path in paths
-        for line, name in imports(path)
-        if layer_of(name) > layer_of(layer)
+        f"{module} imports {imported}"
+        for module in graph
+        for imported in graph[module]
+        if room_of(imported) != room_of(module) and RANK[room_of(imported)] >= RANK[room_of(module)]
     ]
 
 
-def test_every_package_has_its_place():
-    assert {path.parent.name for path in ROOT.glob("*/__init__.py")} <= {*LAYERS, "cli", "explaining", "ort", "testing"}
+def test_no_modules_import_each_other(graph):
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)

@@ -1,10 +1,10 @@
-"""The operators that planning adds. Only the emitter sees them."""
+"""The operators that a target's launch passes may add after fusion, for the emitter."""
 
 from typing import NamedTuple
 
 import attrs
 
-from dynvm.ir.graph import Check, Fused, If, Operator, TensorType
+from dynvm.ir.graph import Check, Fused, If, Node, Operator, TensorType, applies
 from dynvm.ir.sizes import Shape, Size, Symbol
 from dynvm.ir.spans import Span, Spans
 from dynvm.ops.primitive import Access, Primitive
@@ -90,3 +90,10 @@ class LibraryProduct(Primitive):
 
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
         return Access.STORED
+
+
+def library_product_in(node: Node) -> Node[LibraryProduct] | None:
+    """The one step of a `Fused` node, if the library does that and so the node has no kernel."""
+    if isinstance(node.op, Fused) and applies(root := node.blocks[0].nodes[-1], LibraryProduct):
+        return root
+    return None

@@ -14,11 +14,12 @@ from dynvm.compiler.emitting.emit import emit_program
 from dynvm.compiler.lowering.table import KernelTable
 from dynvm.compiler.lowering.workers import Workers
 from dynvm.compiler.passes.counting import separate_counts
+from dynvm.compiler.passes.entry_checks import hoist_checks
 from dynvm.compiler.passes.fusion import fuse
 from dynvm.compiler.passes.hoisting import hoist_from_loops
 from dynvm.compiler.passes.layout import carry_layout
 from dynvm.compiler.passes.scales import fold_scales
-from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, hoist_checks, remove_dead_code
+from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, remove_dead_code
 from dynvm.compiler.passes.tails import sink_result_checks
 from dynvm.compiler.target import Pass, Target
 from dynvm.ir.graph import Function, Module, all_nodes

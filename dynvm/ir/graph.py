@@ -388,6 +388,17 @@ def values_used(node: Node) -> tuple[Value, ...]:
     return tuple(used)
 
 
+def sizes_given_by(block: Block, node: Node[If]) -> dict[Symbol, Size]:
+    """What each symbol that an `If` defines is, when this one of its blocks has run."""
+    given: dict[Symbol, Size] = {}
+    for output, result in zip(node.outputs, block.results):
+        if isinstance(output.type, TensorType):
+            for size, actual in zip(output.shape, result.shape):
+                if isinstance(size, Symbol) and size in node.defines:
+                    given[size] = actual
+    return given
+
+
 def rewrite_nodes(function: Function, rule: Callable[[Node], Iterable[Node]]) -> Function:
     """Replace each node, in order and at any depth, by nodes that define the same outputs."""
 

@@ -4,10 +4,13 @@ import functools
 
 from dynvm.compiler.emitting.storage import plan_storage
 from dynvm.compiler.passes.counting import separate_counts
+from dynvm.compiler.passes.entry_checks import hoist_checks
 from dynvm.compiler.passes.folding import fold_constants
 from dynvm.compiler.passes.fusion import fuse
+from dynvm.compiler.passes.reads import gather_reads
 from dynvm.compiler.passes.selection import select_kernels
-from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, hoist_checks, remove_dead_code
+from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, remove_dead_code
+from dynvm.compiler.passes.tails import sink_result_checks
 from dynvm.cpu.processor import host
 from dynvm.targets.cpu.target import RULES, evaluate_on_host
 from tests.compiler.texts import parsed, rewrites
@@ -266,3 +269,76 @@ def test_a_scatter_updates_in_place_only_what_nothing_else_needs():
         """
     assert reuses(text % "") == {"b": "a"}
     assert reuses(text % ", 'a': a") == {}
+
+
+def test_a_value_that_is_read_at_two_indices_is_stored():
+    rewrites(
+        fuse,
+        """
+        def main(x: float32[3, 3]):
+            a: float32[3, 3] = Map(x, function='exp')
+            turned: float32[3, 3] = Transpose(a, order=(1, 0))
+            y: float32[3, 3] = Map(a, turned, function='add')
+            return {'y': y}
+        """,
+        """
+        def main(x: float32[3, 3]):
+            a: float32[3, 3]
+            with Fused(x) as [a]:
+                def block(p: float32[3, 3]):
+                    q: float32[3, 3] = Map(p, function='exp')
+                    return q
+            y: float32[3, 3]
+            with Fused(a) as [y]:
+                def block(r: float32[3, 3]):
+                    turned: float32[3, 3] = Transpose(r, order=(1, 0))
+                    total: float32[3, 3] = Map(r, turned, function='add')
+                    return total
+            return {'y': y}
+        """,
+    )
+
+
+def test_reads_are_put_off_so_that_they_share_one_wait():
+    rewrites(
+        gather_reads,
+        """
+        def main(k: int64[()]):
+            a: int64[()] = Map(k, function='abs')
+            Read(a, define=(first,))
+            Check(condition=(first <= 9), message=message('too many'))
+            b: int64[()] = Map(k, function='neg')
+            Read(b, define=(second,))
+            return {'b': b}
+        """,
+        """
+        def main(k: int64[()]):
+            a: int64[()] = Map(k, function='abs')
+            b: int64[()] = Map(k, function='neg')
+            Reads(a, b, origins=('', ''), define=(first, second))
+            Check(condition=(first <= 9), message=message('too many'))
+            return {'b': b}
+        """,
+    )
+
+
+def test_checks_on_a_routines_result_sink_into_the_branches_that_need_them():
+    text = """
+        def main(x: float32[n], four: float32[4]):
+            define(n)
+            f: FunctionType(params=(), result=BoxType(dtype=float32, extents=(4,)))
+            with MakeClosure(name='f') as [f]:
+                def block(own: FunctionType(params=(), result=BoxType(dtype=float32, extents=(4,)))):
+                    y: float32[m]
+                    with If(condition=(n <= 9), define=(m,)) as [y]:
+                        def block():
+                            %s
+                            return x
+                        def block():
+                            return four
+                    %s
+                    return y
+            return {'f': f}
+        """
+    check = "Check(condition=({} == 4), message=message('not four'))"
+    rewrites(sink_result_checks, text % ("", check.format("m")), text % (check.format("n"), ""))

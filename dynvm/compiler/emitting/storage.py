@@ -11,71 +11,89 @@ from dynvm.compiler.launch_nodes import Group
 from dynvm.compiler.passes.fusion import view_offset
 from dynvm.ir import sizes
 from dynvm.ir.graph import Block, Constant, Fused, Node, Value, values_used
+from dynvm.ir.objects import ListType
 from dynvm.ops.primitive import Primitive
 
 
 @attrs.frozen
 class StoragePlan:
     reuses: dict[Value, Value]  # for an output, the owner whose storage it takes over
-    releases: dict[Node | None, list[Value]]  # the owners that are done with after a node, or after the results
+    after: defaultdict[Node, list[Value]]  # the owners to release after each node
+    at_end: list[Value]  # those to release once the block's results have been handed on
+
+    def take_dying_lists(self, node: Node, but_not: tuple[Value, ...] = ()) -> tuple[Value, ...]:
+        """The lists that `node` is the last to use, which the caller must now release.
+
+        If it does so before the node's blocks change them, nothing else refers to them and they can grow in place.
+        """
+        kept = (*but_not, *node.outputs)  # An output that nothing uses is among those to release, but only afterwards.
+        lists = tuple(each for each in self.after[node] if isinstance(each.type, ListType) and each not in kept)
+        self.after[node] = [each for each in self.after[node] if each not in lists]
+        return lists
 
 
 def updated_input(node: Node) -> Value | None:
-    """The input of which a kernel's output must start as a copy."""
+    """The input of which the output of a `Fused` node must start as a copy."""
     (block,) = node.blocks
-    last = block.nodes[-1]
-    return node.inputs[block.params.index(last.inputs[0])] if last.op.updates_first else None
+    root = block.nodes[-1]
+    if isinstance(root.op, Primitive) and root.op.updates_first:
+        return node.inputs[block.params.index(root.inputs[0])]
+    return None
 
 
 def plan_storage(block: Block, owned: tuple[Value, ...] = (), recycle: bool = True) -> StoragePlan:
-    """`owned` are the parameters that are the block's to release. Without `recycle`, only updates take over storage."""
+    """`owned` are the outer values that the block is to release. Without `recycle`, only updates take over storage."""
     owners = dict(zip(owned, owned))
-    last_use: dict[Value, Node | None] = dict.fromkeys(owned)
+    last_use: dict[Value, Node | None] = dict.fromkeys(owned)  # None stands for the block's end.
     for node in block.nodes:
         last_use.update((owners[value], node) for value in values_used(node) if value in owners)
         if view_offset(node) is not None:
-            owners.update((node.outputs[0], owners[value]) for value in node.inputs[:1] if value in owners)
+            if node.inputs[0] in owners:
+                owners[node.outputs[0]] = owners[node.inputs[0]]
         elif not isinstance(node.op, Constant):
             owners.update(zip(node.outputs, node.outputs))
             last_use.update(dict.fromkeys(node.outputs, node))
     last_use.update((owners[result], None) for result in block.results if result in owners)
-    releases: defaultdict[Node | None, list[Value]] = defaultdict(list)
+
+    plan = StoragePlan({}, defaultdict(list), [])
     for owner, user in last_use.items():
-        releases[user].append(owner)
+        (plan.at_end if user is None else plan.after[user]).append(owner)
+    _reuse_storage(block, plan, owners, recycle)
+    return plan
 
-    # Storage is held over only until the next kernel, so that reuse never raises the peak.
-    reuses: dict[Value, Value] = {}
-    private: set[Value] = set()  # owners that a kernel made, which nothing outside the block refers to
-    spare: list[Value] = []
+
+def _reuse_storage(block: Block, plan: StoragePlan, owners: dict[Value, Value], recycle: bool) -> None:
+    """Turn releases into reuses. Storage is held over only until the next kernel, so that the peak never rises."""
+    private: set[Value] = set()  # the owners that a kernel made, and to which no other value can refer
+    just_freed: list[Value] = []  # the previous kernel's entry in `plan.after`, so a reuse cancels the release
     for node in block.nodes:
-        if node.outputs and not isinstance(node.op, (Fused, Group, Primitive, Constant)):
-            private.difference_update(owners.get(value) for value in values_used(node))  # its outputs may hold them
-            spare = []
-        elif isinstance(node.op, Fused | Group):
-            source = updated_input(node) if isinstance(node.op, Fused) else None
-            if (
-                source in owners
-                and (owner := owners[source]) in private
-                and owner in releases[node]
-                and _may_overwrite(node, owners)
-            ):
-                releases[node].remove(owner)
-                reuses[node.outputs[0]] = owner
+        if isinstance(node.op, Fused | Group):
+            if (owner := _updated_in_place(node, owners)) in private and owner in plan.after[node]:
+                assert owner is not None
+                plan.after[node].remove(owner)
+                plan.reuses[node.outputs[0]] = owner
             for output in node.outputs:
-                fits = (old for old in spare if old in private and old.nbytes == output.nbytes)
-                if output not in reuses and (old := next(fits, None)):
-                    spare.remove(old)
-                    reuses[output] = old
+                fitting = [old for old in just_freed if old in private and old.nbytes == output.nbytes]
+                if fitting and output not in plan.reuses:
+                    just_freed.remove(fitting[0])
+                    plan.reuses[output] = fitting[0]
             private.update(node.outputs)
-            spare = releases[node] if recycle else []
-    return StoragePlan(reuses, releases)
+            just_freed = plan.after[node] if recycle else []
+        elif node.outputs and not isinstance(node.op, Primitive | Constant):
+            # The outputs of a branch, a loop or a list may refer to anything that it uses.
+            private.difference_update(owners.get(value) for value in values_used(node))
+            just_freed = []
 
 
-def _may_overwrite(node: Node, owners: dict[Value, Value]) -> bool:
-    """Whether the updated input fills its storage, and the kernel reads that storage in no other way."""
-    (block,), source = node.blocks, updated_input(node)
-    assert source is not None
+def _updated_in_place(node: Node, owners: dict[Value, Value]) -> Value | None:
+    """The owner of a kernel's updated input, if that fills its storage and the kernel reads that in no other way."""
+    source = updated_input(node) if isinstance(node.op, Fused) else None
+    if source is None or source not in owners:
+        return None
+    (block,) = node.blocks
     param, owner = block.nodes[-1].inputs[0], owners[source]
-    alone = sum(inner.inputs.count(param) for inner in block.nodes) == 1
-    alone &= sum(owners.get(value) is owner for value in node.inputs) == 1
-    return alone and sizes.equal(source.nbytes, owner.nbytes) == 1
+    reads_of_param = sum(step.inputs.count(param) for step in block.nodes)
+    inputs_in_storage = sum(owners.get(value) is owner for value in node.inputs)
+    if reads_of_param == 1 and inputs_in_storage == 1 and sizes.equal(source.nbytes, owner.nbytes) == 1:
+        return owner
+    return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import attrs
 
@@ -10,8 +10,10 @@ from dynvm.compiler.launch_nodes import Count, Counted, Group
 from dynvm.compiler.lowering.kernel_specs import KernelSpec, Step, parameter
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType
-from dynvm.ir.graph import Block, Node, Value, map_sizes
+from dynvm.ir.graph import Block, Node, TensorType, Value, applies, map_sizes
 from dynvm.ir.sizes import Apply, Shape, Size, SizeExpr, Symbol
+
+T = TypeVar("T")
 
 
 class Loaded(NamedTuple):
@@ -25,15 +27,15 @@ class Loaded(NamedTuple):
 
 @attrs.frozen
 class LaunchSpec:
-    """A kernel and how it gets the parameters of its `recipe`. All symbols here are parameters.
+    """A kernel and how it gets the parameters of its `kernel` spec. All symbols here are parameters.
 
-    Its buffers are the recipe's inputs, then one for each of the `loaded` counts, then the outputs.
+    Its buffers are that spec's inputs, then one for each of the `loaded` counts, then the outputs.
     """
 
-    recipe: KernelSpec
+    kernel: KernelSpec
     passed: tuple[Symbol, ...]  # the sizes that the host passes
     loaded: tuple[Loaded, ...] = ()
-    derived: tuple[tuple[Symbol, Size], ...] = ()  # the recipe's other sizes, from those and the counts
+    derived: tuple[tuple[Symbol, Size], ...] = ()  # the kernel spec's other sizes, from those and the counts
     offsets: Shape = ()  # that it adds to its inputs, in elements
     # For a group: how many members it has, and for each buffer and then each size whether they differ on it.
     members: int = 1
@@ -51,82 +53,105 @@ class NodeLaunch(NamedTuple):
     spec: LaunchSpec
     buffers: tuple[Buffer, ...]
     sizes: Shape
-    meanings: dict[Symbol, SizeExpr]  # of the recipe's parameters
+    meanings: dict[Symbol, SizeExpr]  # of the kernel spec's parameters
     counts: tuple[Count, ...]
 
 
-def recipe_of(block: Block) -> tuple[KernelSpec, dict[Symbol, SizeExpr]]:
-    """The recipe, and the size that each of its parameters stands for."""
-    atoms: dict[SizeExpr, Symbol] = {}
+def kernel_spec_of(block: Block) -> tuple[KernelSpec, dict[Symbol, SizeExpr]]:
+    """The spec of a fused block, and the size that each of its parameters stands for."""
+    parameters: dict[SizeExpr, Symbol] = {}
 
-    def stand_in(atom: SizeExpr) -> Symbol:
-        return atoms.setdefault(atom, parameter(len(atoms), atom.lo >= 0))
+    def parameter_for(atom: SizeExpr) -> Symbol:
+        return parameters.setdefault(atom, parameter(len(parameters), atom.lo >= 0))
 
-    def abstract(item: Any) -> Any:
-        return map_sizes(item, lambda size: sizes.map_atoms(size, stand_in))
+    def abstract(size: Size) -> Size:
+        return sizes.map_atoms(size, parameter_for)
 
-    positions: dict[Value, int] = {param: position for position, param in enumerate(block.params)}
-    params, steps = abstract(tuple(param.type for param in block.params)), []
+    def types_of(values: tuple[Value, ...]) -> tuple[TensorType, ...]:
+        return tuple(map_sizes(value.tensor_type, abstract) for value in values)
+
+    positions = {param: position for position, param in enumerate(block.params)}
+    params = types_of(block.params)
+    steps = []
     for node in block.nodes:
         inputs = tuple(positions[value] for value in node.inputs)
-        steps.append(Step(abstract(node.op), inputs, abstract(tuple(value.type for value in node.outputs))))
+        steps.append(Step(map_sizes(node.op, abstract), inputs, types_of(node.outputs)))
         for output in node.outputs:
             positions[output] = len(positions)
-    return KernelSpec(params, tuple(steps), tuple(atoms.values())), dict(zip(atoms.values(), atoms))
+    meanings = {symbol: atom for atom, symbol in parameters.items()}
+    return KernelSpec(params, tuple(steps), tuple(meanings)), meanings
 
 
 def specify(node: Node) -> NodeLaunch:
-    """For a `Fused` node."""
-    recipe, meanings = recipe_of(node.blocks[0])
-    if not isinstance(node.op, Counted):
-        buffers = tuple(map(Buffer, node.inputs + node.outputs))
-        return NodeLaunch(LaunchSpec(recipe, recipe.sizes), buffers, tuple(meanings.values()), meanings, ())
-    counts, taken = node.op.counts, len(meanings)
-    pending = frozenset(count.symbol for count in counts)
-    stand_ins = {count.symbol: parameter(taken + position, True) for position, count in enumerate(counts)}
-    passed = {atom: symbol for symbol, atom in meanings.items() if atom.symbols.isdisjoint(pending)}
+    """The launch of a `Fused` node."""
+    if applies(node, Counted):
+        return _specify_counted(node)
+    kernel, meanings = kernel_spec_of(node.blocks[0])
+    buffers = tuple(map(Buffer, node.inputs + node.outputs))
+    return NodeLaunch(LaunchSpec(kernel, kernel.sizes), buffers, tuple(meanings.values()), meanings, ())
 
-    def in_kernel(atom: SizeExpr) -> Size:
-        """The host computes all that does not depend on a count."""
-        if atom.symbols.isdisjoint(pending):
-            return passed.setdefault(atom, parameter(taken + len(counts) + len(passed), atom.lo >= 0))
+
+def _specify_counted(node: Node[Counted]) -> NodeLaunch:
+    """The host passes each size that depends on no count, and the kernel derives the others.
+
+    Parameters are numbered in this order: the kernel spec's own, the counts, and then whatever else the host passes.
+    """
+    kernel, meanings = kernel_spec_of(node.blocks[0])
+    counts = node.op.counts
+    loaded_as = {count.symbol: parameter(number, True) for number, count in enumerate(counts, start=len(meanings))}
+    passed_as = {atom: symbol for symbol, atom in meanings.items() if atom.symbols.isdisjoint(loaded_as)}
+
+    def atom_in_kernel(atom: SizeExpr) -> Size:
+        if atom.symbols.isdisjoint(loaded_as):
+            number = len(meanings) + len(counts) + len(passed_as)
+            return passed_as.setdefault(atom, parameter(number, atom.lo >= 0))
         if isinstance(atom, Apply):
-            return sizes.FUNCTIONS[atom.function](*(sizes.map_atoms(arg, in_kernel) for arg in atom.args))
+            return sizes.FUNCTIONS[atom.function](*map(in_kernel, atom.args))
         assert isinstance(atom, Symbol)
-        return stand_ins[atom]
+        return loaded_as[atom]
 
+    def in_kernel(size: Size) -> Size:
+        return sizes.map_atoms(size, atom_in_kernel)
+
+    operands, count_tensors = node.inputs[: -len(counts)], node.inputs[-len(counts) :]
     loaded = tuple(
-        Loaded(stand_ins[count.symbol], tensor.dtype, in_kernel(count.low), in_kernel(count.high))
-        for count, tensor in zip(counts, node.inputs[-len(counts) :])
+        Loaded(loaded_as[count.symbol], tensor.dtype, in_kernel(count.low), in_kernel(count.high))
+        for count, tensor in zip(counts, count_tensors)
     )
-    derived = tuple((symbol, in_kernel(atom)) for symbol, atom in meanings.items() if atom not in passed)
-    offsets = tuple(sizes.map_atoms(offset, in_kernel) for offset in node.op.offsets)
-    spec = LaunchSpec(recipe, tuple(passed.values()), loaded, derived, offsets)
-    viewed = (*map(Buffer, node.inputs, node.op.offsets), *map(Buffer, node.inputs[len(offsets) :] + node.outputs))
-    return NodeLaunch(spec, viewed, tuple(passed), meanings, counts)
+    derived = tuple((symbol, in_kernel(atom)) for symbol, atom in meanings.items() if atom not in passed_as)
+    offsets = tuple(map(in_kernel, node.op.offsets))
+    spec = LaunchSpec(kernel, tuple(passed_as.values()), loaded, derived, offsets)
+    buffers = (*map(Buffer, operands, node.op.offsets), *map(Buffer, count_tensors + node.outputs))
+    return NodeLaunch(spec, buffers, tuple(passed_as), meanings, counts)
 
 
 class Launch(NamedTuple):
     """What is passed to a kernel, but for the numbers of blocks, which only compiling it tells."""
 
     spec: LaunchSpec
-    calls: list[NodeLaunch]
+    members: list[NodeLaunch]
     buffers: tuple[Buffer, ...]
     sizes: Shape
 
 
-def launch_of(node: Node) -> Launch:
+def plan_launch(node: Node) -> Launch:
     """For a `Fused` node or a `Group`. A group passes each argument once if it is shared, or else for each member."""
     if not isinstance(node.op, Group):
-        call = specify(node)
-        return Launch(call.spec, [call], call.buffers, call.sizes)
-    calls = list(map(specify, node.blocks[0].nodes))
-    assert all(call.spec == calls[0].spec for call in calls), "the members of a group differ in their kernels"
-    buffers, passed = list(zip(*(call.buffers for call in calls))), list(zip(*(call.sizes for call in calls)))
-    varying = tuple(len(set(column)) > 1 for column in buffers + passed)
+        only = specify(node)
+        return Launch(only.spec, [only], only.buffers, only.sizes)
+    members = list(map(specify, node.blocks[0].nodes))
+    assert all(member.spec == members[0].spec for member in members), "the members of a group differ in their kernels"
+    buffers, buffers_vary = _merged([member.buffers for member in members])
+    passed, sizes_vary = _merged([member.sizes for member in members])
+    spec = attrs.evolve(members[0].spec, members=len(members), varying=buffers_vary + sizes_vary)
+    return Launch(spec, members, buffers, passed)
 
-    def flattened(columns: list[Any]) -> tuple[Any, ...]:
-        return tuple(each for column in columns for each in (column if len(set(column)) > 1 else column[:1]))
 
-    spec = attrs.evolve(calls[0].spec, members=len(calls), varying=varying)
-    return Launch(spec, calls, flattened(buffers), flattened(passed))
+def _merged(arguments: list[tuple[T, ...]]) -> tuple[tuple[T, ...], tuple[bool, ...]]:
+    """From each member's arguments: the group's, and for each position whether the members differ on it."""
+    merged: list[T] = []
+    varying = []
+    for column in zip(*arguments):
+        varying.append(len(set(column)) > 1)
+        merged += column if varying[-1] else column[:1]
+    return tuple(merged), tuple(varying)

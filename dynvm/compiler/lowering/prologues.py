@@ -1,4 +1,6 @@
-"""Compiles a `LaunchSpec`: the recipe's kernel, after a prologue that finds its buffers and sizes."""
+"""Compiles a `LaunchSpec`: the kernel, after a prologue that finds its buffers and sizes."""
+
+from collections.abc import Sequence
 
 import attrs
 
@@ -16,24 +18,25 @@ from dynvm.ir.spans import Span, Spans
 
 
 def compile_launch(spec: LaunchSpec, target: Target) -> tuple[Kernel, Size]:
-    """The kernel, and for a GPU the number of blocks that one member needs, in terms of the recipe's sizes."""
-    procedure = procedure_of(spec.recipe, target)
+    """The kernel, and for a GPU the number of blocks that one member needs, in terms of the kernel spec's sizes."""
+    procedure = procedure_of(spec.kernel, target)
     blocks = target.grid_size(procedure)
     if spec.loaded:
         procedure = _loading_counts(procedure, spec)
     if spec.members > 1:
         procedure = _choosing_member(procedure, spec)
     verify_procedure(procedure)
-    kernel = target.build_kernel(procedure, kernel_title(spec.recipe.steps))
-    work = work_of(spec.recipe, procedure if target.is_host else None, _shown_sizes(spec))
+    kernel = target.build_kernel(procedure, kernel_title(spec.kernel.steps))
+    work = work_of(spec.kernel, procedure if target.is_host else None, _shown_sizes(spec))
     return attrs.evolve(kernel, work=work, members=spec.members), blocks
 
 
 def _shown_sizes(spec: LaunchSpec) -> dict[Symbol, Size]:
-    """Each size of the recipe, over the kernel's own arguments. A count is shown as its bound, for the first member."""
+    """Each size of the spec, over the kernel's own arguments. A count is shown as its bound, for the first member."""
     named: dict[Symbol, Size] = {}
     position = 0
-    for symbol, varies in zip(spec.passed, spec.varying[-len(spec.passed) :] or [False] * len(spec.passed)):
+    varying = spec.varying[len(spec.varying) - len(spec.passed) :] if spec.members > 1 else [False] * len(spec.passed)
+    for symbol, varies in zip(spec.passed, varying):
         named[symbol] = Symbol(f"n{position}", symbol.lo, symbol.upper)
         position += spec.members if varies else 1
     bounds = Spans({each.symbol: Span(each.high, each.high) for each in spec.loaded})
@@ -47,8 +50,9 @@ def _loading_counts(procedure: loops.Procedure, spec: LaunchSpec) -> loops.Proce
     counts = [Var(f"count{position}", pointer_to(each.dtype)) for position, each in enumerate(spec.loaded)]
     prologue = []
     for pointer, each in zip(counts, spec.loaded):
-        value = exprs.op("max", exprs.op("min", cast(Load(pointer, 0), int64), each.high), each.low)
-        prologue.append(loops.Let(var_of(each.symbol), value))
+        count = cast(Load(pointer, 0), int64)
+        clamped = exprs.op("max", exprs.op("min", count, each.high), each.low)
+        prologue.append(loops.Let(var_of(each.symbol), clamped))
     prologue += [loops.Let(var_of(symbol), as_expr(size)) for symbol, size in spec.derived]
     for position, offset in enumerate(spec.offsets):
         if offset != 0:
@@ -66,7 +70,8 @@ def _choosing_member(procedure: loops.Procedure, spec: LaunchSpec) -> loops.Proc
     block = Var("block", int64)
     is_past = [Var(f"past{member}", exprs.bool_) for member in range(spec.members - 1)]
 
-    def chosen(options: list[Expr]) -> Expr:
+    def chosen(options: Sequence[Expr]) -> Expr:
+        """The option of the member to which this block belongs."""
         value = options[0]
         for past, option in zip(is_past, options[1:]):
             value = exprs.select(past, option, value)
@@ -75,11 +80,16 @@ def _choosing_member(procedure: loops.Procedure, spec: LaunchSpec) -> loops.Proc
     params: list[Var] = []
     prologue = [loops.Let(past, block >= end) for past, end in zip(is_past, ends)]
     for param, varies in zip(procedure.params, spec.varying, strict=True):
-        own = [Var(f"{param.name}_{member}", param.dtype) for member in range(spec.members)] if varies else [param]
-        params += own
-        prologue += [loops.Let(param, chosen([*own]))] if varies else []
-    prologue.append(loops.Let(grid.var, block - chosen([as_expr(0), *map(as_expr, ends[:-1])])))
-    if any(isinstance(part, exprs.Guard) for stmt in loops.statements(team.body) for part in exprs.walk(stmt.operands)):
+        if varies:
+            of_each = [Var(f"{param.name}_{member}", param.dtype) for member in range(spec.members)]
+            params += of_each
+            prologue.append(loops.Let(param, chosen(of_each)))
+        else:
+            params.append(param)
+    first_block = chosen([as_expr(0), *map(as_expr, ends[:-1])])
+    prologue.append(loops.Let(grid.var, block - first_block))
+    operands = (operand for stmt in loops.statements(team.body) for operand in stmt.operands)
+    if any(isinstance(part, exprs.Guard) for part in exprs.walk(operands)):  # A failed check must name its member.
         member = chosen([as_expr(number) for number in range(spec.members)])
         prologue.append(loops.Let(Var("blamed", int64), ExternCall("blame", int64, (member,))))
     work = (*prologue, *ahead, loops.If(grid.var < grid.extent, (*between, *team.body)))

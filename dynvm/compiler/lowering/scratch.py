@@ -9,12 +9,12 @@ from dynvm.ir.exprs import Choose, Const, Expr, Guard, Op, var_of
 from dynvm.ir.sizes import Size, Symbol
 
 Span = tuple[Size, Size]  # the least and the most
-_LONGEST = 400  # terms of a bound
+_LONGEST = 400  # terms of a bound. Each product may double them, so a longer one gives way to the dtype's range.
 
 
 def scratch_of(procedure: loops.Procedure, params: tuple[Symbol, ...]) -> tuple[tuple[str, str], ...]:
     """For each allocation, the most bytes that it takes, and the most tasks that may each make it."""
-    bound: dict[Expr, Expr | loops.For] = {}
+    bound: dict[Expr, Expr | loops.For] = {}  # for each variable, its value or its loop
     given: dict[Expr, Symbol] = {var_of(symbol): symbol for symbol in params}
 
     @functools.cache
@@ -32,7 +32,8 @@ def scratch_of(procedure: loops.Procedure, params: tuple[Symbol, ...]) -> tuple[
         if isinstance(expr, Guard):
             return span(expr.args[1])
         if isinstance(expr, Op | Choose) and expr.dtype in (int64, uint64):
-            found = _operate(getattr(expr, "name", "select"), expr, list(map(span, expr.args)))
+            name = expr.name if isinstance(expr, Op) else "select"
+            found = _operate(name, expr, list(map(span, expr.args)))
             if found and max(map(sizes.weight, found)) <= _LONGEST:
                 return found
         if expr.dtype is bool_ or (expr.dtype.is_integer and expr.dtype.bits < 32):
@@ -42,18 +43,24 @@ def scratch_of(procedure: loops.Procedure, params: tuple[Symbol, ...]) -> tuple[
     def allocations(body: loops.Body, parallel: loops.For | None) -> Iterator[tuple[Size, Size]]:
         for stmt in body:
             if isinstance(stmt, loops.Allocate):
-                yield span(stmt.count)[1] * stmt.var.dtype.target.itemsize, span(parallel.extent)[1] if parallel else 1
+                most_bytes = span(stmt.count)[1] * stmt.var.dtype.target.itemsize
+                most_tasks = span(parallel.extent)[1] if parallel else 1
+                yield most_bytes, most_tasks
             elif isinstance(stmt, loops.Let | loops.For) and not stmt.var.mutable:
                 bound[stmt.var] = stmt.value if isinstance(stmt, loops.Let) else stmt
-            is_first = parallel is None and isinstance(stmt, loops.For) and stmt.kind == "parallel"
+            outermost = parallel  # Only that is shared among threads.
+            if parallel is None and isinstance(stmt, loops.For) and stmt.kind == "parallel":
+                outermost = stmt
             for inner in stmt.bodies:
-                yield from allocations(inner, stmt if is_first else parallel)  # type: ignore[arg-type]
+                yield from allocations(inner, outermost)
 
     return tuple((sizes.format_size(most), sizes.format_size(n)) for most, n in allocations(procedure.body, None))
 
 
 def _operate(name: str, expr: Expr, args: list[Span]) -> Span | None:
-    (a, b), (c, d) = args[0], args[-1]
+    """The range of an operation whose first operand is from `a` to `b`, and whose last is from `c` to `d`."""
+    a, b = args[0]
+    c, d = args[-1]
     natural = sizes.bounds(a)[0] >= 0
     match name:
         case "cast" if not expr.args[0].dtype.is_float and (natural or expr.dtype is int64):

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator
 
 from dynvm.bytecode.program import Kernel
-from dynvm.compiler.launch_nodes import Group, LibraryProduct, spans_of
-from dynvm.compiler.lowering.launches import Buffer, LaunchSpec, launch_of
+from dynvm.compiler.launch_nodes import Group, library_product_in, spans_of
+from dynvm.compiler.lowering.launches import Buffer, LaunchSpec, plan_launch
 from dynvm.compiler.lowering.workers import Workers
 from dynvm.compiler.target import Target
 from dynvm.ir import sizes
@@ -13,16 +13,12 @@ from dynvm.ir.graph import Block, Fused, Node
 from dynvm.ir.sizes import Shape
 
 
-def is_library_product(node: Node) -> bool:
-    return isinstance(node.op, Fused) and isinstance(node.blocks[0].nodes[-1].op, LibraryProduct)
-
-
 def _launches(block: Block) -> Iterator[Node]:
     for node in block.nodes:
         if not isinstance(node.op, Fused | Group):
             for inner in node.blocks:
                 yield from _launches(inner)
-        elif not is_library_product(node):
+        elif not library_product_in(node):
             yield node
 
 
@@ -31,7 +27,7 @@ class KernelTable:
 
     def __init__(self, bodies: list[Block], target: Target, workers: Workers) -> None:
         self.target = target
-        self._launches = {node: launch_of(node) for body in bodies for node in _launches(body)}
+        self._launches = {node: plan_launch(node) for body in bodies for node in _launches(body)}
         self._numbers: dict[LaunchSpec, int] = {}
         for launch in self._launches.values():
             self._numbers.setdefault(launch.spec, len(self._numbers))
@@ -40,12 +36,14 @@ class KernelTable:
 
     def arguments(self, node: Node) -> tuple[int, tuple[Buffer, ...], Shape]:
         """The number of the kernel for `node`, and the buffers and sizes to pass it."""
-        spec, calls, buffers, passed = self._launches[node]
-        kernel, blocks = self._compiled[number := self._numbers[spec]]
+        launch = self._launches[node]
+        number = self._numbers[launch.spec]
+        kernel, blocks = self._compiled[number]
         if not kernel.threads:
-            return number, buffers, passed
-        grids = [spans_of(call.counts).most(sizes.substitute(blocks, call.meanings)) for call in calls]
+            return number, launch.buffers, launch.sizes
+        # A GPU's kernel also takes its number of blocks. A group's takes where each member's blocks end, before that.
+        grids = [spans_of(each.counts).most(sizes.substitute(blocks, each.meanings)) for each in launch.members]
         if len(grids) == 1:
-            return number, buffers, (*passed, *grids)
+            return number, launch.buffers, (*launch.sizes, *grids)
         ends = list(itertools.accumulate(sizes.maximum(grid, 0) for grid in grids))
-        return number, buffers, (*passed, *ends, ends[-1])
+        return number, launch.buffers, (*launch.sizes, *ends, ends[-1])

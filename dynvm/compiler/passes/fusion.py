@@ -1,36 +1,53 @@
-"""Groups nodes into kernels.
+"""Operator fusion: groups nodes into kernels.
 
-A kernel has one root, whose outputs are stored; its other members are computed where they are read. Walking
-backwards, a node joins its readers' kernel if that repeats no work, which is tracked by where each read happens:
+A kernel has one *root*, whose outputs are stored. Its other *members* are inlined: each is computed where it is read.
+The pass walks a block backwards, so it meets a producer after all its consumers. It inlines the producer if that
+repeats no work, and otherwise makes it the root of a new kernel.
 
-- Reads in one *frame* are at the same index, up to the last axis. Elementwise operators and reductions of the last
-  axis stay in their reader's frame; any other read opens a new one. An axis that may or may not be broadcast seldom is.
-- A *loop* is one sweep along that last axis. What does not vary along it is computed once per row, and what several
-  loops read is staged in a row of scratch. So softmax and layer norm, however they are spelled, make one kernel.
+To tell whether work would be repeated, the pass records a `_Use` for each way in which a kernel reads a value. Take
+the softmax of `x`, whose root is the division:
 
-Operators that cost only index arithmetic join every kernel that reads them. A matrix product joins the elementwise
-kernel that follows it, which becomes its epilogue.
+    powers = exp(x)
+    total = sum(powers, last axis)
+    y = powers / total
+
+Both uses of `powers` read the row that the kernel is storing, so they have the same `indexing`, and `powers` is
+inlined. They belong to different loops over that row, the sum's and the root's, so it is *staged*: computed once into
+a row of scratch. That is how softmax and layer norm become one kernel, however they are spelled. Had the second use
+been through a transpose, its `indexing` would differ, and `powers` would be stored.
+
+Three kinds of producer are treated apart:
+
+- One that costs only index arithmetic, such as a transpose, is inlined into every kernel that reads it.
+- A *leaf*, which is a scalar constant or such a producer with no inputs, is copied even into the kernels of inner
+  blocks.
+- A scripted kernel that stores each element once, such as a matrix product, joins the elementwise kernel that follows
+  it. That kernel's work becomes its *epilogue*.
 """
 
 from __future__ import annotations
 
+import enum
 from collections import defaultdict
-from typing import Any
+from typing import TypeAlias
 
 import attrs
 
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
-from dynvm.ir.graph import Block, Constant, Function, Fused, Node, TensorType, Value, values_used
-from dynvm.ir.sizes import Shape
+from dynvm.ir.graph import Block, Constant, Function, Fused, Node, TensorType, Value, applies, values_used
+from dynvm.ir.sizes import Shape, Size
 from dynvm.ops.elementwise import Map
 from dynvm.ops.primitive import Access, ElementAt, FormulaOp, Primitive, operator
 from dynvm.shape_funcs.symbolic import Operand
 from dynvm.te.compute import stage_rows
 
+# Formulas nest as deeply as the chain is long, and lowering recurs on them. By this length a store costs little.
 _MOST_MEMBERS = 40
-_REPEATED = "repeated"  # in place of a frame: elements are read many times
-_CHEAP = (Map("add"), Map("sub"), Map("mul"), Map("neg"))
+# Each of these is one instruction, and so no dearer than loading its result from scratch.
+_ONE_INSTRUCTION = (Map("add"), Map("sub"), Map("mul"), Map("neg"))
+
+Leaves: TypeAlias = dict[Value, Node]
 
 
 @operator
@@ -48,19 +65,43 @@ class Stage(FormulaOp):
 
 @attrs.define(eq=False)
 class _Kernel:
-    root: Node
-    members: list[Node]  # last first
-    has_script: bool  # whether a member is a hybrid-script kernel, whose reads cannot hold loops
-    has_loops: bool
+    """A kernel while it gains members."""
+
+    root: Node[Primitive]
+    members: list[Node[Primitive]] = attrs.Factory(list)  # the root first, and then back through the block
     staged: set[Node] = attrs.Factory(set)
+    has_script: bool = False  # whether a member is no formula. What such a member reads cannot hold loops.
+    has_loops: bool = False  # whether a member's formula reduces
+
+
+class _Known(enum.Enum):
+    ROOT = enum.auto()  # in the row that the kernel is storing
+    REPEATED = enum.auto()  # anywhere, and perhaps each element many times
 
 
 @attrs.frozen
-class _Read:
+class _Through:
+    """At the index that `consumer` makes for one of its inputs, when it is itself read at `outer`."""
+
+    outer: _Indexing
+    consumer: Node
+    position: int
+
+
+# Which row of a value a kernel reads. Two reads with equal indexings are sure to read the same row at the same time.
+_Indexing: TypeAlias = _Known | _Through
+
+
+@attrs.frozen
+class _Use:
+    """One way in which a kernel reads a value."""
+
     kernel: _Kernel
-    frame: Any
-    loop: Node | None  # None where the rows are not swept in order
-    stretched: bool = False  # whether an axis that may be 1 is broadcast, so that a loop must not be repeated
+    indexing: _Indexing
+    row_loop: Node | None  # the member whose loop along the last axis does the reading, if it reads in order
+    # Whether the read passes an axis that is broadcast if it turns out to be 1. Costs assume that it is not, which is
+    # the common case, but the risk of repeating a whole reduction is too great to take.
+    may_broadcast: bool = False
 
 
 def fuse(function: Function, stage: bool = True) -> Function:
@@ -71,121 +112,184 @@ def fuse(function: Function, stage: bool = True) -> Function:
     return attrs.evolve(function, body=fuse_block(function.body, {}, stage))
 
 
-def view_offset(node: Node) -> Any:
-    """Where the output starts in the first input, in elements, if the node is a view."""
-    return node.op.view(*_types(node)) if isinstance(node.op, Primitive) else None
-
-
-def _types(node: Node) -> list[TensorType]:
-    return [node.outputs[0].type, *(value.type for value in node.inputs)]
-
-
-def _is_leaf(node: Node) -> bool:
-    """Whether kernels get the node's value without any memory."""
-    if isinstance(node.op, Constant):
-        return node.op.array.data.size == 1
-    return isinstance(node.op, Primitive) and not node.inputs and node.op.is_free(*_types(node))
-
-
-def fuse_block(block: Block, outer_leaves: dict[Value, Node], stage: bool) -> Block:
+def fuse_block(block: Block, outer_leaves: Leaves, stage: bool) -> Block:
     leaves = outer_leaves | {node.outputs[0]: node for node in block.nodes if _is_leaf(node)}
-    stored = set(block.results)
-    reads: defaultdict[Value, set[_Read]] = defaultdict(set)
-    kept: list[Node | _Kernel] = []
+    grouping = _Grouping(leaves, must_store=set(block.results))
+    backwards: list[Node | _Kernel] = []
     for node in reversed(block.nodes):
-        op, uses = node.op, reads[node.outputs[0]] if node.outputs else set()
-        if not isinstance(op, Primitive):
+        if not applies(node, Primitive):
             node = attrs.evolve(node, blocks=tuple(fuse_block(inner, leaves, stage) for inner in node.blocks))
-            stored.update(values_used(node))
-            kept.append(node)
-        elif (
-            len(node.outputs) == 1
-            and node.outputs[0] not in stored
-            and (node.outputs[0] in leaves or _joins(node, uses))
-        ):
-            if node.outputs[0] not in leaves:
-                _join(node, uses, reads, stored)
+            grouping.must_store.update(values_used(node))
+            backwards.append(node)
+        elif grouping.try_to_inline(node):
+            continue
         elif view_offset(node) is not None:
-            stored.add(node.inputs[0])
-            kept.append(node)
+            grouping.must_store.add(node.inputs[0])
+            backwards.append(node)
         else:
-            kept.append(kernel := _Kernel(node, [], False, False))
-            _join(node, {_Read(kernel, kernel, node)}, reads, stored)
-    nodes = (_fused(item, leaves, stage) if isinstance(item, _Kernel) else item for item in reversed(kept))
+            backwards.append(grouping.start_kernel(node))
+    nodes = (_fused_node(item, leaves, stage) if isinstance(item, _Kernel) else item for item in reversed(backwards))
     return attrs.evolve(block, nodes=tuple(nodes))
 
 
-def _joins(node: Node, uses: set[_Read]) -> bool:
-    op, out = node.op, node.outputs[0].type
+def view_offset(node: Node) -> Size | None:
+    """Where the output starts in the first input, in elements, if the node is a view."""
+    return node.op.view(*_types(node)) if applies(node, Primitive) else None
+
+
+def _types(node: Node) -> list[TensorType]:
+    """The arguments by which an operator is asked about a node: its first output's type, and then its inputs'."""
+    return [value.tensor_type for value in (node.outputs[0], *node.inputs)]
+
+
+def _is_free(node: Node[Primitive]) -> bool:
+    return node.op.is_free(*_types(node))
+
+
+def _access(node: Node[Primitive], position: int) -> Access:
+    return node.op.access(position, *_types(node))
+
+
+def _is_leaf(node: Node) -> bool:
+    if applies(node, Constant):
+        return node.op.array.data.size == 1
+    return applies(node, Primitive) and not node.inputs and _is_free(node)
+
+
+def _varies_along_rows(value: Value) -> bool:
+    return value.ndim > 0 and value.shape[-1] != 1
+
+
+@attrs.define
+class _Grouping:
+    """What the backward walk has learnt from the consumers that it has passed."""
+
+    leaves: Leaves
+    must_store: set[Value]  # the values that something needs in memory
+    uses: defaultdict[Value, set[_Use]] = attrs.Factory(lambda: defaultdict(set))
+
+    def start_kernel(self, root: Node[Primitive]) -> _Kernel:
+        kernel = _Kernel(root)
+        self._add_member(kernel, root, [_Use(kernel, _Known.ROOT, row_loop=root)])
+        return kernel
+
+    def try_to_inline(self, node: Node[Primitive]) -> bool:
+        """Make `node` a member of each kernel that reads it, if that is possible and repeats no work."""
+        if len(node.outputs) != 1 or node.outputs[0] in self.must_store:
+            return False
+        if node.outputs[0] in self.leaves:
+            return True  # `_fused_node` copies it wherever it is read.
+        uses = self.uses[node.outputs[0]]
+        if not _can_inline(node, uses):
+            return False
+        for kernel in {use.kernel for use in uses}:
+            self._add_member(kernel, node, [use for use in uses if use.kernel is kernel])
+        return True
+
+    def _add_member(self, kernel: _Kernel, node: Node[Primitive], uses: list[_Use]) -> None:
+        """`uses` are how `kernel` reads the node. From them follows how it reads the node's inputs."""
+        kernel.members.append(node)
+        kernel.has_script |= not isinstance(node.op, FormulaOp)
+        kernel.has_loops |= node.op.has_loops
+
+        in_several_loops = len({use.row_loop for use in uses}) > 1
+        is_recomputed = in_several_loops and _varies_along_rows(node.outputs[0])
+        if is_recomputed and not _is_free(node) and not _is_cheap(node):
+            # Its one reader is now the loop that fills the scratch.
+            kernel.staged.add(node)
+            uses = [_Use(kernel, uses[0].indexing, row_loop=node)]
+            is_recomputed = False
+
+        for position, value in enumerate(node.inputs):
+            if _access(node, position) is Access.STORED:
+                self.must_store.add(value)
+            self.uses[value].update(_use_of_input(node, position, use, is_recomputed) for use in uses)
+
+
+def _can_inline(node: Node[Primitive], uses: set[_Use]) -> bool:
     if any(len(use.kernel.members) >= _MOST_MEMBERS for use in uses):
         return False
-    if op.is_free(*_types(node)):
+    if _is_free(node):
         return True
-    if view_offset(node) is not None or len({(use.kernel, use.frame) for use in uses}) != 1:
+    if view_offset(node) is not None:
+        return False  # Inlined, it would cost divisions. As a view of stored data it costs nothing.
+    places = {(use.kernel, use.indexing) for use in uses}
+    if len(places) != 1:
+        return False  # Each place would compute it again.
+    ((kernel, indexing),) = places
+    if not isinstance(node.op, FormulaOp):
+        return _takes_as_epilogue(node, kernel, indexing)
+    if indexing is _Known.REPEATED:
         return False
-    kernel, frame = next((use.kernel, use.frame) for use in uses)
-    if isinstance(op, FormulaOp):
-        return frame != _REPEATED and not (op.has_loops and (kernel.has_script or any(use.stretched for use in uses)))
-    plain = not kernel.has_script and not kernel.has_loops
-    return op.takes_epilogue and plain and frame is kernel and out.shape == kernel.root.outputs[0].shape
+    if node.op.has_loops:
+        return not kernel.has_script and not any(use.may_broadcast for use in uses)
+    return True
 
 
-def _join(node: Node, uses: set[_Read], reads: defaultdict[Value, set[_Read]], stored: set[Value]) -> None:
-    op, (out, *inputs) = node.op, _types(node)
-    for kernel in {use.kernel for use in uses}:
-        kernel.members.append(node)
-        kernel.has_script |= not isinstance(op, FormulaOp)
-        kernel.has_loops |= op.has_loops
-        own = [use for use in uses if use.kernel is kernel]
-        swept_again = len({use.loop for use in own}) > 1 and out.shape[-1:] not in ((), (1,))
-        if swept_again and not op.is_free(out, *inputs) and not _is_cheap(node):
-            kernel.staged.add(node)
-            own, swept_again = [_Read(kernel, own[0].frame, node)], False
-        for position, value in enumerate(node.inputs):
-            access = op.access(position, out, *inputs)
-            if access is Access.STORED:
-                stored.add(value)
-            reads[value].update(_read_through(node, position, access, use, swept_again) for use in own)
+def _takes_as_epilogue(node: Node[Primitive], kernel: _Kernel, indexing: _Indexing) -> bool:
+    """Whether each element that the scripted `node` gives leads to just that element of the kernel's output."""
+    is_elementwise = not kernel.has_script and not kernel.has_loops
+    is_one_to_one = indexing is _Known.ROOT and node.outputs[0].shape == kernel.root.outputs[0].shape
+    return node.op.takes_epilogue and is_elementwise and is_one_to_one
 
 
 def _is_cheap(node: Node) -> bool:
-    """Whether computing an element again costs no more than loading it from scratch."""
-    return node.op in _CHEAP and sum(value.shape[-1:] not in ((), (1,)) for value in set(node.inputs)) == 1
+    """Whether computing an element again costs no more than loading it from scratch: one load and one instruction."""
+    return node.op in _ONE_INSTRUCTION and sum(map(_varies_along_rows, set(node.inputs))) == 1
 
 
-def _read_through(node: Node, position: int, access: Access, use: _Read, swept_again: bool) -> _Read:
-    """How `node`, being read as `use`, reads one of its inputs."""
-    own, full = node.inputs[position].shape, node.outputs[0].shape
-    if use.frame != _REPEATED:
-        if access is Access.ROWS:
-            return _Read(use.kernel, use.frame, node, use.stretched)
-        if access is Access.ELEMENTWISE and (own == full or (own == (*full[:-1], 1) and use.loop)):
+def _use_of_input(node: Node[Primitive], position: int, use: _Use, is_recomputed: bool) -> _Use:
+    """How the kernel reads an input of `node`, given that it reads `node` as `use` says."""
+    repeated = _Use(use.kernel, _Known.REPEATED, row_loop=None)
+    if use.indexing is _Known.REPEATED:
+        return repeated
+    access = _access(node, position)
+    if access is Access.ROWS:
+        return attrs.evolve(use, row_loop=node)
+
+    shape, out_shape = node.inputs[position].shape, node.outputs[0].shape
+    if access is Access.ELEMENTWISE:
+        # Lowering moves what is the same for a whole row out of the loop along it.
+        is_once_per_row = shape == (*out_shape[:-1], 1) and use.row_loop is not None
+        if shape == out_shape or is_once_per_row:
             return use
-        undecided = len(own) == len(full) and all(a == b or not isinstance(a, int) for a, b in zip(own, full))
-        if (access is Access.ONCE or (access is Access.ELEMENTWISE and undecided)) and not swept_again:
-            return _Read(use.kernel, (use.frame, node, position), None, use.stretched or access is Access.ELEMENTWISE)
-    return _Read(use.kernel, _REPEATED, None)
+    may_broadcast = access is Access.ELEMENTWISE and _may_be_equal(shape, out_shape)
+    if (access is Access.ONCE or may_broadcast) and not is_recomputed:
+        indexing = _Through(use.indexing, node, position)
+        return _Use(use.kernel, indexing, row_loop=None, may_broadcast=use.may_broadcast or may_broadcast)
+    return repeated
 
 
-def _fused(kernel: _Kernel, leaves: dict[Value, Node], stage: bool) -> Node:
-    inside: dict[Value, Value] = {}
+def _may_be_equal(shape: Shape, broadcast: Shape) -> bool:
+    """Whether no axis of `shape` is sure to be broadcast."""
+    if len(shape) != len(broadcast):
+        return False
+    return all(own == full or not isinstance(own, int) for own, full in zip(shape, broadcast))
+
+
+def _fused_node(kernel: _Kernel, leaves: Leaves, stage: bool) -> Node[Fused]:
+    """The members are copied, with values of their own, since one node may be a member of several kernels."""
+    copies: dict[Value, Value] = {}
     params: dict[Value, Value] = {}
     nodes: list[Node] = []
 
     def copy(node: Node) -> None:
-        inputs = tuple(operand(value, node, position) for position, value in enumerate(node.inputs))
+        inputs = tuple(operand(node, position) for position in range(len(node.inputs)))
         outputs = tuple(Value(output.type, output.name) for output in node.outputs)
         nodes.append(Node(node.op, inputs, outputs, origin=node.origin))
         if stage and node in kernel.staged:
             nodes.append(Node(Stage(), outputs, (Value(outputs[0].type, "row"),), origin=node.origin))
-        inside.update(zip(node.outputs, nodes[-1].outputs))
+        copies.update(zip(node.outputs, nodes[-1].outputs))
 
-    def operand(value: Value, reader: Node, position: int) -> Value:
-        if reader.op.access(position, *_types(reader)) is not Access.STORED:
-            if value not in inside and value in leaves:
+    def operand(consumer: Node, position: int) -> Value:
+        """The value inside the kernel for an input: the copy of its producer if there is one, or else a parameter."""
+        assert applies(consumer, Primitive)
+        value = consumer.inputs[position]
+        if _access(consumer, position) is not Access.STORED:
+            if value in leaves and value not in copies:
                 copy(leaves[value])
-            if value in inside:
-                return inside[value]
+            if value in copies:
+                return copies[value]
         return params.setdefault(value, Value(value.type, value.name))
 
     for member in reversed(kernel.members):

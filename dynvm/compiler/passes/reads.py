@@ -1,7 +1,8 @@
 """Gathers the reads of a device's memory, since each makes the host wait for the device."""
 
+import operator
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import attrs
 
@@ -28,9 +29,12 @@ class Source(NamedTuple):
 
 
 def sources_of(read: Node) -> Iterator[Source]:
-    symbols = iter(read.defines)
-    for tensor, origin in zip(read.inputs, read.op.origins if isinstance(read.op, Reads) else (read.origin,)):
-        yield Source(tensor, tuple(next(symbols) for _ in range(tensor.size)), origin)
+    origins = read.op.origins if isinstance(read.op, Reads) else (read.origin,)
+    start = 0
+    for tensor, origin in zip(read.inputs, origins):
+        end = start + operator.index(tensor.size)
+        yield Source(tensor, read.defines[start:end], origin)
+        start = end
 
 
 def inputs_and_views(body: Block) -> set[Value]:
@@ -48,31 +52,44 @@ def gather_reads(function: Function) -> Function:
 
 
 def _reordered(block: Block, given: set[Value]) -> Block:
-    ordered: list[Node] = []
-    rest = [
-        attrs.evolve(n, blocks=tuple(_reordered(b, given) for b in n.blocks)) if n.blocks else n for n in block.nodes
+    """List scheduling, in rounds. Each runs all that needs no further read, and then the reads that are ready."""
+    remaining = [
+        attrs.evolve(node, blocks=tuple(_reordered(inner, given) for inner in node.blocks)) for node in block.nodes
     ]
-    while rest:
-        reads, waiting = [], []
-        unready: set[Any] = set()  # values and symbols that are still to come, or that a waiting check speaks of
-        for position, node in enumerate(rest):
-            in_order = node.blocks or (node.op.has_effect and not isinstance(node.op, Check))
-            if in_order and unready:
-                waiting += rest[position:]
-                break
-            if not unready.isdisjoint((*node.inputs, *symbols_used(node))):
-                waiting.append(node)
-                unready.update(sizes.symbols_of([node.op.condition]) if isinstance(node.op, Check) else ())
-            elif isinstance(node.op, Read) and node.inputs[0] not in given:
-                reads.append(node)
-            else:
-                ordered.append(node)
-                continue
-            unready.update(node.outputs + node.defines)
-        ordered, rest = ordered + (reads if len(reads) < 2 else [_as_one(reads)]), waiting
-    return attrs.evolve(block, nodes=tuple(ordered))
+    scheduled: list[Node] = []
+    while remaining:
+        ready, reads, remaining = _next_round(remaining, given)
+        scheduled += ready
+        scheduled += [_as_one(reads)] if len(reads) > 1 else reads
+    return attrs.evolve(block, nodes=tuple(scheduled))
+
+
+def _next_round(nodes: list[Node], given: set[Value]) -> tuple[list[Node], list[Node], list[Node]]:
+    """The nodes that can run now, the reads that can follow those, and the nodes that must wait for the reads."""
+    ready: list[Node] = []
+    reads: list[Node] = []
+    waiting: list[Node] = []
+    pending: set[Value | Symbol] = set()  # what is still to come, and the symbols that a waiting check speaks of
+    for position, node in enumerate(nodes):
+        # Nothing overtakes control flow or a call, nor do those overtake anything.
+        is_barrier = node.blocks or (node.op.has_effect and not isinstance(node.op, Check))
+        if is_barrier and pending:
+            return ready, reads, waiting + nodes[position:]
+        if not pending.isdisjoint((*node.inputs, *symbols_used(node))):
+            waiting.append(node)
+            pending.update(node.outputs, node.defines)
+            if isinstance(node.op, Check):  # Later nodes that use these sizes may rely on it.
+                pending.update(sizes.symbols_of([node.op.condition]))
+        elif isinstance(node.op, Read) and node.inputs[0] not in given:
+            reads.append(node)
+            pending.update(node.defines)
+        else:
+            ready.append(node)
+    return ready, reads, waiting
 
 
 def _as_one(reads: list[Node]) -> Node:
-    inputs, symbols = (read.inputs[0] for read in reads), (symbol for read in reads for symbol in read.defines)
-    return Node(Reads(tuple(read.origin for read in reads)), tuple(inputs), (), tuple(symbols), origin=reads[0].origin)
+    op = Reads(tuple(read.origin for read in reads))
+    tensors = tuple(read.inputs[0] for read in reads)
+    symbols = tuple(symbol for read in reads for symbol in read.defines)
+    return Node(op, tensors, (), symbols, origin=reads[0].origin)

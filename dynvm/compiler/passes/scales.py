@@ -1,35 +1,51 @@
-"""Folds the factors that follow a convolution into its weights."""
+"""Folds a constant factor for each channel, such as a batch norm's, into the convolution that comes before it."""
+
+from typing import NamedTuple
 
 from dynvm.compiler.passes.folding import constant_values
 from dynvm.compiler.rewriting.def_use import DefUse
 from dynvm.compiler.rewriting.replacement import Replacement
-from dynvm.ir.graph import Function, Node, Value, rewrite_nodes
+from dynvm.ir.graph import Function, Node, Value, applies, rewrite_nodes
 from dynvm.ops.convolution import Conv
 from dynvm.ops.elementwise import Map
 
 
+class _ByChannel(NamedTuple):
+    """The two operands of an operator that applies one constant to each channel. Channels are the last axis."""
+
+    producer: Node | None  # of the other operand, if nothing else reads that
+    constant: Value
+
+
 def fold_scales(function: Function) -> Function:
-    """Move a constant factor for each channel, such as a batch norm's, into the weights and bias of a convolution."""
-    known, graph = constant_values(function), DefUse(function)
+    """`(conv(x, w) + b) * s` becomes `conv(x, w * s) + b * s`, with or without the bias."""
+    constants = constant_values(function)
+    graph = DefUse(function)
 
-    def split(node: Node | None, name: str) -> tuple[Node | None, Value | None]:
-        """If `node` applies `name` to a constant for each channel: what gives its other operand, and that."""
-        if node and node.op == Map(name):
-            for x, given in node.inputs, node.inputs[::-1]:
-                if given in known and x.type == node.outputs[0].type and set(given.shape[:-1]) <= {1}:
-                    return graph.source(x), given
-        return None, None
+    def by_channel(node: Node | None, op: Map) -> _ByChannel | None:
+        if node is None or node.op != op:
+            return None
+        for x, constant in node.inputs, node.inputs[::-1]:
+            is_per_channel = all(size == 1 for size in constant.shape[:-1])
+            if constant in constants and is_per_channel and x.type == node.outputs[0].type:
+                return _ByChannel(graph.source(x), constant)
+        return None
 
-    def rule(node: Node) -> list[Node]:
-        scaled, factor = split(node, "mul")
-        biased, bias = split(scaled, "add")
-        conv, nodes = biased or scaled, Replacement(node)
-        if not (conv and factor and isinstance(conv.op, Conv) and conv.inputs[1] in known):
+    def fold(node: Node) -> list[Node]:
+        scale = by_channel(node, Map("mul"))
+        if scale is None:
             return [node]
-        weights = nodes.add(Map("mul"), conv.inputs[1], factor)
-        if not biased or bias is None:
-            return nodes.finish(conv.op, conv.inputs[0], weights)
-        unbiased = nodes.add(conv.op, conv.inputs[0], weights, kind=node.outputs[0].type)
-        return nodes.finish(Map("add"), unbiased, nodes.add(Map("mul"), bias, factor))
+        bias = by_channel(scale.producer, Map("add"))
+        conv = bias.producer if bias else scale.producer
+        if not applies(conv, Conv) or conv.inputs[1] not in constants:
+            return [node]
+        x, weights = conv.inputs
+        nodes = Replacement(node)
+        scaled_weights = nodes.add(Map("mul"), weights, scale.constant)
+        if bias is None:
+            return nodes.finish(conv.op, x, scaled_weights)
+        unbiased = nodes.add(conv.op, x, scaled_weights, kind=node.outputs[0].tensor_type)
+        scaled_bias = nodes.add(Map("mul"), bias.constant, scale.constant)
+        return nodes.finish(Map("add"), unbiased, scaled_bias)
 
-    return rewrite_nodes(function, rule)
+    return rewrite_nodes(function, fold)

@@ -3,7 +3,18 @@
 import attrs
 
 from dynvm.ir import sizes
-from dynvm.ir.graph import Block, Check, Function, If, MakeClosure, Node, map_sizes, rewrite_nodes
+from dynvm.ir.graph import (
+    Block,
+    Check,
+    Function,
+    If,
+    MakeClosure,
+    Node,
+    applies,
+    map_sizes,
+    rewrite_nodes,
+    sizes_given_by,
+)
 
 
 def sink_result_checks(function: Function) -> Function:
@@ -16,20 +27,23 @@ def sink_result_checks(function: Function) -> Function:
 
 
 def _sunk(block: Block) -> Block:
+    """`block`, with the checks that end it moved into the `If` before them, if that gives the block's results."""
     end = len(block.nodes)
     while end and isinstance(block.nodes[end - 1].op, Check):
         end -= 1
-    if not end or not isinstance((last := block.nodes[end - 1]).op, If) or last.outputs != block.results:
+    last = block.nodes[end - 1] if end else None
+    if not applies(last, If) or last.outputs != block.results:
         return block
 
-    def checked(branch: Block) -> Block:
-        shapes = (zip(*(getattr(x.type, "shape", ()) for x in pair)) for pair in zip(last.outputs, branch.results))
-        known = {size: given for shape in shapes for size, given in shape if size in last.defines}
-        checks = [
-            attrs.evolve(node, op=map_sizes(node.op, lambda size: sizes.substitute(size, known)))
-            for node in block.nodes[end:]
-        ]
-        return _sunk(attrs.evolve(branch, nodes=(*branch.nodes, *(each for each in checks if each.op.condition != 1))))
+    def with_checks(side: Block) -> Block:
+        given = sizes_given_by(side, last)
+        checks = []
+        for node in block.nodes[end:]:
+            assert isinstance(node.op, Check)
+            check = map_sizes(node.op, lambda size: sizes.substitute(size, given))
+            if check.condition != 1:
+                checks.append(attrs.evolve(node, op=check))
+        return _sunk(attrs.evolve(side, nodes=(*side.nodes, *checks)))
 
-    sunk = attrs.evolve(last, blocks=tuple(map(checked, last.blocks)))
-    return attrs.evolve(block, nodes=(*block.nodes[: end - 1], sunk))
+    branch = attrs.evolve(last, blocks=tuple(map(with_checks, last.blocks)))
+    return attrs.evolve(block, nodes=(*block.nodes[: end - 1], branch))

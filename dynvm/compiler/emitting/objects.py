@@ -1,0 +1,43 @@
+"""Emits the instructions on objects: lists, tuples, records, boxed integers and calls of closures."""
+
+from dynvm.bytecode import opcodes
+from dynvm.bytecode.program import register_kind
+from dynvm.compiler.emitting.places import Places
+from dynvm.compiler.emitting.storage import StoragePlan
+from dynvm.ir.graph import Item, MakeList, Node, Splice
+
+
+def emit_make_list(out: Places, node: Node[MakeList]) -> None:
+    with out.objects(node.inputs) as items:
+        made = out.new_object(node.outputs[0])
+        if node.op.tag is None:
+            out.emit(opcodes.MAKE_LIST, made, items)
+        else:
+            out.emit(opcodes.MAKE_RECORD, made, node.op.tag, items)
+
+
+def emit_item(out: Places, node: Node[Item]) -> None:
+    (holder,), (item,) = node.inputs, node.outputs
+    box = out.new_ref(register_kind(item.type))
+    out.emit(opcodes.ITEM, box, out.places[holder].register, out.register(node.op.position))
+    out.receive(box, item, node.defines, to_device=True)
+
+
+def emit_splice(out: Places, node: Node[Splice], plan: StoragePlan) -> None:
+    original, *inserted = node.inputs
+    changed = out.new_object(node.outputs[0])
+    out.emit(opcodes.SHARE, changed, out.places[original].register)
+    # The VM changes a list in place if nothing else refers to it, so the original is released first.
+    if original in plan.after[node]:
+        plan.after[node].remove(original)
+        out.release([original])
+    with out.objects(inserted) as items:
+        out.emit(opcodes.INSERT if items else opcodes.REMOVE, changed, out.register(node.op.position), *items)
+
+
+def emit_call(out: Places, node: Node) -> None:
+    results = tuple(out.new_ref(register_kind(output.type)) for output in node.outputs)
+    with out.objects(node.inputs) as (closure, *args):
+        out.emit(opcodes.CALL, results, closure, tuple(args))
+    for box, output in zip(results, node.outputs):
+        out.receive(box, output, node.defines)
