@@ -42,7 +42,7 @@ class ProductSelector:
         return nodes.finish(ImplicitConv(arithmetic, node.op), x, filters_first)
 
     def matmul(self, node: Node) -> list[Node]:
-        """Weights are transposed so that each column is contiguous, as tensor cores and products of few rows read it."""
+        """Weights are transposed so that each column is contiguous, which tensor cores and `few_rows` need."""
         nodes = Replacement(node)
         arithmetic, a, b = self.operands(nodes, *node.inputs)
         swap = Transpose((*range(b.ndim - 2), b.ndim - 1, b.ndim - 2))
