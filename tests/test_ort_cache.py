@@ -12,7 +12,7 @@ import pytest
 
 import dynvm
 from dynvm import api, ort
-from dynvm.cpu.processor import host
+from dynvm.cpu.detection import host
 from dynvm.ort import compiling
 from dynvm.system import cache
 from dynvm.system.files import write_atomically

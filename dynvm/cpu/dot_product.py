@@ -4,7 +4,10 @@ Kernels hold a portable definition, so that their bitcode suits any processor. W
 a definition that uses that takes its place as machine code is generated.
 """
 
-from dynvm.cpu.processor import Processor
+from dynvm.cpu.processor import DotProduct, Processor
+from dynvm.cpu.writer import shuffle_mask
+
+LANES = (2, 4, 8, 16)  # the lengths of vector that a kernel may use it on
 
 
 def name(lanes: int) -> str:
@@ -18,8 +21,12 @@ def _header(lanes: int, linkage: str) -> str:
 
 def portable(lanes: int) -> str:
     """Written as two sums of pairs of 16-bit products, which LLVM recognises."""
-    words, halves, wide = f"<{lanes} x i32>", f"<{2 * lanes} x i16>", f"<{2 * lanes} x i32>"
-    even, odd = (f"{words} <{', '.join(f'i32 {2 * lane + first}' for lane in range(lanes))}>" for first in (0, 1))
+    words = f"<{lanes} x i32>"
+    halves = f"<{2 * lanes} x i16>"
+    wide = f"<{2 * lanes} x i32>"
+    even = shuffle_mask(range(0, 2 * lanes, 2))
+    odd = shuffle_mask(range(1, 2 * lanes, 2))
+    # In each 16-bit half, the low byte is widened into a0 or b0, and the high byte into a1 or b1.
     lines = [
         *(f"%{x}.halves = bitcast {words} %{x} to {halves}" for x in "ab"),
         f"%a0 = and {halves} %a.halves, splat (i16 255)",
@@ -41,13 +48,15 @@ def portable(lanes: int) -> str:
 
 
 def has_instruction(lanes: int, target: Processor) -> bool:
-    if {"avx512vnni", "avx512vl"} <= target.enabled:
-        return lanes in (4, 8, 16)
-    return "avxvnni" in target.enabled and lanes in (4, 8)
+    """Whether `specific` serves. It is written only for x86, whose narrowest vector has 128 bits."""
+    widest = target.dot_products.get(DotProduct.UINT8_BY_INT8, 0)
+    return target.is_x86 and 128 <= 32 * lanes <= widest
 
 
 def specific(lanes: int) -> str:
-    words, each_byte = f"<{lanes} x i32>", f"<{4 * lanes} x i8>"
+    """Its linkage is stronger than that of the portable definition, which it therefore replaces."""
+    words = f"<{lanes} x i32>"
+    each_byte = f"<{4 * lanes} x i8>"
     operands = f"{each_byte} %a.bytes, {each_byte} %b.bytes"
     lines = [
         *(f"%{x}.bytes = bitcast {words} %{x} to {each_byte}" for x in "ab"),

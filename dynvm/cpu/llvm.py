@@ -3,19 +3,23 @@
 import functools
 import platform
 from collections.abc import Iterable
-from typing import Any
 
 import llvmlite.binding as llvm
 
 from dynvm.cpu import dot_product
-from dynvm.cpu.processor import Processor, host
+from dynvm.cpu.processor import Processor
 from dynvm.errors import FileError, UnsupportedError
 
 
 @functools.cache
-def _machine(target: Processor) -> llvm.TargetMachine:
+def _initialise() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+
+
+@functools.cache
+def _machine(target: Processor) -> llvm.TargetMachine:
+    _initialise()
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
     )
@@ -38,54 +42,69 @@ def to_object(bitcode: bytes, target: Processor, optimise: bool = False) -> byte
         problem = f"a kernel's bitcode cannot be read: {str(error).splitlines()[-1]}"
         raise FileError(f"{problem}\n  hint: if a newer llvmlite wrote it, upgrade this one") from None
     with module:
-        module.triple, module.data_layout = target.triple, str(machine.target_data)
-        defined = {function.name for function in module.functions}
-        dots = [lanes for lanes in (2, 4, 8, 16) if dot_product.name(lanes) in defined]
-        for lanes in dots:
-            if dot_product.has_instruction(lanes, target):
-                module.link_in(_specific(dot_product.specific(lanes), module, context))
+        module.triple = target.triple
+        module.data_layout = str(machine.target_data)
+        has_dot_products = _specialise_dot_products(module, context, target)
         module.verify()
-        builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2 * optimise))
+        options = llvm.create_pipeline_tuning_options(speed_level=2 if optimise else 0)
+        builder = llvm.create_pass_builder(machine, options)
         if optimise:
             passes = builder.getModulePassManager()
         else:
             passes = llvm.create_new_module_pass_manager()
-            if dots:
+            if has_dot_products:
                 passes.add_always_inliner_pass()
+            # This is what turns slots, and scratch with constant indices, into registers.
             passes.add_sroa_pass()
             passes.add_simplify_cfg_pass()
         passes.run(module, builder)
         return machine.emit_object(module)
 
 
-def _specific(source: str, host: llvm.ModuleRef, context: llvm.ContextRef) -> llvm.ModuleRef:
-    module = llvm.parse_assembly(source, context)
-    module.triple, module.data_layout = host.triple, host.data_layout
-    return module
+def _specialise_dot_products(module: llvm.ModuleRef, context: llvm.ContextRef, target: Processor) -> bool:
+    """Replace the portable dot products for which `target` has an instruction. Tells whether the module has any."""
+    defined = {function.name for function in module.functions}
+    used = [lanes for lanes in dot_product.LANES if dot_product.name(lanes) in defined]
+    for lanes in used:
+        if dot_product.has_instruction(lanes, target):
+            specific = llvm.parse_assembly(dot_product.specific(lanes), context)
+            specific.triple = module.triple
+            specific.data_layout = module.data_layout
+            module.link_in(specific)
+    return bool(used)
 
 
-def link(objects: list[bytes], exports: Iterable[str], imports: dict[str, int]) -> tuple[Any, Any]:
-    """What must be kept alive, and the addresses by name."""
-    _machine(host())
-    builder = llvm.JITLibraryBuilder().add_current_process()
-    for code in objects:
-        builder.add_object_img(code)
-    for name, address in imports.items():
-        builder.import_symbol(name, address)
-    for name in exports:
-        builder.export_symbol(name)
-    # One each, since a shared one never gives memory back. JITLink keeps an object's sections together; the older
-    # linker maps them one by one, and aborts the process if they land over 2 GB apart.
-    try:
-        jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
-        return jit, builder.link(jit, "dynvm")
-    except RuntimeError as error:
-        hint = "the C library may lack a function that it calls, or the system may forbid generated code"
-        raise UnsupportedError(f"machine code cannot be linked into this process: {error}\n  hint: {hint}") from None
+class Image:
+    """Code that LLVM has linked, which stays in memory as long as this object does."""
+
+    def __init__(self, objects: Iterable[bytes], exports: Iterable[str], imports: dict[str, int]) -> None:
+        _initialise()
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for code in objects:
+            builder.add_object_img(code)
+        for name, address in imports.items():
+            builder.import_symbol(name, address)
+        for name in exports:
+            builder.export_symbol(name)
+        # Each has its own JIT, since a shared one never gives memory back. JITLink keeps an object's sections together;
+        # the older linker maps them one by one, and aborts the process if they land over 2 GB apart.
+        try:
+            self._jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+            self._library = builder.link(self._jit, "dynvm")
+        except RuntimeError as error:
+            problem = f"machine code cannot be linked into this process: {error}"
+            hint = "the C library may lack a function that it calls, or the system may forbid generated code"
+            raise UnsupportedError(f"{problem}\n  hint: {hint}") from None
+
+    def __getitem__(self, name: str) -> int:
+        return self._library[name]
 
 
 def host_target() -> Processor:
+    """What LLVM knows of this processor, which does not include its caches."""
+    triple = llvm.get_process_triple()
     features = ",".join(sorted(llvm.get_host_cpu_features().flatten().split(",")))
-    if not features:  # LLVM cannot tell on some systems, and the processor's name would imply some that go unrecorded
-        return Processor(llvm.get_process_triple(), "x86-64" if platform.machine() == "x86_64" else "generic", "")
-    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    if not features:
+        # LLVM cannot tell on some systems. The processor's name would then imply features that go unrecorded.
+        return Processor(triple, "x86-64" if platform.machine() == "x86_64" else "generic", "")
+    return Processor(triple, llvm.get_host_cpu_name(), features)

@@ -1,7 +1,10 @@
-"""Object code, from the cache and into this process. LLVM is imported only if there is work for it."""
+"""Object code, from the cache and into this process.
+
+Importing LLVM would be much of a short program's time, so each function imports it only once it has work for it.
+"""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Protocol
 
 import llvmlite
 
@@ -12,22 +15,26 @@ from dynvm.system import cache
 TOOLCHAIN = f"llvmlite {llvmlite.__version__}"
 
 
-def _llvm() -> Any:
+def to_bitcode(source: str) -> bytes:
     from dynvm.cpu import llvm
 
-    return llvm
-
-
-def to_bitcode(source: str) -> bytes:
-    return _llvm().to_bitcode(source)
+    return llvm.to_bitcode(source)
 
 
 def to_object(bitcode: bytes, target: Processor, optimise: bool = False) -> bytes:
-    return _llvm().to_object(bitcode, target, optimise)
+    from dynvm.cpu import llvm
+
+    return llvm.to_object(bitcode, target, optimise)
 
 
 def cached_object(bitcode: bytes, target: Processor) -> bytes:
     return cache.cached(cache.digest("kernel", TOOLCHAIN, repr(target), bitcode), lambda: to_object(bitcode, target))
+
+
+class _Image(Protocol):
+    """What either linker gives: the addresses of functions, by name."""
+
+    def __getitem__(self, name: str) -> int: ...
 
 
 class Library:
@@ -35,10 +42,13 @@ class Library:
 
     def __init__(self, objects: Iterable[bytes], exports: Iterable[str], imports: dict[str, int] | None = None) -> None:
         objects = list(objects)
+        self._image: _Image
         try:
-            self._code: Any = elf.Image(objects, imports or {})
+            self._image = elf.Image(objects, imports or {})
         except elf.CannotLinkError:
-            self._jit, self._code = _llvm().link(objects, exports, imports or {})
+            from dynvm.cpu import llvm
+
+            self._image = llvm.Image(objects, exports, imports or {})
 
     def __getitem__(self, name: str) -> int:
-        return self._code[name]
+        return self._image[name]

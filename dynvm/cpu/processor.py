@@ -1,35 +1,61 @@
-"""Which processor code is generated for."""
+"""The machine description: what the code generator and the tuned kernels may ask about a processor.
 
-import contextlib
+Only this module reads LLVM's names for features. `detection` describes the host and the named families.
+"""
+
+from __future__ import annotations
+
+import enum
 import functools
-import itertools
-import sysconfig
 
 import attrs
-import llvmlite
 
-from dynvm.errors import UnsupportedError
-from dynvm.system import cache
+
+class DotProduct(enum.Enum):
+    """An instruction that multiplies the small integers in each 32-bit lane of two vectors, and sums them by lane."""
+
+    INT16_BY_INT16 = enum.auto()  # pmaddwd on x86
+    UINT8_BY_INT8 = enum.auto()  # vpdpbusd on x86, usdot on Arm
+    INT8_BY_INT8 = enum.auto()  # vpdpbssd on x86, sdot on Arm
+
+
+# The features that each instruction needs, and the widest vector that it then takes, in bits. Wider ones come later.
+_DOT_PRODUCTS = (
+    (DotProduct.INT16_BY_INT16, {"avx2"}, 256),
+    (DotProduct.INT16_BY_INT16, {"avx512bw"}, 512),
+    (DotProduct.UINT8_BY_INT8, {"i8mm"}, 128),
+    (DotProduct.UINT8_BY_INT8, {"avxvnni"}, 256),
+    (DotProduct.UINT8_BY_INT8, {"avx512vnni", "avx512vl"}, 512),
+    (DotProduct.INT8_BY_INT8, {"dotprod"}, 128),
+    (DotProduct.INT8_BY_INT8, {"avxvnniint8"}, 256),
+)
+
+
+@attrs.frozen
+class Caches:
+    """The data caches of one core, in bytes. They may decide how work is blocked, but never a result.
+
+    The defaults are conservative, since a block that is too small costs much less than one that does not fit.
+    """
+
+    line: int = 64
+    level1: int = 32 << 10
+    level2: int = 256 << 10
 
 
 @attrs.frozen
 class Processor:
+    """The first three fields decide which machine code it can run. They are all that a saved file records."""
+
     triple: str
     cpu: str
     features: str  # as LLVM lists them: "+avx2,-avx512f"
-
-    @property
-    def enabled(self) -> set[str]:
-        return {feature[1:] for feature in self.features.split(",") if feature.startswith("+")}
+    # The `repr` is the key under which machine code is cached, and the same bitcode gives the same code for any caches.
+    caches: Caches = attrs.field(default=Caches(), repr=False)
 
     @functools.cached_property
-    def lanes(self) -> int:
-        """How many float32 elements a vector register holds."""
-        return 16 if "avx512f" in self.enabled else 8 if "avx" in self.enabled else 4
-
-    @property
-    def vector_registers(self) -> int:
-        return 16 if self.is_x86 and self.lanes < 16 else 32
+    def _enabled(self) -> frozenset[str]:
+        return frozenset(feature[1:] for feature in self.features.split(",") if feature.startswith("+"))
 
     @property
     def is_x86(self) -> bool:
@@ -39,42 +65,32 @@ class Processor:
     def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
 
-    def runs_on(self, other: "Processor") -> bool:
-        return self.triple == other.triple and self.enabled <= other.enabled
+    @property
+    def vector_bits(self) -> int:
+        if "avx512f" in self._enabled:
+            return 512
+        return 256 if "avx" in self._enabled else 128
 
+    @property
+    def lanes(self) -> int:
+        """How many 32-bit elements a vector register holds."""
+        return self.vector_bits // 32
 
-_IDENTITY = ("vendor_id", "cpu family", "model", "stepping", "flags")
-_LEVELS = {  # what each adds to the one before
-    "x86-64": "",
-    "x86-64-v2": "cx16 popcnt sahf sse3 sse4.1 sse4.2 ssse3",
-    "x86-64-v3": "avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave",
-    "x86-64-v4": "avx512bw avx512cd avx512dq avx512f avx512vl",
-}
+    @property
+    def vector_registers(self) -> int:
+        return 16 if self.is_x86 and self.vector_bits < 512 else 32
 
+    @property
+    def masks_tails(self) -> bool:
+        """Whether one instruction loads or stores only some lanes. If not, LLVM branches on each lane of a tail."""
+        return not self._enabled.isdisjoint({"avx", "avx512f", "sve"})
 
-def named(cpu: str) -> Processor:
-    """A family of processors, on this operating system."""
-    system = host().triple.partition("-")[2]
-    if cpu == "aarch64":
-        return Processor(f"aarch64-{system}", "generic", "")
-    if not isinstance(cpu, str) or cpu not in _LEVELS:
-        raise UnsupportedError(f"the processor {cpu!r} is not known\n  hint: use {', '.join(_LEVELS)} or aarch64")
-    features = " ".join(list(_LEVELS.values())[: list(_LEVELS).index(cpu) + 1]).split()
-    return Processor(f"x86_64-{system}", cpu, ",".join(f"+{feature}" for feature in sorted(features)))
+    @property
+    def dot_products(self) -> dict[DotProduct, int]:
+        """The integer dot products that it has, each with the widest vector that it takes, in bits."""
+        baseline = {DotProduct.INT16_BY_INT16: 128} if self.is_x86 else {}
+        return baseline | {kind: bits for kind, needed, bits in _DOT_PRODUCTS if needed <= self._enabled}
 
-
-@functools.cache
-def host() -> Processor:
-    """LLVM's answer is cached under what the system says of the processor, so that running need not import LLVM."""
-
-    def ask() -> bytes:
-        from dynvm.cpu.llvm import host_target
-
-        return " ".join(attrs.astuple(host_target())).encode()
-
-    said: list[str] = []
-    with contextlib.suppress(OSError), open("/proc/cpuinfo") as file:
-        said = [line for line in itertools.takewhile(str.strip, file) if line.startswith(_IDENTITY)]
-    known = any(line.startswith("flags") for line in said)
-    key = cache.digest("host", llvmlite.__version__, sysconfig.get_platform(), *said)
-    return Processor(*(cache.cached(key, ask) if known else ask()).decode().split(" "))
+    def runs_on(self, other: Processor) -> bool:
+        """Whether `other` can run machine code that was generated for this one."""
+        return self.triple == other.triple and self._enabled <= other._enabled

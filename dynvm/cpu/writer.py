@@ -23,6 +23,11 @@ def type_of(dtype: DType, lanes: int = 1) -> str:
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 
+def shuffle_mask(lanes: range) -> str:
+    """The last operand of a `shufflevector` that picks these lanes."""
+    return f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+
+
 @attrs.frozen(eq=False)
 class Value:
     """An LLVM value. In a vectorized loop it is one of three kinds:

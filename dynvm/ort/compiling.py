@@ -12,8 +12,8 @@ from typing import TypeVar
 
 from dynvm import api
 from dynvm.bytecode.executable import Executable, load
+from dynvm.cpu.detection import host
 from dynvm.cpu.machine_code import TOOLCHAIN
-from dynvm.cpu.processor import host
 from dynvm.errors import ModelError
 from dynvm.ort.descriptions import Description
 from dynvm.system import cache

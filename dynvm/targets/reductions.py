@@ -5,7 +5,8 @@ from dynvm.ir.graph import Node, TensorType
 from dynvm.ops.primitive import Access, operator
 from dynvm.ops.reductions import Reduce
 
-_SMALL = 1 << 14  # elements
+# Up to this many elements, threads would save less than a second kernel costs. It is an estimate.
+_MOST_IN_ONE_KERNEL = 1 << 14
 
 
 @operator
@@ -16,10 +17,13 @@ class FinishReduce(Reduce):
         return Access.STORED
 
 
-def tune_reduce(node: Node, constant: list[bool], machine: object) -> list[Node]:
-    op, (x,), nodes = node.op, node.inputs, Replacement(node)
-    axes = [axis for axis in op.axes if x.shape[axis] != 1]
-    if len(axes) < 2 or (isinstance(x.size, int) and x.size <= _SMALL):
+def tune_reduce(node: Node[Reduce], constant: list[bool], machine: object) -> list[Node]:
+    (x,) = node.inputs
+    axes = [axis for axis in node.op.axes if x.shape[axis] != 1]
+    is_small = isinstance(x.size, int) and x.size <= _MOST_IN_ONE_KERNEL
+    if len(axes) < 2 or is_small:
         return [node]
-    partial = nodes.add(Reduce(op.combine, tuple(axes[-1:])), x)
-    return nodes.finish(FinishReduce(op.combine, tuple(axes[:-1])), partial)
+    *outer_axes, last_axis = axes
+    nodes = Replacement(node)
+    partial = nodes.add(Reduce(node.op.combine, (last_axis,)), x)
+    return nodes.finish(FinishReduce(node.op.combine, tuple(outer_axes)), partial)

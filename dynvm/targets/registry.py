@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from dynvm.compiler.target import Target
-from dynvm.cpu import processor
+from dynvm.cpu import detection
 from dynvm.errors import InputError, UnsupportedError
 from dynvm.targets.cpu.target import CpuTarget
 from dynvm.targets.cuda.target import CudaTarget
@@ -17,7 +17,7 @@ def target_named(name: object, cpu: str | None = None) -> Target:
     if cpu is not None:
         if name != CpuTarget.name:
             raise InputError(f"`cpu` is for the target 'cpu', not {name!r}")
-        return CpuTarget(processor.named(cpu))
+        return CpuTarget(detection.named(cpu))
     if not isinstance(name, str) or name not in _TARGETS:
         known = ", ".join(map(repr, _TARGETS))
         raise UnsupportedError(f"the target {name!r} is not available\n  hint: the targets are {known}")

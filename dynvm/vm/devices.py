@@ -15,7 +15,8 @@ import numpy as np
 from dynvm.bytecode import opcodes
 from dynvm.bytecode.program import Kernel, Program
 from dynvm.cpu import machine_code
-from dynvm.cpu.processor import Processor, host
+from dynvm.cpu.detection import host
+from dynvm.cpu.processor import Processor
 from dynvm.errors import DynvmError, UnsupportedError
 from dynvm.gpu.cuda.driver import Driver
 from dynvm.gpu.opencl import driver as opencl

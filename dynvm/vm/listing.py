@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import attrs
 
-from dynvm.cpu.processor import host
+from dynvm.cpu.detection import host
 from dynvm.errors import DynvmError
 from dynvm.gpu.cuda.driver import Driver, libcuda
 from dynvm.gpu.opencl import driver as opencl

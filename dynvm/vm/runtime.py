@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dynvm.cpu import machine_code
-from dynvm.cpu.processor import host
+from dynvm.cpu.detection import host
 from dynvm.ir.structs import ctype
 from dynvm.system import cache
 from dynvm.vm import limits

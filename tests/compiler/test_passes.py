@@ -11,7 +11,7 @@ from dynvm.compiler.passes.reads import gather_reads
 from dynvm.compiler.passes.selection import select_kernels
 from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, remove_dead_code
 from dynvm.compiler.passes.tails import sink_result_checks
-from dynvm.cpu.processor import host
+from dynvm.cpu.detection import host
 from dynvm.targets.cpu.target import RULES, evaluate_on_host
 from tests.compiler.texts import parsed, rewrites
 

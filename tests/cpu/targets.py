@@ -4,7 +4,8 @@ import pytest
 
 import dynvm
 from dynvm.compiler.pipeline import compile_function
-from dynvm.cpu.processor import Processor, host
+from dynvm.cpu.detection import host
+from dynvm.cpu.processor import Processor
 from dynvm.frontend.onnx.importer import import_onnx
 from dynvm.targets.cpu.target import CpuTarget
 

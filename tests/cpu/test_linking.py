@@ -5,7 +5,7 @@ import pytest
 
 import dynvm
 from dynvm.cpu import llvm, machine_code
-from dynvm.cpu.processor import host
+from dynvm.cpu.detection import host
 from tests.support import model
 
 # Leaves the address space as a large library such as CUDA does: its first free pages lie gigabytes apart.

@@ -5,7 +5,8 @@ from hypothesis import given
 
 import dynvm
 from dynvm.bytecode.executable import program_of
-from dynvm.cpu.processor import Processor, host
+from dynvm.cpu.detection import host
+from dynvm.cpu.processor import Processor
 from tests.cpu.targets import every_target, machine_for
 from tests.support import assert_same, model, noise, oracle, sizes
 

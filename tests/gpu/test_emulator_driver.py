@@ -9,7 +9,7 @@ from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
 import numpy as np
 import pytest
 
-from dynvm.cpu import processor as target
+from dynvm.cpu import detection as target
 from dynvm.cpu.machine_code import Library, to_bitcode, to_object
 from dynvm.gpu.emulator.driver import EmulatedDriver
 from dynvm.gpu.emulator.errors import Result

@@ -7,7 +7,7 @@ import numpy as np
 
 import dynvm
 from dynvm.compiler.pipeline import compile_function
-from dynvm.cpu.processor import host
+from dynvm.cpu.detection import host
 from dynvm.hybrid.script import script
 from dynvm.ir.dtypes import dtype_of
 from dynvm.ir.graph import Function, TensorType, Value

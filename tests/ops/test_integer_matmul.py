@@ -6,7 +6,8 @@ from hypothesis import given
 
 import dynvm
 from dynvm.compiler.pipeline import compile_function
-from dynvm.cpu.processor import Processor, host
+from dynvm.cpu.detection import host
+from dynvm.cpu.processor import Processor
 from dynvm.frontend.onnx.importer import import_onnx
 from dynvm.targets.cpu.target import CpuTarget
 from tests.support import assert_same, compiled, launches, machine, model, oracle, sizes

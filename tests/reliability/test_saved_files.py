@@ -13,7 +13,7 @@ import dynvm
 from dynvm import lang as dv
 from dynvm.bytecode import opcodes
 from dynvm.bytecode.executable import program_of
-from dynvm.cpu.processor import host
+from dynvm.cpu.detection import host
 from tests.support import CUDA, assert_same, model, noise
 
 SAVED = Path(__file__).parent / "saved"

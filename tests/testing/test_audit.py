@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dynvm
-from dynvm.targets.cpu import winograd
+from dynvm.targets.cpu.winograd import kernel as winograd
 from dynvm.testing import Fault, check
 from dynvm.testing.audit import Audit
 from dynvm.testing.harsh import STYLES, harsh

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from dynvm.cpu import machine_code
-from dynvm.cpu.processor import host
+from dynvm.cpu.detection import host
 from dynvm.gpu.emulator import checks, scheduler, traffic
 from dynvm.gpu.emulator.errors import DriverError, Result
 from dynvm.gpu.emulator.memory import POISON, Memory

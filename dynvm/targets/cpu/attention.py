@@ -21,8 +21,9 @@ from dynvm.ir.indexing import unravel
 from dynvm.ir.sizes import ceildiv, product
 from dynvm.ops.primitive import operator
 from dynvm.ops.views import Transpose
-from dynvm.targets.cpu.depth_blocks import add_block, cut, each_of, room_to_carry
-from dynvm.targets.cpu.tile import Rows, Tile, tile_for
+from dynvm.targets.cpu.k_blocks import add_block, allocate_totals, block_range, k_blocks
+from dynvm.targets.cpu.operands import Rows
+from dynvm.targets.cpu.tile import Tile, tile_for
 from dynvm.targets.matrices import rows_from, transposed
 
 _FEW = 4  # queries
@@ -58,7 +59,7 @@ class Attention(Attending):
             for d in range(depth):
                 queries[d, j] = q[min(first + j, rows - 1), d]
         for key in range(0, keys, height):
-            self.tile.products(Rows(k), queries, rows_from(weights, key, height), key, keys)
+            self.tile.compute_tile(Rows(k), queries, rows_from(weights, key, height), key, keys)
         for j in vectorize(width):
             peak, total = cast(-float("inf"), float32), cast(0, float32)
             for key in range(keys):
@@ -70,7 +71,7 @@ class Attention(Attending):
             factors[j] = 1 / total if keys else 0
         for column in range(0, columns, height):
             target = rows_from(mixed, column, height)
-            self.tile.products(Rows(transposed(v)), rows_from(weights, 0, keys), target, column, columns)
+            self.tile.compute_tile(Rows(transposed(v)), rows_from(weights, 0, keys), target, column, columns)
         for j in range(min(width, rows - first)):
             for column in range(columns):
                 out[first + j, column] = self.normalised(mixed[column, j], factors[j])
@@ -90,15 +91,15 @@ class Attention(Attending):
         for key in vectorize(keys):
             weights[key] = weight = mathlib.fading_exp(weights[key] - peak)
             total += weight
-        along = cut(keys, float32)
-        room = room_to_carry((1, columns), float32, along.parts)
-        for block in each_of(along.parts):
+        along = k_blocks(keys, float32)
+        room = allocate_totals((1, columns), float32, along.count)
+        for block in block_range(along.count):
             for column in vectorize(columns):
                 mixed[column] = 0
-            for key in range(along.first(block), along.first(block) + along.count(block)):
+            for key in range(along.start(block), along.stop(block)):
                 for column in vectorize(columns):
                     mixed[column] += weights[key] * v[key, column]
-            add_block(mixed.reshape(1, columns), 1, room, block, along.parts)
+            add_block(mixed.reshape(1, columns), 1, room, block, along.count)
         for column in vectorize(columns):
             out[row, column] = self.normalised(mixed[column], 1 / total if keys else 0)
 

@@ -1,42 +1,45 @@
-"""The CPU's convolutions, with channels last and filters blocked into the matrix product's panels.
+"""The CPU's convolutions, with channels last and filters packed into the matrix product's panels.
 
-Windows are multiplied where they lie in the image, through a table of the addresses of their parts. Padding points at
-zeros. A window of one tap is a plain matrix product; `depthwise` and `winograd` have kernels of their own.
+Each place of the output is a row of the product, which holds its window. Windows are multiplied where they lie in the
+image, through a table of the addresses of their segments. Padding points at zeros. A window of one tap is a plain
+matrix product; `depthwise` and `winograd` have kernels of their own.
 """
 
-from typing import Any
+import math
 
 from dynvm.compiler.rewriting.replacement import Replacement
 from dynvm.cpu.processor import Processor
 from dynvm.hybrid.intrinsics import allocate, parallel, vectorize
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
-from dynvm.ir.graph import Node, TensorType
+from dynvm.ir.graph import Node, TensorType, Value
 from dynvm.ir.indexing import unravel
 from dynvm.ir.sizes import Shape, Size, ceildiv, product
 from dynvm.ops.convolution import Conv
-from dynvm.ops.matmul import MatMul
 from dynvm.ops.primitive import Access, ScriptOp, operator
 from dynvm.ops.sources import Reshape
 from dynvm.ops.views import Transpose
 from dynvm.shape_funcs.symbolic import Operand
-from dynvm.targets.cpu.depthwise import DepthwiseConv
-from dynvm.targets.cpu.matmul import PackPanels, tune_matmul
-from dynvm.targets.cpu.tile import Pieces, Tile, address_of, tile_for
+from dynvm.targets.cpu.blocking import panels_per_task, product_block_rows, row_blocks
+from dynvm.targets.cpu.depthwise import WIDEST_WINDOW, depthwise_for
+from dynvm.targets.cpu.matmul import multiply_tiled
+from dynvm.targets.cpu.operands import IndirectRows, PackPanels, address_of
+from dynvm.targets.cpu.tile import Tile, tile_for
 from dynvm.targets.matrices import columns_from
 
-_TASKS = 8  # at least, if need be by locating the same windows for several ranges of filters
-_WIDEST_DEPTHWISE = 32  # taps along the last axis, which are unrolled
+# An estimate of what keeps the threads busy. To reach it, several tasks may locate the same windows.
+_FEWEST_TASKS = 8
 
 
 @operator
 class PackedConv(ScriptOp):
-    """`conv`, with the weights of each group packed into panels."""
+    """`conv`, with its weights as `panels[group, panel, depth, width]`. A row block has up to `block_rows` windows."""
 
     conv: Conv
     window: tuple[int, ...]
     filters: int
     tile: Tile
+    block_rows: int
     takes_epilogue = True
 
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
@@ -47,75 +50,129 @@ class PackedConv(ScriptOp):
         return (x.shape[0], *self.conv.extents, self.filters)
 
     def flops(self, out: TensorType, *inputs: TensorType) -> Size:
-        return 2 * out.size * inputs[1].shape[2]
+        depth = inputs[1].shape[2]
+        return 2 * out.size * depth
 
     @property
-    def in_lines(self) -> bool:
-        """Whether the taps along the last axis lie side by side, and so make one segment."""
+    def has_contiguous_lines(self) -> bool:
+        """Whether the taps along the last axis lie side by side, and so make one segment. If not, each tap is one."""
         return self.conv.groups == 1 and self.conv.dilations[-1] == 1
+
+    @property
+    def taps_per_segment(self) -> int:
+        return self.window[-1] if self.has_contiguous_lines else 1
 
     @script
     def kernel(self, x: KernelTensor, panels: KernelTensor, out: KernelTensor) -> None:
-        groups, count, depth, width = panels.shape
-        rows, each, across = product(out.shape[:-1]), self.filters // groups, out.shape[-2]
-        segments = product(self.window[:-1] if self.in_lines else self.window)
-        length, most = depth // segments, self.tile.most_rows(depth // self.window[-1])
+        groups, panel_count, depth, width = panels.shape
+        rows = product(out.shape[:-1])
         if rows == 0:
             return
-        (blocks, block), flat = self.tile.blocks(rows, most), panels.reshape(groups, count, depth * width)
-        span = max(min(count * blocks * groups // _TASKS, count), 1)  # of panels, in one task
-        spans = ceildiv(count, span)
-        for task in parallel(groups * blocks * spans, cost=self.tile.cycles(block, depth) * span):
-            group, number, first = unravel(task, (groups, blocks, spans))
-            start, addresses, zeros = number * block, allocate((most, segments), int), allocate((length,), x.dtype)
-            stop, copies = min(start + block, rows), allocate((most, segments, length * self.in_lines), x.dtype)
-            for j in vectorize(length):
-                zeros[j] = 0
-            for line in range(start // across, ceildiv(stop, across)):
-                batch, *above = unravel(line, out.shape[:-2])
-                for row in range(max(start, line * across), min(stop, (line + 1) * across)):
-                    place, i = (*above, row - line * across), row - start
-                    self.locate(x[batch], place, group, addresses[i], zeros, copies[i])
-            left = Pieces(addresses, length, x.dtype)
-            result = columns_from(out.reshape(rows, self.filters), group * each, each)
-            for panel in range(first * span, min((first + 1) * span, count)):
-                ahead = flat[group, min(panel + 1, count - 1)]
-                self.tile.multiply(left, panels[group, panel], result, (start, stop - start), panel * width, ahead)
+        group_filters = self.filters // groups
+        flat_panels = panels.reshape(groups, panel_count, depth * width)
+        blocks, block_height = row_blocks(self.tile, rows, self.block_rows)
+        own_panels = panels_per_task(panel_count, blocks * groups, _FEWEST_TASKS)
+        tasks_per_block = ceildiv(panel_count, own_panels)
+        cost = self.tile.cycles(block_height, depth) * own_panels
+        for task in parallel(groups * blocks * tasks_per_block, cost=cost):
+            group, block, part = unravel(task, (groups, blocks, tasks_per_block))
+            start = block * block_height
+            stop = min(start + block_height, rows)
+            left = self.locate_windows(x, out.shape[:-1], depth, group, start, stop)
+            result = columns_from(out.reshape(rows, self.filters), group * group_filters, group_filters)
+            for panel in range(part * own_panels, min((part + 1) * own_panels, panel_count)):
+                next_panel = flat_panels[group, min(panel + 1, panel_count - 1)]
+                column = panel * width
+                self.tile.multiply_panel(left, panels[group, panel], result, start, stop - start, column, next_panel)
 
     @script
-    def locate(self, image: Any, place: Any, group: Any, addresses: Any, zeros: Any, copies: Any) -> None:
-        """Find the segments of one window. One that lies partly outside the image is copied."""
-        *_, width, channels = image.shape
-        taps, each = self.window[-1] if self.in_lines else 1, channels // self.conv.groups
+    def locate_windows(
+        self, x: KernelTensor, places: Shape, depth: Size, group: Size, start: Size, stop: Size
+    ) -> IndirectRows:
+        """The windows of the output's `places` from `start` to `stop`, counted in row-major order."""
+        segments = product(self.window) // self.taps_per_segment
+        length = depth // segments
+        addresses = allocate((self.block_rows, segments), int)
+        zeros = allocate((length,), x.dtype)
+        # A segment of one tap is never partly outside the image, and so is never copied.
+        copies = allocate((self.block_rows, segments, length if self.has_contiguous_lines else 0), x.dtype)
+        for j in vectorize(length):
+            zeros[j] = 0
+        # Going line by line saves a division for each window.
+        line_length = places[-1]
+        for line in range(start // line_length, ceildiv(stop, line_length)):
+            batch, *outer = unravel(line, places[:-1])
+            for row in range(max(start, line * line_length), min(stop, (line + 1) * line_length)):
+                place = (*outer, row - line * line_length)
+                self.locate_window(x[batch], place, group, addresses[row - start], zeros, copies[row - start])
+        return IndirectRows(addresses, length, x.dtype)
+
+    @script
+    def locate_window(
+        self,
+        image: KernelTensor,
+        place: Shape,
+        group: Size,
+        addresses: KernelTensor,
+        zeros: KernelTensor,
+        copies: KernelTensor,
+    ) -> None:
+        """Find the segments of one window. One that lies partly outside the image is copied, with its padding."""
+        width, channels = image.shape[-2:]
+        group_channels = channels // self.conv.groups
+        taps = self.taps_per_segment
         for segment in range(addresses.shape[0]):
-            *above, left = self.conv.source(place, unravel(segment * taps, self.window))
-            if not all(0 <= at < size for at, size in zip(above, image.shape)) or not -taps < left < width:
+            *outer, left = self.conv.source(place, unravel(segment * taps, self.window))
+            if not all(0 <= at < size for at, size in zip(outer, image.shape)) or not -taps < left < width:
                 addresses[segment] = address_of(zeros[0])
             elif taps == 1 or 0 <= left <= width - taps:
-                addresses[segment] = address_of(image[*above, left, group * each])
+                addresses[segment] = address_of(image[*outer, left, group * group_channels])
             else:
                 addresses[segment] = address_of(copies[segment, 0])
                 for tap in range(taps):
-                    for j in vectorize(each):
-                        copies[segment, tap * each + j] = image[*above, left + tap, j] if 0 <= left + tap < width else 0
+                    for j in vectorize(group_channels):
+                        at = tap * group_channels + j
+                        copies[segment, at] = image[*outer, left + tap, j] if 0 <= left + tap < width else 0
 
 
-def tune_conv(node: Node, constant: list[bool], machine: Processor) -> list[Node]:
-    op, (x, weights), nodes = node.op, node.inputs, Replacement(node)
-    shape, dtype = weights.shape, x.dtype
-    if not dtype.is_float or not all(isinstance(size, int) and size for size in (*shape, x.shape[-1])):
+def fixed_weight_shape(node: Node[Conv]) -> tuple[int, ...] | None:
+    """The shape of the weights, if they are floats and if it and the image's channels are fixed and not 0."""
+    x, weights = node.inputs
+    fixed = tuple(size for size in weights.shape if isinstance(size, int) and size > 0)
+    has_fixed_channels = isinstance(x.shape[-1], int) and x.shape[-1] > 0
+    return fixed if x.dtype.is_float and has_fixed_channels and len(fixed) == weights.ndim else None
+
+
+def _is_pointwise(conv: Conv, window: list[int], x: Value) -> bool:
+    """Whether each place of the output reads just the same place of the image, and all of its channels."""
+    is_unpadded = set(conv.before) == {0} and conv.extents == x.shape[1:-1]
+    return conv.groups == 1 and set(window) == {1} and set(conv.strides) == {1} and is_unpadded
+
+
+def tune_conv(node: Node[Conv], constant: list[bool], machine: Processor) -> list[Node]:
+    weight_shape = fixed_weight_shape(node)
+    if weight_shape is None:
         return [node]
-    *window, each, filters = shape
-    if op.groups == 1 and set(window) == {1} and set(op.strides) == {1} and set(op.before) == {0}:
-        if op.extents == x.shape[1:-1]:
-            matrix = nodes.add(Reshape((each, filters)), weights)
-            return nodes.made + tune_matmul(
-                Node(MatMul(), (x, matrix), node.outputs, origin=node.origin), [False, True], machine
-            )
-    if each == 1 and filters == op.groups > 1 and window[-1] <= _WIDEST_DEPTHWISE:
-        lanes = min(machine.lanes * 32 // dtype.bits, 1 << filters.bit_length() - 1)
-        return nodes.finish(DepthwiseConv(op, 8, lanes), x, weights)
-    tile = tile_for(filters // op.groups, dtype.bits, machine)
-    grouped = nodes.add(Reshape((product(window) * each, op.groups, filters // op.groups)), weights)
+    *window, group_channels, filters = weight_shape
+    conv = node.op
+    x, weights = node.inputs
+    nodes = Replacement(node)
+
+    is_depthwise = group_channels == 1 and filters == conv.groups > 1
+    if is_depthwise and window[-1] <= WIDEST_WINDOW:
+        return nodes.finish(depthwise_for(conv, x.dtype, machine), x, weights)
+
+    group_filters = filters // conv.groups
+    tile = tile_for(group_filters, x.dtype.bits, machine)
+    if _is_pointwise(conv, window, x):
+        matrix = nodes.add(Reshape((group_channels, filters)), weights)
+        # Weights that vary are packed too, by a kernel of their own, as they are for any other window.
+        return multiply_tiled(nodes, tile, x, matrix, pack_first=True, caches=machine.caches)
+
+    depth = math.prod(window) * group_channels
+    grouped = nodes.add(Reshape((depth, conv.groups, group_filters)), weights)
     panels = nodes.add(PackPanels(tile.width), nodes.add(Transpose((1, 0, 2)), grouped))
-    return nodes.finish(PackedConv(op, tuple(window), filters, tile), x, panels)
+    # Neighbouring windows overlap, so each brings only about one new column of its taps into the cache.
+    row_bytes = depth // window[-1] * x.dtype.itemsize
+    block_rows = product_block_rows(tile, row_bytes, machine.caches)
+    return nodes.finish(PackedConv(conv, tuple(window), filters, tile, block_rows), x, panels)

@@ -1,60 +1,47 @@
 """The CPU's matrix product. Weights are packed into panels at compile time, and other right operands as they go."""
 
-from typing import Any
-
 import attrs
 
 from dynvm.compiler.rewriting.def_use import DefUse
 from dynvm.compiler.rewriting.replacement import Replacement
-from dynvm.cpu.processor import Processor
+from dynvm.cpu.processor import Caches, Processor
 from dynvm.hybrid.intrinsics import allocate, parallel, vectorize
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
-from dynvm.ir import exprs, sizes
 from dynvm.ir.graph import Node, TensorType, Value
 from dynvm.ir.sizes import Shape, Size, ceildiv, product
 from dynvm.ops.matmul import MatMul
-from dynvm.ops.primitive import ElementAt, FormulaOp, ScriptOp, operator
+from dynvm.ops.primitive import ScriptOp, operator
 from dynvm.ops.sources import Reshape
 from dynvm.shape_funcs.common import matmul_shape
 from dynvm.shape_funcs.symbolic import Operand
-from dynvm.targets.cpu.tile import Rows, Tile, tile_for
+from dynvm.targets.cpu.blocking import panels_stay_in_cache, product_block_rows, row_blocks
+from dynvm.targets.cpu.operands import PackPanels, Rows
+from dynvm.targets.cpu.tile import Tile, tile_for
 from dynvm.te.compute import broadcast_to
 
-_RESIDENT_BYTES = 300_000
-_TASKS = 32  # with fewer tiles' worth of rows than this, each panel is a task of its own
-
-
-@operator
-class PackPanels(FormulaOp):
-    """Matrices as panels of `width` columns, the last one padded with zeros."""
-
-    width: int
-    always_folds = True
-
-    @script
-    def shape(self, b: Operand) -> Shape:
-        return b.shape[:-2] + (ceildiv(b.shape[-1], self.width), b.shape[-2], self.width)
-
-    def compute(self, out: TensorType, b: KernelTensor) -> ElementAt:
-        def element(*index: Size) -> Any:
-            *stack, panel, k, j = index
-            column, zero = panel * self.width + j, exprs.cast(0, b.dtype)
-            return exprs.choose(sizes.less(column, b.shape[-1]), lambda: b[*stack, k, column], lambda: zero)
-
-        return element
+# With fewer tiles of rows than this, which is an estimate, the threads need each panel to be a task of its own.
+_FEWEST_TASKS = 32
+# A task that packs its own panel takes so many tiles of rows through it, so that packing is a small part of its time.
+_TILES_PER_PACKING = 32
+# Packing a panel is estimated to take as long as multiplying this many rows by it.
+_PACKING_COST = 8
 
 
 @operator
 class PackedMatMul(ScriptOp):
-    """Rows times a matrix of so many `columns` that `PackPanels` packed."""
+    """Rows times a matrix of so many `columns` that `PackPanels` packed.
+
+    `block_rows` is the most rows in a row block, or None if the panels are so few that they all stay in the cache.
+    """
 
     tile: Tile
     columns: int
+    block_rows: int | None = None
     takes_epilogue = True
 
     def flops(self, out: TensorType, *inputs: TensorType) -> Size:
-        return MatMul().flops(out, *inputs) * {"dot2": 2, "dot4": 4}.get(self.tile.step, 1)
+        return MatMul().flops(out, *inputs) * self.tile.terms_per_step
 
     @script
     def shape(self, a: Operand, panels: Operand) -> Shape:
@@ -62,40 +49,56 @@ class PackedMatMul(ScriptOp):
 
     @script
     def kernel(self, a: KernelTensor, panels: KernelTensor, out: KernelTensor) -> None:
-        count, depth, width = panels.shape
         rows = product(a.shape[:-1])
-        left, result = a.reshape(rows, depth), out.reshape(rows, self.columns)
-        flat = panels.reshape(count, depth * width)
-        if panels.size * panels.dtype.itemsize <= _RESIDENT_BYTES:
-            self.row_by_row(left, panels, result)
+        left = a.reshape(rows, panels.shape[1])
+        result = out.reshape(rows, self.columns)
+        if self.block_rows is None:
+            self.stream_rows(left, panels, result)
         else:
-            blocks, block = self.tile.blocks(rows, self.tile.most_rows(depth))
-            for task in parallel(blocks * count, cost=self.tile.cycles(min(rows, block), depth)):
-                start, panel = task // count * block, task % count
-                ahead, own = flat[min(panel + 1, count - 1)], (start, min(block, rows - start))
-                self.tile.multiply(Rows(left, start), panels[panel], result, own, panel * width, ahead)
+            self.stream_panels(left, panels, result, self.block_rows)
 
     @script
-    def row_by_row(self, left: Any, panels: Any, out: Any) -> None:
-        """Weights that stay in the cache can go by often. The rows and the epilogue's operands are read in order."""
-        (count, depth, width), rows, height = panels.shape, left.shape[0], self.tile.height
-        blocks = ceildiv(rows, height)
-        span = count if blocks >= _TASKS else 1  # of panels, in one task
-        spans = 1 if blocks >= _TASKS else count
-        for task in parallel(blocks * spans, cost=self.tile.cycles(min(rows, height), depth) * span):
-            start, first = task // spans * height, task % spans
-            own, sums = min(height, rows - start), allocate((height, width), panels.dtype)
-            for panel in range(first, first + span):
+    def stream_panels(self, left: KernelTensor, panels: KernelTensor, out: KernelTensor, most_rows: int) -> None:
+        """A block of rows stays in the cache, and each task takes it through one panel."""
+        panel_count, depth, width = panels.shape
+        rows = left.shape[0]
+        flat_panels = panels.reshape(panel_count, depth * width)
+        blocks, block_height = row_blocks(self.tile, rows, most_rows)
+        for task in parallel(blocks * panel_count, cost=self.tile.cycles(min(rows, block_height), depth)):
+            start = task // panel_count * block_height
+            panel = task % panel_count
+            next_panel = flat_panels[min(panel + 1, panel_count - 1)]
+            own_rows = min(block_height, rows - start)
+            self.tile.multiply_panel(Rows(left, start), panels[panel], out, start, own_rows, panel * width, next_panel)
+
+    @script
+    def stream_rows(self, left: KernelTensor, panels: KernelTensor, out: KernelTensor) -> None:
+        """The panels stay in the cache, and each task takes one tile of rows through them.
+
+        So the rows, the results and the epilogue's operands all go by in order, and need no prefetching.
+        """
+        panel_count, depth, width = panels.shape
+        rows = left.shape[0]
+        height = self.tile.height
+        tiles = ceildiv(rows, height)
+        panels_per_task = panel_count if tiles >= _FEWEST_TASKS else 1
+        tasks_per_tile = 1 if tiles >= _FEWEST_TASKS else panel_count
+        for task in parallel(tiles * tasks_per_tile, cost=self.tile.cycles(min(rows, height), depth) * panels_per_task):
+            start = task // tasks_per_tile * height
+            first_panel = task % tasks_per_tile
+            sums = allocate((height, width), panels.dtype)
+            own_rows = min(height, rows - start)
+            for panel in range(first_panel, first_panel + panels_per_task):
                 if rows == 1:
-                    self.tile.accumulate_one(left[0], panels[panel], sums)
+                    self.tile.compute_row(left[0], panels[panel], sums)
                 else:
-                    self.tile.products(Rows(left, start), panels[panel], sums, 0, own)
-                self.tile.store(sums, out, start, own, panel * width)
+                    self.tile.compute_tile(Rows(left, start), panels[panel], sums, 0, own_rows)
+                self.tile.store(sums, out, start, own_rows, panel * width)
 
 
 @operator
 class TiledMatMul(ScriptOp):
-    """`MatMul` for operands that both vary."""
+    """`MatMul` for operands that both vary. Each task packs one panel, and takes a block of rows through it."""
 
     tile: Tile
     takes_epilogue = True
@@ -108,46 +111,66 @@ class TiledMatMul(ScriptOp):
     @script
     def kernel(self, a: KernelTensor, b: KernelTensor, out: KernelTensor) -> None:
         *batch, rows, columns = out.shape
-        depth, stack, width, block = a.shape[-1], product(batch), self.tile.width, 32 * self.tile.height
-        left = broadcast_to(a, (*batch, *a.shape[-2:])).reshape(stack, *a.shape[-2:])
-        right = broadcast_to(b, (*batch, *b.shape[-2:])).reshape(stack, *b.shape[-2:])
-        result, panels, blocks = out.reshape(stack, rows, columns), ceildiv(columns, width), ceildiv(rows, block)
-        for task in parallel(stack * blocks * panels, cost=self.tile.cycles(min(rows, block) + 8, depth)):
-            matrix, start, column = task // panels // blocks, task // panels % blocks * block, task % panels * width
+        depth = a.shape[-1]
+        matrices = product(batch)
+        left = broadcast_to(a, (*batch, *a.shape[-2:])).reshape(matrices, *a.shape[-2:])
+        right = broadcast_to(b, (*batch, *b.shape[-2:])).reshape(matrices, *b.shape[-2:])
+        result = out.reshape(matrices, rows, columns)
+        width = self.tile.width
+        panel_count = ceildiv(columns, width)
+        block_height = _TILES_PER_PACKING * self.tile.height
+        blocks = ceildiv(rows, block_height)
+        cost = self.tile.cycles(min(rows, block_height) + _PACKING_COST, depth)
+        for task in parallel(matrices * blocks * panel_count, cost=cost):
+            matrix = task // panel_count // blocks
+            start = task // panel_count % blocks * block_height
+            column = task % panel_count * width
             panel = allocate((depth, width), a.dtype)
             for k in range(depth):
                 for j in vectorize(width):
                     panel[k, j] = right[matrix, k, column + j] if column + j < columns else 0
-            self.tile.multiply(
-                Rows(left[matrix], start), panel, result[matrix], (start, min(block, rows - start)), column
-            )
+            own_rows = min(block_height, rows - start)
+            self.tile.multiply_panel(Rows(left[matrix], start), panel, result[matrix], start, own_rows, column)
 
 
-def multiply_tiled(nodes: Replacement, tile: Tile, a: Value, b: Value, packed: bool) -> list[Node]:
-    columns = b.shape[-1]
-    if not packed or b.ndim > 2:
+def multiply_tiled(nodes: Replacement, tile: Tile, a: Value, b: Value, pack_first: bool, caches: Caches) -> list[Node]:
+    """Finish `nodes` with `a @ b`. With `pack_first`, a node of its own packs `b`, which folds if that is constant."""
+    depth, columns = b.shape[-2:]
+    if not pack_first or b.ndim > 2 or not isinstance(depth, int) or not isinstance(columns, int):
         return nodes.finish(TiledMatMul(tile), a, b)
-    return nodes.finish(PackedMatMul(tile, columns), a, nodes.add(PackPanels(tile.width), b))
+    panels = nodes.add(PackPanels(tile.width), b)
+    row_bytes = depth * b.dtype.itemsize
+    padded_columns = ceildiv(columns, tile.width) * tile.width
+    if panels_stay_in_cache(padded_columns * row_bytes, caches):
+        return nodes.finish(PackedMatMul(tile, columns), a, panels)
+    return nodes.finish(PackedMatMul(tile, columns, product_block_rows(tile, row_bytes, caches)), a, panels)
 
 
-def tune_matmul(node: Node, constant: list[bool], machine: Processor) -> list[Node]:
-    (a, b), dtype = node.inputs, node.outputs[0].dtype
+def tune_matmul(node: Node[MatMul], constant: list[bool], machine: Processor) -> list[Node]:
+    a, b = node.inputs
+    dtype = node.outputs[0].dtype
     if not dtype.is_float or 0 in b.shape:
         return [node]
-    return multiply_tiled(Replacement(node), tile_for(b.shape[-1], dtype.bits, machine), a, b, constant[1])
+    tile = tile_for(b.shape[-1], dtype.bits, machine)
+    return multiply_tiled(Replacement(node), tile, a, b, constant[1], machine.caches)
 
 
 def recognise_reshaped_product(node: Node, graph: DefUse, machine: Processor) -> list[Node] | None:
     """Reshape the rows that go into a product, not those that come out, so that what follows can be its epilogue."""
-    operands = graph.operands(node.inputs[0], MatMul()) if isinstance(node.op, Reshape) else None
-    if not operands or not graph.is_constant(operands[1]) or operands[1].ndim != 2:
+    if not isinstance(node.op, Reshape):
         return None
-    (a, b), kind, nodes = (
-        operands,
-        node.outputs[0].type,
-        Replacement(attrs.evolve(node, origin=graph.origin(node.inputs[0]))),
-    )
-    if not kind.dtype.is_float or 0 in b.shape or kind.shape[-1:] != b.shape[1:]:
+    operands = graph.operands(node.inputs[0], MatMul())
+    if not operands:
         return None
-    rows = nodes.add(Reshape(kind.shape[:-1] + b.shape[:1]), a)
-    return multiply_tiled(nodes, tile_for(kind.shape[-1], kind.dtype.bits, machine), rows, b, packed=True)
+    a, b = operands
+    result = node.outputs[0]
+    if not graph.is_constant(b) or b.ndim != 2 or 0 in b.shape or not result.dtype.is_float:
+        return None
+    depth, columns = b.shape
+    if result.shape[-1:] != (columns,):
+        return None
+    # Errors and profiles should name the product, and not the reshape.
+    nodes = Replacement(attrs.evolve(node, origin=graph.origin(node.inputs[0])))
+    rows = nodes.add(Reshape((*result.shape[:-1], depth)), a)
+    tile = tile_for(columns, result.dtype.bits, machine)
+    return multiply_tiled(nodes, tile, rows, b, pack_first=True, caches=machine.caches)

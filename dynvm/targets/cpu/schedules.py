@@ -6,30 +6,40 @@ from dynvm.ir.indexing import is_divided
 from dynvm.te.lower import is_contiguous, own_sweeps
 from dynvm.te.nest import Nest
 
-_CHUNK = 1024  # elements, into which a lone loop is cut for the threads
+# A lone loop is cut into chunks of so many elements for the threads. That is whole vectors of any width, and enough
+# to hide the cost of starting a chunk.
+_CHUNK = 1024
 
 
 def default_schedule(tensor: KernelTensor, output: KernelTensor | None = None) -> Nest:
     """One parallel loop outside, and a vectorized loop inside that is as long as it can be without dividing."""
-    nest, both = Nest.row_major(tensor.shape), [tensor, output or tensor]
+    nest = Nest.row_major(tensor.shape)
     if not nest.axes:
         return nest
-    nest = _longest_run(both, nest, len(nest.axes) - 1)
-    last = len(nest.axes) - 1
-    if any(map(is_contiguous, own_sweeps(tensor[nest.index], nest))):
-        return nest.fuse(0, last).parallel(0)  # the reduction is what gets vectorized
-    if last == 0:
+    accessed = [tensor] if output is None else [tensor, output]
+    nest = _fuse_contiguous(accessed, nest, len(nest.axes) - 1)
+    innermost = len(nest.axes) - 1
+
+    reductions = own_sweeps(tensor[nest.index], nest)
+    if any(map(is_contiguous, reductions)):
+        # The reduction is what gets vectorized, so all the other loops can go to the threads.
+        return nest.fuse(0, innermost).parallel(0)
+    if innermost == 0:
         if sizes.provably_le(nest.axes[0].extent, _CHUNK):
             return nest.vectorize(0)
         return nest.split(0, _CHUNK).parallel(0).vectorize(1)
-    nest = _longest_run(both, nest, last - 1)
-    last = len(nest.axes) - 1
-    nest = nest.fuse(0, last - 2 if last > 2 else last - 1)  # short rows are not worth a division each
+
+    nest = _fuse_contiguous(accessed, nest, innermost - 1)
+    innermost = len(nest.axes) - 1
+    # Each iteration of a fused loop divides to find its place. Rows may be too short to be worth that, so the loop
+    # just outside the innermost stays serial if there are several others.
+    last_parallel = innermost - 2 if innermost > 2 else innermost - 1
+    nest = nest.fuse(0, last_parallel)
     return nest.parallel(0).vectorize(len(nest.axes) - 1)
 
 
-def _longest_run(tensors: list[KernelTensor], nest: Nest, last: int) -> Nest:
-    """Fuse as many loops ending at `last` as the elements' addresses allow."""
+def _fuse_contiguous(tensors: list[KernelTensor], nest: Nest, last: int) -> Nest:
+    """Fuse as many loops ending at `last` as leaves the elements' addresses free of divisions."""
     for first in range(last):
         fused = nest.fuse(first, last)
         if not is_divided([tensor[fused.index] for tensor in tensors], fused.axes[first].var):

@@ -13,7 +13,8 @@ from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, remo
 from dynvm.compiler.target import PLACEHOLDER, Pass, Target, kernel_for, kernel_symbol
 from dynvm.cpu import machine_code
 from dynvm.cpu.codegen import kernel_module
-from dynvm.cpu.processor import Processor, host
+from dynvm.cpu.detection import host
+from dynvm.cpu.processor import Processor
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import loops
 from dynvm.ir.graph import Function, Operator
@@ -22,13 +23,15 @@ from dynvm.ops.convolution import Conv
 from dynvm.ops.integer_matmul import ByteMatMul
 from dynvm.ops.matmul import MatMul
 from dynvm.ops.reductions import Reduce
+from dynvm.ops.sorting import TopK
 from dynvm.targets.cpu.activations import recognise_gelu
 from dynvm.targets.cpu.attention import recognise_attention
 from dynvm.targets.cpu.convolution import tune_conv
 from dynvm.targets.cpu.integer_matmul import tune_byte_matmul
 from dynvm.targets.cpu.matmul import recognise_reshaped_product, tune_matmul
 from dynvm.targets.cpu.schedules import default_schedule
-from dynvm.targets.cpu.winograd import fold_filters, recognise_winograd
+from dynvm.targets.cpu.top_k import tune_top_k
+from dynvm.targets.cpu.winograd.choosing import fold_filters, recognise_winograd
 from dynvm.targets.reductions import tune_reduce
 from dynvm.te.lower import Job, lower, whole_job
 
@@ -43,6 +46,7 @@ RULES: dict[type[Operator], Rule[Processor]] = {
     ByteMatMul: tune_byte_matmul,
     Conv: tune_conv,
     Reduce: tune_reduce,
+    TopK: tune_top_k,
 }
 
 

@@ -1,223 +1,318 @@
-"""The register tile that all the CPU's products share: a few rows of sums, against a panel of the right operand.
+"""The register tile, which is the inner part of all the CPU's products, convolutions and attention.
 
-A panel is a few vectors' worth of columns, stored row after row, so the inner loop reads it in order. The left operand
-is read where it lies. Each sum is taken in the order of the inner axis, a block at a time if it is long, whatever the
-tiling or threads; only a product of a single row interleaves a few partial sums.
+A *tile* is a few rows of the result, one panel wide. `operands` says what rows and panels are.
+
+                                    panel[depth, width]
+                                      +-----------+
+                                    k | v0  | v1  |      A step of k loads one row of the panel, as vectors.
+                                      +-----------+
+              +---------------+       +-----------+
+     `height` |     k         |       | acc | acc |      It broadcasts element k of each row on the left, and adds
+       rows   |     k         |       | acc | acc |      the products to the *accumulators*, one register each.
+              +---------------+       +-----------+
+
+From the outside in:
+
+    blocking.py       cuts a product into tasks: a block of rows, and some panels
+    multiply_panel    goes down a block's rows, tile by tile, and stores the results
+    compute_tile      goes along the inner axis of one tile, k-block by k-block (see `k_blocks`)
+    micro_kernel      is the loop over k, during which the accumulators stay in registers
+
+A product of a single row is bound by memory and not by arithmetic. `compute_row` and `row_micro_kernel` serve it.
+
+All of this is hybrid script, which is inlined into its caller. Loops over tuples and `const_range` are unrolled, and
+scratch that has only constant indices becomes registers. In `for lane in vectorize(self.lanes)`, each statement is one
+vector instruction.
+
+Each sum is taken in the order of the inner axis, whatever the tiling or the threads. Only a product of a single row
+interleaves a few partial sums.
 """
 
-from typing import Any
+from typing import Literal, TypeAlias
 
 import attrs
 
 from dynvm.cpu.processor import Processor
-from dynvm.hybrid import tensors
 from dynvm.hybrid.intrinsics import allocate, const_range, prefetch, prepare_store, vectorize
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
-from dynvm.ir import exprs, sizes
-from dynvm.ir.dtypes import DType, int64, pointer_to
+from dynvm.ir import exprs
+from dynvm.ir.exprs import Expr
 from dynvm.ir.graph import Operator
 from dynvm.ir.sizes import Size, ceildiv
 from dynvm.ops.primitive import operator
-from dynvm.targets.cpu.depth_blocks import add_block, cut, each_of, room_to_carry
+from dynvm.targets.cpu.k_blocks import add_block, allocate_totals, block_range, k_blocks
+from dynvm.targets.cpu.operands import LeftOperand
 
-_BUSY = 8  # independent sums, which are just enough to keep the multipliers busy
-_LINE, _AHEAD = 64, 8  # bytes in a cache line; how many rows of a panel ahead a single row asks for
-_BLOCK_ELEMENTS = 1 << 16  # of the left operand, which stay in the second-level cache while the panels go by
+# The loop IR's operation for one step. For the last two, an element of an operand is a 32-bit word of 2 or 4 integers.
+Instruction: TypeAlias = Literal["fma", "dot2", "dot4"]
+_TERMS_PER_STEP = {"fma": 1, "dot2": 2, "dot4": 4}
 
-
-@attrs.frozen(eq=False)
-class Rows:
-    """A left operand: `matrix`, from row `start` on. Each row is one segment."""
-
-    matrix: Any
-    start: Any = 0
-    segments = 1
-
-    @script
-    def segment(self, row: Any, number: Any) -> Any:
-        return self.matrix[self.start + row]
+# A core typically starts two multiply-adds in a cycle, and each takes four. Fewer independent sums would leave it idle.
+FEWEST_ACCUMULATORS = 8
+# How many rows of its panel ahead a single row prefetches. It is an estimate of what hides the latency of memory.
+_PREFETCH_DISTANCE = 8
 
 
-@attrs.frozen(eq=False)
-class Pieces:
-    """A left operand whose rows lie in segments of `length`, wherever the table of `addresses` says."""
+@attrs.frozen
+class KRange:
+    """The terms of one k-block: in each of some segments of a row, some of the elements."""
 
-    addresses: Any
-    length: int
-    dtype: DType
-
-    @property
-    def segments(self) -> int:
-        return self.addresses.shape[1]
-
-    @script
-    def segment(self, row: Any, number: Any) -> Any:
-        address = self.addresses[row, number]
-        return at_address(address, self.dtype, self.length)
-
-
-def address_of(element: Any) -> Any:
-    """Where an element of a tensor in memory lies."""
-    pointer, index = element.args
-    return exprs.cast(pointer + index, int64)
-
-
-def at_address(address: Any, dtype: DType, length: Size) -> KernelTensor:
-    return tensors.buffer(exprs.cast(address, pointer_to(dtype)), (length,), writable=False)
+    first_segment: Size
+    segments: Size
+    first_element: Size
+    elements: Size
 
 
 @operator
 class Tile(Operator):
-    """The sums that registers hold: `height` rows of `width` columns, in vectors of `lanes`."""
+    """`height` rows of `width` columns, in vectors of `lanes`. It is an `Operator` only so that IR text can hold it."""
 
     height: int
     width: int
     lanes: int
-    step: str = "fma"  # or "dot2" or "dot4", where each element of the operands is a word of that many integers
+    instruction: Instruction = "fma"
+    cache_line: int = 64  # in bytes, which is what one prefetch brings
 
     @property
-    def vectors(self) -> tuple[int, ...]:
+    def vector_columns(self) -> tuple[int, ...]:
+        """The first column of each vector in a row."""
         return tuple(range(0, self.width, self.lanes))
 
     @property
-    def short(self) -> int:
-        """The fewest rows that are worth a tile of their own."""
-        return min(ceildiv(_BUSY, len(self.vectors)), self.height)
+    def vectors(self) -> int:
+        return len(self.vector_columns)
 
-    @script
-    def multiply(self, a: Any, panel: Any, out: Any, rows: Any, column: Any, ahead: Any = None) -> None:
-        """Multiply the first rows of `a` into one panel's columns of `rows`, a start and a count, of `out`.
+    @property
+    def short_height(self) -> int:
+        """The fewest rows that keep the multipliers busy. A second micro-kernel of this height takes the last rows."""
+        return min(ceildiv(FEWEST_ACCUMULATORS, self.vectors), self.height)
 
-        Meanwhile, fetch the next panel, `ahead`.
-        """
-        (start, count), sums = rows, allocate((self.height, self.width), panel.dtype)
-        for step in range(0, count, self.height):
-            row, stop = self.rows_at(step, count)
-            if a.segments == 1 and out.shape[0] == 1:
-                self.accumulate_one(a.segment(0, 0), panel, sums)
-            else:
-                for i in range(row, stop):  # rows lie too far apart for the processor to foresee
-                    for j in const_range(0, self.width, _LINE // panel.dtype.itemsize):
-                        prepare_store(out, start + i, column + j)
-                self.products(a, panel, sums, row, stop, ahead)
-            self.store(sums, out, start + row, stop - row, column)
-
-    @script
-    def rows_at(self, step: Any, count: Any) -> Any:
-        """The range of the tile at `step`. The last two are both short if that is enough for their rows."""
-        spare, left = self.height - self.short, count - step
-        first = step - spare if step > 0 and left <= self.short - spare else step
-        return first, step + self.short if self.height < left <= 2 * self.short else min(step + self.height, count)
-
-    @script
-    def store(self, sums: Any, out: Any, row: Any, height: Any, column: Any) -> None:
-        """Where the number of columns is fixed, so are the lengths of the loops, which then need few masks."""
-        columns = out.shape[1]
-        if not isinstance(columns, int):
-            _copy(sums, out, row, height, column, min(self.width, columns - column))
-        elif columns % self.width == 0 or (columns > self.width and column + self.width <= columns):
-            _copy(sums, out, row, height, column, self.width)
-        else:
-            _copy(sums, out, row, height, column, columns % self.width)
-
-    @script
-    def products(self, a: Any, panel: Any, sums: Any, row: Any, count: Any, ahead: Any = None) -> None:
-        """Put in `sums` the rows from `row` on, of the `count` that `a` has. Any beyond those repeat the last."""
-        length = panel.shape[0] // a.segments
-        across, along = cut(a.segments, panel.dtype, length), cut(length, panel.dtype)
-        blocks = across.parts * along.parts
-        room = room_to_carry((self.height, self.width), panel.dtype, blocks)
-        is_tall = self.short == self.height or count - row > self.short
-        for block in each_of(blocks):
-            group, part = (0, block) if across.parts == 1 else (block // along.parts, block % along.parts)
-            terms = across.first(group), across.count(group), along.first(part), along.count(part)
-            if is_tall:
-                self.accumulate(a, panel, sums, row, count - 1, self.height, terms, ahead)
-            else:
-                self.accumulate(a, panel, sums, row, count - 1, self.short, terms, ahead)
-            add_block(sums, self.height if is_tall else self.short, room, block, blocks)
-
-    @script
-    def accumulate(
-        self, a: Any, panel: Any, sums: Any, row: Any, last: Any, height: int, terms: Any, ahead: Any
-    ) -> None:
-        """`terms` are the first and the count of some segments, and then those of some elements of each."""
-        first_segment, segments, first, count = terms
-        tile, length = allocate((height, self.width), panel.dtype), panel.shape[0] // a.segments
-        places = tuple((i, v) for i in const_range(height) for v in self.vectors)
-        share = min(ceildiv(row, self.height), len(self.vectors) - 1) * panel.shape[0]  # of the next panel, to fetch
-        for j in vectorize(self.lanes):
-            for i, v in places:
-                tile[i, v + j] = 0
-            for segment in range(first_segment, first_segment + segments):
-                lines = tuple(a.segment(min(row + i, last), segment) for i in const_range(height))
-                for k in range(first, first + count):
-                    at = segment * length + k
-                    if ahead is not None:
-                        prefetch(ahead, (share + at) * self.lanes)
-                    for i, v in places:
-                        tile[i, v + j] = exprs.op(self.step, lines[i][k], panel[at, v + j], tile[i, v + j])
-            for i, v in places:
-                sums[i, v + j] = tile[i, v + j]
-
-    @script
-    def accumulate_one(self, line: Any, panel: Any, sums: Any) -> None:
-        """It is bound by memory, which is fastest when read in several streams: a partial sum for each."""
-        stream = cut(panel.shape[0] // self.short, panel.dtype)
-        room = room_to_carry((1, self.width), panel.dtype, stream.parts)
-        for block in each_of(stream.parts):
-            self.accumulate_streams(line, panel, sums, stream.first(block), stream.count(block))
-            add_block(sums, 1, room, block, stream.parts)
-
-    @script
-    def accumulate_streams(self, line: Any, panel: Any, sums: Any, first: Any, count: Any) -> None:
-        """Take `count` terms of each stream. Those that belong to no stream go with the first block."""
-        tile, depth = allocate((self.short, self.width), panel.dtype), panel.shape[0]
-        places = tuple((i, v) for i in const_range(self.short) for v in self.vectors)
-        whole = depth // self.short * self.short
-        for j in vectorize(self.lanes):
-            for i, v in places:
-                tile[i, v + j] = 0
-            for k in range(first, first + count):
-                for i, v in places:
-                    at = i * (depth // self.short) + k
-                    if v * panel.dtype.itemsize % _LINE == 0:
-                        prefetch(panel, at + _AHEAD, v)
-                    tile[i, v + j] = exprs.op(self.step, line[at], panel[at, v + j], tile[i, v + j])
-            for k in range(whole, depth if first == 0 else whole):
-                for v in self.vectors:
-                    tile[0, v + j] = exprs.op(self.step, line[k], panel[k, v + j], tile[0, v + j])
-            for v in self.vectors:
-                sums[0, v + j] = sum(tile[i, v + j] for i in const_range(self.short))
-
-    def most_rows(self, footprint: int) -> int:
-        """How many rows, of this many elements each, to take through the panels at a time."""
-        return self.height * min(max(_BLOCK_ELEMENTS // max(footprint, 1) // self.height, 4), 16)
-
-    def blocks(self, rows: Size, most: int) -> tuple[Size, Size]:
-        """How many blocks to cut the rows into, and their height: whole tiles, and as even as can be."""
-        count = ceildiv(rows, most)
-        return count, ceildiv(ceildiv(rows, self.height), sizes.maximum(count, 1)) * self.height
+    @property
+    def terms_per_step(self) -> int:
+        return _TERMS_PER_STEP[self.instruction]
 
     def cycles(self, rows: Size, depth: Size) -> Size:
-        return (rows + 2) * (depth + 16) * len(self.vectors)
+        """An estimate of the time for one panel, from which the VM decides how many threads to use.
+
+        Loading the panel counts as 2 more rows, and starting and storing a tile as 16 more steps.
+        """
+        return (rows + 2) * (depth + 16) * self.vectors
+
+    def multiply_add(self, left: Expr, right: Expr, accumulator: Expr) -> Expr:
+        return exprs.op(self.instruction, left, right, accumulator)
+
+    # A block of rows
+
+    @script
+    def multiply_panel(
+        self,
+        left: LeftOperand,
+        panel: KernelTensor,
+        out: KernelTensor,
+        out_row: Size,
+        rows: Size,
+        out_column: Size,
+        next_panel: KernelTensor | None = None,
+    ) -> None:
+        """Store the product of the first `rows` of `left` with `panel` in `out`, from `out[out_row, out_column]` on.
+
+        Meanwhile prefetch `next_panel`, which is given flattened.
+        """
+        sums = allocate((self.height, self.width), panel.dtype)
+        for nominal_start in range(0, rows, self.height):
+            start, stop = self.rows_of_tile(nominal_start, rows)
+            if left.segments == 1 and out.shape[0] == 1:
+                self.compute_row(left.segment(0, 0), panel, sums)
+            else:
+                # The rows of the result lie too far apart for the processor's own prefetcher.
+                for i in range(start, stop):
+                    for j in const_range(0, self.width, self.cache_line // panel.dtype.itemsize):
+                        prepare_store(out, out_row + i, out_column + j)
+                self.compute_tile(left, panel, sums, start, stop, next_panel)
+            self.store(sums, out, out_row + start, stop - start, out_column)
+
+    @script
+    def rows_of_tile(self, nominal_start: Size, rows: Size) -> tuple[Size, Size]:
+        """The start and stop of a tile's rows. The last two tiles are both short if that is enough for their rows.
+
+        With heights of 6 and 4, the last 8 rows are cut into 4 and 4. Cut into 6 and 2, they would take as long as 10.
+        """
+        remaining = rows - nominal_start
+        handed_on = self.height - self.short_height
+        is_second_of_pair = handed_on > 0 and nominal_start > 0 and remaining <= self.short_height - handed_on
+        start = nominal_start - handed_on if is_second_of_pair else nominal_start
+        is_first_of_pair = self.height < remaining <= 2 * self.short_height
+        stop = nominal_start + self.short_height if is_first_of_pair else min(nominal_start + self.height, rows)
+        return start, stop
+
+    @script
+    def store(self, sums: KernelTensor, out: KernelTensor, out_row: Size, rows: Size, out_column: Size) -> None:
+        """Copy the first `rows` of `sums` to `out`, less the last panel's padding. That also runs a fused epilogue.
+
+        Where the number of columns is fixed, so are the lengths of the loops, which then need few masks.
+        """
+        columns = out.shape[1]
+        if not isinstance(columns, int):
+            _copy(sums, out, out_row, rows, out_column, min(self.width, columns - out_column))
+        elif columns % self.width == 0 or (columns > self.width and out_column + self.width <= columns):
+            _copy(sums, out, out_row, rows, out_column, self.width)
+        else:
+            _copy(sums, out, out_row, rows, out_column, columns % self.width)
+
+    # One tile
+
+    @script
+    def compute_tile(
+        self,
+        left: LeftOperand,
+        panel: KernelTensor,
+        sums: KernelTensor,
+        start: Size,
+        stop: Size,
+        next_panel: KernelTensor | None = None,
+    ) -> None:
+        """Fill `sums` with the products of one tile of rows: those from `start` on, but none from `stop` on.
+
+        `sums` must have room for a whole tile, even if there are fewer rows.
+        """
+        segment_length = panel.shape[0] // left.segments
+        # A k-block is several whole segments if they are short, and a part of one if they are long.
+        groups = k_blocks(left.segments, panel.dtype, terms=segment_length)
+        parts = k_blocks(segment_length, panel.dtype)
+        blocks = groups.count * parts.count
+        totals = allocate_totals((self.height, self.width), panel.dtype, blocks)
+        is_tall = self.short_height == self.height or stop - start > self.short_height
+        for block in block_range(blocks):
+            group = 0 if groups.count == 1 else block // parts.count
+            part = block if groups.count == 1 else block % parts.count
+            terms = KRange(groups.start(group), groups.length(group), parts.start(part), parts.length(part))
+            # A micro-kernel's height must be a constant, so each has a call of its own.
+            if is_tall:
+                self.micro_kernel(left, panel, sums, start, stop - 1, self.height, terms, next_panel)
+            else:
+                self.micro_kernel(left, panel, sums, start, stop - 1, self.short_height, terms, next_panel)
+            add_block(sums, self.height if is_tall else self.short_height, totals, block, blocks)
+
+    @script
+    def micro_kernel(
+        self,
+        left: LeftOperand,
+        panel: KernelTensor,
+        sums: KernelTensor,
+        first_row: Size,
+        last_row: Size,
+        height: int,
+        terms: KRange,
+        next_panel: KernelTensor | None,
+    ) -> None:
+        """Fill `height` rows of `sums` with the sums of one k-block.
+
+        Rows beyond `last_row` repeat that one. It wastes a little work, but keeps every test out of the loop.
+        """
+        depth = panel.shape[0]
+        segment_length = depth // left.segments
+        accumulators = allocate((height, self.width), panel.dtype)
+        registers = tuple((i, column) for i in const_range(height) for column in self.vector_columns)
+        # Each step prefetches one vector of the next panel, so it takes a block's first few tiles to fetch it all.
+        tiles_before = ceildiv(first_row, self.height)
+        vectors_fetched = min(tiles_before, self.vectors - 1) * depth
+        for lane in vectorize(self.lanes):
+            for i, column in registers:
+                accumulators[i, column + lane] = 0
+            for segment in range(terms.first_segment, terms.first_segment + terms.segments):
+                rows = tuple(left.segment(min(first_row + i, last_row), segment) for i in const_range(height))
+                for element in range(terms.first_element, terms.first_element + terms.elements):
+                    k = segment * segment_length + element
+                    if next_panel is not None:
+                        prefetch(next_panel, (vectors_fetched + k) * self.lanes)
+                    for i, column in registers:
+                        j = column + lane
+                        accumulators[i, j] = self.multiply_add(rows[i][element], panel[k, j], accumulators[i, j])
+            for i, column in registers:
+                sums[i, column + lane] = accumulators[i, column + lane]
+
+    # A single row
+
+    @script
+    def compute_row(self, row: KernelTensor, panel: KernelTensor, sums: KernelTensor) -> None:
+        """Fill the first row of `sums` with the product of `row` and `panel`.
+
+        Each weight is used once, so memory sets the pace, and it is fastest when read in several *streams*. The panel
+        is cut along k into `short_height` of those, and each takes the accumulators that a row would have.
+        """
+        blocks = k_blocks(panel.shape[0] // self.short_height, panel.dtype)
+        totals = allocate_totals((1, self.width), panel.dtype, blocks.count)
+        for block in block_range(blocks.count):
+            self.row_micro_kernel(row, panel, sums, blocks.start(block), blocks.stop(block))
+            add_block(sums, 1, totals, block, blocks.count)
+
+    @script
+    def row_micro_kernel(
+        self, row: KernelTensor, panel: KernelTensor, sums: KernelTensor, start: Size, stop: Size
+    ) -> None:
+        """Fill the first row of `sums` with the sums of the terms from `start` to `stop` of every stream."""
+        depth = panel.shape[0]
+        streams = self.short_height
+        stream_length = depth // streams
+        first_leftover = stream_length * streams
+        accumulators = allocate((streams, self.width), panel.dtype)
+        registers = tuple((stream, column) for stream in const_range(streams) for column in self.vector_columns)
+        for lane in vectorize(self.lanes):
+            for stream, column in registers:
+                accumulators[stream, column + lane] = 0
+            for step in range(start, stop):
+                for stream, column in registers:
+                    k = stream * stream_length + step
+                    j = column + lane
+                    if column * panel.dtype.itemsize % self.cache_line == 0:
+                        prefetch(panel, k + _PREFETCH_DISTANCE, column)
+                    accumulators[stream, j] = self.multiply_add(row[k], panel[k, j], accumulators[stream, j])
+            # The last few terms belong to no stream. They go with the first k-block.
+            for k in range(first_leftover, depth if start == 0 else first_leftover):
+                for column in self.vector_columns:
+                    j = column + lane
+                    accumulators[0, j] = self.multiply_add(row[k], panel[k, j], accumulators[0, j])
+            for column in self.vector_columns:
+                sums[0, column + lane] = sum(accumulators[stream, column + lane] for stream in const_range(streams))
 
 
 @script
-def _copy(sums: Any, out: Any, row: Any, height: Any, column: Any, width: Any) -> None:
-    for i in range(height):
-        for j in vectorize(width):
-            out[row + i, column + j] = sums[i, j]
+def _copy(sums: KernelTensor, out: KernelTensor, out_row: Size, rows: Size, out_column: Size, columns: Size) -> None:
+    for i in range(rows):
+        for j in vectorize(columns):
+            out[out_row + i, out_column + j] = sums[i, j]
 
 
-def tile_for(columns: Size | None, element_bits: int, machine: Processor, step: str = "fma") -> Tile:
-    lanes, roomy = machine.lanes * 32 // element_bits, machine.vector_registers == 32
+def tile_for(columns: Size | None, element_bits: int, machine: Processor, instruction: Instruction = "fma") -> Tile:
+    """The tile for a result of so many `columns`, which need not be known."""
+    lanes = machine.vector_bits // element_bits
+    cache_line = machine.caches.line
     if isinstance(columns, int) and columns <= lanes:
+        # One vector holds a whole row. Its length must be a power of two, and one lane would not be a vector.
         lanes = max(1 << (columns - 1).bit_length(), 2)
-        return Tile(8, lanes, lanes, step)
-    choices = [(8, 3), (8, 2)] if roomy else [(6, 2), (4, 3)] if step == "fma" else [(6, 2)]
-    if not isinstance(columns, int):
-        return Tile(choices[0][0], 2 * lanes, lanes, step)
-    height, vectors = min(choices, key=lambda choice: round(32 * (-columns % (choice[1] * lanes)) / columns))
-    return Tile(height, vectors * lanes, lanes, step)
+        return Tile(FEWEST_ACCUMULATORS, lanes, lanes, instruction, cache_line)
+    heights = _heights_by_vectors(machine, instruction)
+    if isinstance(columns, int):
+        vectors = min(heights, key=lambda vectors: _padding_share(columns, vectors * lanes))
+    else:
+        vectors = 2  # The narrowest panel wastes the least if the columns turn out to be few.
+    return Tile(heights[vectors], vectors * lanes, lanes, instruction, cache_line)
+
+
+def _heights_by_vectors(machine: Processor, instruction: Instruction) -> dict[int, int]:
+    """The tiles that fit in the registers, best first.
+
+    Besides the accumulators, a step needs a register for each vector of the panel and one for the broadcast element.
+    """
+    if machine.vector_registers >= 32:
+        return {3: 8, 2: 8}
+    if instruction == "fma":
+        return {2: 6, 3: 4}
+    return {2: 6}  # A dot product may need one more register for its products, and 4 rows of 3 vectors leave none.
+
+
+def _padding_share(columns: int, width: int) -> int:
+    """The work that the last panel's padding wastes, in 32nds. A smaller difference does not outweigh a better tile."""
+    padding = -columns % width
+    return round(32 * padding / columns)

@@ -1,0 +1,85 @@
+"""Describes the processor that this process runs on, and the families that a user can compile for by name."""
+
+import functools
+import itertools
+import sysconfig
+from pathlib import Path
+
+import llvmlite
+
+from dynvm.cpu.processor import Caches, Processor
+from dynvm.errors import UnsupportedError
+from dynvm.system import cache
+
+_CPUINFO = Path("/proc/cpuinfo")
+_IDENTIFYING_FIELDS = ("vendor_id", "cpu family", "model", "stepping", "flags")
+# Linux describes each cache of the first core in a folder here, on x86 and on Arm alike.
+_CACHE_FOLDERS = Path("/sys/devices/system/cpu/cpu0/cache")
+# The features that each level of x86-64 adds to the one before.
+_LEVELS = {
+    "x86-64": "",
+    "x86-64-v2": "cx16 popcnt sahf sse3 sse4.1 sse4.2 ssse3",
+    "x86-64-v3": "avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave",
+    "x86-64-v4": "avx512bw avx512cd avx512dq avx512f avx512vl",
+}
+
+
+def named(cpu: str) -> Processor:
+    """A family of processors, on this operating system. Its members' caches vary, so it has the default ones."""
+    system = host().triple.partition("-")[2]
+    if cpu == "aarch64":
+        return Processor(f"aarch64-{system}", "generic", "")
+    if not isinstance(cpu, str) or cpu not in _LEVELS:
+        raise UnsupportedError(f"the processor {cpu!r} is not known\n  hint: use {', '.join(_LEVELS)} or aarch64")
+    features: list[str] = []
+    for level, added in _LEVELS.items():
+        features += added.split()
+        if level == cpu:
+            break
+    return Processor(f"x86_64-{system}", cpu, ",".join(f"+{feature}" for feature in sorted(features)))
+
+
+@functools.cache
+def host() -> Processor:
+    """LLVM's answer is cached under what the system says of the processor, so that running need not import LLVM."""
+    identity = _identifying_lines()
+    if any(line.startswith("flags") for line in identity):
+        key = cache.digest("host", llvmlite.__version__, sysconfig.get_platform(), *identity)
+        answer = cache.cached(key, _ask_llvm)
+    else:
+        answer = _ask_llvm()
+    triple, cpu, features = answer.decode().split(" ")
+    return Processor(triple, cpu, features, read_caches(_CACHE_FOLDERS))
+
+
+def _identifying_lines() -> list[str]:
+    try:
+        with _CPUINFO.open() as file:
+            first_core = itertools.takewhile(str.strip, file)
+            return [line for line in first_core if line.startswith(_IDENTIFYING_FIELDS)]
+    except OSError:
+        return []
+
+
+def _ask_llvm() -> bytes:
+    from dynvm.cpu.llvm import host_target
+
+    found = host_target()
+    return f"{found.triple} {found.cpu} {found.features}".encode()
+
+
+def read_caches(folders: Path) -> Caches:
+    """The caches that Linux lists in `folders`. Any size that it does not give keeps its default."""
+    found: dict[str, int] = {}
+    for folder in folders.glob("index*"):
+        try:
+            level = int((folder / "level").read_text())
+            if level not in (1, 2) or (folder / "type").read_text().strip() == "Instruction":
+                continue
+            kibibytes = int((folder / "size").read_text().strip().removesuffix("K"))
+            found[f"level{level}"] = kibibytes << 10
+            if level == 1:
+                found["line"] = int((folder / "coherency_line_size").read_text())
+        except (OSError, ValueError):
+            continue  # Virtual machines often leave some of these files out.
+    return Caches(**{name: size for name, size in found.items() if size > 0})

@@ -1,0 +1,49 @@
+"""Cache blocking: how a product's rows and panels are cut into tasks for the threads.
+
+A task takes one *row block*, which is a few tiles high, through one or more panels. The block stays in the second-level
+cache while the panels stream by. None of this changes the order of any sum, so no result depends on it.
+
+The shares of the cache were chosen on a core with 512 KiB. For other sizes they are estimates.
+"""
+
+from dynvm.cpu.processor import Caches
+from dynvm.ir import sizes
+from dynvm.ir.sizes import Size, ceildiv
+from dynvm.targets.cpu.tile import Tile
+
+
+def panels_stay_in_cache(panel_bytes: int, caches: Caches) -> bool:
+    """Whether all the panels fit at once. Nearly half of the cache is left for the rows and results that go by."""
+    return panel_bytes <= caches.level2 * 9 // 16
+
+
+def product_block_rows(tile: Tile, row_bytes: int, caches: Caches) -> int:
+    """The most rows in a block of a product, or of a convolution that is computed as one.
+
+    They get half of the cache, and the other half is for the present panel and the next. With under 4 tiles, a panel
+    would be used too little for what fetching it costs. With over 16, the threads would have few tasks to share.
+    """
+    tiles = caches.level2 // 2 // (max(row_bytes, 1) * tile.height)
+    return tile.height * min(max(tiles, 4), 16)
+
+
+def winograd_block_rows(tile: Tile, patch_bytes: int, caches: Caches) -> int:
+    """The most patches in a block of a Winograd convolution, where each transformed patch is a row.
+
+    Their share and their limits are lower than a product's, since their sums stay in the cache too, and since each
+    stands for several outputs, which leaves fewer to share among the threads.
+    """
+    tiles = caches.level2 * 3 // 8 // (patch_bytes * tile.height)
+    return tile.height * min(max(tiles, 3), 8)
+
+
+def row_blocks(tile: Tile, rows: Size, most_rows: int) -> tuple[Size, Size]:
+    """How many blocks to cut the rows into, and their height: whole tiles, and as even as can be."""
+    blocks = ceildiv(rows, most_rows)
+    tiles_per_block = ceildiv(ceildiv(rows, tile.height), sizes.maximum(blocks, 1))
+    return blocks, tiles_per_block * tile.height
+
+
+def panels_per_task(panels: Size, blocks: Size, fewest_tasks: int) -> Size:
+    """For a kernel whose tasks must first prepare their block: all the panels, unless that leaves too few tasks."""
+    return sizes.maximum(sizes.minimum(panels * blocks // fewest_tasks, panels), 1)
