@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from typing import Any
+from collections.abc import Hashable
 
 from dynvm.ir import loops
 from dynvm.ir.exprs import Const, Expr, Op, Var, walk
@@ -13,7 +13,7 @@ class Numbering:
 
     def __init__(self, body: loops.Body) -> None:
         self._fresh = itertools.count()
-        self._by_form: dict[Any, int] = {}
+        self._by_form: dict[Hashable, int] = {}
         self._numbers: dict[Expr, int | None] = {}
         self._uses = Counter[int | None]()  # The parts of a value that is used again are not counted again.
         for stmt in loops.statements(body):

@@ -10,7 +10,7 @@ import abc
 import contextlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import attrs
 
@@ -225,7 +225,7 @@ class Writer(abc.ABC):
             self.texts[node] = self.temporary(text, node.dtype) if worth_naming and not text.isidentifier() else text
         return self.texts[node]
 
-    def spell(self, node: Any) -> str:
+    def spell(self, node: Expr) -> str:
         if isinstance(node, Choose):
             result = self.variable(node.dtype, "chosen")
             headers = self.syntax.when.format(self.text(node.args[0])), self.syntax.otherwise
@@ -243,6 +243,7 @@ class Writer(abc.ABC):
         if isinstance(node, ExternCall) and node.callee == "all_passed":  # every check of the earlier launches
             self.messages += [] if self.messages else [(("",), None)]  # only a kernel with messages is given `status`
             return "((status[0] == 0) | (status[0] == site))"
+        assert isinstance(node, Load | ExternCall)
         if not (isinstance(node, Load) or is_atomic(node)) or not self.checks.get(node.args[1]):
             return self.access(node, args)
         result = self.temporary(self.zero(node.dtype), node.dtype)

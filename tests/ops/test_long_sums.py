@@ -76,7 +76,7 @@ def test_running_sums_are_close_and_never_fall(exclusive, reverse):
 
 
 def test_a_gpu_whose_lines_are_too_many_to_cut(monkeypatch):
-    monkeypatch.setattr(scan, "_ENOUGH", 1)
+    monkeypatch.setattr(scan, "THREADS_TO_FILL", 1)
     vm = machine(model("g (float[n, 16] x) => (float[n, 16] y) <int64 axis = {0}> { y = CumSum(x, axis) }"), GPU)
     x = np.full((10_001, 16), TERM)
     assert_close(vm(x), np.cumsum(x, 0, np.float64))

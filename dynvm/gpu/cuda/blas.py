@@ -5,13 +5,12 @@ import functools
 import os
 from collections.abc import Callable
 from ctypes import POINTER, c_int, c_int64, c_uint64, c_void_p
-from typing import Any
 
 from dynvm.errors import DeviceError, DynvmError, ResourceError
 from dynvm.ir.dtypes import bfloat16, float16, float32, float64
 
 _MATRIX = (c_uint64, c_int, c_int64, c_int64)  # its address, its type, and the distances between columns and matrices
-FUNCTIONS: dict[str, tuple[Any, ...]] = {
+FUNCTIONS: dict[str, tuple[type, ...]] = {
     "cublasCreate_v2": (POINTER(c_void_p),),
     "cublasDestroy_v2": (c_void_p,),
     "cublasSetStream_v2": (c_void_p, c_void_p),

@@ -9,7 +9,7 @@ from typing import Any
 from dynvm.errors import DeviceError, DynvmError, ResourceError
 
 # Every function gives a CUresult. Where cuda.h renames one with a macro, this is the name that the macro gives.
-FUNCTIONS: dict[str, tuple[Any, ...]] = {
+FUNCTIONS: dict[str, tuple[type[Any], ...]] = {
     "cuInit": (c_uint,),
     "cuDriverGetVersion": (POINTER(c_int),),
     "cuDeviceGetCount": (POINTER(c_int),),
@@ -82,7 +82,7 @@ class Driver:
     def __init__(self, address: Callable[[str], int], ordinal: int = 0) -> None:
         self.address, self.ordinal = address, ordinal
         self.context: int | None = None
-        self._functions: dict[str, Any] = {}
+        self._functions: dict[str, Callable[..., int]] = {}
         started = self._function("cuInit")(0)
         if started == CONSTANTS["CUDA_ERROR_NO_DEVICE"] or (not started and not self.get("cuDeviceGetCount")):
             raise DeviceError(f"the NVIDIA driver finds no GPU\n  hint: check CUDA_VISIBLE_DEVICES; {_WITHOUT}")
@@ -107,7 +107,7 @@ class Driver:
             found, needed = (".".join(map(str, each)) for each in (self.version, version))
             raise DeviceError(f"the NVIDIA driver supports CUDA {found}, but {needed} {why}\n  hint: {hint}")
 
-    def _function(self, name: str) -> Any:
+    def _function(self, name: str) -> Callable[..., int]:
         if name not in self._functions:
             self._functions[name] = ctypes.CFUNCTYPE(c_int, *FUNCTIONS[name])(self.address(name))
         return self._functions[name]
@@ -121,7 +121,7 @@ class Driver:
             if pushed:
                 self._function("cuCtxPopCurrent_v2")(ctypes.byref(c_void_p()))
 
-    def call(self, name: str, *args: Any) -> None:
+    def call(self, name: str, *args: object) -> None:
         with self._entered():
             if result := self._function(name)(*args):
                 raise self.error(result, name)
@@ -150,7 +150,7 @@ class Driver:
             return self.ordinal
         return answers["DEVICE_ORDINAL"].value if answers["DEVICE_ORDINAL"].value >= 0 else None
 
-    def get(self, name: str, *args: Any) -> int:
+    def get(self, name: str, *args: object) -> int:
         """Call a function whose first parameter is where it puts its answer."""
         answer = FUNCTIONS[name][0]._type_()
         self.call(name, ctypes.byref(answer), *args)

@@ -5,24 +5,39 @@ and must give an element that lies in memory, at an address that depends on no c
 each `mma` and `load_matrices`.
 """
 
-from typing import Any
+from collections.abc import Iterable
 
 from dynvm.gpu.cuda.instructions import INSTRUCTIONS
 from dynvm.hybrid.script import script
-from dynvm.hybrid.tensors import KernelTensor
+from dynvm.hybrid.tensors import Index, KernelTensor
 from dynvm.ir import encodings, sizes
 from dynvm.ir.dtypes import DType, float16, float32, int64, uint16, uint32
-from dynvm.ir.exprs import Choose, Const, Expr, ExternCall, Guard, Load, bitcast, cast, select, size_of, walk
+from dynvm.ir.exprs import (
+    Choose,
+    Const,
+    Expr,
+    ExternCall,
+    Guard,
+    Integer,
+    Load,
+    Scalar,
+    as_expr,
+    bitcast,
+    cast,
+    select,
+    size_of,
+    walk,
+)
 from dynvm.ir.sizes import Size, Symbol
 
 VECTOR_BYTES = 16  # the most that one thread moves with one instruction
 
 
-def _instruction(name: str, *operands: Any) -> Expr:
+def _instruction(name: str, *operands: Scalar) -> Expr:
     """Where it has several results, this stands for them all, and `_parts` takes them apart."""
     known = INSTRUCTIONS[name]
     pairs = zip(operands, known.operands, strict=True)
-    args = tuple(cast(operand, kind) if isinstance(kind, DType) else operand for operand, kind in pairs)
+    args = tuple(cast(operand, kind) if isinstance(kind, DType) else as_expr(operand) for operand, kind in pairs)
     return ExternCall(name, known.results[0] if known.results else int64, args)
 
 
@@ -30,7 +45,7 @@ def _parts(whole: Expr, count: int) -> tuple[Expr, ...]:
     return tuple(ExternCall("part", whole.dtype, (whole, Const(n, int64))) for n in range(count))
 
 
-def _pointer(tensor: KernelTensor, index: Any) -> Expr:
+def _pointer(tensor: KernelTensor, index: Index) -> Expr:
     element = tensor[index]
     if not isinstance(element, Load):
         raise TypeError("this needs an element that lies in memory")
@@ -41,7 +56,7 @@ def _pointer(tensor: KernelTensor, index: Any) -> Expr:
 
 
 @script
-def mma(sums: Any, a: Any, b: Any, dtype: DType) -> None:
+def mma(sums: KernelTensor, a: Iterable[Integer], b: Iterable[Integer], dtype: DType) -> None:
     """Add the product of a 16x16 matrix and a 16x8 one, of float16 or bfloat16, to float32 sums.
 
     Each lane gives four words of `a`, two of `b` and four `sums`: tensors of rank 1, or tuples for `a` and `b`. With
@@ -58,7 +73,7 @@ def mma(sums: Any, a: Any, b: Any, dtype: DType) -> None:
 
 
 @script
-def load_matrices(tensor: Any, index: Any, count: int = 4, transposed: bool = False) -> Any:
+def load_matrices(tensor: KernelTensor, index: Index, count: int = 4, transposed: bool = False) -> tuple[Expr, ...]:
     """A word from each of 1, 2 or 4 matrices in shared memory, which have 8 rows of 16 aligned bytes.
 
     Lane `8 * m + r` gives the `index` at which row `r` of matrix `m` starts. Lane `4 * g + t` gets word `t` of row `g`
@@ -75,18 +90,18 @@ def _matrices(count: int, transposed: bool) -> str:
 # Arithmetic
 
 
-def widen(bits: Any, dtype: DType) -> Expr:
+def widen(bits: Integer, dtype: DType) -> Expr:
     """The float32 for the low 16 `bits`, which are a float16 or a bfloat16."""
     stored = cast(bits, uint16)
     return _instruction("from_float16", stored) if dtype is float16 else encodings.decode(stored, dtype)
 
 
-def narrow(value: Any, dtype: DType) -> Expr:
+def narrow(value: Scalar, dtype: DType) -> Expr:
     """The uint16 with the bits of a float32, rounded to float16 or bfloat16."""
     return _instruction("to_float16", value) if dtype is float16 else cast(pack(value, 0.0, dtype), uint16)
 
 
-def pack(first: Any, second: Any, dtype: DType) -> Expr:
+def pack(first: Scalar, second: Scalar, dtype: DType) -> Expr:
     """The word of two float32s, rounded to float16 or bfloat16."""
     return _instruction(f"pack_{dtype.name}", first, second)
 
@@ -98,12 +113,12 @@ def unpack(word: Expr, dtype: DType) -> tuple[Expr, Expr]:
     return bitcast(word << 16, float32), bitcast(word & 0xFFFF0000, float32)
 
 
-def fast_exp2(x: Any) -> Expr:
+def fast_exp2(x: Scalar) -> Expr:
     """2 to the power of a float32, within 2 units in the last place. A subnormal result becomes 0."""
     return _instruction("fast_exp2", x)
 
 
-def rolled(counter: Any) -> Expr:
+def rolled(counter: Expr) -> Expr:
     """The int32 `counter`. A loop whose first statement passes its counter through this is not unrolled."""
     return _instruction("rolled", counter)
 
@@ -156,14 +171,14 @@ def is_aligned(tensor: KernelTensor, size: int = VECTOR_BYTES) -> Expr:
 
 
 @script
-def load_vector(tensor: Any, index: Any, dtype: DType = uint32, count: int = 4) -> Any:
+def load_vector(tensor: KernelTensor, index: Index, dtype: DType = uint32, count: int = 4) -> tuple[Expr, ...]:
     """The 1, 2 or 4 values of `dtype` that start at an element, which must be aligned to their whole size."""
     whole = ExternCall("load_vector", dtype, (_pointer(tensor, index), *(Const(0, dtype),) * count))
     return _parts(whole, count)
 
 
 @script
-def store_vector(tensor: Any, index: Any, values: Any) -> None:
+def store_vector(tensor: KernelTensor, index: Index, values: Iterable[Expr]) -> None:
     """Store 1, 2 or 4 values of one dtype from an element on, which must be aligned to their whole size."""
     _stored = ExternCall("store_vector", int64, (_pointer(tensor, index), *values))
 
@@ -175,7 +190,7 @@ def prefetches(value: Expr) -> tuple[Expr, ...]:
 
 
 @script
-def start_copy(target: Any, to: Any, source: Any, index: Any, wanted: Any = True) -> None:
+def start_copy(target: KernelTensor, to: Index, source: KernelTensor, index: Index, wanted: Scalar = True) -> None:
     """Start to copy 16 aligned bytes from global to shared memory. Unless `wanted`, write zeros and read nothing."""
     _started = _instruction(
         "start_copy", _pointer(target, to), _pointer(source, index), select(wanted, VECTOR_BYTES, 0)

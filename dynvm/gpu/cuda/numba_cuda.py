@@ -1,5 +1,7 @@
 """Numba-CUDA source to PTX, with no GPU or driver. Nothing else touches Numba."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import gc
@@ -7,8 +9,8 @@ import importlib.metadata
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -19,6 +21,20 @@ from dynvm.gpu.machines import CudaGpu
 from dynvm.ir import dtypes
 from dynvm.ir.dtypes import DType, bool_, uint8
 from dynvm.system import cache
+
+if TYPE_CHECKING:  # Numba is optional and slow to import, so only the functions that need it import it.
+    from llvmlite.ir import IRBuilder, Value
+    from numba.cuda.compiler import CUDACompiler
+    from numba.cuda.core.compiler_machinery import PassManager
+    from numba.cuda.core.postproc import PostProcessor
+    from numba.cuda.target import CUDATargetContext, CUDATypingContext
+    from numba.cuda.types import Function, Type
+    from numba.cuda.typing.templates import Signature
+
+    # What defines one of Numba's intrinsics, given the types of its arguments: a signature, and a code generator.
+    _Definition: TypeAlias = tuple[
+        Signature, Callable[[CUDATargetContext, IRBuilder, Signature, Sequence[Value]], Value]
+    ]
 
 _MISSING = "compiling for 'cuda' needs dynvm's cuda extra: {}\n  hint: in dynvm's folder, run pip install '.[cuda]'"
 
@@ -31,7 +47,7 @@ _IDLE_PASSES = {
     *("FindLiterallyCalls", "LiteralUnroll", "LiteralPropagationSubPipelinePass"),
     *("ReconstructSSA", "PreLowerStripPhis", "IRProcessing", "AnnotateTypes", "IRLegalization"),
 }
-_signatures: dict[tuple[Any, ...], Any] = {}  # what Numba has found for a function and the types of its arguments
+_signatures: dict[Hashable, Signature] = {}  # what Numba has found for a function and the types of its arguments
 
 
 def to_ptx(source: str, name: str, params: Sequence[DType], gpu: CudaGpu) -> bytes:
@@ -71,7 +87,7 @@ def _compile(source: str, name: str, params: Sequence[DType], gpu: CudaGpu) -> s
     exec(compile(source, f"<{name}>", "exec"), scope)  # our own text, which holds no name of the user's
     cuda, types = scope["cuda"], scope["types"]
 
-    def numba_type(dtype: DType) -> Any:
+    def numba_type(dtype: DType) -> Type:
         if dtype.kind != "pointer":
             return scope[dtype.name]
         return types.CPointer(scope[(uint8 if dtype.target is bool_ else dtype.target).name])
@@ -86,7 +102,7 @@ def _compile(source: str, name: str, params: Sequence[DType], gpu: CudaGpu) -> s
 
 
 @contextlib.contextmanager
-def _quickly(kernel: Any) -> Iterator[None]:
+def _quickly(kernel: Callable[..., None]) -> Iterator[None]:
     """Spare `kernel` the passes that it has no use for, the garbage collector, and typing the same call again.
 
     Numba's own lock keeps other threads from compiling meanwhile, and other functions get every pass.
@@ -96,21 +112,23 @@ def _quickly(kernel: Any) -> Iterator[None]:
     from numba.cuda.core.compiler_lock import global_compiler_lock
     from numba.cuda.core.postproc import PostProcessor
 
-    def fewer_passes(compiler: Any) -> Any:
+    def fewer_passes(compiler: CUDACompiler) -> list[PassManager]:
         (pipeline,) = usual(compiler)
         if compiler.state.func_id.func is kernel:
             pipeline.passes[:] = [each for each in pipeline.passes if each[0].__name__ not in _IDLE_PASSES]
             pipeline.finalize()
         return [pipeline]
 
-    def remembered(function: Any, context: Any, args: Any, keywords: Any) -> Any:
+    def remembered(
+        function: Function, context: CUDATypingContext, args: Sequence[Type], keywords: dict[str, Type]
+    ) -> Signature:
         if keywords:
             return resolve(function, context, args, keywords)
         if (key := (function, context, *args)) not in _signatures:
             _signatures[key] = resolve(function, context, args, keywords)
         return _signatures[key]
 
-    def without_liveness(processor: Any, *args: Any, **keywords: Any) -> None:
+    def without_liveness(processor: PostProcessor, *args: object, **keywords: object) -> None:
         """Numba needs to know where variables die only to release references, and a kernel holds none."""
         if processor.func_ir.func_id.func is kernel:
             processor.func_ir.generator_info = None
@@ -142,6 +160,7 @@ def _constraints(instruction: Instruction) -> str:
 
 @functools.cache
 def _namespace() -> dict[str, Any]:
+    """The globals of a kernel's source: Numba's modules and scalar types, and our own intrinsics."""
     if not hasattr(np, "row_stack"):  # which NumPy 2.5 removed, and numba-cuda still overloads
         np.row_stack = np.vstack
     try:
@@ -152,46 +171,48 @@ def _namespace() -> dict[str, Any]:
     except ImportError as error:
         raise UnsupportedError(_MISSING.format(error)) from None
 
-    def plain(kind: Any) -> Any:
+    def plain(kind: Type) -> Type:
         return types.unliteral(kind)
 
-    def select(typing: Any, condition: Any, a: Any, b: Any) -> Any:
+    def select(typing: CUDATypingContext, condition: Type, a: Type, b: Type) -> _Definition:
         return plain(a)(types.boolean, plain(a), plain(a)), lambda context, builder, sig, args: builder.select(*args)
 
-    def quotient(typing: Any, a: Any, b: Any) -> Any:
+    def quotient(typing: CUDATypingContext, a: Type, b: Type) -> _Definition:
         kind = plain(a)
-        return kind(kind, kind), lambda context, builder, sig, args: (builder.sdiv if kind.signed else builder.udiv)(
-            *args
-        )
 
-    def bits_as(typing: Any, value: Any, like: Any) -> Any:
+        def generate(context: CUDATargetContext, builder: IRBuilder, sig: Signature, args: Sequence[Value]) -> Value:
+            return builder.sdiv(*args) if kind.signed else builder.udiv(*args)
+
+        return kind(kind, kind), generate
+
+    def bits_as(typing: CUDATypingContext, value: Type, like: Type) -> _Definition:
         return like(plain(value), like), lambda context, builder, sig, args: builder.bitcast(args[0], args[1].type)
 
-    def start_of(typing: Any, array: Any) -> Any:
-        def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+    def start_of(typing: CUDATypingContext, array: Type) -> _Definition:
+        def generate(context: CUDATargetContext, builder: IRBuilder, sig: Signature, args: Sequence[Value]) -> Value:
             return context.make_array(array)(context, builder, args[0]).data
 
         return types.CPointer(array.dtype)(array), generate
 
-    def offset(typing: Any, pointer: Any, count: Any) -> Any:
+    def offset(typing: CUDATypingContext, pointer: Type, count: Type) -> _Definition:
         return pointer(pointer, types.int64), lambda context, builder, sig, args: builder.gep(args[0], args[1:])
 
-    def address(typing: Any, pointer: Any) -> Any:
+    def address(typing: CUDATypingContext, pointer: Type) -> _Definition:
         return types.int64(pointer), lambda context, builder, sig, args: builder.ptrtoint(args[0], ir.IntType(64))
 
-    def as_vector(builder: Any, pointer: Any, values: Any) -> Any:
+    def as_vector(builder: IRBuilder, pointer: Value, values: Value) -> Value:
         return builder.bitcast(pointer, ir.VectorType(values.type.element, values.type.count).as_pointer())
 
-    def load_vector(typing: Any, pointer: Any, like: Any) -> Any:
-        def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+    def load_vector(typing: CUDATypingContext, pointer: Type, like: Type) -> _Definition:
+        def generate(context: CUDATargetContext, builder: IRBuilder, sig: Signature, args: Sequence[Value]) -> Value:
             vector = builder.load(as_vector(builder, *args), align=like.count * like.dtype.bitwidth // 8)
             parts = [builder.extract_element(vector, ir.IntType(32)(n)) for n in range(like.count)]
             return context.make_tuple(builder, like, parts)
 
         return like(pointer, like), generate
 
-    def store_vector(typing: Any, pointer: Any, values: Any) -> Any:
-        def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+    def store_vector(typing: CUDATypingContext, pointer: Type, values: Type) -> _Definition:
+        def generate(context: CUDATargetContext, builder: IRBuilder, sig: Signature, args: Sequence[Value]) -> Value:
             vector = ir.VectorType(args[1].type.element, values.count)(ir.Undefined)
             for n in range(values.count):
                 vector = builder.insert_element(vector, builder.extract_value(args[1], n), ir.IntType(32)(n))
@@ -200,20 +221,20 @@ def _namespace() -> dict[str, Any]:
 
         return types.none(pointer, values), generate
 
-    def inline_assembly(instruction: Instruction) -> Any:
+    def inline_assembly(instruction: Instruction) -> Callable[..., object]:
         """Numba reads the number of operands from a function's signature, so they come as one tuple."""
         results = [scalars[dtype.name] for dtype in instruction.results]
         result = types.none if not results else results[0] if len(results) == 1 else types.Tuple(results)
         # A comment in the first column would be dropped, and llvmlite does not escape quotes.
         text = instruction.text.replace("\n", "\n\t").replace('"', r"\22")
 
-        def operand(builder: Any, value: Any, kind: DType | str) -> Any:
+        def operand(builder: IRBuilder, value: Value, kind: DType | str) -> Value:
             if kind == "shared":
                 within = builder.addrspacecast(value, ir.PointerType(value.type.pointee, _SHARED_SPACE))
                 return builder.ptrtoint(within, ir.IntType(32))
             return builder.ptrtoint(value, ir.IntType(64)) if kind == "global" else value
 
-        def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        def generate(context: CUDATargetContext, builder: IRBuilder, sig: Signature, args: Sequence[Value]) -> Value:
             operands = [operand(builder, builder.extract_value(args[0], n), kind) for n, kind in kinds]
             given = [context.get_value_type(each) for each in results]
             returned = ir.VoidType() if not given else given[0] if len(given) == 1 else ir.LiteralStructType(given)
@@ -227,14 +248,14 @@ def _namespace() -> dict[str, Any]:
         kinds = list(enumerate(instruction.operands))
         return intrinsic(lambda typing, operands: (result(operands), generate))
 
-    def atomic(operation: str, memory: Any, count: int) -> Any:
+    def atomic(operation: str, memory: Type, count: int) -> _Definition:
         """An atomic on an element of a raw pointer, which Numba's own do not take."""
         kind = memory.dtype
         is_float = isinstance(kind, types.Float)
         suffix = f"{'b' if operation == 'cas' else 'f' if is_float else 'u'}{kind.bitwidth}"
         register = {32: "rf", 64: "ld"}[kind.bitwidth][is_float]
 
-        def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        def generate(context: CUDATargetContext, builder: IRBuilder, sig: Signature, args: Sequence[Value]) -> Value:
             start, index, *values = args
             if operation == "add" and not is_float:  # NVVM then finds the state space; a generic atomic is much slower
                 return builder.atomic_rmw("add", builder.gep(start, [index]), values[0], "monotonic")
@@ -245,10 +266,12 @@ def _namespace() -> dict[str, Any]:
 
         return kind(memory, types.int64, *[kind] * count), generate
 
-    def atomic_add(typing: Any, memory: Any, index: Any, amount: Any) -> Any:
+    def atomic_add(typing: CUDATypingContext, memory: Type, index: Type, amount: Type) -> _Definition:
         return atomic("add", memory, 1)
 
-    def atomic_swap_if(typing: Any, memory: Any, index: Any, expected: Any, value: Any) -> Any:
+    def atomic_swap_if(
+        typing: CUDATypingContext, memory: Type, index: Type, expected: Type, value: Type
+    ) -> _Definition:
         return atomic("cas", memory, 2)
 
     scalars = {type_name(dtype): getattr(types, type_name(dtype)) for dtype in dtypes.ALL}

@@ -6,7 +6,6 @@ Numba widens small integers and bare literals, so every result and constant is c
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from dynvm.errors import UnsupportedError
 from dynvm.gpu.cuda.instructions import INSTRUCTIONS
@@ -50,21 +49,26 @@ def launch_bounds(launch: Launch) -> str:
     a multiprocessor, it spills in order to fit more. A tile of sums must leave room for a second block, unless that
     would leave it under 128 registers.
     """
-    has_tile = any(not stmt.shared and stmt.count.value >= 32 for stmt in _scratch(launch.team.body))
+    has_tile = any(not stmt.shared and _length(stmt) >= 32 for stmt in _scratch(launch.team.body))
     return f".maxntid {launch.threads}, 1, 1\n.minnctapersm {2 if has_tile and launch.threads <= 256 else 1}"
 
 
 def check_shared_memory(kernel: loops.Procedure, title: str, gpu: CudaGpu) -> None:
     """The assembler would refuse it too, but only on the machine that loads it."""
-    each = (max(stmt.count.value, 1) * stmt.var.dtype.target.itemsize for stmt in _scratch(kernel.body) if stmt.shared)
+    each = (max(_length(stmt), 1) * stmt.var.dtype.target.itemsize for stmt in _scratch(kernel.body) if stmt.shared)
     needed = sum(size + -size % _SHARED_ALIGNMENT for size in each)
     if needed > gpu.shared_bytes:
         problem = f"the kernel {title} needs {needed:,} bytes of shared memory, but a block has {gpu.shared_bytes:,}"
         raise UnsupportedError(f"{problem}\n  hint: use smaller tiles")
 
 
-def _scratch(body: loops.Body) -> list[Any]:
+def _scratch(body: loops.Body) -> list[loops.Allocate]:
     return [stmt for stmt in loops.statements(body) if isinstance(stmt, loops.Allocate)]
+
+
+def _length(scratch: loops.Allocate) -> int:
+    assert isinstance(scratch.count, Const), "a GPU's scratch has a constant size"
+    return int(scratch.count.value)
 
 
 class _Writer(Writer):

@@ -7,7 +7,7 @@ would on a GPU. A fault is reported once, and launches are dropped until then. U
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
@@ -18,7 +18,7 @@ from dynvm.gpu.cuda.blas import CONSTANTS as BLAS
 from dynvm.gpu.emulator import ptx
 from dynvm.gpu.emulator.blas import Gemm, Matrices
 from dynvm.gpu.emulator.errors import Result
-from dynvm.gpu.emulator.exports import export, give, require
+from dynvm.gpu.emulator.exports import Pointer, export, give, require
 from dynvm.gpu.emulator.launch import Launcher
 from dynvm.gpu.emulator.resources import Resources
 from dynvm.gpu.emulator.traffic import Traffic
@@ -104,7 +104,7 @@ class EmulatedDriver(Resources):
     # Modules
 
     @export("cuModuleLoadData", POINTER(c_void_p), c_char_p)
-    def _load_module(self, out: Any, text: bytes | None) -> None:
+    def _load_module(self, out: Pointer, text: bytes | None) -> None:
         require(out and text, "there is no PTX, or no place for the module")
         module = _Module({}, {})
         for kernel in _kernels(text):
@@ -119,7 +119,7 @@ class EmulatedDriver(Resources):
         self._register(out, module)
 
     @export("cuModuleGetFunction", POINTER(c_void_p), c_void_p, c_char_p)
-    def _function(self, out: Any, module: int, name: bytes | None) -> None:
+    def _function(self, out: Pointer, module: int, name: bytes | None) -> None:
         functions, wanted = self._find(module, _Module).functions, (name or b"").decode(errors="replace")
         require(wanted in functions, f"the module has no kernel {wanted}", Result.CUDA_ERROR_NOT_FOUND)
         give(out, functions[wanted])
@@ -134,7 +134,7 @@ class EmulatedDriver(Resources):
 
     # Launches
 
-    def _checked(self, function: int, sizes: Any, parameters: Any, extra: int | None) -> _Launch:
+    def _checked(self, function: int, sizes: Sequence[int], parameters: Pointer, extra: int | None) -> _Launch:
         blocks, grid_y, grid_z, threads, block_y, block_z, dynamic_shared = sizes
         launcher = self._find(function, _Kernel).launcher
         kernel = launcher.kernel
@@ -170,17 +170,17 @@ class EmulatedDriver(Resources):
 
     # Graphs
 
-    def _node(self, given: Any) -> _Launch:
+    def _node(self, given: Pointer) -> _Launch:
         require(given, "the node has no parameters")
         return self._checked(given[0].function, given[0].sizes, given[0].parameters, given[0].extra)
 
     @export("cuGraphCreate", POINTER(c_void_p), c_uint)
-    def _create_graph(self, out: Any, flags: int) -> None:
+    def _create_graph(self, out: Pointer, flags: int) -> None:
         require(flags == 0, "the flags must be 0")
         self._register(out, Graph())
 
     @export("cuGraphAddKernelNode_v2", POINTER(c_void_p), c_void_p, POINTER(c_void_p), c_size_t, POINTER(_KernelNode))
-    def _add_node(self, out: Any, graph: int, dependencies: Any, count: int, given: Any) -> None:
+    def _add_node(self, out: Pointer, graph: int, dependencies: Pointer, count: int, given: Pointer) -> None:
         nodes = self._find(graph, Graph).nodes
         is_chain = [dependencies[n] for n in range(count)] == list(nodes)[-1:]
         require(is_chain, "the emulator has only graphs in which each node depends on the one before")
@@ -189,12 +189,12 @@ class EmulatedDriver(Resources):
         nodes[out[0]] = launch
 
     @export("cuGraphInstantiateWithFlags", POINTER(c_void_p), c_void_p, c_uint64)
-    def _instantiate(self, out: Any, graph: int, flags: int) -> None:
+    def _instantiate(self, out: Pointer, graph: int, flags: int) -> None:
         self._register(out, ExecutableGraph(dict(self._find(graph, Graph).nodes), graph))
         self.graphs_built += 1
 
     @export("cuGraphExecKernelNodeSetParams_v2", c_void_p, c_void_p, POINTER(_KernelNode))
-    def _update_node(self, handle: int, node: int, given: Any) -> None:
+    def _update_node(self, handle: int, node: int, given: Pointer) -> None:
         executable = self._find(handle, ExecutableGraph)
         require(node in self._find(executable.source, Graph).nodes, "the node is not one of the graph's")
         executable.nodes[node] = self._node(given)
@@ -215,7 +215,7 @@ class EmulatedDriver(Resources):
     # cuBLAS
 
     @export("cublasCreate_v2", POINTER(c_void_p))
-    def _create_blas(self, out: Any) -> None:
+    def _create_blas(self, out: Pointer) -> None:
         self._register(out, _Blas())
 
     @export("cublasDestroy_v2", c_void_p)

@@ -1,32 +1,42 @@
 """Makes methods into C functions that give a `CUresult`."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import threading
 from collections.abc import Callable
 from ctypes import POINTER, c_int, c_void_p
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import attrs
 
 from dynvm.gpu.emulator.contexts import ContextStack
 from dynvm.gpu.emulator.errors import DriverError, Result
 
+# What a C caller passes for a result. Its target has whichever C type the function was exported with.
+if TYPE_CHECKING:
+    Pointer: TypeAlias = ctypes._Pointer[Any]
+else:
+    Pointer = ctypes._Pointer
+
+_Method = TypeVar("_Method", bound=Callable[..., int | None])
+
 
 @attrs.frozen
 class _Export:
     method: Callable[..., int | None]
-    parameters: tuple[Any, ...]
+    parameters: tuple[type, ...]
     needs: str  # "nothing", "init" or "context"
 
 
 _EXPORTS: dict[str, _Export] = {}
 
 
-def export(name: str, *parameters: Any, needs: str = "context") -> Callable[[Callable[..., int | None]], Any]:
+def export(name: str, *parameters: type, needs: str = "context") -> Callable[[_Method], _Method]:
     """The method succeeds unless it raises, or gives a status of its own."""
 
-    def register(method: Callable[..., int | None]) -> Callable[..., int | None]:
+    def register(method: _Method) -> _Method:
         _EXPORTS[name] = _Export(method, parameters, needs)
         return method
 
@@ -38,7 +48,7 @@ def require(holds: object, problem: str, result: Result = Result.CUDA_ERROR_INVA
         raise DriverError(result, problem)
 
 
-def give(out: Any, value: Any) -> None:
+def give(out: Pointer, value: object) -> None:
     require(out, "the pointer for the result is null")
     out[0] = value
 
@@ -48,11 +58,11 @@ class Library:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()  # a finaliser may free memory in the middle of another call
-        self._callbacks: dict[str, Any] = {}
+        self._callbacks: dict[str, ctypes._CFunctionType] = {}
         self._is_initialised = False
         self._contexts = ContextStack()
         self._problems: dict[int, str] = {}  # the latest for each result
-        self._strings: dict[str, Any] = {}  # callers may keep what `cuGetErrorString` gave them
+        self._strings: dict[str, ctypes.Array[ctypes.c_char]] = {}  # callers may keep what `cuGetErrorString` gave them
 
     def address(self, name: str) -> int:
         """Where the C function of this name is."""
@@ -62,7 +72,7 @@ class Library:
                 self._callbacks[name] = signature(functools.partial(self._call, name, _EXPORTS[name]))
             return ctypes.cast(self._callbacks[name], c_void_p).value or 0
 
-    def _call(self, name: str, exported: _Export, *arguments: Any) -> int:
+    def _call(self, name: str, exported: _Export, *arguments: object) -> int:
         try:
             with self._lock:
                 if exported.needs != "nothing":
@@ -79,14 +89,14 @@ class Library:
         return result
 
     @export("cuGetErrorName", c_int, POINTER(c_void_p), needs="nothing")
-    def _error_name(self, result: int, out: Any) -> None:
+    def _error_name(self, result: int, out: Pointer) -> None:
         self._give_string(out, result, lambda known: known.name)
 
     @export("cuGetErrorString", c_int, POINTER(c_void_p), needs="nothing")
-    def _error_string(self, result: int, out: Any) -> None:
+    def _error_string(self, result: int, out: Pointer) -> None:
         self._give_string(out, result, lambda known: self._problems.get(known, known.name if known else "no error"))
 
-    def _give_string(self, out: Any, result: int, word: Callable[[Result], str]) -> None:
+    def _give_string(self, out: Pointer, result: int, word: Callable[[Result], str]) -> None:
         give(out, None)
         require(result in list(Result), f"{result} is no result that the emulator gives")
         text = word(Result(result))

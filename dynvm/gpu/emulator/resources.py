@@ -3,13 +3,13 @@
 import functools
 import itertools
 from ctypes import POINTER, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import attrs
 import numpy as np
 
 from dynvm.gpu.emulator.errors import Result
-from dynvm.gpu.emulator.exports import Library, export, give, require
+from dynvm.gpu.emulator.exports import Library, Pointer, export, give, require
 from dynvm.gpu.emulator.memory import Memory, host_view
 from dynvm.gpu.emulator.streams import Scheduler, Stream, Work
 
@@ -36,13 +36,13 @@ class Resources(Library):
         self.bytes_to_host = self.bytes_to_device = 0  # by the driver's own copies
         self._heap, self._scheduler = Memory(), Scheduler()
         self._numbers = itertools.count(0x1000, 0x10)
-        self._objects: dict[int, Any] = {}  # by their handles
+        self._objects: dict[int, object] = {}  # by their handles
         self._default_streams = [Stream(device) for device in range(_DEVICES)]
         self._streams = list(self._default_streams)
         self._owners: dict[int, int | None] = {}  # the device of each allocation, or None if it is managed
         self._mapped: dict[int, int] = {}  # for each block of pinned host memory, its address on the device
 
-    def _register(self, out: Any, thing: object) -> None:
+    def _register(self, out: Pointer, thing: object) -> None:
         give(out, handle := next(self._numbers))
         self._objects[handle] = thing
 
@@ -54,8 +54,9 @@ class Resources(Library):
         return found
 
     def _destroy(self, handle: int, kind: type[T]) -> T:
-        self._find(handle, kind)
-        return self._objects.pop(handle)
+        found = self._find(handle, kind)
+        del self._objects[handle]
+        return found
 
     def live(self, kind: type) -> int:
         """How many objects of this kind have been made and not destroyed."""
@@ -69,26 +70,26 @@ class Resources(Library):
         self._is_initialised = True
 
     @export("cuDriverGetVersion", POINTER(c_int), needs="nothing")
-    def _version(self, out: Any) -> None:
+    def _version(self, out: Pointer) -> None:
         give(out, _VERSION)
 
     @export("cuDeviceGetCount", POINTER(c_int), needs="init")
-    def _device_count(self, out: Any) -> None:
+    def _device_count(self, out: Pointer) -> None:
         give(out, _DEVICES)
 
     @export("cuDeviceGet", POINTER(c_int), c_int, needs="init")
-    def _get_device(self, out: Any, ordinal: int) -> None:
+    def _get_device(self, out: Pointer, ordinal: int) -> None:
         _require_device(ordinal)
         give(out, ordinal)
 
     @export("cuDeviceGetAttribute", POINTER(c_int), c_int, c_int, needs="init")
-    def _attribute(self, out: Any, attribute: int, device: int) -> None:
+    def _attribute(self, out: Pointer, attribute: int, device: int) -> None:
         _require_device(device)
         require(attribute in (_MAJOR, _MINOR), f"the emulator does not know attribute {attribute}")
         give(out, self.capability[attribute - _MAJOR])
 
     @export("cuDevicePrimaryCtxRetain", POINTER(c_void_p), c_int, needs="init")
-    def _retain_context(self, out: Any, device: int) -> None:
+    def _retain_context(self, out: Pointer, device: int) -> None:
         _require_device(device)
         give(out, _FIRST_CONTEXT + device)
 
@@ -99,12 +100,12 @@ class Resources(Library):
         self._contexts.push(device)
 
     @export("cuCtxPopCurrent_v2", POINTER(c_void_p))
-    def _pop_context(self, out: Any) -> None:
+    def _pop_context(self, out: Pointer) -> None:
         self._get_context(out)
         self._contexts.pop()
 
     @export("cuCtxGetCurrent", POINTER(c_void_p), needs="init")
-    def _get_context(self, out: Any) -> None:
+    def _get_context(self, out: Pointer) -> None:
         device = self._contexts.top()
         give(out, None if device is None else _FIRST_CONTEXT + device)
 
@@ -133,7 +134,7 @@ class Resources(Library):
         self._scheduler.enqueue(self._stream(stream), work, held)
 
     @export("cuStreamCreate", POINTER(c_void_p), c_uint)
-    def _create_stream(self, out: Any, flags: int) -> None:
+    def _create_stream(self, out: Pointer, flags: int) -> None:
         require(flags == _NON_BLOCKING, "the emulator's streams never wait for the default one")
         self._streams.append(Stream(self._contexts.top() or 0))
         self._register(out, self._streams[-1])
@@ -144,7 +145,7 @@ class Resources(Library):
         self._scheduler.synchronise([self._stream(stream)])
 
     @export("cuEventCreate", POINTER(c_void_p), c_uint)
-    def _create_event(self, out: Any, flags: int) -> None:
+    def _create_event(self, out: Pointer, flags: int) -> None:
         self._register(out, _Event())
 
     @export("cuEventRecord", c_void_p, c_void_p)
@@ -165,7 +166,7 @@ class Resources(Library):
     # Memory
 
     @export("cuMemAlloc_v2", POINTER(c_uint64), c_size_t)
-    def _allocate(self, out: Any, size: int) -> None:
+    def _allocate(self, out: Pointer, size: int) -> None:
         require(out and size, "cannot allocate 0 bytes" if out else "the pointer for the result is null")
         problem = f"out of memory: {size} bytes were asked for, and {self._heap.used} of {self.memory} are in use"
         require(self._heap.used + size <= self.memory, problem, Result.CUDA_ERROR_OUT_OF_MEMORY)
@@ -173,7 +174,7 @@ class Resources(Library):
         self._owners[out[0]] = self._contexts.top()
 
     @export("cuMemAllocManaged", POINTER(c_uint64), c_size_t, c_uint)
-    def _allocate_managed(self, out: Any, size: int, flags: int) -> None:
+    def _allocate_managed(self, out: Pointer, size: int, flags: int) -> None:
         self._allocate(out, size)
         self._owners[out[0]] = None
 
@@ -193,13 +194,13 @@ class Resources(Library):
         self._scheduler.enqueue(default, work)
 
     @export("cuMemHostAlloc", POINTER(c_void_p), c_size_t, c_uint)
-    def _allocate_pinned(self, out: Any, size: int, flags: int) -> None:
+    def _allocate_pinned(self, out: Pointer, size: int, flags: int) -> None:
         address = self._heap.allocate(size)
         give(out, self._heap.view(address, size).ctypes.data)
         self._mapped[out[0]] = address
 
     @export("cuMemHostGetDevicePointer_v2", POINTER(c_uint64), c_void_p, c_uint)
-    def _map_pinned(self, out: Any, host: int, flags: int) -> None:
+    def _map_pinned(self, out: Pointer, host: int, flags: int) -> None:
         require(host in self._mapped, "the host memory is not pinned")
         give(out, self._mapped[host])
 
@@ -209,7 +210,7 @@ class Resources(Library):
         self._heap.free(self._mapped.pop(host))
 
     @export("cuPointerGetAttribute", POINTER(c_int), c_int, c_uint64, needs="init")
-    def _pointer_attribute(self, out: Any, attribute: int, address: int) -> None:
+    def _pointer_attribute(self, out: Pointer, attribute: int, address: int) -> None:
         require(attribute in (_IS_MANAGED, _DEVICE_ORDINAL), f"the emulator does not know attribute {attribute}")
         require(self._heap.start_of(address) in self._owners, f"{address:#x} is not device memory")
         owner = self._owners[self._heap.start_of(address)]

@@ -6,7 +6,6 @@ A thread's frame holds its local memory, and then whatever must outlast a stop a
 import functools
 import re
 from collections.abc import Callable
-from typing import Any
 
 import attrs
 
@@ -170,8 +169,8 @@ class Thread(Builder):
         self.prologue.append(f"{pointer.name} = getelementptr i8, {KEPT}, i64 {start}")
         self.kept_size = start + size
 
-    def target(self, name: Any) -> str:
-        if name not in self.scope.labels:
+    def target(self, name: object) -> str:
+        if not isinstance(name, str) or name not in self.scope.labels:
             raise PtxError(f"`{name}` is not a label")
         return self.scope.labels[name]
 

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import sys
 from ctypes import POINTER, byref, c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
-from typing import Any
 
 import attrs
 
@@ -13,7 +12,7 @@ from dynvm.errors import DeviceError, DynvmError, ResourceError
 _ANSWER = c_uint32, c_size_t, c_void_p, c_void_p  # what is asked, the room for the answer, where, and its size
 _EVENTS = c_uint32, c_void_p, c_void_p
 # Those that create something give it, and put their error in a last parameter. The others give their error.
-FUNCTIONS: dict[str, tuple[Any, ...]] = {
+FUNCTIONS: dict[str, tuple[type, ...]] = {
     "clGetPlatformIDs": (c_uint32, c_void_p, c_void_p),
     "clGetPlatformInfo": (c_void_p, *_ANSWER),
     "clGetDeviceIDs": (c_void_p, c_uint64, c_uint32, c_void_p, c_void_p),
@@ -93,12 +92,12 @@ def address(name: str) -> int:
     return ctypes.cast(_library()[name], c_void_p).value or 0
 
 
-def attempt(name: str, *args: Any) -> int:
+def attempt(name: str, *args: object) -> int:
     """Call a function that gives its error, and give that."""
     return ctypes.CFUNCTYPE(c_int32, *FUNCTIONS[name])(address(name))(*args)
 
 
-def create(name: str, *args: Any) -> int:
+def create(name: str, *args: object) -> int:
     made = ctypes.CFUNCTYPE(c_void_p, *FUNCTIONS[name])(address(name))(*args, byref(result := c_int32()))
     if result.value:
         raise error(result.value, name)

@@ -9,7 +9,6 @@ arithmetic is unsigned, and floats round after each operation.
 
 import math
 from collections import Counter
-from typing import Any
 
 from dynvm.gpu.opencl.lockstep import in_lockstep
 from dynvm.gpu.writer import C_FUNCTIONS, INFIX, Source, Syntax, Writer, launch_of
@@ -52,6 +51,9 @@ def opencl_source(kernel: loops.Procedure) -> Source:
     return Source("\n".join(lines), writer.messages)
 
 
+_NAMING = loops.Let, loops.Assign, loops.Allocate, loops.For  # the statements that have a `var`
+
+
 def _carried(body: loops.Body) -> set[Var]:
     """The names that a thread loop binds, and that are also used outside it."""
     teams = [stmt for stmt in loops.statements(body) if isinstance(stmt, loops.For) and stmt.kind == "thread"]
@@ -59,7 +61,7 @@ def _carried(body: loops.Body) -> set[Var]:
     outside = [stmt for stmt in loops.statements(body) if stmt not in inside]
     uses = Counter(operand for stmt in outside for operand in stmt.operands)
     for team in teams:
-        named: Any = (each.var for each in loops.statements(team.body) if hasattr(each, "var"))
+        named = (each.var for each in loops.statements(team.body) if isinstance(each, _NAMING))
         uses.update({*named, *loops.variables_read(team.body)})
     return {var for team in teams for var in loops.variables_bound(team.body) if uses[var] > 1}
 

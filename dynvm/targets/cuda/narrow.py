@@ -30,14 +30,14 @@ class NativeEncode(Encode):
         return lambda *index: cuda.narrow(x[index], self.to)
 
 
-def tune_decode(node: Node, constant: list[bool], machine: Gpu) -> list[Node]:
+def tune_decode(node: Node[Decode], constant: list[bool], machine: Gpu) -> list[Node]:
     """A bfloat16 needs only a shift."""
     if node.op.source is float16:
         return Replacement(node).finish(NativeDecode(float16), *node.inputs)
     return [node]
 
 
-def tune_encode(node: Node, constant: list[bool], machine: Gpu) -> list[Node]:
+def tune_encode(node: Node[Encode], constant: list[bool], machine: Gpu) -> list[Node]:
     if node.op in (Encode(float16), Encode(bfloat16)) and node.inputs[0].dtype is float32:
         return Replacement(node).finish(NativeEncode(node.op.to), *node.inputs)
     return [node]

@@ -10,14 +10,13 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import attrs
 
 from dynvm.gpu.cuda import intrinsics as cuda
 from dynvm.hybrid.intrinsics import const_range
 from dynvm.hybrid.lowering import lower_script
-from dynvm.hybrid.script import script
+from dynvm.hybrid.script import Script, script
 from dynvm.hybrid.tensors import KernelTensor, buffer
 from dynvm.ir import exprs, loops, sizes
 from dynvm.ir.dtypes import DType, bool_, pointer_to, stored_as, uint16, uint32
@@ -25,8 +24,8 @@ from dynvm.ir.exprs import Choose, Expr, Guard, Load, Op, Var, as_expr, cast, is
 from dynvm.ir.sizes import Shape, Size, Symbol
 from dynvm.te.placer import Level, Placer
 
-# Beyond these, the compiler would not unroll a stage, or the registers would not hold what is loaded.
-_MOST_OPERATIONS, _MOST_HELD = 120, 64
+_MOST_OPERATIONS = 120  # in a formula: an estimate of where the compiler stops unrolling a stage
+_MOST_HELD = 64  # words that a thread loads, which leaves half of its 128 registers to compute with
 
 
 @attrs.frozen
@@ -42,10 +41,12 @@ class Elements:
 
     @staticmethod
     def of(turns: int, run: int) -> Elements:
-        counters = (Symbol(name, upper=count - 1) if count > 1 else 0 for name, count in (("turn", turns), ("at", run)))
-        return Elements(turns, run, *counters)
+        turn = Symbol("turn", upper=turns - 1) if turns > 1 else 0
+        within = Symbol("at", upper=run - 1) if run > 1 else 0
+        return Elements(turns, run, turn, within)
 
     def at(self, size: Size, within: int) -> Size:
+        """`size` for the element at this place in a run."""
         return sizes.substitute(size, {self.within: within})
 
     def step(self, load: Expr) -> Size | None:
@@ -56,8 +57,8 @@ class Elements:
         first = self.at(position, 0)
         step = self.at(position, 1) - first
         is_aligned = all(factor % self.run == 0 for factor in sizes.terms_of(first).values())
-        is_even = position == first + step * self.within
-        return step if is_aligned and is_even and sizes.bounds(step) in ((0, 1), (1, 1)) else None
+        is_evenly_spaced = position == first + step * self.within
+        return step if is_aligned and is_evenly_spaced and sizes.bounds(step) in ((0, 1), (1, 1)) else None
 
 
 def longest_run(value: Expr, index: Shape, output: KernelTensor | None) -> int:
@@ -65,9 +66,12 @@ def longest_run(value: Expr, index: Shape, output: KernelTensor | None) -> int:
 
     What is broadcast along the first axis, such as a bias, stays in the cache, and may take several vectors.
     """
-    outermost, placer = set([as_expr(at) for at in index if at != 0][:1]), Placer()
-    streamed: list[Any] = [node for node in walk([value]) if isinstance(node, Load) and outermost <= placer.free(node)]
-    widths = [x.dtype.itemsize for x in (*streamed, output) if x is not None]
+    outermost = set([as_expr(at) for at in index if at != 0][:1])
+    placer = Placer()
+    streamed = [node for node in walk([value]) if isinstance(node, Load) and outermost <= placer.free(node)]
+    widths = [load.dtype.itemsize for load in streamed]
+    if output is not None:
+        widths.append(output.dtype.itemsize)
     return cuda.VECTOR_BYTES // max(widths, default=cuda.VECTOR_BYTES)
 
 
@@ -90,10 +94,12 @@ class Stages:
     """`values` are what the stages after the loads compute, in order. A later one may use a fold of an earlier one."""
 
     def __init__(self, elements: Elements, values: Sequence[Expr], totals: Iterable[Var] = ()) -> None:
-        self.elements, self.values, self.placer = elements, values, Placer()
+        self.elements = elements
+        self.values = values
+        self.placer = Placer()
         self.counters = [var_of(each) for each in (elements.turn, elements.within) if isinstance(each, Symbol)]
         self.loads = self._loads_by_depth(set(totals))
-        self.wanted = self._needed_again()
+        self.to_hold = self._needed_again()
         self.held: dict[Expr, Expr] = {}  # for each of those that has been computed, its element in a local array
 
     @property
@@ -102,11 +108,13 @@ class Stages:
 
     @property
     def fits(self) -> bool:
+        """Whether the local arrays can be expected to stay in registers."""
         operations = sum(1 for node in walk(self.values, lambda node: node.size is None) if isinstance(node, Op))
         words = sum(sizes.ceildiv(load.dtype.itemsize, 4) for level in self.loads for load in level)
         return operations <= _MOST_OPERATIONS and words * self.elements.turns * self.elements.run <= _MOST_HELD
 
     def varies(self, node: Expr) -> bool:
+        """Whether it differs between the elements of a thread."""
         return not self.placer.free(node).isdisjoint(self.counters)
 
     def _loads_by_depth(self, totals: set[Var]) -> list[list[Expr]]:
@@ -116,38 +124,41 @@ class Stages:
         for node in always_evaluated(self.values, self.varies):
             depths[node] = max((depths.get(arg, 0) for arg in node.args), default=0)
             if isinstance(node, Load | Choose) and _can_be_held(node) and totals.isdisjoint(self.placer.free(node)):
-                levels += [[]] if depths[node] == len(levels) else []
+                if depths[node] == len(levels):
+                    levels.append([])
                 levels[depths[node]].append(node)
                 depths[node] += 1
         return levels
 
     def _needed_again(self) -> set[Expr]:
+        """The nodes that one stage computes and a later one uses."""
         earlier: set[Expr] = set()
-        wanted: set[Expr] = set()
+        to_hold: set[Expr] = set()
 
         def is_new(node: Expr) -> bool:
             if node in earlier and _can_be_held(node):
-                wanted.add(node)
+                to_hold.add(node)
                 return False
             return self.varies(node)
 
         for roots in (*self.loads, *([value] for value in self.values)):
             earlier.update(always_evaluated(roots, is_new))
-        return wanted
+        return to_hold
 
     # Statements
 
     def load(self) -> None:
         for level in self.loads:
             steps = {load: step for load in level if (step := self.elements.step(load)) is not None}
-            if narrow := [load for load in level if load not in steps]:
-                self.body.extend(self._stage(narrow))
+            if scalars := [load for load in level if load not in steps]:
+                self.body.extend(self._stage(scalars))
             if steps:
                 self._load_vectors(steps)
 
     def _load_vectors(self, steps: dict[Expr, Size]) -> None:
         """Only the run can tell whether a caller's buffer is aligned, or whether an axis is broadcast."""
-        elements, one_by_one = self.elements, self._stage(list(steps))
+        elements = self.elements
+        one_by_one = self._stage(list(steps))
         conditions = [cast(each, bool_) for each in dict.fromkeys([self._is_whole_run, *steps.values()]) if each != 1]
         reads: list[loops.Stmt] = []
         for load in steps:
@@ -183,12 +194,15 @@ class Stages:
     def _is_whole_run(self) -> Size:
         return self.elements.at(self.elements.has_element, self.elements.run - 1)
 
-    def _first(self, position: Any) -> Size:
+    def _first(self, position: Expr) -> Size:
+        """The `position` of the first element of a run."""
+        assert position.size is not None
         return self.elements.at(position.size, 0)
 
     def _local(self, like: Expr) -> Load:
         """The present element of a new local array."""
-        elements, array = self.elements, Var("held", pointer_to(like.dtype))
+        elements = self.elements
+        array = Var("held", pointer_to(like.dtype))
         self.placer.levels[0].body.append(loops.Allocate(array, as_expr(elements.turns * elements.run)))
         return Load(array, elements.turn * elements.run + elements.within)
 
@@ -197,25 +211,28 @@ class Stages:
 
     def _stage(self, roots: list[Expr], use: Callable[[Expr], loops.Stmt] | None = None) -> loops.Body:
         """The loops that compute `roots`, and `use` the first. What is the same for all elements goes before them."""
-        elements, placer = self.elements, self.placer
-        fresh = [node for node in always_evaluated(roots, lambda node: node not in self.held) if node in self.wanted]
+        elements = self.elements
+        placer = self.placer
+        fresh = [node for node in always_evaluated(roots, lambda node: node not in self.held) if node in self.to_hold]
         replaced = _replacing(self.held, [*roots, *fresh])
         placer.levels += [Level(counter) for counter in self.counters]
         for node in fresh:
-            value, self.held[node] = placer.place(replaced[node]), self._local(node)
+            value = placer.place(replaced[node])
+            self.held[node] = self._local(node)
             self.body.append(_store(self.held[node], value))
-        last = [use(placer.place(replaced[roots[0]]))] if use else []
-        body: Sequence[loops.Stmt] = last
+        body: Sequence[loops.Stmt] = [use(placer.place(replaced[roots[0]]))] if use else []
         if elements.run > 1:
             inside = _provided(elements.has_element, [*placer.levels.pop().body, *body])
             body = [loops.For(self.counters[-1], as_expr(elements.run), inside)]
-        return self._each_run([*placer.levels.pop().body, *body] if elements.turns > 1 else body)
+        if elements.turns > 1:
+            body = [*placer.levels.pop().body, *body]
+        return self._each_run(body)
 
     def _each_run(self, body: Sequence[loops.Stmt]) -> loops.Body:
         inside = _provided(self.elements.has_run, body)
-        return (
-            (loops.For(self.counters[0], as_expr(self.elements.turns), inside),) if self.elements.turns > 1 else inside
-        )
+        if self.elements.turns == 1:
+            return inside
+        return (loops.For(self.counters[0], as_expr(self.elements.turns), inside),)
 
 
 def _can_be_held(node: Expr) -> bool:
@@ -244,44 +261,56 @@ def _provided(condition: Size, body: Sequence[loops.Stmt]) -> loops.Body:
     return tuple(body) if condition == 1 else (loops.If(cast(condition, bool_), tuple(body)),)
 
 
-def _script(function: Any, *args: Any) -> list[loops.Stmt]:
+def _script(function: Script, *args: KernelTensor | Size) -> list[loops.Stmt]:
+    """The statements of a script, to go among others."""
     return [stmt for stmt in lower_script(function, *args) if not isinstance(stmt, loops.Return)]
 
 
 @script
-def _read_run(source: Any, first: Any, run: Any) -> None:
-    count, carrier = min(run.shape[0], cuda.VECTOR_BYTES // run.dtype.itemsize), _carrier(run)
+def _read_run(source: KernelTensor, first: Size, run: KernelTensor) -> None:
+    length = int(run.shape[0])
+    count = min(length, cuda.VECTOR_BYTES // run.dtype.itemsize)
+    carrier = _carrier(run)
     per_word = carrier.itemsize // run.dtype.itemsize
-    for start in const_range(0, run.shape[0], count):
+    for start in const_range(0, length, count):
         words = cuda.load_vector(source, (first + start,), carrier, count // per_word)
         for at in const_range(count):
             run[start + at] = _part(words[at // per_word], at % per_word, run.dtype)
 
 
 @script
-def _write_run(target: Any, first: Any, run: Any) -> None:
+def _write_run(target: KernelTensor, first: Size, run: KernelTensor) -> None:
     cuda.store_vector(target, (first,), _words(run))
 
 
 def _carrier(run: KernelTensor) -> DType:
     """What a vector is made of. Narrow elements travel in words, or NVVM would split the vector."""
-    return run.dtype if run.dtype.itemsize >= 4 else uint32 if run.size * run.dtype.itemsize >= 4 else uint16
+    if run.dtype.itemsize >= 4:
+        return run.dtype
+    return uint32 if run.size * run.dtype.itemsize >= 4 else uint16
 
 
 def _part(word: Expr, at: int, dtype: DType) -> Expr:
-    return cast(cast(word >> 8 * dtype.itemsize * at if at else word, stored_as(dtype)), dtype)
+    """Element `at` of those that are packed in a word."""
+    shifted = word >> (dtype.itemsize * 8 * at) if at > 0 else word
+    return cast(cast(shifted, stored_as(dtype)), dtype)
 
 
 def _words(run: KernelTensor) -> tuple[Expr, ...]:
-    if (carrier := _carrier(run)) is run.dtype:
+    """The elements of a run, packed into the values of a vector."""
+    carrier = _carrier(run)
+    if carrier is run.dtype:
         return tuple(run)
-    bits, per_word = 8 * run.dtype.itemsize, carrier.itemsize // run.dtype.itemsize
-    parts = [(cast(element, carrier) & (1 << bits) - 1) << at % per_word * bits for at, element in enumerate(run)]
+    bits = 8 * run.dtype.itemsize
+    per_word = carrier.itemsize // run.dtype.itemsize
+    mask = (1 << bits) - 1
+    parts = [(cast(element, carrier) & mask) << (at % per_word * bits) for at, element in enumerate(run)]
     return tuple(functools.reduce(operator.or_, parts[at : at + per_word]) for at in range(0, len(parts), per_word))
 
 
 def kernel_of(blocks: Size, threads: int, work: Callable[[Symbol, Symbol], Sequence[loops.Stmt]]) -> loops.Body:
     """The loops of a kernel, round the `work` for a block's number and a thread's."""
-    block, thread = Symbol("block", upper=blocks - 1), Symbol("thread", upper=threads - 1)
-    team = loops.For(var_of(thread), as_expr(threads), tuple(work(block, thread)), "thread")
-    return (loops.For(var_of(block), as_expr(blocks), (team,), "block"),)
+    block = Symbol("block", upper=blocks - 1)
+    thread = Symbol("thread", upper=threads - 1)
+    each_thread = loops.For(var_of(thread), as_expr(threads), tuple(work(block, thread)), "thread")
+    return (loops.For(var_of(block), as_expr(blocks), (each_thread,), "block"),)

@@ -1,6 +1,6 @@
 """CUDA's kernel for a formula that reduces rows of a fixed length, such as a softmax, a layer norm or an argmax.
 
-A *team* of threads takes each row, and reads it once into registers. A short row has a few lanes of a warp, so that
+A *group* of threads takes each row, and reads it once into registers. A short row has a few lanes of a warp, so that
 neighbouring threads still read neighbouring memory, and a long one has a block.
 """
 
@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import attrs
 
+from dynvm.gpu.cuda.intrinsics import VECTOR_BYTES
+from dynvm.gpu.machines import REGISTERS_PER_MULTIPROCESSOR, SECTOR_BYTES
 from dynvm.hybrid.gpu import WARP
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import loops, sizes
@@ -24,37 +26,57 @@ from dynvm.te.compute import Reduce, Sweep
 from dynvm.te.nest import Nest
 from dynvm.te.placer import Placer
 
-_THREADS = 128  # in a block of several teams
-_LARGEST_TEAM = 512  # which leaves each thread 128 registers
+_VECTORS_PER_SECTOR = SECTOR_BYTES // VECTOR_BYTES
+_LARGEST_GROUP = REGISTERS_PER_MULTIPROCESSOR // 128  # which leaves each thread 128 registers
+# These are estimates.
+_THREADS = 128  # in a block of several groups, since blocks of one warp start too slowly to keep the device busy
 _MOST_EACH = 16  # elements for one thread: more would be slow for a lone row
-_VECTORS_PER_SECTOR = 2  # which is the least that memory moves
 _SHORTEST_FOLDED = 8  # a shorter row that gives one result is read well enough by one thread
+
+
+class _Fold(NamedTuple):
+    """A reduction: its operation, and its term for one column."""
+
+    combine: str
+    term: Expr
 
 
 def lower_rows(tensor: KernelTensor, output: KernelTensor) -> loops.Body | None:
     """The kernel, if every reduction goes once for each row along the same number of neighbours in memory."""
-    last = max((axis for axis, extent in enumerate(tensor.shape) if extent != 1), default=None)
     index = Nest.row_major(tensor.shape).index
-    sweeps = [node for node in walk([tensor[index]]) if isinstance(node, Sweep)]
-    if not sweeps or not isinstance(length := size_of(sweeps[0].args[0]), int) or not _are_rows(tensor[index], sweeps):
+    value = tensor[index]
+    sweeps = [node for node in walk([value]) if isinstance(node, Sweep)]
+    length = size_of(sweeps[0].args[0]) if sweeps else None
+    if not isinstance(length, int) or not _are_rows(value, sweeps):
         return None
+
+    # The output has whole rows, as a softmax's does, if no reduction depends on the place along its last axis.
+    last = max((axis for axis, extent in enumerate(tensor.shape) if extent != 1), default=None)
     placer = Placer()
     gives_rows = last is not None and all(as_expr(index[last]) not in placer.free(sweep) for sweep in sweeps)
     axis = last if gives_rows else None
-    if (axis is None and length < _SHORTEST_FOLDED) or (axis is not None and tensor.shape[axis] != length):
+    if axis is None and length < _SHORTEST_FOLDED:
         return None
-    whole_run = longest_run(tensor[index], index, output if gives_rows else None)
+    if axis is not None and tensor.shape[axis] != length:
+        return None
+
+    whole_run = longest_run(value, index, output if gives_rows else None)
     run = math.gcd(length, whole_run, _MOST_EACH)
-    team = _team(length // run, run, _VECTORS_PER_SECTOR * whole_run)
-    while team <= min(length // run, _LARGEST_TEAM):  # every thread has a first run, for which work may be hoisted
-        if body := _lower(tensor, output, axis, length, run, team):
+    group_size = _group_size(length // run, run, _VECTORS_PER_SECTOR * whole_run)
+    # A larger group needs fewer registers in each thread. Every thread must have a first run, for which work may be
+    # hoisted.
+    while group_size <= min(length // run, _LARGEST_GROUP):
+        if body := _lower(tensor, output, axis, length, run, group_size):
             return body
-        team *= 2
+        group_size *= 2
     return None
 
 
 def _are_rows(value: Expr, sweeps: list[Sweep]) -> bool:
-    placer, counters, unconditional = Placer(), {sweep.var for sweep in sweeps}, set(always_evaluated([value]))
+    """Whether all are reductions of one length along memory, which always run and are not nested in each other."""
+    placer = Placer()
+    counters = {sweep.var for sweep in sweeps}
+    unconditional = set(always_evaluated([value]))
     return all(
         isinstance(sweep, Reduce)
         and sweep in unconditional
@@ -65,89 +87,95 @@ def _are_rows(value: Expr, sweeps: list[Sweep]) -> bool:
     )
 
 
-def _reads_along_memory(sweep: Any) -> bool:
+def _reads_along_memory(sweep: Sweep) -> bool:
     """Whether each load stays where it is or moves on by one element."""
     positions = (size_of(node.args[1]) for node in walk(sweep.args[1:]) if isinstance(node, Load))
     counter = sweep.var.size
+    assert counter is not None
     steps = (sizes.substitute(at, {counter: counter + 1}) - at for at in positions if at is not None)
     return all(0 <= sizes.bounds(step)[0] and sizes.bounds(step)[1] <= 1 for step in steps)
 
 
-def _team(runs: int, run: int, per_sector: int) -> int:
+def _group_size(runs: int, run: int, per_sector: int) -> int:
     """Threads for a row: enough to read a sector at once, and then one for each sector's worth, up to a warp."""
     wanted = min(max(per_sector // run, runs * run // per_sector), runs, WARP)
-    team = 1 << wanted.bit_length() - 1
-    while ceildiv(runs, team) * run > _MOST_EACH:
-        team *= 2
-    return team
+    group_size = 1 << (wanted.bit_length() - 1)  # Shuffles need a power of two.
+    while ceildiv(runs, group_size) * run > _MOST_EACH:
+        group_size *= 2
+    return group_size
 
 
 def _lower(
-    tensor: KernelTensor, output: KernelTensor, axis: int | None, length: int, run: int, team: int
+    tensor: KernelTensor, output: KernelTensor, axis: int | None, length: int, run: int, group_size: int
 ) -> loops.Body | None:
     """`axis` is the one along which the output has the rows, unless it has one element for each."""
     outer = [1 if at == axis else extent for at, extent in enumerate(tensor.shape)]
-    rows, elements = product(outer), Elements.of(ceildiv(length, run * team), run)
-    row, member = Symbol("row", upper=rows - 1), Symbol("member", upper=team - 1)
-    start = (elements.turn * team + member) * run
-    column, elements = start + elements.within, attrs.evolve(elements, has_run=sizes.less(start, length))
+    rows = product(outer)
+    elements = Elements.of(ceildiv(length, run * group_size), run)
+    row = Symbol("row", upper=rows - 1)
+    member = Symbol("member", upper=group_size - 1)
+    start = (elements.turn * group_size + member) * run
+    column = start + elements.within
+    elements = attrs.evolve(elements, has_run=sizes.less(start, length))
     index = tuple(column if at == axis else digit for at, digit in enumerate(unravel(row, outer)))
     value, folds = _in_one_column(tensor[index], column)
-    stages = Stages(elements, [*(term for _, term in folds.values()), value], folds)
+    stages = Stages(elements, [*(fold.term for fold in folds.values()), value], folds)
     if not stages.fits or not stages.counters:
         return None
-    threads = team if team > WARP else _THREADS
-    teams = threads // team
+    threads = group_size if group_size > WARP else _THREADS
+    groups = threads // group_size
 
     def work(block: Symbol, thread: Symbol) -> Sequence[loops.Stmt]:
-        # A team that is left over repeats the last row, so that its lanes reach the warp's shuffles.
-        number = block * teams + thread // team
+        # A group that is left over repeats the last row, so that its lanes reach the warp's shuffles.
+        number = block * groups + thread // group_size
         stages.body.append(loops.Let(var_of(row), as_expr(sizes.minimum(number, rows - 1))))
-        stages.body.append(loops.Let(var_of(member), as_expr(thread % team)))
+        stages.body.append(loops.Let(var_of(member), as_expr(thread % group_size)))
         stages.load()
         for total, (combine, term) in folds.items():
             part = stages.fold(combine, term)
-            stages.body.extend([*joined({part: combine}, thread, team), loops.Let(total, part)])
-        done = len(stages.body)
+            stages.body.extend([*joined({part: combine}, thread, group_size), loops.Let(total, part)])
+        stores_start = len(stages.body)
         if axis is None:
             stages.body.append(output.store(index, stages.placer.place(value)))
         else:
             stages.store(value, output, index)
-        stores = sizes.minimum(sizes.less(number, rows), sizes.equal(member, 0) if axis is None else 1)
-        return *stages.body[:done], loops.If(as_expr(stores) != 0, tuple(stages.body[done:]))
+        stores = sizes.less(number, rows)
+        if axis is None:  # All of the group has the one result.
+            stores = sizes.minimum(stores, sizes.equal(member, 0))
+        return *stages.body[:stores_start], loops.If(as_expr(stores) != 0, tuple(stages.body[stores_start:]))
 
-    return kernel_of(ceildiv(rows, teams), threads, work)
+    return kernel_of(ceildiv(rows, groups), threads, work)
 
 
-def _in_one_column(value: Expr, column: Size) -> tuple[Expr, dict[Var, tuple[str, Expr]]]:
-    """`value` with a variable for each reduction, and for each of those, in order, its operation and term at `column`.
+def _in_one_column(value: Expr, column: Size) -> tuple[Expr, dict[Var, _Fold]]:
+    """`value` with a variable for each reduction, and the folds for those in order, with their terms at `column`.
 
     What the terms and `value` have in common then becomes one node.
     """
     counters = {node.var.size: column for node in walk([value]) if isinstance(node, Sweep)}
-    folds: dict[Var, tuple[str, Expr]] = {}
-    renewed: dict[Expr, Expr] = {}
-    distinct: dict[tuple[Any, ...], Expr] = {}
+    folds: dict[Var, _Fold] = {}
+    rewritten: dict[Expr, Expr] = {}
+    distinct: dict[tuple[object, ...], Expr] = {}
     for node in walk([value]):
-        args = tuple(renewed[arg] for arg in node.args)
+        args = tuple(rewritten[arg] for arg in node.args)
         if node.size is not None and is_plain(node.size):
             node_at_column = as_expr(sizes.substitute(node.size, counters))
-            renewed[node] = distinct.setdefault(_identity(node_at_column, ()), node_at_column)
-        elif (key := _identity(node, args)) in distinct:
-            renewed[node] = distinct[key]
+            rewritten[node] = distinct.setdefault(_value_key(node_at_column, ()), node_at_column)
+        elif (key := _value_key(node, args)) in distinct:
+            rewritten[node] = distinct[key]
         elif isinstance(node, Reduce):
-            renewed[node] = distinct[key] = total = Var("total", node.dtype)
-            folds[total] = node.combine, args[1]
+            rewritten[node] = distinct[key] = total = Var("total", node.dtype)
+            folds[total] = _Fold(node.combine, args[1])
         else:
-            renewed[node] = distinct[key] = node.with_args(args) if args else node
-    return renewed[value], folds
+            rewritten[node] = distinct[key] = node.with_args(args) if args else node
+    return rewritten[value], folds
 
 
-def _identity(node: Expr, args: tuple[Expr, ...]) -> tuple[Any, ...]:
+def _value_key(node: Expr, args: tuple[Expr, ...]) -> tuple[object, ...]:
     """What is equal for nodes that give the same from `args`. Expressions are compared by their ids."""
     match node:
         case Const():
-            own: Any = repr(node.value)
+            own: object = repr(node.value)
         case Op() if args:
             own = node.name
         case Reduce():

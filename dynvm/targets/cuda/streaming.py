@@ -10,19 +10,22 @@ from collections.abc import Sequence
 
 import attrs
 
+from dynvm.gpu.machines import SECTOR_BYTES
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import loops, sizes
 from dynvm.ir.exprs import as_expr, var_of, walk
 from dynvm.ir.indexing import is_divided, unravel
 from dynvm.ir.sizes import Shape, Size, Symbol, ceildiv, product
+from dynvm.shape_funcs.common import with_axis
 from dynvm.targets.cuda.registers import Elements, Stages, kernel_of, longest_run
 from dynvm.targets.gpu.schedules import is_small
 from dynvm.te.compute import Sweep
 from dynvm.te.nest import Nest
 
-_THREADS = 256
+# These are estimates.
+_THREADS = 256  # a usual size for a block
 _LEAST_TURNS = 4  # over which to spread the cost of finding a line
-_LEAST_PART = 8  # elements, which fill a sector of float32
+_LEAST_PART = SECTOR_BYTES // 4  # elements, so that a turn reads whole sectors of float32
 _LONGEST_RUN = 8  # elements, since each is one more copy of the formula
 
 
@@ -47,7 +50,8 @@ def lower_streaming(tensor: KernelTensor, output: KernelTensor) -> loops.Body | 
     run = min(longest_run(tensor[index], index, output), _LONGEST_RUN)
     plan = _in_vectors(tensor, run) or _along_lines(tensor, max(run, _LEAST_TURNS))
     value = tensor[plan.index]
-    if not (stages := Stages(plan.elements, [value])).fits:
+    stages = Stages(plan.elements, [value])
+    if not stages.fits:
         return None
     stages.body.extend(loops.Let(var_of(name), as_expr(size)) for name, size in plan.names.items())
     stages.load()
@@ -55,19 +59,24 @@ def lower_streaming(tensor: KernelTensor, output: KernelTensor) -> loops.Body | 
 
     def work(block: Symbol, thread: Symbol) -> Sequence[loops.Stmt]:
         number = var_of(plan.number)
-        return loops.Let(number, as_expr(block * _THREADS + thread)), loops.If(number < plan.count, tuple(stages.body))
+        return [
+            loops.Let(number, as_expr(block * _THREADS + thread)),
+            loops.If(number < plan.count, tuple(stages.body)),
+        ]
 
     return kernel_of(ceildiv(plan.count, _THREADS), _THREADS, work)
 
 
 def _in_vectors(tensor: KernelTensor, run: int) -> _Plan | None:
     """A run for each thread, if no run needs more than one set of divisions and there are vectors to load."""
-    count, elements = ceildiv(tensor.size, run), Elements.of(1, run)
+    count = ceildiv(tensor.size, run)
+    elements = Elements.of(1, run)
     number = Symbol("number", upper=count - 1)
     last = max(axis for axis, extent in enumerate(tensor.shape) if extent != 1)
-    if tensor.shape[last] % run == 0:
-        runs = list(unravel(number, [n // run if axis == last else n for axis, n in enumerate(tensor.shape)]))
-        index = tuple(at * run + elements.within if axis == last else at for axis, at in enumerate(runs))
+    if tensor.shape[last] % run == 0:  # No run crosses the end of a line, so its elements differ on one axis alone.
+        shape_in_runs = with_axis(tensor.shape, last, tensor.shape[last] // run)
+        run_index = unravel(number, shape_in_runs)
+        index = with_axis(run_index, last, run_index[last] * run + elements.within)
     else:
         position = number * run + elements.within
         index = unravel(position, tensor.shape)
@@ -83,11 +92,15 @@ def _in_vectors(tensor: KernelTensor, run: int) -> _Plan | None:
 def _along_lines(tensor: KernelTensor, turns: int) -> _Plan:
     """Each line is cut into `turns` parts, and a thread takes the same place in each."""
     first = _start_of_line(tensor, turns)
-    outer, inner, elements = tensor.shape[:first], tensor.shape[first:], Elements.of(turns, 1)
-    lines, length = product(outer), product(inner)
+    outer = tensor.shape[:first]
+    inner = tensor.shape[first:]
+    elements = Elements.of(turns, 1)
+    lines = product(outer)
+    length = product(inner)
     part = ceildiv(length, turns)
     number = Symbol("number", upper=lines * part - 1)
-    line, place = Symbol("line", upper=lines - 1), Symbol("place", upper=part - 1)
+    line = Symbol("line", upper=lines - 1)
+    place = Symbol("place", upper=part - 1)
     position = place + elements.turn * part
     if length % turns != 0:
         elements = attrs.evolve(elements, has_run=sizes.less(position, length))
@@ -101,7 +114,8 @@ def _start_of_line(tensor: KernelTensor, turns: int) -> int:
         length = product(tensor.shape[first:])
         if sizes.provably_le(length, _LEAST_PART * turns - 1):
             return max(first - 1, 0)
-        outer, position = Nest.row_major(tensor.shape[:first]).index, Symbol("position", upper=length - 1)
+        outer = Nest.row_major(tensor.shape[:first]).index
+        position = Symbol("position", upper=length - 1)
         if not is_divided([tensor[*outer, *unravel(position, tensor.shape[first:])]], position):
             return first
     return tensor.ndim - 1

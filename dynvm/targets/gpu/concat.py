@@ -6,6 +6,7 @@ from dynvm.ir.graph import Node, TensorType
 from dynvm.ops.primitive import Access, operator
 from dynvm.ops.views import Concat
 
+# OpenCL promises only 128 parameters of 8 bytes. This leaves each part about five, for its buffer and its sizes.
 _MOST_PARTS = 24
 
 
@@ -17,8 +18,10 @@ class FinishConcat(Concat):
         return Access.STORED
 
 
-def tune_concat(node: Node, constant: list[bool], machine: Gpu) -> list[Node]:
-    op, parts, nodes = node.op, node.inputs, Replacement(node)
+def tune_concat(node: Node[Concat], constant: list[bool], machine: Gpu) -> list[Node]:
+    op = node.op
+    parts = node.inputs
+    nodes = Replacement(node)
     while len(parts) > _MOST_PARTS:
         parts = tuple(nodes.add(op, *parts[at : at + _MOST_PARTS]) for at in range(0, len(parts), _MOST_PARTS))
         op = FinishConcat(op.axis)

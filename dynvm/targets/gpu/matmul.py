@@ -1,13 +1,13 @@
 """The operators for matrix products and convolutions on a GPU, whose kernels are in `products`.
 
-A convolution is the same product, with a left operand that finds each element in the image as it is loaded.
+A convolution is an implicit GEMM: the same product, with a left operand that finds each element in the image as it is
+loaded.
 """
-
-from typing import Any
 
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir.dtypes import DType, HasDType, bool_
+from dynvm.ir.exprs import Scalar
 from dynvm.ir.graph import TensorType
 from dynvm.ir.indexing import unravel
 from dynvm.ir.sizes import Shape, Size, product
@@ -56,7 +56,11 @@ class BlockMatMul(GpuProduct):
     @script
     def kernel(self, a: KernelTensor, b: KernelTensor, out: KernelTensor) -> None:
         *batch, rows, columns = out.shape
-        stack, rows = (1, product(batch) * rows) if b.ndim == 2 else (product(batch), rows)
+        if b.ndim == 2:  # All of `a` meets one matrix, so its batch is just more rows.
+            stack: Size = 1
+            rows *= product(batch)
+        else:
+            stack = product(batch)
         left = broadcast_to(a, (*batch, *a.shape[-2:])).reshape(stack, rows, a.shape[-1])
         right = broadcast_to(b, b.shape if b.ndim == 2 else (*batch, *b.shape[-2:])).reshape(stack, *b.shape[-2:])
         operands = (
@@ -79,9 +83,11 @@ class DenseProduct(BlockMatMul):
 
 
 class _Windows(OperandLoader):
+    """The left operand of a convolution: the matrix that im2col would make, which is never stored."""
+
     def __init__(self, values: KernelTensor, arithmetic: Arithmetic, inside: KernelTensor, channels: Size) -> None:
         super().__init__(values, arithmetic, inside)
-        if channels % arithmetic.per_run != 0:  # a run could then cross the edge of the image
+        if channels % arithmetic.per_run != 0:  # A run could then cross the edge of the image.
             self.is_vectorised = False
 
 
@@ -104,29 +110,38 @@ class ImplicitConv(GpuProduct):
 
     def windows(self, x: KernelTensor, weights: KernelTensor, out: KernelTensor) -> OperandLoader:
         """For each group and each place of the output, the elements under the window."""
-        window, channels = weights.shape[1:], weights.shape[-1]
+        window = weights.shape[1:]
+        channels = weights.shape[-1]
         shape = (self.conv.groups, *out.shape[:-1], product(window))
 
-        def source(index: Any) -> Any:
-            (group, batch, *place, k) = index
+        def source(index: Shape) -> Shape:
+            group, batch, *place, k = index
             *tap, channel = unravel(k, window)
             return batch, *self.conv.source(place, tap), group * channels + channel
 
-        inside = KernelTensor(shape, bool_, lambda *at: all_of(list(map(within, source(at)[1:-1], x.shape[1:]))))
+        def is_inside(*index: Size) -> Scalar:
+            place = source(index)[1:-1]
+            return all_of([within(at, extent) for at, extent in zip(place, x.shape[1:])])
+
+        inside = KernelTensor(shape, bool_, is_inside)
         return _Windows(x.view(shape, source), self.arithmetic, inside, channels)
 
     def by_group(self, out: KernelTensor) -> KernelTensor:
-        flat, each = out.reshape(product(out.shape[:-1]), out.shape[-1]), out.shape[-1] // self.conv.groups
-        return flat.view((self.conv.groups, flat.shape[0], each), lambda at: (at[1], at[0] * each + at[2]))
+        """The output as `[group, place, filter]`."""
+        flat = out.reshape(product(out.shape[:-1]), out.shape[-1])
+        per_group = out.shape[-1] // self.conv.groups
+        return flat.view((self.conv.groups, flat.shape[0], per_group), lambda at: (at[1], at[0] * per_group + at[2]))
 
     @script
     def kernel(self, x: KernelTensor, weights: KernelTensor, out: KernelTensor) -> None:
-        result, flat = self.by_group(out), weights.reshape(weights.shape[0], product(weights.shape[1:]))
-        filters = OperandLoader(grouped(flat, self.conv.groups), self.arithmetic)
+        result = self.by_group(out)
+        flat = weights.reshape(weights.shape[0], product(weights.shape[1:]))
+        filters = OperandLoader(_grouped(flat, self.conv.groups), self.arithmetic)
         # An image seldom has few places, and a network has many convolutions to compile.
         multiply(self.windows(x, weights, out), filters, result, may_vary=False)
 
 
-def grouped(filters: KernelTensor, groups: int) -> KernelTensor:
-    each = filters.shape[0] // groups
-    return filters.view((groups, each, filters.shape[1]), lambda at: (at[0] * each + at[1], at[2]))
+def _grouped(filters: KernelTensor, groups: int) -> KernelTensor:
+    """A matrix with a row for each filter, as `[group, filter, depth]`."""
+    per_group = filters.shape[0] // groups
+    return filters.view((groups, per_group, filters.shape[1]), lambda at: (at[0] * per_group + at[1], at[2]))

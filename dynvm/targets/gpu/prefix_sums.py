@@ -1,12 +1,10 @@
-"""Where each of many blocks starts its part of an output whose size depends on the data.
+"""Where each of many blocks starts its part of an output whose size depends on the data: a scan of their counts.
 
-A *ledger* has two rows, with a column for each block after the first column. A block writes its count in the first row,
-and the second then gets the sum of the counts before it. The sum of all is the very first element, where it can be
-found without knowing how many blocks there are. A ledger is completed in place, so that a kernel that runs as one
-block can do that itself, and the launch that would follow it costs nothing.
+A *scan table* has two rows, with a column for each block after the first column. A block writes its count in the first
+row, and the second then gets the exclusive prefix sum. The total is the very first element, where it can be found
+without knowing how many blocks there are. The scan is done in place, so that a kernel that runs as one block can do it
+itself, and the launch that would follow it costs nothing.
 """
-
-from typing import Any
 
 from dynvm.compiler.rewriting.replacement import Replacement
 from dynvm.hybrid.gpu import blocks, threads
@@ -20,46 +18,54 @@ from dynvm.ops.primitive import Access, ScriptOp, operator
 from dynvm.ops.sources import Reshape
 from dynvm.ops.views import Window
 from dynvm.shape_funcs.symbolic import Operand
-from dynvm.targets.gpu.collectives import block_offsets, block_reduce
-from dynvm.targets.gpu.division import divided
+from dynvm.targets.gpu.collectives import block_reduce, block_scan
+from dynvm.targets.gpu.division import unsigned_divmod
 
-_THREADS = 512
-_AHEAD = 16  # loads that a thread has in flight
-_MOST_PARTS = 64  # blocks that share the work
+# These three are estimates.
+_THREADS = 512  # as many as can each have 128 registers, so that few parts are needed
+_AHEAD = 16  # loads that a thread has in flight, to keep the memory busy
+_MOST_PARTS = 64  # blocks that share the work, of which each reads again all the counts before its part
 
 
-def ledger_shape(counts: Size) -> Shape:
+def scan_table_shape(counts: Size) -> Shape:
     return 2, counts + 1
 
 
-def by_block(ledger: KernelTensor, row: int) -> Any:
-    """The counts, or for row 1 the starts."""
-    return ledger.view((ledger.shape[1] - 1,), lambda at: (row, at[0] + 1))
+def counts_in(scan_table: KernelTensor) -> KernelTensor:
+    return scan_table.view((scan_table.shape[1] - 1,), lambda at: (0, at[0] + 1))
+
+
+def starts_in(scan_table: KernelTensor) -> KernelTensor:
+    return scan_table.view((scan_table.shape[1] - 1,), lambda at: (1, at[0] + 1))
 
 
 @operator
-class CompleteLedger(ScriptOp):
-    """The ledger with its second row, unless that is `done` already."""
+class ScanCounts(ScriptOp):
+    """The table with its second row and its total, unless that is `done` already."""
 
     done: Size
     updates_first = True
 
     @script
-    def shape(self, ledger: Operand) -> Shape:
-        return ledger.shape
+    def shape(self, scan_table: Operand) -> Shape:
+        return scan_table.shape
 
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
         return Access.STORED
 
     @script
-    def kernel(self, _: KernelTensor, ledger: KernelTensor) -> None:
-        counts, starts, n = by_block(ledger, 0), by_block(ledger, 1), ledger.shape[1] - 1
+    def kernel(self, _: KernelTensor, scan_table: KernelTensor) -> None:
+        counts = counts_in(scan_table)
+        starts = starts_in(scan_table)
+        n = scan_table.shape[1] - 1
         parts = min(max(ceildiv(n, _THREADS), 1), _MOST_PARTS)
-        span = divided(ceildiv(n, _THREADS) + parts - 1, parts)[0] * _THREADS
+        span = unsigned_divmod(ceildiv(n, _THREADS) + parts - 1, parts)[0] * _THREADS
         for part in blocks(parts * (1 - self.done)):
             for thread in threads(_THREADS):
                 # Each block sums all that comes before its part, which is quicker than one more launch.
-                carry, start, loaded = 0, min(part * span, n), allocate((_AHEAD,), int64)
+                loaded = allocate((_AHEAD,), int64)
+                carry = 0
+                start = min(part * span, n)
                 for first in range(thread, start, _AHEAD * _THREADS):
                     for ahead in range(_AHEAD):
                         loaded[ahead] = counts[first + ahead * _THREADS] if first + ahead * _THREADS < start else 0
@@ -69,17 +75,18 @@ class CompleteLedger(ScriptOp):
                     carry = block_reduce("add", carry, thread, _THREADS)
                 for first in range(start, min(start + span, n), _THREADS):
                     at = first + thread
-                    before, added = block_offsets(counts[at] if at < n else cast(0, int64), thread, _THREADS)
+                    before, added = block_scan(counts[at] if at < n else cast(0, int64), thread, _THREADS)
                     if at < n:
                         starts[at] = carry + before
                     carry += added
                 if thread == 0 and part == parts - 1:
-                    ledger[0, 0] = carry
+                    scan_table[0, 0] = carry
 
 
-def completed(nodes: Replacement, ledger: Value, done: Size, total: Value) -> Value:
-    """The whole ledger, which it already is if `done`. This also defines `total`, as a view of the sum of all."""
+def scan_counts(nodes: Replacement, scan_table: Value, done: Size, total: Value) -> Value:
+    """The table once it is scanned, which it already is if `done`. This also defines `total`, as a view of it."""
     if done != 1:
-        ledger = nodes.add(CompleteLedger(done), ledger)
-    nodes.define(total, Reshape(()), nodes.add(Window((0, 0), (1, 1), (1, 1)), ledger))
-    return ledger
+        scan_table = nodes.add(ScanCounts(done), scan_table)
+    corner = nodes.add(Window((0, 0), (1, 1), (1, 1)), scan_table)
+    nodes.define(total, Reshape(()), corner)
+    return scan_table

@@ -4,7 +4,7 @@ The library fuses nothing, so its way has a kernel of its own for the epilogue. 
 model runs. The library is given only sizes that the host knows.
 """
 
-from typing import Any
+from typing import TypeVar
 
 import attrs
 
@@ -12,30 +12,38 @@ from dynvm.bytecode.opcodes import HAS_BLAS
 from dynvm.compiler.launch_nodes import Counted, Either, Group, LibraryProduct, Setting
 from dynvm.compiler.passes.fusion import fuse_block
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import DType, float32, float64
+from dynvm.ir.dtypes import float32, float64
 from dynvm.ir.graph import Block, Function, Fused, Node, TensorType, Value, map_sizes
 from dynvm.ir.sizes import Shape, Size, Symbol, product
 from dynvm.ops.sources import Reshape
 from dynvm.targets.gpu.matmul import DenseProduct
 
-# The multiplications from which the library gains more than it loses, by ending the graph and leaving the epilogue.
+# The multiplications from which the library gains more than it loses, by ending the CUDA graph and by leaving the
+# epilogue to another kernel. The faster the arithmetic, the more it takes. These are estimates.
 _LARGE = {float64: 1 << 25, float32: 1 << 27}
 _LARGE_ON_TENSOR_CORES = 1 << 30
-_FEW_ROWS = 32  # Up to this, streaming the weights takes the time, and our own kernel does that as quickly.
+_FEW_ROWS = 32  # Up to this, streaming the weights takes the time, and our own kernel should do that as quickly.
+
+_Item = TypeVar("_Item")
 
 
-def _dimensions(node: Node) -> Shape:
+def _dimensions(step: Node) -> Shape:
     """Of a product that `_fits_library`: how many matrices, and their rows, columns and depth."""
-    (a, b), (*batch, rows, columns) = (value.type for value in node.inputs), node.outputs[0].shape
-    matrices, rows = (1, product(batch) * rows) if b.ndim == 2 else (product(batch), rows)
-    return matrices, rows, columns, a.shape[-1]
+    a, b = step.inputs
+    *batch, rows, columns = step.outputs[0].shape
+    if b.ndim == 2:  # All of `a` meets one matrix, so its batch is just more rows.
+        return 1, product(batch) * rows, columns, a.shape[-1]
+    return product(batch), rows, columns, a.shape[-1]
 
 
 def _fits_library(step: Node) -> Size:
     """The condition that it has terms to sum, and that neither operand is broadcast, unless `b` is one matrix."""
-    (a, b), stack = (value.type for value in step.inputs), product(step.outputs[0].shape[:-2])
-    whole = [] if b.ndim == 2 else [sizes.equal(product(each.shape[:-2]), stack) for each in (a, b)]
-    return sizes.minimum(sizes.less(0, a.shape[-1]), *whole)
+    a, b = step.inputs
+    conditions = [sizes.less(0, a.shape[-1])]
+    if b.ndim != 2:
+        matrices = product(step.outputs[0].shape[:-2])
+        conditions += [sizes.equal(product(operand.shape[:-2]), matrices) for operand in (a, b)]
+    return sizes.minimum(*conditions)
 
 
 def offer_products_to_blas(function: Function) -> Function:
@@ -53,19 +61,22 @@ def _rewritten(block: Block) -> Block:
 
 
 def _with_choice(node: Node) -> list[Node]:
+    """A kernel or a group of them, as a choice between the library and itself, if the library may ever be better."""
     members = node.blocks[0].nodes if isinstance(node.op, Group) else (node,)
-    if any(_product_in(member) is None for member in members):
+    products = [step for step in map(_product_in, members) if step is not None]
+    if len(products) < len(members):
         return [node]
     counts = [count for member in members if isinstance(member.op, Counted) for count in member.op.counts]
+    # The library is used only once the host has waited for the counts, and each then equals its lower bound.
     exact: dict[Symbol, Size] = {count.symbol: count.low for count in counts}
-    work: Size = 0
+    multiplications: Size = 0
     fits = []
-    for member in members:
-        matrices, rows, columns, depth = (sizes.substitute(size, exact) for size in _dimensions(_product_in(member)))
-        work += matrices * sizes.select(sizes.less(_FEW_ROWS, rows), rows, 0) * columns * depth
-        fits.append(sizes.substitute(_fits_library(_product_in(member)), exact))
-    operand: DType = _product_in(members[0]).inputs[0].dtype
-    is_large = sizes.less_equal(len(members) * _LARGE.get(operand, _LARGE_ON_TENSOR_CORES), work)
+    for step in products:
+        matrices, rows, columns, depth = (sizes.substitute(size, exact) for size in _dimensions(step))
+        multiplications += matrices * sizes.select(sizes.less(_FEW_ROWS, rows), rows, 0) * columns * depth
+        fits.append(sizes.substitute(_fits_library(step), exact))
+    operand = products[0].inputs[0].dtype
+    is_large = sizes.less_equal(len(members) * _LARGE.get(operand, _LARGE_ON_TENSOR_CORES), multiplications)
     has_blas = Symbol("has_blas", upper=1)
     condition = sizes.minimum(has_blas, is_large, *fits, *(count.waited for count in counts))
     if condition == 0:
@@ -77,7 +88,7 @@ def _with_choice(node: Node) -> list[Node]:
     ]
 
 
-def _product_in(kernel: Node) -> Any:
+def _product_in(kernel: Node) -> Node | None:
     """The step of a fused kernel that the library can do, if any."""
     if isinstance(kernel.op, Counted) and any(offset != 0 for offset in kernel.op.offsets):
         return None
@@ -98,20 +109,23 @@ def _by_library(members: tuple[Node, ...], exact: dict[Symbol, Size]) -> Block:
     nodes: list[Node] = []
     results: list[Value] = []
 
-    def known(item: Any) -> Any:
+    def on_host(item: _Item) -> _Item:
         return map_sizes(item, lambda size: sizes.substitute(size, exact))
 
     for member in members:
-        (block,), values = member.blocks, {}
+        (block,) = member.blocks
+        values: dict[Value, Value] = {}  # for each of the block's, the one that takes its place
         for param, given in zip(block.params, member.inputs):
             values[param] = given
-            if (kind := known(param.type)) != given.type:
+            kind = on_host(param.tensor_type)
+            if kind != given.type:
                 values[param] = Value(kind, given.name)
                 nodes.append(Node(_Retype(kind.shape), (given,), (values[param],), origin=member.origin))
         for step in block.nodes:
-            op = known(step.op)
-            values.update((output, Value(known(output.type), output.name)) for output in step.outputs)
-            inputs, outputs = (tuple(values[value] for value in side) for side in (step.inputs, step.outputs))
+            op = on_host(step.op)
+            values.update((output, Value(on_host(output.type), output.name)) for output in step.outputs)
+            inputs = tuple(values[value] for value in step.inputs)
+            outputs = tuple(values[value] for value in step.outputs)
             copy = Node(op, inputs, outputs, origin=step.origin)
             if isinstance(op, DenseProduct):
                 copy = attrs.evolve(copy, op=LibraryProduct(_dimensions(copy), op.transposed))

@@ -5,6 +5,8 @@ host sizes their storage and grids by the bound. The first node for which the ho
 which often comes only with the results, or never. Whether a bound is cheap enough is decided when the model runs.
 """
 
+from typing import NamedTuple
+
 import attrs
 
 from dynvm.bytecode.opcodes import SPARE_BYTES
@@ -24,6 +26,7 @@ from dynvm.ir.graph import (
     Node,
     Read,
     Value,
+    applies,
     sizes_in,
     symbols_captured,
     symbols_used,
@@ -32,7 +35,8 @@ from dynvm.ir.graph import (
 from dynvm.ir.sizes import Apply, Size, Symbol
 from dynvm.ir.spans import Span, Spans
 
-_LARGEST_BOUND = 1 << 24  # Even a byte for each would be too much.
+# Beyond this the host waits for a count, since even a byte for each element of the bound is estimated to be too much.
+_LARGEST_BOUND = 1 << 24
 
 
 def keep_counts_on_device(function: Function) -> Function:
@@ -40,7 +44,7 @@ def keep_counts_on_device(function: Function) -> Function:
 
 
 @attrs.define(eq=False)
-class _Site:
+class _ReadSite:
     """One read, and what it would cost not to wait there."""
 
     read: Node
@@ -51,14 +55,27 @@ class _Site:
     worst_case: dict[Symbol, Span]  # of these counts, those that are pending there, and those that follow
     storage: list[Size] = attrs.Factory(list)  # the bytes of each tensor whose size depends on these counts
 
+    def can_bound(self, symbols: frozenset[Symbol]) -> bool:
+        """Whether the host has, at this read, a value or a worst case for each of `symbols`."""
+        return symbols <= self.known.union(self.worst_case)
+
+
+class _Pending(NamedTuple):
+    """A count that only the device has."""
+
+    bounds: Count
+    tensor: Value  # which holds it
+    site: _ReadSite
+
 
 class _Planner:
     """For one block. Nested blocks find all the counts that they use settled."""
 
     def __init__(self, block: Block, given: set[Value]) -> None:
-        self.block, self.given = block, given
-        self.done: list[Node | _Site] = []
-        self.pending: dict[Symbol, tuple[Count, Value, _Site]] = {}
+        self.block = block
+        self.given = given  # the function's inputs and their views, which the host may be able to read without waiting
+        self.done: list[Node | _ReadSite] = []
+        self.pending: dict[Symbol, _Pending] = {}
         self.deferred: set[Node] = set()  # the checks that sites have taken over
         self.defined: set[Symbol] = set()  # by the nodes so far
         self.offsets: dict[Value, Size] = {}  # of views into their storage, in elements
@@ -66,13 +83,14 @@ class _Planner:
         self.needs = [self._symbols(node) for node in block.nodes]
         results = tuple(result.type for result in block.results)
         self.at_end = sizes.symbols_of([*sizes_in(results), *(self.offsets.get(each, 0) for each in block.results)])
-        self.last_use: dict[Symbol, int] = {}
+        self.last_use: dict[Symbol, int] = {}  # the position of the last node that needs each symbol
         for position, (node, needed) in enumerate(zip(block.nodes, self.needs)):
             in_bounds = sizes.symbols_of(symbol.upper for symbol in node.defines)
             self.last_use.update(dict.fromkeys(needed | in_bounds, position))
         self.last_use.update(dict.fromkeys(self.at_end, len(block.nodes)))
 
     def _symbols(self, node: Node) -> frozenset[Symbol]:
+        """Those that a node needs, with those in the offsets of its views. This also records a view's own offset."""
         if (offset := view_offset(node)) is not None:
             self.offsets[node.outputs[0]] = self.offsets.get(node.inputs[0], 0) + offset
         offsets = sizes.symbols_of(self.offsets.get(value, 0) for value in values_used(node))
@@ -84,11 +102,14 @@ class _Planner:
                 self._add(node, position)
                 self.defined.update(node.defines)
         self._settle_if(self._must_end_settled(), len(self.block.nodes))
-        nodes = (node for item in self.done for node in (_estimate(item) if isinstance(item, _Site) else [item]))
+        nodes: list[Node] = []
+        for item in self.done:
+            nodes += _estimate(item) if isinstance(item, _ReadSite) else [item]
         return attrs.evolve(self.block, nodes=tuple(nodes))
 
     def _must_end_settled(self) -> bool:
-        return not self.at_end.isdisjoint(self.pending) or any(site.checks for _, _, site in self.pending.values())
+        results_need_counts = not self.at_end.isdisjoint(self.pending)
+        return results_need_counts or any(pending.site.checks for pending in self.pending.values())
 
     def _must_stay_last(self, node: Node) -> bool:
         """A wait after a call, or after a branch that ends in one, would keep that from being a tail call."""
@@ -120,26 +141,29 @@ class _Planner:
         """The cost of its outputs must be known at each site, and the host must be able to copy what it updates."""
         for site in self._sites(needed):
             in_outputs = sizes.symbols_of(output.nbytes for output in node.outputs)
-            if not in_outputs & self.defined <= site.known.union(site.worst_case):
+            if not site.can_bound(in_outputs & self.defined):
                 return False
         source = updated_input(node)
         if source is None or source in self.filled:
             return True
         return sizes.symbols_of([source.nbytes, self.offsets.get(source, 0)]).isdisjoint(self.pending)
 
-    def _sites(self, symbols: frozenset[Symbol]) -> list[_Site]:
-        return list(dict.fromkeys(site for symbol, (_, _, site) in self.pending.items() if symbol in symbols))
+    def _sites(self, symbols: frozenset[Symbol]) -> list[_ReadSite]:
+        """The reads of those `symbols` that are pending, in order."""
+        return list(dict.fromkeys(pending.site for symbol, pending in self.pending.items() if symbol in symbols))
 
     def _counted(self, node: Node, needed: frozenset[Symbol]) -> Node:
-        loaded = [(count, tensor) for symbol, (count, tensor, _) in self.pending.items() if symbol in needed]
+        """The kernel, loading the pending counts that it needs. Its outputs add to the cost of not waiting."""
+        loaded = [pending for symbol, pending in self.pending.items() if symbol in needed]
         for output in node.outputs:
             for site in self._sites(sizes.symbols_of([output.nbytes])):
                 site.storage.append(output.nbytes)
         offsets = tuple(self._pending_part(self.offsets.get(value, 0)) for value in node.inputs)
-        op = Counted(tuple(count for count, _ in loaded), offsets)
-        return attrs.evolve(node, op=op, inputs=(*node.inputs, *(tensor for _, tensor in loaded)))
+        op = Counted(tuple(pending.bounds for pending in loaded), offsets)
+        return attrs.evolve(node, op=op, inputs=(*node.inputs, *(pending.tensor for pending in loaded)))
 
     def _pending_part(self, offset: Size) -> Size:
+        """The terms of a view's offset that the host cannot add, and so the kernel must."""
         terms = (factor * sizes.product(monomial) for monomial, factor in sizes.terms_of(offset).items())
         return sum(term for term in terms if not sizes.symbols_of([term]).isdisjoint(self.pending))
 
@@ -154,39 +178,46 @@ class _Planner:
         if any(isinstance(span.most, int) and span.most > _LARGEST_BOUND for span, _ in ranges):
             return False
         earlier = {symbol: Span(count.low, count.high) for symbol, (count, _, _) in self.pending.items()}
-        waited, host = Symbol("waited", upper=1), Spans(earlier)
-        site = _Site(read, [], [], [], frozenset(self.defined), earlier)
+        waited = Symbol("waited", upper=1)
+        host = Spans(earlier)
+        site = _ReadSite(read, [], [], [], frozenset(self.defined), earlier)
         for (tensor, (symbol,), origin), (span, checks) in zip(sources, ranges):
-            low, high = (Symbol(f"{end}_{symbol.name}", 0, symbol.hi) for end in ("least", "most"))
+            low = Symbol(f"least_{symbol.name}", 0, symbol.hi)
+            high = Symbol(f"most_{symbol.name}", 0, symbol.hi)
             site.counts.append(Count(symbol, low, high, waited, origin))
             site.spans.append(Span(host.of(span.least).least, host.most(span.most)))
             site.checks += [DeferredCheck(check.op, check.origin) for check in checks]
             self.deferred.update(checks)
+            # What is sized by this count may be part of the cost at the earlier reads too.
             for each in (*self._sites(frozenset(self.pending)), site):
-                if sizes.symbols_of(span) & self.defined <= each.known.union(each.worst_case):
+                if each.can_bound(sizes.symbols_of(span) & self.defined):
                     most = Spans(each.worst_case, saturating=True).most(span.most)
                     each.worst_case[symbol] = Span(0, sizes.maximum(sizes.minimum(most, _LARGEST_BOUND), 0))
-            self.pending[symbol] = site.counts[-1], tensor, site
+            self.pending[symbol] = _Pending(site.counts[-1], tensor, site)
         self.done.append(site)
         return True
 
-    def _range(self, source: Source, position: int) -> tuple[Span, list[Node]]:
+    def _range(self, source: Source, position: int) -> tuple[Span, list[Node[Check]]]:
         """Where a count lies: by its operator's bound, or else by the checks that come before any use of it."""
         (symbol,) = source.symbols
-        unbounded = Span(0, sizes.MAX_VALUE), list[Node]()
+        unbounded = Span(0, sizes.MAX_VALUE), list[Node[Check]]()
         if not isinstance(symbol.upper, int):
             return (Span(symbol.lo, symbol.upper), []) if symbol.lo >= 0 else unbounded
-        span, checks = Span(symbol.lo, symbol.upper), list[Node]()
+        span = Span(symbol.lo, symbol.upper)
+        checks = list[Node[Check]]()
         for node, needed in zip(self.block.nodes[position + 1 :], self.needs[position + 1 :]):
             if symbol not in needed:
                 continue
             # The check's other symbols must be the host's already, both to clamp by and to show in its message.
             others = needed - {symbol}
             is_known = others.isdisjoint(self.pending) and all(self._is_defined(each, position) for each in others)
-            narrowed = _narrowed(span, symbol, node.op.condition) if isinstance(node.op, Check) and is_known else None
+            if not is_known or not applies(node, Check):
+                break
+            narrowed = _narrowed(span, symbol, node.op.condition)
             if narrowed is None:
                 break
-            span, checks = narrowed, [*checks, node]
+            span = narrowed
+            checks.append(node)
         return (span, checks) if sizes.bounds(span.least)[0] >= 0 else unbounded
 
     def _is_defined(self, symbol: Symbol, position: int) -> bool:
@@ -197,12 +228,13 @@ class _Planner:
         if not condition:
             return
         last = self.done[-1] if self.done else None
-        if isinstance(last, _Site) and not last.checks and len(self._sites(frozenset(self.pending))) == 1:
-            self.done[-1], self.pending = last.read, {}  # Nothing came between, so the read stays as it was.
+        if isinstance(last, _ReadSite) and not last.checks and len(self._sites(frozenset(self.pending))) == 1:
+            self.done[-1] = last.read  # Nothing came between, so the read stays as it was.
+            self.pending = {}
         wanted = [
-            (count, tensor, site)
-            for symbol, (count, tensor, site) in self.pending.items()
-            if self.last_use.get(symbol, -1) >= position or site.checks
+            pending
+            for symbol, pending in self.pending.items()
+            if self.last_use.get(symbol, -1) >= position or pending.site.checks
         ]
         self.pending = {}
         if wanted:
@@ -231,8 +263,10 @@ def _narrowed(span: Span, symbol: Symbol, condition: Size) -> Span | None:
     return Span(least, most)
 
 
-def _estimate(site: _Site) -> list[Node]:
-    spare, worst = Symbol("spare"), Spans(site.worst_case, saturating=True)
+def _estimate(site: _ReadSite) -> list[Node]:
+    """The nodes that take a read's place. They wait only if the worst case needs more memory than the VM can spare."""
+    spare = Symbol("spare")
+    worst = Spans(site.worst_case, saturating=True)
     cost = sum(map(worst.most, site.storage))
     fit = (sizes.minimum(sizes.less_equal(*span), sizes.less_equal(span.most, _LARGEST_BOUND)) for span in site.spans)
     affordable = sizes.minimum(sizes.less(cost, spare), *fit)

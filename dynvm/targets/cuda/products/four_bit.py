@@ -1,10 +1,8 @@
 """Products with 4-bit weights, which stay packed in memory and are widened in registers.
 
-A weight is `(level - zero) * scale`, with a zero and a scale for each block of a column. For tensor cores it is then
-rounded to the 16-bit type of the other operand.
+A weight is `(level - zero) * scale`, with a zero point and a scale for each block of a column. For tensor cores it
+is then rounded to the 16-bit type of the other operand.
 """
-
-from typing import Any
 
 from dynvm.gpu.cuda import intrinsics as cuda
 from dynvm.hybrid.intrinsics import bitcast, cast, const_range
@@ -12,6 +10,7 @@ from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs, sizes
 from dynvm.ir.dtypes import DType, HasDType, float32, int32, int64, uint16, uint32
+from dynvm.ir.exprs import Expr, Integer
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import Shape, Size, ceildiv, product
 from dynvm.ops.matmul import MatMul
@@ -19,11 +18,13 @@ from dynvm.ops.primitive import Access, ElementAt, FormulaOp, operator
 from dynvm.shape_funcs.symbolic import Operand
 from dynvm.targets.gpu.matmul import GpuProduct
 from dynvm.targets.gpu.products.kernel import multiply
-from dynvm.targets.gpu.products.operands import Arithmetic, OperandLoader
+from dynvm.targets.gpu.products.operands import Arithmetic, Line, OperandLoader
 from dynvm.te.compute import broadcast_to
 
 CHUNK = 16  # levels that one thread loads together. They share a block, since no format has a smaller one
 _PER_UNIT = 4  # levels in a uint16
+_FRACTION_BITS = 23  # of a float32
+_EXPONENT_BIAS = 127
 
 
 @operator
@@ -40,15 +41,15 @@ class PackNibbles(FormulaOp):
         return levels.shape[0], ceildiv(levels.shape[1], CHUNK) * (CHUNK // _PER_UNIT)
 
     def compute(self, out: TensorType, levels: KernelTensor) -> ElementAt:
-        def field(row: Size, unit: Size, n: int) -> Any:
+        def field(row: Size, unit: Size, n: int) -> Expr:
             level = levels[row, sizes.minimum(unit * _PER_UNIT + n, levels.shape[1] - 1)]
-            return exprs.cast(level, int32) - self.lowest << 4 * n
+            return (exprs.cast(level, int32) - self.lowest) << (4 * n)
 
         return lambda row, unit: sum(field(row, unit, n) for n in range(_PER_UNIT))
 
 
-class Nibbles(OperandLoader):
-    """A run is loaded as three words, for its levels, its scale and its zero, and `finish` turns those into weights."""
+class NibbleLoader(OperandLoader):
+    """A run is loaded as three words, for its levels, scale and zero point. `finish` turns those into weights."""
 
     is_vectorised = False
     lies_along_depth = True
@@ -58,32 +59,39 @@ class Nibbles(OperandLoader):
     ) -> None:
         columns, units = packed.shape
         super().__init__(KernelTensor((1, columns, units * _PER_UNIT), arithmetic.operand, None), arithmetic)
-        self.packed, self.scales, self.zeros = packed, scales, broadcast_to(zeros, scales.shape)
-        self.runs_in_block, self.span = block // arithmetic.per_run, CHUNK // arithmetic.per_run
+        self.packed = packed
+        self.scales = scales
+        self.zeros = broadcast_to(zeros, scales.shape)
+        self.runs_in_block = block // arithmetic.per_run
+        self.span = CHUNK // arithmetic.per_run
 
     @script
-    def load(self, words: Any, line: Any, first: Any, step: int, span: int) -> None:
-        column, bits = line[1], 4 * self.arithmetic.per_run
+    def load(self, words: KernelTensor, line: Line, first: Integer, step: int, span: int) -> None:
+        column = line[1]
+        bits = 4 * self.arithmetic.per_run
         for chunk in range(words.shape[0] // span):
             wanted = cast(first + chunk * step, int64)
-            run = min(wanted, self.runs - span)
-            at, block = (column, run * (self.arithmetic.per_run // _PER_UNIT)), run // self.runs_in_block
+            run = min(wanted, self.runs - span)  # Beyond the depth, the last chunk is read again with a scale of 0.
+            at = (column, run * (self.arithmetic.per_run // _PER_UNIT))
+            block = run // self.runs_in_block
             levels = cuda.load_vector(
                 self.packed, at, uint16 if bits * span == 16 else uint32, ceildiv(bits * span, 32)
             )
-            scale, zero = self.scales[column, block], cast(self.zeros[column, block], int32)
-            raw = cast(scale, uint32) if self.arithmetic.on_tensor_cores else scale
+            scale = self.scales[column, block]
+            zero = cast(self.zeros[column, block], int32)
+            scale_word = cast(scale, uint32) if self.arithmetic.on_tensor_cores else scale
             for n in const_range(span):
-                own = cast(levels[n * bits // 32], uint32) >> n * bits % 32
-                words[chunk * span + n, 0] = bitcast(own, words.dtype)
-                words[chunk * span + n, 1] = raw if wanted == run else 0
+                run_levels = cast(levels[n * bits // 32], uint32) >> (n * bits % 32)
+                words[chunk * span + n, 0] = bitcast(run_levels, words.dtype)
+                words[chunk * span + n, 1] = scale_word if wanted == run else 0
                 words[chunk * span + n, 2] = bitcast(zero, words.dtype)
 
     @script
-    def finish(self, words: Any) -> None:
+    def finish(self, words: KernelTensor) -> None:
         half = self.arithmetic.operand
         for n in range(words.shape[0]):
-            levels, zero = bitcast(words[n, 0], uint32), cast(bitcast(words[n, 2], int32), float32)
+            levels = bitcast(words[n, 0], uint32)
+            zero = cast(bitcast(words[n, 2], int32), float32)
             if self.arithmetic.on_tensor_cores:
                 scale = cuda.widen(words[n, 1], half)
                 for unit in range(2):
@@ -93,14 +101,18 @@ class Nibbles(OperandLoader):
                 words[n, 0], words[n, 1], words[n, 2], words[n, 3] = _weights(levels, zero, words[n, 1])
 
 
-def _weights(levels: Any, zero: Any, scale: Any) -> tuple[Any, ...]:
-    """Those of the four lowest levels. Converting an integer is slow. So each level stays where it is, and gets the
-    exponent at which its place is worth 1: that makes it a float, plus a power of two that is easily taken off.
+def _weights(levels: Expr, zero: Expr, scale: Expr) -> tuple[Expr, ...]:
+    """The weights for the four lowest levels of a word.
+
+    Converting an integer is slow. So each level stays where it is, and gets the exponent at which its place is worth 1:
+    that makes it a float, plus a power of two that is easily taken off.
     """
 
-    def weight(n: int) -> Any:
-        power = 23 - 4 * n
-        raised = exprs.bitcast(levels & 0xF << 4 * n | 127 + power << 23, float32)
+    def weight(n: int) -> Expr:
+        power = _FRACTION_BITS - 4 * n
+        mask = 0xF << (4 * n)
+        exponent = (_EXPONENT_BIAS + power) << _FRACTION_BITS
+        raised = exprs.bitcast((levels & mask) | exponent, float32)
         return (raised - (zero + 2.0**power)) * scale
 
     return tuple(map(weight, range(_PER_UNIT)))
@@ -134,4 +146,6 @@ class NibbleMatMul(GpuProduct):
     ) -> None:
         rows = product(a.shape[:-1])
         left = OperandLoader(a.reshape(1, rows, a.shape[-1]), self.arithmetic)
-        multiply(left, Nibbles(packed, scales, zeros, self.block, self.arithmetic), out.reshape(1, rows, out.shape[-1]))
+        multiply(
+            left, NibbleLoader(packed, scales, zeros, self.block, self.arithmetic), out.reshape(1, rows, out.shape[-1])
+        )

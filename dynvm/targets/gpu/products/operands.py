@@ -1,12 +1,12 @@
 """How the product kernels read their operands.
 
-Both operands are seen as stacks of *lines* that run along the depth: the rows of the left one, and the columns of the
-right one. A line is read in *runs* of four *words*. A word is one element, except for tensor cores, which take two or
-four in a uint32. Beyond the depth a line holds zeros.
+Both operands are seen as stacks of *lines* that run along the depth, which a GEMM calls K: the rows of the left one,
+and the columns of the right one. A line is read in *runs* of four *words*, each run a vector load if possible. A word
+is one element, except for tensor cores, which take two or four in a uint32. Beyond the depth a line holds zeros.
 """
 
 import functools
-from typing import Any
+from typing import TypeAlias
 
 from dynvm.gpu.cuda import intrinsics as cuda
 from dynvm.hybrid.intrinsics import cast
@@ -14,12 +14,16 @@ from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs, sizes
 from dynvm.ir.dtypes import DType, int64, uint32
+from dynvm.ir.exprs import Expr, Integer
 from dynvm.ir.graph import Operator
 from dynvm.ir.indexing import as_index, unravel
 from dynvm.ir.sizes import ceildiv
 from dynvm.ops.primitive import operator
 
 WORDS = 4  # in a run, which one instruction moves if they have 32 bits
+
+# The index of a line: its matrix in the stack, and then its place on each of the axes that count lines.
+Line: TypeAlias = tuple[Expr, ...]
 
 
 @operator
@@ -29,7 +33,7 @@ class Arithmetic(Operator):
     operand: DType  # narrower than `sums` only for tensor cores, where int8 stands for uint8 times int8
     sums: DType
     has_intrinsics: bool
-    shared_bytes: int
+    shared_bytes: int  # that a block may use
 
     @property
     def on_tensor_cores(self) -> bool:
@@ -53,18 +57,23 @@ class Arithmetic(Operator):
 
 
 @script
-def digits(number: Any, base: int) -> Any:
+def divmod_by_shift(number: Integer, base: int) -> tuple[Expr, Expr]:
     """`divmod` by a power of two, in bits, from which the compiler can tell that an address is aligned."""
-    return cast(number, int64) >> base.bit_length() - 1, cast(number, int64) & base - 1
+    return cast(number, int64) >> (base.bit_length() - 1), cast(number, int64) & (base - 1)
 
 
 class OperandLoader:
-    """`values` is `[stack, *lines, depth]`. Where `present` is false, an element is zero and must not be read."""
+    """Loads runs of one operand, whose `values` are `[stack, *lines, depth]`.
+
+    Where `present` is false, as in the padding of an image, an element is zero and must not be read.
+    """
 
     span = 1  # how many neighbouring runs one thread had best read together
 
     def __init__(self, values: KernelTensor, arithmetic: Arithmetic, present: KernelTensor | None = None) -> None:
-        self.values, self.arithmetic, self.present = values, arithmetic, present
+        self.values = values
+        self.arithmetic = arithmetic
+        self.present = present
         self.depth = values.shape[-1]
         self.runs = ceildiv(self.depth, arithmetic.per_run)
 
@@ -79,7 +88,7 @@ class OperandLoader:
         """Whether neighbours in a line are neighbours in memory. If not, neighbouring lines probably are."""
         return self.is_vectorised or cuda.starts_densely(self.values)
 
-    def locate(self, matrix: Any, line: Any) -> tuple[Any, ...]:
+    def locate(self, matrix: Integer, line: Integer) -> Line:
         """The index of a line. Assigned to a name before the loop over the depth, its divisions are done once."""
         lines = self.values.shape[1:-1]
         index = unravel(as_index(line, sizes.product(lines)), lines)
@@ -87,12 +96,15 @@ class OperandLoader:
 
     def _by_runs(self, tensor: KernelTensor) -> KernelTensor:
         """With the depth as runs, words and elements, so that the index arithmetic knows what is a multiple of what."""
-        per_run, per_word = self.arithmetic.per_run, self.arithmetic.per_word
+        per_run = self.arithmetic.per_run
+        per_word = self.arithmetic.per_word
         shape = (*tensor.shape[:-1], self.runs, WORDS, per_word)
         return tensor.view(shape, lambda at: (*at[:-3], at[-3] * per_run + at[-2] * per_word + at[-1]))
 
-    def _is_wanted(self, line: tuple[Any, ...], run: Any, word: Any = 0, element: Any = 0) -> Any:
-        per_run, per_word = self.arithmetic.per_run, self.arithmetic.per_word
+    def _is_wanted(self, line: Line, run: Integer, word: Integer = 0, element: Integer = 0) -> Expr:
+        """Whether an element is within the depth and present."""
+        per_run = self.arithmetic.per_run
+        per_word = self.arithmetic.per_word
         if self.runs * per_run == self.depth:
             inside = exprs.cast(run, int64) < self.runs
         else:
@@ -100,19 +112,23 @@ class OperandLoader:
         return inside & self._by_runs(self.present)[*line, run, word, element] if self.present else inside
 
     @script
-    def word(self, line: Any, run: Any, word: Any) -> Any:
+    def word(self, line: Line, run: Integer, word: Integer) -> Expr:
         """One word, put together from its elements."""
-        kind, bits, values = self.arithmetic.word, self.arithmetic.operand.bits, self._by_runs(self.values)
+        word_type = self.arithmetic.word
+        bits = self.arithmetic.operand.bits
+        values = self._by_runs(self.values)
         if not self.arithmetic.on_tensor_cores:
-            return cast(values[*line, run, word, 0], kind) if self._is_wanted(line, run, word) else cast(0, kind)
-        whole = cast(0, kind)
+            return (
+                cast(values[*line, run, word, 0], word_type) if self._is_wanted(line, run, word) else cast(0, word_type)
+            )
+        packed = cast(0, word_type)
         for n in range(self.arithmetic.per_word):
             element = values[*line, run, word, n] if self._is_wanted(line, run, word, n) else 0
-            whole |= (cast(element, kind) & (1 << bits) - 1) << cast(n * bits, kind)
-        return whole
+            packed |= (cast(element, word_type) & ((1 << bits) - 1)) << cast(n * bits, word_type)
+        return packed
 
     @script
-    def load(self, words: Any, line: Any, first: Any, step: int, span: int) -> None:
+    def load(self, words: KernelTensor, line: Line, first: Integer, step: int, span: int) -> None:
         """Fill `words` with runs from `first` on: `span` neighbours every `step`. No load waits for another."""
         if self.is_vectorised and cuda.is_aligned(self.values):
             for n in range(words.shape[0]):
@@ -128,16 +144,17 @@ class OperandLoader:
                     words[n, word] = self.word(line, first + n // span * step + n % span, word)
 
     @script
-    def finish(self, words: Any) -> None:
+    def finish(self, words: KernelTensor) -> None:
         """Whatever must be done to loaded words, which waits for them and so is left until they are needed."""
 
     @script
-    def start_copy(self, target: Any, line: Any, run: Any, step: int) -> None:
+    def start_copy(self, target: KernelTensor, line: Line, run: Integer, step: int) -> None:
         """Send a run of an operand that `is_vectorised` on its way to the four words of `target`, in shared memory.
 
-        It is one of a `step` of runs, of which the first is within the depth.
+        The block copies `step` runs of a line at a time, and the first of those is always within the depth.
         """
         if cuda.is_aligned(self.values):
+            # No run needs a test if every element is present and the depth is a whole number of steps.
             is_whole = self.present is None and isinstance(self.runs, int) and self.runs % step == 0
             wanted = is_whole or self._is_wanted(line, run)
             cuda.start_copy(target, 0, self._by_runs(self.values), (*line, run, 0, 0), wanted)
