@@ -19,7 +19,7 @@ def _test(annotation: Any) -> Callable[[Any], bool]:
     if origin in (typing.Union, types.UnionType):
         return lambda value: any(fits(value, choice) for choice in args)
     if origin is dict:
-        return lambda value: fits(tuple(value.items()), tuple[tuple[args], ...])  # type: ignore[valid-type]
+        return lambda value: all(fits(key, args[0]) and fits(item, args[1]) for key, item in value.items())
     if origin is tuple and args == (int, ...):
         return lambda value: type(value) is tuple and set(map(type, value)) <= {int}
     if origin is tuple and args[-1] is ...:

@@ -369,13 +369,13 @@ class Evaluator:
         value = self.compute(operator.ne, value, 0) if is_dynamic(value) else value
         return value if is_dynamic(value) else bool(value)
 
-    def choose(self, condition: Any, then: Callable[[], object], otherwise: Callable[[], object]) -> Any:
+    def choose(self, condition: object, then: Callable[[], object], otherwise: Callable[[], object]) -> Any:
         condition = self.truth(condition)
         if isinstance(condition, bool):
             return then() if condition else otherwise()
         return self.fork(condition, then, otherwise)
 
-    def _short_circuit(self, conjunction: bool, parts: Iterator[Callable[[], object]], last: Any = None) -> Any:
+    def _short_circuit(self, conjunction: bool, parts: Iterator[Callable[[], object]], last: object = None) -> object:
         for part in parts:
             last = part()
             if is_dynamic(last) and not self.is_flag(last):
@@ -387,7 +387,9 @@ class Evaluator:
                 break
         return last
 
-    def _undecided(self, conjunction: bool, condition: Any, last: Any, parts: Iterator[Callable[[], object]]) -> Any:
+    def _undecided(
+        self, conjunction: bool, condition: Expr | sizes.SizeExpr, last: Any, parts: Iterator[Callable[[], object]]
+    ) -> object:
         def stop() -> object:
             return not conjunction if self.is_flag(last) else last
 
@@ -399,7 +401,7 @@ class Evaluator:
         parts = itertools.chain([following], parts)
         return self.fork(condition, rest, stop) if conjunction else self.fork(condition, stop, rest)
 
-    def _chain(self, first: Callable[[], object], signs: list[ast.cmpop], rights: list[ast.expr]) -> Any:
+    def _chain(self, first: Callable[[], object], signs: list[ast.cmpop], rights: list[ast.expr]) -> object:
         sign = signs[0]
         left, right = self.in_order([first, lambda: self.value(rights[0])])
         if isinstance(sign, (ast.Is, ast.IsNot)):
@@ -424,5 +426,5 @@ class Evaluator:
             if all(self.truth(self.value(test)) for test in clauses[0].ifs):
                 yield from self._generate(item, clauses[1:])
 
-    def _extreme(self, pick: Callable[..., object], *args: Any) -> Any:
+    def _extreme(self, pick: Callable[..., object], *args: Any) -> object:
         return functools.reduce(functools.partial(self.operate, pick), args[0] if len(args) == 1 else args)

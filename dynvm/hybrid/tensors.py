@@ -18,7 +18,22 @@ from dynvm.ir.sizes import Shape, Size
 Index: TypeAlias = Integer | tuple[Integer, ...]
 
 
-class KernelTensor:
+class ScriptTensor:
+    """A tensor in a script that is being compiled: in a kernel, or in a shape function."""
+
+    shape: Shape
+    dtype: DType
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Size:
+        return sizes.product(self.shape)
+
+
+class KernelTensor(ScriptTensor):
     """Indexing follows NumPy, for integers only: fewer indices than axes give a tensor of the rest.
 
     Only a constant may be negative, and nothing is checked: an index that comes from data needs an `assert`.
@@ -33,14 +48,6 @@ class KernelTensor:
     ) -> None:
         self.shape, self.dtype, self._read, self._write = shape, dtype, read, write
         self._elements: dict[Shape, Expr] = {}
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> Size:
-        return sizes.product(self.shape)
 
     def _index(self, key: Index) -> Shape:
         key = key if isinstance(key, tuple) else (key,)

@@ -4,7 +4,7 @@ from typing import TypeGuard
 
 import numpy as np
 
-from dynvm.ir.dtypes import DType
+from dynvm.hybrid.tensors import ScriptTensor
 from dynvm.ir.exprs import Expr, as_expr
 from dynvm.ir.sizes import SizeExpr, is_size
 
@@ -19,7 +19,7 @@ def is_integer(value: object) -> bool:
 
 
 def is_tensor(value: object) -> bool:
-    return isinstance(getattr(value, "dtype", None), DType) and hasattr(value, "ndim")
+    return isinstance(value, ScriptTensor)
 
 
 def holds_run_time_values(value: object) -> bool:

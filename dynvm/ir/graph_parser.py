@@ -108,7 +108,7 @@ class _Parser:
                 raise ValueError("expected a node")
         if not isinstance(call, ast.Call):
             raise ValueError("expected an operator")
-        keywords: dict[Any, Any] = {keyword.arg: keyword.value for keyword in call.keywords}
+        keywords: dict[str, Any] = {str(keyword.arg): keyword.value for keyword in call.keywords}
         inner = tuple(map(self.block, blocks))
         defines = self.define(keywords.pop("define").elts) if "define" in keywords else ()
         attributes = {name: self.item(value) for name, value in keywords.items()}

@@ -16,6 +16,7 @@ import attrs
 from dynvm.errors import ShapeError
 from dynvm.hybrid.evaluator import ON_SIZES, UNDEFINED, UNREACHABLE, Evaluator, Exit
 from dynvm.hybrid.intrinsics import AtMost, Range, allocate, output_tensor
+from dynvm.hybrid.tensors import ScriptTensor
 from dynvm.hybrid.values import is_dynamic
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType
@@ -30,20 +31,12 @@ class NeedsDataError(Exception):
 
 
 @attrs.frozen
-class Operand:
+class Operand(ScriptTensor):
     """A tensor as a shape function sees it. `elements` gives its contents as sizes, or raises `NeedsDataError`."""
 
     shape: Shape
     dtype: DType
     elements: Callable[[], Shape] = attrs.field(eq=False)
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> Size:
-        return sizes.product(self.shape)
 
     def __getitem__(self, key: Size | Shape) -> Size:
         elements = self.elements()
@@ -99,7 +92,7 @@ class Symbolic(Evaluator):
         if condition != 1:
             self.checks.append((condition, message))
 
-    def fork(self, condition: Size, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    def fork(self, condition: Size, then: Callable[[], object], otherwise: Callable[[], object]) -> Any:
         outer = self.path
         results = []
         for taken, path in (condition, then), (1 - condition, otherwise):

@@ -13,7 +13,7 @@ import inspect
 import sys
 import typing
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import attrs
 
@@ -78,7 +78,7 @@ def _fields(cls: type[Record]) -> dict[str, Annotation]:
     return {f.name: read(f.type, scope, f"the field {cls.__name__}.{f.name}") for f in dataclasses.fields(cls)}
 
 
-def read(given: object, scope: dict[str, Any], what: str) -> Annotation:
+def read(given: object, scope: dict[str, object], what: str) -> Annotation:
     """`scope` has the names for an annotation that is written as text."""
     if isinstance(given, str | typing.ForwardRef):
         text = given if isinstance(given, str) else given.__forward_arg__

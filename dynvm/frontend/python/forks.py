@@ -49,7 +49,7 @@ def explore(code: Callable[[], object], inline: bool = False) -> Any:
     return _explore(code, once(lambda: fresh) if inline else fresh)
 
 
-def _explore(code: Callable[[], object], run: Run) -> Any:
+def _explore(code: Callable[[], object], run: Run) -> object:
     if run.joined is None:
         run.position = 0
         try:

@@ -81,7 +81,7 @@ class Declaration:
         dims.settle()
         return found, dims
 
-    def run(self, args: Mapping[str, object], word: str = "", inline: bool = False) -> Any:
+    def run(self, args: Mapping[str, object], word: str = "", inline: bool = False) -> object:
         """Trace the body, in the current block."""
         given, dims = self.packed(args, word or f"the argument {{}} of {self.name}")
         plain = {name: pinned(arg) for name, arg in args.items() if name not in given}
@@ -177,11 +177,11 @@ class Function(abc.ABC):
         return self._run(*args, **keywords)
 
     @abc.abstractmethod
-    def _run(self, /, *args: object, **keywords: object) -> Any:
+    def _run(self, /, *args: object, **keywords: object) -> object:
         """A call on NumPy arrays, outside any model. It needs the compiler, so `dynvm.api` defines it."""
 
     @traced
-    def _traced(self, /, *args: object, **keywords: object) -> Any:
+    def _traced(self, /, *args: object, **keywords: object) -> object:
         declared = self.declaration()
         try:
             bound = signature_of(self._python).bind(*args, **keywords)
@@ -191,7 +191,7 @@ class Function(abc.ABC):
         return call(declared, bound.arguments)
 
 
-def call(declared: Declaration, args: Mapping[str, object], word: str = "") -> Any:
+def call(declared: Declaration, args: Mapping[str, object], word: str = "") -> object:
     """Call a function from the model being traced. `word` names an argument in errors, with `{}` for its name."""
     state = current_calls()
     python = declared.python

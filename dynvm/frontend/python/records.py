@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import sys
 from types import FrameType
-from typing import Any, dataclass_transform
+from typing import dataclass_transform
 
 
 class UndecidedRecord:
@@ -27,14 +27,14 @@ class _RecordClass(type):
 class Record(metaclass=_RecordClass):
     """A subclass is a type of record, and its own subclasses, if any, are its variants. Each is a frozen dataclass."""
 
-    _scope: dict[str, Any]  # the local names that its annotations may use
+    _scope: dict[str, object]  # the local names that its annotations may use
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True)(cls)
         cls._scope = local_names(sys._getframe(1))
 
 
-def local_names(frame: FrameType) -> dict[str, Any]:
+def local_names(frame: FrameType) -> dict[str, object]:
     return {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
 
 

@@ -108,7 +108,7 @@ def _unify_leaf(sides: list[tuple[Builder, Flat]], at: int, what: str) -> None:
         flat.numbers[at] = number
 
 
-def _named_apart(a: Any, b: Any) -> bool:
+def _named_apart(a: object, b: Any) -> bool:
     """Whether equal outlines have named tuples whose fields differ, which `==` does not see."""
     if isinstance(a, dict):
         return any(_named_apart(item, b[key]) for key, item in a.items())

@@ -177,7 +177,7 @@ class Traced:
     def __array__(self, *args: object, **keywords: object) -> NoReturn:
         raise refusal(f"NumPy cannot use this {self.what}: its value is not known until run time", _WEIGHTS_HINT)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **keywords: object) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **keywords: object) -> object:
         if "out" in keywords:
             raise refusal("a NumPy array cannot hold a run-time result", "write `a = a + b` instead of `a += b`")
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
@@ -185,7 +185,7 @@ class Traced:
 
     def __array_function__(
         self, function: Callable[..., object], types: object, args: Iterable[object], keywords: Mapping[str, object]
-    ) -> Any:
+    ) -> object:
         if function in (np.shape, np.ndim):
             return getattr(self, function.__name__, function(0))
         return _stand_in(f"{function.__module__}.{function.__name__}".removeprefix("numpy."))(*args, **keywords)
@@ -200,7 +200,7 @@ class Traced:
         raise refusal(f"Python cannot round this {self.what}: its value is not known until run time", "use dv.round")
 
 
-def _stand_in(name: str) -> Callable[..., Any]:
+def _stand_in(name: str) -> Callable[..., object]:
     if (function := LIBRARY.get(_NUMPY_NAMES.get(name, name))) is None:
         hint = "compose it from the functions of dynvm.lang, or define an operator"
         raise refusal(f"numpy.{name} cannot take run-time values", hint, UnsupportedError)
