@@ -1,6 +1,6 @@
 """Bytecode as text. Constant registers are shown as their values."""
 
-from dynvm.bytecode.opcodes import Many, Operand, Routine, decode
+from dynvm.bytecode.opcodes import Many, OperandKind, Routine, decode
 from dynvm.bytecode.program import Program
 from dynvm.ir import dtypes
 
@@ -9,7 +9,7 @@ def disassemble(program: Program) -> str:
     bytecode = program.bytecode
     origins, starts = dict(bytecode.origins), {each.start: n for n, each in enumerate(bytecode.routines)}
 
-    def show(kind: Operand | Many, operand: int) -> str:
+    def show(kind: OperandKind | Many, operand: int) -> str:
         if isinstance(kind, Many):
             assert isinstance(operand, tuple)
             groups = zip(*[iter(operand)] * len(kind.group))

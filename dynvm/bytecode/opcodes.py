@@ -17,7 +17,7 @@ SETTINGS = HAS_BLAS, SPARE_BYTES = range(2)
 
 
 @attrs.frozen
-class Operand:
+class OperandKind:
     """What one operand may be. The encoder, verifier, disassembler and VM know these, never particular opcodes."""
 
     space: Literal["int", "ref", "label", "routine", "kernel", "message", "dtype", "number"]
@@ -29,20 +29,20 @@ class Operand:
 class Many:
     """A list whose items are groups of operands."""
 
-    group: tuple[Operand, ...]
+    group: tuple[OperandKind, ...]
 
 
-Int, IntOut = Operand("int"), Operand("int", "write")
-Storage, StorageOut = Operand("ref", "read", ("storage",)), Operand("ref", "write", ("storage",))
-Tensor, TensorOut = Operand("ref", "read", ("tensor",)), Operand("ref", "write", ("tensor",))
-List, ListOut = Operand("ref", "read", ("list",)), Operand("ref", "write", ("list",))
-Integer, IntegerOut = Operand("ref", "read", ("integer",)), Operand("ref", "write", ("integer",))
-Closure, ClosureOut = Operand("ref", "read", ("closure",)), Operand("ref", "write", ("closure",))
-Item, ItemOut = Operand("ref", "read", OBJECTS), Operand("ref", "write", OBJECTS)
-Holder = Operand("ref", "read", ("list", "closure"))
-Ref, RefOut, RefCleared = Operand("ref"), Operand("ref", "write"), Operand("ref", "clear")
-Label, Routine, Kernel = Operand("label"), Operand("routine"), Operand("kernel")
-Message, DType, Number = Operand("message"), Operand("dtype"), Operand("number")
+Int, IntOut = OperandKind("int"), OperandKind("int", "write")
+Storage, StorageOut = OperandKind("ref", "read", ("storage",)), OperandKind("ref", "write", ("storage",))
+Tensor, TensorOut = OperandKind("ref", "read", ("tensor",)), OperandKind("ref", "write", ("tensor",))
+List, ListOut = OperandKind("ref", "read", ("list",)), OperandKind("ref", "write", ("list",))
+Integer, IntegerOut = OperandKind("ref", "read", ("integer",)), OperandKind("ref", "write", ("integer",))
+Closure, ClosureOut = OperandKind("ref", "read", ("closure",)), OperandKind("ref", "write", ("closure",))
+Item, ItemOut = OperandKind("ref", "read", OBJECTS), OperandKind("ref", "write", OBJECTS)
+Holder = OperandKind("ref", "read", ("list", "closure"))
+Ref, RefOut, RefCleared = OperandKind("ref"), OperandKind("ref", "write"), OperandKind("ref", "clear")
+Label, Routine, Kernel = OperandKind("label"), OperandKind("routine"), OperandKind("kernel")
+Message, DType, Number = OperandKind("message"), OperandKind("dtype"), OperandKind("number")
 Ints, Items, ItemsOut, Buffers = Many((Int,)), Many((Item,)), Many((ItemOut,)), Many((Storage, Int))
 
 
@@ -51,14 +51,14 @@ class Opcode:
     number: int
     name: str
     meaning: str
-    operands: dict[str, Operand | Many]
+    operands: dict[str, OperandKind | Many]
     falls_through: bool
 
 
 OPCODES: dict[int, Opcode] = {}
 
 
-def opcode(number: int, name: str, meaning: str, falls_through: bool = True, **operands: Operand | Many) -> Opcode:
+def opcode(number: int, name: str, meaning: str, falls_through: bool = True, **operands: OperandKind | Many) -> Opcode:
     assert number not in OPCODES
     OPCODES[number] = Opcode(number, name, meaning, operands, falls_through)
     return OPCODES[number]
@@ -150,7 +150,7 @@ class Instruction:
             words += [len(operand) // len(kind.group), *operand] if isinstance(kind, Many) else [operand]
         return words
 
-    def flat(self) -> Iterator[tuple[Operand, int]]:
+    def flat(self) -> Iterator[tuple[OperandKind, int]]:
         """Each single operand with its kind."""
         for kind, operand in zip(self.opcode.operands.values(), self.operands):
             if isinstance(kind, Many):

@@ -13,7 +13,7 @@ from dynvm.bytecode.executable import Executable, program_of
 from dynvm.bytecode.program import Program, Spec
 from dynvm.bytecode.requirements import as_text, as_words, requirements_of
 from dynvm.errors import InputError
-from dynvm.explaining.findings import Check, Constraint, DataSize, Findings, Named, Port, Synchronisation
+from dynvm.explaining.findings import Constraint, DataSize, Findings, Named, Port, RunTimeCheck, Synchronisation
 from dynvm.explaining.sizing import bound_memory
 from dynvm.explaining.text import render
 from dynvm.ir.objects import BoxType
@@ -67,7 +67,7 @@ def explain_entry(
         size, which = needs.simplified(index.size), "each element" if index.whole else "each element that is used"
         indices[f"{as_text(-size)} <= {which} of {index.input} < {as_text(size)}"].append(index.origin)
     checks = [
-        Check(each.message, each.origin, each.holds and as_words(needs.simplified(each.holds)), False)
+        RunTimeCheck(each.message, each.origin, each.holds and as_words(needs.simplified(each.holds)), False)
         for each in found.checks
     ]
     decided: list[Count | Outcome] = [*(count for count in found.counts if count.is_size), *found.outcomes]
@@ -104,14 +104,14 @@ def _port(spec: Spec, shape: tuple[int | str, ...] | None) -> Port:
     return Port(spec.name, spec.dtype, spec.shape, str(spec))
 
 
-def _kernel_checks(program: Program, found: Analysis) -> Iterator[Check]:
+def _kernel_checks(program: Program, found: Analysis) -> Iterator[RunTimeCheck]:
     origins, spans = dict(program.bytecode.origins), program.bytecode.spans()
     for pc, instruction in opcodes.decode(program.bytecode.code).items():
         if instruction.opcode is opcodes.INVOKE and any(pc in spans[number] for number in found.routines):
             kernel = program.kernels[instruction.operands[0]]
             for member, (pieces, culprit) in itertools.product(range(kernel.members), kernel.messages):
                 node = kernel.blamed(origins.get(pc, ()), member, culprit)
-                yield Check("?".join(pieces).split("\n")[0], node, None, True)
+                yield RunTimeCheck("?".join(pieces).split("\n")[0], node, None, True)
 
 
 def _synchronisations(program: Program, found: Analysis) -> Iterator[Synchronisation]:

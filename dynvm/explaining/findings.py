@@ -35,7 +35,7 @@ class DataSize:
 
 
 @attrs.frozen
-class Check:
+class RunTimeCheck:
     message: str
     node: str
     condition: str | None
@@ -61,6 +61,6 @@ class Findings:
     constraints: tuple[Constraint, ...]
     indices: tuple[Constraint, ...]
     data_sizes: tuple[DataSize, ...]
-    checks: tuple[Check, ...]
+    checks: tuple[RunTimeCheck, ...]
     synchronisations: tuple[Synchronisation, ...]
     memory: Memory

@@ -17,8 +17,8 @@ from dynvm.explaining.ranges import (
     ARITHMETIC,
     MOST,
     VAST,
-    Range,
-    Thing,
+    AbstractObject,
+    Interval,
     exactly,
     limits_on_operands,
     merged,
@@ -37,7 +37,7 @@ _LONGEST_LIST = 64  # whose items are told apart as it changes
 _FRAME = 1 << 32  # sets the registers of one call apart from its caller's
 _SCRATCH_HEADER = 64
 _ITEM_SIZES = {dtype.code: dtype.itemsize for dtype in dtypes.BY_CODE.values()}
-_BORROWED = Thing((exactly(0),))
+_BORROWED = AbstractObject((exactly(0),))
 
 
 class UnboundedError(Exception):
@@ -45,7 +45,12 @@ class UnboundedError(Exception):
 
 
 def peak_bytes(
-    program: Program, entry: Entry, found: Analysis, inputs: list[Thing], known: Mapping[str, Range], threads: int
+    program: Program,
+    entry: Entry,
+    found: Analysis,
+    inputs: list[AbstractObject],
+    known: Mapping[str, Interval],
+    threads: int,
 ) -> tuple[int, str]:
     """The bound, and the node at which it is reached. `known` has a range for each variable."""
     walk = _Walk(program, found, known, threads)
@@ -58,7 +63,7 @@ def peak_bytes(
     return walk.peak, walk.origins.get(walk.peak_pc, ("",))[-1]
 
 
-def _rounded(size: Range) -> int:
+def _rounded(size: Interval) -> int:
     """The most that the pool hands out for it."""
     if size.hi > VAST and size.why:
         raise UnboundedError(size.why)
@@ -68,7 +73,7 @@ def _rounded(size: Range) -> int:
 
 
 class _Walk:
-    def __init__(self, program: Program, found: Analysis, known: Mapping[str, Range], threads: int) -> None:
+    def __init__(self, program: Program, found: Analysis, known: Mapping[str, Interval], threads: int) -> None:
         self.program, self.threads = program, threads
         self.code, self.origins = opcodes.decode(program.bytecode.code), dict(program.bytecode.origins)
         self.following = dict(zip(self.code, list(self.code)[1:]))
@@ -92,7 +97,7 @@ class _Walk:
         if (total := self.base + sum(state.held.values()) + more) > self.peak:
             self.peak, self.peak_pc = total, self.pc
 
-    def bytes_in(self, thing: Thing) -> int:
+    def bytes_in(self, thing: AbstractObject) -> int:
         """To copy its tensors. Other objects are taken for tensors too, which only adds a little."""
         if thing.items:
             return sum(map(self.bytes_in, thing.items)) * (1 if thing.in_order else _rounded(thing.number(1)))
@@ -100,7 +105,7 @@ class _Walk:
 
     # Calls
 
-    def call(self, targets: list[tuple[int, list[Thing]]], caller: State, base: int) -> State | None:
+    def call(self, targets: list[tuple[int, list[AbstractObject]]], caller: State, base: int) -> State | None:
         """Run one of the routines on its arguments, whose storage is held from register `base + 1` on.
 
         The results are in the first registers of the state that this gives, and held likewise from `base` on.
@@ -129,7 +134,7 @@ class _Walk:
                     result.cover(left)
         return result
 
-    def targets(self, args: list[Thing]) -> list[tuple[int, list[Thing]]]:
+    def targets(self, args: list[AbstractObject]) -> list[tuple[int, list[AbstractObject]]]:
         """The routines that the closure, which is the first of `args`, may have."""
         tag, routines = args[0].number(0), self.program.bytecode.routines
         if not args[0].numbers:
@@ -206,11 +211,11 @@ class _Walk:
         while pending:
             register, (lo, hi) = pending.pop()
             old = state.ints[register]
-            if (new := Range(max(lo, old.lo), min(hi, old.hi), old.why)) == old:
+            if (new := Interval(max(lo, old.lo), min(hi, old.hi), old.why)) == old:
                 continue
             if new.lo > new.hi:
                 return False
-            state.ints[register] = new if max(-new.lo, new.hi) > VAST else Range(new.lo, new.hi)
+            state.ints[register] = new if max(-new.lo, new.hi) > VAST else Interval(new.lo, new.hi)
             if formula := self.formulas[routine].get(register):
                 _, a, b = formula.operands
                 pending += zip((a, b), limits_on_operands(formula.opcode, new, state.ints[a], state.ints[b]))
@@ -222,7 +227,7 @@ class _Walk:
         """False if no run gets past it."""
         r, s = state.ints, state.refs
 
-        def put(out: int, thing: Thing, *sources: int, fresh: int = 0) -> None:
+        def put(out: int, thing: AbstractObject, *sources: int, fresh: int = 0) -> None:
             if fresh:
                 self.reach(state, fresh)
             s[out] = thing
@@ -231,13 +236,13 @@ class _Walk:
                 own = frozenset([base + out])
                 state.held[own] = state.held.get(own, 0) + fresh
 
-        def listed(tag: int, registers: tuple[int, ...]) -> Thing:
-            return Thing((exactly(tag), exactly(len(registers))), tuple(s[each] for each in registers))
+        def listed(tag: int, registers: tuple[int, ...]) -> AbstractObject:
+            return AbstractObject((exactly(tag), exactly(len(registers))), tuple(s[each] for each in registers))
 
         match opcode, *operands:
             case opcodes.ALLOCATE, out, size:
                 most = _rounded(r[size])
-                put(out, Thing((Range(_rounded(exactly(r[size].lo)), most),)), fresh=most)
+                put(out, AbstractObject((Interval(_rounded(exactly(r[size].lo)), most),)), fresh=most)
             case opcodes.RELEASE, target:
                 s.pop(target, None)
                 state.hold(base + target)
@@ -248,23 +253,23 @@ class _Walk:
             case opcodes.READ, out, *_:
                 r[out] = self.given.get(self.pc) or self.read(r)
             case opcodes.SETTING, out, number:
-                r[out] = Range(0, 1 if number == opcodes.HAS_BLAS else MOST_SPARE_BYTES)
+                r[out] = Interval(0, 1 if number == opcodes.HAS_BLAS else MOST_SPARE_BYTES)
             case opcodes.DRAW, out, _:
-                r[out] = Range(0, sizes.MAX_VALUE, "a size is drawn at random")
+                r[out] = Interval(0, sizes.MAX_VALUE, "a size is drawn at random")
             case opcodes.RESERVE, target, _, size:
                 room, wanted = s[target].number(0), r[size]
                 if wanted.hi > room.lo:
                     most = _rounded(wanted._replace(hi=max(wanted.hi, 2 * min(room.hi, wanted.hi))))
                     least = _rounded(exactly(max(wanted.lo, 2 * room.lo))) if wanted.lo > room.hi else room.lo
                     most = max(most, room.hi)
-                    put(target, Thing((Range(min(least, most), most),)), fresh=most)
+                    put(target, AbstractObject((Interval(min(least, most), most),)), fresh=most)
             case opcodes.BRING, out, at, source, _, size, _:  # it either shares or copies
-                r[at] = Range(0, MOST)
+                r[at] = Interval(0, MOST)
                 put(out, _BORROWED, source, fresh=_rounded(r[size]))
             case opcodes.MAKE_TENSOR, out, source, _, dtype, shape:
-                put(out, Thing((exactly(_ITEM_SIZES[dtype]), *(r[each] for each in shape))), source)
+                put(out, AbstractObject((exactly(_ITEM_SIZES[dtype]), *(r[each] for each in shape))), source)
             case opcodes.LOCATE, out, at, tensor:
-                r[at] = Range(0, MOST)
+                r[at] = Interval(0, MOST)
                 put(out, _BORROWED, tensor)
             case opcodes.SIZE, out, tensor, axis:
                 r[out] = s[tensor].number(1 + axis)
@@ -277,7 +282,7 @@ class _Walk:
             case opcodes.TAG | opcodes.UNWRAP, out, source:
                 r[out] = s[source].number(0, -MOST)
             case opcodes.WRAP, out, value:
-                put(out, Thing((r[value],)))
+                put(out, AbstractObject((r[value],)))
             case opcodes.ITEM, out, items, at:  # which storage is the item's is not known, so it holds all the list's
                 if s[items].numbers and not s[items].items:
                     return False
@@ -298,17 +303,19 @@ class _Walk:
                 for kind, out in opcodes.Instruction(opcode, operands).flat():
                     if kind.access != "read":
                         assert kind is opcodes.IntOut, f"the memory of {opcode.name} is not accounted for"
-                        r[out] = Range(-MOST, MOST, f"nothing bounds the result of {opcode.name}")
+                        r[out] = Interval(-MOST, MOST, f"nothing bounds the result of {opcode.name}")
         return True
 
-    def read(self, ints: list[Range]) -> Range:
+    def read(self, ints: list[Interval]) -> Interval:
         count = self.counts[self.pc]
         if count.bound is None:
-            return Range(count.lo, sizes.MAX_VALUE, f"nothing bounds the size that is read from data at {count.origin}")
+            return Interval(
+                count.lo, sizes.MAX_VALUE, f"nothing bounds the size that is read from data at {count.origin}"
+            )
         most = _most(count.bound, {name: ints[register] for name, register in count.registers})
-        return Range(count.lo, max(most.hi, count.lo), most.why)
+        return Interval(count.lo, max(most.hi, count.lo), most.why)
 
-    def _scratch(self, number: int, arguments: tuple[Range, ...]) -> int:
+    def _scratch(self, number: int, arguments: tuple[Interval, ...]) -> int:
         kernel, named, total = self.program.kernels[number], {f"n{at}": n for at, n in enumerate(arguments)}, 0
         for size, tasks in kernel.work.scratch:
             most = _most(size, named)
@@ -319,17 +326,17 @@ class _Walk:
         return total
 
 
-def _most(text: str, named: Mapping[str, Range]) -> Range:
+def _most(text: str, named: Mapping[str, Interval]) -> Interval:
     values = {name: lo if lo == hi else sizes.Symbol(name, lo, hi) for name, (lo, hi, _) in named.items()}
     lo, hi = sizes.bounds(parse_size(text, values))
-    return Range(lo, hi, next((each.why for each in named.values() if each.why), "") if hi > VAST else "")
+    return Interval(lo, hi, next((each.why for each in named.values() if each.why), "") if hi > VAST else "")
 
 
-def _spliced(old: Thing, at: Range, added: tuple[Thing, ...]) -> Thing:
+def _spliced(old: AbstractObject, at: Interval, added: tuple[AbstractObject, ...]) -> AbstractObject:
     """The list with an item `added`, or else without one."""
     if not old.numbers:
         return old
     numbers = old.number(0), ARITHMETIC[opcodes.ADD](old.number(1), exactly(1 if added else -1))
     if old.in_order and at.lo == at.hi and len(old.items) < _LONGEST_LIST:
-        return Thing(numbers, old.items[: at.lo] + added + old.items[at.lo + (not added) :])
-    return Thing(numbers, merged(old.items + added), in_order=False)
+        return AbstractObject(numbers, old.items[: at.lo] + added + old.items[at.lo + (not added) :])
+    return AbstractObject(numbers, merged(old.items + added), in_order=False)

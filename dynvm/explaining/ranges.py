@@ -12,50 +12,50 @@ VAST = 1 << 31  # a range that reaches further keeps the reason why
 _DEEPEST = 6  # objects nested deeper than this are not told apart
 
 
-class Range(NamedTuple):
+class Interval(NamedTuple):
     lo: int
     hi: int
     why: str = ""  # what leaves it without a useful bound, if anything does
 
 
-def exactly(value: int) -> Range:
-    return Range(value, value)
+def exactly(value: int) -> Interval:
+    return Interval(value, value)
 
 
-def _made(lo: int, hi: int, *sources: Range) -> Range:
+def _made(lo: int, hi: int, *sources: Interval) -> Interval:
     why = next((each.why for each in sources if each.why), "") if hi > VAST or lo < -VAST else ""
-    return Range(min(max(lo, -MOST), MOST), max(min(hi, MOST), -MOST), why)
+    return Interval(min(max(lo, -MOST), MOST), max(min(hi, MOST), -MOST), why)
 
 
-def _multiply(a: Range, b: Range) -> Range:
+def _multiply(a: Interval, b: Interval) -> Interval:
     corners = a.lo * b.lo, a.lo * b.hi, a.hi * b.lo, a.hi * b.hi
     return _made(min(corners), max(corners), a, b)
 
 
-def _divide(a: Range, b: Range) -> Range:
+def _divide(a: Interval, b: Interval) -> Interval:
     divisors = [d for d in (b.lo, b.hi, -1, 0, 1) if b.lo <= d <= b.hi]
     corners = [n // d if d else 0 for n in (a.lo, a.hi) for d in divisors]
     return _made(min(corners), max(corners), a)
 
 
-def _select(condition: Range, a: Range, b: Range) -> Range:
+def _select(condition: Interval, a: Interval, b: Interval) -> Interval:
     return b if condition[:2] == (0, 0) else join(a, b) if condition.lo <= 0 <= condition.hi else a
 
 
-ARITHMETIC: dict[opcodes.Opcode, Callable[..., Range]] = {
+ARITHMETIC: dict[opcodes.Opcode, Callable[..., Interval]] = {
     opcodes.MOVE: lambda a: a,
     opcodes.ADD: lambda a, b: _made(a.lo + b.lo, a.hi + b.hi, a, b),
     opcodes.MULTIPLY: _multiply,
     opcodes.DIVIDE: _divide,
     opcodes.MIN: lambda a, b: _made(min(a.lo, b.lo), min(a.hi, b.hi), a, b),
     opcodes.MAX: lambda a, b: _made(max(a.lo, b.lo), max(a.hi, b.hi), a, b),
-    opcodes.EQUAL: lambda a, b: Range(int(a.lo == a.hi == b.lo == b.hi), int(a.lo <= b.hi and b.lo <= a.hi)),
-    opcodes.LESS_EQUAL: lambda a, b: Range(int(a.hi <= b.lo), int(a.lo <= b.hi)),
+    opcodes.EQUAL: lambda a, b: Interval(int(a.lo == a.hi == b.lo == b.hi), int(a.lo <= b.hi and b.lo <= a.hi)),
+    opcodes.LESS_EQUAL: lambda a, b: Interval(int(a.hi <= b.lo), int(a.lo <= b.hi)),
     opcodes.SELECT: _select,
 }
 
 
-def limits_on_operands(opcode: opcodes.Opcode, result: Range, a: Range, b: Range) -> list[tuple[int, int]]:
+def limits_on_operands(opcode: opcodes.Opcode, result: Interval, a: Interval, b: Interval) -> list[tuple[int, int]]:
     """Where the two operands must lie, for the operation to give something in `result`. Empty if that tells nothing."""
     lo, hi, _ = result
     match opcode:
@@ -77,57 +77,57 @@ def limits_on_operands(opcode: opcodes.Opcode, result: Range, a: Range, b: Range
     return []
 
 
-def join(a: Range, b: Range, widen: str = "") -> Range:
+def join(a: Interval, b: Interval, widen: str = "") -> Interval:
     """A range that covers both: `a` itself if that does. With a reason to `widen`, ends move all the way."""
     if a.lo <= b.lo and b.hi <= a.hi:
         return a
     if widen:
         lo = a.lo if a.lo <= b.lo else 0 if b.lo >= 0 else -MOST
-        return Range(lo, a.hi if b.hi <= a.hi else 1 if b.hi <= 1 else MOST, a.why or b.why or widen)
+        return Interval(lo, a.hi if b.hi <= a.hi else 1 if b.hi <= 1 else MOST, a.why or b.why or widen)
     return _made(min(a.lo, b.lo), max(a.hi, b.hi), a, b)
 
 
-class Thing(NamedTuple):
+class AbstractObject(NamedTuple):
     """An object, or storage. Of one that has no `numbers`, nothing is known, for the reason `why`.
 
     Storage has its capacity, an integer its value, a tensor its item size and shape, and a list its tag and length.
     """
 
-    numbers: tuple[Range, ...] = ()
-    items: tuple[Thing, ...] = ()
+    numbers: tuple[Interval, ...] = ()
+    items: tuple[AbstractObject, ...] = ()
     in_order: bool = True  # if not, the one item covers all that there are
     why: str = ""
 
-    def number(self, position: int, lo: int = 0) -> Range:
+    def number(self, position: int, lo: int = 0) -> Interval:
         if not self.numbers:
-            return Range(lo, MOST, self.why)
+            return Interval(lo, MOST, self.why)
         return self.numbers[position] if position < len(self.numbers) else exactly(0)
 
-    def item(self, at: Range | None = None) -> Thing:
+    def item(self, at: Interval | None = None) -> AbstractObject:
         """What covers the items at these positions, or all of them."""
         chosen = self.items[max(at.lo, 0) : max(at.hi + 1, 0)] if at and self.in_order else self.items
-        return merged(chosen)[0] if chosen else Thing(why=self.why)
+        return merged(chosen)[0] if chosen else AbstractObject(why=self.why)
 
 
-def merged(things: tuple[Thing, ...], widen: str = "", depth: int = 0) -> tuple[Thing, ...]:
+def merged(things: tuple[AbstractObject, ...], widen: str = "", depth: int = 0) -> tuple[AbstractObject, ...]:
     """One thing that covers all of them, if there are any."""
     found = things[:1]
     for other in things[1:]:
-        found = (join_things(found[0], other, widen, depth),)
+        found = (join_objects(found[0], other, widen, depth),)
     return found
 
 
-def join_things(a: Thing, b: Thing, widen: str = "", depth: int = 0) -> Thing:
+def join_objects(a: AbstractObject, b: AbstractObject, widen: str = "", depth: int = 0) -> AbstractObject:
     """As `join`."""
     if a is b or not a.numbers:
         return a
     if len(a.numbers) != len(b.numbers) or depth > _DEEPEST:
-        return Thing(why=b.why or widen or "values of several kinds or ranks share one place")
+        return AbstractObject(why=b.why or widen or "values of several kinds or ranks share one place")
     numbers = tuple(join(x, y, widen) for x, y in zip(a.numbers, b.numbers))
     in_order = a.in_order and b.in_order and len(a.items) == len(b.items)
     if in_order:
-        items = tuple(join_things(x, y, widen, depth + 1) for x, y in zip(a.items, b.items))
+        items = tuple(join_objects(x, y, widen, depth + 1) for x, y in zip(a.items, b.items))
     else:
         items = merged(a.items + b.items, widen, depth + 1)
     same = numbers == a.numbers and in_order == a.in_order and list(map(id, items)) == list(map(id, a.items))
-    return a if same else Thing(numbers, items, in_order)
+    return a if same else AbstractObject(numbers, items, in_order)

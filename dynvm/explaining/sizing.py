@@ -13,7 +13,7 @@ from dynvm.bytecode.program import Entry, Spec
 from dynvm.bytecode.requirements import requirements_of, values_in
 from dynvm.errors import InputError, ShapeError
 from dynvm.explaining.memory import UnboundedError, peak_bytes
-from dynvm.explaining.ranges import Range, Thing, exactly
+from dynvm.explaining.ranges import AbstractObject, Interval, exactly
 from dynvm.ir.objects import BoxType, IntType
 from dynvm.vm import feeds
 from dynvm.vm.state import INTEGER_ROW, LIST_ROW, NO_TAG
@@ -52,10 +52,10 @@ def bound_memory(
     if reasons := needs.unmet(values):
         raise ShapeError("\n  ".join(reasons))
 
-    def possible(each: Variable) -> Range:
+    def possible(each: Variable) -> Interval:
         if each.name in values:
             return exactly(values[each.name])
-        return Range(each.lo, each.hi, f"{needs.symbols[each.name].name} is not given")
+        return Interval(each.lo, each.hi, f"{needs.symbols[each.name].name} is not given")
 
     known = {each.name: possible(each) for each in found.variables}
     inputs = [_actual(normal[spec.name]) if normal else _described(spec, found, known) for spec in entry.inputs]
@@ -88,24 +88,26 @@ def _named(found: Analysis, sizes: object) -> dict[str, int]:
     return values
 
 
-def _actual(given: np.ndarray | Table) -> Thing:
+def _actual(given: np.ndarray | Table) -> AbstractObject:
     if not isinstance(given, list):
-        return Thing(tuple(map(exactly, (given.itemsize, *given.shape))))
-    things: list[Thing] = []
+        return AbstractObject(tuple(map(exactly, (given.itemsize, *given.shape))))
+    things: list[AbstractObject] = []
     for kind, content, *positions in given:
         if kind == LIST_ROW:
-            things.append(Thing((exactly(content), exactly(len(positions))), tuple(things[at] for at in positions)))
+            things.append(
+                AbstractObject((exactly(content), exactly(len(positions))), tuple(things[at] for at in positions))
+            )
         else:
-            things.append(Thing((exactly(content),)) if kind == INTEGER_ROW else _actual(content))
+            things.append(AbstractObject((exactly(content),)) if kind == INTEGER_ROW else _actual(content))
     return things[-1]
 
 
-def _described(spec: Spec, found: Analysis, known: Mapping[str, Range]) -> Thing:
+def _described(spec: Spec, found: Analysis, known: Mapping[str, Interval]) -> AbstractObject:
     own = {(each.axis, each.element): known[each.name] for each in found.variables if each.input == spec.name}
-    unknown = Thing(why=f"the contents of input {spec.name!r} are not given")
+    unknown = AbstractObject(why=f"the contents of input {spec.name!r} are not given")
     if isinstance(spec.type, BoxType) and spec.type.extents is not None:
         shape = (own[axis, None] if n is None else exactly(n) for axis, n in enumerate(spec.type.extents))
-        return Thing((exactly(spec.type.dtype.itemsize), *shape))
+        return AbstractObject((exactly(spec.type.dtype.itemsize), *shape))
     if isinstance(spec.type, IntType) and own:
-        return Thing((own[None, 0],))
-    return Thing((exactly(NO_TAG), own[None, None]), (unknown,), in_order=False) if own else unknown
+        return AbstractObject((own[None, 0],))
+    return AbstractObject((exactly(NO_TAG), own[None, None]), (unknown,), in_order=False) if own else unknown

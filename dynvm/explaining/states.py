@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from dynvm.explaining.ranges import Thing, join, join_things
+from dynvm.explaining.ranges import AbstractObject, join, join_objects
 
 
 @attrs.define
@@ -15,7 +15,7 @@ class State:
     """`held` has, for each set of registers, the most bytes that stay in use until all of those have let go."""
 
     ints: list[Any]
-    refs: dict[int, Thing]
+    refs: dict[int, AbstractObject]
     held: dict[frozenset[int], int]
 
     def copy(self) -> State:
@@ -42,7 +42,7 @@ class State:
                 changed |= self.ints[number] is not a
         for number, thing in other.refs.items():
             old = self.refs.get(number)
-            self.refs[number] = thing if old is None else join_things(old, thing, widen)
+            self.refs[number] = thing if old is None else join_objects(old, thing, widen)
             changed |= self.refs[number] is not old
         for holders, size in other.held.items():
             if size > self.held.get(holders, 0):

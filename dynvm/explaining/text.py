@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from dynvm.explaining.findings import Check, Findings
+from dynvm.explaining.findings import Findings, RunTimeCheck
 from dynvm.explaining.sizing import Memory
 from dynvm.explaining.units import in_bytes
 
@@ -59,7 +59,7 @@ def render(found: Findings, rows: int | None) -> str:
     return "\n".join(lines)
 
 
-def _check(check: Check) -> str:
+def _check(check: RunTimeCheck) -> str:
     return check.message if check.condition in (None, "true") else f"{check.condition}, or else: {check.message}"
 
 

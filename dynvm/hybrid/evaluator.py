@@ -62,7 +62,7 @@ GONE = Exit("gone")
 
 
 @attrs.define(eq=False)
-class Frame:
+class ScriptFrame:
     script: Script
     names: dict[str, Any]
     depth: int  # of calls
@@ -81,7 +81,7 @@ def _returns(statement: ast.stmt) -> bool:
 
 
 class Evaluator:
-    frame: Frame
+    frame: ScriptFrame
 
     def __init__(self) -> None:
         self.special: dict[Callable[..., object], Callable[..., object]] = {
@@ -155,7 +155,7 @@ class Evaluator:
         arguments.apply_defaults()
         names = {name: self.keep(name, value) for name, value in arguments.arguments.items()}
         caller = getattr(self, "frame", None)
-        self.frame = frame = Frame(script, names, caller.depth + 1 if caller else 0)
+        self.frame = frame = ScriptFrame(script, names, caller.depth + 1 if caller else 0)
         try:
             ending = self.block(script.body)
         except (TypeError, ValueError, NameError, AttributeError, LookupError, ArithmeticError) as error:

@@ -35,10 +35,10 @@ from dynvm.vm.state import (
     RUNNING,
     TENSOR,
     Execution,
+    InputPort,
     Integer,
     List,
     Object,
-    Port,
     Storage,
     TensorObject,
 )
@@ -49,12 +49,12 @@ _SPARED_BYTES = 1 << 17  # that an output on a GPU may hold however small it is,
 
 
 @script
-def _is_array(call: Execution, given: py.Array) -> bool:
+def _is_array(call: Execution, given: py.PyArray) -> bool:
     return given.type in (reinterpret(py.PyObject, global_struct(py.PyArray_Type)), call.machine.device_array)
 
 
 @native
-def _has_shape(port: Port, shape: Pointer[int]) -> bool:
+def _has_shape(port: InputPort, shape: Pointer[int]) -> bool:
     fits = True
     for axis in range(port.rank):
         size, wanted = shape[axis], port.shape[axis]
@@ -63,7 +63,7 @@ def _has_shape(port: Port, shape: Pointer[int]) -> bool:
 
 
 @script
-def _fits(array: py.Array, port: Port) -> bool:
+def _fits(array: py.PyArray, port: InputPort) -> bool:
     descriptor, plain = array.descriptor, py.C_CONTIGUOUS | py.ALIGNED
     fits = descriptor.scalar_type == port.scalar_type and descriptor.byte_order != _FOREIGN_ORDER
     return fits and array.flags & plain == plain and port.rank == array.rank and _has_shape(port, array.shape)
@@ -84,7 +84,7 @@ def _borrowed(call: Execution, on_device: bool, data: int, dtype: int, rank: int
 
 
 @native
-def _from_array(call: Execution, given: py.Array, dtype: int) -> Object:
+def _from_array(call: Execution, given: py.PyArray, dtype: int) -> Object:
     on_device = given.type == call.machine.device_array
     if on_device:
         follow_array(call, given)
@@ -92,7 +92,7 @@ def _from_array(call: Execution, given: py.Array, dtype: int) -> Object:
 
 
 @native
-def _from_foreign(call: Execution, given: py.Array, port: Port) -> Object:
+def _from_foreign(call: Execution, given: py.PyArray, port: InputPort) -> Object:
     found = room_to_describe()
     if describe_foreign(call, given, port, found) and _has_shape(port, found.shape):
         return _borrowed(call, True, found.data + found.byte_offset, port.dtype, port.rank, found.shape)
@@ -121,7 +121,7 @@ def _from_row(call: Execution, row: py.PyObject, earlier: List) -> Object:
 
 
 @native
-def from_python(call: Execution, given: py.Array, port: Port) -> Object:
+def from_python(call: Execution, given: py.PyArray, port: InputPort) -> Object:
     """What borrows the memory of an array, or of those in a table. Null if `given` is not what the port takes."""
     made: Object = reinterpret(Object, 0)
     if port.rank >= 0:
@@ -151,7 +151,7 @@ def _return_to_pool(capsule: py.PyObject) -> None:
 
 
 @native
-def _new_array(call: Execution, tensor: TensorObject, data: int) -> py.Array:
+def _new_array(call: Execution, tensor: TensorObject, data: int) -> py.PyArray:
     """With the type and shape of `tensor`, and memory of its own if `data` is 0."""
     descriptor = call.machine.descriptors[tensor.dtype]
     kind = (
@@ -196,12 +196,12 @@ def _to_array(call: Execution, tensor: TensorObject) -> py.PyObject:
             machine.device.copy(call, here, 0, storage, offset, size)
         return array
     capsule = py.PyCapsule_New(storage, 0, address_of(_return_to_pool))
-    array = _new_array(call, tensor, storage.handle + offset) if capsule else reinterpret(py.Array, 0)
+    array = _new_array(call, tensor, storage.handle + offset) if capsule else reinterpret(py.PyArray, 0)
     if not array:
         py.Py_DecRef(capsule)
     elif py.PyArray_SetBaseObject(array, capsule) or (call.gives_device_arrays and not mark_stream(call, array)):
         py.Py_DecRef(array)
-        return reinterpret(py.Array, 0)
+        return reinterpret(py.PyArray, 0)
     return array
 
 

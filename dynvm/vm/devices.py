@@ -22,9 +22,9 @@ from dynvm.gpu.cuda.driver import Driver
 from dynvm.gpu.opencl import driver as opencl
 from dynvm.gpu.opencl.building import Wanted, build
 from dynvm.ir.structs import ctype, layout
-from dynvm.vm.cuda.loading import Gpu, open_gpu
+from dynvm.vm.cuda.loading import OpenedGpu, open_gpu
 from dynvm.vm.runtime import runtime
-from dynvm.vm.state import Launch
+from dynvm.vm.state import LoadedKernel
 
 if TYPE_CHECKING:
     from dynvm.gpu.emulator.driver import EmulatedDriver
@@ -48,7 +48,9 @@ class Installed:
 
 
 _lock = threading.Lock()
-_installed: weakref.WeakKeyDictionary[Program, dict[str | Gpu | opencl.Device, Installed]] = weakref.WeakKeyDictionary()
+_installed: weakref.WeakKeyDictionary[Program, dict[str | OpenedGpu | opencl.Device, Installed]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def target_of(device: object) -> str:
@@ -76,7 +78,7 @@ def install(program: Program, device: str | None) -> Installed:
         return known[chosen]
 
 
-def _choose(target: str, device: str) -> str | Gpu | opencl.Device:
+def _choose(target: str, device: str) -> str | OpenedGpu | opencl.Device:
     """A GPU has several names, so it is known by its object. The CPU is known by its one name."""
     if target == "opencl":
         return opencl.choose(device.partition(":")[2])
@@ -107,18 +109,20 @@ def _open_opencl(device: opencl.Device) -> tuple[int, int]:
     return context, runtime().open_device("opencl", table)
 
 
-def _on_gpu(program: Program, device: Gpu | opencl.Device) -> Installed:
+def _on_gpu(program: Program, device: OpenedGpu | opencl.Device) -> Installed:
     with contextlib.ExitStack() as held:
-        installed = _on_cuda(program, device, held) if isinstance(device, Gpu) else _on_opencl(program, device, held)
+        installed = (
+            _on_cuda(program, device, held) if isinstance(device, OpenedGpu) else _on_opencl(program, device, held)
+        )
         weakref.finalize(installed, held.pop_all().close).atexit = False
     return installed
 
 
 def _launch(kernel: Kernel, function: int, threads: int) -> ctypes.Structure:
-    return ctype(Launch)(function, threads, kernel.buffers, kernel.sizes, bool(kernel.messages))
+    return ctype(LoadedKernel)(function, threads, kernel.buffers, kernel.sizes, bool(kernel.messages))
 
 
-def _on_cuda(program: Program, gpu: Gpu, held: contextlib.ExitStack) -> Installed:
+def _on_cuda(program: Program, gpu: OpenedGpu, held: contextlib.ExitStack) -> Installed:
     launches, weights = gpu.load(program, held)
     addresses = list(map(ctypes.addressof, launches))
     has_blas = gpu.offers_blas(program)

@@ -18,7 +18,18 @@ from dynvm.vm.float_mode import restore_float_mode, use_default_float_mode
 from dynvm.vm.frames import drop_frame, new_frame, resume
 from dynvm.vm.host import offer_services
 from dynvm.vm.objects import borrow, release
-from dynvm.vm.state import INTERRUPTED, NO_STREAM, RETURNED, RUNNING, Entry, Execution, Failure, Frame, Object, Storage
+from dynvm.vm.state import (
+    INTERRUPTED,
+    NO_STREAM,
+    RETURNED,
+    RUNNING,
+    Execution,
+    Failure,
+    Frame,
+    NativeEntry,
+    Object,
+    Storage,
+)
 from dynvm.vm.stopping import interrupt, now
 
 
@@ -34,7 +45,7 @@ def _carve(block: Any, sizes: tuple[int, ...]) -> Any:
 
 @native
 def enter(bound: py.PyObject, feed: py.PyObject) -> py.PyObject:
-    entry: Entry = reinterpret(Entry, py.PyLong_AsVoidPtr(bound))
+    entry: NativeEntry = reinterpret(NativeEntry, py.PyLong_AsVoidPtr(bound))
     machine, count = entry.machine, entry.routine.params
     device = machine.device
     if py.PyDict_Size(feed) != count:
@@ -45,7 +56,7 @@ def enter(bound: py.PyObject, feed: py.PyObject) -> py.PyObject:
         return py.PyErr_NoMemory()
     call: Execution = reinterpret(Execution, block)
     _, call.outcome, call.arguments, room = _carve(block, sizes)
-    held: Pointer[py.Array] = reinterpret(Pointer[py.Array], room)
+    held: Pointer[py.PyArray] = reinterpret(Pointer[py.PyArray], room)
     call.machine, call.bytes_used, call.outcome.status, call.outcome.pc = machine, 0, RUNNING, 0
     call.outcome.member, call.unchecked_bytes, call.terminate = 0, 0, entry.terminate
     call.jumps, call.last_polled, call.gives_device_arrays = 0, 0, 0

@@ -7,11 +7,11 @@ from dynvm.hybrid.script import script
 from dynvm.ir.structs import size_of
 from dynvm.vm import libc
 from dynvm.vm.objects import fail_with, release
-from dynvm.vm.state import MISCALLED, MOST_FRAMES, OUT_OF_MEMORY, TOO_DEEP, Execution, Frame, Routine
+from dynvm.vm.state import MISCALLED, MOST_FRAMES, OUT_OF_MEMORY, TOO_DEEP, Execution, Frame, NativeRoutine
 
 
 @native
-def new_frame(call: Execution, routine: Routine, parent: Frame) -> Frame:
+def new_frame(call: Execution, routine: NativeRoutine, parent: Frame) -> Frame:
     """With its constants, and no references yet. Null if the call has failed."""
     depth = parent.depth + 1 if parent else 0
     if depth > MOST_FRAMES:

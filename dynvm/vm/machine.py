@@ -158,20 +158,20 @@ class VirtualMachine:
     def _routine(self, routine: Routine) -> int:
         constants = self._table(routine.constants), len(routine.constants)
         counts = routine.int_count, len(routine.ref_kinds)
-        return self._struct(state.Routine, routine.start, routine.params, routine.results, *constants, *counts)
+        return self._struct(state.NativeRoutine, routine.start, routine.params, routine.results, *constants, *counts)
 
     def _port(self, spec: Spec) -> int:
         if not isinstance(spec.type, BoxType):
-            return self._struct(state.Port, id(spec.name), 0, 0, -1)
+            return self._struct(state.InputPort, id(spec.name), 0, 0, -1)
         dtype, shape = spec.type.dtype, [-1 if size is None else size for size in spec.type.extents or ()]
         layout = len(shape), self._table(shape), dlpack.dtype_word(dtype)
-        return self._struct(state.Port, id(spec.name), id(dtype.numpy.type), dtype.code, *layout)
+        return self._struct(state.InputPort, id(spec.name), id(dtype.numpy.type), dtype.code, *layout)
 
     def _native(self, entry: Entry) -> Callable[[Mapping[str, object]], Any]:
         machine, routine = ctypes.addressof(self._machine), self._routines[entry.routine]
         terminate = 0 if self._terminate is None else ctypes.addressof(self._terminate)
         ports = self._ports[entry.name]
-        return runtime().entry(self._struct(state.Entry, machine, routine, ports, self._timeout, terminate))
+        return runtime().entry(self._struct(state.NativeEntry, machine, routine, ports, self._timeout, terminate))
 
     def _explain(self, failure: ctypes.Structure, feed: Mapping[str, object]) -> DynvmError:
         program: Program = self._program

@@ -14,7 +14,7 @@ from dynvm.ir.structs import Int32, Pointer
 from dynvm.vm import libc, pool
 from dynvm.vm.launches import STATUS_BYTES, conclude, count_launch, count_wait, note, report_status
 from dynvm.vm.objects import new_storage, on_stack
-from dynvm.vm.state import RUNNING, Device, Execution, Launch, Storage
+from dynvm.vm.state import RUNNING, Device, Execution, LoadedKernel, Storage
 
 _READ_WRITE, _BLOCKING = CONSTANTS["CL_MEM_READ_WRITE"], 1
 
@@ -81,7 +81,7 @@ def opencl_copy(call: Execution, target: Storage, at: int, source: Storage, star
 @native
 def opencl_launch(call: Execution, kernel: int, arguments: Pointer[int]) -> None:
     """`arguments` has room for two words more. Each word is one parameter."""
-    launch: Launch = reinterpret(Launch, kernel)
+    launch: LoadedKernel = reinterpret(LoadedKernel, kernel)
     cl, words, count = _device(call), pointer_into(allocate((2,), int64)), 2 * launch.buffers + launch.sizes + 1
     blocks, first = arguments[count - 2], arguments + count
     if blocks <= 0:

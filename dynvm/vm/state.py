@@ -98,7 +98,7 @@ class Device(Pool):
     main_thread: int  # the only one on which Python runs signal handlers
 
 
-class Launch(Struct):
+class LoadedKernel(Struct):
     """A kernel as a GPU's adapter knows it. The last of its sizes is the number of blocks, which it is not given."""
 
     function: int
@@ -123,7 +123,7 @@ class Product(Struct):
     depth: int
 
 
-class Port(Struct):
+class InputPort(Struct):
     """An input, as the entry from Python must find it."""
 
     name: Any
@@ -134,7 +134,7 @@ class Port(Struct):
     dlpack_dtype: int
 
 
-class Routine(Struct):
+class NativeRoutine(Struct):
     start: int
     params: int
     results: int
@@ -146,7 +146,7 @@ class Routine(Struct):
 
 class Frame(Struct):
     parent: Frame
-    routine: Routine
+    routine: NativeRoutine
     depth: int
     pc: int  # while it waits for a call: where to go on
     out: Pointer[Int32]  # and the registers for the results
@@ -171,7 +171,7 @@ class Trace(Struct):
 class Machine(Struct):
     trace: Trace  # usually null
     code: Pointer[Int32]
-    routines: Pointer[Routine]  # pointers to them
+    routines: Pointer[NativeRoutine]  # pointers to them
     routine_count: int
     most_arguments: int  # that any kernel takes
     kernels: Pointer[int]
@@ -189,10 +189,10 @@ class Machine(Struct):
     table: Any  # the type `structures.Table`
 
 
-class Entry(Struct):
+class NativeEntry(Struct):
     machine: Machine
-    routine: Routine
-    inputs: Pointer[Port]  # pointers to them
+    routine: NativeRoutine
+    inputs: Pointer[InputPort]  # pointers to them
     timeout: int  # in nanoseconds, or 0
     terminate: Pointer[int]  # a word that any thread may set to stop the call, or null
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import dynvm
 from dynvm import lang as dv
-from dynvm.explaining.ranges import ARITHMETIC, Range, exactly, limits_on_operands
+from dynvm.explaining.ranges import ARITHMETIC, Interval, exactly, limits_on_operands
 from dynvm.vm.observing import Observer
 from tests.frontend.python.test_programs import DYNVM, Item, Plain, Row, statements
 from tests.support import DEVICE, GPU, model, noise
@@ -143,7 +143,7 @@ def test_a_recursion_is_followed_over_a_given_record():
 def test_ranges_hold_every_result_and_narrowing_loses_no_operand(opcode):
     operation = ARITHMETIC[opcode]
     for a, b in itertools.product(
-        [Range(*ends) for ends in itertools.combinations_with_replacement(range(-3, 4), 2)], repeat=2
+        [Interval(*ends) for ends in itertools.combinations_with_replacement(range(-3, 4), 2)], repeat=2
     ):
         whole = operation(a, b)
         for pair in itertools.product(range(a.lo, a.hi + 1), range(b.lo, b.hi + 1)):

@@ -89,7 +89,7 @@ def test_a_file_runs_only_on_its_own_kind_of_device():
 
 def test_without_a_driver_nothing_falls_back_to_the_cpu(tmp_path, monkeypatch):
     monkeypatch.setattr(loading, "libcuda", lambda: libcuda(str(tmp_path / "libcuda.so.1")))
-    monkeypatch.setattr(loading, "_open", loading.Gpu)
+    monkeypatch.setattr(loading, "_open", loading.OpenedGpu)
     with pytest.raises(dynvm.DeviceError, match=r"there is no NVIDIA driver(?s:.*)cuda-emulated"):
         dynvm.VirtualMachine(dynvm.compile(model(DOUBLE), "cuda"))
 
@@ -109,7 +109,7 @@ def use_altered_driver(monkeypatch, name, behaviour):
         return ctypes.cast(callback, ctypes.c_void_p).value if asked == name else emulator.address(asked)
 
     monkeypatch.setattr(loading, "libcuda", lambda: address)
-    monkeypatch.setattr(loading, "_open", loading.Gpu)
+    monkeypatch.setattr(loading, "_open", loading.OpenedGpu)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def test_the_slots_and_flags_are_those_of_the_headers():
 
 def test_the_structs_read_what_python_sees():
     array = np.zeros((2, 3, 5), ">i2")[1:]
-    seen = ctype(py.Array).from_address(id(array))
+    seen = ctype(py.PyArray).from_address(id(array))
     assert (seen.type, seen.data, seen.rank, seen.flags) == (id(np.ndarray), array.ctypes.data, 3, array.flags.num)
     assert (seen.base, seen.descriptor) == (id(array.base), id(array.dtype))
     descriptor = ctype(py.Descriptor).from_address(id(array.dtype))

@@ -12,7 +12,7 @@ from dynvm.vm.cuda.products import cuda_multiply
 from dynvm.vm.cuda.state import Cuda, Lane
 from dynvm.vm.cuda.transfers import copy_on_device, download, upload, wait
 from dynvm.vm.launches import note
-from dynvm.vm.state import NO_STREAM, RUNNING, Device, Execution, Launch, Storage
+from dynvm.vm.state import NO_STREAM, RUNNING, Device, Execution, LoadedKernel, Storage
 
 
 @script
@@ -61,7 +61,7 @@ def cuda_copy(call: Execution, target: Storage, at: int, source: Storage, start:
 
 @native
 def cuda_launch(call: Execution, kernel: int, arguments: Pointer[int]) -> None:
-    lane, launch = _lane(call), reinterpret(Launch, kernel)
+    lane, launch = _lane(call), reinterpret(LoadedKernel, kernel)
     buffers, sizes = launch.buffers, launch.sizes - 1
     blocks = arguments[2 * buffers + sizes]
     if blocks <= 0:

@@ -13,25 +13,25 @@ from dynvm.hybrid.script import script
 from dynvm.ir.dtypes import int64
 from dynvm.ir.structs import Pointer, size_of
 from dynvm.vm import libc
-from dynvm.vm.cuda.state import MOST_GRAPHS, Graph, KernelNode, Lane, Step
+from dynvm.vm.cuda.state import MOST_GRAPHS, CachedGraph, KernelNode, Lane, TapedLaunch
 from dynvm.vm.launches import count_launch, note
 from dynvm.vm.objects import fail_with
-from dynvm.vm.state import OUT_OF_MEMORY, RUNNING, Launch
+from dynvm.vm.state import OUT_OF_MEMORY, RUNNING, LoadedKernel
 
 TAPE_WORDS = 1 << 15
 MOST_ARGUMENTS = 1 << 12  # more than any driver lets a kernel have
 _MOST_STEPS = 1024  # in one graph. A loop that never waits is cut here, which keeps the GPU fed and the graphs small.
 _MOST_BLOCKS = (1 << 31) - 1  # in a row of the grid
-_HEAD = size_of(Step) // 8
+_HEAD = size_of(TapedLaunch) // 8
 _MIX = 0x2545F4914F6CDD1D
 
 
 @native
-def add_step(lane: Lane, launch: Launch, blocks: int, count: int) -> Step:
+def add_step(lane: Lane, launch: LoadedKernel, blocks: int, count: int) -> TapedLaunch:
     """A new step at the end of the tape, whose `count` arguments are still to be filled in."""
     if lane.steps == _MOST_STEPS or lane.length + _HEAD + count > TAPE_WORDS:
         submit(lane)
-    step: Step = reinterpret(Step, lane.tape + lane.length)
+    step: TapedLaunch = reinterpret(TapedLaunch, lane.tape + lane.length)
     step.serial, step.function, step.threads = launch.serial, launch.function, launch.threads
     step.blocks, step.count = blocks, count
     lane.length += _HEAD + count
@@ -43,8 +43,8 @@ def add_step(lane: Lane, launch: Launch, blocks: int, count: int) -> Step:
 
 
 @script
-def _after(step: Step) -> Step:
-    return reinterpret(Step, step.arguments + step.count)
+def _after(step: TapedLaunch) -> TapedLaunch:
+    return reinterpret(TapedLaunch, step.arguments + step.count)
 
 
 @script
@@ -69,7 +69,7 @@ def submit(lane: Lane) -> None:
 @native
 def submit_directly(lane: Lane) -> None:
     """Launch the tape's kernels one by one."""
-    call, step = lane.call, reinterpret(Step, lane.tape)
+    call, step = lane.call, reinterpret(TapedLaunch, lane.tape)
     for _ in range(lane.steps):
         if call.outcome.status == RUNNING:
             node = _node_for(lane, step)
@@ -82,7 +82,7 @@ def submit_directly(lane: Lane) -> None:
 
 
 @script
-def _node_for(lane: Lane, step: Step) -> KernelNode:
+def _node_for(lane: Lane, step: TapedLaunch) -> KernelNode:
     node: KernelNode = reinterpret(KernelNode, pointer_into(allocate((size_of(KernelNode) // 8,), int64)))
     for position in range(step.count):
         lane.pointers[position] = reinterpret(int, step.arguments + position)
@@ -95,18 +95,18 @@ def _node_for(lane: Lane, step: Step) -> KernelNode:
 
 
 @native
-def _find(lane: Lane) -> Graph:
+def _find(lane: Lane) -> CachedGraph:
     for slot in range(MOST_GRAPHS):
         graph = lane.graphs[slot]
         if graph and graph.key == lane.key and graph.length == lane.length and _has_same_kernels(lane, graph):
             graph.last_used = lane.submissions
             return graph
-    return reinterpret(Graph, 0)
+    return reinterpret(CachedGraph, 0)
 
 
 @native
-def _has_same_kernels(lane: Lane, graph: Graph) -> bool:
-    new, old = reinterpret(Step, lane.tape), reinterpret(Step, graph.tape)
+def _has_same_kernels(lane: Lane, graph: CachedGraph) -> bool:
+    new, old = reinterpret(TapedLaunch, lane.tape), reinterpret(TapedLaunch, graph.tape)
     for _ in range(lane.steps):
         if new.serial != old.serial:
             return False
@@ -125,15 +125,15 @@ def _remember(lane: Lane) -> None:
         if lane.graphs[slot].last_used < lane.graphs[oldest].last_used:
             oldest = slot
     forget_graph(lane, oldest)
-    size = size_of(Graph) + 8 * (lane.length + lane.steps)
+    size = size_of(CachedGraph) + 8 * (lane.length + lane.steps)
     block: Any = libc.malloc(size)
     if not block:
         fail_with(lane.call, OUT_OF_MEMORY, size)
         return
-    graph: Graph = reinterpret(Graph, block)
+    graph: CachedGraph = reinterpret(CachedGraph, block)
     graph.key, graph.last_used, graph.length = lane.key, lane.submissions, lane.length
     graph.definition, graph.executable = 0, 0
-    graph.tape = reinterpret(Pointer[int], block + size_of(Graph))
+    graph.tape = reinterpret(Pointer[int], block + size_of(CachedGraph))
     graph.nodes = graph.tape + lane.length
     libc.memcpy(graph.tape, lane.tape, 8 * lane.length)
     lane.graphs[oldest] = graph
@@ -146,11 +146,11 @@ def forget_graph(lane: Lane, slot: int) -> None:
     if graph:
         _destroy(lane, graph)
         libc.free(graph)
-        lane.graphs[slot] = reinterpret(Graph, 0)
+        lane.graphs[slot] = reinterpret(CachedGraph, 0)
 
 
 @native
-def _destroy(lane: Lane, graph: Graph) -> None:
+def _destroy(lane: Lane, graph: CachedGraph) -> None:
     if graph.executable:
         lane.cuda.cuGraphExecDestroy(graph.executable)
     if graph.definition:
@@ -159,7 +159,7 @@ def _destroy(lane: Lane, graph: Graph) -> None:
 
 
 @script
-def _replay(lane: Lane, graph: Graph) -> None:
+def _replay(lane: Lane, graph: CachedGraph) -> None:
     result = _update(lane, graph) if graph.executable else _build(lane, graph)
     if result:
         _destroy(lane, graph)  # Its nodes no longer agree with its copy of the tape.
@@ -172,9 +172,9 @@ def _replay(lane: Lane, graph: Graph) -> None:
 
 
 @native
-def _build(lane: Lane, graph: Graph) -> int:
+def _build(lane: Lane, graph: CachedGraph) -> int:
     """Make each node depend on the one before. This gives the driver's result."""
-    cuda, step = lane.cuda, reinterpret(Step, lane.tape)
+    cuda, step = lane.cuda, reinterpret(TapedLaunch, lane.tape)
     libc.memcpy(graph.tape, lane.tape, 8 * lane.length)
     result = cuda.cuGraphCreate(field_address(graph, "definition"), 0)
     for number in range(lane.steps):
@@ -188,9 +188,9 @@ def _build(lane: Lane, graph: Graph) -> int:
 
 
 @native
-def _update(lane: Lane, graph: Graph) -> int:
+def _update(lane: Lane, graph: CachedGraph) -> int:
     """Give the executable the tape's parameters, where they differ. This gives the driver's result."""
-    new, old = reinterpret(Step, lane.tape), reinterpret(Step, graph.tape)
+    new, old = reinterpret(TapedLaunch, lane.tape), reinterpret(TapedLaunch, graph.tape)
     for number in range(lane.steps):
         size = 8 * (_HEAD + new.count)
         if libc.memcmp(new, old, size):

@@ -15,10 +15,10 @@ from dynvm.vm import python_api as py
 from dynvm.vm.cuda.state import Cuda
 from dynvm.vm.dlpack import CUDA, CUDA_MANAGED, LEGACY_STREAM, PER_THREAD_STREAM
 from dynvm.vm.launches import note
-from dynvm.vm.state import NO_STREAM, Execution, Port
+from dynvm.vm.state import NO_STREAM, Execution, InputPort
 
 
-class Described(Struct):
+class NativeDLTensor(Struct):
     """DLPack's DLTensor."""
 
     data: int
@@ -37,7 +37,7 @@ class Exchange(Struct):
     major: Int32
     minor: Int32
     unused: Annotated[Pointer[int], 4]
-    describe: Callable[[Any, Described], Int32]
+    describe: Callable[[Any, NativeDLTensor], Int32]
     current_stream: Callable[[Int32, Int32, Pointer[int]], Int32]
 
 
@@ -47,12 +47,12 @@ def _cuda(call: Execution) -> Cuda:
 
 
 @script
-def room_to_describe() -> Described:
-    return reinterpret(Described, pointer_into(allocate((size_of(Described) // 8,), int64)))
+def room_to_describe() -> NativeDLTensor:
+    return reinterpret(NativeDLTensor, pointer_into(allocate((size_of(NativeDLTensor) // 8,), int64)))
 
 
 @native
-def describe_foreign(call: Execution, given: py.Array, port: Port, found: Described) -> bool:
+def describe_foreign(call: Execution, given: py.PyArray, port: InputPort, found: NativeDLTensor) -> bool:
     """Whether another library's array, such as PyTorch's, is contiguous on our GPU and has the port's type and rank.
 
     If so, the call follows that library's current stream. Whatever is refused here is explained by `device_arrays`.
@@ -77,7 +77,7 @@ def describe_foreign(call: Execution, given: py.Array, port: Port, found: Descri
 
 
 @native
-def _is_negated(cuda: Cuda, given: py.Array) -> bool:
+def _is_negated(cuda: Cuda, given: py.PyArray) -> bool:
     method = py.PyObject_GetAttr(given, cuda.negation_name)
     if not method:
         py.PyErr_Clear()
@@ -90,7 +90,7 @@ def _is_negated(cuda: Cuda, given: py.Array) -> bool:
 
 
 @script
-def _is_contiguous(found: Described) -> bool:
+def _is_contiguous(found: NativeDLTensor) -> bool:
     itemsize = int(found.dtype) >> 11 & 31
     fits, stride = (found.data + found.byte_offset) & (itemsize - 1) == 0, 1
     for axis in range(found.rank - 1 if found.strides else -1, -1, -1):
@@ -100,7 +100,7 @@ def _is_contiguous(found: Described) -> bool:
 
 
 @native
-def follow_array(call: Execution, given: py.Array) -> None:
+def follow_array(call: Execution, given: py.PyArray) -> None:
     """Have the call follow the stream of an `OnDevice`."""
     number = py.PyObject_GetAttr(given, _cuda(call).stream_name)
     stream = py.PyLong_AsLongLong(number)
@@ -131,7 +131,7 @@ def _follow(call: Execution, stream: int) -> None:
 
 
 @native
-def mark_stream(call: Execution, array: py.Array) -> bool:
+def mark_stream(call: Execution, array: py.PyArray) -> bool:
     """Tell an output which stream fills it. False with a Python error set."""
     number = py.PyLong_FromLongLong(call.stream)
     if not number:

@@ -19,7 +19,7 @@ from dynvm.ir.structs import ctype, layout
 from dynvm.vm.cuda.state import Cuda
 from dynvm.vm.dlpack import EXCHANGE_LABEL, EXCHANGE_NAME, NEGATION_NAME
 from dynvm.vm.runtime import runtime
-from dynvm.vm.state import Launch
+from dynvm.vm.state import LoadedKernel
 
 if TYPE_CHECKING:
     from dynvm.gpu.emulator.driver import EmulatedDriver
@@ -35,7 +35,7 @@ def emulator() -> "EmulatedDriver":
     return EmulatedDriver()
 
 
-class Gpu:
+class OpenedGpu:
     """One GPU with its native device. Both last as long as the process."""
 
     def __init__(self, is_emulated: bool, ordinal: int) -> None:
@@ -43,7 +43,7 @@ class Gpu:
         self.driver = driver = Driver(self.emulator.address if self.emulator else libcuda(), ordinal)
         module = driver.get("cuModuleLoadData", copying.PTX)
         function = driver.get("cuModuleGetFunction", module, copying.SYMBOL)
-        self._copier = ctype(Launch)(function, copying.THREADS, serial=next(_serials))
+        self._copier = ctype(LoadedKernel)(function, copying.THREADS, serial=next(_serials))
         self._table = ctype(Cuda)(
             context=driver.context,
             ordinal=ordinal,
@@ -57,7 +57,7 @@ class Gpu:
         self.device = runtime().open_device("cuda", self._table, self)
 
     def load(self, program: Program, held: contextlib.ExitStack) -> tuple[list[ctypes.Structure], int]:
-        """A `Launch` for each kernel, and the address of the weights. Closing `held` unloads them."""
+        """A `LoadedKernel` for each kernel, and the address of the weights. Closing `held` unloads them."""
         driver, launches = self.driver, []
         self._check(program)
         for kernel in program.kernels:
@@ -65,7 +65,7 @@ class Gpu:
             held.callback(self._let_go, "cuModuleUnload", module)
             function = driver.get("cuModuleGetFunction", module, kernel.symbol.encode())
             counts = kernel.threads, kernel.buffers, kernel.sizes
-            launches.append(ctype(Launch)(function, *counts, bool(kernel.messages), next(_serials)))
+            launches.append(ctype(LoadedKernel)(function, *counts, bool(kernel.messages), next(_serials)))
         data = np.frombuffer(program.weights, np.uint8)
         weights = driver.get("cuMemAlloc_v2", max(data.size, 1))
         # This comes first on closing, and waits for the kernels that are still running.
@@ -106,11 +106,11 @@ class Gpu:
 
 
 @functools.cache
-def _open(is_emulated: bool, ordinal: int) -> Gpu:
-    return Gpu(is_emulated, ordinal)
+def _open(is_emulated: bool, ordinal: int) -> OpenedGpu:
+    return OpenedGpu(is_emulated, ordinal)
 
 
-def open_gpu(device: str) -> Gpu:
+def open_gpu(device: str) -> OpenedGpu:
     """`device` is "cuda" or "cuda-emulated", perhaps with a colon and the number of a GPU."""
     kind, _, number = device.partition(":")
     return _open(kind == "cuda-emulated", int(number or 0))

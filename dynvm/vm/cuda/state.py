@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 from dynvm.ir.structs import Int32, Pointer, Struct
-from dynvm.vm.state import Device, Execution, Launch, Pool
+from dynvm.vm.state import Device, Execution, LoadedKernel, Pool
 
 MOST_GRAPHS = 64  # that one lane keeps
 
@@ -16,7 +16,7 @@ class Cuda(Device):
 
     context: int
     ordinal: int
-    copier: Launch  # the kernel of `gpu.cuda.copying`
+    copier: LoadedKernel  # the kernel of `gpu.cuda.copying`
     lanes: Lane  # those that no call is using, the most recently used first
     lanes_lock: int
     stream_name: Any  # the Python strings that name attributes of arrays
@@ -79,10 +79,10 @@ class KernelNode(Struct):
     ctx: int
 
 
-class Step(Struct):
+class TapedLaunch(Struct):
     """One launch on a tape. The next follows its arguments."""
 
-    serial: int  # of its `Launch`
+    serial: int  # of its `LoadedKernel`
     function: int
     threads: int
     blocks: int
@@ -90,7 +90,7 @@ class Step(Struct):
     arguments: Annotated[Pointer[int], 0]
 
 
-class Graph(Struct):
+class CachedGraph(Struct):
     """A sequence of kernels that a lane has seen, and from the second time on its CUDA graph."""
 
     key: int  # a hash of the kernels' serial numbers
@@ -127,11 +127,11 @@ class Lane(Struct):
     tape: Pointer[int]
     length: int  # in words
     steps: int
-    last: Step
+    last: TapedLaunch
     key: int
     pointers: Pointer[int]  # room for the addresses of one step's arguments
     submissions: int
-    graphs: Annotated[Pointer[Graph], MOST_GRAPHS]
+    graphs: Annotated[Pointer[CachedGraph], MOST_GRAPHS]
     # Host memory that kernels can reach, which holds a `Transfer` for each copy since the last wait
     staging: int
     staging_on_device: int

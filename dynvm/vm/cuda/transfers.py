@@ -13,7 +13,7 @@ from dynvm.ir.dtypes import int64
 from dynvm.ir.structs import size_of
 from dynvm.vm import libc
 from dynvm.vm.cuda.graphs import add_step, submit
-from dynvm.vm.cuda.state import Lane, Step, Transfer
+from dynvm.vm.cuda.state import Lane, TapedLaunch, Transfer
 from dynvm.vm.launches import STATUS_BYTES, conclude, count_wait, note, report_status
 from dynvm.vm.state import RUNNING
 
@@ -39,7 +39,7 @@ def copy_on_device(lane: Lane, target: int, source: int, size: int) -> None:
 
 
 @native
-def _free_segment(step: Step, target: int, source: int, size: int) -> int:
+def _free_segment(step: TapedLaunch, target: int, source: int, size: int) -> int:
     """The first that is unused, or 0 if the copy cannot run beside the others."""
     for segment in range(SEGMENTS):
         words = step.arguments + _WORDS * segment
