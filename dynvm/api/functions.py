@@ -3,7 +3,6 @@
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
 
 from dynvm.api import compile
 from dynvm.errors import ModelError
@@ -17,7 +16,7 @@ from dynvm.vm.machine import VirtualMachine
 class CompilingFunction(functions.Function):
     _machine: VirtualMachine | None = None
 
-    def _run(self, /, *args: object, **keywords: object) -> Any:
+    def _run(self, /, *args: object, **keywords: object) -> object:
         if self._machine is None:
             self._machine = VirtualMachine(compile(self))
         return self._machine(*args, **keywords)

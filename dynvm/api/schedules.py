@@ -113,7 +113,7 @@ def build(
     return Kernel(executable, arguments, VirtualMachine(executable, device=device, threads=threads))
 
 
-def _arguments(schedule: Any, args: Any) -> tuple[list[Stage], Plan]:
+def _arguments(schedule: object, args: object) -> tuple[list[Stage], Plan]:
     if not isinstance(schedule, Schedule):
         raise ScheduleError(f"expected a schedule, not {described(schedule)}\n  hint: make one with Schedule(output)")
     if not isinstance(args, (list, tuple)):
@@ -180,7 +180,8 @@ def _statements(
     """The body of one kernel. It is lowered with the dims themselves, since its legality may rest on their bounds."""
     body = target.lower_job(*_job(plan, root, dict(zip([*plan.inputs(root), root], buffers)), target))
     if not target.is_host:  # the host counts the blocks
-        grid: Any = body[0]
+        grid = body[0]
+        assert isinstance(grid, loops.For)
         blocks = sizes.substitute(grid.extent.size, dict(zip(dims, values))) if grid.extent.size is not None else None
         body = body if blocks is None else (attrs.evolve(grid, extent=as_expr(blocks)),)
     return (*(loops.Let(var_of(dim), as_expr(value)) for dim, value in zip(dims, values)), *body)

@@ -9,12 +9,12 @@ from typing import Any
 import attrs
 
 
-def fits(value: object, annotation: Any) -> bool:
+def fits(value: object, annotation: object) -> bool:
     return _test(annotation)(value)
 
 
 @functools.cache
-def _test(annotation: Any) -> Callable[[Any], bool]:
+def _test(annotation: object) -> Callable[[Any], bool]:
     origin, args = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (typing.Union, types.UnionType):
         return lambda value: any(fits(value, choice) for choice in args)
@@ -26,7 +26,7 @@ def _test(annotation: Any) -> Callable[[Any], bool]:
         return lambda value: type(value) is tuple and all(map(_test(args[0]), value))
     if origin is tuple:
         return lambda value: type(value) is tuple and len(value) == len(args) and all(map(fits, value, args))
-    if attrs.has(annotation) and annotation.__eq__ is not object.__eq__:
+    if isinstance(annotation, type) and attrs.has(annotation) and annotation.__eq__ is not object.__eq__:
         fields = typing.get_type_hints(annotation)
         return lambda value: type(value) is annotation and all(fits(getattr(value, n), t) for n, t in fields.items())
     return lambda value: type(value) is annotation

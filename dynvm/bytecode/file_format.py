@@ -42,7 +42,7 @@ def _entry_fields(entry: Entry) -> dict[str, object]:
     return attrs.asdict(entry, recurse=False) | {"inputs": fields(entry.inputs), "outputs": fields(entry.outputs)}
 
 
-def _entry(name: str, routine: int, inputs: Any, outputs: Any) -> Entry:
+def _entry(name: str, routine: int, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]) -> Entry:
     sides = (
         tuple(Spec(**fields | {"type": from_json(fields["type"])}) for fields in side) for side in (inputs, outputs)
     )

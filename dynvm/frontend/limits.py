@@ -2,20 +2,20 @@
 
 import operator
 from collections.abc import Mapping
-from typing import Any
+from typing import SupportsIndex
 
 from dynvm.errors import InputError
 from dynvm.ir import sizes
-from dynvm.ir.graph import Value, map_sizes
+from dynvm.ir.graph import TensorType, Type, Value, map_sizes
 from dynvm.ir.names import Names
-from dynvm.ir.sizes import Symbol
+from dynvm.ir.sizes import Shape, Symbol
 from dynvm.ops.builder import Builder
 
 
 class Limits:
     """A name stands for every axis that is declared with it. It may also be spelled as signatures show it."""
 
-    def __init__(self, dims: Any = None) -> None:
+    def __init__(self, dims: object = None) -> None:
         if dims is not None and not isinstance(dims, Mapping):
             raise InputError(f"dims must be a dict such as {{'batch': 1}}, not {type(dims).__name__}")
         self._ranges = {name: _range(name, given) for name, given in (dims or {}).items()}
@@ -26,12 +26,12 @@ class Limits:
         self._seen.update(dict.fromkeys(spellings))
         return next((self._ranges[name] for name in spellings if name in self._ranges), (0, sizes.MAX_DIM))
 
-    def inputs(self, types: list[tuple[str, Any]], builder: Builder) -> tuple[tuple[Value, ...], tuple[Symbol, ...]]:
+    def inputs(self, types: list[tuple[str, Type]], builder: Builder) -> tuple[tuple[Value, ...], tuple[Symbol, ...]]:
         """Values of these types with their sizes pinned, and the symbols that are left, which `builder` then checks."""
         axes = {
             size: (f"axis {axis} of input {name!r} is ", *self._of(size))
             for name, kind in reversed(types)
-            for axis, size in enumerate(getattr(kind, "shape", ()))
+            for axis, size in enumerate(_shape_of(kind))
             if isinstance(size, Symbol)
         }
         pinned = {symbol: low for symbol, (_, low, high) in axes.items() if low == high}
@@ -43,7 +43,7 @@ class Limits:
         values = tuple(
             Value(map_sizes(kind, lambda size: sizes.substitute(size, pinned)), name) for name, kind in types
         )
-        shapes = (getattr(value.type, "shape", ()) for value in values)
+        shapes = (_shape_of(value.type) for value in values)
         return values, tuple(dict.fromkeys(size for shape in shapes for size in shape if isinstance(size, Symbol)))
 
     def need_all_used(self) -> None:
@@ -52,9 +52,13 @@ class Limits:
             raise InputError(f"no input has a size named {unknown[0]!r}\n  hint: those that vary are {known}")
 
 
-def _range(name: Any, given: Any) -> tuple[int, int]:
+def _shape_of(kind: Type) -> Shape:
+    return kind.shape if isinstance(kind, TensorType) else ()
+
+
+def _range(name: object, given: object) -> tuple[int, int]:
     ends = given if isinstance(given, tuple | list) else (given, given)
-    if len(ends) == 2 and all(hasattr(end, "__index__") and not isinstance(end, bool) for end in ends):
+    if len(ends) == 2 and all(isinstance(end, SupportsIndex) and not isinstance(end, bool) for end in ends):
         low, high = map(operator.index, ends)
         if 0 <= low <= high <= sizes.MAX_DIM:
             return low, high

@@ -1,14 +1,15 @@
 """Chooses the front end for a model. Each is imported only when it is needed."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from dynvm.errors import InputError
 from dynvm.ir.graph import Module
 from dynvm.ops.custom.building import checking
 
 
-def import_model(model: Any, dims: Any, operators: Any, checked: bool) -> tuple[Module, list[type]]:
+def import_model(
+    model: object, dims: Mapping[str, int | tuple[int, int]] | None, operators: Mapping[str, type] | None, checked: bool
+) -> tuple[Module, list[type]]:
     """The graph IR, and the classes of its records. The arguments are those of `dynvm.compile`."""
     with checking(checked):
         if callable(model) or isinstance(model, list | tuple | Mapping):

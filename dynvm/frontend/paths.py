@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from dynvm.errors import ModelError, ShapeError, UnsupportedError, located
+from dynvm.ir.graph import TensorType
 from dynvm.ir.objects import ListType, innermost
 from dynvm.ir.sizes import Size
 from dynvm.ops import lists
@@ -115,4 +116,6 @@ def _agree(a: Tensor, b: Tensor) -> bool:
         extents = [getattr(innermost(kind), "extents", None) for kind in (these, those)]
         return len({len(each) for each in extents if each is not None}) < 2
     are_sizes = all(x.holds_sizes or x.if_unwrapped for x in (a, b))
-    return same_rank(a, b) and not (are_sizes and these.shape != those.shape)
+    if are_sizes and isinstance(these, TensorType) and isinstance(those, TensorType):
+        return these.shape == those.shape
+    return same_rank(a, b)

@@ -113,13 +113,13 @@ class Evaluator:
         """Run the path of an `if` whose condition is known now."""
         return self.block(body)
 
-    def jump(self, how: str, value: Any = None) -> Exit:
+    def jump(self, how: str, value: object = None) -> Exit:
         return Exit(how, value)
 
     def uneven_exit(self) -> Exception:
         return self.refuse("a loop that is unrolled cannot be left under a condition known only at run time")
 
-    def keep(self, name: str, value: Any) -> Any:
+    def keep(self, name: str, value: object) -> Any:
         """`value` as it is now, fit to be remembered under a name."""
         return value
 

@@ -19,7 +19,7 @@ from dynvm.ir.dtypes import DType, int64, pointer_to, uint8
 from dynvm.ir.exprs import Address, Const, Expr, ExternCall, Load, Scalar, Var, cast
 from dynvm.ir.structs import Pointer, Signature, layout, native_type
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 T = TypeVar("T")
 
 

@@ -19,7 +19,7 @@ from dynvm.hybrid.tensors import KernelTensor
 from dynvm.hybrid.values import described, holds_run_time_values, is_dynamic, is_integer, is_tensor
 from dynvm.ir import exprs, loops, sizes
 from dynvm.ir.dtypes import ALL, DType, bool_, dtype_of, float32, int64
-from dynvm.ir.exprs import Expr, as_expr, cast, in_range
+from dynvm.ir.exprs import Expr, Scalar, as_expr, cast, in_range
 from dynvm.ir.indexing import ravel
 from dynvm.ir.messages import Message
 from dynvm.ir.sizes import MAX_DIM, MAX_VALUE, Shape, Size
@@ -27,7 +27,7 @@ from dynvm.ir.sizes import MAX_DIM, MAX_VALUE, Shape, Size
 _LARGEST_TABLE = 256
 
 
-def _not_a_tensor(value: Any) -> Any:
+def _not_a_tensor(value: object) -> object:
     if is_tensor(value):
         hint = "give an index for each axis; the element of a tensor of rank 0 is `x[()]`"
         raise TypeError(f"hybrid script computes with numbers, not with a tensor of rank {value.ndim}\n  hint: {hint}")
@@ -41,7 +41,7 @@ class UserCode(Evaluator):
         super().__init__()
         self.special[len] = lambda value: value.shape[0] if is_tensor(value) else len(value)
 
-    def placed(self, *message: Any) -> Message:
+    def placed(self, *message: object) -> Message:
         """A message for run time. The caller of the operator is named by whoever reports it."""
         return Message.of(*message, f"\n  in {self.frame.script.place(self.frame.line)}")
 
@@ -66,10 +66,10 @@ class UserCode(Evaluator):
     def operate(self, operation: Callable[..., Any], *operands: Any) -> Any:
         return super().operate(operation, *map(_not_a_tensor, operands))
 
-    def truth(self, value: Any) -> Any:
+    def truth(self, value: object) -> Any:
         return super().truth(_not_a_tensor(value))
 
-    def value(self, node: Any) -> Any:
+    def value(self, node: ast.expr) -> Any:
         value = super().value(node)
         if isinstance(value, np.generic):
             return value.item()
@@ -94,14 +94,14 @@ class CheckedTensor(KernelTensor):
         super().__init__(unchecked.shape, unchecked.dtype, None)
         self.unchecked, self._lowering = unchecked, lowering
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         lowering = self._lowering
         index, conditions = lowering.limits(self, key)
         if len(index) == self.ndim:
             return lowering.access(conditions, lambda: self.unchecked[index])
         return CheckedTensor(lowering.row(self.unchecked, index, conditions), lowering)
 
-    def store(self, key: Any, value: Any) -> loops.Stmt:
+    def store(self, key: object, value: Any) -> loops.Stmt:
         index, conditions = self._lowering.limits(self, key)
         return self._lowering.access(conditions, lambda: self.unchecked.store(index, value))
 
@@ -118,13 +118,13 @@ class UserLowering(UserCode, Folding):
         self.special[bool] = self.truth
         self.special |= {dtype.numpy.type: functools.partial(cast, dtype=dtype) for dtype in ALL}
 
-    def access(self, conditions: list[tuple[Any, Message]], element: Callable[[], Any]) -> Any:
+    def access(self, conditions: list[tuple[Expr, Message]], element: Callable[[], Any]) -> Any:
         """`element()`, which is in range only if all the conditions hold."""
         raise NotImplementedError
 
     # Tensors
 
-    def limits(self, tensor: KernelTensor, key: Any) -> tuple[tuple[Any, ...], list[tuple[Any, Message]]]:
+    def limits(self, tensor: KernelTensor, key: object) -> tuple[tuple[Any, ...], list[tuple[Expr, Message]]]:
         """The index for `key`, and what is not proved of its being in range."""
         index, conditions = self.keep("index", key if isinstance(key, tuple) else (key,)), []
         if len(index) > tensor.ndim:
@@ -146,7 +146,7 @@ class UserLowering(UserCode, Folding):
             owner = CheckedTensor(_table(owner), self)
         return super().get(owner, key, attribute)
 
-    def row(self, owner: KernelTensor, index: tuple[Any, ...], conditions: list[tuple[Any, Message]]) -> KernelTensor:
+    def row(self, owner: KernelTensor, index: tuple[Any, ...], conditions: list[tuple[Expr, Message]]) -> KernelTensor:
         return self.access(conditions, lambda: owner[index])
 
     def reshaped(self, tensor: KernelTensor, given: tuple[Any, ...]) -> Shape:
@@ -162,7 +162,7 @@ class UserLowering(UserCode, Folding):
         self.require(same, Message.of("cannot reshape ", tensor.shape, " to ", shape))
         return shape
 
-    def shape_of(self, given: Any, existing: Container[Size] = ()) -> Shape:
+    def shape_of(self, given: object, existing: Container[Size] = ()) -> Shape:
         """A shape that the script makes. If its product could wrap, an index could be in range and yet miss.
 
         It cannot if the shape only regroups the factors of one of the `existing` tensors' sizes.
@@ -176,20 +176,20 @@ class UserLowering(UserCode, Folding):
             self.require(self.is_countable(shape), Message.of("the shape ", shape, " has too many elements"))
         return shape
 
-    def is_countable(self, shape: Shape) -> Any:
+    def is_countable(self, shape: Shape) -> bool | Expr:
         """Whether the product of `shape` is far from wrapping. It is estimated in floats, which do not wrap."""
         if all(isinstance(extent, int) for extent in shape):
             return False
         estimate = functools.reduce(operator.mul, (cast(extent, float32) for extent in shape))
         return ~(estimate > float(MAX_VALUE))  # An empty shape may give NaN, as infinity times zero.
 
-    def extent(self, value: Any) -> Size:
+    def extent(self, value: Scalar) -> Size:
         """The size of an axis that the script makes."""
         value = self.keep("extent", self.integer(value, "a size"))
         self.require(self.below(value, MAX_DIM + 1), Message.of("an axis cannot have a size of ", value))
         return self.size(value, "extent")
 
-    def below(self, value: Any, stop: Size) -> Any:
+    def below(self, value: Scalar, stop: Size) -> bool | Expr:
         """Whether `0 <= value < stop`. It is a Python bool if that is plain from the two alone."""
         if sizes.is_size(value):
             inside = sizes.minimum(sizes.less_equal(0, value), sizes.less(value, stop))
@@ -204,16 +204,16 @@ def _is_exact(size: Size) -> bool:
     return not sizes.may_wrap(size) and all(_is_exact(symbol.upper) for symbol in sizes.symbols_of([size]))
 
 
-def _is_product(value: Any) -> bool:
+def _is_product(value: object) -> bool:
     return sizes.is_size(value) and len(sizes.terms_of(value)) == 1 and sizes.bounds(value)[0] >= 0
 
 
-def _refuse_mask(index: Any) -> None:
+def _refuse_mask(index: object) -> None:
     if isinstance(index, bool) or getattr(index, "dtype", None) is bool_:
         raise TypeError("an index cannot be a bool, which NumPy takes for a mask\n  hint: write `int(...)` round it")
 
 
-def _to_float(value: Any) -> Expr:
+def _to_float(value: Scalar) -> Expr:
     return as_expr(value) if as_expr(value).dtype.is_float else cast(value, float32)
 
 

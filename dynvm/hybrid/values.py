@@ -18,7 +18,7 @@ def is_integer(value: object) -> bool:
     return is_size(value) or (isinstance(value, Expr) and not value.dtype.is_float)
 
 
-def is_tensor(value: object) -> bool:
+def is_tensor(value: object) -> TypeGuard[ScriptTensor]:
     return isinstance(value, ScriptTensor)
 
 

@@ -1,11 +1,10 @@
 """Index arithmetic, done on symbolic sizes so that it simplifies, and the way back from expressions to sizes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, bool_, int64, uint64
-from dynvm.ir.exprs import Choose, Const, Expr, Guard, Op, cast, walk
+from dynvm.ir.exprs import Choose, Const, Expr, Guard, Op, Scalar, cast, walk
 from dynvm.ir.messages import Message
 from dynvm.ir.sizes import Apply, Shape, Size, Symbol
 
@@ -35,7 +34,7 @@ def is_divided(values: Sequence[Expr], symbol: Symbol) -> bool:
     return any(isinstance(size, Apply) and size.function == "floordiv" and symbol in size.symbols for size in found)
 
 
-def as_index(value: Any, extent: Size) -> Size:
+def as_index(value: Scalar, extent: Size) -> Size:
     """`value`, which is known to lie in `range(extent)`, as a size."""
     if sizes.is_size(value):
         return value

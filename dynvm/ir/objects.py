@@ -140,11 +140,11 @@ def reachable(roots: Iterable[ObjectType], records: Records) -> Iterator[ObjectT
         found += [each for each in dict.fromkeys(inside) if each not in found]
 
 
-def to_json(item: Any) -> object:
+def to_json(item: object) -> object:
     if isinstance(item, DType):
         return {"DType": item.name}
-    if attrs.has(type(item)):
-        return {type(item).__name__: to_json(attrs.astuple(item, recurse=False))}
+    if attrs.has(kind := type(item)):
+        return {kind.__name__: to_json(tuple(getattr(item, field.name) for field in attrs.fields(kind)))}
     return list(map(to_json, item)) if isinstance(item, tuple) else item
 
 

@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias, TypeGuard, TypeVar, cast, overload
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 MAX_DIM = 1 << 48  # no axis is longer; inputs are checked against it
 MAX_VALUE = 1 << 61  # integers read from tensors saturate here, so that adding a few cannot overflow
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
 
 import onnx
 
@@ -17,7 +16,7 @@ _NO_VERSION = (1 << 63) - 1
 _CONTAINERS = {"sequence": "seq", "optional": "optional"}
 
 
-def dims_of_inputs(source: Any, dims: Mapping[str, int]) -> dict[str, int]:
+def dims_of_inputs(source: object, dims: Mapping[str, int]) -> dict[str, int]:
     """Those of `dims` that the model's inputs have. ONNX Runtime ignores the others."""
     if not dims:
         return {}
@@ -26,7 +25,7 @@ def dims_of_inputs(source: Any, dims: Mapping[str, int]) -> dict[str, int]:
     return {name: size for name, size in dims.items() if name and name in names}
 
 
-def describe(source: Any, executable: Executable) -> Description:
+def describe(source: object, executable: Executable) -> Description:
     model, _ = open_model(source)
     declared = {info.name: _declared(info.type) for info in model.graph.input}
     tensors = (spec for spec in executable.inputs if not spec.containers)

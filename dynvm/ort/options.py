@@ -2,6 +2,7 @@
 
 import ctypes
 import enum
+from typing import SupportsIndex
 
 import attrs
 
@@ -68,7 +69,7 @@ class SessionOptions(_Options):
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
         """Pin the inputs' dimensions of this name, if there are any."""
-        if not isinstance(name, str) or not hasattr(size, "__index__") or size < 0:
+        if not isinstance(name, str) or not isinstance(size, SupportsIndex) or size < 0:
             raise InputError(f"an override takes a dimension's name and its size, not {name!r} and {size!r}")
         self._dims[name] = int(size)
 

@@ -2,7 +2,6 @@
 
 import importlib.util
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from dynvm.errors import DeviceError, InputError, UnsupportedError
 from dynvm.gpu.cuda.driver import libcuda
@@ -31,7 +30,7 @@ def get_device() -> str:
     return "GPU" if CUDA in get_available_providers() else "CPU"
 
 
-def requested(providers: Any, provider_options: Any) -> dict[str, Mapping[str, Any]]:
+def requested(providers: object, provider_options: object) -> dict[str, Mapping[str, object]]:
     """The options of each provider that is asked for, the most wanted first."""
     if providers is None:
         return {}
@@ -41,7 +40,7 @@ def requested(providers: Any, provider_options: Any) -> dict[str, Mapping[str, A
         if not isinstance(provider_options, Sequence) or len(provider_options) != len(providers):
             raise InputError("provider_options must be a list with a dict for each of the providers")
         providers = zip(providers, provider_options)
-    found: dict[str, Mapping[str, Any]] = {}
+    found: dict[str, Mapping[str, object]] = {}
     for provider in providers:
         match provider:
             case str(name):
@@ -53,7 +52,7 @@ def requested(providers: Any, provider_options: Any) -> dict[str, Mapping[str, A
     return found
 
 
-def open_device(provider: str, options: Mapping[str, Any]) -> str:
+def open_device(provider: str, options: Mapping[str, object]) -> str:
     """The provider's device. One that cannot work is refused here, before a model is compiled for it."""
     if provider not in DEVICES:
         raise UnsupportedError(f"dynvm has only {' and '.join(DEVICES)}")

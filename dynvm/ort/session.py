@@ -16,8 +16,8 @@ from dynvm.system.shielding import shielded
 from dynvm.vm.devices import target_of
 from dynvm.vm.machine import VirtualMachine, terminable
 
-_Providers = Sequence[str | tuple[str, Mapping[str, Any]]] | None
-_ProviderOptions = Sequence[Mapping[str, Any]] | None
+_Providers = Sequence[str | tuple[str, Mapping[str, object]]] | None
+_ProviderOptions = Sequence[Mapping[str, object]] | None
 
 
 class InferenceSession(Partial):
@@ -101,7 +101,7 @@ class InferenceSession(Partial):
         """The empty name, since no profile is written."""
         return ""
 
-    def _choose(self, providers: dict[str, Mapping[str, Any]]) -> None:
+    def _choose(self, providers: dict[str, Mapping[str, object]]) -> None:
         problem = None
         for provider, options in providers.items():
             if provider == CPU:
@@ -116,7 +116,7 @@ class InferenceSession(Partial):
         return self._start(CPU, {})
 
     @shielded()
-    def _start(self, provider: str, options: Mapping[str, Any]) -> None:
+    def _start(self, provider: str, options: Mapping[str, object]) -> None:
         device, threads = open_device(provider, options), self._options.intra_op_num_threads
         executable, description = compiled(self._source, target_of(device), self._options._dims)
         self._machine = VirtualMachine(executable, device=device, threads=None if threads in (0, -1) else threads)

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -28,7 +28,7 @@ class Audit:
         graph = model.graph
         opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
         self._weights = {each.name: each for each in graph.initializer}
-        known: Any = {*self._weights, *(each.name for each in graph.input)}
+        known = {*self._weights, *(each.name for each in graph.input)}
         self.nodes = graphs.ancestors(in_order(graph, known), [each.name for each in graph.output])
         self._steps = [Step(node, opset) for node in self.nodes]
         self._last_read = {name: at for at, node in enumerate(self.nodes) for name in node.input}

@@ -62,7 +62,7 @@ class Judge:
     @functools.cached_property
     def nodes(self) -> list[Node]:
         graph = self.model.graph
-        given: Any = {each.name for each in (*graph.input, *graph.initializer)}
+        given = {each.name for each in (*graph.input, *graph.initializer)}
         return graphs.ancestors(in_order(graph, given), self.outputs)
 
     @functools.cached_property

@@ -30,7 +30,7 @@ class Peer:
             hint = "pip install onnxruntime, or check against 'reference'"
             raise UnsupportedError(f"ONNX Runtime is not installed\n  hint: {hint}")
         self.name, self.title = name, TITLES[name]
-        self._process: Any = None
+        self._process: subprocess.Popen[bytes] | None = None
         self._keys: dict[bytes | str, int] = {}  # of the models that the process has open
 
     def run(self, model: bytes | str, feed: Mapping[str, object] | None) -> list[Any]:
@@ -46,6 +46,7 @@ class Peer:
             command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), self.name]
             pipe = subprocess.PIPE
             self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+        assert self._process.stdin and self._process.stdout
         timer = threading.Timer(_PATIENCE, self._process.kill)
         timer.start()
         try:

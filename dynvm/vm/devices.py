@@ -7,7 +7,7 @@ import re
 import threading
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import attrs
 import numpy as np
@@ -90,11 +90,10 @@ def _on_cpu(program: Program) -> Installed:
     code = {
         k.symbol: k.machine_code if native else machine_code.cached_object(k.bitcode, host()) for k in program.kernels
     }
-    library: Any = machine_code.Library(code.values(), code) if code else None
+    library = machine_code.Library(code.values(), code) if code else None
+    addresses = [] if library is None else [library[k.symbol] for k in program.kernels]
     weights = np.frombuffer(program.weights, np.uint8)
-    return Installed(
-        runtime().host, [library[k.symbol] for k in program.kernels], weights.ctypes.data, kept=(library, weights)
-    )
+    return Installed(runtime().host, addresses, weights.ctypes.data, kept=(library, weights))
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import json
 from collections import ChainMap, defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -252,7 +252,7 @@ def names_read(node: onnx.NodeProto) -> set[str]:
     return names - {""}
 
 
-def in_order(graph: onnx.GraphProto, scope: ChainMap[str, Name]) -> list[onnx.NodeProto]:
+def in_order(graph: onnx.GraphProto, scope: Container[str]) -> list[onnx.NodeProto]:
     """The nodes as listed, but for those that some exporters list before what they read."""
     nodes = list(graph.node)
     undefined = {name for node in nodes for name in node.output if name not in scope}

@@ -27,7 +27,7 @@ def operator(cls: type[T]) -> type[T]:
     construct = defined.__init__
 
     @functools.wraps(construct)
-    def checked(self: Any, *args: Any, **keywords: Any) -> None:
+    def checked(self: object, *args: object, **keywords: object) -> None:
         if any(isinstance(value, Array) for value in (*args, *keywords.values())):
             hint = f"give the inputs after the attributes, as in {cls.__name__}()(x); `x.item()` can be an attribute"
             raise ModelError(f"an attribute cannot be a run-time array\n  hint: {hint}")
@@ -37,8 +37,8 @@ def operator(cls: type[T]) -> type[T]:
     return defined
 
 
-def _call(self: Any, *inputs: Any, **keywords: Any) -> Any:
-    def build() -> Any:
+def _call(self: object, *inputs: Any, **keywords: object) -> object:
+    def build() -> object:
         if keywords:
             raise ModelError(f"{type(self).__name__} takes its inputs by position, and its attributes when it is made")
         outputs = apply_custom(with_attributes(self, _lowered), [x if x is None else as_tensor(x) for x in inputs])
@@ -54,7 +54,7 @@ def _call(self: Any, *inputs: Any, **keywords: Any) -> Any:
         raise
 
 
-def _lowered(value: Any) -> Any:
+def _lowered(value: Any) -> object:
     """An attribute as a script sees it: a run-time integer is a size."""
     if isinstance(value, Int):
         return as_size(value)

@@ -26,7 +26,7 @@ from dynvm.ir.sizes import Size, Symbol
 from dynvm.ops.builder import Builder, active_builder
 
 T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 # What each declared dim stands for in the function being traced. While it is unset, dims stand for themselves.
 bindings: contextvars.ContextVar[Mapping[Symbol, Size]] = contextvars.ContextVar("bindings")
