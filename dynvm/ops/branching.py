@@ -1,18 +1,26 @@
 """Joins two branches that were built apart into an `If`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import attrs
 
 from dynvm.errors import ModelError
 from dynvm.ir import sizes
-from dynvm.ir.graph import Box, Check, If, TensorType, Wrap, sizes_in
-from dynvm.ir.objects import BoxType, common
+from dynvm.ir.graph import Box, Check, If, TensorType, Type, Wrap, sizes_in
+from dynvm.ir.objects import BoxType, IntType, common
 from dynvm.ir.sizes import Size, Symbol
 from dynvm.ops import objects
 from dynvm.ops.builder import Builder, Tensor, current
 from dynvm.ops.folding import Element, Unwrapped, unwrapped
+
+
+class _Output(NamedTuple):
+    """An output of the `If`, and what each branch gives for it."""
+
+    type: Type
+    then: Tensor
+    otherwise: Tensor
 
 
 def same_rank(a: Tensor, b: Tensor) -> bool:
@@ -25,9 +33,11 @@ def join(condition: Size, then: Builder, otherwise: Builder, pairs: Sequence[Seq
     fresh: dict[tuple[Size, Size], Symbol] = {}
 
     def is_outer(*many: Size) -> bool:
+        """Whether the sizes mean something outside the branches."""
         return local.isdisjoint(sizes.symbols_of(many))
 
     def extent(a: Size, b: Size) -> Size:
+        """One size for both branches: either of the two, if it holds in the other branch too, or else a symbol."""
         a, b = then.facts.simplify(a), otherwise.facts.simplify(b)
         for size, side, other in (a, otherwise, b), (b, then, a):
             if is_outer(size) and side.facts.simplify(size) == other:
@@ -40,23 +50,26 @@ def join(condition: Size, then: Builder, otherwise: Builder, pairs: Sequence[Seq
         if a.value.type != b.value.type:
             return None
         if isinstance(a.op, Wrap) and isinstance(b.op, Wrap) and is_outer(a.op.size, b.op.size):
+            assert isinstance(a.value.type, IntType)
             return objects.wrap(sizes.select(condition, a.op.size, b.op.size), a.value.type)
         these, those = a.known, b.known
         if these is None or those is None or a.dtype.name == "uint64" or not is_outer(*these, *those):
             return None
         values = tuple(sizes.select(condition, x, y) for x, y in zip(these, those))
-        return current().from_sizes(values, a.value.shape, a.dtype)
+        shape = tuple(size for size in a.value.shape if isinstance(size, int))  # All are, since its elements are known.
+        return current().from_sizes(values, shape, a.dtype)
 
-    def passed(a: Tensor, b: Tensor) -> tuple[Any, Tensor, Tensor]:
+    def output_for(a: Tensor, b: Tensor) -> _Output:
         if not all(isinstance(x.value.type, TensorType | BoxType) for x in (a, b)):
-            return common(objects.held(a), objects.held(b)), a, b
+            return _Output(common(objects.held(a), objects.held(b)), a, b)
         if a.dtype is not b.dtype:
             raise ModelError(f"the branches give {a.dtype} and {b.dtype} for one result")
         if not same_rank(a, b):
-            return BoxType(a.dtype), _box(then, a), _box(otherwise, b)
+            return _Output(BoxType(a.dtype), _box(then, a), _box(otherwise, b))
         if then.halves and (a.value in then.halves.unrounded or b.value in then.halves.unrounded):
             a, b = _widen(then, a), _widen(otherwise, b)
-        return TensorType(a.dtype, tuple(map(extent, a.value.shape, b.value.shape))), a, b
+        shape = tuple(map(extent, a.value.shape, b.value.shape))
+        return _Output(TensorType(a.dtype, shape), a, b)
 
     def either(a: Element, b: Element) -> Element:
         this, that = unwrapped(a), unwrapped(b)
@@ -78,9 +91,9 @@ def join(condition: Size, then: Builder, otherwise: Builder, pairs: Sequence[Seq
 
     merged = [a if a.value is b.value else choice(a, b) for a, b in pairs]
     left = [pair for pair, found in zip(pairs, merged) if found is None]
-    rows = [passed(*pair) for pair in left]
-    blocks = [side.block([row[n] for row in rows]) for n, side in enumerate((then, otherwise), 1)]
-    given = current().add(If(condition), (), [row[0] for row in rows], fresh.values(), blocks)
+    needed = [output_for(a, b) for a, b in left]
+    blocks = [then.block([each.then for each in needed]), otherwise.block([each.otherwise for each in needed])]
+    given = current().add(If(condition), (), [each.type for each in needed], fresh.values(), blocks)
     outputs = (finished(output, *pair) for output, pair in zip(given, left))
     return [found or next(outputs) for found in merged]
 

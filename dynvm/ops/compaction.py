@@ -3,14 +3,12 @@
 The predicate is evaluated once, into a bit mask. Evaluated twice, it could round differently and overrun the output.
 """
 
-from typing import Any
-
 from dynvm.hybrid.intrinsics import allocate, at_most, cast, const_range, parallel, popcount, trailing_zeros, vectorize
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir.dtypes import DType, HasDType, int64, uint64
 from dynvm.ir.graph import TensorType
-from dynvm.ir.sizes import Shape, ceildiv, minimum
+from dynvm.ir.sizes import Shape, Size, ceildiv, minimum
 from dynvm.ops.builder import Tensor, apply
 from dynvm.ops.indexing import take
 from dynvm.ops.primitive import Access, Primitive, ScriptOp, TwoPhaseOp, axis_of, operator
@@ -46,7 +44,7 @@ class MarkNonzero(ScriptOp):
         return int64, int64, int64
 
     @script
-    def shape(self, x: Operand) -> Shape:
+    def shape(self, x: Operand) -> tuple[Shape, Shape, Shape]:
         return (ceildiv(x.size, BITS),), (ceildiv(x.size, BITS * WORDS),), ()
 
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
@@ -71,9 +69,9 @@ class MarkNonzero(ScriptOp):
 
 
 @script
-def _locate(position: Any, shape: Any) -> Any:
+def _locate(position: Size, shape: Shape) -> Shape:
     """The index at a row-major position."""
-    index: Any = ()
+    index: Shape = ()
     for size in reversed(shape[1:]):
         index, position = (position % size, *index), position // size
     return (position, *index)

@@ -6,7 +6,7 @@ channels first and transpose; between two convolutions those transposes cancel.
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
@@ -17,15 +17,22 @@ from dynvm.ir.sizes import Shape, Size, ceildiv, product
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
 from dynvm.ops.builder import Tensor, apply, current, require
-from dynvm.ops.conditions import (
-    all_at_least,
-    same_shape,
-)
+from dynvm.ops.conditions import all_at_least, same_shape
 from dynvm.ops.padding import all_of, within
 from dynvm.ops.primitive import ElementAt, FormulaOp, common_dtype, operator
 from dynvm.shape_funcs.symbolic import Operand
 from dynvm.shape_funcs.windows import window_count
 from dynvm.te import compute as te
+
+
+class Geometry(NamedTuple):
+    """How a window moves over an image, with an entry for each spatial axis. `before` and `after` are the padding."""
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: Shape
+    after: Shape
+    groups: int = 1
 
 
 @operator
@@ -47,7 +54,8 @@ class Conv(FormulaOp):
 
     @script
     def shape(self, x: Operand, weights: Operand) -> Shape:
-        channels, (each, filters) = x.shape[-1], weights.shape[-2:]
+        channels = x.shape[-1]
+        each, filters = weights.shape[-2:]
         assert channels == each * self.groups, (
             f"the input has {channels} channels, but the weights are for {each} in each of {self.groups} groups"
         )
@@ -57,7 +65,7 @@ class Conv(FormulaOp):
     def flops(self, out: TensorType, *inputs: TensorType) -> Size:
         return 2 * out.size * product(inputs[1].shape[:-1])
 
-    def source(self, place: Sequence[Any], tap: Sequence[Any]) -> Any:
+    def source(self, place: Sequence[Size], tap: Sequence[Size]) -> Shape:
         """Where in the image a tap of the window is, at one place of the output."""
         axes = zip(place, tap, self.strides, self.dilations, self.before)
         return tuple(at * stride + step * dilation - before for at, step, stride, dilation, before in axes)
@@ -65,11 +73,12 @@ class Conv(FormulaOp):
     def compute(self, out: TensorType, x: KernelTensor, weights: KernelTensor) -> ElementAt:
         each, filters = weights.shape[-2:]
 
-        def element(batch: Size, *index: Size) -> Any:
+        def element(batch: Size, *index: Size) -> exprs.Expr:
             *place, own = index
+            # The filter `own` reads the channels of its group, from `first` on.
             first = 0 if self.groups == 1 else own // (filters // self.groups) * each
 
-            def tap(*step: Size) -> Any:
+            def tap(*step: Size) -> exprs.Expr:
                 at = self.source(place, step)
                 return exprs.choose(
                     all_of(list(map(within, at, x.shape[1:]))),
@@ -106,8 +115,9 @@ class PhaseWeights(FormulaOp):
     def compute(self, out: TensorType, weights: KernelTensor) -> ElementAt:
         rank = len(self.steps)
 
-        def element(*index: Size) -> Any:
-            taps, (channel, group), (*phases, own) = index[:rank], index[rank : rank + 2], index[rank + 2 :]
+        def element(*index: Size) -> exprs.Expr:
+            taps = index[:rank]
+            channel, group, *phases, own = index[rank:]
             axes = zip(self.firsts, phases, self.taps, taps, self.steps)
             at = (first + phase + (count - 1 - tap) * step for first, phase, count, tap, step in axes)
             return weights[group * out.shape[rank] + channel, own, *at]
@@ -129,12 +139,16 @@ class _Run(NamedTuple):
 def _runs(window: Size, stride: int, dilation: int) -> list[_Run]:
     """All the phases, in order. Filling up the shorter ones with zero weights would turn an infinity into NaN."""
     if dilation == 1:
-        taps, longer = window // stride, window % stride
+        taps = window // stride
+        longer = window % stride  # how many phases have one tap more
         runs = [_Run(longer, taps + 1, 0, stride, 1, 0), _Run(stride - longer, taps, longer, stride, 1, 0)]
         return [run for run in runs if run.phases != 0]
     common = math.gcd(stride, dilation)
-    step, spacing, runs = stride // common, dilation // common, []
+    step = stride // common
+    spacing = dilation // common
+    runs = []
     for phase in range(0, stride, common):
+        # Tap `t` reaches the phase `t * dilation % stride`. The modular inverse solves that for the first such tap.
         first = phase // common * pow(spacing, -1, step) % step
         taps = ceildiv(sizes.maximum(window - first, 0), step)
         runs.append(_Run(1, taps, first, step, spacing, first * dilation // stride))
@@ -150,21 +164,16 @@ def _checked_bias(bias: Tensor, filters: Size) -> Tensor:
     return bias
 
 
-def conv(
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None,
-    strides: tuple[int, ...],
-    dilations: tuple[int, ...],
-    padding: tuple[Shape, Shape],
-    groups: int = 1,
-) -> Tensor:
+def conv(x: Tensor, weights: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     """Of `x[batch, channels, *image]` with `weights[filters, channels // groups, *window]`."""
-    axes = zip(x.shape[2:], weights.shape[2:], strides, dilations, *padding)
+    strides, dilations, before, after, groups = geometry
+    axes = zip(x.shape[2:], weights.shape[2:], strides, dilations, before, after)
     extents = tuple(current().infer(window_count, *axis) for axis in axes)
     arranged = views.transpose(weights, (*range(2, x.ndim), 1, 0))
-    y = apply(Conv(strides, dilations, padding[0], extents, groups), views.move_axis(x, 1, -1), arranged)
-    return views.move_axis(y if bias is None else ew.add(y, _checked_bias(bias, y.shape[-1])), -1, 1)
+    y = apply(Conv(strides, dilations, before, extents, groups), views.move_axis(x, 1, -1), arranged)
+    if bias is not None:
+        y = ew.add(y, _checked_bias(bias, y.shape[-1]))
+    return views.move_axis(y, -1, 1)
 
 
 def conv_transpose(
@@ -178,11 +187,14 @@ def conv_transpose(
     groups: int = 1,
 ) -> Tensor:
     """With `weights[channels, filters // groups, *window]`: `extents` places of the result, leaving out `before`."""
-    rank, each, ones = len(strides), weights.shape[1], (1,) * len(strides)
+    rank = len(strides)
+    each = weights.shape[1]  # filters in a group
+    ones = (1,) * rank
     require(all_at_least(1, extents), "the output would have the sizes ", extents)
+    # Each phase is computed at so many `places`, from `firsts` on, which together cover what is asked for.
     firsts = [skipped // stride for skipped, stride in zip(before, strides)]
     places = tuple(ceildiv(b + n, stride) - first for b, n, stride, first in zip(before, extents, strides, firsts))
-    image, batch = views.move_axis(x, 1, -1), x.shape[0]
+    image = views.move_axis(x, 1, -1)
     if bias is not None:
         bias = views.with_shape(_checked_bias(bias, groups * each), (groups, *ones, each))
 
@@ -203,7 +215,8 @@ def conv_transpose(
 
     # Interleave the phases with the places, then keep what was asked for.
     y = convolve()
-    y = views.transpose(y, (0, *(axis for n in range(1, rank + 1) for axis in (n, n + rank + 1)), rank + 1, -1))
-    y = views.with_shape(y, (batch, *(n * stride for n, stride in zip(places, strides)), groups * each))
+    interleaved = [axis for place in range(1, rank + 1) for axis in (place, place + rank + 1)]
+    y = views.transpose(y, (0, *interleaved, rank + 1, -1))
+    y = views.with_shape(y, (x.shape[0], *(n * stride for n, stride in zip(places, strides)), groups * each))
     y = views.window(y, {n + 1: (before[n] % strides[n], 1, extents[n]) for n in range(rank)})
     return views.move_axis(y, -1, 1)

@@ -1,8 +1,8 @@
-"""Operators that make a tensor from a few numbers."""
+"""Operators that make a tensor from a few numbers, or from the positions of its elements."""
 
 from collections.abc import Sequence
-from typing import Any
 
+from dynvm.errors import ShapeError
 from dynvm.hybrid.intrinsics import cast, ceil
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
@@ -10,9 +10,10 @@ from dynvm.ir import exprs
 from dynvm.ir.dtypes import DType, HasDType, dtype_of, float64, int64
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import MAX_DIM, MAX_VALUE, Shape, Size
-from dynvm.ops.builder import Tensor, apply, constant
-from dynvm.ops.primitive import ElementAt, FormulaOp, common_dtype, operator
-from dynvm.ops.views import expand, reshape, with_shape
+from dynvm.ops import elementwise as ew
+from dynvm.ops.builder import Tensor, apply, constant, scalar
+from dynvm.ops.primitive import ElementAt, FormulaOp, axis_of, common_dtype, operator
+from dynvm.ops.views import expand, reshape, unsqueeze, with_shape
 from dynvm.shape_funcs.symbolic import Operand
 
 
@@ -31,7 +32,8 @@ class Range(FormulaOp):
             count = ceil(cast(cast(last - first, start.dtype), float64) / cast(stride, float64))
             assert count <= MAX_DIM, "the length of a range is infinite, not a number, or too large"
             return (int(max(count, 0)),)
-        assert max(abs(first), abs(last), abs(stride)) < MAX_VALUE, "the limits of a range must lie within ±2**61"
+        magnitude = max(first, -first, last, -last, stride, -stride)
+        assert magnitude < MAX_VALUE, "the limits of a range must lie within ±2**61"
         return (max(-((first - last) // stride), 0),)
 
     def is_free(self, out: TensorType, *inputs: TensorType) -> bool:
@@ -58,7 +60,7 @@ class Iota(FormulaOp):
     count: Size
     element: DType
 
-    def dtype(self) -> DType:
+    def dtype(self, *inputs: HasDType) -> DType:
         return self.element
 
     @script
@@ -72,5 +74,36 @@ class Iota(FormulaOp):
         return lambda at: at
 
 
-def full(shape: Sequence[Size], value: Any, dtype: DType) -> Tensor:
+def full(shape: Sequence[Size], value: float, dtype: DType) -> Tensor:
     return expand(constant(value, dtype), shape)
+
+
+def _diagonals(shape: Sequence[Size]) -> Tensor:
+    """For each place in a matrix, which diagonal it lies on: 0 is the main one, and those above it are positive."""
+    return ew.subtract(positions(shape, 1), positions(shape, 0))
+
+
+def eye(rows: Size, columns: Size, dtype: DType, diagonal: int = 0) -> Tensor:
+    """Ones on one diagonal, and zeros elsewhere."""
+    return ew.cast(ew.equal(_diagonals((rows, columns)), diagonal), dtype)
+
+
+def trilu(x: Tensor, diagonal: Tensor | int = 0, upper: bool = True) -> Tensor:
+    """Of each matrix in the last two axes, the triangle from `diagonal` up, or else down. The rest becomes zeros."""
+    if x.ndim < 2:
+        raise ShapeError(f"a triangle needs a matrix, but the shape is {list(x.shape)}")
+    diagonals = _diagonals(x.shape[-2:])
+    limit = reshape(diagonal, ()) if isinstance(diagonal, Tensor) else constant(diagonal, int64)
+    is_kept = ew.less_equal(limit, diagonals) if upper else ew.less_equal(diagonals, limit)
+    return ew.where(is_kept, x, 0)
+
+
+def one_hot(indices: Tensor, classes: Size, axis: int = -1) -> Tensor:
+    """Bools with a new `axis` of size `classes`, along which only the entry that an index names is true.
+
+    A negative index counts from the end, and one that is out of range names no entry.
+    """
+    axis = axis_of(axis, indices.ndim + 1)
+    hot = ew.cast(unsqueeze(indices, [axis]), int64)
+    hot = ew.where(ew.less(hot, 0), ew.add(hot, scalar(classes)), hot)
+    return ew.equal(hot, positions([classes] * hot.ndim, axis))

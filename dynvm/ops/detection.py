@@ -1,14 +1,15 @@
 """Non-maximum suppression."""
 
-from typing import Any
-
 from dynvm.hybrid.intrinsics import allocate, at_most, const_range, vectorize
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir.dtypes import DType, HasDType, int64
+from dynvm.ir.exprs import Expr
 from dynvm.ir.sizes import Shape, Size
+from dynvm.ops.builder import Tensor, apply, constant
 from dynvm.ops.primitive import ScriptOp, common_dtype, operator
 from dynvm.ops.sorting import key_type, sort_descending, sort_key
+from dynvm.ops.views import reshape
 from dynvm.shape_funcs.symbolic import Operand
 
 
@@ -38,7 +39,8 @@ class NonMaxSuppression(ScriptOp):
         return at_most(batches * classes * min(max(self.limit, 0), count)), 3
 
     @script
-    def corners(self, box: Any) -> Any:
+    def corners(self, box: KernelTensor) -> tuple[Expr, Expr, Expr, Expr]:
+        """The top, left, bottom and right."""
         a, b, c, d = (box[i] for i in const_range(4))
         if self.centred:
             return a - c / 2, b - d / 2, a + c / 2, b + d / 2
@@ -56,8 +58,11 @@ class NonMaxSuppression(ScriptOp):
     ) -> None:
         assert 0 <= overlap[()] <= 1, "the threshold on intersection over union must lie between 0 and 1"
         batches, classes, n = scores.shape
-        limit, rows = min(max(self.limit, 0), n), 0
-        keys, order = allocate((2, n), key_type(scores.dtype)), allocate((2, n), int64)
+        limit = min(max(self.limit, 0), n)
+        rows = 0
+        # Sorting passes the candidates back and forth between two rows, and says in which they end up.
+        keys = allocate((2, n), key_type(scores.dtype))
+        order = allocate((2, n), int64)
         chosen = allocate((5, limit), boxes.dtype)  # the corners and area of the boxes kept
         for batch in range(batches if limit else 0):
             for label in range(classes):
@@ -71,7 +76,8 @@ class NonMaxSuppression(ScriptOp):
                 for rank in range(count):
                     box = order[side, rank]
                     top, left, bottom, right = self.corners(boxes[batch, box])
-                    area, suppressed = (bottom - top) * (right - left), False
+                    area = (bottom - top) * (right - left)
+                    suppressed = False
                     for j in vectorize(kept):
                         height = min(bottom, chosen[2, j]) - max(top, chosen[0, j])
                         width = min(right, chosen[3, j]) - max(left, chosen[1, j])
@@ -83,7 +89,18 @@ class NonMaxSuppression(ScriptOp):
                         for field, value in enumerate((top, left, bottom, right, area)):
                             chosen[field, kept] = value
                         out[rows, 0], out[rows, 1], out[rows, 2] = batch, label, box
-                        rows, kept = rows + 1, kept + 1
+                        rows += 1
+                        kept += 1
                         if kept == limit:
                             break
         total[()] = rows
+
+
+def non_max_suppression(
+    boxes: Tensor, scores: Tensor, limit: Size, overlap: Tensor, floor: Tensor | None = None, centred: bool = False
+) -> Tensor:
+    """Of `boxes[batch, count, 4]` with `scores[batch, classes, count]`. Each threshold is a single number."""
+    op = NonMaxSuppression(limit, floor is not None, centred)
+    overlap = reshape(overlap, ())
+    floor = constant(0, boxes.dtype) if floor is None else reshape(floor, ())
+    return apply(op, boxes, scores, overlap, floor)

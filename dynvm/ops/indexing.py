@@ -1,9 +1,7 @@
 """Gather and scatter. Every index is checked, and but for `Lookup` a negative one counts from the end."""
 
-from collections.abc import Sequence
-from typing import Any
-
-import attrs
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from dynvm.errors import ModelError
 from dynvm.hybrid.intrinsics import const_range, vectorize
@@ -15,11 +13,9 @@ from dynvm.ir.graph import TensorType
 from dynvm.ir.indexing import unravel
 from dynvm.ir.sizes import Shape, Size, product
 from dynvm.ops import elementwise as ew
-from dynvm.ops.builder import Tensor, apply
-from dynvm.ops.conditions import (
-    checked_position,
-)
-from dynvm.ops.creation import full
+from dynvm.ops.builder import Tensor, apply, require
+from dynvm.ops.conditions import checked_position
+from dynvm.ops.creation import full, positions
 from dynvm.ops.primitive import Access, ElementAt, FormulaOp, Primitive, ScriptOp, axis_of, common_dtype, operator
 from dynvm.ops.views import narrow, with_shape
 from dynvm.shape_funcs.common import broadcast_shapes, with_axis
@@ -30,9 +26,9 @@ from dynvm.te.compute import broadcast_to, checked, checked_index
 class Indexed(Primitive):
     """An operator whose inputs are data, indices, and perhaps updates."""
 
-    @property
-    def takes_narrow(self) -> bool:
-        return getattr(self, "combine", "set") == "set"
+    def addressed_axes(self) -> range:
+        """The axes of the data on which the indices give the position."""
+        raise NotImplementedError
 
     def dtype(self, *inputs: HasDType) -> DType:
         data, indices, *updates = inputs
@@ -42,6 +38,8 @@ class Indexed(Primitive):
 
 
 class Gather(Indexed, FormulaOp):
+    takes_narrow = True
+
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
         """Data is worth computing only where it is picked, if no more is picked than there is."""
         return Access.ONCE if sizes.provably_le(out.size, inputs[position].size) else Access.REPEATED
@@ -65,12 +63,15 @@ class Take(Gather):
 
     axis: int
 
+    def addressed_axes(self) -> range:
+        return range(self.axis, self.axis + 1)
+
     @script
     def shape(self, x: Operand, indices: Operand) -> Shape:
         return x.shape[: self.axis] + indices.shape + x.shape[self.axis + 1 :]
 
     def compute(self, out: TensorType, x: KernelTensor, indices: KernelTensor) -> ElementAt:
-        def element(*index: Size) -> Any:
+        def element(*index: Size) -> exprs.Expr:
             end = self.axis + indices.ndim
             return _picked(x, index[: self.axis], [indices[index[self.axis : end]]], index[end:])
 
@@ -78,7 +79,7 @@ class Take(Gather):
 
 
 @script
-def _along_axis(x: Any, indices: Any, axis: int) -> None:
+def _along_axis(x: Operand, indices: Operand, axis: int) -> None:
     assert x.ndim == indices.ndim, f"the data {x.shape} and the indices {indices.shape} differ in rank"
     for other, (have, want) in enumerate(zip(x.shape, indices.shape)):
         assert other == axis or want <= have, f"the indices {indices.shape} exceed the data {x.shape} on axis {other}"
@@ -89,6 +90,9 @@ class TakeAlong(Gather):
     """Each element is the data's at the same index, but for `axis`, where `indices` says which."""
 
     axis: int
+
+    def addressed_axes(self) -> range:
+        return range(self.axis, self.axis + 1)
 
     @script
     def shape(self, x: Operand, indices: Operand) -> Shape:
@@ -106,6 +110,9 @@ class GatherND(Gather):
     depth: int
     batch: int = 0
 
+    def addressed_axes(self) -> range:
+        return range(self.batch, self.batch + self.depth)
+
     @script
     def shape(self, x: Operand, indices: Operand) -> Shape:
         assert self.batch < indices.ndim and self.batch + self.depth <= x.ndim, (
@@ -117,8 +124,9 @@ class GatherND(Gather):
         return indices.shape[:-1] + x.shape[self.batch + self.depth :]
 
     def compute(self, out: TensorType, x: KernelTensor, indices: KernelTensor) -> ElementAt:
-        def element(*index: Size) -> Any:
-            row, rest = index[: indices.ndim - 1], index[indices.ndim - 1 :]
+        def element(*index: Size) -> exprs.Expr:
+            row = index[: indices.ndim - 1]
+            rest = index[indices.ndim - 1 :]
             return _picked(x, row[: self.batch], [indices[*row, d] for d in range(self.depth)], rest)
 
         return element
@@ -137,7 +145,7 @@ class Lookup(FormulaOp):
         return broadcast_shapes(*(each.shape for each in indices))
 
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
-        return Access.ELEMENTWISE if position else Access.STORED
+        return Access.STORED if position == 0 else Access.ELEMENTWISE
 
     def compute(self, out: TensorType, x: KernelTensor, *indices: KernelTensor) -> ElementAt:
         stretched = [broadcast_to(each, out.shape) for each in indices]
@@ -151,10 +159,19 @@ class Lookup(FormulaOp):
 class Scatter(Indexed, ScriptOp):
     """Updates are applied in order. `combine` is an associative operation, or "set"."""
 
+    combine: str
     updates_first = True
 
+    @property
+    def takes_narrow(self) -> bool:
+        return self.combine == "set"
+
+    def inverse(self) -> Gather:
+        """The operator that reads the places that this one writes."""
+        raise NotImplementedError
+
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
-        return Access.ONCE if position else Access.STORED
+        return Access.STORED if position == 0 else Access.ONCE
 
 
 def _combined(combine: str, old: exprs.Expr, new: exprs.Expr) -> exprs.Expr:
@@ -168,6 +185,12 @@ class ScatterND(Scatter):
     depth: int
     combine: str = "set"
 
+    def addressed_axes(self) -> range:
+        return range(self.depth)
+
+    def inverse(self) -> Gather:
+        return GatherND(self.depth)
+
     @script
     def shape(self, x: Operand, indices: Operand, updates: Operand) -> Shape:
         assert self.depth <= x.ndim, f"the indices {indices.shape} address more axes than the data {x.shape} has"
@@ -177,8 +200,10 @@ class ScatterND(Scatter):
 
     @script
     def kernel(self, x: KernelTensor, indices: KernelTensor, updates: KernelTensor, out: KernelTensor) -> None:
-        count, width = product(indices.shape[:-1]), product(x.shape[self.depth :])
-        addresses, rows = indices.reshape(count, self.depth), updates.reshape(count, width)
+        count = product(indices.shape[:-1])
+        width = product(x.shape[self.depth :])
+        addresses = indices.reshape(count, self.depth)
+        rows = updates.reshape(count, width)
         targets = out.reshape(*x.shape[: self.depth], width)
         for i in range(count):
             at = tuple(checked_index(addresses[i, d], x.shape[d]) for d in const_range(self.depth))
@@ -192,6 +217,12 @@ class ScatterAlong(Scatter):
 
     axis: int
     combine: str = "set"
+
+    def addressed_axes(self) -> range:
+        return range(self.axis, self.axis + 1)
+
+    def inverse(self) -> Gather:
+        return TakeAlong(self.axis)
 
     @script
     def shape(self, x: Operand, indices: Operand, updates: Operand) -> Shape:
@@ -213,24 +244,73 @@ def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     if (known := indices.known) is None or len(known) != 1 or indices.dtype.kind != "int":
         return apply(Take(axis), x, indices)
     # One index that is already in a register needs no kernel.
-    (at,), shape = known, x.shape
-    picked = narrow(x, axis, checked_position(at, shape[axis]), 1)
+    shape = x.shape
+    picked = narrow(x, axis, checked_position(known[0], shape[axis]), 1)
     return with_shape(picked, shape[:axis] + indices.shape + shape[axis + 1 :])
 
 
-def scatter_mean(op: Any, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    """The mean of each element and the updates that the `Scatter` `op` sends to it. Integers round down."""
+def take_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    return apply(TakeAlong(axis_of(axis, x.ndim)), x, indices)
+
+
+def gather_nd(x: Tensor, indices: Tensor, depth: int, batch: int = 0) -> Tensor:
+    """The last axis of `indices` is known to have the size `depth`."""
+    return apply(GatherND(depth, batch), x, with_shape(indices, (*indices.shape[:-1], depth)))
+
+
+def scatter_along(x: Tensor, indices: Tensor, updates: Tensor, axis: int, combine: str = "set") -> Tensor:
+    """`combine` is "set", "add", "mul", "min", "max" or "mean"."""
+    return _scatter(partial(ScatterAlong, axis_of(axis, x.ndim)), combine, x, indices, updates)
+
+
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, combine: str = "set") -> Tensor:
+    """The last axis of `indices` addresses the first axes of `x`. `combine` is as for `scatter_along`."""
+    depth = indices.shape[-1]
+    if not isinstance(depth, int):
+        depth = max(x.ndim + indices.ndim - 1 - updates.ndim, 0)  # the only one that fits the ranks
+        fits = sizes.equal(indices.shape[-1], depth)
+        require(
+            fits, "the indices ", indices.shape, " do not fit the data ", x.shape, " and the updates ", updates.shape
+        )
+        indices = with_shape(indices, (*indices.shape[:-1], depth))
+    return _scatter(partial(ScatterND, depth), combine, x, indices, updates)
+
+
+def _scatter(op_for: Callable[[str], Scatter], combine: str, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    if combine == "mean":
+        return _scatter_mean(op_for("add"), x, indices, updates)
+    return apply(op_for(combine), x, indices, updates)
+
+
+def _scatter_mean(adding: Scatter, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    """The mean of each element and the updates that `adding` sends to it. Integers round down."""
     dtype = common_dtype("the mean of a scatter", x, updates, kinds=ew.NUMBERS)
     wide = {"float": float64, "int": int64, "uint": uint64}[dtype.kind]
 
     def total(own: Tensor, sent: Tensor) -> Tensor:
-        return apply(attrs.evolve(op, combine="add"), own, indices, sent)
+        return apply(adding, own, indices, sent)
 
-    x, updates = ew.cast(x, wide), ew.cast(updates, wide)
+    x = ew.cast(x, wide)
+    updates = ew.cast(updates, wide)
     counts = total(full(x.shape, 1, wide), full(updates.shape, 1, wide))
     if dtype.is_float:
         return ew.cast(ew.divide(total(x, updates), counts), dtype)
     # Quotients and remainders are summed apart, since the terms' own sum could overflow.
-    shares = apply(GatherND(op.depth) if isinstance(op, ScatterND) else TakeAlong(op.axis), counts, indices)
-    whole, rest = (total(part(x, counts), part(updates, shares)) for part in (ew.divide, ew.remainder))
-    return ew.cast(ew.add(whole, ew.divide(ew.subtract(rest, ew.modulo(rest, counts)), counts)), dtype)
+    update_counts = apply(adding.inverse(), counts, indices)
+    quotients = total(ew.divide(x, counts), ew.divide(updates, update_counts))
+    remainders = total(ew.remainder(x, counts), ew.remainder(updates, update_counts))
+    carried = ew.divide(ew.subtract(remainders, ew.modulo(remainders, counts)), counts)
+    return ew.cast(ew.add(quotients, carried), dtype)
+
+
+def reverse_prefixes(x: Tensor, lengths: Tensor, batch_axis: int, time_axis: int) -> Tensor:
+    """For each entry `i` along `batch_axis`, reverse the first `lengths[i]` entries along `time_axis`."""
+    fits = sizes.equal(lengths.size, x.shape[batch_axis]) if x.ndim >= 2 else 0
+    require(fits, "the lengths ", lengths.shape, f" do not fit axis {batch_axis} of ", x.shape)
+    indices = [positions(x.shape, axis) for axis in range(x.ndim)]
+    time = indices[time_axis]
+    lengths = with_shape(lengths, indices[batch_axis].shape)
+    # A negative length must not count as one that leaves all in place: its index is then out of range, and fails.
+    stays = ew.bit_and(ew.less_equal(0, lengths), ew.less_equal(lengths, time))
+    indices[time_axis] = ew.where(stays, time, ew.subtract(ew.subtract(lengths, 1), time))
+    return apply(Lookup(), x, *indices)

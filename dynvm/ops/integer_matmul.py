@@ -32,17 +32,24 @@ def _as(dtype: DType, x: Tensor, zero: Tensor | None) -> tuple[Tensor, Tensor | 
     if x.dtype not in (int8, uint8) or (zero is not None and zero.dtype is not x.dtype):
         raise ModelError(f"an integer matmul takes int8 or uint8, with zero points of the same type, not {x.dtype}")
     shift = dtype.lowest - x.dtype.lowest
-    x = ew.cast(ew.add(ew.cast(x, int32), shift), dtype) if shift else x
-    if zero is None or (zero.data is not None and (zero.data == -shift).all()):
-        return x, constant(shift, int32) if shift and zero is None else None
-    return x, ew.add(ew.cast(zero, int32), shift) if shift else ew.cast(zero, int32)
+    if shift:
+        x = ew.cast(ew.add(ew.cast(x, int32), shift), dtype)
+    if zero is None:
+        return x, constant(shift, int32) if shift else None
+    if zero.data is not None and (zero.data == -shift).all():
+        return x, None
+    zero = ew.cast(zero, int32)
+    return x, ew.add(zero, shift) if shift else zero
 
 
 def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
     """`(a - a_zero) @ (b - b_zero)`. Each zero point broadcasts, and does not vary along the summed axis."""
-    (a, a_zero), (b, b_zero) = _as(uint8, a, a_zero), _as(int8, b, b_zero)
+    a, a_zero = _as(uint8, a, a_zero)
+    b, b_zero = _as(int8, b, b_zero)
     a, b, added = as_matrices(a, b)
-    result, wide = matmul(a, b, ByteMatMul()), ew.cast(b, int32)
+    result = matmul(a, b, ByteMatMul())
+    # The differences need more than 8 bits, so the zero points are taken out afterwards, by sums of rows and columns.
+    wide = ew.cast(b, int32)
     if b_zero is not None:
         result = ew.subtract(result, ew.multiply(reduce("add", ew.cast(a, int32), [-1]), b_zero))
         wide = ew.subtract(wide, b_zero)

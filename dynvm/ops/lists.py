@@ -1,23 +1,20 @@
 """Sequences and optionals, which are both lists: an optional holds one item or none."""
 
 from collections.abc import Sequence
-from functools import reduce
-from typing import Any
 
 from dynvm.errors import ModelError, ShapeError, UnsupportedError
 from dynvm.ir import sizes
+from dynvm.ir.dtypes import DType
 from dynvm.ir.graph import Length, MakeList, Splice
 from dynvm.ir.objects import ListType, Nothing, ObjectType, common, lacks_rank
 from dynvm.ir.sizes import Size, Symbol
 from dynvm.ops.builder import Tensor, current, require
-from dynvm.ops.conditions import (
-    between,
-    from_start,
-)
+from dynvm.ops.conditions import between, from_start
 from dynvm.ops.objects import field, held, record
 
 
 def is_list(x: Tensor, container: str) -> bool:
+    """`container` is "sequence" or "optional"."""
     return isinstance(x.value.type, ListType) and x.value.type.optional == (container == "optional")
 
 
@@ -25,20 +22,31 @@ def empty(kind: ListType) -> Tensor:
     return record(kind, ())
 
 
+def empty_sequence(dtype: DType) -> Tensor:
+    return empty(ListType(Nothing(dtype)))
+
+
+def _type_of(items: Tensor) -> ListType:
+    if not isinstance(items.value.type, ListType):
+        raise ModelError("expected a sequence, but found a tensor")
+    return items.value.type
+
+
 def make(container: str, items: Sequence[Tensor]) -> Tensor:
-    item: Any = reduce(common, [Nothing(), *map(held, items)])
+    item: ObjectType = Nothing()
+    for x in items:
+        item = common(item, held(x))
     kind = ListType(item, container == "optional")
     return record(kind, items)
 
 
 def length(items: Tensor) -> Size:
-    if not isinstance(items.value.type, ListType):
-        raise ModelError("expected a sequence, but found a tensor")
+    kind = _type_of(items)
     if isinstance(items.op, MakeList):
         return len(items.inputs)
 
     def measure() -> Symbol:
-        symbol = Symbol("length", upper=1 if is_list(items, "optional") else sizes.MAX_DIM)
+        symbol = Symbol("length", upper=1 if kind.optional else sizes.MAX_DIM)
         current().add(Length(), [items], (), [symbol])
         return symbol
 
@@ -53,7 +61,8 @@ def _position(items: Tensor, at: Size, room: int = 0) -> Size:
 
 
 def item(items: Tensor, at: Size) -> Tensor:
-    at, kind = _position(items, at), items.value.type
+    at = _position(items, at)
+    kind = _type_of(items)
     if isinstance(items.op, MakeList) and isinstance(at, int):
         return items.inputs[at]
     if isinstance(kind.item, Nothing):
@@ -65,14 +74,15 @@ def item(items: Tensor, at: Size) -> Tensor:
 
 def insert(items: Tensor, new: Tensor, at: Size | None = None) -> Tensor:
     at = length(items) if at is None else _position(items, at, room=1)
-    return _spliced(at, [items, new], common(items.value.type, ListType(held(new))), 1)
+    return _spliced(at, [items, new], common(_type_of(items), ListType(held(new))), 1)
 
 
 def erase(items: Tensor, at: Size = -1) -> Tensor:
-    return _spliced(_position(items, at), [items], items.value.type, -1)
+    return _spliced(_position(items, at), [items], _type_of(items), -1)
 
 
 def _spliced(at: Size, inputs: list[Tensor], kind: ObjectType, change: int) -> Tensor:
+    """The list that is `change` items longer. Its length is remembered, so that it need not be measured."""
     count = length(inputs[0]) + change
     (items,) = current().once(
         (Splice(at), *(x.value for x in inputs)), lambda: current().add(Splice(at), inputs, [kind])

@@ -9,23 +9,22 @@ Ranks cannot be widened. If one changes, the first iteration is built on its own
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import attrs
 
 from dynvm.errors import ModelError, ShapeError, UnsupportedError
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, bool_, int32, int64
-from dynvm.ir.graph import Iterate, Loop, TensorType, Value
-from dynvm.ir.objects import BoxType, IntType, common
+from dynvm.ir.graph import Iterate, Loop, TensorType, Type, Value
+from dynvm.ir.objects import BoxType, IntType, ObjectType, common
 from dynvm.ir.sizes import Size, Symbol
-from dynvm.ops import lists, objects, views
+from dynvm.ops import objects, views
 from dynvm.ops.builder import Builder, Tensor, UndecidedError, current, require
-from dynvm.ops.conditions import (
-    same_shape,
-)
+from dynvm.ops.conditions import same_shape
 from dynvm.ops.creation import full
 from dynvm.ops.folding import Element, Unwrapped, range_check, unwrapped, wrapped
+from dynvm.ops.primitive import axis_of
 
 FOREVER = sizes.MAX_VALUE
 
@@ -49,11 +48,23 @@ class _RankError(UnsupportedError):
 
 
 @attrs.frozen
+class _TensorPattern:
+    """The type of a tensor in the state, with None on each axis that varies."""
+
+    dtype: DType
+    shape: tuple[Size | None, ...]
+
+    @property
+    def boxed(self) -> BoxType:
+        return BoxType(self.dtype, tuple(size if isinstance(size, int) else None for size in self.shape))
+
+
+@attrs.frozen
 class _Carried:
-    """What is assumed of one item of state: its type, with None on each axis that varies."""
+    """What is assumed of one item of state."""
 
     first: Tensor
-    kind: Any
+    kind: _TensorPattern | ObjectType
     in_register: bool
 
     @staticmethod
@@ -61,15 +72,21 @@ class _Carried:
         if not isinstance(first.value.type, TensorType | BoxType):
             return _Carried(first, first.value.type, isinstance(first.value.type, IntType))
         scalar = first.folded is not None and first.size == 1 and first.dtype in (int64, int32, bool_)
-        return _Carried(first, TensorType(first.dtype, first.shape), scalar)
+        return _Carried(first, _TensorPattern(first.dtype, first.shape), scalar)
+
+    @property
+    def varying_axes(self) -> list[int]:
+        if not isinstance(self.kind, _TensorPattern):
+            return []
+        return [axis for axis, size in enumerate(self.kind.shape) if size is None]
 
     def symbols(self) -> list[Symbol]:
         """Fresh ones for what it keeps in registers."""
         if isinstance(self.kind, IntType):
             return [objects.unknown(self.kind, "carried")]
         if self.in_register:
-            return [Symbol("carried", self.kind.dtype.lowest, self.kind.dtype.highest)]
-        return [Symbol("carried") for size in getattr(self.kind, "shape", ()) if size is None]
+            return [Symbol("carried", self.first.dtype.lowest, self.first.dtype.highest)]
+        return [Symbol("carried") for _ in self.varying_axes]
 
     def sizes(self, x: Tensor) -> list[Size]:
         """What those registers hold when it is `x`."""
@@ -80,10 +97,11 @@ class _Carried:
             if x.dtype is int32 and _wraps_only_at_the_end(element):
                 return [wrapped(unwrapped(element).size, int32) if isinstance(element, Unwrapped) else element]
             return list(current().elements(x))
-        return [x.shape[axis] for axis, size in enumerate(getattr(self.kind, "shape", ())) if size is None]
+        return [x.shape[axis] for axis in self.varying_axes]
 
-    def type_with(self, symbols: list[Symbol]) -> Any:
-        if not isinstance(self.kind, TensorType):
+    def type_with(self, symbols: list[Symbol]) -> Type:
+        """Its type, with `symbols` on the axes that vary."""
+        if not isinstance(self.kind, _TensorPattern):
             return self.kind
         unknown = iter(symbols)
         return TensorType(self.kind.dtype, tuple(next(unknown) if size is None else size for size in self.kind.shape))
@@ -91,21 +109,26 @@ class _Carried:
     def from_registers(self, symbols: list[Symbol]) -> Tensor:
         if isinstance(self.kind, IntType):
             return objects.wrap(symbols[0], self.kind)
-        return current().from_sizes(tuple(symbols), self.kind.shape, self.kind.dtype)
+        return current().from_sizes(tuple(symbols), (1,) * self.first.ndim, self.first.dtype)
 
     def widened(self, before: Tensor, after: Tensor) -> "_Carried":
-        if not all(isinstance(kind, TensorType | BoxType) for kind in (self.kind, after.value.type)):
-            return attrs.evolve(self, kind=common(getattr(self.kind, "boxed", self.kind), objects.held(after)))
+        """What can still be assumed, now that an iteration has turned `before` into `after`."""
+        if not isinstance(self.kind, _TensorPattern):
+            return attrs.evolve(self, kind=common(self.kind, objects.held(after)))
+        if not isinstance(after.value.type, TensorType | BoxType):
+            return attrs.evolve(self, kind=common(self.kind.boxed, after.value.type))
         if after.dtype is not before.dtype:
             raise ModelError(f"an iteration turns state of {before.dtype} into {after.dtype}")
         if not isinstance(after.value.type, TensorType) or after.ndim != before.ndim:
             raise _RankError
-        shape: Any = tuple(size if a == b else None for size, a, b in zip(self.kind.shape, before.shape, after.shape))
+        shape = tuple(size if a == b else None for size, a, b in zip(self.kind.shape, before.shape, after.shape))
         stays = self.in_register and after.folded is not None and None not in shape
         if stays and before.dtype is not bool_:  # anything but counting may be meant to wrap, which registers refuse
-            (start,), (old,), (new,) = self.first.folded or (), before.known or (), after.folded or ()
+            (start,) = self.first.folded or ()
+            (old,) = before.known or ()
+            (new,) = after.folded or ()
             stays = _counts(start, old, new, before.dtype)
-        return _Carried(self.first, TensorType(before.dtype, shape), stays)
+        return _Carried(self.first, _TensorPattern(before.dtype, shape), stays)
 
 
 def _wraps_only_at_the_end(element: Element) -> bool:
@@ -218,14 +241,15 @@ def _iterated(limit: Size, state: Sequence[Tensor], body: Body, idle: Sequence[T
         symbols = [each.symbols() for each in carried]
         with inner.active(outer.origin):
             params = [Tensor(Value(each.type_with(own), "state")) for each, own in zip(carried, symbols)]
-            before = _with_registers(carried, params, symbols)
+            before = _with_registers(carried, dict(enumerate(params)), symbols)
             step = body(counter, before)
             if len(step.state) != len(state):
                 raise ModelError(f"the loop has {len(state)} items of state, but an iteration gives {len(step.state)}")
             wider = [each.widened(*pair) for each, *pair in zip(carried, before, step.state)]
             if wider == carried:
                 following = tuple(size for each, x in zip(carried, step.state) for size in each.sizes(x))
-                inner.add(Iterate(inner.facts.simplify(step.again), following), (), ())
+                again = inner.facts.simplify(step.again)
+                inner.add(Iterate(again, following), (), ())
                 shapes = [part.shape for part in step.parts]
                 break
         carried = wider
@@ -235,11 +259,14 @@ def _iterated(limit: Size, state: Sequence[Tensor], body: Body, idle: Sequence[T
     block = inner.block(
         [*(step.state[p] for p in in_memory), *step.parts], tuple(params[p].value for p in in_memory), defines
     )
-    counted, finals = Symbol("trips", upper=limit), [each.symbols() for each in carried]
-    trips = limit if block.nodes[-1].op.condition == 1 else counted
-    local, decided = {*defines, *(symbol for node in inner.nodes for symbol in node.defines)}, []
+    counted = Symbol("trips", upper=limit)
+    finals = [each.symbols() for each in carried]
+    trips = limit if again == 1 else counted
+    local = {*defines, *(symbol for node in inner.nodes for symbol in node.defines)}
+    decided: list[Symbol] = []  # the sizes of joined parts that only running the loop can tell
 
     def outside(size: Size, times: Size = 1) -> Size:
+        """A size of a part, as the joined parts have it after the loop."""
         if local.isdisjoint(sizes.symbols_of([size])):
             return sizes.maximum(size, 0) * times
         decided.append(Symbol("joined"))
@@ -250,7 +277,8 @@ def _iterated(limit: Size, state: Sequence[Tensor], body: Body, idle: Sequence[T
     op = Loop(limit, tuple(size for each in carried for size in each.sizes(each.first)))
     own = (counted, *(symbol for each in finals for symbol in each), *decided)
     outputs = outer.add(op, [state[p] for p in in_memory], types, own, [block])
-    last, parts = dict(zip(in_memory, outputs)), list(outputs[len(in_memory) :])
+    last = dict(zip(in_memory, outputs))
+    parts = list(outputs[len(in_memory) :])
     for position, (x, kind) in enumerate(zip(parts, idle)):
         if x.ndim == kind.ndim:
             pairs = zip(x.shape, kind.shape)
@@ -258,28 +286,40 @@ def _iterated(limit: Size, state: Sequence[Tensor], body: Body, idle: Sequence[T
                 sizes.select(sizes.equal(trips, 0), n, size) if n and size in decided else size for size, n in pairs
             ]
             parts[position] = views.with_shape(x, shape)
-    return Step(_with_registers(carried, [last.get(p) for p in range(len(state))], finals), parts)
+    return Step(_with_registers(carried, last, finals), parts)
 
 
 def _if_positive(size: Size) -> Size:
     """`size` for when it is known to be positive, without the `max` or `select` that could have made it 0."""
     for choices in sizes.operands("max", size), sizes.operands("select", size)[1:]:
         if len(choices) == 2 and 0 in choices:
-            return _if_positive(choices[choices[0] == 0])
+            first, second = choices
+            return _if_positive(second if first == 0 else first)
     return size
 
 
-def _with_registers(carried: list[_Carried], tensors: list[Any], symbols: list[list[Symbol]]) -> list[Tensor]:
-    return [each.from_registers(own) if each.in_register else x for each, x, own in zip(carried, tensors, symbols)]
+def _with_registers(carried: list[_Carried], in_memory: dict[int, Tensor], symbols: list[list[Symbol]]) -> list[Tensor]:
+    """The whole state: the items that are in memory, by position, and the others made from their registers."""
+    return [
+        each.from_registers(symbols[position]) if each.in_register else in_memory[position]
+        for position, each in enumerate(carried)
+    ]
 
 
-def join_items(items: Tensor, axis: int, stacked: bool) -> Tensor:
-    """The tensors of a list, joined along one of their axes or, if `stacked`, along a new one."""
-    count = lists.length(items)
-    require(sizes.less(0, count), "cannot concatenate an empty sequence")
+def scan(
+    state: Sequence[Tensor],
+    series: Sequence[Tensor],
+    body: Callable[[list[Tensor]], list[Tensor]],
+    idle: list[TensorType] | None = None,
+) -> Step:
+    """Run `body` on the state and one entry of each of `series`. It gives the next state, then one of each result."""
+    lengths = [x.shape[axis_of(0, x.ndim)] for x in series]
+    require(
+        sizes.minimum(*(sizes.equal(n, lengths[0]) for n in lengths)), "the scanned inputs differ in length: ", lengths
+    )
 
-    def part(counter: Size, state: list[Tensor]) -> Step:
-        x = lists.item(items, counter)
-        return Step([], [views.unsqueeze(x, [0]) if stacked else views.move_axis(x, axis, 0)])
+    def iteration(counter: Size, carried: list[Tensor]) -> Step:
+        outputs = body([*carried, *(views.pick(x, 0, counter) for x in series)])
+        return Step(outputs[: len(state)], [views.unsqueeze(x, [0]) for x in outputs[len(state) :]])
 
-    return views.move_axis(loop(count, [], part).parts[0], 0, axis)
+    return loop(lengths[0], state, iteration, idle)

@@ -1,11 +1,10 @@
 """The matrix product. Each target replaces it for floats."""
 
-from typing import Any
-
 from dynvm.errors import ShapeError
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir.dtypes import DType, HasDType
+from dynvm.ir.exprs import Expr
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import Shape, Size
 from dynvm.ops.builder import Tensor, apply
@@ -36,7 +35,7 @@ class MatMul(FormulaOp):
     def compute(self, out: TensorType, a: KernelTensor, b: KernelTensor) -> ElementAt:
         left, right = (te.broadcast_to(x, out.shape[:-2] + x.shape[-2:]) for x in (a, b))
 
-        def element(*index: Size) -> Any:
+        def element(*index: Size) -> Expr:
             *batch, i, j = index
             return te.reduce("add", a.shape[-1:], lambda k: left[*batch, i, k] * right[*batch, k, j])
 
@@ -45,8 +44,12 @@ class MatMul(FormulaOp):
 
 def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, list[int]]:
     """A vector `a` as a row and a vector `b` as a column, and the axes that this adds to their product."""
-    added = [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1)
-    return unsqueeze(a, [0] * (a.ndim == 1)), unsqueeze(b, [1] * (b.ndim == 1)), added
+    added = []
+    if a.ndim == 1:
+        added.append(-2)
+    if b.ndim == 1:
+        added.append(-1)
+    return unsqueeze(a, [0] if a.ndim == 1 else []), unsqueeze(b, [1] if b.ndim == 1 else []), added
 
 
 def matmul(a: Tensor, b: Tensor, op: MatMul | None = None) -> Tensor:

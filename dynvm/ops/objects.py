@@ -5,7 +5,6 @@ stays the last node of its block, where it becomes a tail call.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 from dynvm.ir.dtypes import int64
 from dynvm.ir.graph import Item, MakeList, Tag, TensorType, Unwrap, Wrap
@@ -30,12 +29,14 @@ def wrap(size: Size, kind: IntType) -> Tensor:
 
 def unwrap(x: Tensor) -> Size:
     def read() -> Symbol:
+        assert isinstance(x.value.type, IntType)
         symbol = unknown(x.value.type, x.value.name)
         current().add(Unwrap(), [x], (), [symbol])
         current().once((Wrap, symbol, x.value.type), lambda: x)
         return symbol
 
-    return current().facts.simplify(x.op.size if isinstance(x.op, Wrap) else current().once((Unwrap, x.value), read))
+    size = x.op.size if isinstance(x.op, Wrap) else current().once((Unwrap, x.value), read)
+    return current().facts.simplify(size)
 
 
 def record(kind: ObjectType, items: Sequence[Tensor], tag: int | None = None) -> Tensor:
@@ -52,10 +53,12 @@ def tag_of(x: Tensor, variants: int) -> Size:
 
     if variants == 1:
         return 0
-    return x.op.tag or 0 if isinstance(x.op, MakeList) else current().once((Tag, x.value), read)
+    if isinstance(x.op, MakeList):
+        return x.op.tag or 0
+    return current().once((Tag, x.value), read)
 
 
-def field(x: Tensor, at: Size, kind: Any) -> Tensor:
+def field(x: Tensor, at: Size, kind: ObjectType) -> Tensor:
     """The item at a position that is in range, which is known to be of `kind`."""
 
     def take() -> Tensor:

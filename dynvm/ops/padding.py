@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
@@ -11,14 +10,20 @@ from dynvm.ir.dtypes import DType, HasDType
 from dynvm.ir.exprs import Expr, as_expr
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import MAX_DIM, Shape, Size
-from dynvm.ops.builder import Tensor, apply, constant
+from dynvm.ops.builder import Tensor, apply, constant, require
 from dynvm.ops.primitive import Access, ElementAt, FormulaOp, Primitive, common_dtype, operator, reordered
+from dynvm.ops.views import window
 from dynvm.shape_funcs.symbolic import Operand
 
 
 def within(at: Size, extent: Size, may_precede: bool = True, may_follow: bool = True) -> Expr:
     """Whether `at` is in `range(extent)`, tested only at the ends that it may pass."""
-    return all_of([as_expr(at) >= 0] * may_precede + [as_expr(at) < extent] * may_follow)
+    tests = []
+    if may_precede:
+        tests.append(as_expr(at) >= 0)
+    if may_follow:
+        tests.append(as_expr(at) < extent)
+    return all_of(tests)
 
 
 def all_of(conditions: Sequence[Expr]) -> Expr:
@@ -44,7 +49,8 @@ class Pad(FormulaOp):
     @script
     def shape(self, x: Operand, *filler: Operand) -> Shape:
         for axis, (size, before, after) in enumerate(zip(x.shape, self.before, self.after)):
-            problem, total = f"cannot pad axis {axis} of {x.shape} by {before} and {after}", size + before + after
+            problem = f"cannot pad axis {axis} of {x.shape} by {before} and {after}"
+            total = size + before + after
             assert total >= 0, f"{problem}: that removes more than there is"
             assert max(before, after, -before, -after) <= MAX_DIM, f"{problem}: that is too many"
             assert self.mode == "constant" or size + min(before, 0) + min(after, 0) > 0 or total == 0, (
@@ -62,7 +68,7 @@ class Pad(FormulaOp):
     def compute(self, out: TensorType, x: KernelTensor, *filler: KernelTensor) -> ElementAt:
         grown = [(before != 0, after != 0) for before, after in zip(self.before, self.after)]
 
-        def element(*index: Size) -> Any:
+        def element(*index: Size) -> Expr:
             source = [at - before for at, before in zip(index, self.before)]
             inside = [within(at, size, *ends) for at, size, ends in zip(source, x.shape, grown)]
             if self.mode == "constant":
@@ -76,7 +82,8 @@ class Pad(FormulaOp):
     def _repeated(self, axis: int, at: Size, size: Size) -> Expr:
         """The element that position `at` repeats."""
         start = sizes.maximum(-self.before[axis], 0)
-        kept, offset = size - start - sizes.maximum(-self.after[axis], 0), as_expr(at - start)
+        kept = size - start - sizes.maximum(-self.after[axis], 0)
+        offset = as_expr(at - start)
         if self.mode == "edge":
             return exprs.op("min", exprs.op("max", offset, 0), kept - 1) + start
         if self.mode == "wrap":
@@ -93,3 +100,17 @@ def pad(
         return x
     filler = [value or constant(0, x.dtype)] if mode == "constant" else []
     return apply(Pad(tuple(before), tuple(after), mode), x, *filler)
+
+
+def centre_crop_or_pad(x: Tensor, wanted: dict[int, Size]) -> Tensor:
+    """Bring each axis in `wanted` to its size, by cutting or adding zeros at both ends. An odd one goes last."""
+    spans: dict[int, tuple[Size, Size, Size]] = {}
+    before: list[Size] = [0] * x.ndim
+    after: list[Size] = [0] * x.ndim
+    for axis, size in wanted.items():
+        require(sizes.less_equal(0, size), "cannot crop to the size ", size)
+        kept = sizes.minimum(x.shape[axis], size)
+        spans[axis] = (x.shape[axis] - kept) // 2, 1, kept
+        before[axis] = (size - kept) // 2
+        after[axis] = size - kept - before[axis]
+    return pad(window(x, spans), before, after)

@@ -4,8 +4,10 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
+import attrs
+
+from dynvm.errors import ShapeError
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs, sizes
@@ -14,15 +16,25 @@ from dynvm.ir.exprs import Expr
 from dynvm.ir.graph import TensorType
 from dynvm.ir.indexing import as_index, ravel, unravel
 from dynvm.ir.sizes import Shape, Size
+from dynvm.ops import elementwise as ew
+from dynvm.ops import views
+from dynvm.ops.builder import Tensor, apply, constant, require
+from dynvm.ops.conditions import all_at_least
+from dynvm.ops.creation import full
 from dynvm.ops.elementwise import FLOATS, NUMBERS
+from dynvm.ops.indexing import scatter_nd
+from dynvm.ops.operands import positive, shaped
 from dynvm.ops.padding import all_of, within
 from dynvm.ops.primitive import ElementAt, FormulaOp, Primitive, common_dtype, operator, reordered
+from dynvm.ops.reductions import reduce
 from dynvm.shape_funcs.symbolic import Operand
 from dynvm.shape_funcs.windows import lenient_window_count, window_count
 from dynvm.te import compute as te
 
-_UNROLLED = 9  # elements in a window, up to which it needs no loop
-_LONG = 256  # taps along one axis
+# A window of up to so many elements is written out without a loop. That covers 2 by 2 and 3 by 3, the common ones.
+_UNROLLED = 9
+# A window with more taps along one axis skips its padding, which costs index arithmetic. The limit is an estimate.
+_LONG = 256
 
 
 @operator
@@ -50,7 +62,7 @@ class Pool(FormulaOp):
     def dtype(self, *inputs: HasDType) -> DType:
         return common_dtype(self.title, *inputs, kinds=NUMBERS if self.statistic in ("max", "sum") else FLOATS)
 
-    def geometry(self, axis: int) -> tuple[Any, ...]:
+    def geometry(self, axis: int) -> tuple[int, int, int, Size, Size]:
         return self.window[axis], self.strides[axis], self.dilations[axis], self.before[axis], self.after[axis]
 
     def slides(self, axis: int) -> bool:
@@ -63,7 +75,7 @@ class Pool(FormulaOp):
         return self.lenient and not sizes.provably_le(dilation * (window - 1), before + after)
 
     @script
-    def places(self, axis: int, size: Any) -> Any:
+    def places(self, axis: int, size: Size) -> Size:
         if self.may_be_short(axis):
             return lenient_window_count(size, *self.geometry(axis), self.ceil)
         return window_count(size, *self.geometry(axis), self.ceil) if self.slides(axis) else size
@@ -78,7 +90,7 @@ class Pool(FormulaOp):
         return Pool(self.statistic, window, strides, dilations, before, after, self.ceil, self.lenient)
 
     def compute(self, out: TensorType, x: KernelTensor) -> ElementAt:
-        def element(*index: Size) -> Any:
+        def element(*index: Size) -> Expr:
             total = self.fold("max" if self.statistic == "max" else "add", out.dtype, x.shape, index, x.__getitem__)
             if self.statistic in ("max", "sum"):
                 return total
@@ -135,28 +147,15 @@ class Pool(FormulaOp):
         """What a mean divides by, along one axis. It is 1 for a window that meets nothing."""
         window, stride, dilation, before, after = self.geometry(axis)
         start = at * stride - before
+        # The taps from `first` up to `stop` fall between `low` and `high`, and count.
         low, high = (-before, size + after) if self.statistic == "padded_mean" else (0, size)
         first = sizes.maximum(sizes.ceildiv(low - start, dilation), 0)
-        stop = window
+        stop: Size = window
         if self._may_overhang(axis):
             stop = sizes.minimum(sizes.ceildiv(high - start, dilation), window)
         elif self.may_be_short(axis):
             stop = sizes.minimum(sizes.ceildiv(high + before, dilation), window)
         return sizes.maximum(stop - first, 1)
-
-
-def image_pool(
-    statistic: str,
-    window: Sequence[int],
-    strides: Sequence[int],
-    dilations: Sequence[int],
-    padding: tuple[Shape, Shape],
-    ceil: bool,
-    lenient: bool = False,
-) -> Pool:
-    """A `Pool` for `[batch, channels, *image]`, from its settings on the image's axes."""
-    before, after = ((0, 0, *side) for side in padding)
-    return Pool(statistic, (1, 1, *window), (1, 1, *strides), (1, 1, *dilations), before, after, ceil, lenient)
 
 
 @operator
@@ -180,16 +179,76 @@ class LocatePeaks(FormulaOp):
         return peaks.shape
 
     def compute(self, out: TensorType, x: KernelTensor, peaks: KernelTensor) -> ElementAt:
-        def element(*index: Size) -> Any:
+        def element(*index: Size) -> Expr:
             def place(at: Shape) -> Expr:
                 is_peak = (x[at] == peaks[index]) | (x[at] != x[at])
                 return exprs.select(is_peak, exprs.cast(ravel(at, x.shape), int64), int64.highest)
 
             first = self.pool.fold("min", int64, x.shape, index, place)
-            found: Any = first
+            found: Expr | Size = first
             if self.column_major:
                 order = (0, 1, *range(x.ndim - 1, 1, -1))
                 found = ravel(reordered(unravel(as_index(first, x.size), x.shape), order), reordered(x.shape, order))
             return exprs.select(first == int64.highest, -1, found)
 
         return element
+
+
+@attrs.frozen
+class Windows:
+    """How a window slides over `[batch, channels, *image]`: the settings of a `Pool`, for the image's axes alone."""
+
+    size: Sequence[int]
+    strides: Sequence[int]
+    dilations: Sequence[int]
+    before: Shape
+    after: Shape
+    ceil: bool = False
+    lenient: bool = False
+
+    def pool(self, statistic: str) -> Pool:
+        size, strides, dilations = ((1, 1, *each) for each in (self.size, self.strides, self.dilations))
+        before, after = (0, 0, *self.before), (0, 0, *self.after)
+        return Pool(statistic, size, strides, dilations, before, after, self.ceil, self.lenient)
+
+
+def spatial_axes(x: Tensor) -> range:
+    if x.ndim < 3:
+        raise ShapeError(
+            f"pooling needs a batch, channels and at least one more axis, but the shape is {list(x.shape)}"
+        )
+    return range(2, x.ndim)
+
+
+def max_pool(x: Tensor, windows: Windows) -> Tensor:
+    return apply(windows.pool("max"), x)
+
+
+def locate_peaks(x: Tensor, peaks: Tensor, windows: Windows, column_major: bool = False) -> Tensor:
+    """Where in the flattened `x` each of the `peaks` that `max_pool` gave is first found."""
+    return apply(LocatePeaks(windows.pool("max"), column_major), x, peaks)
+
+
+def average_pool(x: Tensor, windows: Windows, count_padding: bool = False) -> Tensor:
+    return apply(windows.pool("padded_mean" if count_padding else "mean"), x)
+
+
+def sum_pool(x: Tensor, windows: Windows) -> Tensor:
+    return apply(windows.pool("sum"), x)
+
+
+def lp_pool(x: Tensor, p: int, windows: Windows | None = None) -> Tensor:
+    """The p-norm of each window, or without `windows` of each whole image."""
+    positive(p, "p")
+    powers = ew.power(ew.absolute(x), constant(p, common_dtype("an Lp pool", x, kinds=FLOATS)))
+    total = reduce("add", powers, spatial_axes(x)) if windows is None else sum_pool(powers, windows)
+    return ew.sqrt(total) if p == 2 else ew.power(total, constant(1 / p, x.dtype.wide))
+
+
+def max_unpool(x: Tensor, indices: Tensor, shape: Shape) -> Tensor:
+    """Zeros of this `shape`, with each element of `x` at its index into the flattened result."""
+    require(all_at_least(0, shape), "cannot unpool to ", shape, ": a size is negative")
+    shape = tuple(sizes.maximum(size, 0) for size in shape)
+    places = views.with_shape(shaped(indices, "indices", *x.shape), (x.size, 1))
+    zeros = views.flat(full(shape, 0, x.dtype))
+    return views.with_shape(scatter_nd(zeros, places, views.flat(x)), shape)

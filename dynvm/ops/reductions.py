@@ -1,12 +1,12 @@
 """Reductions, and what is composed of them. Fusion makes each composition one kernel."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, HasDType, int32, int64, uint64
+from dynvm.ir.exprs import Scalar
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import Shape, Size, product
 from dynvm.ops import elementwise as ew
@@ -44,8 +44,8 @@ class Reduce(FormulaOp):
         return Reduce(self.combine, tuple(sorted(map(order.index, self.axes))))
 
     def compute(self, out: TensorType, x: KernelTensor) -> ElementAt:
-        def element(*index: Size) -> Any:
-            def term(*inner: Size) -> Any:
+        def element(*index: Size) -> Scalar:
+            def term(*inner: Size) -> Scalar:
                 moving = dict(zip(self.axes, inner))
                 return x[tuple(moving.get(axis, at) for axis, at in enumerate(index))]
 

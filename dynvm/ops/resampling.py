@@ -1,14 +1,11 @@
 """Resizing by interpolation, one axis at a time.
 
-Where each output lies in the input, and what its neighbours weigh, are small tables composed of elementwise operators,
-in float32 and in ONNX Runtime's order, so that ties round the same way. The operators here only apply the tables.
+Where each output lies in the input, which `stretching` says, and what its neighbours weigh, are small tables
+composed of elementwise operators. The operators here only apply the tables.
 """
 
 import functools
 from collections.abc import Sequence
-from typing import Any
-
-import attrs
 
 from dynvm.errors import UnsupportedError
 from dynvm.hybrid.script import script
@@ -23,12 +20,13 @@ from dynvm.ops.builder import Tensor, apply, constant, only_element, require, sc
 from dynvm.ops.creation import positions
 from dynvm.ops.primitive import ElementAt, FormulaOp, Primitive, operator, reordered
 from dynvm.ops.reductions import reduce
+from dynvm.ops.stretching import Stretch, as_float
 from dynvm.ops.views import with_shape
 from dynvm.shape_funcs.common import with_axis
 from dynvm.shape_funcs.symbolic import Operand
 from dynvm.te import compute as te
 
-_UNROLLED = 4  # neighbours, up to which a blend needs no loop
+_UNROLLED = 4  # neighbours, up to which a blend needs no loop: all that a cubic has without antialiasing
 _TIE = 1e-6  # as in ONNX Runtime, a coordinate this close to a half counts as one
 _NOISE = 2**-21  # the relative error that blending with float32 weights can make
 
@@ -55,7 +53,7 @@ def _clamped(at: Expr, size: Size) -> Expr:
 
 
 @script
-def _resampled(shape: Any, axis: int, count: Any) -> Any:
+def _resampled(shape: Shape, axis: int, count: Size) -> Shape:
     assert shape[axis] > 0 or count == 0, f"cannot resize axis {axis} of {shape} to {count}: it has no elements"
     return with_axis(shape, axis, count)
 
@@ -77,7 +75,7 @@ class Pick(FormulaOp):
         return Pick(tuple(map(order.index, self.axes)))
 
     def compute(self, out: TensorType, x: KernelTensor, *indices: KernelTensor) -> ElementAt:
-        def element(*index: Size) -> Any:
+        def element(*index: Size) -> Expr:
             moved = {axis: _clamped(picks[index[axis]], x.shape[axis]) for axis, picks in zip(self.axes, indices)}
             return x[tuple(moved.get(axis, at) for axis, at in enumerate(index))]
 
@@ -101,7 +99,7 @@ class Blend(FormulaOp):
         return None if len(order) == 2 else Blend(order.index(self.axis))
 
     def compute(self, out: TensorType, x: KernelTensor, starts: KernelTensor, weights: KernelTensor) -> ElementAt:
-        def element(*index: Size) -> Any:
+        def element(*index: Size) -> Expr:
             def term(k: Size) -> Expr:
                 at = index[self.axis]
                 neighbour = x[with_axis(index, self.axis, _clamped(starts[at] + k, x.shape[self.axis]))]
@@ -114,63 +112,6 @@ class Blend(FormulaOp):
             return te.reduce("add", (count,), term)
 
         return element
-
-
-def as_float(size: Size) -> Tensor:
-    return constant(size, float32) if isinstance(size, int) else ew.cast(scalar(size), float32)
-
-
-@attrs.frozen
-class Stretch:
-    """How `axis` goes from `size` to `count`. `scale` and the ends of `region` are float32 of rank 0."""
-
-    axis: int
-    size: Size
-    count: Size
-    scale: Tensor
-    factor: int | None = None  # the scale, if it is known to be whole
-    region: tuple[Tensor, Tensor] | None = None  # the part to resample, as fractions of the axis
-
-    def coordinates(self, transform: str) -> Tensor:
-        """Where each output lies in the input, under one of ONNX's `coordinate_transformation_mode`s."""
-        at = positions([self.count], 0, float32)
-        span, steps, single = as_float(self.size - 1), as_float(self.count - 1), ew.equal(scalar(self.count), 1)
-        if self.region:
-            start, end = self.region
-            moved = ew.divide(ew.multiply(ew.multiply(at, ew.subtract(end, start)), span), steps)
-            middle = ew.multiply(ew.multiply(ew.add(start, end), 0.5), span)
-            return ew.where(single, middle, ew.add(ew.multiply(start, span), moved))
-        centres = ew.divide(ew.add(at, 0.5), self.scale)
-        match transform:
-            case "asymmetric":
-                found = ew.divide(at, self.scale)
-            case "align_corners":
-                found = ew.where(single, 0, ew.divide(ew.multiply(at, span), steps))
-            case "tf_half_pixel_for_nn":
-                found = centres
-            case "half_pixel":
-                found = ew.subtract(centres, 0.5)
-            case "pytorch_half_pixel":
-                found = ew.where(single, 0, ew.subtract(centres, 0.5))
-            case _:
-                assert transform == "half_pixel_symmetric", transform
-                kept = ew.divide(as_float(self.count), ew.multiply(self.scale, as_float(self.size)))
-                offset = ew.cast(ew.multiply(ew.divide(as_float(self.size), 2), ew.subtract(1, kept)), float64)
-                centres = ew.divide(ew.add(ew.cast(at, float64), 0.5), ew.cast(self.scale, float64))
-                found = ew.cast(ew.subtract(ew.add(offset, centres), 0.5), float32)
-        return ew.where(ew.equal(self.scale, 1), at, found)
-
-    def repeats(self, transform: str, rounding: str) -> bool:
-        """Whether the nearest neighbour of output `i` is `i // factor`."""
-        if self.factor is None or self.region:
-            return False
-        if self.factor == 1 or rounding == "by_direction":
-            return True
-        if transform in ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric"):
-            return rounding.startswith("round")
-        if transform == "asymmetric" and (rounding, self.factor) == ("round_prefer_floor", 2):
-            return True
-        return transform in ("asymmetric", "tf_half_pixel_for_nn") and rounding == "floor"
 
 
 def _rounded(places: Tensor, rounding: str, scale: Tensor) -> Tensor:
@@ -228,27 +169,35 @@ def resize_smoothly(
     for each in sorted(stretches, key=lambda each: -each.axis):
         if each.factor == 1 and not each.region:
             continue
-        reach: Size = 1 if cubic is None else 2
-        sharpness = constant(1, float32)
-        if antialias:
-            sharpness = ew.where(ew.equal(scalar(each.count), 0), 1, ew.minimum(each.scale, 1))
-            widened = only_element(ew.cast(ew.MATH["ceil"](ew.divide(reach, sharpness)), int64))
-            require(sizes.less_equal(widened, sizes.MAX_DIM), "the scale is too small for antialiasing")
-            reach = sizes.maximum(widened, 1)
-        places = each.coordinates(transform)
-        starts = ew.subtract(ew.floor(places), as_float(reach - 1))
-        neighbours = ew.add(starts, positions([2 * reach, 1], 0, float32))
-        distance = ew.multiply(ew.absolute(ew.subtract(neighbours, places)), sharpness)
-        weights = ew.maximum(ew.subtract(1, distance), 0) if cubic is None else cubic_weight(distance, cubic)
-        # Repeating an end already does this for two neighbours.
-        excludes = exclude_outside and (antialias or cubic is not None)
-        if excludes:
-            weights = ew.where(_is_inside(neighbours, each.size), weights, 0)
-        if excludes or antialias:
-            total = reduce("add", weights, [0])
-            weights = ew.divide(weights, ew.where(ew.equal(total, 0), 1, total))
+        starts, weights = _blend_tables(each, transform, cubic, exclude_outside, antialias)
         x = apply(Blend(each.axis), x, ew.cast(starts, int64), ew.cast(weights, x.dtype))
     return x
+
+
+def _blend_tables(
+    stretch: Stretch, transform: str, cubic: float | None, exclude_outside: bool, antialias: bool
+) -> tuple[Tensor, Tensor]:
+    """For each output, its first neighbour in the input, and the weights of its neighbours from that one on."""
+    reach: Size = 1 if cubic is None else 2  # neighbours on each side
+    sharpness = constant(1, float32)
+    if antialias:
+        sharpness = ew.where(ew.equal(scalar(stretch.count), 0), 1, ew.minimum(stretch.scale, 1))
+        widened = only_element(ew.cast(ew.MATH["ceil"](ew.divide(1 if cubic is None else 2, sharpness)), int64))
+        require(sizes.less_equal(widened, sizes.MAX_DIM), "the scale is too small for antialiasing")
+        reach = sizes.maximum(widened, 1)
+    places = stretch.coordinates(transform)
+    starts = ew.subtract(ew.floor(places), as_float(reach - 1))
+    neighbours = ew.add(starts, positions([2 * reach, 1], 0, float32))
+    distance = ew.multiply(ew.absolute(ew.subtract(neighbours, places)), sharpness)
+    weights = ew.maximum(ew.subtract(1, distance), 0) if cubic is None else cubic_weight(distance, cubic)
+    # With only two neighbours, repeating an end already gives the same as leaving out what lies beyond it.
+    excludes = exclude_outside and (antialias or cubic is not None)
+    if excludes:
+        weights = ew.where(_is_inside(neighbours, stretch.size), weights, 0)
+    if excludes or antialias:
+        total = reduce("add", weights, [0])
+        weights = ew.divide(weights, ew.where(ew.equal(total, 0), 1, total))
+    return starts, weights
 
 
 def _is_inside(places: Tensor, size: Size) -> Tensor:

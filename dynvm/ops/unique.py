@@ -1,6 +1,6 @@
 """The distinct entries of a tensor, found by sorting. All NaNs count as one value, the largest."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dynvm.hybrid.intrinsics import allocate
 from dynvm.hybrid.script import script
@@ -22,7 +22,8 @@ from dynvm.shape_funcs.symbolic import Operand
 
 
 @script
-def _precedes(rows: Any, a: Any, b: Any) -> Any:
+def _precedes(rows: KernelTensor, a: int, b: int) -> bool:
+    """Whether row `a` comes before row `b` in dictionary order."""
     earlier = False
     for column in range(rows.shape[1]):
         own, other = sort_key(rows[a, column]), sort_key(rows[b, column])

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from dynvm.errors import ShapeError
 from dynvm.hybrid.script import script
@@ -13,9 +12,7 @@ from dynvm.ir.graph import TensorType
 from dynvm.ir.indexing import ravel
 from dynvm.ir.sizes import Shape, Size, product
 from dynvm.ops.builder import Tensor, apply, current, require
-from dynvm.ops.conditions import (
-    all_at_least,
-)
+from dynvm.ops.conditions import all_at_least
 from dynvm.ops.primitive import (
     Access,
     ElementAt,
@@ -131,7 +128,7 @@ class Concat(FormulaOp):
         return Concat(order.index(self.axis))
 
     def compute(self, out: TensorType, *inputs: KernelTensor) -> ElementAt:
-        def element(parts: Sequence[KernelTensor], index: Shape) -> Any:
+        def element(parts: Sequence[KernelTensor], index: Shape) -> exprs.Scalar:
             if len(parts) == 1:
                 return parts[0][index]
             left, right = parts[: len(parts) // 2], parts[len(parts) // 2 :]
@@ -151,7 +148,7 @@ class Concat(FormulaOp):
 
 
 @script
-def resolve_shape(shape: Any, target: Any, zero_copies: bool) -> Any:
+def resolve_shape(shape: Shape, target: Shape, zero_copies: bool) -> Shape:
     """`target` with its -1 worked out and, if `zero_copies`, each 0 replaced by the size of that axis in `shape`."""
     problem = f"cannot reshape {shape} to {target}"
     assert all(size >= -1 for size in target), f"{problem}: a size is below -1"
@@ -288,3 +285,10 @@ def tile(x: Tensor, repeats: Sequence[Size]) -> Tensor:
     paired = [size for pair in zip(repeats, x.shape) for size in pair]
     copies = expand(unsqueeze(x, range(0, 2 * x.ndim, 2)), paired)
     return with_shape(copies, [count * size for count, size in zip(repeats, x.shape)])
+
+
+def repeat(x: Tensor, times: Size, axis: int) -> Tensor:
+    """Each entry along `axis`, `times` over in a row."""
+    shape = x.shape
+    copies = expand(unsqueeze(x, [axis + 1]), (*shape[: axis + 1], times, *shape[axis + 1 :]))
+    return with_shape(copies, with_axis(shape, axis, shape[axis] * times))

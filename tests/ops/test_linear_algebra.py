@@ -45,5 +45,5 @@ def test_determinants():
     needs_pivots, singular = np.float32([[[0, 1], [1, 0]]]), np.float32([[[0, 1], [0, 2]]])
     for x in needs_pivots, singular, noise(3, 9, 9), noise(2, 1, 1), noise(2, 0, 0), noise(0, 3, 3):
         assert_same(vm(x), np.linalg.det(x))
-    with pytest.raises(DynvmError, match="Det needs square matrices"):
+    with pytest.raises(DynvmError, match="a determinant needs square matrices"):
         vm(noise(1, 2, 3))

@@ -15,8 +15,8 @@ import dynvm
 from dynvm import kernels as dk
 from dynvm import lang as dv
 from dynvm.cli import main
-from dynvm.frontend.onnx.converters.gguf import _FORMATS
 from dynvm.ir import dtypes
+from dynvm.ops.gguf import FORMATS
 from tests.gpu.foreign import Foreign
 from tests.support import CUDA, GPU, launches, machine, model, noise, single_node
 
@@ -196,9 +196,9 @@ def test_codes_are_packed_and_unpacked_at_any_size(codes, word):
         unpack(pack(x), 900)
 
 
-@pytest.mark.parametrize("name", _FORMATS)
+@pytest.mark.parametrize("name", FORMATS)
 def test_gguf_blocks_are_decoded_as_onnx_does(name):
-    elements, size, _ = _FORMATS[name]
+    elements, size, _ = FORMATS[name]
     x = np.random.default_rng(0).integers(0, 256, 16 * size, np.uint8)
     proto, feed = single_node("DequantizePacked", [x], opset=29, format=f"gguf:{name}", shape=[2, 8 * elements])
     (expected,) = ReferenceEvaluator(proto).run(None, feed([x]))

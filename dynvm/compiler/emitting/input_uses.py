@@ -107,9 +107,9 @@ def _indices(block: Block, sources: dict[Value, _Source], always_runs: bool) -> 
         for inner in node.blocks:
             yield from _indices(inner, sources, always_runs=False)
         if isinstance(node.op, Indexed) and len(node.inputs) > 1 and node.inputs[1] in sources:
-            op, source = node.op, sources[node.inputs[1]]
-            shape, first = node.inputs[0].shape, getattr(op, "batch", 0)
-            axes = shape[first : first + op.depth] if hasattr(op, "depth") else [shape[getattr(op, "axis")]]  # noqa: B009
+            data, indices, *_ = node.inputs
+            source = sources[indices]
+            axes = [data.shape[axis] for axis in node.op.addressed_axes()]
             # With several axes, each is indexed by only one column of the indices.
             is_whole = source.is_whole and always_runs and len(axes) == 1
             yield from (IndexUse(source.input, size, node.origin, is_whole) for size in axes)

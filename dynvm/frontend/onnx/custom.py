@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import attrs
 
 from dynvm.errors import InputError, ModelError
 from dynvm.frontend.onnx.registry import Converter
 from dynvm.ir.graph import Array
+from dynvm.ops.builder import Tensor
 from dynvm.ops.custom.building import apply_custom
 from dynvm.ops.custom.definitions import definition_of
 
@@ -17,7 +17,7 @@ _ACCEPTED: dict[str, tuple[type, ...]] = {"int": (int,), "bool": (int,), "float"
 _HINT = 'write operators={"com.example.Name": Name}, where Name is a class under @dv.operator'
 
 
-def by_node_type(operators: Any) -> dict[tuple[str, str], type]:
+def by_node_type(operators: object) -> dict[tuple[str, str], type]:
     """The operators by domain and op_type."""
     if not isinstance(operators, Mapping):
         raise InputError(f"operators must be a dict, not a {type(operators).__name__}\n  hint: {_HINT}")
@@ -32,7 +32,7 @@ def node_type(domain: str, op_type: str) -> tuple[str, str]:
 
 
 def converter_for(cls: type) -> Converter:
-    def convert(*inputs: Any, **attributes: Any) -> Any:
+    def convert(*inputs: Tensor | None, **attributes: object) -> Tensor | tuple[Tensor, ...]:
         fields = {field.alias: field for field in attrs.fields(cls)}
         if unknown := [name for name in attributes if name not in fields]:
             known = f"its attributes are {', '.join(fields)}" if fields else "it has no attributes"
@@ -45,12 +45,17 @@ def converter_for(cls: type) -> Converter:
     return Converter(convert, frozenset())
 
 
-def _value(field: Any, value: Any) -> Any:
-    declared = getattr(field.type, "__name__", field.type)
+def _value(field: attrs.Attribute[object], value: object) -> object:
+    """A node's attribute, in the form that the operator declares for it."""
+    declared = getattr(field.type, "__name__", str(field.type))  # An annotation is a class, or its name.
     if declared in _ACCEPTED:
         if type(value) not in _ACCEPTED[declared]:
             raise ModelError(f"attribute {field.name} must be of type {declared}, but is {value!r}")
-        return bool(value) if declared == "bool" else float(value) if declared == "float" else value
+        if declared == "bool":
+            return bool(value)
+        if declared == "float" and isinstance(value, int):
+            return float(value)
+        return value
     if isinstance(value, Array):
         return value.data
     if not isinstance(value, (int, float, str, list)):

@@ -1,39 +1,46 @@
 """Declared types. Only those of a model's inputs are relied on, since the VM checks each input against them."""
 
-from typing import Any
+import onnx
 
 from dynvm.errors import ModelError, UnsupportedError, located
 from dynvm.frontend.onnx.reader import Name
 from dynvm.frontend.onnx.registry import dtype_for
 from dynvm.ir import sizes
 from dynvm.ir.graph import TensorType
-from dynvm.ir.objects import BoxType, ListType, Nothing
+from dynvm.ir.objects import BoxType, ListType, Nothing, ObjectType
 from dynvm.ir.sizes import Size, Symbol
 
 _NESTINGS = (("sequence",), ("optional",), ("optional", "sequence"))
 
 
-def list_type(declared: Any, containers: tuple[str, ...] = (), empty: bool = False) -> ListType:
+def list_type(declared: onnx.TypeProto, containers: tuple[str, ...] = (), empty: bool = False) -> ListType:
     """The type of a declared list. Sizes inside are not fixed, whatever is declared: files often give the first's."""
     while (which := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
-        containers, declared = (*containers, which.removesuffix("_type")), getattr(declared, which).elem_type
+        containers = (*containers, which.removesuffix("_type"))
+        declared = getattr(declared, which).elem_type
     if which != "tensor_type" or containers not in _NESTINGS:
         raise UnsupportedError("only tensors, sequences of them, and optionals of either are supported")
     tensor = declared.tensor_type
-    kind: Any = (Nothing if empty else BoxType)(dtype_for(tensor.elem_type))
+    dtype = dtype_for(tensor.elem_type)
+    item: ObjectType
     if tensor.HasField("shape"):
-        kind = BoxType(kind.dtype, (None,) * len(tensor.shape.dim))
-    for container in reversed(containers):
-        kind = ListType(kind, container == "optional")
-    return kind
+        item = BoxType(dtype, (None,) * len(tensor.shape.dim))
+    else:
+        item = Nothing(dtype) if empty else BoxType(dtype)
+    outermost, *inner = containers
+    for container in reversed(inner):
+        item = ListType(item, container == "optional")
+    return ListType(item, outermost == "optional")
 
 
 def input_type(name: Name) -> TensorType | ListType:
     """Every unknown size gets a symbol of its own: files give one name to sizes that differ."""
     if not isinstance(name.text, str):
         raise ModelError(f"the name of input {name.text!r} is not UTF-8")
+    assert name.declared is not None
+    is_tensor = name.declared.WhichOneof("value") == "tensor_type"
     try:
-        kind = _tensor_type(name) if name.declared.WhichOneof("value") == "tensor_type" else list_type(name.declared)
+        kind = _tensor_type(name, name.declared.tensor_type) if is_tensor else list_type(name.declared)
     except UnsupportedError as error:
         raise UnsupportedError(located(str(error), f"input {name.text!r}")) from None
     if kind is None:
@@ -43,13 +50,12 @@ def input_type(name: Name) -> TensorType | ListType:
     return kind
 
 
-def _tensor_type(name: Name) -> TensorType | None:
-    declared = name.declared.tensor_type
+def _tensor_type(name: Name, declared: onnx.TypeProto.Tensor) -> TensorType | None:
     dtype = dtype_for(declared.elem_type)
     if not declared.HasField("shape"):
         return name.array.type if name.array else None
 
-    def size(axis: int, dim: Any) -> Size:
+    def size(axis: int, dim: onnx.TensorShapeProto.Dimension) -> Size:
         if dim.HasField("dim_value") and dim.dim_value > sizes.MAX_DIM:
             raise ModelError(f"axis {axis} of input {name.text!r} is too long: {dim.dim_value}")
         if dim.HasField("dim_value") and dim.dim_value >= 0:

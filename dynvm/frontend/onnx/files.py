@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -16,8 +15,11 @@ from dynvm.ir.graph import Array
 from dynvm.system.files import file_beside
 
 
-def open_model(source: Any) -> tuple[onnx.ModelProto, Path | None]:
-    """The model, and the path of its file, which is the `owner` of any external data."""
+def open_model(source: object) -> tuple[onnx.ModelProto, Path | None]:
+    """The model, and the path of its file, which is the `owner` of any external data.
+
+    `source` is what the user gave: anything but a path, bytes or a `ModelProto` is refused.
+    """
     path, label = None, "the data given"
     if isinstance(source, (str, os.PathLike)):
         path = Path(source)
@@ -52,11 +54,11 @@ def _sparse(tensor: onnx.SparseTensorProto, owner: Path | None) -> np.ndarray:
             indices = _dense(tensor.indices, owner)
             if values.ndim != 1 or indices.shape not in (values.shape, (values.size, data.ndim)):
                 raise ValueError(f"it has {list(values.shape)} values and {list(indices.shape)} indices")
-            flat = indices.ndim == 1
-            data.put(
-                np.ravel_multi_index((indices,) if flat else tuple(indices.T), data.size if flat else data.shape),
-                values,
-            )
+            if indices.ndim == 1:
+                positions = np.ravel_multi_index((indices,), data.size)  # which checks that they are in range
+            else:
+                positions = np.ravel_multi_index(tuple(indices.T), data.shape)
+            data.put(positions, values)
     except (ValueError, TypeError, MemoryError) as error:
         raise ModelError(
             f"the sparse tensor {tensor.values.name!r} cannot fill its shape {list(tensor.dims)}: {error}"

@@ -1,7 +1,5 @@
 """Turns an ONNX model into a function of the graph IR."""
 
-from typing import Any
-
 from dynvm.errors import ShapeError
 from dynvm.frontend.limits import Limits
 from dynvm.frontend.onnx import converters  # noqa: F401 (it registers them)
@@ -17,9 +15,10 @@ from dynvm.ops.builder import Builder, Halves, Tensor
 _OVERRIDABLE_FROM = 4  # before this IR version, every initializer had to be listed as an input too
 
 
-def import_onnx(source: Any, operators: Any = None, dims: Any = None) -> Function:
-    """The graph IR for a path, bytes or a `ModelProto`."""
-    limits, halves = Limits(dims), Halves()
+def import_onnx(source: object, operators: object = None, dims: object = None) -> Function:
+    """The graph IR for a path, bytes or a `ModelProto`. The arguments come from the user, and are checked here."""
+    limits = Limits(dims)
+    halves = Halves()
     builder = Builder(halves=halves)
     model, file = open_model(source)
     graph = read_model(model, file, {} if operators is None else by_node_type(operators))

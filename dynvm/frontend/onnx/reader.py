@@ -5,12 +5,10 @@ Declared shapes are kept only for the inputs and outputs of a graph: elsewhere r
 
 from __future__ import annotations
 
-import itertools
 import json
 from collections import ChainMap, defaultdict
 from collections.abc import Container, Iterable
 from pathlib import Path
-from typing import Any
 
 import attrs
 import onnx
@@ -23,7 +21,7 @@ from dynvm.ir.graph import Array
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29  # that the converters were written for: a newer `onnx` knows later ones, but dynvm does not
-_MOST_NESTING = 32
+_MOST_NESTING = 32  # Graphs are read and built recursively, and Python's stack has a limit.
 _Kind = onnx.AttributeProto
 _INLINE = Converter(lambda *inputs, body: body, frozenset())
 
@@ -34,7 +32,10 @@ class Name:
 
     text: str
     array: Array | None = None
-    declared: Any = None
+    declared: onnx.TypeProto | None = None
+
+
+_LEFT_OUT = Name("")  # stands for an input that a node, or the call of a local function, is not given
 
 
 @attrs.frozen(eq=False)
@@ -42,7 +43,7 @@ class OnnxNode:
     converter: Converter
     inputs: tuple[Name | None, ...]
     outputs: tuple[Name, ...]
-    attributes: dict[str, Any]
+    attributes: dict[str, object]
     origin: str
     reads: frozenset[Name]  # its inputs, and what its subgraphs capture
 
@@ -53,7 +54,7 @@ class Graph:
     calls: tuple[OnnxNode, ...]
     outputs: tuple[Name, ...]
     own: frozenset[Name]  # all that it defines
-    declared: tuple[Any, ...] = ()  # the types of its outputs, for a body that never runs
+    declared: tuple[onnx.TypeProto, ...] = ()  # the types of its outputs, for a body that never runs
 
     @property
     def captures(self) -> set[Name]:
@@ -122,44 +123,45 @@ class _Reader:
             name.declared = info.type
         calls = tuple(call for node in in_order(proto, scope) if (call := self.call(node, scope)))
         outputs = tuple(_resolve(info.name, scope, "an output of the graph") for info in proto.output)
-        if not all(outputs):
+        if _LEFT_OUT in outputs:
             raise ModelError(located("the function returns an input that was left out", label(self.callers[-1])))
         own = frozenset(scope.maps[0].values()).union(*(call.outputs for call in calls))
         return Graph(inputs, calls, outputs, own, tuple(info.type for info in proto.output))
 
     def call(self, node: onnx.NodeProto, scope: ChainMap[str, Name]) -> OnnxNode | None:
+        """None for an operator that is not supported. Reading goes on, so that one error can list them all."""
         origin = " in ".join(f"{label(each)} ({each.op_type})" for each in (node, *reversed(self.callers)))
         node = self.with_arguments(node)
-        inputs = [_resolve(name, scope, origin) if name else None for name in node.input]
+        names = [_resolve(text, scope, origin) if text else _LEFT_OUT for text in node.input]
+        inputs = [None if name is _LEFT_OUT else name for name in names]
         while inputs and inputs[-1] is None:
             inputs.pop()
         custom = self.operators.get(node_type(node.domain, node.op_type))
         function = None if custom else self.functions.get((node.domain, node.op_type, node.overload))
-        converter = converter_for(custom) if custom else _INLINE if function else self.converter(node, inputs, origin)
-        attributes: dict[str, Any] = {"body": self.function(function, node, inputs, origin)} if function else {}
-        for attribute in () if function else node.attribute:
-            try:
-                attributes[attribute.name] = self.attribute(attribute, scope)
-            except UnsupportedError as error:
-                self.unsupported[str(error)].append(label(node))
-        outputs = tuple(map(Name, node.output))
-        for output in filter(lambda name: name.text, outputs):
-            if scope.maps[0].setdefault(output.text, output) is not output:
-                raise ModelError(located(f"{output.text!r} is defined twice", origin))
-        while outputs and not outputs[-1].text and "outputs" not in getattr(converter, "parameters", ()):
-            outputs = outputs[:-1]
-        if converter is None:
-            return None
+        converter: Converter | None
+        attributes: dict[str, object]
         if function:
-            attributes["body"] = attrs.evolve(attributes["body"], outputs=attributes["body"].outputs[: len(outputs)])
+            body = self.function(function, node, inputs, origin)
+            outputs = _without_unnamed_tail(_define_outputs(node, scope, origin))
+            converter = _INLINE
+            attributes = {"body": attrs.evolve(body, outputs=body.outputs[: len(outputs)])}
+        else:
+            converter = converter_for(custom) if custom else self.converter(node, inputs, origin)
+            attributes = self.attributes(node, scope)
+            outputs = _define_outputs(node, scope, origin)
+            if converter is None:
+                return None
+            if "outputs" not in converter.parameters:  # One that asks for their number counts the unnamed too.
+                outputs = _without_unnamed_tail(outputs)
         context = {"opset": self.opset, "outputs": len(outputs)}
         attributes |= {key: value for key, value in context.items() if key in converter.parameters}
         captured = (value.captures for value in attributes.values() if isinstance(value, Graph))
-        return OnnxNode(
-            converter, tuple(inputs), outputs, attributes, origin, frozenset(filter(None, inputs)).union(*captured)
-        )
+        reads = frozenset(filter(None, inputs)).union(*captured)
+        return OnnxNode(converter, tuple(inputs), outputs, attributes, origin, reads)
 
-    def function(self, proto: onnx.FunctionProto, call: onnx.NodeProto, inputs: list[Any], origin: str) -> Graph:
+    def function(
+        self, proto: onnx.FunctionProto, call: onnx.NodeProto, inputs: list[Name | None], origin: str
+    ) -> Graph:
         """The body of a local function, as a graph that captures the call's inputs."""
         if len(self.callers) == _MOST_NESTING:
             raise UnsupportedError(f"the function {proto.name} is recursive, or calls nest over {_MOST_NESTING} deep")
@@ -169,7 +171,8 @@ class _Reader:
         arguments = {attribute.name: attribute for attribute in (*proto.attribute_proto, *call.attribute)}
         inner = attrs.evolve(self, versions=versions, callers=(*self.callers, call), arguments=arguments)
         outputs = [onnx.ValueInfoProto(name=name) for name in proto.output]
-        given = dict(itertools.zip_longest(proto.input, inputs))  # None for one that is left out
+        padded = inputs + [None] * (len(proto.input) - len(inputs))
+        given = {text: name or _LEFT_OUT for text, name in zip(proto.input, padded)}
         return inner.graph(onnx.GraphProto(node=proto.node, output=outputs), ChainMap(given))
 
     def with_arguments(self, node: onnx.NodeProto) -> onnx.NodeProto:
@@ -219,7 +222,16 @@ class _Reader:
             raise ModelError(located(f"attribute {missing[0]} is missing", origin))
         return converter
 
-    def attribute(self, attribute: onnx.AttributeProto, scope: ChainMap[str, Name]) -> Any:
+    def attributes(self, node: onnx.NodeProto, scope: ChainMap[str, Name]) -> dict[str, object]:
+        values = {}
+        for attribute in node.attribute:
+            try:
+                values[attribute.name] = self.attribute(attribute, scope)
+            except UnsupportedError as error:
+                self.unsupported[str(error)].append(label(node))
+        return values
+
+    def attribute(self, attribute: onnx.AttributeProto, scope: ChainMap[str, Name]) -> object:
         match attribute.type:
             case _Kind.GRAPH:
                 return self.graph(attribute.g, scope)
@@ -230,6 +242,20 @@ class _Reader:
             case _Kind.STRINGS:
                 return [text.decode(errors="replace") for text in attribute.strings]
         return onnx.helper.get_attribute_value(attribute)
+
+
+def _define_outputs(node: onnx.NodeProto, scope: ChainMap[str, Name], origin: str) -> tuple[Name, ...]:
+    outputs = tuple(map(Name, node.output))
+    for output in outputs:
+        if output.text and scope.maps[0].setdefault(output.text, output) is not output:
+            raise ModelError(located(f"{output.text!r} is defined twice", origin))
+    return outputs
+
+
+def _without_unnamed_tail(outputs: tuple[Name, ...]) -> tuple[Name, ...]:
+    while outputs and not outputs[-1].text:
+        outputs = outputs[:-1]
+    return outputs
 
 
 def _initializers(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:

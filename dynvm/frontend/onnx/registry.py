@@ -15,8 +15,7 @@ import onnx
 from dynvm.errors import UnsupportedError
 from dynvm.ir import dtypes
 from dynvm.ir.dtypes import DType
-from dynvm.ir.sizes import Shape
-from dynvm.ops.builder import Tensor, current
+from dynvm.ops.builder import Tensor
 
 if TYPE_CHECKING:
     from dynvm.frontend.onnx.reader import Graph
@@ -84,11 +83,6 @@ def dtype_for(code: int) -> DType:
             f"the dtype {onnx.TensorProto.DataType.Name(code).lower() if known else code} is not supported"
         )
     return dtypes.BY_CODE[code]
-
-
-def sizes_from(given: Tensor | list[int]) -> Shape:
-    """A list of sizes, which older opsets give as an attribute and newer ones as an input."""
-    return current().elements(given if isinstance(given, Tensor) else current().from_sizes(tuple(given), (len(given),)))
 
 
 def one_of(value: T, what: str, *allowed: T) -> T:

@@ -33,7 +33,8 @@ from dynvm.ir.objects import BoxType, FunctionType, IntType, ListType, ObjectTyp
 from dynvm.ir.sizes import Size
 from dynvm.ops import lists, objects
 from dynvm.ops.builder import Tensor, current, require
-from dynvm.ops.looping import Step, join_items, loop
+from dynvm.ops.looping import Step, loop
+from dynvm.ops.sequences import join_items
 
 
 class Handle(Traced):

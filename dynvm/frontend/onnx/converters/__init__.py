@@ -1,8 +1,11 @@
-"""What each ONNX operator means, one module per family. `registry` says how a converter is written.
+"""Translates ONNX's operators, one module per family. `registry` says how a converter is written.
 
-Every module here is imported with the package, which registers its converters. `operands`, `shape_arguments` and
-`windows` hold what they share. The functions by which ONNX itself defines some operators are never used: they check
-neither shapes nor attributes, and several fail on empty or unknown sizes.
+A converter deals with names, attributes and the differences between opsets. What an operator computes is in
+`dynvm.ops`, so no module here imports another; `shape_arguments`, `subgraphs` and `windows`, beside this package, hold
+what they share. Every module is imported with the package, which registers its converters.
+
+The functions by which ONNX itself defines some operators are never used: they check neither shapes nor attributes, and
+several fail on empty or unknown sizes.
 """
 
 import importlib

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 from dynvm.frontend.onnx.registry import converts, one_of
 from dynvm.ir.dtypes import float32
@@ -26,10 +25,6 @@ def _logical(bitwise: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return convert
 
 
-def _rounding(name: str) -> Callable[[Tensor], Tensor]:
-    return lambda x: ew.MATH[name](x) if x.dtype.is_float else x
-
-
 _DIRECT: dict[str, Callable[..., Tensor]] = {
     "Add": ew.add,
     "Sub": ew.subtract,
@@ -41,9 +36,9 @@ _DIRECT: dict[str, Callable[..., Tensor]] = {
     "Sign": ew.sign,
     "Reciprocal": lambda x: ew.divide(1, x),
     "Erf": in_floats(ew.erf),
-    "Floor": _rounding("floor"),
-    "Ceil": _rounding("ceil"),
-    "Round": _rounding("round"),
+    "Floor": functools.partial(ew.whole, "floor"),
+    "Ceil": functools.partial(ew.whole, "ceil"),
+    "Round": functools.partial(ew.whole, "round"),
     "Sum": _variadic(ew.add),
     "Min": _variadic(ew.minimum),
     "Max": _variadic(ew.maximum),
@@ -82,16 +77,15 @@ def bit_shift(a: Tensor, b: Tensor, *, direction: str) -> Tensor:
 
 @converts("IsInf")
 def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
-    below, above = ew.equal(x, -math.inf), ew.equal(x, math.inf)
-    return ew.bit_or(ew.bit_and(below, bool(detect_negative)), ew.bit_and(above, bool(detect_positive)))
+    return ew.is_infinite(x, bool(detect_negative), bool(detect_positive))
 
 
 @converts("Clip")
-def clip(x: Tensor, min: Any = None, max: Any = None, *, opset: int) -> Tensor:
+def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None, *, opset: int) -> Tensor:
     if opset < 11:  # the limits were attributes, which default to the range of float32
         return ew.clip(x, -LARGEST[float32] if min is None else min, LARGEST[float32] if max is None else max)
     for limit, sign, bound in (min, -1, ew.maximum), (max, 1, ew.minimum):
-        if limit is not None:
+        if isinstance(limit, Tensor):
             x = bound(x, views.reshape(limit, ()))
         elif x.dtype in LARGEST:
             # A missing limit is the end of the dtype's range. Only an infinity is moved there, since a narrow float

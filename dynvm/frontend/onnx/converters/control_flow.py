@@ -1,21 +1,19 @@
 """Converters for control flow."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from dynvm.errors import ModelError, ShapeError, UnsupportedError
+from dynvm.errors import ModelError, UnsupportedError
 from dynvm.frontend.onnx.reader import Graph, Name
 from dynvm.frontend.onnx.registry import converts, one_of
-from dynvm.frontend.onnx.walk import build_graph
+from dynvm.frontend.onnx.subgraphs import call_graph
 from dynvm.frontend.paths import Path
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import BY_CODE, float32
 from dynvm.ir.graph import TensorType
-from dynvm.ir.objects import lacks_rank
 from dynvm.ir.sizes import Size
 from dynvm.ops import lists, views
-from dynvm.ops.builder import Tensor, UndecidedError, condition_of, constant, current, only_element, require, scalar
-from dynvm.ops.looping import FOREVER, Step, loop
-from dynvm.ops.primitive import axis_of
+from dynvm.ops.builder import Tensor, condition_of, constant, current, only_element, scalar
+from dynvm.ops.looping import FOREVER, Step, loop, scan
 
 
 @converts("If")
@@ -24,24 +22,6 @@ def if_(condition: Tensor, *, then_branch: Graph, else_branch: Graph) -> Graph:
     if any(name.array is None for name in then_branch.inputs + else_branch.inputs):  # old files list initializers
         raise ModelError("the branches of an If take no inputs")
     return then_branch if current().decide(condition_of(condition)) else else_branch
-
-
-def call_graph(graph: Graph, outer: Path, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """The outputs of a loop's body, built in the active builder. It is undecided if their ranks are."""
-    if len(graph.inputs) < len(inputs) or any(name.array is None for name in graph.inputs[len(inputs) :]):
-        raise ModelError(f"the body takes {len(graph.inputs)} inputs, but is given {len(inputs)}")
-    origin, results = current().origin, tuple(Name(name.text) for name in graph.outputs)
-    path = Path(current(), outer.names | dict(zip(graph.inputs, inputs)))
-    build_graph(path, graph, results)
-    forked = bool(path.sides)
-    path.merge(last=True)
-    current().origin = origin
-    if path.failure is not None:
-        raise ShapeError(path.failure)
-    outputs = [path.names[name] for name in results]
-    if forked and any(lacks_rank(x.value.type) for x in outputs):
-        raise UndecidedError(path.condition)
-    return outputs
 
 
 def _idle(body: Graph, first: int) -> list[TensorType]:
@@ -57,7 +37,8 @@ def _idle(body: Graph, first: int) -> list[TensorType]:
 
 def _as_declared(x: Tensor, name: Name) -> Tensor:
     """A counter or flag with rank 1 if the body says so, as some exporters do."""
-    return views.with_shape(x, (1,) * min(len(name.declared.tensor_type.shape.dim), 1))
+    is_vector = name.declared is not None and len(name.declared.tensor_type.shape.dim) > 0
+    return views.with_shape(x, [1] if is_vector else [])
 
 
 @converts("Loop")
@@ -76,13 +57,14 @@ def loop_(
         ]
         return Step(following, [views.unsqueeze(x, [0]) for x in outputs[len(state) :]], condition_of(again))
 
-    trips = sizes.select(1 if go is None else condition_of(go), FOREVER if limit is None else only_element(limit), 0)
+    starts = 1 if go is None else condition_of(go)
+    trips = sizes.select(starts, FOREVER if limit is None else only_element(limit), 0)
     last = loop(trips, state, iteration, _idle(body, 1 + len(state)))
     return [*last.state, *last.parts]
 
 
 @converts("Scan")
-def scan(
+def scan_(
     *inputs: Tensor,
     body: Graph,
     path: Path,
@@ -94,11 +76,12 @@ def scan(
     scan_output_directions: Sequence[int] = (),
     directions: Sequence[int] = (),
 ) -> list[Tensor]:
-    lengths, inputs = (inputs[0], inputs[1:]) if opset < 9 else (None, inputs)
+    if opset < 9:
+        lengths, inputs = inputs[0], inputs[1:]
+        if lengths is not None:
+            raise UnsupportedError("sequence_lens of Scan is not supported")
     carried = len(inputs) - num_scan_inputs
     made = len(body.outputs) - carried
-    if lengths is not None:
-        raise UnsupportedError("sequence_lens of Scan is not supported")
     if not 0 <= carried < len(inputs) or made < 0:
         raise ModelError(f"num_scan_inputs = {num_scan_inputs} does not fit the node and its body")
 
@@ -109,7 +92,8 @@ def scan(
 
     input_axes = for_each(num_scan_inputs, scan_input_axes)
     input_directions = for_each(num_scan_inputs, scan_input_directions or directions)
-    output_axes, output_directions = for_each(made, scan_output_axes), for_each(made, scan_output_directions)
+    output_axes = for_each(made, scan_output_axes)
+    output_directions = for_each(made, scan_output_directions)
 
     for direction in *input_directions, *output_directions:
         one_of(direction, "a direction of Scan", 0, 1)
@@ -117,27 +101,9 @@ def scan(
     def along_time(given: Sequence[Tensor]) -> list[Tensor]:
         scanned = zip(given[carried:], input_axes, input_directions)
         series = [views.flip(views.move_axis(x, axis, 0), [0] if back else []) for x, axis, back in scanned]
-        last = _scan(given[:carried], series, lambda values: call_graph(body, path, values), _idle(body, carried))
+        last = scan(given[:carried], series, lambda values: call_graph(body, path, values), _idle(body, carried))
         parts = zip(last.parts, output_axes, output_directions)
         joined = (views.move_axis(views.flip(x, [0] if back else []), 0, axis) for x, axis, back in parts)
         return [*last.state, *joined]
 
-    return along_time(inputs) if opset >= 9 else list(_scan([], inputs, along_time).parts)  # a batch axis came first
-
-
-def _scan(
-    state: Sequence[Tensor],
-    series: Sequence[Tensor],
-    body: Callable[[list[Tensor]], list[Tensor]],
-    idle: list[TensorType] | None = None,
-) -> Step:
-    lengths = [x.shape[axis_of(0, x.ndim)] for x in series]
-    require(
-        sizes.minimum(*(sizes.equal(n, lengths[0]) for n in lengths)), "the scanned inputs differ in length: ", lengths
-    )
-
-    def iteration(counter: Size, carried: list[Tensor]) -> Step:
-        outputs = body([*carried, *(views.pick(x, 0, counter) for x in series)])
-        return Step(outputs[: len(state)], [views.unsqueeze(x, [0]) for x in outputs[len(state) :]])
-
-    return loop(lengths[0], state, iteration, idle)
+    return along_time(inputs) if opset >= 9 else list(scan([], inputs, along_time).parts)  # a batch axis came first

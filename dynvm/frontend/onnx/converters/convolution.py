@@ -1,85 +1,72 @@
 """Converters for convolutions."""
 
-from typing import Any
+from typing import TypedDict, Unpack
 
 from dynvm.errors import ModelError, ShapeError
-from dynvm.frontend.onnx.converters.quantisation import requantise
 from dynvm.frontend.onnx.registry import converts
-from dynvm.frontend.onnx.windows import pad_mode, padding_for, per_axis
+from dynvm.frontend.onnx.windows import Integers, pad_mode, padding_for, per_axis
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import int32
-from dynvm.ops import convolution, views
-from dynvm.ops import elementwise as ew
+from dynvm.ir.sizes import Shape
+from dynvm.ops import convolution, patches, quantised_products
 from dynvm.ops.builder import Tensor, require
 from dynvm.ops.conditions import all_at_least, same_shape
-from dynvm.ops.operands import positive, stretchable
+from dynvm.ops.convolution import Geometry
+from dynvm.ops.operands import positive
+from dynvm.ops.quantised_products import Quantised
 from dynvm.shape_funcs.windows import transposed_extent
 
-_WINDOW = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
+
+class _Window(TypedDict, total=False):
+    """The attributes of a convolution."""
+
+    auto_pad: str
+    dilations: Integers
+    group: int
+    kernel_shape: Integers
+    pads: Integers
+    strides: Integers
 
 
-def geometry(x: Tensor, w: Tensor, kernel_shape: Any, strides: Any, dilations: Any, group: int) -> Any:
-    """The strides and dilations, once all is known to fit."""
+def _steps(x: Tensor, w: Tensor, window: _Window) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The strides and the dilations, once the input, the weights and the attributes are known to fit."""
     if x.ndim < 3 or w.ndim != x.ndim:
         raise ShapeError(f"cannot convolve {list(x.shape)} with {list(w.shape)}: they need one rank, of at least 3")
-    positive(group, "group")
-    rank, window = x.ndim - 2, w.shape[2:]
-    stated = per_axis(kernel_shape, rank, "kernel_shape") if kernel_shape else window
-    require(same_shape(window, stated), "the weights ", w.shape, " lack the window ", stated)
-    require(all_at_least(1, window), "the weights ", w.shape, " have an empty window")
-    return per_axis(strides, rank, "strides"), per_axis(dilations, rank, "dilations")
+    positive(window.get("group", 1), "group")
+    rank = x.ndim - 2
+    own = w.shape[2:]
+    stated = per_axis(window["kernel_shape"], rank, "kernel_shape") if window.get("kernel_shape") else own
+    require(same_shape(own, stated), "the weights ", w.shape, " lack the window ", stated)
+    require(all_at_least(1, own), "the weights ", w.shape, " have an empty window")
+    return per_axis(window.get("strides"), rank, "strides"), per_axis(window.get("dilations"), rank, "dilations")
 
 
-def _refuse_unused_pads(auto_pad: str, pads: Any) -> None:
-    if pad_mode(auto_pad) != "NOTSET" and any(pads or ()):
-        raise ModelError(f"pads is {pads}, but auto_pad = {auto_pad} decides the padding\n  hint: give only one")
+def _pad_mode(window: _Window) -> str:
+    mode = pad_mode(window.get("auto_pad", "NOTSET"))
+    pads = window.get("pads")
+    if mode != "NOTSET" and any(pads or ()):
+        raise ModelError(f"pads is {pads}, but auto_pad = {mode} decides the padding\n  hint: give only one")
+    return mode
 
 
-def _per_filter(given: Tensor, what: str, w: Tensor, rank: int) -> Tensor:
-    """One number, or one for each filter of `w`, along the first of `rank` axes."""
-    return views.unsqueeze(stretchable(views.flat(given), what, *w.shape[:1]), range(1, rank))
+def _geometry(x: Tensor, w: Tensor, window: _Window) -> Geometry:
+    strides, dilations = _steps(x, w, window)
+    before, after = padding_for(x.shape[2:], w.shape[2:], strides, dilations, _pad_mode(window), window.get("pads"))
+    return Geometry(strides, dilations, before, after, window.get("group", 1))
 
 
-@converts("Conv")
-def conv(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Any = None,
-    group: int = 1,
-    kernel_shape: Any = None,
-    pads: Any = None,
-    strides: Any = None,
-) -> Tensor:
-    strides, dilations = geometry(x, w, kernel_shape, strides, dilations, group)
-    _refuse_unused_pads(auto_pad, pads)
-    padding = padding_for(x.shape[2:], w.shape[2:], strides, dilations, auto_pad, pads)
-    return convolution.conv(x, w, bias, strides, dilations, padding, group)
+@converts("Conv", also=_Window.__annotations__)
+def conv(x: Tensor, w: Tensor, bias: Tensor | None = None, **window: Unpack[_Window]) -> Tensor:
+    return convolution.conv(x, w, bias, _geometry(x, w, window))
 
 
-@converts("ConvInteger", also=_WINDOW)
+@converts("ConvInteger", also=_Window.__annotations__)
 def conv_integer(
-    x: Tensor,
-    w: Tensor,
-    x_zero: Tensor | None = None,
-    w_zero: Tensor | None = None,
-    bias: Tensor | None = None,
-    **window: Any,
+    x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **window: Unpack[_Window]
 ) -> Tensor:
-    """Only `QLinearConv` has a bias."""
-
-    def centred(values: Tensor, zero: Tensor | None) -> Tensor:
-        wide = ew.cast(values, int32)
-        return wide if zero is None else ew.subtract(wide, ew.cast(zero, int32))
-
-    x = centred(x, x_zero and views.reshape(x_zero, ()))
-    w = centred(w, w_zero and _per_filter(w_zero, "the zero point of the weights", w, w.ndim))
-    return conv(x, w, bias, **window)
+    return quantised_products.integer_conv(x, w, x_zero, w_zero, None, _geometry(x, w, window))
 
 
-@converts("QLinearConv", also=_WINDOW)
+@converts("QLinearConv", also=_Window.__annotations__)
 def qlinear_conv(
     x: Tensor,
     x_scale: Tensor,
@@ -90,43 +77,55 @@ def qlinear_conv(
     scale: Tensor,
     zero: Tensor,
     bias: Tensor | None = None,
-    **window: Any,
+    **window: Unpack[_Window],
 ) -> Tensor:
-    sums = conv_integer(x, w, x_zero, w_zero, bias, **window)
-    w_scale = _per_filter(w_scale, "the scale of the weights", w, x.ndim - 1)
-    factor = ew.divide(ew.multiply(views.reshape(x_scale, ()), w_scale), views.reshape(scale, ()))
-    return requantise(sums, factor, views.reshape(zero, ()))
+    image = Quantised(x, x_scale, x_zero)
+    weights = Quantised(w, w_scale, w_zero)
+    return quantised_products.quantised_conv(image, weights, bias, scale, zero, _geometry(x, w, window))
 
 
-@converts("ConvTranspose")
+@converts("ConvTranspose", also=_Window.__annotations__)
 def conv_transpose(
     x: Tensor,
     w: Tensor,
     bias: Tensor | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Any = None,
-    group: int = 1,
-    kernel_shape: Any = None,
-    output_padding: Any = None,
-    output_shape: Any = None,
-    pads: Any = None,
-    strides: Any = None,
+    output_padding: Integers = None,
+    output_shape: Integers = None,
+    **window: Unpack[_Window],
 ) -> Tensor:
-    strides, dilations = geometry(x, w, kernel_shape, strides, dilations, group)
-    _refuse_unused_pads(auto_pad, pads)
-    mode, rank = pad_mode(auto_pad), len(strides)
-    axes = zip(x.shape[2:], w.shape[2:], strides, dilations, per_axis(output_padding, rank, "output_padding", least=0))
-    whole = [transposed_extent(*axis) for axis in axes]
-    extents: Any
+    """Here the padding is what is cut from the whole result. `output_shape` and the SAME modes decide it anew."""
+    group = window.get("group", 1)
+    strides, dilations = _steps(x, w, window)
+    mode = _pad_mode(window)
+    rank = len(strides)
+    extras = per_axis(output_padding, rank, "output_padding", least=0)
+    whole = [transposed_extent(*axis) for axis in zip(x.shape[2:], w.shape[2:], strides, dilations, extras)]
+    extents: Shape
+    if output_shape:
+        if len(output_shape) == x.ndim:  # Some exporters begin it with the batch and the channels.
+            output_shape = output_shape[2:]
+        extents = per_axis(output_shape, rank, "output_shape")
+    elif mode.startswith("SAME"):
+        extents = tuple(sizes.minimum(size * stride, n) for size, stride, n in zip(x.shape[2:], strides, whole))
+    else:
+        before, after = padding_for(x.shape[2:], w.shape[2:], strides, dilations, mode, window.get("pads"))
+        extents = tuple(n - first - last for n, first, last in zip(whole, before, after))
     if output_shape or mode.startswith("SAME"):
-        if output_shape:  # which some exporters begin with the batch and channels
-            extents = per_axis(output_shape[2:] if len(output_shape) == x.ndim else output_shape, rank, "output_shape")
-        else:
-            extents = tuple(sizes.minimum(size * stride, n) for size, stride, n in zip(x.shape[2:], strides, whole))
         spare = [sizes.maximum(n - wanted, 0) for n, wanted in zip(whole, extents)]
         before = tuple(n // 2 if mode == "SAME_UPPER" else n - n // 2 for n in spare)
-    else:
-        before, after = padding_for(x.shape[2:], w.shape[2:], strides, dilations, mode, pads)
-        extents = tuple(n - a - b for n, a, b in zip(whole, before, after))
     return convolution.conv_transpose(x, w, bias, strides, dilations, before, extents, group)
+
+
+@converts("DeformConv", also=_Window.__annotations__)
+def deform_conv(
+    x: Tensor,
+    w: Tensor,
+    offset: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    offset_group: int = 1,
+    **window: Unpack[_Window],
+) -> Tensor:
+    return patches.deformable_conv(x, w, offset, bias, mask, _geometry(x, w, window), offset_group)

@@ -1,19 +1,17 @@
 """Converters for the fused operators that ONNX Runtime's optimiser writes. They mean what they mean on its CPU."""
 
-import math
-
 from dynvm.errors import ModelError, ShapeError
 from dynvm.frontend.onnx.converters.normalisation import rms_normalization
 from dynvm.frontend.onnx.registry import converts_extension, one_of
-from dynvm.ir import sizes
-from dynvm.ir.dtypes import float32, int32, uint8
+from dynvm.ir.dtypes import float32, int32
 from dynvm.ops import activations, indexing, reductions, views
 from dynvm.ops import elementwise as ew
-from dynvm.ops.builder import Tensor, constant, require
+from dynvm.ops.builder import Tensor
 from dynvm.ops.creation import full, positions
 from dynvm.ops.matmul import matmul
-from dynvm.ops.operands import bounded, plus, positive, ranked, refuse_inputs, shaped, stretchable, widened
-from dynvm.ops.primitive import axis_of, common_dtype
+from dynvm.ops.operands import bounded, plus, ranked, refuse_inputs, shaped, stretchable, widened
+from dynvm.ops.primitive import axis_of
+from dynvm.ops.quantised_products import BlockLayout, block_quantised_matmul
 
 
 @converts_extension("com.microsoft.Gelu")
@@ -59,12 +57,6 @@ def fused_matmul(
     return ew.cast(product if alpha == 1 else ew.multiply(product, alpha), a.dtype)
 
 
-def _unpacked(packed: Tensor, bits: int) -> Tensor:
-    """The fields of each row of bytes, the lowest bits first."""
-    fields = ew.shift_right(views.unsqueeze(packed, [2]), constant(range(0, 8, bits), uint8))
-    return views.with_shape(ew.bit_and(fields, 2**bits - 1), (packed.shape[0], packed.shape[1] * (8 // bits)))
-
-
 @converts_extension("com.microsoft.MatMulNBits")
 def matmul_n_bits(
     a: Tensor,
@@ -87,26 +79,7 @@ def matmul_n_bits(
     one_of(bits, "bits", 2, 4, 8)
     if block_size < 16 or block_size.bit_count() != 1:
         raise ModelError(f"block_size is {block_size}, but must be a power of two from 16")
-    common_dtype("the packed weights", b, constant(0, uint8))
-    (x, scales, bias), blocks = widened(a, scales, bias), math.ceil(positive(K, "K") / block_size)
-
-    def rows(given: Tensor, what: str, width: int) -> Tensor:
-        require(
-            sizes.equal(given.size, N * width), f"{what} has shape ", given.shape, f", but needs {N} rows of {width}"
-        )
-        return views.with_shape(given, (positive(N, "N"), width))
-
-    def per_block(given: Tensor) -> Tensor:
-        return views.unsqueeze(ew.cast(views.narrow(given, 1, 0, blocks), x.dtype), [2])
-
-    if zeros and zeros.dtype is uint8:
-        zeros = _unpacked(rows(zeros, "zero_points", math.ceil(blocks * bits / 8)), bits)
-    elif zeros:
-        zeros = rows(zeros, "zero_points", blocks)
-    levels = views.with_shape(_unpacked(rows(b, "B", blocks * block_size * bits // 8), bits), (N, blocks, block_size))
-    levels = ew.subtract(ew.cast(levels, x.dtype), per_block(zeros) if zeros else 2 ** (bits - 1))
-    weights = views.with_shape(ew.multiply(levels, per_block(rows(scales, "scales", blocks))), (N, blocks * block_size))
-    return ew.cast(plus(matmul(x, views.move_axis(views.narrow(weights, 1, 0, K), 0, 1)), bias), a.dtype)
+    return block_quantised_matmul(a, b, scales, zeros, bias, BlockLayout(K, N, block_size, bits))
 
 
 def _normalised(total: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:

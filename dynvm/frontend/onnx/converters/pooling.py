@@ -1,111 +1,95 @@
 """Converters for pooling."""
 
-import functools
 import math
-from typing import Any
+from typing import Required, TypedDict, Unpack
 
-from dynvm.errors import ModelError, ShapeError, UnsupportedError
+from dynvm.errors import ModelError, UnsupportedError
 from dynvm.frontend.onnx.registry import converts, one_of
-from dynvm.frontend.onnx.windows import padding_for, per_axis
+from dynvm.frontend.onnx.shape_arguments import exactly
+from dynvm.frontend.onnx.windows import Integers, explicit_padding, padding_for, per_axis
 from dynvm.ops import elementwise as ew
-from dynvm.ops import reductions
-from dynvm.ops.builder import Tensor, apply, constant
-from dynvm.ops.operands import positive
-from dynvm.ops.pooling import LocatePeaks, Pool, image_pool
+from dynvm.ops import pooling, reductions
+from dynvm.ops.builder import Tensor
+from dynvm.ops.operands import spatial_rank
+from dynvm.ops.pooling import Windows, spatial_axes
 from dynvm.ops.primitive import common_dtype
+from dynvm.shape_funcs.windows import transposed_extent
 
 
-def _spatial_axes(x: Tensor) -> range:
-    if x.ndim < 3:
-        raise ShapeError(
-            f"pooling needs a batch, channels and at least one more axis, but the shape is {list(x.shape)}"
-        )
-    return range(2, x.ndim)
+class _Attributes(TypedDict, total=False):
+    """Those that all pools with a window have."""
+
+    auto_pad: str
+    ceil_mode: int
+    dilations: Integers
+    kernel_shape: Required[list[int]]
+    pads: Integers
+    strides: Integers
 
 
-def _pool(
-    statistic: str, x: Tensor, kernel_shape: Any, strides: Any, dilations: Any, auto_pad: str, pads: Any, ceil_mode: int
-) -> Pool:
-    rank = len(_spatial_axes(x))
-    if not kernel_shape:
+def _windows(x: Tensor, attributes: _Attributes) -> Windows:
+    rank = len(spatial_axes(x))
+    if not attributes["kernel_shape"]:
         raise ModelError("kernel_shape is empty")
-    window, strides = per_axis(kernel_shape, rank, "kernel_shape"), per_axis(strides, rank, "strides")
-    dilations = per_axis(dilations, rank, "dilations")
-    padding = padding_for(x.shape[2:], window, strides, dilations, auto_pad, pads)
-    lenient = not auto_pad.startswith("SAME")  # which pads a short axis to fit the window
-    return image_pool(statistic, window, strides, dilations, padding, bool(ceil_mode), lenient)
+    size = per_axis(attributes["kernel_shape"], rank, "kernel_shape")
+    strides = per_axis(attributes.get("strides"), rank, "strides")
+    dilations = per_axis(attributes.get("dilations"), rank, "dilations")
+    auto_pad = attributes.get("auto_pad", "NOTSET")
+    before, after = padding_for(x.shape[2:], size, strides, dilations, auto_pad, attributes.get("pads"))
+    lenient = not auto_pad.startswith("SAME")  # Those modes pad a short axis to fit the window.
+    return Windows(size, strides, dilations, before, after, bool(attributes.get("ceil_mode")), lenient)
 
 
-@converts("MaxPool")
-def max_pool(
-    x: Tensor,
-    *,
-    outputs: int,
-    kernel_shape: list[int],
-    strides: Any = None,
-    dilations: Any = None,
-    auto_pad: str = "NOTSET",
-    pads: Any = None,
-    ceil_mode: int = 0,
-    storage_order: int = 0,
-) -> list[Tensor]:
-    pool = _pool("max", x, kernel_shape, strides, dilations, auto_pad, pads, ceil_mode)
-    locate, peaks = LocatePeaks(pool, bool(one_of(storage_order, "storage_order", 0, 1))), apply(pool, x)
-    return [peaks, apply(locate, x, peaks)] if outputs > 1 else [peaks]
+@converts("MaxPool", also=_Attributes.__annotations__)
+def max_pool(x: Tensor, *, outputs: int, storage_order: int = 0, **attributes: Unpack[_Attributes]) -> list[Tensor]:
+    windows = _windows(x, attributes)
+    column_major = one_of(storage_order, "storage_order", 0, 1) == 1
+    peaks = pooling.max_pool(x, windows)
+    return [peaks, pooling.locate_peaks(x, peaks, windows, column_major)] if outputs > 1 else [peaks]
 
 
-@converts("AveragePool")
-def average_pool(
-    x: Tensor,
-    *,
-    opset: int,
-    kernel_shape: list[int],
-    strides: Any = None,
-    dilations: Any = None,
-    auto_pad: str = "NOTSET",
-    pads: Any = None,
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-) -> Tensor:
-    if count_include_pad and ceil_mode and max(dilations or [1]) > 1:
+@converts("AveragePool", also=_Attributes.__annotations__)
+def average_pool(x: Tensor, *, opset: int, count_include_pad: int = 0, **attributes: Unpack[_Attributes]) -> Tensor:
+    windows = _windows(x, attributes)
+    if count_include_pad and windows.ceil and max(windows.dilations) > 1:
         raise UnsupportedError(
             "count_include_pad together with ceil_mode and dilations is not supported"
             "\n  hint: ONNX's tests and ONNX Runtime differ on what the last window divides by; pad explicitly"
         )
-    settings = kernel_shape, strides, dilations, auto_pad, pads, ceil_mode
-    if count_include_pad and not ceil_mode and opset < 19:
+    if count_include_pad and not windows.ceil and opset < 19:
         # Until then, ONNX Runtime counts what a window overhangs of a short axis as padding too.
         common_dtype("AveragePool", x, kinds=ew.FLOATS)
-        return ew.divide(apply(_pool("sum", x, *settings), x), math.prod(kernel_shape))
-    return apply(_pool("padded_mean" if count_include_pad else "mean", x, *settings), x)
+        return ew.divide(pooling.sum_pool(x, windows), math.prod(windows.size))
+    return pooling.average_pool(x, windows, bool(count_include_pad))
 
 
-def _lp_norm(x: Tensor, p: int, total: Any) -> Tensor:
-    positive(p, "p")
-    summed = total(ew.power(ew.absolute(x), constant(p, common_dtype("an Lp pool", x, kinds=ew.FLOATS))))
-    return ew.sqrt(summed) if p == 2 else ew.power(summed, constant(1 / p, x.dtype.wide))
+@converts("LpPool", also=_Attributes.__annotations__)
+def lp_pool(x: Tensor, *, p: int = 2, **attributes: Unpack[_Attributes]) -> Tensor:
+    return pooling.lp_pool(x, p, _windows(x, attributes))
 
 
-@converts("LpPool")
-def lp_pool(
-    x: Tensor,
-    *,
-    kernel_shape: list[int],
-    strides: Any = None,
-    dilations: Any = None,
-    auto_pad: str = "NOTSET",
-    pads: Any = None,
-    ceil_mode: int = 0,
-    p: int = 2,
-) -> Tensor:
-    pool = _pool("sum", x, kernel_shape, strides, dilations, auto_pad, pads, ceil_mode)
-    return _lp_norm(x, p, functools.partial(apply, pool))
-
-
-converts("GlobalAveragePool")(lambda x: reductions.mean(x, _spatial_axes(x), zero_if_empty=True))
-converts("GlobalMaxPool")(lambda x: reductions.reduce("max", x, _spatial_axes(x)))
+converts("GlobalAveragePool")(lambda x: reductions.mean(x, spatial_axes(x), zero_if_empty=True))
+converts("GlobalMaxPool")(lambda x: reductions.reduce("max", x, spatial_axes(x)))
 
 
 @converts("GlobalLpPool")
 def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
-    return _lp_norm(x, p, lambda powers: reductions.reduce("add", powers, _spatial_axes(x)))
+    return pooling.lp_pool(x, p)
+
+
+@converts("MaxUnpool")
+def max_unpool(
+    x: Tensor,
+    indices: Tensor,
+    shape: Tensor | None = None,
+    *,
+    kernel_shape: list[int],
+    pads: Integers = None,
+    strides: Integers = None,
+) -> Tensor:
+    rank = spatial_rank(x)
+    window = per_axis(kernel_shape or [0] * rank, rank, "kernel_shape")  # An empty one is refused as too small.
+    axes = zip(x.shape[2:], window, per_axis(strides, rank, "strides"), *explicit_padding(pads, rank))
+    image = tuple(transposed_extent(size, taps, stride) - before - after for size, taps, stride, before, after in axes)
+    whole = x.shape[:2] + image if shape is None else exactly(shape, "sizes of the output", x.ndim)
+    return pooling.max_unpool(x, indices, whole)

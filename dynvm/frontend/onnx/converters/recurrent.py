@@ -1,224 +1,211 @@
-"""Converters for recurrent layers. The inputs of all steps are projected by one matrix product, ahead of the loop."""
+"""Converters for recurrent layers."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
-
-import attrs
+from typing import NamedTuple, TypedDict, Unpack
 
 from dynvm.errors import ModelError, ShapeError
-from dynvm.frontend.onnx.registry import CONVERTERS, converts, one_of
-from dynvm.ir import sizes
-from dynvm.ir.dtypes import int64
-from dynvm.ir.sizes import Size
+from dynvm.frontend.onnx.registry import converts, one_of
+from dynvm.ops import activations, views
 from dynvm.ops import elementwise as ew
-from dynvm.ops import views
-from dynvm.ops.builder import Tensor, only_element, require, scalar
+from dynvm.ops.activations import Activation
+from dynvm.ops.builder import Tensor
 from dynvm.ops.creation import full
-from dynvm.ops.looping import Step, loop
-from dynvm.ops.matmul import matmul
 from dynvm.ops.operands import ranked, shaped
-from dynvm.ops.reductions import reduce
+from dynvm.ops.recurrent import Cell, Direction, GruCell, LstmCell, RnnCell, clipped, linear, recurrent_layer
 
-Activation = Callable[[Tensor], Tensor]
-_OWN: dict[str, Callable[..., Tensor]] = {
-    "Affine": lambda x, alpha=1.0, beta=0.0: ew.add(ew.multiply(x, alpha), beta),
-    "ScaledTanh": lambda x, alpha=1.0, beta=1.0: ew.multiply(ew.tanh(ew.multiply(x, beta)), alpha),
+# Each activation, and its own names for the parameters alpha and beta, if it takes them.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Sequence[str]]] = {
+    "Relu": (activations.relu, []),
+    "Tanh": (ew.tanh, []),
+    "Sigmoid": (ew.sigmoid, []),
+    "Softsign": (activations.softsign, []),
+    "Softplus": (ew.softplus, []),
+    "LeakyRelu": (activations.leaky_relu, ["slope"]),
+    "ThresholdedRelu": (activations.thresholded_relu, ["threshold"]),
+    "Elu": (activations.elu, ["alpha"]),
+    "Affine": (activations.affine, ["slope", "offset"]),
+    "ScaledTanh": (activations.scaled_tanh, ["outer", "inner"]),
+    "HardSigmoid": (activations.hard_sigmoid, ["slope", "offset"]),
 }
-_PARAMETERS = {  # how many of alpha and beta each activation takes
-    **dict.fromkeys(("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus"), 0),
-    **dict.fromkeys(("LeakyRelu", "ThresholdedRelu", "Elu"), 1),
-    **dict.fromkeys(("Affine", "ScaledTanh", "HardSigmoid"), 2),
-}
+_GRU_GATES = ("update", "reset", "candidate")
+_LSTM_GATES = ("input", "output", "forget", "candidate")
 
 
-def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
-    spelled = {name.lower(): name for name in _PARAMETERS}
-    pending = {"alpha": list(alphas), "beta": list(betas)}
+class _Attributes(TypedDict, total=False):
+    """Those that all recurrent operators have."""
 
-    def activation(given: str) -> Activation:
-        name = one_of(spelled.get(given.lower(), given), "an activation", *_PARAMETERS)
-        settings = {key: pending[key].pop(0) for key in ("alpha", "beta")[: _PARAMETERS[name]] if pending[key]}
-        return lambda x: (_OWN.get(name) or CONVERTERS[name].function)(x, **settings)
+    activation_alpha: Sequence[float]
+    activation_beta: Sequence[float]
+    activations: Sequence[str]
+    clip: float
+    direction: str
+    hidden_size: int
+    layout: int
 
-    return list(map(activation, names))
+
+class _Inputs(NamedTuple):
+    """Those that all recurrent operators have, and the initial state."""
+
+    x: Tensor
+    w: Tensor
+    r: Tensor
+    b: Tensor | None
+    lengths: Tensor | None
+    initial: Sequence[Tensor | None]
 
 
-@attrs.frozen
-class _Direction:
-    """One direction's weights, each transposed, and the rest of what a cell needs."""
+class _Parameters(NamedTuple):
+    """What one direction's cell is made of."""
 
     number: int
-    recurrent: Tensor
-    recurrent_bias: Tensor | None  # unless it went into the projected inputs
-    activations: list[Activation]
-    clip: float | None
-
-    def gates(self, x: Tensor, count: int) -> list[Tensor]:
-        return views.split(x, x.ndim - 1, [self.recurrent.shape[0]] * count)
-
-    def activate(self, which: int, x: Tensor) -> Tensor:
-        return self.activations[which](x if self.clip is None else ew.clip(x, -self.clip, self.clip))
+    recurrent: Tensor  # `[hidden, gates * hidden]`
+    recurrent_bias: Tensor | None  # unless it was added to the input's
+    activations: Sequence[Activation]
 
 
-@attrs.frozen
-class _Layer:
-    """The attributes that all recurrent operators have."""
+def _activations(attributes: _Attributes, defaults: Sequence[str]) -> list[Activation]:
+    """Names are matched in any case. Each activation takes the next alpha and beta, if it has use for them."""
+    spelled = {name.lower(): name for name in _ACTIVATIONS}
+    pending = list(attributes.get("activation_alpha", ())), list(attributes.get("activation_beta", ()))
 
-    activation_alpha: Sequence[float] = ()
-    activation_beta: Sequence[float] = ()
-    activations: Sequence[str] = ()
-    clip: float | None = None
-    direction: str = "forward"
-    hidden_size: int | None = None
-    layout: int = 0
+    def activation(given: str) -> Activation:
+        function, names = _ACTIVATIONS[one_of(spelled.get(given.lower(), given), "an activation", *_ACTIVATIONS)]
+        settings = {name: values.pop(0) for name, values in zip(names, pending) if values}
+        return functools.partial(function, **settings)
 
-    def run(
-        self,
-        inputs: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
-        initial: Sequence[Tensor | None],
-        gates: int,
-        defaults: list[str],
-        cell: Callable[..., list[Tensor]],
-        merge_biases: bool = True,
-    ) -> list[Tensor]:
-        """The outputs at all steps, then each last state. `cell(direction, projected, *state)` gives the next state."""
-        x, w, r, bias, lengths = inputs
-        one_of(self.direction, "direction", "forward", "reverse", "bidirectional")
-        backward = [False, True] if self.direction == "bidirectional" else [self.direction == "reverse"]
-        if x.ndim != 3 or r.ndim != 3:
-            raise ShapeError(f"the input {list(x.shape)} and the recurrent weights {list(r.shape)} need rank 3")
-        major = one_of(self.layout, "layout", 0, 1)  # the axis that batches come before
-        x = views.move_axis(x, major, 0)
-        (steps, batch, features), hidden, count = x.shape, self.hidden_size or r.shape[2], len(backward)
-        w = shaped(w, "W", count, gates * hidden, features)
-        r = shaped(r, "R", count, gates * hidden, hidden)
-        bias = bias and shaped(bias, "B", count, 2 * gates * hidden)
-        functions = _activations(self.activations or defaults * count, self.activation_alpha, self.activation_beta)
-        usual_pair = gates == 1 and len(functions) == 2  # the default of RNN, however many directions it has
-        if len(functions) != len(defaults) * count and not usual_pair:
-            raise ModelError(f"the layer needs {len(defaults) * count} activations, not {len(functions)}")
-
-        def starting(given: Tensor | None) -> Tensor:
-            if given is None:
-                return full((count, batch, hidden), 0, x.dtype)
-            ranked(given, "an initial state", 3)
-            return shaped(views.move_axis(given, major, 0), "an initial state", count, batch, hidden)
-
-        states = list(map(starting, initial))
-        lengths = lengths and _checked_lengths(shaped(lengths, "sequence_lens", batch), steps)
-        results = []
-        for number, reverse in enumerate(backward):
-            projected, later = matmul(x, views.transpose(views.pick(w, 0, number), (1, 0))), None
-            if bias is not None:
-                own, later = views.split(views.pick(bias, 0, number), 0, [gates * hidden] * 2)
-                projected, later = (
-                    (ew.add(projected, ew.add(own, later)), None) if merge_biases else (ew.add(projected, own), later)
-                )
-            recurrent = views.transpose(views.pick(r, 0, number), (1, 0))
-            direction = _Direction(number, recurrent, later, functions[number * len(defaults) :], self.clip)
-            first = [views.pick(state, 0, number) for state in states]
-            results.append(_unroll(projected, first, lengths, reverse, lambda *args, d=direction: cell(d, *args)))
-        outputs, *last = (views.concat([views.unsqueeze(y, [-3]) for y in each], -3) for each in zip(*results))
-        return [views.move_axis(outputs, 2, 0) if major else outputs, *(views.move_axis(y, 0, major) for y in last)]
+    return [activation(name) for name in attributes.get("activations") or defaults]
 
 
-def _checked_lengths(lengths: Tensor, steps: Size) -> Tensor:
-    lengths = ew.cast(lengths, int64)
-    for combine, holds in ("min", lambda n: sizes.less_equal(0, n)), ("max", lambda n: sizes.less_equal(n, steps)):
-        extreme = only_element(reduce(combine, lengths, [0]))
-        require(holds(extreme), "sequence_lens holds ", extreme, ", but there are ", steps, " steps")
-    return views.unsqueeze(lengths, [1])
-
-
-def _unroll(projected: Tensor, first: list[Tensor], lengths: Tensor | None, reverse: bool, cell: Any) -> list[Tensor]:
-    steps = projected.shape[0]
-
-    def step(counter: Size, state: list[Tensor]) -> Step:
-        time = steps - 1 - counter if reverse else counter
-        following = cell(views.pick(projected, 0, time), *state)
-        output = following[0]
-        if lengths is not None:
-            running = ew.less(scalar(time), lengths)
-            output, following = (
-                ew.where(running, output, 0),
-                [ew.where(running, *pair) for pair in zip(following, state)],
-            )
-        return Step(following, [views.unsqueeze(output, [0])])
-
-    last, (outputs,), _ = loop(steps, first, step)
-    if lengths is not None:  # as in ONNX Runtime, a sequence of no steps ends with zeros
-        last = [ew.where(ew.less(0, lengths), state, 0) for state in last]
-    return [views.flip(outputs, [0]) if reverse else outputs, *last]
-
-
-def _recurrent(op_type: str) -> Callable[[Callable[..., list[Tensor]]], Any]:
-    return converts(op_type, also=[field.name for field in attrs.fields(_Layer)])
-
-
-@_recurrent("RNN")
-def rnn(
-    x: Tensor, w: Tensor, r: Tensor, b: Any = None, lengths: Any = None, h0: Any = None, **common: Any
+def _layer(
+    inputs: _Inputs,
+    attributes: _Attributes,
+    gates: int,
+    default_activations: list[str],
+    make_cell: Callable[[_Parameters], Cell],
+    merge_biases: bool = True,
 ) -> list[Tensor]:
-    def cell(direction: _Direction, projected: Tensor, h: Tensor) -> list[Tensor]:
-        return [direction.activate(0, ew.add(matmul(h, direction.recurrent), projected))]
+    """The outputs at all steps, then each last state. With `merge_biases`, no bias is left to add inside the loop."""
+    direction = one_of(attributes.get("direction", "forward"), "direction", "forward", "reverse", "bidirectional")
+    reversals = [False, True] if direction == "bidirectional" else [direction == "reverse"]
+    count = len(reversals)
+    if inputs.x.ndim != 3 or inputs.r.ndim != 3:
+        raise ShapeError(
+            f"the input {list(inputs.x.shape)} and the recurrent weights {list(inputs.r.shape)} need rank 3"
+        )
+    batch_first = one_of(attributes.get("layout", 0), "layout", 0, 1) == 1
 
-    return _Layer(**common).run((x, w, r, b, lengths), [h0], 1, ["Tanh"], cell)
+    def with_batch_moved(x: Tensor) -> Tensor:
+        """From the node's layout to the layer's, or back."""
+        return views.move_axis(x, 1, 0) if batch_first else x
+
+    x = with_batch_moved(inputs.x)
+    _, batch, features = x.shape
+    hidden = attributes.get("hidden_size") or inputs.r.shape[2]
+    w = shaped(inputs.w, "W", count, gates * hidden, features)
+    r = shaped(inputs.r, "R", count, gates * hidden, hidden)
+    b = inputs.b and shaped(inputs.b, "B", count, 2 * gates * hidden)
+
+    each = len(default_activations)
+    functions = _activations(attributes, default_activations * count)
+    is_usual_pair = gates == 1 and len(functions) == 2  # the default of RNN, however many directions it has
+    if len(functions) != each * count and not is_usual_pair:
+        raise ModelError(f"the layer needs {each * count} activations, not {len(functions)}")
+
+    def starting(given: Tensor | None) -> Tensor:
+        if given is None:
+            return full((count, batch, hidden), 0, x.dtype)
+        ranked(given, "an initial state", 3)
+        return shaped(with_batch_moved(given), "an initial state", count, batch, hidden)
+
+    def one_direction(number: int, reverse: bool) -> Direction:
+        weights = views.transpose(views.pick(w, 0, number), (1, 0))
+        input_bias = recurrent_bias = None
+        if b is not None:
+            input_bias, recurrent_bias = views.split(views.pick(b, 0, number), 0, [gates * hidden] * 2)
+            if merge_biases:
+                input_bias = ew.add(input_bias, recurrent_bias)
+                recurrent_bias = None
+        recurrent = views.transpose(views.pick(r, 0, number), (1, 0))
+        cell = make_cell(_Parameters(number, recurrent, recurrent_bias, functions[number * each : (number + 1) * each]))
+        return Direction(linear(weights, input_bias), cell, reverse)
+
+    initial = [starting(given) for given in inputs.initial]
+    lengths = inputs.lengths and shaped(inputs.lengths, "sequence_lens", batch)
+    directions = [one_direction(number, reverse) for number, reverse in enumerate(reversals)]
+    outputs, last = recurrent_layer(x, directions, initial, lengths)
+    return [views.move_axis(outputs, 2, 0) if batch_first else outputs, *map(with_batch_moved, last)]
 
 
-@_recurrent("GRU")
+@converts("RNN", also=_Attributes.__annotations__)
+def rnn(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    lengths: Tensor | None = None,
+    h0: Tensor | None = None,
+    **attributes: Unpack[_Attributes],
+) -> list[Tensor]:
+    def make_cell(own: _Parameters) -> Cell:
+        return RnnCell(linear(own.recurrent), clipped(own.activations[0], attributes.get("clip")))
+
+    return _layer(_Inputs(x, w, r, b, lengths, [h0]), attributes, 1, ["Tanh"], make_cell)
+
+
+@converts("GRU", also=_Attributes.__annotations__)
 def gru(
     x: Tensor,
     w: Tensor,
     r: Tensor,
-    b: Any = None,
-    lengths: Any = None,
-    h0: Any = None,
+    b: Tensor | None = None,
+    lengths: Tensor | None = None,
+    h0: Tensor | None = None,
     *,
     linear_before_reset: int = 0,
-    **common: Any,
+    **attributes: Unpack[_Attributes],
 ) -> list[Tensor]:
-    def cell(direction: _Direction, projected: Tensor, h: Tensor) -> list[Tensor]:
-        hidden, weights, bias = h.shape[1], direction.recurrent, direction.recurrent_bias
-        back = matmul(h, weights if linear_before_reset else views.narrow(weights, 1, 0, 2 * hidden))
-        given = direction.gates(projected, 3)
-        fed = direction.gates(back if bias is None else ew.add(back, bias), 3 if linear_before_reset else 2)
-        update, reset = (direction.activate(0, ew.add(*pair)) for pair in zip(given[:2], fed))
+    def make_cell(own: _Parameters) -> Cell:
+        gate, candidate = (clipped(each, attributes.get("clip")) for each in own.activations)
         if linear_before_reset:
-            remembered = ew.multiply(reset, fed[2])
-        else:
-            remembered = matmul(ew.multiply(reset, h), views.narrow(weights, 1, 2 * hidden, hidden))
-        fresh = direction.activate(1, ew.add(remembered, given[2]))
-        return [ew.add(ew.multiply(ew.subtract(1, update), fresh), ew.multiply(update, h))]
+            return GruCell(linear(own.recurrent, own.recurrent_bias), _GRU_GATES, gate, candidate)
+        hidden = own.recurrent.shape[0]
+        of_gates, of_candidate = views.split(own.recurrent, 1, [2 * hidden, hidden])
+        return GruCell(linear(of_gates), _GRU_GATES, gate, candidate, after_reset=linear(of_candidate))
 
-    return _Layer(**common).run((x, w, r, b, lengths), [h0], 3, ["Sigmoid", "Tanh"], cell, not linear_before_reset)
+    inputs = _Inputs(x, w, r, b, lengths, [h0])
+    return _layer(inputs, attributes, 3, ["Sigmoid", "Tanh"], make_cell, merge_biases=not linear_before_reset)
 
 
-@_recurrent("LSTM")
+@converts("LSTM", also=_Attributes.__annotations__)
 def lstm(
     x: Tensor,
     w: Tensor,
     r: Tensor,
-    b: Any = None,
-    lengths: Any = None,
-    h0: Any = None,
-    c0: Any = None,
-    peepholes: Any = None,
+    b: Tensor | None = None,
+    lengths: Tensor | None = None,
+    h0: Tensor | None = None,
+    c0: Tensor | None = None,
+    p: Tensor | None = None,
     *,
     input_forget: int = 0,
-    **common: Any,
+    **attributes: Unpack[_Attributes],
 ) -> list[Tensor]:
-    def cell(direction: _Direction, projected: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        gates = direction.gates(ew.add(matmul(h, direction.recurrent), projected), 4)
+    def make_cell(own: _Parameters) -> Cell:
+        gate, candidate, output = own.activations
+        peepholes = {}
+        if p is not None:
+            hidden = own.recurrent.shape[0]
+            vectors = views.pick(shaped(p, "P", w.shape[0], 3 * hidden), 0, own.number)
+            peepholes = dict(zip(_LSTM_GATES, views.split(vectors, 0, [hidden] * 3)))
+        return LstmCell(
+            linear(own.recurrent),
+            _LSTM_GATES,
+            gate_activation=clipped(gate, attributes.get("clip")),
+            candidate_activation=clipped(candidate, attributes.get("clip")),
+            output_activation=output,  # As in ONNX Runtime, the memory is not clipped.
+            peepholes=peepholes,
+            coupled=bool(input_forget),
+        )
 
-        def gate(which: int, seen: Tensor) -> Tensor:
-            if peepholes is None:
-                return direction.activate(0, gates[which])
-            own = views.pick(shaped(peepholes, "P", w.shape[0], 3 * h.shape[1]), 0, direction.number)
-            return direction.activate(0, ew.add(gates[which], ew.multiply(direction.gates(own, 3)[which], seen)))
-
-        admit = gate(0, c)
-        keep = ew.subtract(1, admit) if input_forget else gate(2, c)
-        c = ew.add(ew.multiply(keep, c), ew.multiply(admit, direction.activate(1, gates[3])))
-        return [ew.multiply(gate(1, c), direction.activations[2](c)), c]
-
-    return _Layer(**common).run((x, w, r, b, lengths), [h0, c0], 4, ["Sigmoid", "Tanh", "Tanh"], cell)
+    return _layer(_Inputs(x, w, r, b, lengths, [h0, c0]), attributes, 4, ["Sigmoid", "Tanh", "Tanh"], make_cell)

@@ -1,22 +1,21 @@
 """Converters for sequences and optionals."""
 
 import contextlib
-from typing import Any
+
+import onnx
 
 from dynvm.errors import ModelError, ShapeError
-from dynvm.frontend.onnx.converters.control_flow import call_graph
 from dynvm.frontend.onnx.declarations import list_type
 from dynvm.frontend.onnx.reader import Graph
 from dynvm.frontend.onnx.registry import converts, dtype_for
+from dynvm.frontend.onnx.subgraphs import call_graph
 from dynvm.frontend.paths import Path
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import bool_, float32
-from dynvm.ir.objects import ListType, Nothing
 from dynvm.ir.sizes import Size, Symbol
-from dynvm.ops import lists, reductions, views
+from dynvm.ops import lists, sequences
 from dynvm.ops.builder import Builder, Tensor, UndecidedError, current, only_element, require, scalar
-from dynvm.ops.looping import Step, join_items, loop
-from dynvm.ops.primitive import axis_of
+from dynvm.ops.looping import Step, loop
 
 converts("SequenceConstruct")(lambda *items: lists.make("sequence", items))
 converts("SequenceLength")(lambda items: scalar(lists.length(items)))
@@ -27,47 +26,30 @@ converts("SequenceErase")(lambda items, at=None: lists.erase(items, -1 if at is 
 
 @converts("SequenceEmpty")
 def sequence_empty(*, dtype: int = float32.code) -> Tensor:
-    return lists.empty(ListType(Nothing(dtype_for(dtype))))
+    return lists.empty_sequence(dtype_for(dtype))
 
 
 @converts("SplitToSequence")
 def split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1) -> Tensor:
-    axis = axis_of(axis, x.ndim)
-    total, each = x.shape[axis], 1 if split is None or split.ndim else only_element(split)
     if split is not None and split.ndim:
-        count, given = views.reshape(split, [-1]).size, only_element(reductions.reduce("add", split, range(split.ndim)))
-        require(
-            sizes.equal(given, total), f"cannot split axis {axis} of ", x.shape, " into parts that add up to ", given
-        )
-    else:
-        require(sizes.less(0, each), "cannot split into parts of length ", each)
-        count = sizes.ceildiv(total, each)
+        return sequences.split_by_lengths(x, axis, split)
+    each = 1 if split is None else only_element(split)
+    require(sizes.less(0, each), "cannot split into parts of length ", each)
     # As in ONNX Runtime, `keepdims` also counts beside a `split` of 1, which is how PyTorch has exported `unbind`.
-    drops_axis = not keepdims and (split is None or not split.ndim) and current().decide(sizes.equal(each, 1))
-
-    def cut(counter: Size, state: list[Tensor]) -> Step:
-        items, start = state[0], only_element(state[1])
-        if split is None or not split.ndim:
-            length = 1 if each == 1 or drops_axis else sizes.minimum(each, total - counter * each)
-        else:
-            length = only_element(views.narrow(split, 0, counter, 1))
-            fits = sizes.minimum(sizes.less_equal(0, length), sizes.less_equal(start + length, total))
-            require(fits, "a part of length ", length, " does not fit from ", start, " in an axis of size ", total)
-        part = views.narrow(x, axis, start, length)
-        part = views.squeeze(part, [axis]) if drops_axis else part
-        return Step([lists.insert(items, part), scalar(start + length)])
-
-    return loop(count, [sequence_empty(dtype=x.dtype.code), scalar(0)], cut, idle=[]).state[0]
+    if not keepdims and current().decide(sizes.equal(each, 1)):
+        return sequences.unbind(x, axis)
+    return sequences.split_evenly(x, axis, each)
 
 
 @converts("ConcatFromSequence")
 def concat_from_sequence(items: Tensor, *, axis: int, new_axis: int = 0) -> Tensor:
-    return join_items(items, axis, bool(new_axis))
+    return sequences.join_items(items, axis, bool(new_axis))
 
 
 @converts("SequenceMap")
 def sequence_map(first: Tensor, *others: Tensor, body: Graph, path: Path) -> list[Tensor]:
-    count, inputs = lists.length(first), (first, *others)
+    count = lists.length(first)
+    inputs = (first, *others)
     for other in others:
         if lists.is_list(other, "sequence"):
             length = lists.length(other)
@@ -80,12 +62,16 @@ def sequence_map(first: Tensor, *others: Tensor, body: Graph, path: Path) -> lis
     dtypes = [first.dtype] * len(body.outputs)
     with contextlib.suppress(ShapeError, UndecidedError), Builder(current()).active(current().origin):
         dtypes = [x.dtype for x in mapped(Symbol("counter"))]
-    state = [sequence_empty(dtype=dtype.code) for dtype in dtypes]
-    return list(loop(count, state, lambda at, state: Step(list(map(lists.insert, state, mapped(at)))), idle=[]).state)
+    state = [lists.empty_sequence(dtype) for dtype in dtypes]
+
+    def iteration(counter: Size, results: list[Tensor]) -> Step:
+        return Step([lists.insert(items, new) for items, new in zip(results, mapped(counter))])
+
+    return list(loop(count, state, iteration, idle=[]).state)
 
 
 @converts("Optional")
-def optional(x: Tensor | None = None, *, type: Any = None) -> Tensor:
+def optional(x: Tensor | None = None, *, type: onnx.TypeProto | None = None) -> Tensor:
     if x is not None:
         return lists.as_optional(x)
     if type is None:
@@ -95,7 +81,9 @@ def optional(x: Tensor | None = None, *, type: Any = None) -> Tensor:
 
 @converts("OptionalHasElement")
 def optional_has_element(x: Tensor | None = None) -> Tensor:
-    return scalar(0 if x is None else lists.length(x) if lists.is_list(x, "optional") else 1, bool_)
+    if x is None:
+        return scalar(0, bool_)
+    return scalar(lists.length(x) if lists.is_list(x, "optional") else 1, bool_)
 
 
 @converts("OptionalGetElement")

@@ -1,30 +1,18 @@
 """Converters for constants, shapes, and operators that only move elements."""
 
-from typing import Any
-
 import numpy as np
 
-from dynvm.errors import ModelError, ShapeError
+from dynvm.errors import ModelError
 from dynvm.frontend.onnx.registry import converts, dtype_for, one_of
-from dynvm.frontend.onnx.shape_arguments import (
-    checked_axes,
-    decided,
-    exactly,
-    listed,
-    named,
-    set_of_axes,
-    with_entries,
-    with_ones,
-    without,
-)
+from dynvm.frontend.onnx.shape_arguments import ListArgument, decided, exactly, length_of, listed, set_of_axes
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import int32
 from dynvm.ir.graph import Array
 from dynvm.ir.sizes import Size
-from dynvm.ops import creation, views
+from dynvm.ops import creation, patches, views
 from dynvm.ops import elementwise as ew
+from dynvm.ops.axes import checked_axes, named, with_entries, with_ones, without
 from dynvm.ops.builder import Tensor, constant, current, require, scalar
-from dynvm.ops.operands import positive
 from dynvm.ops.primitive import axis_of, common_dtype
 
 converts("Identity")(lambda x: x)
@@ -38,10 +26,10 @@ def constant_(
     *,
     value: Array | None = None,
     sparse_value: Array | None = None,
-    value_float: Any = None,
-    value_floats: Any = None,
-    value_int: Any = None,
-    value_ints: Any = None,
+    value_float: float | None = None,
+    value_floats: list[float] | None = None,
+    value_int: int | None = None,
+    value_ints: list[int] | None = None,
 ) -> Tensor:
     spelled = zip((value_float, value_floats, value_int, value_ints), (np.float32, np.float32, np.int64, np.int64))
     given = [Array(np.array(data, dtype)) for data, dtype in spelled if data is not None]
@@ -84,7 +72,7 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 
 @converts("Squeeze")
-def squeeze(x: Tensor, axes: Any = None) -> Tensor:
+def squeeze(x: Tensor, axes: ListArgument | None = None) -> Tensor:
     chosen = () if axes is None else set_of_axes(axes, x.ndim)
     if not chosen:
         return views.squeeze(x, [axis for axis, n in enumerate(x.shape) if current().decide(sizes.equal(n, 1))])
@@ -96,9 +84,9 @@ def squeeze(x: Tensor, axes: Any = None) -> Tensor:
 
 
 @converts("Unsqueeze")
-def unsqueeze(x: Tensor, axes: Any) -> Tensor:
-    axes = listed(axes, "axes")
-    return views.with_shape(x, with_ones(x.shape, checked_axes(axes, x.ndim + len(axes))))
+def unsqueeze(x: Tensor, axes: ListArgument) -> Tensor:
+    added = listed(axes, "axes")
+    return views.with_shape(x, with_ones(x.shape, checked_axes(added, x.ndim + len(added))))
 
 
 @converts("Transpose")
@@ -113,28 +101,33 @@ def _slice_end(end: Size, step: Size) -> Size:
 
 
 @converts("Slice")
-def slice_(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Tensor:
-    lists = [each for each in (starts, ends, axes, steps) if each is not None]
-    lengths = [each.size if isinstance(each, Tensor) else len(each) for each in lists]
+def slice_(
+    x: Tensor, starts: ListArgument, ends: ListArgument, axes: ListArgument | None = None, steps: Tensor | None = None
+) -> Tensor:
+    lengths = [length_of(each) for each in (starts, ends, axes, steps) if each is not None]
+    # The lists must be equally long, so the simplest of their lengths is taken: a constant, if there is one.
     count = decided(min(lengths, key=sizes.order), x.ndim, "the number of axes to slice")
-    starts, ends = exactly(starts, "starts", count), exactly(ends, "ends", count)
-    axes = checked_axes(tuple(range(count)) if axes is None else exactly(axes, "axes", count), x.ndim)
-    steps = [1] * count if steps is None else exactly(steps, "steps", count)
+    firsts = exactly(starts, "starts", count)
+    stops = exactly(ends, "ends", count)
+    chosen = checked_axes(tuple(range(count)) if axes is None else exactly(axes, "axes", count), x.ndim)
+    strides = (1,) * count if steps is None else exactly(steps, "steps", count)
     slices = zip(
-        with_entries(axes, starts, [0] * x.ndim),
-        with_entries(axes, list(map(_slice_end, ends, steps)), x.shape),
-        with_entries(axes, steps, [1] * x.ndim),
+        with_entries(chosen, firsts, [0] * x.ndim),
+        with_entries(chosen, list(map(_slice_end, stops, strides)), x.shape),
+        with_entries(chosen, strides, [1] * x.ndim),
     )
     return views.slice_axes(x, {axis: limits for axis, limits in enumerate(slices) if limits != (0, x.shape[axis], 1)})
 
 
 @converts("Split")
-def split(x: Tensor, split: Any = None, *, outputs: int, axis: int = 0, num_outputs: int | None = None) -> list[Tensor]:
+def split(
+    x: Tensor, split: ListArgument | None = None, *, outputs: int, axis: int = 0, num_outputs: int | None = None
+) -> list[Tensor]:
     axis = axis_of(axis, x.ndim)
     total = x.shape[axis]
     if not outputs or num_outputs not in (None, outputs):
         raise ModelError(f"the node's {outputs} outputs are not as many as its parts")
-    if split is not None and (split.size if isinstance(split, Tensor) else len(split)) != 0:
+    if split is not None and length_of(split) != 0:
         lengths = exactly(split, "parts", outputs)
     else:
         if num_outputs is None:
@@ -149,32 +142,15 @@ def split(x: Tensor, split: Any = None, *, outputs: int, axis: int = 0, num_outp
     return views.split(x, axis, lengths)
 
 
-def _block_order(x: Tensor, blocksize: int, mode: str) -> list[int]:
-    """The transposition from the axes of a tensor whose blocks lie in its channels to [n, c, h, row, w, column]."""
-    if x.ndim != 4:
-        raise ShapeError(f"moving blocks needs the axes [n, c, h, w], but the shape is {list(x.shape)}")
-    positive(blocksize, "blocksize")
-    return [0, 3, 4, 1, 5, 2] if one_of(mode, "mode", "DCR", "CRD") == "DCR" else [0, 1, 4, 2, 5, 3]
-
-
-def _divided(x: Tensor, axis: int, divisor: int) -> Size:
-    require(sizes.equal(x.shape[axis] % divisor, 0), f"axis {axis} of ", x.shape, f" is no multiple of {divisor}")
-    return x.shape[axis] // divisor
+def _channels_first(mode: str) -> bool:
+    return one_of(mode, "mode", "DCR", "CRD") == "CRD"
 
 
 @converts("DepthToSpace")
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    order, channels = _block_order(x, blocksize, mode), _divided(x, 1, blocksize**2)
-    n, _, h, w = x.shape
-    spread = (n, channels, h, blocksize, w, blocksize)
-    blocks = views.transpose(views.with_shape(x, [spread[order.index(axis)] for axis in range(6)]), order)
-    return views.with_shape(blocks, (n, channels, h * blocksize, w * blocksize))
+    return patches.depth_to_space(x, blocksize, _channels_first(mode))
 
 
 @converts("SpaceToDepth")
 def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    order, h, w = _block_order(x, blocksize, mode), _divided(x, 2, blocksize), _divided(x, 3, blocksize)
-    n, channels, *_ = x.shape
-    spread = views.with_shape(x, (n, channels, h, blocksize, w, blocksize))
-    blocks = views.transpose(spread, [order.index(axis) for axis in range(6)])
-    return views.with_shape(blocks, (n, channels * blocksize**2, h, w))
+    return patches.space_to_depth(x, blocksize, _channels_first(mode))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -15,9 +15,12 @@ from dynvm.frontend.python.integers import Int, as_size, fixed, from_size
 from dynvm.frontend.python.tracing import library
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import bool_, float16, float64, int64, uint8, uint64
+from dynvm.ir.sizes import Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import matmul as products
 from dynvm.ops.builder import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Array])
 
 
 class Unary(Protocol):
@@ -28,10 +31,10 @@ class Binary(Protocol):
     def __call__(self, a: ArrayLike, b: ArrayLike, /) -> Array: ...
 
 
-def _operands(name: str, *operands: Any) -> list[Tensor]:
+def _operands(name: str, *operands: ArrayLike) -> list[Tensor]:
     """The operands, in the dtypes that NumPy's function of this name computes in."""
     given = [x if is_weak(x) else Array(as_tensor(x)) for x in operands]
-    kinds = [weak_type(x) if is_weak(x) else x.dtype.dtype for x in given]
+    kinds = [x.dtype.dtype if isinstance(x, Array) and not x.weak else weak_type(x) for x in given]
     spelled = " and ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
     alone = all(map(is_weak, given))
     try:
@@ -44,8 +47,9 @@ def _operands(name: str, *operands: Any) -> list[Tensor]:
     return [as_tensor(x, dtype) for x, dtype in zip(given, dtypes)]
 
 
-def _named(function: Any, name: str, doc: str) -> Any:
-    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+def _named(function: Function, name: str, doc: str) -> Function:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
     return library(function)
 
 
@@ -76,7 +80,7 @@ def _comparison(name: str, build: Callable[[Tensor, Tensor], Tensor], sign: str)
     return _named(function, name, f"`a {sign} b`.")
 
 
-def _comparand(x: Any, other: Any) -> Any:
+def _comparand(x: ArrayLike, other: ArrayLike) -> ArrayLike:
     """A Python integer is compared by value, even with integers of a dtype that cannot hold it."""
     if not is_weak(x) or weak_type(x) is not int or is_weak(other) or (dtype := as_tensor(other).dtype).is_float:
         return x
@@ -105,10 +109,6 @@ def _power(base: Tensor, exponent: Tensor) -> Tensor:
 
 def _boolean_product(a: Tensor, b: Tensor) -> Tensor:
     return ew.cast(products.matmul(ew.cast(a, int64), ew.cast(b, int64)), bool_)
-
-
-def _on_floats(build: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    return lambda x: build(x) if x.dtype.is_float else x
 
 
 def _is_infinite(x: Tensor) -> Tensor:
@@ -150,11 +150,9 @@ logical_not = _unary("logical_not", lambda x: ew.bit_not(ew.cast(x, bool_)), "Wh
 abs = _unary("abs", lambda x: x if x.dtype is bool_ else ew.absolute(x), "The absolute value.")
 sign = _unary("sign", ew.sign, "-1, 0 or 1, or NaN for NaN.")
 square = _unary("square", lambda x: ew.multiply(x, x), "`x * x`.")
-floor = _unary("floor", _on_floats(ew.floor), "Round down.")
-ceil = _unary("ceil", _on_floats(ew.MATH["ceil"]), "Round up.")
-trunc = _unary(
-    "trunc", _on_floats(lambda x: ew.where(ew.less(x, 0), ew.MATH["ceil"](x), ew.floor(x))), "Round toward zero."
-)
+floor = _unary("floor", lambda x: ew.whole("floor", x), "Round down.")
+ceil = _unary("ceil", lambda x: ew.whole("ceil", x), "Round up.")
+trunc = _unary("trunc", ew.truncate, "Round toward zero.")
 isnan = _unary("isnan", _is_nan, "Whether an element is NaN.")
 isinf = _unary("isinf", _is_infinite, "Whether an element is infinite.")
 isfinite = _unary(
@@ -181,7 +179,9 @@ arccosh = _unary("arccosh", ew.MATH["acosh"], "The inverse hyperbolic cosine.")
 arctanh = _unary("arctanh", ew.MATH["atanh"], "The inverse hyperbolic tangent.")
 
 
-def _extreme(on_sizes: Callable[..., Any], on_tensors: Callable[..., Tensor], a: Any, b: Any) -> Any:
+def _extreme(
+    on_sizes: Callable[[Size, Size], Size], on_tensors: ew.Elementwise, a: ArrayLike, b: ArrayLike
+) -> Array | Int | int:
     if isinstance(a, (int, Int)) and isinstance(b, (int, Int)):
         return from_size(on_sizes(as_size(a), as_size(b)), is_bool=weak_type(a) is weak_type(b) is bool)
     return Array(on_tensors(*promoted(a, b)))
@@ -219,17 +219,19 @@ def where(condition: ArrayLike, a: ArrayLike, b: ArrayLike, /) -> Array:
 @library
 def round(x: ArrayLike, decimals: int = 0) -> Array:
     """Round to the nearest, and halves to the even neighbour."""
-    tensor, places, nearest = as_tensor(x), fixed(decimals, "decimals"), ew.MATH["round"]
+    tensor = as_tensor(x)
+    places = fixed(decimals, "decimals")
     if tensor.dtype is bool_ and places:
         raise ModelError("round cannot take bool")
     tensor = ew.cast(tensor, float16) if tensor.dtype is bool_ else tensor  # as in NumPy
     if places == 0 or (places > 0 and not tensor.dtype.is_float):
-        return Array(_on_floats(nearest)(tensor))
-    if not -308 <= places <= 308:
+        return Array(ew.whole("round", tensor))
+    if not -308 <= places <= 308:  # A higher power of ten overflows float64.
         raise ModelError(f"decimals must lie within ±308, not {places}")
     scale, back = (ew.multiply, ew.divide) if places > 0 else (ew.divide, ew.multiply)
-    wide, factor = tensor if tensor.dtype.is_float else ew.cast(tensor, float64), 10.0 ** math.fabs(places)
-    rounded = back(nearest(scale(wide, factor)), factor)
+    wide = tensor if tensor.dtype.is_float else ew.cast(tensor, float64)
+    factor = 10.0 ** math.fabs(places)
+    rounded = back(ew.whole("round", scale(wide, factor)), factor)
     narrow = tensor.dtype.is_integer and tensor.dtype.bits < 64  # then it wraps, where a cast would saturate
     return Array(ew.cast(ew.cast(rounded, int64) if narrow else rounded, tensor.dtype))
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from dynvm.errors import ModelError, ShapeError
 from dynvm.frontend.python.arrays import Array, ArrayLike, as_tensor, floating, promoted
 from dynvm.frontend.python.integers import described, fixed
 from dynvm.frontend.python.tracing import library
 from dynvm.ir import sizes
-from dynvm.ops import activations, convolution, reductions, views
+from dynvm.ir.sizes import Shape
+from dynvm.ops import activations, convolution, pooling, reductions, views
 from dynvm.ops import elementwise as ew
-from dynvm.ops.builder import Tensor, apply, current, require
+from dynvm.ops.builder import Tensor, current, require
 from dynvm.ops.conditions import all_at_least, same_shape
-from dynvm.ops.pooling import image_pool
 from dynvm.shape_funcs.windows import same_padding, transposed_extent
 
 Pair: TypeAlias = "int | tuple[int, int]"
@@ -80,16 +80,17 @@ def layer_norm(
     return Array(y)
 
 
-def _per_axis(given: Any, rank: int, name: str, least: int, hint: str = "") -> tuple[int, ...]:
+def _per_axis(given: Pair, rank: int, name: str, least: int, hint: str = "") -> tuple[int, ...]:
     values = tuple(fixed(each, name) for each in (given if isinstance(given, (tuple, list)) else [given] * rank))
     if len(values) != rank:
         raise ModelError(f"{name} must be one integer, or one for each of the {rank} spatial axes, not {given}")
     if min(values) < least:
-        raise ModelError(f"{name} must be at least {least}, not {given}" + f"\n  hint: {hint}" * bool(hint))
+        problem = f"{name} must be at least {least}, not {given}"
+        raise ModelError(f"{problem}\n  hint: {hint}" if hint else problem)
     return values
 
 
-def _geometry(rank: int, stride: Any, dilation: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _geometry(rank: int, stride: Pair, dilation: Pair) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return (
         _per_axis(stride, rank, "stride", 1, "a stride of 1 visits every place"),
         _per_axis(dilation, rank, "dilation", 1, "a dilation of 1 leaves no gaps in the window"),
@@ -100,15 +101,17 @@ def _batched(x: Tensor, rank: int) -> Tensor:
     if x.ndim not in (rank + 1, rank + 2):
         axes = "channels, " + ("length" if rank == 1 else "height, width")
         raise ShapeError(f"the input must be [batch, {axes}] or [{axes}], not {list(x.shape)}")
-    return views.unsqueeze(x, [0] * (x.ndim == rank + 1))
+    return views.unsqueeze(x, [0] if x.ndim == rank + 1 else [])
 
 
-def _like(y: Tensor, x: Any) -> Array:
+def _like(y: Tensor, x: ArrayLike) -> Array:
     """The result, with a batch axis only if `x` has one."""
-    return Array(views.squeeze(y, [0] * (as_tensor(x).ndim < y.ndim)))
+    return Array(views.squeeze(y, [0] if as_tensor(x).ndim < y.ndim else []))
 
 
-def _filter_operands(rank: int, x: Any, weight: Any, bias: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+def _filter_operands(
+    rank: int, x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
     image, filters, *offsets = promoted(x, weight, *([] if bias is None else [bias]))
     if filters.ndim != rank + 2:
         raise ShapeError(f"the weight must have {rank + 2} axes, but its shape is {list(filters.shape)}")
@@ -116,21 +119,32 @@ def _filter_operands(rank: int, x: Any, weight: Any, bias: Any) -> tuple[Tensor,
     return _batched(image, rank), filters, offsets[0] if offsets else None
 
 
-def _conv(rank: int, x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: Any) -> Array:
+def _conv(
+    rank: int,
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None,
+    stride: Pair,
+    padding: Pair | str,
+    dilation: Pair,
+    groups: int,
+) -> Array:
     strides, dilations = _geometry(rank, stride, dilation)
     (count,) = _per_axis(fixed(groups, "groups"), 1, "groups", 1)
     image, filters, offsets = _filter_operands(rank, x, weight, bias)
-    margins: Any
+    before: Shape
+    after: Shape
     if not isinstance(padding, str) or padding == "valid":
-        margins = (_per_axis(0 if isinstance(padding, str) else padding, rank, "padding", 0),) * 2
+        before = after = _per_axis(0 if isinstance(padding, str) else padding, rank, "padding", 0)
     elif padding != "same":
         raise ModelError(f'padding must be integers, "valid" or "same", not {padding!r}')
     elif max(strides) > 1:
         raise ModelError(f'padding="same" needs a stride of 1, not {stride}')
     else:
         axes = zip(filters.shape[2:], strides, dilations)
-        margins = tuple(zip(*(current().infer(same_padding, 1, *axis, True) for axis in axes)))
-    return _like(convolution.conv(image, filters, offsets, strides, dilations, margins, count), x)
+        before, after = zip(*(current().infer(same_padding, 1, *axis, True) for axis in axes))
+    geometry = convolution.Geometry(strides, dilations, before, after, count)
+    return _like(convolution.conv(image, filters, offsets, geometry), x)
 
 
 @library
@@ -189,13 +203,13 @@ def conv_transpose2d(
     return _like(convolution.conv_transpose(image, filters, offsets, strides, dilations, margins, extents, count), x)
 
 
-def _pool(statistic: str, x: Tensor, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> Array:
-    window, margins = _per_axis(kernel_size, 2, "kernel_size", 1), _per_axis(padding, 2, "padding", 0)
-    strides, dilations = _geometry(2, window if stride is None else stride, dilation)
+def _windows(kernel_size: Pair, stride: Pair | None, padding: Pair, dilation: Pair, ceil: bool) -> pooling.Windows:
+    window = _per_axis(kernel_size, 2, "kernel_size", 1)
+    margins = _per_axis(padding, 2, "padding", 0)
+    strides, dilations = _geometry(2, kernel_size if stride is None else stride, dilation)
     if any(2 * margin > size for margin, size in zip(margins, window)):
         raise ModelError(f"padding must be at most half of kernel_size, but they are {padding} and {kernel_size}")
-    op = image_pool(statistic, window, strides, dilations, (margins, margins), bool(ceil))
-    return _like(apply(op, _batched(x, 2)), Array(x))
+    return pooling.Windows(window, strides, dilations, margins, margins, bool(ceil))
 
 
 @library
@@ -208,7 +222,9 @@ def max_pool2d(
     ceil_mode: bool = False,
 ) -> Array:
     """The largest element in each window of `x[batch, channels, height, width]`. The stride defaults to the window."""
-    return _pool("max", as_tensor(x), kernel_size, stride, padding, dilation, ceil_mode)
+    image = as_tensor(x)
+    windows = _windows(kernel_size, stride, padding, dilation, ceil_mode)
+    return _like(pooling.max_pool(_batched(image, 2), windows), Array(image))
 
 
 @library
@@ -221,6 +237,6 @@ def avg_pool2d(
     count_include_pad: bool = True,
 ) -> Array:
     """The mean of each window of `x[batch, channels, height, width]`. The stride defaults to the window."""
-    return _pool(
-        "padded_mean" if count_include_pad else "mean", floating(x), kernel_size, stride, padding, 1, ceil_mode
-    )
+    image = floating(x)
+    windows = _windows(kernel_size, stride, padding, 1, ceil_mode)
+    return _like(pooling.average_pool(_batched(image, 2), windows, bool(count_include_pad)), Array(image))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from dynvm.errors import ModelError
 from dynvm.frontend.python.arrays import Array, ArrayLike, Axes, DTypeLike, along_axis, as_tensor, floating
 from dynvm.frontend.python.dtypes import as_dtype
@@ -12,16 +10,16 @@ from dynvm.frontend.python.tracing import library
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import bool_, int64, uint64
 from dynvm.ops import elementwise as ew
-from dynvm.ops import reductions, views
-from dynvm.ops.builder import Tensor, apply, require, scalar
-from dynvm.ops.running import CumSum
+from dynvm.ops import reductions, statistics, views
+from dynvm.ops.builder import Tensor, require
+from dynvm.ops.running import CumSum, running_total
 
 
-def _fold(combine: str, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
+def _fold(combine: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     return reductions.reduce(combine, x, as_axes(axis, x.ndim), keepdims)
 
 
-def _accumulated(x: Any, dtype: Any) -> Tensor:
+def _accumulated(x: ArrayLike, dtype: DTypeLike | None) -> Tensor:
     tensor = as_tensor(x)
     if dtype is None:
         return ew.cast(tensor, {"float": tensor.dtype, "uint": uint64}.get(tensor.dtype.kind, int64))
@@ -46,7 +44,7 @@ def prod(x: ArrayLike, axis: Axes = None, dtype: DTypeLike | None = None, *, kee
 def cumsum(x: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None) -> Array:
     """The running sums along `axis`, or along the flattened array."""
     terms, along = along_axis(Array(_accumulated(x, dtype)), axis)
-    return Array(apply(CumSum(along), terms))
+    return Array(running_total(CumSum, terms, along))
 
 
 @library
@@ -61,10 +59,7 @@ def var(x: ArrayLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = Fals
     """The variance: the sum of squared deviations, divided by the count less `ddof`."""
     terms = floating(x)
     axes = as_axes(axis, terms.ndim)
-    centred = ew.subtract(terms, reductions.mean(terms, axes))
-    count = sizes.maximum(sizes.product(terms.shape[at] for at in axes) - as_size(ddof, "ddof"), 0)
-    total = reductions.reduce("add", ew.multiply(centred, centred), axes, keepdims)
-    return Array(ew.divide(total, ew.cast(scalar(count), terms.dtype)))
+    return Array(statistics.variance(terms, axes, keepdims, as_size(ddof, "ddof")))
 
 
 @library
@@ -73,7 +68,7 @@ def std(x: ArrayLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = Fals
     return Array(ew.sqrt(var(x, axis, ddof=ddof, keepdims=keepdims).tensor))
 
 
-def _extreme(combine: str, x: Tensor, axis: Any, keepdims: bool, initial: Any) -> Array:
+def _extreme(combine: str, x: Tensor, axis: Axes, keepdims: bool, initial: ArrayLike | None) -> Array:
     found = _fold(combine, x, axis, keepdims)
     if initial is not None:
         start = views.reshape(as_tensor(initial, x.dtype), ())
@@ -108,10 +103,11 @@ def all(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
     return Array(_fold("min", as_tensor(x, bool_), axis, keepdims))
 
 
-def _place(combine: str, x: Tensor, axis: Any, keepdims: bool) -> Array:
+def _place(combine: str, x: Tensor, axis: Axes, keepdims: bool) -> Array:
     if axis is not None:
         return Array(reductions.arg_extreme(combine, x, fixed(axis, "axis"), keepdims))
-    return Array(views.with_shape(reductions.arg_extreme(combine, views.flat(x), 0), [1] * (x.ndim if keepdims else 0)))
+    place = reductions.arg_extreme(combine, views.flat(x), 0)
+    return Array(views.with_shape(place, [1] * x.ndim if keepdims else []))
 
 
 @library

@@ -10,18 +10,17 @@ from dynvm.frontend.python.integers import as_size
 from dynvm.frontend.python.tracing import library
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import bool_, int64, uint8
+from dynvm.ir.sizes import Size
 from dynvm.ops import compaction, indexing, sorting, views
 from dynvm.ops import elementwise as ew
-from dynvm.ops.builder import Tensor, apply, current, require
-from dynvm.ops.conditions import (
-    same_shape,
-)
-from dynvm.ops.detection import NonMaxSuppression
+from dynvm.ops.builder import Tensor, current, require
+from dynvm.ops.conditions import same_shape
+from dynvm.ops.detection import non_max_suppression
 from dynvm.ops.unique import unique as distinct
 from dynvm.shape_funcs.common import broadcast_shapes, with_axis
 
 
-def _indices(given: Any) -> Tensor:
+def _indices(given: ArrayLike) -> Tensor:
     tensor = as_tensor(given)
     if not tensor.dtype.is_integer:
         raise ModelError(f"indices must be integers, not {tensor.dtype}")
@@ -43,7 +42,7 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, axis: int | None = -1) -> 
         raise ShapeError(f"the data {list(tensor.shape)} and the indices {list(picks.shape)} differ in rank")
     shape = current().infer(broadcast_shapes, *(with_axis(each.shape, along, 1) for each in (tensor, picks)))
     tensor, picks = (views.expand(each, with_axis(shape, along, each.shape[along])) for each in (tensor, picks))
-    return Array(apply(indexing.TakeAlong(along), tensor, picks))
+    return Array(indexing.take_along(tensor, picks, along))
 
 
 @library
@@ -81,7 +80,7 @@ def unique(
     return results if len(results) > 1 else results[0]
 
 
-def _best(x: Any, k: Any, axis: Any, largest: bool) -> tuple[Array, Array]:
+def _best(x: ArrayLike, k: Size | None, axis: int | None, largest: bool) -> tuple[Array, Array]:
     tensor, along = along_axis(x, axis)
     count = tensor.shape[along] if k is None else k
     values, places = sorting.top_k(ew.cast(tensor, uint8) if tensor.dtype is bool_ else tensor, count, along, largest)
@@ -127,8 +126,7 @@ def nms(
     require(sizes.less_equal(0, limit), "max_boxes must be at least 0, not ", limit)
     if isinstance(iou_threshold, (int, float)) and not 0 <= iou_threshold <= 1:
         raise ModelError(f"iou_threshold must lie between 0 and 1, not {iou_threshold}")
-    given = iou_threshold, 0 if score_threshold is None else score_threshold
-    thresholds = (views.reshape(as_tensor(threshold, corners.dtype), ()) for threshold in given)
-    op = NonMaxSuppression(limit, score_threshold is not None)
-    kept = apply(op, views.unsqueeze(corners, [0]), views.unsqueeze(merits, [0, 1]), *thresholds)
+    overlap = as_tensor(iou_threshold, corners.dtype)
+    floor = None if score_threshold is None else as_tensor(score_threshold, corners.dtype)
+    kept = non_max_suppression(views.unsqueeze(corners, [0]), views.unsqueeze(merits, [0, 1]), limit, overlap, floor)
     return Array(views.flat(views.narrow(kept, 1, 2, 1)))

@@ -1,11 +1,12 @@
-"""The converter for GGUF's blocks of quantised weights."""
+"""GGUF's blocks of quantised weights. The formats that need large codebooks are missing.
+
+The numbers below are the offsets of the fields in each format's block, as ggml lays it out.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from dynvm.errors import ModelError
-from dynvm.frontend.onnx.converters.packing import from_digits
-from dynvm.frontend.onnx.registry import converts, dtype_for, one_of
 from dynvm.ir import dtypes, sizes
 from dynvm.ir.dtypes import DType, float32, int8, int32, uint8
 from dynvm.ops import elementwise as ew
@@ -14,6 +15,7 @@ from dynvm.ops.builder import Tensor, apply, constant
 from dynvm.ops.indexing import take
 from dynvm.ops.narrow import Reinterpret
 from dynvm.ops.operands import shaped
+from dynvm.ops.packing import from_digits
 
 
 class _Blocks:
@@ -70,7 +72,12 @@ def _mxfp4(b: _Blocks) -> Tensor:
 
 def _nvfp4(b: _Blocks) -> Tensor:
     """Its scales are float8_e4m3fn without a sign, and with 0 for NaN."""
-    halves = [math.ldexp(code % 8 + 8 * (code > 7), max(code >> 3, 1) - 11) for code in range(128)]
+    halves = []
+    for code in range(128):
+        exponent, fraction = divmod(code, 8)
+        significand = fraction + 8 if exponent else fraction
+        # The bias of 7, the fraction's 3 bits and the halving make 11.
+        halves.append(math.ldexp(significand, max(exponent, 1) - 11))
     return _fp4(take(constant([*halves[:127], 0, *halves], float32), b.bytes(0, 4), 0), b.codes(4, 36, 4, 8))
 
 
@@ -113,7 +120,7 @@ def _tq1_0(b: _Blocks) -> Tensor:
 
 
 # For each format, the elements and the bytes in a block, and how to decode them.
-_FORMATS: dict[str, tuple[int, int, Callable[[_Blocks], Tensor]]] = {
+FORMATS: dict[str, tuple[int, int, Callable[[_Blocks], Tensor]]] = {
     "q1_0": (128, 18, lambda b: _scaled(b.number(0), ew.multiply(b.codes(2, 18, 1, 1), 2), 1)),
     "q2_0": (64, 18, lambda b: _scaled(b.number(0), b.codes(2, 18, 2, 1), 1)),
     "q4_0": (32, 18, lambda b: _scaled(b.number(0), b.codes(2, 18, 4, 16), 8)),
@@ -137,14 +144,11 @@ _FORMATS: dict[str, tuple[int, int, Callable[[_Blocks], Tensor]]] = {
 }
 
 
-@converts("DequantizePacked")
-def dequantize_packed(x: Tensor, *, format: str, shape: list[int], output_dtype: int = float32.code) -> Tensor:
-    """The formats that need large codebooks are refused."""
-    one_of(x.dtype, "the input's dtype", uint8)
-    dtype = one_of(dtype_for(output_dtype), "output_dtype", float32, dtypes.float16, dtypes.bfloat16, dtypes.float64)
-    elements, size, decode = _FORMATS[one_of(format, "format", *(f"gguf:{name}" for name in _FORMATS))[5:]]
+def dequantise(data: Tensor, name: str, shape: Sequence[int]) -> Tensor:
+    """The float32 tensor of this `shape` that a vector of bytes holds in the format `name`."""
+    elements, size, decode = FORMATS[name]
     if not shape or min(shape) < 0 or shape[-1] % elements:
         raise ModelError(f"shape is {shape}, but needs sizes from 0 up, the last a multiple of {elements}")
     count = math.prod(shape) // elements
-    blocks = views.with_shape(shaped(x, f"the data for {shape} in {format}", count * size), (count, size))
-    return ew.cast(views.with_shape(decode(_Blocks(blocks)), shape), dtype)
+    blocks = views.with_shape(shaped(data, f"the data for {shape} in gguf:{name}", count * size), (count, size))
+    return views.with_shape(decode(_Blocks(blocks)), shape)

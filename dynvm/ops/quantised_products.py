@@ -1,0 +1,136 @@
+"""Matrix products and convolutions of quantised operands."""
+
+import math
+from typing import NamedTuple
+
+from dynvm.ir import sizes
+from dynvm.ir.dtypes import DType, float32, int32, uint8
+from dynvm.ops import elementwise as ew
+from dynvm.ops import views
+from dynvm.ops.builder import Tensor, constant, require
+from dynvm.ops.conditions import broadcastable
+from dynvm.ops.convolution import Geometry, conv
+from dynvm.ops.integer_matmul import integer_matmul
+from dynvm.ops.matmul import as_matrices, matmul
+from dynvm.ops.operands import plus, positive, stretchable, widened
+from dynvm.ops.packing import bit_fields
+from dynvm.ops.primitive import common_dtype
+from dynvm.ops.quantisation import requantise
+
+
+class Quantised(NamedTuple):
+    """The numbers `(levels - zero) * scale`."""
+
+    levels: Tensor
+    scale: Tensor
+    zero: Tensor
+
+
+def _centred(levels: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
+    wide = ew.cast(levels, dtype)
+    return wide if zero is None else ew.subtract(wide, ew.cast(zero, dtype))
+
+
+def _per_row(given: Tensor, what: str, a: Tensor) -> Tensor:
+    """A scale or zero point for the whole of `a` or for each of its rows, made to broadcast against them."""
+    column = views.unsqueeze(given, [1]) if given.ndim == 1 and given.size != 1 else given
+    rows = a.shape[:-1] if a.ndim > 1 else (1,)
+    return broadcastable(column, (*rows, 1), f"{what}, by row, ")
+
+
+def _per_column(given: Tensor, what: str, b: Tensor) -> Tensor:
+    """A scale or zero point for the whole of `b` or for each of its columns, checked to broadcast against them."""
+    columns = b.shape[-1] if b.ndim > 1 else 1
+    return broadcastable(given, (*b.shape[:-2], 1, columns), f"{what}, by column, ")
+
+
+def _per_filter(given: Tensor, what: str, weights: Tensor, rank: int) -> Tensor:
+    """One number, or one for each filter, along the first of `rank` axes."""
+    return views.unsqueeze(stretchable(views.flat(given), what, *weights.shape[:1]), range(1, rank))
+
+
+def integer_product(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
+    """`integer_matmul`, with a zero point for all of `a` or each of its rows, and for all of `b` or each column."""
+    if a_zero is not None:
+        a_zero = _per_row(a_zero, "a_zero_point", a)
+    if b_zero is not None:
+        b_zero = _per_column(b_zero, "b_zero_point", b)
+    return integer_matmul(a, b, a_zero, b_zero)
+
+
+def quantised_matmul(a: Quantised, b: Quantised, scale: Tensor, zero: Tensor) -> Tensor:
+    """The levels of `a @ b` under `scale` and `zero`. Those and `a`'s may vary by row, and `b`'s by column."""
+    left, right, added = as_matrices(a.levels, b.levels)
+    a_scale = _per_row(a.scale, "a_scale", left)
+    a_zero = _per_row(a.zero, "a_zero_point", left)
+    b_scale = _per_column(b.scale, "b_scale", right)
+    b_zero = _per_column(b.zero, "b_zero_point", right)
+    if left.dtype.is_float or right.dtype.is_float:
+        sums = matmul(_centred(left, a_zero, float32), _centred(right, b_zero, float32))
+    else:
+        sums = integer_matmul(left, right, a_zero, b_zero)
+    factor = ew.divide(ew.multiply(a_scale, b_scale), _per_row(scale, "y_scale", sums))
+    return views.squeeze(requantise(sums, factor, _per_row(zero, "y_zero_point", sums)), added)
+
+
+def integer_conv(
+    x: Tensor, weights: Tensor, x_zero: Tensor | None, w_zero: Tensor | None, bias: Tensor | None, geometry: Geometry
+) -> Tensor:
+    """The convolution of `x - x_zero` with `weights - w_zero`, in int32. `w_zero` may vary by filter."""
+    if x_zero is not None:
+        x_zero = views.reshape(x_zero, ())
+    x = _centred(x, x_zero, int32)
+    if w_zero is not None:
+        w_zero = _per_filter(w_zero, "the zero point of the weights", weights, weights.ndim)
+    return conv(x, _centred(weights, w_zero, int32), bias, geometry)
+
+
+def quantised_conv(
+    x: Quantised, weights: Quantised, bias: Tensor | None, scale: Tensor, zero: Tensor, geometry: Geometry
+) -> Tensor:
+    """The levels of a convolution under `scale` and `zero`. The int32 `bias` has the scale of the sums."""
+    sums = integer_conv(x.levels, weights.levels, x.zero, weights.zero, bias, geometry)
+    w_scale = _per_filter(weights.scale, "the scale of the weights", weights.levels, sums.ndim - 1)
+    factor = ew.divide(ew.multiply(views.reshape(x.scale, ()), w_scale), views.reshape(scale, ()))
+    return requantise(sums, factor, views.reshape(zero, ()))
+
+
+class BlockLayout(NamedTuple):
+    """How weights of `[depth, columns]` are packed: column by column, in whole blocks of levels, lowest bits first."""
+
+    depth: int
+    columns: int
+    block: int  # levels that share a scale
+    bits: int  # in a level
+
+
+def block_quantised_matmul(
+    a: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor | None, bias: Tensor | None, layout: BlockLayout
+) -> Tensor:
+    """Floats times weights that are `packed` into bytes, with a scale and a zero point for each block.
+
+    `zeros` are packed as the levels are if they are uint8, and are else floats. Without them, the middle level is 0.
+    """
+    depth, columns, block, bits = layout
+    common_dtype("the packed weights", packed, constant(0, uint8))
+    x, scales, bias = widened(a, scales, bias)
+    blocks = math.ceil(positive(depth, "K") / block)
+
+    def by_column(given: Tensor, what: str, width: int) -> Tensor:
+        fits = sizes.equal(given.size, columns * width)
+        require(fits, f"{what} has shape ", given.shape, f", but needs {columns} rows of {width}")
+        return views.with_shape(given, (positive(columns, "N"), width))
+
+    def per_block(given: Tensor) -> Tensor:
+        return views.unsqueeze(ew.cast(views.narrow(given, 1, 0, blocks), x.dtype), [2])
+
+    if zeros is not None and zeros.dtype is uint8:
+        zeros = bit_fields(by_column(zeros, "zero_points", math.ceil(blocks * bits / 8)), bits)
+    elif zeros is not None:
+        zeros = by_column(zeros, "zero_points", blocks)
+    levels = bit_fields(by_column(packed, "B", blocks * block * bits // 8), bits)
+    levels = ew.cast(views.with_shape(levels, (columns, blocks, block)), x.dtype)
+    centred = ew.subtract(levels, 2 ** (bits - 1) if zeros is None else per_block(zeros))
+    weights = ew.multiply(centred, per_block(by_column(scales, "scales", blocks)))
+    weights = views.narrow(views.with_shape(weights, (columns, blocks * block)), 1, 0, depth)
+    return ew.cast(plus(matmul(x, views.transpose(weights, (1, 0))), bias), a.dtype)
