@@ -19,7 +19,7 @@ from dynvm.frontend.kernels.scalars import (
     tanh,
 )
 from dynvm.frontend.kernels.schedules import Schedule, Stage
-from dynvm.te.stages import Loop
+from dynvm.te.stages import StageLoop as Loop
 
 __all__ = [
     "Kernel",

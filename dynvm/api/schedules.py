@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,14 +19,12 @@ from dynvm.frontend.python.tracing import placed
 from dynvm.hybrid import tensors
 from dynvm.ir import loops, sizes
 from dynvm.ir.dtypes import pointer_to
-from dynvm.ir.exprs import Var, as_expr, var_of
+from dynvm.ir.exprs import Var
 from dynvm.ir.graph import Function, TensorType, Value, map_sizes
-from dynvm.ir.sizes import Shape, Size, Symbol
+from dynvm.ir.sizes import Size, Symbol
 from dynvm.ops.builder import Builder, Tensor
-from dynvm.ops.conditions import (
-    between,
-)
-from dynvm.ops.formulas import Scheduled
+from dynvm.ops.conditions import between
+from dynvm.ops.lowered.kernels import KernelCode, Scheduled
 from dynvm.ops.sources import Reshape
 from dynvm.system.shielding import shielded
 from dynvm.targets.registry import target_named
@@ -174,17 +171,11 @@ def _job(
     return attrs.evolve(job, value=shown(*job.nest.index)) if whole else job, threads
 
 
-def _statements(
-    plan: Plan, root: Stage, target: Target, dims: tuple[Symbol, ...], buffers: list[Var], values: Shape
-) -> loops.Body:
-    """The body of one kernel. It is lowered with the dims themselves, since its legality may rest on their bounds."""
-    body = target.lower_job(*_job(plan, root, dict(zip([*plan.inputs(root), root], buffers)), target))
-    if not target.is_host:  # the host counts the blocks
-        grid = body[0]
-        assert isinstance(grid, loops.For)
-        blocks = sizes.substitute(grid.extent.size, dict(zip(dims, values))) if grid.extent.size is not None else None
-        body = body if blocks is None else (attrs.evolve(grid, extent=as_expr(blocks)),)
-    return (*(loops.Let(var_of(dim), as_expr(value)) for dim, value in zip(dims, values)), *body)
+def _kernel_code(plan: Plan, root: Stage, target: Target, dims: tuple[Symbol, ...]) -> KernelCode:
+    """One kernel. It is lowered with the dims themselves, since its legality may rest on their bounds."""
+    stages = [*plan.inputs(root), root]
+    pointers = {stage: Var("buffer", pointer_to(plan.stages[stage].dtype.storage)) for stage in stages}
+    return KernelCode(tuple(pointers.values()), dims, target.lower_job(*_job(plan, root, pointers, target)))
 
 
 def _function(plan: Plan, arguments: list[Stage], target: Target) -> Function:
@@ -216,8 +207,8 @@ def _function(plan: Plan, arguments: list[Stage], target: Target) -> Function:
             elif made.constant:
                 built[stage] = builder.constant(made.constant.array)
             elif stage in plan.roots:
-                write = functools.partial(_statements, plan, stage, target, tuple(values))
-                op = Scheduled("+".join(map(str, plan.members(stage)[::-1])), write, tuple(values.values()))
+                title = "+".join(map(str, reversed(plan.members(stage))))
+                op = Scheduled(title, _kernel_code(plan, stage, target, tuple(values)), tuple(values.values()), (kind,))
                 (built[stage],) = builder.add(op, [built[each] for each in plan.inputs(stage)], [kind])
     outputs = [stage for stage in arguments if stage not in params]
     symbols = tuple(size for param in params.values() for size in param.shape if isinstance(size, Symbol))

@@ -96,8 +96,10 @@ def prepare_store(tensor: KernelTensor, *index: Integer) -> None:
     """Hint that an element will be stored soon: fetch its place, and what an epilogue reads for it."""
 
 
-@attrs.frozen
+@attrs.frozen(eq=False)
 class AtMost:
+    """One count. Axes have the same length only if they share the object, whatever their bounds."""
+
     bound: Size
 
 

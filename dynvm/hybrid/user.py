@@ -7,24 +7,34 @@ import functools
 import math
 import operator
 import types
-from collections.abc import Callable, Container
-from typing import Any
+from collections.abc import Callable, Container, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from dynvm.hybrid.evaluator import Evaluator
 from dynvm.hybrid.folds import Folding
 from dynvm.hybrid.script import Script
-from dynvm.hybrid.tensors import KernelTensor
+from dynvm.hybrid.tensors import Index, KernelTensor
 from dynvm.hybrid.values import described, holds_run_time_values, is_dynamic, is_integer, is_tensor
 from dynvm.ir import exprs, loops, sizes
 from dynvm.ir.dtypes import ALL, DType, bool_, dtype_of, float32, int64
-from dynvm.ir.exprs import Expr, Scalar, as_expr, cast, in_range
+from dynvm.ir.exprs import Expr, Integer, Scalar, as_expr, cast, in_range
 from dynvm.ir.indexing import ravel
 from dynvm.ir.messages import Message
-from dynvm.ir.sizes import MAX_DIM, MAX_VALUE, Shape, Size
+from dynvm.ir.sizes import MAX_DIM, MAX_VALUE, Shape, Size, SizeExpr, Symbol
 
+# What must hold for an access to be in range, each with the message for when it does not.
+Conditions: TypeAlias = list[tuple[Expr, Message]]
+T = TypeVar("T")
+
+# A table that is indexed at run time becomes a tree of selects, which costs an operation for each entry.
 _LARGEST_TABLE = 256
+
+
+def counter_below(name: str, extent: Scalar) -> Symbol:
+    """The counter of a loop of `extent` iterations."""
+    return Symbol(name, upper=extent - 1 if isinstance(extent, int | SizeExpr) else MAX_DIM)
 
 
 def _not_a_tensor(value: object) -> object:
@@ -94,14 +104,14 @@ class CheckedTensor(KernelTensor):
         super().__init__(unchecked.shape, unchecked.dtype, None)
         self.unchecked, self._lowering = unchecked, lowering
 
-    def __getitem__(self, key: object) -> Any:
+    def __getitem__(self, key: Index) -> Any:
         lowering = self._lowering
         index, conditions = lowering.limits(self, key)
         if len(index) == self.ndim:
             return lowering.access(conditions, lambda: self.unchecked[index])
         return CheckedTensor(lowering.row(self.unchecked, index, conditions), lowering)
 
-    def store(self, key: object, value: Any) -> loops.Stmt:
+    def store(self, key: Index, value: Scalar) -> loops.Stmt:
         index, conditions = self._lowering.limits(self, key)
         return self._lowering.access(conditions, lambda: self.unchecked.store(index, value))
 
@@ -118,15 +128,16 @@ class UserLowering(UserCode, Folding):
         self.special[bool] = self.truth
         self.special |= {dtype.numpy.type: functools.partial(cast, dtype=dtype) for dtype in ALL}
 
-    def access(self, conditions: list[tuple[Expr, Message]], element: Callable[[], Any]) -> Any:
+    def access(self, conditions: Conditions, element: Callable[[], T]) -> T:
         """`element()`, which is in range only if all the conditions hold."""
         raise NotImplementedError
 
     # Tensors
 
-    def limits(self, tensor: KernelTensor, key: object) -> tuple[tuple[Any, ...], list[tuple[Expr, Message]]]:
+    def limits(self, tensor: KernelTensor, key: object) -> tuple[tuple[Integer, ...], Conditions]:
         """The index for `key`, and what is not proved of its being in range."""
-        index, conditions = self.keep("index", key if isinstance(key, tuple) else (key,)), []
+        index = self.keep("index", key if isinstance(key, tuple) else (key,))
+        conditions: Conditions = []
         if len(index) > tensor.ndim:
             raise IndexError(f"{len(index)} indices for a tensor of rank {tensor.ndim}")
         for axis, (given, extent) in enumerate(zip(index, tensor.shape)):
@@ -141,12 +152,12 @@ class UserLowering(UserCode, Folding):
 
     def get(self, owner: Any, key: Any, attribute: bool) -> Any:
         if not attribute and isinstance(owner, (tuple, list, np.ndarray)) and holds_run_time_values(key):
-            if not isinstance(owner, np.ndarray) and getattr(key, "dtype", None) is bool_:
+            if not isinstance(owner, np.ndarray) and isinstance(key, Expr) and key.dtype is bool_:
                 key = cast(key, int64)  # as Python takes it for a tuple, though NumPy does not for an array
             owner = CheckedTensor(_table(owner), self)
         return super().get(owner, key, attribute)
 
-    def row(self, owner: KernelTensor, index: tuple[Any, ...], conditions: list[tuple[Expr, Message]]) -> KernelTensor:
+    def row(self, owner: KernelTensor, index: tuple[Integer, ...], conditions: Conditions) -> KernelTensor:
         return self.access(conditions, lambda: owner[index])
 
     def reshaped(self, tensor: KernelTensor, given: tuple[Any, ...]) -> Shape:
@@ -176,7 +187,7 @@ class UserLowering(UserCode, Folding):
             self.require(self.is_countable(shape), Message.of("the shape ", shape, " has too many elements"))
         return shape
 
-    def is_countable(self, shape: Shape) -> bool | Expr:
+    def is_countable(self, shape: Shape) -> Expr | bool:
         """Whether the product of `shape` is far from wrapping. It is estimated in floats, which do not wrap."""
         if all(isinstance(extent, int) for extent in shape):
             return False
@@ -189,9 +200,9 @@ class UserLowering(UserCode, Folding):
         self.require(self.below(value, MAX_DIM + 1), Message.of("an axis cannot have a size of ", value))
         return self.size(value, "extent")
 
-    def below(self, value: Scalar, stop: Size) -> bool | Expr:
+    def below(self, value: Scalar, stop: Size) -> Expr | bool:
         """Whether `0 <= value < stop`. It is a Python bool if that is plain from the two alone."""
-        if sizes.is_size(value):
+        if isinstance(value, int | SizeExpr):
             inside = sizes.minimum(sizes.less_equal(0, value), sizes.less(value, stop))
             if inside == 0 or (inside == 1 and _is_exact(value) and not sizes.may_wrap(stop)):
                 return bool(inside)
@@ -205,11 +216,11 @@ def _is_exact(size: Size) -> bool:
 
 
 def _is_product(value: object) -> bool:
-    return sizes.is_size(value) and len(sizes.terms_of(value)) == 1 and sizes.bounds(value)[0] >= 0
+    return isinstance(value, int | SizeExpr) and len(sizes.terms_of(value)) == 1 and sizes.bounds(value)[0] >= 0
 
 
 def _refuse_mask(index: object) -> None:
-    if isinstance(index, bool) or getattr(index, "dtype", None) is bool_:
+    if isinstance(index, bool) or (isinstance(index, Expr | KernelTensor) and index.dtype is bool_):
         raise TypeError("an index cannot be a bool, which NumPy takes for a mask\n  hint: write `int(...)` round it")
 
 
@@ -217,7 +228,7 @@ def _to_float(value: Scalar) -> Expr:
     return as_expr(value) if as_expr(value).dtype.is_float else cast(value, float32)
 
 
-def _table(items: Any) -> KernelTensor:
+def _table(items: Sequence[Scalar] | np.ndarray) -> KernelTensor:
     """Numbers that are known now, or sizes, as a tensor that a run-time index can read."""
     array = items if isinstance(items, np.ndarray) else np.array(items, object)
     if not 0 < array.size <= _LARGEST_TABLE:
@@ -227,9 +238,9 @@ def _table(items: Any) -> KernelTensor:
     values = exprs.unify(*numbers) if array.dtype == object else [cast(n, dtype_of(array.dtype)) for n in numbers]
 
     def pick(at: Expr, low: int, high: int) -> Expr:
+        if high - low == 1:
+            return values[low]
         middle = (low + high) // 2
-        return (
-            values[low] if high - low == 1 else exprs.select(at < middle, pick(at, low, middle), pick(at, middle, high))
-        )
+        return exprs.select(at < middle, pick(at, low, middle), pick(at, middle, high))
 
     return KernelTensor(array.shape, values[0].dtype, lambda *at: pick(as_expr(ravel(at, array.shape)), 0, array.size))

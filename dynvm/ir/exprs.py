@@ -43,7 +43,7 @@ def _binary(name: str, swap: bool = False) -> Callable[[Expr, Scalar], Expr]:
 
 
 class Expr:
-    """`size` is the symbolic size that the expression was made from or stands for, if any."""
+    """`size` is the symbolic size from which `as_expr` made the expression, if it did."""
 
     __slots__ = ("args", "dtype", "size")
     __array_ufunc__ = None
@@ -201,17 +201,33 @@ class Address(Expr):
         self.name = name
 
 
+class DataIndex(Symbol):
+    """An index that came from data, as a symbol, so that it can take part in arithmetic on sizes.
+
+    `value` computes it, and is known to lie in `range(extent)`. No variable holds it: it is lowered as `value` itself.
+    """
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Expr, extent: Size) -> None:
+        super().__init__("index", upper=extent - 1)
+        self.value = value
+
+
 # Building
 
 
 def as_expr(value: Scalar) -> Expr:
     if isinstance(value, Expr):
         return value
+    if isinstance(value, DataIndex):
+        return value.value
     if isinstance(value, SizeExpr):
-        if value.lowered is None:
-            value.lowered = _lower_size(value)
-            value.lowered.size = value
-        return value.lowered
+        if value.cached_expr is None:
+            lowered = _lower_size(value)
+            lowered.size = value
+            value.cached_expr = lowered
+        return value.cached_expr
     if isinstance(value, (bool, int, float)):
         return Const(value, bool_ if isinstance(value, bool) else int64 if isinstance(value, int) else float32)
     raise TypeError(f"expected a number, found {type(value).__name__}")
@@ -230,8 +246,8 @@ def size_of(expr: Expr) -> Size | None:
 
 
 def is_plain(size: Size) -> bool:
-    """Whether each symbol in it is a variable of its own, and none stands for an expression such as a load."""
-    return all(as_expr(symbol).size is symbol for symbol in sizes.symbols_of([size]))
+    """Whether it holds no index that came from data, so that each of its symbols is a variable."""
+    return not any(isinstance(symbol, DataIndex) for symbol in sizes.symbols_of([size]))
 
 
 def _lower_size(size: SizeExpr) -> Expr:

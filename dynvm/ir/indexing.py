@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, bool_, int64, uint64
-from dynvm.ir.exprs import Choose, Const, Expr, Guard, Op, Scalar, cast, walk
+from dynvm.ir.exprs import Choose, Const, DataIndex, Expr, Guard, Op, Scalar, cast, walk
 from dynvm.ir.messages import Message
-from dynvm.ir.sizes import Apply, Shape, Size, Symbol
+from dynvm.ir.sizes import Apply, Shape, Size, SizeExpr, Symbol
 
 
 def ravel(index: Sequence[Size], shape: Shape) -> Size:
@@ -36,22 +36,21 @@ def is_divided(values: Sequence[Expr], symbol: Symbol) -> bool:
 
 def as_index(value: Scalar, extent: Size) -> Size:
     """`value`, which is known to lie in `range(extent)`, as a size."""
-    if sizes.is_size(value):
+    if isinstance(value, int | SizeExpr):
         return value
     expr = cast(value, int64)
     if isinstance(expr, Const):
         return expr.value
     if expr.size is not None:
         return expr.size
-    symbol = Symbol("index", upper=extent - 1)
-    symbol.lowered = expr
-    return symbol
+    return DataIndex(expr, extent)
 
 
 class NotSymbolicError(Exception):
     """An expression needs more than arithmetic on sizes."""
 
 
+# Arithmetic with a larger constant, as in a hash, may be meant to wrap, which sizes never do.
 _LARGE = 1 << 32
 
 
@@ -81,13 +80,10 @@ def as_size(expr: Expr, require: Callable[[Size, Message], None], must_fit: Call
 
 def _operate(node: Op, args: list[Size]) -> Size:
     a, b = args[0], args[-1]
-    constant = all(isinstance(arg, int) for arg in args)
-    if (
-        node.name in ("add", "sub", "mul")
-        and not constant
-        and any(isinstance(x, int) and abs(x) > _LARGE for x in args)
-    ):
-        raise NotSymbolicError  # this may be meant to wrap, which sizes never do
+    is_constant = all(isinstance(arg, int) for arg in args)
+    has_large_operand = any(isinstance(arg, int) and abs(arg) > _LARGE for arg in args)
+    if node.name in ("add", "sub", "mul") and has_large_operand and not is_constant:
+        raise NotSymbolicError
     match node.name:
         case "add" | "sub":
             return a + b if node.name == "add" else a - b

@@ -15,6 +15,9 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias, TypeGuard, TypeVar, cast, overload
 
+if TYPE_CHECKING:
+    from dynvm.ir.exprs import Expr
+
 F = TypeVar("F", bound=Callable[..., object])
 MAX_DIM = 1 << 48  # no axis is longer; inputs are checked against it
 MAX_VALUE = 1 << 61  # integers read from tensors saturate here, so that adding a few cannot overflow
@@ -23,13 +26,13 @@ MAX_VALUE = 1 << 61  # integers read from tensors saturate here, so that adding 
 class SizeExpr:
     """A size that is not a constant. It lies in `lo..hi`; `key` orders expressions the same way in every process."""
 
-    __slots__ = ("__weakref__", "hi", "key", "lo", "lowered", "symbols", "weight")
+    __slots__ = ("__weakref__", "cached_expr", "hi", "key", "lo", "symbols", "weight")
     lo: int
     hi: int
     weight: int  # how many atoms it has when written out; the nested ones count for more, so it bounds the depth too
     key: tuple[Any, ...]
     symbols: frozenset[Symbol]
-    lowered: Any  # the loop IR expression for it, once one was asked for
+    cached_expr: Expr | None  # Only `exprs.as_expr` uses this, so that it gives the same node each time.
 
     def __add__(self, other: Size) -> Size:
         return _combine(self, other, 1) if is_size(other) else NotImplemented
@@ -101,7 +104,9 @@ class Symbol(SizeExpr):
     def __init__(self, name: str, lo: int = 0, upper: Size = MAX_DIM) -> None:
         self.name, self.upper = name, upper
         self.lo, self.hi, self.weight = lo, max(lo, bounds(upper)[1]), 1
-        self.key, self.symbols, self.lowered = (0, next(self._serial)), frozenset([self]), None
+        self.key = (0, next(self._serial))
+        self.symbols = frozenset([self])
+        self.cached_expr = None
 
 
 class Apply(SizeExpr):
@@ -180,7 +185,8 @@ def _polynomial(terms: Terms) -> Size:
     ranges = [functools.reduce(_product_bounds, map(bounds, m), (c, c)) for m, c in kept]
     made.terms, made.lo, made.hi = kept, sum(r[0] for r in ranges), sum(r[1] for r in ranges)
     made.key = (2, *((_monomial_order(m), c) for m, c in kept))
-    made.symbols, made.lowered = symbols_of(atom for m, _ in kept for atom in m), None
+    made.symbols = symbols_of(atom for m, _ in kept for atom in m)
+    made.cached_expr = None
     made.weight = sum(atom.weight for m, _ in kept for atom in m)
     return _interned.setdefault(kept, made)
 
@@ -193,7 +199,9 @@ def _apply(function: str, args: tuple[Size, ...], lo: int, hi: int) -> Size:
     made = Apply()
     # No register holds more. Left alone, the bounds of nested products would grow to millions of digits.
     made.function, made.args, made.lo, made.hi = function, args, min(max(lo, -1 << 63), hi), max(min(hi, 1 << 63), lo)
-    made.key, made.symbols, made.lowered = (1, function, *map(order, args)), symbols_of(args), None
+    made.key = (1, function, *map(order, args))
+    made.symbols = symbols_of(args)
+    made.cached_expr = None
     made.weight = 1 + sum(map(weight, args)) * 9 // 8
     return _interned.setdefault((function, args), made)
 

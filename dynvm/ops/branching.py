@@ -12,7 +12,7 @@ from dynvm.ir.objects import BoxType, IntType, common
 from dynvm.ir.sizes import Size, Symbol
 from dynvm.ops import objects
 from dynvm.ops.builder import Builder, Tensor, current
-from dynvm.ops.folding import Element, Unwrapped, unwrapped
+from dynvm.ops.folding import Folded, Unwrapped, unwrapped
 
 
 class _Output(NamedTuple):
@@ -71,7 +71,7 @@ def join(condition: Size, then: Builder, otherwise: Builder, pairs: Sequence[Seq
         shape = tuple(map(extent, a.value.shape, b.value.shape))
         return _Output(TensorType(a.dtype, shape), a, b)
 
-    def either(a: Element, b: Element) -> Element:
+    def either(a: Folded, b: Folded) -> Folded:
         this, that = unwrapped(a), unwrapped(b)
         size = sizes.select(condition, this.size, that.size)
         checks = [(1 - condition, check) for check in this.checks] + [(condition, check) for check in that.checks]

@@ -14,16 +14,18 @@ import contextlib
 import contextvars
 import functools
 from collections import ChainMap
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
 import numpy as np
 
 from dynvm.errors import ModelError, ShapeError, UnsupportedError
 from dynvm.hybrid.intrinsics import AtMost
+from dynvm.hybrid.tensors import buffer
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import DType, float32, int64, uint64
+from dynvm.ir.dtypes import DType, float32, int64, pointer_to, uint64
+from dynvm.ir.exprs import Var
 from dynvm.ir.facts import Facts
 from dynvm.ir.graph import (
     Array,
@@ -33,25 +35,35 @@ from dynvm.ir.graph import (
     Define,
     Draw,
     Node,
+    Operator,
     Read,
     TensorType,
+    Type,
     Value,
     attributes_of,
     map_sizes,
+    sizes_in,
 )
 from dynvm.ir.indexing import NotSymbolicError
 from dynvm.ir.messages import Message
 from dynvm.ir.objects import innermost
 from dynvm.ir.sizes import Shape, Size, Symbol
-from dynvm.ops.folding import Element, Unwrapped, fold, unwrapped
+from dynvm.ops.folding import Folded, Unwrapped, fixed_shape, fold, unwrapped
 from dynvm.ops.narrow import Conversion, Decode, Encode
 from dynvm.ops.primitive import FormulaOp, Primitive
 from dynvm.ops.sources import Reshape, ScanShape, Sizes
-from dynvm.shape_funcs.scanning import scanned_rank
+from dynvm.shape_funcs.results import Extent, OutputShapes
+from dynvm.shape_funcs.scanning import ShapeScanner
 from dynvm.shape_funcs.symbolic import NeedsDataError, Operand, evaluate
 from dynvm.system import cache
 
-MOST_ELEMENTS = 64  # in a tensor that is held in registers
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+T = TypeVar("T")
+
+# The most elements in a tensor that is held in registers. NumPy allows 64 axes, so any shape fits.
+MOST_ELEMENTS = 64
 _HEAVIEST = 4000  # a size that weighs more gets a symbol, or chains of operators would make it grow without bound
 _active: contextvars.ContextVar[Builder] = contextvars.ContextVar("builder")
 
@@ -72,9 +84,9 @@ class Tensor:
     """
 
     value: Value
-    op: Any = None
+    op: Operator | None = None
     inputs: tuple[Tensor, ...] = ()
-    if_unwrapped: tuple[Element, ...] | None = None
+    if_unwrapped: tuple[Folded, ...] | None = None
 
     @property
     def dtype(self) -> DType:
@@ -112,12 +124,12 @@ class Tensor:
     @property
     def known(self) -> Shape | None:
         """The elements, if it `holds_sizes`."""
-        if not self.holds_sizes:
-            return None
-        return current().facts.simplify_shape(self.op.values) if self.data is None else tuple(map(int, self.data.flat))
+        if isinstance(self.op, Sizes):
+            return current().facts.simplify_shape(self.op.values)
+        return tuple(map(int, self.data.flat)) if self.data is not None and self.holds_sizes else None
 
     @property
-    def folded(self) -> tuple[Element, ...] | None:
+    def folded(self) -> tuple[Folded, ...] | None:
         """The elements, if a shape can use them without reading them from memory."""
         if self.if_unwrapped is None:
             return self.known
@@ -156,12 +168,13 @@ class Builder:
         self.nodes: list[Node] = []
         self.facts: Facts = Facts(parent.facts if parent else None)
         self.origin: str = parent.origin if parent else ""
-        self._built: ChainMap[Any, Any] = parent._built.new_child() if parent else ChainMap()
+        self._built: ChainMap[Hashable, Any] = parent._built.new_child() if parent else ChainMap()
         self._unrounded: dict[Value, Tensor] = {}  # for the narrow values that the current node has computed
 
     @contextlib.contextmanager
     def active(self, origin: str = "") -> Iterator[Builder]:
-        self.origin, token = origin, _active.set(self)
+        self.origin = origin
+        token = _active.set(self)
         self._unrounded = {}
         try:
             yield self
@@ -183,13 +196,20 @@ class Builder:
     def block(self, results: list[Tensor], params: tuple[Value, ...] = (), defines: tuple[Symbol, ...] = ()) -> Block:
         return Block(params, tuple(self.nodes), tuple(result.value for result in results), defines)
 
-    def add(self, op: Any, inputs: Any, types: Any, defines: Any = (), blocks: Any = ()) -> tuple[Tensor, ...]:
+    def add(
+        self,
+        op: Operator,
+        inputs: Sequence[Tensor],
+        types: Iterable[Type],
+        defines: Iterable[Symbol] = (),
+        blocks: Iterable[Block] = (),
+    ) -> tuple[Tensor, ...]:
         """Append a node as it is given."""
         outputs = tuple(Value(kind, op.title) for kind in types)
         self.nodes.append(Node(op, tuple(x.value for x in inputs), outputs, tuple(defines), tuple(blocks), self.origin))
         return tuple(Tensor(output, op, tuple(inputs)) for output in outputs)
 
-    def once(self, key: Any, build: Any) -> Any:
+    def once(self, key: Hashable, build: Callable[[], T]) -> T:
         """What `build` gives, unless it was already built under this key."""
         if key not in self._built:
             self._built[key] = build()
@@ -200,7 +220,8 @@ class Builder:
     def learn(self, condition: Size) -> None:
         self.facts.assume(condition)
         if not isinstance(left := self.facts.simplify(condition), int):
-            self._built[left], self._built[1 - left] = True, False
+            self._built[left] = True
+            self._built[1 - left] = False
 
     def truth(self, condition: Size) -> bool | None:
         condition = self.facts.simplify(condition)
@@ -211,7 +232,7 @@ class Builder:
             raise UndecidedError(self.facts.simplify(condition))
         return known
 
-    def require(self, condition: Size, *message: Any) -> None:
+    def require(self, condition: Size, *message: object) -> None:
         """Fail now if `condition` cannot hold, or else at run time if it does not."""
         if (known := self.truth(condition)) is not True:
             text = Message.of(*message).map(self.facts.simplify)
@@ -261,7 +282,8 @@ class Builder:
             raise UnsupportedError(f"a list of sizes or axes needs a fixed length up to {MOST_ELEMENTS}, not {count}")
 
         def read() -> Shape:
-            lo, hi = max(x.dtype.lowest, -sizes.MAX_VALUE), min(x.dtype.highest, sizes.MAX_VALUE)
+            lo = max(x.dtype.lowest, -sizes.MAX_VALUE)
+            hi = min(x.dtype.highest, sizes.MAX_VALUE)
             symbols = tuple(Symbol(x.value.name or "read", lo, hi) for _ in range(count))
             fixed = x if x.value.size == count else self.apply(Reshape(x.shape), x)
             self.add(Read(), [fixed], (), symbols)
@@ -269,7 +291,7 @@ class Builder:
 
         return self.facts.simplify_shape(self.once((Read, x.value), read))
 
-    def infer(self, function: Any, *args: Any) -> Any:
+    def infer(self, function: Callable[..., T], *args: object) -> T:
         """What a script gives for symbolic arguments. Its assertions become checks."""
         result, checks = evaluate(function, *args)
         for condition, message in checks:
@@ -289,10 +311,12 @@ class Builder:
         output = self.once((op, *(x.value for x in inputs)), lambda: self._apply(op, inputs, dtypes))
         if not isinstance(op, Conversion) and any(map(self.unrounded, inputs)):
             # Both forms are moved, so that a narrow cache that only grows and leaves the model is never converted.
+            assert isinstance(output, Tensor)
             self._unrounded_of(output.dtype)[output.value] = self._apply_wide(op, inputs)
         return output
 
     def _apply_wide(self, op: Primitive, inputs: tuple[Tensor, ...]) -> Any:
+        """As `apply`, with the wide form of each dtype among the inputs and the attributes."""
         op = type(op)(*(each.wide if isinstance(each, DType) else each for each in attributes_of(op).values()))
         return self.apply(op, *map(self.widen, inputs))
 
@@ -325,34 +349,62 @@ class Builder:
         self._unrounded_of(dtype)[rounded.value] = x
         return rounded
 
-    def _apply(self, op: Primitive, inputs: tuple[Tensor, ...], dtypes: Any) -> Any:
+    def _apply(
+        self, op: Primitive, inputs: tuple[Tensor, ...], dtypes: DType | tuple[DType, ...]
+    ) -> Tensor | tuple[Tensor, ...]:
         try:
-            shapes = self._shapes(op, inputs)
+            result = self._shapes(op, inputs)
+            shapes = result if isinstance(dtypes, tuple) else (result,)
         except NeedsDataError:
-            rank = scanned_rank(op.shape, [TensorType(x.dtype, x.shape) for x in inputs])
-            shapes = tuple(Symbol(op.title) for _ in range(rank))
-            self.add(Read(), [self.apply(ScanShape(op, rank), *inputs)], (), shapes)
-        several = isinstance(dtypes, tuple)
+            shapes = self._scanned_shapes(op, inputs).shapes
         counts: dict[AtMost, Symbol] = {}
 
-        def size(given: Any) -> Size:
+        def size(given: Extent) -> Size:
             if not isinstance(given, AtMost):
-                return given * 1
+                return given * 1  # This turns a bool into an integer.
             return counts.setdefault(given, Symbol(op.title, upper=self.facts.simplify(given.bound)))
 
-        pairs: Any = zip(dtypes, shapes, strict=True) if isinstance(dtypes, tuple) else [(dtypes, shapes)]
-        types = [TensorType(dtype, tuple(map(size, shape))) for dtype, shape in pairs]
-        folded: Any = None if several else self._fold(op, inputs, types[0])
-        if folded is not None and not any(isinstance(element, Unwrapped) for element in folded):
-            return self.from_sizes(folded, types[0].shape, types[0].dtype)  # type: ignore[arg-type]
-        outputs = self.add(op, inputs, types, counts.values())
-        return outputs if several else attrs.evolve(outputs[0], if_unwrapped=folded)
+        each_dtype = dtypes if isinstance(dtypes, tuple) else (dtypes,)
+        types = [TensorType(dtype, tuple(map(size, shape))) for dtype, shape in zip(each_dtype, shapes, strict=True)]
+        if isinstance(dtypes, tuple):
+            return self.add(op, inputs, types, counts.values())
+        (out,) = types
+        folded = self._fold(op, inputs, out)
+        if folded is not None:
+            exact = tuple(element for element in folded if not isinstance(element, Unwrapped))
+            if len(exact) == len(folded):
+                return self.from_sizes(exact, fixed_shape(out), out.dtype)
+        (output,) = self.add(op, inputs, types, counts.values())
+        return attrs.evolve(output, if_unwrapped=folded)
+
+    def _scanned_shapes(self, op: Primitive, inputs: tuple[Tensor, ...]) -> OutputShapes:
+        """The scan is lowered here only to learn the form of its result. Its kernel is lowered again after fusion."""
+        types = tuple(TensorType(x.dtype.wide, x.shape) for x in inputs)
+        scanner = ShapeScanner()
+        scanner.scan(op.shape, [buffer(Var("operand", pointer_to(kind.dtype)), kind.shape) for kind in types])
+        row = self.apply(ScanShape(op, scanner.row_length), *inputs)
+        known = {symbol: symbol for symbol in sizes.symbols_of(sizes_in((op, types)))}
+        return self.read_scanned_shapes(op.title, row, scanner, known)
+
+    def read_scanned_shapes(
+        self, title: str, row: Tensor, scanner: ShapeScanner, known: Mapping[Symbol, Size]
+    ) -> OutputShapes:
+        """The shapes that the kernel of `scanner` has left in `row`. `known` is as `ShapeScanner.shapes` takes it."""
+
+        def read() -> tuple[Symbol, ...]:
+            symbols = tuple(Symbol(title) for _ in range(scanner.row_length))
+            if symbols:
+                self.add(Read(), [row], (), symbols)
+            return symbols
+
+        return scanner.shapes(self.once((ShapeScanner, row.value), read), known).map(self.compact)
 
     def _shapes(self, op: Primitive, inputs: tuple[Tensor, ...]) -> Any:
         """What the shape function gives. Unless it reads elements, that holds for all inputs of these types."""
-        key, read = (type(op), op, *((x.shape, x.dtype) for x in inputs)), []
+        key = (type(op), op, *((x.shape, x.dtype) for x in inputs))
+        read: list[Tensor] = []
 
-        def contents(x: Tensor) -> Any:
+        def contents(x: Tensor) -> Shape:
             read.append(x)
             return self._contents(x)
 
@@ -363,14 +415,15 @@ class Builder:
             self._built[key] = shapes
         return shapes
 
-    def _contents(self, x: Tensor) -> Any:
+    def _contents(self, x: Tensor) -> Shape:
+        """The elements for a shape function. Those of a small constant may be floats."""
         if x.dtype.is_float and x.data is not None and x.data.size <= MOST_ELEMENTS:
             return tuple(x.data.ravel().tolist())
         if x.dtype.is_float or not isinstance(x.size, int) or x.size > MOST_ELEMENTS:
             raise NeedsDataError
         return self.elements(x)
 
-    def _fold(self, op: Any, inputs: tuple[Tensor, ...], out: TensorType) -> tuple[Element, ...] | None:
+    def _fold(self, op: Primitive, inputs: tuple[Tensor, ...], out: TensorType) -> tuple[Folded, ...] | None:
         """The output's elements as sizes, if the inputs are sizes and the formula is arithmetic."""
         if not isinstance(op, FormulaOp) or out.dtype.is_float or out.dtype.is_narrow or out.dtype is uint64:
             return None
@@ -380,7 +433,7 @@ class Builder:
         for x in inputs:
             if (elements := x.folded) is None or x.dtype is uint64:
                 return None
-            operands.append((x.value.type, elements))
+            operands.append((x.value.tensor_type, elements))
         try:
             results, checks = fold(op, out, operands, self.truth)
         except NotSymbolicError:
@@ -390,7 +443,7 @@ class Builder:
         return tuple(x._replace(size=self.compact(x.size)) if isinstance(x, Unwrapped) else x for x in results)
 
 
-def constant(value: Any, dtype: DType | None = None) -> Tensor:
+def constant(value: ArrayLike, dtype: DType | None = None) -> Tensor:
     return current().constant(Array(np.array(value, dtype.numpy if dtype else None)))
 
 
@@ -410,7 +463,7 @@ def apply(op: Primitive, *inputs: Tensor) -> Any:
     return current().apply(op, *inputs)
 
 
-def require(condition: Size, *message: Any) -> None:
+def require(condition: Size, *message: object) -> None:
     current().require(condition, *message)
 
 

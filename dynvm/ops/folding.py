@@ -6,7 +6,7 @@ may use it, and anything else takes the element from a kernel.
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import sizes
@@ -16,6 +16,7 @@ from dynvm.ir.graph import Check, TensorType
 from dynvm.ir.indexing import NotSymbolicError, as_size
 from dynvm.ir.messages import Message
 from dynvm.ir.sizes import Size, Symbol
+from dynvm.ops.primitive import FormulaOp
 from dynvm.ops.sources import Sizes
 
 # The dtypes that exporters compute shapes in. A larger factor than this is meant to wrap, as in a hash.
@@ -29,10 +30,10 @@ class Unwrapped(NamedTuple):
     checks: tuple[Check, ...] = ()
 
 
-Element: TypeAlias = Size | Unwrapped
+Folded: TypeAlias = Size | Unwrapped
 
 
-def unwrapped(element: Element) -> Unwrapped:
+def unwrapped(element: Folded) -> Unwrapped:
     return element if isinstance(element, Unwrapped) else Unwrapped(element)
 
 
@@ -46,17 +47,25 @@ def wrapped(size: Size, dtype: DType) -> Size:
     return (size - dtype.lowest) % (1 << dtype.bits) + dtype.lowest
 
 
+def fixed_shape(kind: TensorType) -> tuple[int, ...]:
+    """The shape of a tensor that is known to have no symbolic size."""
+    shape = tuple(size for size in kind.shape if isinstance(size, int))
+    assert len(shape) == kind.ndim
+    return shape
+
+
 def fold(
-    op: Any,
+    op: FormulaOp,
     out: TensorType,
-    inputs: Sequence[tuple[TensorType, Sequence[Element]]],
+    inputs: Sequence[tuple[TensorType, Sequence[Folded]]],
     holds: Callable[[Size], bool | None],
-) -> tuple[list[Element], list[Check]]:
+) -> tuple[list[Folded], list[Check]]:
     """The output's elements, and the checks that the exact ones need. `holds` says what is known of a condition."""
     folder = _Folder(holds)
     operands = [folder.operand(*each) for each in inputs]
     result = KernelTensor(out.shape, out.dtype, op.compute(out, *operands))
-    return [folder.element(result[index]) for index in itertools.product(*map(range, out.shape))], folder.checks
+    elements = [folder.element(result[index]) for index in itertools.product(*map(range, out.shape))]
+    return elements, folder.checks
 
 
 class _Folder:
@@ -67,18 +76,18 @@ class _Folder:
         self.stand_ins: dict[tuple[Unwrapped, DType], Symbol] = {}
         self.checks: list[Check] = []
 
-    def operand(self, kind: TensorType, elements: Sequence[Element]) -> KernelTensor:
+    def operand(self, kind: TensorType, elements: Sequence[Folded]) -> KernelTensor:
         dtype = kind.dtype
 
-        def seen(element: Element) -> Size:
+        def seen(element: Folded) -> Size:
             if not isinstance(element, Unwrapped):
                 return element
             return self.stand_ins.setdefault((element, dtype), Symbol("wrapped", dtype.lowest, dtype.highest))
 
-        source = Sizes(tuple(map(seen, elements)), kind.shape, dtype)  # type: ignore[arg-type]
+        source = Sizes(tuple(map(seen, elements)), fixed_shape(kind), dtype)
         return KernelTensor(kind.shape, dtype, source.compute(kind) if elements else lambda *at: 0)
 
-    def element(self, expr: Expr) -> Element:
+    def element(self, expr: Expr) -> Folded:
         guards: list[Check] = []
         steps: list[tuple[Size, DType]] = []
         size = as_size(expr, lambda *check: guards.append(Check(*check)), lambda *step: steps.append(step))

@@ -23,7 +23,7 @@ from dynvm.ops import objects, views
 from dynvm.ops.builder import Builder, Tensor, UndecidedError, current, require
 from dynvm.ops.conditions import same_shape
 from dynvm.ops.creation import full
-from dynvm.ops.folding import Element, Unwrapped, range_check, unwrapped, wrapped
+from dynvm.ops.folding import Folded, Unwrapped, range_check, unwrapped, wrapped
 from dynvm.ops.primitive import axis_of
 
 FOREVER = sizes.MAX_VALUE
@@ -131,13 +131,13 @@ class _Carried:
         return _Carried(self.first, _TensorPattern(before.dtype, shape), stays)
 
 
-def _wraps_only_at_the_end(element: Element) -> bool:
+def _wraps_only_at_the_end(element: Folded) -> bool:
     """Whether an int32 is its size, wrapped."""
     size, checks = unwrapped(element)
     return all(check.condition == range_check(size, int32).condition for check in checks)
 
 
-def _counts(start: Element, old: Size, new: Element, dtype: DType) -> bool:
+def _counts(start: Folded, old: Size, new: Folded, dtype: DType) -> bool:
     """Whether a register can follow an integer that begins as `start`, and that each iteration takes to `new`."""
     step = unwrapped(new).size - old
     if not sizes.symbols_of([step]).isdisjoint(sizes.symbols_of([old])):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar, dataclass_transform
 
 import attrs
 
 from dynvm.errors import ModelError, ShapeError
+from dynvm.hybrid.lowering import lower_script
+from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir.dtypes import DType, HasDType
 from dynvm.ir.exprs import Scalar, Var
 from dynvm.ir.graph import Operator, SomeOp, TensorType, register
@@ -37,9 +39,7 @@ class Primitive(Operator):
 
     takes_epilogue: ClassVar[bool] = False  # whether its kernel stores each element once, and never reads it back
     updates_first: ClassVar[bool] = False  # whether its kernel's output starts as a copy of its first input
-    has_loops: ClassVar[bool] = False  # whether `compute` reduces
     always_folds: ClassVar[bool] = False  # whether constant inputs are folded however much larger the output is
-    runs_on_host: ClassVar[bool] = True  # whether a CPU can compute it, as folding constants needs
 
     if TYPE_CHECKING:
         shape: ClassVar[Callable[..., Any]]
@@ -47,6 +47,16 @@ class Primitive(Operator):
     @property
     def title(self) -> str:
         return snake_case(type(self).__name__)
+
+    @property
+    def has_loops(self) -> bool:
+        """Whether `compute` reduces."""
+        return False
+
+    @property
+    def runs_on_host(self) -> bool:
+        """Whether a CPU can compute it, as folding constants needs."""
+        return True
 
     @property
     def takes_narrow(self) -> bool:
@@ -94,16 +104,25 @@ class FormulaOp(Primitive):
 class ScriptOp(Primitive):
     """An irregular operator. `kernel(self, *inputs, *outputs)` is hybrid script and fills the outputs.
 
-    If the shape holds `at_most`, the kernel gets outputs as long as the bound on their first axis, and after them a
-    scalar in which to store the true length.
+    If the shape holds `at_most`, the kernel gets outputs as large as the bounds, and after them a scalar for each
+    count, in which to store it. A GPU that has no rule for the operator maps the kernel's loops to its threads.
     """
 
     if TYPE_CHECKING:
         kernel: ClassVar[Callable[..., None]]
 
+    def lower(self, *tensors: KernelTensor) -> Body:
+        """The kernel as loop IR, given the inputs and then the outputs."""
+        return lower_script(self.kernel, *tensors)
+
 
 class LoweredOp(Primitive):
-    """An operator whose kernel is loop IR already."""
+    """An operator whose kernel is loop IR already. It reports counts as a `ScriptOp` does."""
+
+    sums_in_blocks: bool = False  # whether the target may regroup its long sums, as it does those of a `ScriptOp`
+
+    def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
+        return Access.STORED
 
     def statements(self, pointers: list[Var]) -> Body:
         """The kernel, given the buffers of the inputs and then of the outputs."""
@@ -119,7 +138,7 @@ class TwoPhaseOp(Primitive):
 
 
 def snake_case(name: str) -> str:
-    return "".join("_" * letter.isupper() + letter.lower() for letter in name).lstrip("_")
+    return "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in name).lstrip("_")
 
 
 def reordered(items: tuple[T, ...], order: tuple[int, ...]) -> tuple[T, ...]:
@@ -132,7 +151,7 @@ def operator(cls: type[SomeOp]) -> type[SomeOp]:
     return register(attrs.frozen(cls))
 
 
-def common_dtype(what: str, *inputs: Any, kinds: str = "bool int uint float") -> DType:
+def common_dtype(what: str, *inputs: HasDType, kinds: str = "bool int uint float") -> DType:
     """The one dtype of `inputs`, which must be of one of `kinds`."""
     dtype = inputs[0].dtype
     if any(other.dtype is not dtype for other in inputs):
@@ -149,7 +168,7 @@ def axis_of(axis: int, rank: int) -> int:
     return axis % rank
 
 
-def axes_of(axes: Any, rank: int) -> tuple[int, ...]:
+def axes_of(axes: Collection[int], rank: int) -> tuple[int, ...]:
     found = tuple(axis_of(axis, rank) for axis in axes)
     if len(set(found)) < len(found):
         raise ShapeError(f"the axes {list(axes)} name one axis twice")

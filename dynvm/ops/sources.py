@@ -1,16 +1,15 @@
 """The operators that the builder itself needs: tensors made of sizes, reshaping, and compiled shape functions."""
 
-from typing import Any
-
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor, axis_groups
 from dynvm.ir import exprs
 from dynvm.ir.dtypes import DType, HasDType, int64
 from dynvm.ir.graph import TensorType
 from dynvm.ir.indexing import ravel
+from dynvm.ir.loops import Body
 from dynvm.ir.sizes import Shape, Size
 from dynvm.ops.primitive import Access, ElementAt, FormulaOp, Primitive, ScriptOp, operator
-from dynvm.shape_funcs.scanning import store_shape
+from dynvm.shape_funcs.scanning import ShapeScanner
 from dynvm.shape_funcs.symbolic import Operand
 
 
@@ -22,7 +21,7 @@ class Sizes(FormulaOp):
     extents: tuple[int, ...]
     element: DType
 
-    def dtype(self) -> DType:
+    def dtype(self, *inputs: HasDType) -> DType:
         return self.element
 
     @script
@@ -33,11 +32,12 @@ class Sizes(FormulaOp):
         return True
 
     def compute(self, out: TensorType) -> ElementAt:
-        def pick(index: Shape, chosen: Shape = ()) -> Any:
+        def pick(index: Shape, chosen: Shape = ()) -> exprs.Expr:
             """An index that comes from data is compared as it is: arithmetic on sizes would hide its check."""
             if len(chosen) == len(index):
                 return exprs.cast(self.values[ravel(chosen, self.extents)], int64)
-            at, last = index[len(chosen)], self.extents[len(chosen)] - 1
+            at = index[len(chosen)]
+            last = self.extents[len(chosen)] - 1
             if isinstance(at, int):
                 return pick(index, (*chosen, min(max(at, 0), last)))
             picked = pick(index, (*chosen, last))
@@ -77,18 +77,20 @@ class Reshape(FormulaOp):
 
 @operator
 class ScanShape(ScriptOp):
-    """The shape that `of` gives, found by running its shape function on the data."""
+    """The `length` sizes that the shape function of `of` gives, found by running it on the data."""
 
     of: Primitive
-    rank: int
+    length: int
 
     def dtype(self, *inputs: HasDType) -> DType:
         return int64
 
     @script
     def shape(self, *inputs: Operand) -> Shape:
-        return (self.rank,)
+        return (self.length,)
 
-    @script
-    def kernel(self, *tensors: KernelTensor) -> None:
-        store_shape(self.of.shape, tensors[:-1], tensors[-1])
+    def lower(self, *tensors: KernelTensor) -> Body:
+        *operands, row = tensors
+        scanner = ShapeScanner()
+        scanner.scan(self.of.shape, operands, row)
+        return tuple(scanner.body)

@@ -20,7 +20,7 @@ from dynvm.te.regions import Bounds
 
 
 @attrs.frozen
-class Read:
+class ReadSite:
     """One place in the user's source that reads the operand at `position`."""
 
     position: int
@@ -29,7 +29,20 @@ class Read:
     place: str
 
 
-def with_checks(formula: Formula, reads: Sequence[Read]) -> Formula:
+def only_if(condition: Expr, value: Expr, message: Message, extents: Sequence[Expr]) -> Expr:
+    """`value`, which is not evaluated unless `condition` holds. Otherwise the kernel fails with `message`.
+
+    `extents` are those of the loops round it. The check may be hoisted out of one that is empty, and must then pass.
+    """
+    never_runs = as_expr(False)
+    for extent in extents:
+        size = size_of(extent)
+        if size is None or not sizes.provably_le(1, size):
+            never_runs |= extent <= 0
+    return Choose(condition, value, exprs.guard(never_runs, Const(0, value.dtype), message))
+
+
+def with_checks(formula: Formula, reads: Sequence[ReadSite]) -> Formula:
     """`formula`, whose elements are numbered by `reads`, with the operands' own numbers and the checks it needs."""
     bounds = Bounds(frozenset(formula.sizes) | sizes.symbols_of(size for read in reads for size in read.shape))
     value = _Scope(reads, bounds, tuple(map(as_expr, formula.shape))).checked(formula.value)
@@ -40,7 +53,7 @@ def with_checks(formula: Formula, reads: Sequence[Read]) -> Formula:
 class _Scope:
     """A place inside loops of these `extents`, and inside choices that leave none of `facts` negative."""
 
-    reads: Sequence[Read]
+    reads: Sequence[ReadSite]
     bounds: Bounds
     extents: tuple[Expr, ...]
     facts: Shape = ()
@@ -69,7 +82,8 @@ class _Scope:
         return attrs.evolve(self, facts=(*self.facts, *_facts(condition, holds)), is_chosen=True)
 
     def element(self, node: Element, index: tuple[Expr, ...]) -> Expr:
-        read, tests = self.reads[node.position], []
+        read = self.reads[node.position]
+        tests: list[Expr] = []
         for axis, (at, length) in enumerate(zip(index, read.shape)):
             size = size_of(at)
             if size is None or sizes.has_wrapping_operand(size):
@@ -86,12 +100,9 @@ class _Scope:
         element = Element(read.position, node.dtype, index)
         if not tests:
             return element
-        # The check may be hoisted out of loops that turn out to be empty, and must then pass.
-        empty = [each <= 0 for each in self.extents if (size := size_of(each)) is None or sizes.bounds(size)[0] < 1]
         place = f"\n  at {read.place}" if read.place else ""
         message = Message.of("the index ", index, f" is out of range for {read.name}", read.shape, place)
-        failure = exprs.guard(functools.reduce(operator.or_, empty, as_expr(False)), Const(0, node.dtype), message)
-        return Choose(functools.reduce(operator.and_, tests), element, failure)
+        return only_if(functools.reduce(operator.and_, tests), element, message, self.extents)
 
     def proves(self, margin: Size) -> bool:
         return any(self.bounds.never_negative(margin - fact) for fact in (0, *self.facts))
@@ -122,5 +133,5 @@ def _facts(condition: Expr, holds: bool) -> Iterator[Size]:
     elif condition.name in ("lt", "le"):
         a, b = map(size_of, condition.args)
         if a is not None and b is not None and not (sizes.may_wrap(a) or sizes.may_wrap(b)):
-            gap = b - a - (condition.name == "lt")
+            gap = b - a - 1 if condition.name == "lt" else b - a
             yield gap if holds else -1 - gap

@@ -33,7 +33,7 @@ _MOST_BYTES = {"shared": 47 << 10, "local": 64 << 10}  # every GPU has 48 KiB sh
 
 
 @attrs.frozen(eq=False, repr=False)
-class Loop:
+class StageLoop:
     """One loop of a stage. It lasts until a step splits or fuses it."""
 
     stage: Any
@@ -53,9 +53,9 @@ class State:
     dtype: DType
     formula: Formula | None = None
     operands: tuple[Any, ...] = ()
-    loops: tuple[Loop, ...] = ()  # one for each axis of its nest
+    loops: tuple[StageLoop, ...] = ()  # one for each axis of its nest
     steps: tuple[Callable[[Nest], Nest], ...] = ()
-    at: Loop | None = None
+    at: StageLoop | None = None
     memory: str = "local"
     is_inlined: bool = False
     is_automatic: bool = False  # whether it takes the default schedule
@@ -73,7 +73,7 @@ def first_nest(formula: Formula, extents: Shape) -> Nest:
 class _Placed:
     nest: Nest
     windows: tuple[Window, ...]
-    outside: tuple[Loop, ...]  # the loops of other stages that it is in
+    outside: tuple[StageLoop, ...]  # the loops of other stages that it is in
     root: Any  # the stage whose kernel it is in
 
     @property
@@ -90,8 +90,8 @@ class Plan:
         shapes = sizes.symbols_of(size for state in stages.values() for size in state.shape)
         self.sizes = shapes.union(*(formula.sizes for formula in formulas))
         self.placed: dict[Any, _Placed] = {}
-        self._axes: dict[Loop, Axis] = {}
-        self._reads: defaultdict[Any, list[tuple[Any, tuple[Loop, ...], Shape]]] = defaultdict(list)
+        self._axes: dict[StageLoop, Axis] = {}
+        self._reads: defaultdict[Any, list[tuple[Any, tuple[StageLoop, ...], Shape]]] = defaultdict(list)
         for key, state in reversed(list(stages.items())):
             if state.formula and not state.is_inlined:
                 self.placed[key] = self._place(key, state, state.formula)
@@ -113,7 +113,7 @@ class Plan:
         members = self.members(root)
         return [k for k in self.stages if k not in members and any(read[0] in members for read in self._reads[k])]
 
-    def readers(self, key: Any, inside: Loop) -> list[Any]:
+    def readers(self, key: Any, inside: StageLoop) -> list[Any]:
         return [reader for reader, path, _ in self._reads[key] if inside in path]
 
     def use_of(self, root: Any, *kinds: str) -> str | None:
@@ -151,7 +151,7 @@ class Plan:
                 limits += [each.end - each.origin] * (not proved(each.end - each.origin - 1)) + [each.end - index[axis]]
         return _Placed(Nest(nest.axes, tuple(index), tuple(limits)), windows, outside, root)
 
-    def _region(self, key: Any, state: State, at: Loop) -> tuple[tuple[Window, ...], Any, Any]:
+    def _region(self, key: Any, state: State, at: StageLoop) -> tuple[tuple[Window, ...], Any, Any]:
         host, name = self.stages[at.stage], state.name
         if not self.readers(key, at):
             raise ScheduleError(f"nothing inside the loop {at} of {host.name} reads {name}")

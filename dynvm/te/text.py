@@ -7,7 +7,7 @@ from collections import Counter
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import loops, sizes
 from dynvm.ir.dtypes import int64
-from dynvm.ir.exprs import Const, Expr, ExternCall, Guard, Load, Op, Var, as_expr, cast, var_of, walk
+from dynvm.ir.exprs import Const, DataIndex, Expr, ExternCall, Guard, Load, Op, Var, as_expr, cast, var_of, walk
 from dynvm.ir.indexing import ravel
 from dynvm.ir.loop_text import INFIX, Printer, bare
 from dynvm.ir.sizes import Shape, SizeExpr, Symbol
@@ -100,8 +100,9 @@ class _Printer(Printer):
 
     def size(self, size: SizeExpr, indent: str, is_bare: bool) -> str:
         def name(symbol: Symbol) -> str:
-            is_data = as_expr(symbol).size is None
-            return f"({self.operands([symbol.lowered], indent)[0]})" if is_data else self.name(var_of(symbol))
+            if isinstance(symbol, DataIndex):
+                return f"({self.operands([symbol.value], indent)[0]})"
+            return self.name(var_of(symbol))
 
         text = sizes.format_size(size, name)
         if isinstance(size, sizes.Polynomial):

@@ -102,7 +102,7 @@ def operators_in(function):
 
 def test_every_operator_has_a_row():
     """One that a row needs only on the way to its result does not count, unless it has no use of its own."""
-    listed = {"Scheduled"}  # it has no shape function: it is a `Compute` with its loops rearranged
+    listed = {"Scheduled"}  # It is only ever another operator, with its loops rearranged.
     for function in (row.function() for row in TABLE):
         last = next(node for node in function.body.nodes if function.body.results[0] in node.outputs)
         listed |= {type(last.op).__name__} | operators_in(function) & {"ScanShape"}

@@ -18,7 +18,6 @@ from dynvm.ir.dtypes import float64, int64
 from dynvm.ir.sizes import Symbol
 from dynvm.ops.primitive import FormulaOp, ScriptOp
 from dynvm.shape_funcs.common import broadcast_shapes, matmul_shape, slice_span
-from dynvm.shape_funcs.scanning import store_shape
 from dynvm.shape_funcs.symbolic import NeedsDataError, Operand, evaluate
 from tests.hybrid.running import machine_of, run_compiled
 from tests.support import assert_same
@@ -58,7 +57,9 @@ def branching(v):
 def storing(function):
     @script
     def body(v, out):
-        store_shape(function, (v,), out)
+        for axis, size in enumerate(function(v)):
+            assert size >= 0, f"the shape function gives a size of {size} for axis {axis}"
+            out[axis] = size
 
     return body
 

@@ -2,32 +2,25 @@
 
 import collections
 import contextlib
-import io
 import pickle
+import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
-
-import numpy as np
+from typing import IO
 
 from dynvm.bytecode.program import Kernel
 from dynvm.compiler import progress
-from dynvm.compiler.lowering.kernel_specs import parameter
+from dynvm.compiler.lowering import pickling
 from dynvm.compiler.lowering.launches import LaunchSpec
 from dynvm.compiler.lowering.prologues import compile_launch
 from dynvm.compiler.target import Target
-from dynvm.ir import dtypes, sizes
-from dynvm.ir.exprs import Expr
-from dynvm.ir.graph import Array
-from dynvm.ir.sizes import Size
+from dynvm.ir.sizes import Size, SizeExpr
 from dynvm.system import processes
 
 # A worker imports its target, and so all the kernels, while the parent is still busy with its passes.
 _START = "import {}; from dynvm.compiler.lowering.workers import serve; serve()"
-# The packages whose classes and functions may be sent.
-_SENT = ("dynvm.ops", "dynvm.targets", "dynvm.compiler", "dynvm.ir", "dynvm.cpu", "dynvm.gpu", "dynvm.bytecode")
 _SLOW = 0.15  # seconds, which a kernel takes only if it was not in the cache
 _KERNELS_PER_LATE_WORKER = 6  # It takes about as long to start as to compile that many for CUDA.
 
@@ -42,7 +35,7 @@ class Workers:
         self._waiting: collections.deque[tuple[int, LaunchSpec]] = collections.deque()
         self._done: dict[int, Compiled] = {}
         self._late = late
-        self._processes: list[Any] = []
+        self._processes: list[subprocess.Popen[bytes]] = []
         self._feeders: list[threading.Thread] = []
         self._start(early)
 
@@ -76,13 +69,17 @@ class Workers:
             while True:
                 yield self._waiting.popleft()
 
-    def _feed(self, process: Any) -> None:
+    def _feed(self, process: subprocess.Popen[bytes]) -> None:
+        """Keep one worker busy, until nothing is waiting or it has stopped."""
+        assert process.stdin and process.stdout
         with contextlib.suppress(OSError, EOFError, ValueError, pickle.UnpicklingError):
-            _Unpickler(process.stdout).load()  # it is ready
+            _receive(process.stdout)  # Its first message says that it is ready.
             for number, spec in self._taken():
                 with contextlib.suppress(pickle.PicklingError):
                     _send((spec, self._target), process.stdin)
-                    self._done[number] = _Unpickler(process.stdout).load()
+                    match _receive(process.stdout):
+                        case Kernel() as kernel, int() | SizeExpr() as blocks:
+                            self._done[number] = kernel, blocks
 
     def close(self) -> None:
         self._waiting.clear()
@@ -90,49 +87,27 @@ class Workers:
             processes.stop(process)
 
 
-def _send(item: Any, pipe: Any) -> None:
-    """Nothing is written unless all of it can be pickled."""
-    _Pickler(message := io.BytesIO()).dump(item)
-    pipe.write(message.getvalue())
+def _send(item: object, pipe: IO[bytes]) -> None:
+    """The pickle goes inside another, so that one which cannot be loaded is still taken off the pipe whole."""
+    pickle.dump(pickling.dumps(item), pipe)
     pipe.flush()
 
 
-class _Pickler(pickle.Pickler):
-    """Sizes and dtypes are compared by identity, so they are sent by name. Users' own operators are not sent."""
-
-    def persistent_id(self, item: Any) -> Any:
-        if isinstance(item, sizes.Symbol):
-            return "parameter", int(item.name[1:]), item.lo >= 0
-        if isinstance(item, sizes.Apply):
-            return "apply", item.function, item.args
-        if isinstance(item, sizes.SizeExpr):
-            return "polynomial", tuple(sizes.terms_of(item).items())
-        if isinstance(item, dtypes.DType):
-            return "dtype", item.name
-        if isinstance(item, Array):
-            return "array", item.type.dtype.name, item.data.shape, item.data.tobytes()
-        if isinstance(item, Expr) or (callable(item) and not getattr(item, "__module__", "").startswith(_SENT)):
-            raise pickle.PicklingError
+def _receive(pipe: IO[bytes]) -> object:
+    """The next message, or None if it names a class that this process cannot import."""
+    pickled = pickle.load(pipe)
+    try:
+        return pickling.loads(pickled)
+    except (ImportError, AttributeError):
         return None
 
 
-class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, sent: Any) -> Any:
-        match sent:
-            case "parameter", position, natural:
-                return parameter(position, natural)
-            case "apply", function, args:
-                return sizes.FUNCTIONS[function](*args)
-            case "polynomial", terms:
-                return sum(factor * sizes.product(monomial) for monomial, factor in terms)
-            case "array", dtype, shape, data:
-                return Array(np.frombuffer(data, dtype).reshape(shape))
-        return dtypes.BY_NAME[sent[1]]
-
-
 def serve() -> None:
-    """Compile what the parent sends, until it stops."""
-    reply = None
+    """Compile what the parent sends, until it stops. The reply is None for what cannot be loaded here."""
+    _send(None, sys.stdout.buffer)
     while True:
-        _send(reply, sys.stdout.buffer)
-        reply = compile_launch(*_Unpickler(sys.stdin.buffer).load())
+        match _receive(sys.stdin.buffer):
+            case LaunchSpec() as spec, Target() as target:
+                _send(compile_launch(spec, target), sys.stdout.buffer)
+            case _:
+                _send(None, sys.stdout.buffer)

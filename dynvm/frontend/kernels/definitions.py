@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 import attrs
 
@@ -12,13 +11,11 @@ from dynvm.frontend.kernels.formulas import name_of
 from dynvm.frontend.python.arrays import Array
 from dynvm.frontend.python.tracing import MadeBy
 from dynvm.hybrid.tensors import KernelTensor
-from dynvm.ir.exprs import Const, Guard, walk
-from dynvm.ir.graph import Check, Constant, Node, Value
-from dynvm.ir.sizes import Symbol
-from dynvm.ops.formulas import Compute
+from dynvm.ir.exprs import Guard, walk
+from dynvm.ir.graph import Check, Constant, Node, Value, applies
+from dynvm.ops.formulas import Compute, output_of
 from dynvm.ops.primitive import FormulaOp
-from dynvm.te.compute import compute
-from dynvm.te.formula import Formula, operand
+from dynvm.te.formula import Formula, operand, symbolic_index
 
 
 @attrs.frozen
@@ -29,7 +26,7 @@ class Definition:
     formula: Formula | None = None
     operands: tuple[Value, ...] = ()
     constant: Constant | None = None
-    checks: tuple[Node, ...] = ()
+    checks: tuple[Node[Check], ...] = ()
     origin: str = ""
 
 
@@ -39,7 +36,8 @@ def definitions(outputs: Iterable[Array]) -> dict[Value, Definition]:
     pending = [(array, False) for array in reversed(list(outputs))]
     while pending:
         array, is_ready = pending.pop()
-        value, made_by = array.tensor.value, array.made_by
+        value = array.tensor.value
+        made_by = array.made_by
         if array.scope is not None:
             raise ScheduleError("the arrays of a model cannot be scheduled\n  hint: start from placeholders")
         if value in found:
@@ -55,21 +53,15 @@ def definitions(outputs: Iterable[Array]) -> dict[Value, Definition]:
 
 def _defined(name: str, result: Value, made_by: MadeBy, found: dict[Value, Definition]) -> Definition:
     """The definition of `result`. The weights that its call was given are added to `found`."""
-    needed, nodes = {result}, list[Node]()
-    for node in reversed(made_by.nodes):
-        if node.defines or node.blocks or not needed.isdisjoint(node.outputs):
-            if node.defines or not isinstance(node.op, Constant | FormulaOp):
-                why = "its sizes depend on the data" if node.defines else "it has no formula for an element"
-                hint = "call it in a dv.function, or pass its result to the kernel as a placeholder"
-                raise UnsupportedError(f"{name} cannot be a stage: {why}\n  at {made_by.origin}\n  hint: {hint}")
-            needed.update(node.inputs)
-            nodes.insert(0, node)
-    checks = tuple(node for node in made_by.nodes if isinstance(node.op, Check))
+    nodes = _nodes_needed(name, result, made_by)
+    checks = tuple(node for node in made_by.nodes if applies(node, Check))
     own = Definition(name, checks=checks, origin=made_by.origin)
-    if isinstance(op := nodes[-1].op, Constant):
-        return attrs.evolve(own, constant=op)
-    if isinstance(op, Compute) and len(nodes) == 1:
-        return attrs.evolve(own, formula=op.formula, operands=nodes[0].inputs)
+    last = nodes[-1].op
+    if isinstance(last, Constant):
+        return attrs.evolve(own, constant=last)
+    if len(nodes) == 1 and isinstance(last, Compute) and last.values == last.formula.sizes:
+        # The formula is already in terms of the dims, and tracing it again would lose the names of its axes.
+        return attrs.evolve(own, formula=last.formula, operands=nodes[0].inputs)
     tensors: dict[Value, KernelTensor] = {}
     operands: list[Value] = []
     for node in nodes:
@@ -77,23 +69,31 @@ def _defined(name: str, result: Value, made_by: MadeBy, found: dict[Value, Defin
             if value not in tensors:
                 tensors[value] = operand(len(operands), value.shape, value.dtype)
                 operands.append(value)
-        (output,), element = node.outputs, Any
-        if not isinstance(node.op, Constant):
-            element = node.op.compute(output.type, *(tensors[value] for value in node.inputs))
-        elif node.op.array.data.size == 1:
-            element = _always(Const(node.op.array.data.item(), output.dtype))
-        else:
+        (output,) = node.outputs
+        assert isinstance(node.op, Constant | FormulaOp)
+        if isinstance(node.op, Constant) and node.op.array.data.size != 1:
             found[output] = Definition(f"{name}_constant", constant=node.op)
-            continue
-        tensors[output] = compute(output.shape, output.dtype, element)
-    shape = result.shape
-    index = tuple(Symbol(f"i{axis}", upper=extent - 1) for axis, extent in enumerate(shape))
-    element = tensors[result][tuple(0 if extent == 1 else at for at, extent in zip(index, shape))]
+        else:
+            tensors[output] = output_of(node.op, output.tensor_type, [tensors[value] for value in node.inputs])
+    index = symbolic_index(result.shape)
+    element = tensors[result][tuple(0 if extent == 1 else at for at, extent in zip(index, result.shape))]
+    # A kernel may hold several stages, so each check says which call it came from.
     for guard in walk([element]):
-        if isinstance(guard, Guard) and "\n  at " not in "".join(guard.pieces):  # a kernel may hold several stages
+        if isinstance(guard, Guard) and "\n  at " not in "".join(guard.pieces):
             guard.pieces = (*guard.pieces[:-1], f"{guard.pieces[-1]}\n  at {made_by.origin}")
-    return attrs.evolve(own, formula=Formula.of(index, shape, element).pruned(), operands=tuple(operands))
+    return attrs.evolve(own, formula=Formula.of(index, result.shape, element).pruned(), operands=tuple(operands))
 
 
-def _always(value: Const) -> Any:
-    return lambda *index: value
+def _nodes_needed(name: str, result: Value, made_by: MadeBy) -> list[Node]:
+    """The nodes of a call that `result` is computed from, in order. Each must be a constant or have a formula."""
+    needed = {result}
+    nodes: list[Node] = []
+    for node in reversed(made_by.nodes):
+        if node.defines or node.blocks or not needed.isdisjoint(node.outputs):
+            if node.defines or not isinstance(node.op, Constant | FormulaOp):
+                why = "its sizes depend on the data" if node.defines else "it has no formula for an element"
+                hint = "call it in a dv.function, or pass its result to the kernel as a placeholder"
+                raise UnsupportedError(f"{name} cannot be a stage: {why}\n  at {made_by.origin}\n  hint: {hint}")
+            needed.update(node.inputs)
+            nodes.append(node)
+    return nodes[::-1]

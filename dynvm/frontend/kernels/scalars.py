@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -19,9 +19,12 @@ from dynvm.ir.dtypes import DType, bool_, float32, int64
 from dynvm.ir.exprs import Choose, Const, Expr, as_expr, size_of
 from dynvm.ir.sizes import Size, Symbol
 
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
 _LARGE = 1 << 24  # arithmetic with a larger factor, as in a hash, may be meant to wrap, which sizes never do
-_HEAVIEST = 200
-_HIGHEST_POWER = 8
+_HEAVIEST = 200  # atoms in a polynomial; a longer one is no index, and would be slow to simplify
+_HIGHEST_POWER = 8  # up to this, multiplying out is estimated to be cheaper than `pow`
 _ON_SIZES: dict[str, Callable[..., Size]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "mod")},
     **{"floordiv": sizes.floordiv, "min": sizes.minimum, "max": sizes.maximum},
@@ -49,7 +52,8 @@ class Scalar:
     __array_ufunc__ = None  # so that NumPy's scalars and run-time integers leave their operators to it
 
     def __init__(self, expr: Expr) -> None:
-        self.expr, self.formula = expr, element_reader.get()
+        self.expr = expr
+        self.formula = element_reader.get()  # the one that was being traced when this number was made
 
     __add__, __radd__ = _both("add")
     __sub__, __rsub__ = _both("sub")
@@ -69,7 +73,7 @@ class Scalar:
     __rpow__ = _method("pow", swap=True)
     __hash__ = object.__hash__
 
-    def __pow__(self, exponent: Any) -> Scalar:
+    def __pow__(self, exponent: Number) -> Scalar:
         if isinstance(exponent, int) and 1 <= exponent <= _HIGHEST_POWER:
             return functools.reduce(operator.mul, [self] * exponent)
         return power(self, exponent)
@@ -78,7 +82,7 @@ class Scalar:
     def dtype(self) -> ElementType:
         return PUBLIC[self.expr.dtype]
 
-    def astype(self, dtype: Any) -> Scalar:
+    def astype(self, dtype: DTypeLike) -> Scalar:
         return cast(self, dtype)
 
     def __bool__(self) -> bool:
@@ -95,14 +99,18 @@ class Scalar:
 
     __int__ = __float__ = __index__
 
-    def __array__(self, *args: Any, **keywords: Any) -> Any:
+    def __array__(self, *args: object, **keywords: object) -> int:
         return self.__index__()
 
     def __repr__(self) -> str:
         return f"Scalar({self.expr.dtype if (size := size_of(self.expr)) is None else size})"
 
 
-def expr_of(x: Any) -> Expr:
+# What a formula computes with. An array must have rank 0.
+Number: TypeAlias = Scalar | Int | Array | float | np.generic | np.ndarray
+
+
+def expr_of(x: object) -> Expr:
     if isinstance(x, Array) and x.ndim == 0 and (read := element_reader.get()):
         x = read(x, ())
     if isinstance(x, Scalar):
@@ -119,7 +127,7 @@ def expr_of(x: Any) -> Expr:
     raise ModelError(f"a formula computes with single numbers, not {described(x)}{hint}")
 
 
-def unified(*operands: Any, floats: bool = False) -> list[Expr]:
+def unified(*operands: Number, floats: bool = False) -> list[Expr]:
     """The operands in one dtype: the widest float among them, or else NumPy's choice. Python's floats are float32."""
     given = list(map(expr_of, operands))
     weak = [type(x) in (int, float) or (isinstance(x, Array) and x.weak) for x in operands]
@@ -135,9 +143,10 @@ def unified(*operands: Any, floats: bool = False) -> list[Expr]:
     return [exprs.cast(x if type(x) is float else expr, dtype) for x, expr in zip(operands, given)]
 
 
-def operate(name: str, *operands: Any) -> Scalar:
+def operate(name: str, *operands: Number) -> Scalar:
     args = unified(*operands, floats=name == "div" or name in exprs.FLOAT_FUNCTIONS)
-    dtype, known = args[0].dtype, [size for size in map(size_of, args) if size is not None]
+    dtype = args[0].dtype
+    known = [size for size in map(size_of, args) if size is not None]
     if name in _ON_SIZES and len(known) == len(args) and not (name in ("floordiv", "mod") and known[1] == 0):
         if _never_wraps(size := _ON_SIZES[name](*known)):
             return Scalar(as_expr(size))
@@ -161,12 +170,13 @@ def _never_wraps(size: Size) -> bool:
 
 
 def _function(name: str, meaning: str, operation: str | None = None, arity: int = 1) -> Callable[..., Scalar]:
-    def function(*operands: Any) -> Scalar:
+    def function(*operands: Number) -> Scalar:
         if len(operands) != arity:
-            raise ModelError(f"{name} takes {arity} number{'s' * (arity > 1)}, not {len(operands)}")
+            raise ModelError(f"{name} takes {arity} number{'s' if arity > 1 else ''}, not {len(operands)}")
         return operate(operation or name, *operands)
 
-    function.__name__, function.__qualname__, function.__doc__ = name, name, meaning
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = meaning
     return placed(function)
 
 
@@ -185,13 +195,14 @@ maximum = _function("maximum", "The greater of two numbers, or NaN if either is.
 
 
 @placed
-def cast(value: Any, dtype: Any) -> Scalar:
+def cast(value: Number, dtype: DTypeLike) -> Scalar:
     """Convert a number. Floats round toward zero and saturate, NaN gives 0, and integers wrap."""
     return Scalar(exprs.cast(value if type(value) is float else expr_of(value), in_formulas(dtype)))
 
 
 @placed
-def if_then_else(condition: Any, a: Any, b: Any) -> Scalar:
+def if_then_else(condition: Number, a: Number, b: Number) -> Scalar:
     """`a if condition else b`. Only the one that is chosen is computed, so the other may read out of range."""
-    test, (then, otherwise) = exprs.cast(expr_of(condition), bool_), unified(a, b)
+    test = exprs.cast(expr_of(condition), bool_)
+    then, otherwise = unified(a, b)
     return Scalar((then if test.value else otherwise) if isinstance(test, Const) else Choose(test, then, otherwise))

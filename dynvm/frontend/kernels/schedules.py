@@ -16,13 +16,11 @@ from dynvm.frontend.kernels.formulas import ReduceAxis, name_of
 from dynvm.frontend.python.arrays import Array
 from dynvm.frontend.python.integers import described
 from dynvm.frontend.python.tracing import placed, user_line
-from dynvm.ir.exprs import as_expr
 from dynvm.ir.graph import Value
 from dynvm.ir.loops import LoopKind
-from dynvm.ir.sizes import Symbol
-from dynvm.te.formula import Element, Formula, Rewriter
+from dynvm.te.formula import Element, Formula, Substitution, symbolic_index
 from dynvm.te.nest import Nest
-from dynvm.te.stages import Loop, Plan, State, first_nest
+from dynvm.te.stages import Plan, StageLoop, State, first_nest
 
 _TOO_DEEP = "the inlined formulas are nested too deeply\n  hint: leave some of them as stages of their own"
 
@@ -71,7 +69,7 @@ class Schedule:
         """Every stage that is computed, after those that it reads."""
         return tuple(stage for stage, state in self._plan.stages.items() if state.formula)
 
-    def cache_read(self, source: Array | Stage, at: Loop, memory: str = "local") -> Stage:
+    def cache_read(self, source: Array | Stage, at: StageLoop, memory: str = "local") -> Stage:
         """Copy what each iteration of the loop `at` reads of `source` into "local" or "shared" memory.
 
         It gives the stage that copies. A block's threads fill shared memory together.
@@ -86,8 +84,8 @@ class Schedule:
                 raise ScheduleError(f"nothing inside the loop {at} of {at.stage} reads {original}")
             for stage in reversed(list(states)):  # and the inlined stages through which they read it
                 readers.update(each for each in states[stage].operands if stage in readers and states[each].is_inlined)
-            index = tuple(Symbol(f"c{axis}", upper=extent - 1) for axis, extent in enumerate(given.shape))
-            formula = Formula.of(index, given.shape, Element(0, given.dtype, tuple(map(as_expr, index))))
+            index = symbolic_index(given.shape, "c")
+            formula = Formula.of(index, given.shape, Element(0, given.dtype, index))
             cache = Stage(self, Definition(""))
             state = State(f"{original}_{_memory(memory)}", given.shape, given.dtype, formula, (original,))
             changed: dict[Stage, State] = {}
@@ -99,7 +97,7 @@ class Schedule:
             self._plan = Plan(changed)
         return cache
 
-    def cache_write(self, target: Array | Stage, at: Loop, memory: str = "local") -> Stage:
+    def cache_write(self, target: Array | Stage, at: StageLoop, memory: str = "local") -> Stage:
         """Compute what each iteration of the loop `at` gives of `target` in "local" or "shared" memory, then store it.
 
         It gives the stage that computes, which takes over the reduction loops.
@@ -118,7 +116,7 @@ class Schedule:
             value = formula.reduction.node if formula.reduction else formula.value
             inner, cached = Stage(self, Definition("")), Element(len(old.operands), value.dtype, formula.index)
             whole = Formula.of(formula.index, formula.shape, value)
-            rest = Formula.of(formula.index, formula.shape, Rewriter({}, None, {value: cached})(formula.value))
+            rest = Formula.of(formula.index, formula.shape, Substitution({}, None, {value: cached})(formula.value))
             state = State(f"{stage}_{_memory(memory)}", old.shape, value.dtype, whole, old.operands)
             changed: dict[Stage, State] = {}
             for key, other in self._plan.stages.items():
@@ -153,8 +151,8 @@ class Schedule:
             raise ScheduleError(f"this {name} is no part of the schedule for {outputs}")
         return self._stages[given.tensor.value]
 
-    def _loop(self, given: Any) -> Loop:
-        if not isinstance(given, Loop):
+    def _loop(self, given: Any) -> StageLoop:
+        if not isinstance(given, StageLoop):
             hint = "take it from a stage's axes or reduce_axes, or from split or fuse"
             raise ScheduleError(f"expected a loop, not {described(given)}\n  hint: {hint}")
         self._find(given.stage)._position(given)
@@ -177,22 +175,22 @@ class Stage:
 
     def __init__(self, schedule: Schedule, definition: Definition) -> None:
         self._schedule, self._definition = schedule, definition
-        self._axes: tuple[Loop, ...] = ()
-        self._reduce_axes: tuple[Loop, ...] = ()
-        self._touched: set[Loop] = set()  # the loops that a step has named
+        self._axes: tuple[StageLoop, ...] = ()
+        self._reduce_axes: tuple[StageLoop, ...] = ()
+        self._touched: set[StageLoop] = set()  # the loops that a step has named
 
     @property
-    def axes(self) -> tuple[Loop, ...]:
+    def axes(self) -> tuple[StageLoop, ...]:
         """The loops that it began with, one for each axis of the array."""
         return self._axes
 
     @property
-    def reduce_axes(self) -> tuple[Loop, ...]:
+    def reduce_axes(self) -> tuple[StageLoop, ...]:
         """The loops that its reduction began with."""
         return self._reduce_axes
 
     @property
-    def loops(self) -> tuple[Loop, ...]:
+    def loops(self) -> tuple[StageLoop, ...]:
         """The loops that it has now, outermost first."""
         return self._state.loops
 
@@ -211,7 +209,7 @@ class Stage:
                 raise ScheduleError("it has been scheduled, and would lose its loops")
             self._become(attrs.evolve(state, is_inlined=True))
 
-    def compute_at(self, loop: Loop, memory: str = "local") -> None:
+    def compute_at(self, loop: StageLoop, memory: str = "local") -> None:
         """Compute what each iteration of another stage's `loop` reads, at its start, in "local" or "shared" memory."""
         with refusing(f"compute {self} at {loop}"):
             state = self._movable("computed inside it")
@@ -227,18 +225,20 @@ class Stage:
 
     # Its loops
 
-    def split(self, loop: Loop, factor: int | None = None, *, parts: int | None = None) -> tuple[Loop, Loop]:
+    def split(
+        self, loop: StageLoop, factor: int | None = None, *, parts: int | None = None
+    ) -> tuple[StageLoop, StageLoop]:
         """An outer loop, and an inner one of `factor` iterations; or else an outer one of `parts`. Any size will do."""
         with refusing(f"split {_shown(loop)} of {self}"):
             at, given = self._position(loop), parts if factor is None else factor
             if (factor is None) == (parts is None) or isinstance(given, bool) or not _is_integer(given):
                 raise ScheduleError(f"it needs either a factor or parts, as a fixed integer, not {described(given)}")
             old, count = self.loops[at], operator.index(given)  # type: ignore[arg-type]
-            new = Loop(self, f"{old}_outer", old.reduces), Loop(self, f"{old}_inner", old.reduces)
+            new = StageLoop(self, f"{old}_outer", old.reduces), StageLoop(self, f"{old}_inner", old.reduces)
             self._step(lambda nest: nest.split(at, count, factor is None), [at], self._replacing(at, at, new))
         return new
 
-    def fuse(self, *loops: Loop) -> Loop:
+    def fuse(self, *loops: StageLoop) -> StageLoop:
         """One loop in place of several that are each directly inside the one before."""
         with refusing(f"fuse {_shown(*loops)} of {self}"):
             places = list(map(self._position, loops))
@@ -246,11 +246,11 @@ class Stage:
                 problem = f"each must be directly inside the one before, but the loops are {_shown(*self.loops)}"
                 raise ScheduleError(f"{problem}\n  hint: reorder them first")
             first, last = places[0], places[-1]
-            new = Loop(self, "_".join(map(str, self.loops[first : last + 1])), self.loops[first].reduces)
+            new = StageLoop(self, "_".join(map(str, self.loops[first : last + 1])), self.loops[first].reduces)
             self._step(lambda nest: nest.fuse(first, last), places, self._replacing(first, last, (new,)))
         return new
 
-    def reorder(self, *loops: Loop) -> None:
+    def reorder(self, *loops: StageLoop) -> None:
         """Put these loops in this order, outermost first. The others stay where they are."""
         with refusing(f"reorder {self} as {_shown(*loops)}"):
             places = list(map(self._position, loops))
@@ -261,19 +261,19 @@ class Stage:
             changed = [at for at in places if moved[at] != at]
             self._step(lambda nest: nest.reorder(*changed), changed, order)
 
-    def vectorize(self, loop: Loop) -> None:
+    def vectorize(self, loop: StageLoop) -> None:
         """Run the loop in the lanes of vectors. It must be innermost, or hold only reduction loops."""
         self._mark(loop, "vectorize", f"vectorize {_shown(loop)} of {self}")
 
-    def unroll(self, loop: Loop) -> None:
+    def unroll(self, loop: StageLoop) -> None:
         """Write out the body of a loop of fixed extent once for each iteration."""
         self._mark(loop, "unroll", f"unroll {_shown(loop)} of {self}")
 
-    def parallel(self, loop: Loop) -> None:
+    def parallel(self, loop: StageLoop) -> None:
         """Share the loop among the CPU's threads."""
         self._mark(loop, "parallel", f"make {_shown(loop)} of {self} parallel")
 
-    def bind(self, loop: Loop, to: str) -> None:
+    def bind(self, loop: StageLoop, to: str) -> None:
         """Give each iteration to one of a GPU's blocks, if `to` is "block", or to one of a block's threads."""
         with refusing(f"bind {_shown(loop)} of {self}"):
             if not isinstance(to, str) or to not in ("block", "thread"):
@@ -281,7 +281,7 @@ class Stage:
                 raise ScheduleError(f"a loop is bound to 'block' or 'thread', not {to!r}\n  hint: {hint}")
         self._mark(loop, "block" if to == "block" else "thread", f"bind {_shown(loop)} of {self} to {to}s")
 
-    def _mark(self, loop: Loop, kind: LoopKind, action: str) -> None:
+    def _mark(self, loop: StageLoop, kind: LoopKind, action: str) -> None:
         with refusing(action):
             at = self._position(loop)
             self._step(lambda nest: nest.mark(at, kind), [at], self.loops)
@@ -295,7 +295,7 @@ class Stage:
     def _fresh(self, state: State) -> State:
         """`state` with the loops that it begins with."""
         axes = first_nest(state.formula, state.shape).axes if state.formula else ()
-        loops = tuple(Loop(self, str(axis), axis.reduces) for axis in axes)
+        loops = tuple(StageLoop(self, str(axis), axis.reduces) for axis in axes)
         self._axes, self._reduce_axes = loops[: len(state.shape)], loops[len(state.shape) :]
         return attrs.evolve(state, loops=loops)
 
@@ -328,7 +328,7 @@ class Stage:
                 hint = "take it from the stage's reduce_axes" if found else hint
                 raise ScheduleError(f"{self} has {len(found) or 'no'} loops for {loop.symbol}\n  hint: {hint}")
             (loop,) = found
-        if not isinstance(loop, Loop):
+        if not isinstance(loop, StageLoop):
             self._schedule._loop(loop)
         if loop.stage is not self:
             whose = loop.stage if loop.stage._schedule is self._schedule else "another schedule"
@@ -337,13 +337,13 @@ class Stage:
             raise ScheduleError(f"an earlier step replaced {loop}: the loops of {self} are now {_shown(*state.loops)}")
         return state.loops.index(loop)
 
-    def _replacing(self, first: int, last: int, new: tuple[Loop, ...]) -> tuple[Loop, ...]:
+    def _replacing(self, first: int, last: int, new: tuple[StageLoop, ...]) -> tuple[StageLoop, ...]:
         for key, state in self._schedule._plan.stages.items():
             if state.at in self.loops[first : last + 1]:
                 raise ScheduleError(f"{key} is computed at {state.at}\n  hint: split and fuse loops before that step")
         return (*self.loops[:first], *new, *self.loops[last + 1 :])
 
-    def _step(self, step: Callable[[Nest], Nest], places: list[int], loops: tuple[Loop, ...]) -> None:
+    def _step(self, step: Callable[[Nest], Nest], places: list[int], loops: tuple[StageLoop, ...]) -> None:
         state = self._open()
         self._become(attrs.evolve(state, steps=(*state.steps, step), loops=loops))
         self._touched.update(state.loops[at] for at in places)

@@ -11,7 +11,7 @@ from dynvm.frontend.python.integers import Int, as_size
 from dynvm.frontend.python.tracing import Traced, traced, user_line
 from dynvm.ops.builder import active_builder
 from dynvm.ops.custom.building import apply_custom, with_attributes
-from dynvm.ops.custom.definitions import define
+from dynvm.ops.custom.definitions import add_methods, define
 from dynvm.ops.custom.plain import run_plain
 
 T = TypeVar("T")
@@ -23,22 +23,24 @@ def operator(cls: type[T]) -> type[T]:
 
     An instance is called on arrays in a model. Outside one, on NumPy arrays, it runs as plain Python.
     """
-    defined: Any = traced(define)(cls)
+    defined = traced(define)(cls)
     construct = defined.__init__
 
     @functools.wraps(construct)
-    def checked(self: object, *args: object, **keywords: object) -> None:
+    def checked(self: T, *args: object, **keywords: object) -> None:
         if any(isinstance(value, Array) for value in (*args, *keywords.values())):
             hint = f"give the inputs after the attributes, as in {cls.__name__}()(x); `x.item()` can be an attribute"
             raise ModelError(f"an attribute cannot be a run-time array\n  hint: {hint}")
         construct(self, *args, **keywords)
 
-    defined.__init__, defined.__call__ = traced(checked), _call
+    add_methods(defined, __init__=traced(checked), __call__=_call)
     return defined
 
 
 def _call(self: object, *inputs: Any, **keywords: object) -> object:
-    def build() -> object:
+    """The inputs are whatever can be made an array."""
+
+    def build() -> Array | tuple[Array, ...]:
         if keywords:
             raise ModelError(f"{type(self).__name__} takes its inputs by position, and its attributes when it is made")
         outputs = apply_custom(with_attributes(self, _lowered), [x if x is None else as_tensor(x) for x in inputs])
@@ -54,13 +56,13 @@ def _call(self: object, *inputs: Any, **keywords: object) -> object:
         raise
 
 
-def _lowered(value: Any) -> object:
+def _lowered(value: object) -> object:
     """An attribute as a script sees it: a run-time integer is a size."""
     if isinstance(value, Int):
         return as_size(value)
     if isinstance(value, Traced):
         raise ModelError("an attribute cannot be a run-time array\n  hint: pass it as an input, or give `x.item()`")
-    if type(value) in (tuple, list):
+    if isinstance(value, tuple | list) and type(value) in (tuple, list):  # A named tuple must keep its fields.
         items = tuple(map(_lowered, value))
         return value if all(new is old for new, old in zip(items, value)) else items
     return value

@@ -5,25 +5,23 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import copy
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
-from dynvm.errors import ScriptError, UnsupportedError
-from dynvm.hybrid.intrinsics import AtMost
 from dynvm.hybrid.values import holds_run_time_values
-from dynvm.ir import sizes
-from dynvm.ir.graph import Read, TensorType
-from dynvm.ir.sizes import Size, Symbol
+from dynvm.ir.dtypes import int64
+from dynvm.ir.graph import TensorType
 from dynvm.ops.builder import Tensor, apply, current
-from dynvm.ops.custom.code import Parameters
-from dynvm.ops.custom.definitions import Definition, definition_of, output_dtypes
+from dynvm.ops.custom.definitions import Definition, InputOutline, Method, MethodName, definition_of, output_dtypes
 from dynvm.ops.custom.formula_tracing import trace_formulas
-from dynvm.ops.custom.formulas import CustomFormula
-from dynvm.ops.custom.kernel_tracing import KernelTracer, MakingTracer, ScanTracer, Tracer, flattened
-from dynvm.ops.custom.kernels import CustomKernel, Program
-from dynvm.ops.custom.shapes import bound_of, counted, has_several, map_result, on_symbols, shapes_in
-from dynvm.ops.views import Window
+from dynvm.ops.custom.kernel_tracing import KernelTracer, MakingTracer, ScanTracer
+from dynvm.ops.custom.shapes import on_symbols
+from dynvm.ops.formulas import Compute
+from dynvm.ops.lowered.kernels import LoopKernel
+from dynvm.ops.lowered.parameters import Parameters
+from dynvm.shape_funcs.results import OutputShapes
 
+T = TypeVar("T")
 _checked = contextvars.ContextVar("checked", default=True)
 
 
@@ -37,129 +35,99 @@ def checking(checked: bool) -> Iterator[None]:
         _checked.reset(token)
 
 
-def with_attributes(instance: Any, change: Callable[[Any], Any]) -> Any:
+def with_attributes(instance: T, change: Callable[[object], object]) -> T:
     changed = copy.copy(instance)
     vars(changed).update({name: change(value) for name, value in vars(instance).items()})
     return changed
 
 
-def apply_custom(instance: Any, inputs: list[Tensor | None]) -> Any:
-    """The output of a user's operator, or a tuple if its shape function gives several. None is an absent input."""
+def apply_custom(instance: object, inputs: Sequence[Tensor | None]) -> Tensor | tuple[Tensor, ...]:
+    """The output of a user's operator, or a tuple if its shape function gives several. None is an absent input.
+
+    As a built-in operator does, it computes on the wide form of a narrow dtype, and a narrow output is rounded after.
+    """
+    builder = current()
     definition = definition_of(type(instance))
     assert definition is not None
     definition.admit(len(inputs))
-    if narrow := [x.dtype for x in inputs if x and x.dtype.is_narrow]:
-        raise UnsupportedError(f"{definition.title} cannot take {narrow[0]}\n  hint: cast it to {narrow[0].wide} first")
+    wide_inputs = [x and builder.widen(x) for x in inputs]
     if definition.shape is None:
-        return _Call(definition, instance, inputs).made_outputs()
-    result, conditions = on_symbols(definition.method("shape", instance, len(inputs)), inputs)
-    if result is None:
-        result = _Call(definition, instance, inputs).scanned_shapes()
-    call = _Call(definition, instance, inputs)  # anew, with all that the shape function has proved
+        return _Application(definition, instance, wide_inputs).made_outputs()
+    shapes, conditions = on_symbols(definition.method("shape", instance, len(inputs)), wide_inputs)
+    if shapes is None:
+        shapes = _Application(definition, instance, wide_inputs).scanned_shapes()
+    # This is made only now, so that its sizes are simplified by all that the shape function has proved.
+    application = _Application(definition, instance, wide_inputs)
     for condition in conditions:
-        call.parameters.note_condition(condition, current().facts.simplify)
-    dtypes = output_dtypes(instance, inputs, len(shapes_in(result)))
-    kinds = [TensorType(dtype, tuple(map(bound_of, shape))) for dtype, shape in zip(dtypes, shapes_in(result))]
-    outputs = call.formulas(result, kinds) if definition.compute else call.kernel(result, kinds)
-    return outputs if has_several(result) else outputs[0]
+        application.parameters.note_condition(condition, builder.facts.simplify)
+    outlines = [InputOutline(x.dtype.numpy, x.ndim) if x else None for x in inputs]
+    dtypes = output_dtypes(instance, outlines, len(shapes.shapes))
+    kinds = [TensorType(dtype.wide, shape) for dtype, shape in zip(dtypes, shapes.bounds)]
+    wide_outputs = application.formulas(shapes, kinds) if definition.compute else application.kernel(shapes, kinds)
+    outputs = tuple(map(builder.narrow, wide_outputs, dtypes))
+    return outputs if shapes.several else outputs[0]
 
 
-class _Call:
-    def __init__(self, definition: Definition, instance: Any, inputs: list[Tensor | None]) -> None:
-        self.definition, self.parameters = definition, Parameters()
+class _Application:
+    """One of an operator's methods, lowered for the inputs of one call. It sees their sizes as `parameters`."""
+
+    def __init__(self, definition: Definition, instance: object, inputs: Sequence[Tensor | None]) -> None:
+        self.definition = definition
+        self.parameters = Parameters()
         self.given = [x for x in inputs if x]
-        self.types: list[Any] = [x and self.tensor_type(TensorType(x.dtype, x.shape)) for x in inputs]
-        self.instance = with_attributes(instance, lambda v: self.abstract(v) if holds_run_time_values(v) else v)
+        self.types = [self._abstract_type(TensorType(x.dtype, x.shape)) if x else None for x in inputs]
+        self.instance = with_attributes(instance, self._abstract_attribute)
 
-    def abstract(self, item: Any) -> Any:
+    def _abstract(self, item: T) -> T:
         return self.parameters.abstract(item, current().facts.simplify)
 
-    def tensor_type(self, kind: TensorType) -> TensorType:
+    def _abstract_attribute(self, value: object) -> object:
+        return self._abstract(value) if holds_run_time_values(value) else value
+
+    def _abstract_type(self, kind: TensorType) -> TensorType:
         """The type of an input or an output, as the operator's code sees it."""
-        abstract = self.abstract(kind)
+        abstract = self._abstract(kind)
         self.parameters.note_tensor(abstract.shape)
         return abstract
 
-    def method(self, name: str, outputs: int = 0) -> Any:
+    def _method(self, name: MethodName, outputs: int = 0) -> Method:
         return self.definition.method(name, self.instance, len(self.types), outputs)
 
-    def run(self, name: str, program: Program, tracer: Tracer) -> tuple[Tensor, ...]:
-        results = self.parameters.concrete(tuple(tracer.outputs.values()))
-        return apply(CustomKernel(name, program, self.parameters.values, results), *self.given)
-
-    def read(self, row: Tensor, bounds: list[Size]) -> tuple[Symbol, ...]:
-        """The elements of `row`, which its kernel has checked against `bounds`."""
-
-        def define() -> tuple[Symbol, ...]:
-            symbols = tuple(Symbol(self.definition.title, upper=bound) for bound in bounds)
-            current().add(Read(), [row], (), symbols)
-            return symbols
-
-        return current().once((_Call, row.value), define)
-
-    def scanned_shapes(self) -> Any:
+    def scanned_shapes(self) -> OutputShapes:
         tracer = ScanTracer(self.parameters, checked=True)
-        program = tracer.run(self.method("shape"), self.types)
-        (row,) = self.run(f"{self.definition.title}_shape", program, tracer)
-        columns = list(zip(*map(flattened, tracer.returns)))
-        symbols = self.read(row, [sizes.MAX_DIM] * len(columns)) if columns else ()
-        # A size that needs no data stays what it is, and one that is given twice is one size.
-        shared: dict[tuple[int, ...], Size] = {}
-        found = []
-        for column, symbol in zip(columns, symbols):
-            fixed = all(map(self.parameters.decide, column)) and len(set(column)) == 1
-            found.append(
-                self.parameters.concrete(column[0]) if fixed else shared.setdefault((*map(id, column),), symbol)
-            )
-        first, sizes_found = tracer.returns[0], iter(found)
-        bounds: dict[int, AtMost] = {}
+        code = tracer.run(self._method("shape"), self.types)
+        row_type = TensorType(int64, (tracer.row_length,))
+        op = LoopKernel(f"{self.definition.title}_shape", code, self.parameters.values, (row_type,))
+        (row,) = apply(op, *self.given)
+        return current().read_scanned_shapes(self.definition.title, row, tracer, self.parameters.meanings)
 
-        def size(given: Any, value: Size) -> Any:
-            return bounds.setdefault(id(given), AtMost(value)) if isinstance(given, AtMost) else value
-
-        shapes = tuple(tuple(size(given, next(sizes_found)) for given in shape) for shape in shapes_in(first))
-        return map_result(shapes if has_several(first) else shapes[0], current().compact)
-
-    def formulas(self, result: Any, kinds: list[TensorType]) -> tuple[Tensor, ...]:
-        refuse_formula(self.definition, result, kinds)
-        outputs = list(map(self.tensor_type, kinds))
-        formulas = trace_formulas(self.method("compute"), self.types, outputs, has_several(result), self.parameters)
-        ops = (
-            CustomFormula(self.definition.title, f, self.parameters.values, kind) for f, kind in zip(formulas, kinds)
-        )
+    def formulas(self, shapes: OutputShapes, kinds: list[TensorType]) -> tuple[Tensor, ...]:
+        self.definition.admit_formula(shapes)
+        outputs = [self._abstract_type(kind) for kind in kinds]
+        formulas = trace_formulas(self._method("compute"), self.types, outputs, shapes.several, self.parameters)
+        operand_shapes = [x.shape for x in self.given]
+        ops = [Compute.of(self.definition.title, each, self.parameters.values, operand_shapes) for each in formulas]
         return tuple(apply(op, *self.given) for op in ops)
 
-    def kernel(self, result: Any, kinds: list[TensorType]) -> tuple[Tensor, ...]:
-        tracer, bounds = KernelTracer(self.parameters, _checked.get()), tuple(each.bound for each in counted(result))
-        outputs, limits = list(map(self.tensor_type, kinds)), self.abstract(bounds)
-        program = tracer.run(self.method("kernel", len(kinds)), self.types, outputs, limits)
-        roomy = self.run(self.definition.title, program, tracer)
-        counts = dict(zip(map(id, counted(result)), self.read(roomy[-1], list(bounds)) if bounds else ()))
+    def kernel(self, shapes: OutputShapes, kinds: list[TensorType]) -> tuple[Tensor, ...]:
+        tracer = KernelTracer(self.parameters, _checked.get())
+        outputs = [self._abstract_type(kind) for kind in kinds]
+        bounds = self._abstract(tuple(count.bound for count in shapes.counts))
+        code = tracer.run(self._method("kernel", len(kinds)), self.types, outputs, bounds)
+        op = LoopKernel(self.definition.title, code, self.parameters.values, tuple(kinds), shapes.count_numbers)
+        return apply(op, *self.given)
 
-        def cut(x: Tensor, shape: tuple[Any, ...]) -> Tensor:
-            extents = tuple(counts[id(size)] if isinstance(size, AtMost) else size for size in shape)
-            return x if extents == shape else apply(Window((0,) * len(shape), (1,) * len(shape), extents), x)
-
-        return tuple(map(cut, roomy, shapes_in(result)))
-
-    def made_outputs(self) -> Any:
+    def made_outputs(self) -> Tensor | tuple[Tensor, ...]:
+        """For a kernel that makes its outputs with `output_tensor`."""
         tracer = MakingTracer(self.parameters, _checked.get())
-        program = tracer.run(self.method("kernel"), self.types)
+        method = self._method("kernel")
+        code = tracer.run(method, self.types)
         if tracer.returned is None:
-            raise self.method("kernel").error("an assertion of this kernel fails for every input", 1)
+            raise method.error("an assertion of this kernel fails for every input")
         for condition, message in self.parameters.concrete(tuple(tracer.conditions)):
             current().require(condition, message)
-        outputs, returned = self.run(self.definition.title, program, tracer), tracer.returned
-        return tuple(outputs[position] for position in returned) if isinstance(returned, tuple) else outputs[returned]
-
-
-def refuse_formula(definition: Definition, result: Any, kinds: list[Any]) -> None:
-    """Refuse shapes that `compute` cannot fill."""
-    assert definition.compute is not None
-    problem: ScriptError | None = None
-    if counted(result):
-        problem = definition.compute.error("`compute` cannot report the count of an `at_most`: write a `kernel`", 1)
-    elif any(kind.shape != kinds[0].shape for kind in kinds):
-        problem = definition.compute.error("the outputs of `compute` must have one shape: write a `kernel`", 1)
-    if problem:
-        raise problem
+        kinds = self.parameters.concrete(tuple(tracer.outputs.values()))
+        outputs = apply(LoopKernel(self.definition.title, code, self.parameters.values, kinds), *self.given)
+        if isinstance(tracer.returned, tuple):
+            return tuple(outputs[position] for position in tracer.returned)
+        return outputs[tracer.returned]

@@ -7,40 +7,53 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Container
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from dynvm.errors import ShapeError
 from dynvm.hybrid import gpu, intrinsics
 from dynvm.hybrid.evaluator import UNDEFINED, UNREACHABLE, Exit, assigned_names
 from dynvm.hybrid.intrinsics import Range
 from dynvm.hybrid.tensors import KernelTensor
-from dynvm.hybrid.user import CheckedTensor, UserLowering
+from dynvm.hybrid.user import CheckedTensor, Conditions, UserLowering, counter_below
 from dynvm.hybrid.values import described, is_dynamic
-from dynvm.ir import exprs, loops, sizes
+from dynvm.ir import exprs
 from dynvm.ir.dtypes import DType, bool_, int64
-from dynvm.ir.exprs import Choose, Const, Expr, Op, Var, as_expr, cast, var_of, walk
+from dynvm.ir.exprs import Choose, Const, Expr, Integer, Op, Scalar, Var, as_expr, cast, var_of, walk
 from dynvm.ir.graph import TensorType
 from dynvm.ir.indexing import as_index
 from dynvm.ir.messages import Message
 from dynvm.ir.sizes import MAX_DIM, Shape, Size, Symbol
-from dynvm.ops.custom.code import Parameters, fingerprint
-from dynvm.ops.custom.formulas import Element, Formula, eager_operands
+from dynvm.ops.custom.definitions import Method
 from dynvm.ops.custom.knowledge import Knowledge
-from dynvm.ops.primitive import Access
+from dynvm.ops.lowered.parameters import Parameters
 from dynvm.te.compute import Reduce
+from dynvm.te.formula import Formula, depth_of, operand, symbolic_index
+from dynvm.te.safety import only_if
 
-_UNROLLED = 32  # the most iterations of a loop that is written out
-_DEEPEST = 200  # operations, each on the result of the one before
+T = TypeVar("T")
+# A loop of up to this many iterations is written out, so that it may do more than accumulate. A 5 by 5 stencil fits.
+_UNROLLED = 32
+# The longest chain of operations in a formula. Lowering recurses along it, and must stay within Python's limit.
+_DEEPEST = 200
 _ACCUMULATING = "write `total += ...` or `top = max(top, ...)` with terms that do not use those, or write a `kernel`"
+
+
+def _unconditional_operands(node: Expr) -> tuple[Expr, ...]:
+    """The operands that are evaluated whenever `node` is. A size holds no choice, so its own are left out."""
+    if node.size is not None:
+        return ()
+    return node.args[:1] if isinstance(node, Choose | Reduce) else node.args
 
 
 def _always_evaluated(root: Expr, but_inside: Container[Expr] = ()) -> list[Expr]:
     """The choices that are made whenever `root` is evaluated."""
-    seen, pending = {root: None}, [root]
+    seen = {root: None}  # A dict keeps the order.
+    pending = [root]
     for node in pending:
-        for arg in () if node in but_inside else eager_operands(node):
+        for arg in () if node in but_inside else _unconditional_operands(node):
             if arg not in seen:
                 seen[arg] = None
                 pending.append(arg)
@@ -70,7 +83,7 @@ def _accumulated(value: Expr, var: Var) -> tuple[str, Expr] | None:
     terms: dict[Expr, Expr] = {var: exprs.identity(combine, var.dtype)}
     for node in walk([value], lambda node: node in users and node is not var):
         inside = [arg in users for arg in node.args]
-        is_choice = isinstance(node, Choose) or getattr(node, "name", "") == "select"
+        is_choice = isinstance(node, Choose) or (isinstance(node, Op) and node.name == "select")
         if is_choice and inside != [False, True, True]:
             return None
         if not is_choice and (not isinstance(node, Op) or all(inside) or (node.name == "sub" and inside[1])):
@@ -91,38 +104,34 @@ class _Tracer(UserLowering):
         self, index: tuple[Symbol, ...], shape: Shape, dtypes: tuple[DType, ...], several: bool, parameters: Parameters
     ) -> None:
         super().__init__()
-        self.dtypes, self.several = dtypes, several
+        self.dtypes = dtypes
+        self.several = several  # whether the shape function gives a tuple of shapes
         self.known = Knowledge(parameters.symbols, parameters.margins, pure=True)
         # The loops round the present expression, and the conditions and assertions that hold there, outermost first.
         self.path: list[Expr | _Sweep] = [_Sweep(var_of(at), as_expr(extent)) for at, extent in zip(index, shape)]
-        self.extents: list[Any] = list(shape)  # of the loops round the present expression
-        self.repeats: Size | None = 1
-        self.assertions: list[tuple[Expr, Message]] = []
+        self.extents = [as_expr(extent) for extent in shape]  # of the loops round the present expression
+        self.assertions: Conditions = []
         for function in intrinsics.allocate, intrinsics.output_tensor, gpu.shared, *gpu.CALLS:
             self.special[function] = functools.partial(self.needs_kernel, f"`{function.__name__}`")
 
-    def needs_kernel(self, what: str, *args: Any) -> Any:
+    def needs_kernel(self, what: str, *args: object) -> NoReturn:
         raise self.refuse(f"`compute` gives one element, and cannot use {what}\n  hint: write a `kernel` instead")
 
-    def input(self, position: int, kind: TensorType) -> KernelTensor:
-        elements = KernelTensor(kind.shape, kind.dtype, lambda *index: Element(kind, position, index, self.repeats))
-        return CheckedTensor(elements, self)
-
-    def keep(self, name: str, value: Any) -> Any:
+    def keep(self, name: str, value: T) -> T:
         return value
 
-    def size(self, value: Any, name: str, lo: int = 0, hi: int = MAX_DIM) -> Size:
+    def size(self, value: Scalar, name: str, lo: int = 0, hi: int = MAX_DIM) -> Size:
         return as_index(value, hi + 1)
 
-    def put(self, owner: Any, key: Any, value: Any, attribute: bool) -> None:
+    def put(self, owner: object, key: object, value: object, attribute: bool) -> None:
         raise self.refuse("`compute` returns its element, and stores nothing")
 
-    def require(self, condition: Any, message: Message) -> None:
+    def require(self, condition: Scalar, message: Message) -> None:
         if condition is not True:
             self.assertions.append((cast(condition, bool_), self.placed(message)))
             self.path.append(cast(condition, bool_))
 
-    def below(self, value: Any, stop: Size) -> Any:
+    def below(self, value: Scalar, stop: Size) -> Expr | bool:
         inside = super().below(value, stop)
         return inside if isinstance(inside, bool) or not self.proves(inside) else True
 
@@ -140,32 +149,31 @@ class _Tracer(UserLowering):
                 known = known.iteration(step.counter, step.extent)
         return known.truth(condition).failing is None
 
-    def access(self, conditions: list[tuple[Any, Message]], element: Callable[[], Any]) -> Any:
+    def access(self, conditions: Conditions, element: Callable[[], Any]) -> Any:
         return self.provided(conditions, element())
 
-    def row(self, owner: KernelTensor, index: tuple[Any, ...], conditions: list[tuple[Any, Message]]) -> KernelTensor:
+    def row(self, owner: KernelTensor, index: tuple[Integer, ...], conditions: Conditions) -> KernelTensor:
         rest = owner[index]
         return KernelTensor(rest.shape, rest.dtype, lambda *at: self.provided(conditions, rest[at]))
 
-    def provided(self, conditions: list[tuple[Any, Message]], value: Expr) -> Expr:
-        # A check may be hoisted out of a loop that never runs, and must not fail then.
-        empty = (self.operate(operator.le, extent, 0) for extent in self.extents)
-        idle = functools.reduce(operator.or_, (as_expr(each) for each in empty if each is not False), as_expr(False))
+    def provided(self, conditions: Conditions, value: Expr) -> Expr:
         for condition, message in reversed(conditions):
-            value = Choose(cast(condition, bool_), value, exprs.guard(idle, Const(0, value.dtype), message))
+            value = only_if(condition, value, message, self.extents)
         return value
 
-    def asserting(self, step: Expr | _Sweep, action: Callable[[], Any]) -> tuple[Any, list[tuple[Expr, Message]]]:
+    def asserting(self, step: Expr | _Sweep, action: Callable[[], T]) -> tuple[T, Conditions]:
         """What `action` gives, under one more condition or in one more loop, and what it asserts."""
         outer = self.assertions, self.path
         self.assertions, self.path = [], [*self.path, step]
-        result, inner = action(), self.assertions
+        result = action()
+        inner = self.assertions
         self.assertions, self.path = outer
         return result, inner
 
-    def fork(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    def fork(self, condition: Scalar, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         test = cast(condition, bool_)
-        (a, first), (b, second) = self.asserting(test, then), self.asserting(~test, otherwise)
+        a, first = self.asserting(test, then)
+        b, second = self.asserting(~test, otherwise)
         self.assertions += [(Choose(test, holds, as_expr(True)), message) for holds, message in first]
         self.assertions += [(Choose(test, as_expr(True), holds), message) for holds, message in second]
 
@@ -182,29 +190,28 @@ class _Tracer(UserLowering):
 
         return merge(a, b)
 
-    def swept(self, extent: Any, body: Callable[[Size], Any]) -> tuple[Symbol, Any, list[tuple[Expr, Message]]]:
+    def swept(self, extent: Scalar, body: Callable[[Size], T]) -> tuple[Symbol, T, Conditions]:
         """The counter of a loop, what its body gives, and what that asserts."""
-        index, repeats = Symbol("r", upper=extent - 1 if sizes.is_size(extent) else MAX_DIM), self.repeats
-        self.repeats = repeats * extent if repeats is not None and sizes.is_size(extent) else None
-        self.extents.append(extent)
-        value, assertions = self.asserting(_Sweep(var_of(index), cast(extent, int64)), lambda: body(index))
+        index = counter_below("r", extent)
+        self.extents.append(cast(extent, int64))
+        value, assertions = self.asserting(_Sweep(var_of(index), self.extents[-1]), lambda: body(index))
         self.extents.pop()
-        self.repeats = repeats
         return index, value, assertions
 
-    def total(self, combine: str, index: Symbol, extent: Any, term: Any, assertions: list[Any]) -> Expr:
-        self.extents.append(extent)
-        term = self.provided(assertions, as_expr(term))
+    def total(self, combine: str, index: Symbol, extent: Scalar, term: Scalar, assertions: Conditions) -> Expr:
+        self.extents.append(cast(extent, int64))
+        checked_term = self.provided(assertions, as_expr(term))
         self.extents.pop()
-        return Reduce(combine, index, extent, term)
+        return Reduce(combine, index, extent, checked_term)
 
-    def sweep(self, combine: str, extent: Any, term: Callable[[Size], Any]) -> Any:
+    def sweep(self, combine: str, extent: Scalar, term: Callable[[Size], Scalar]) -> Expr:
         index, value, assertions = self.swept(extent, term)
         return self.total(combine, index, extent, value, assertions)
 
     def loop(self, node: ast.For | ast.While, over: Range | None) -> Exit | None:
         """A short loop is unrolled. Any other must only accumulate, and becomes a reduction for each variable."""
-        frame, names = self.frame, self.frame.names
+        frame = self.frame
+        names = frame.names
         refusal = self.refuse(f"in `compute`, a long or run-time loop can only accumulate\n  hint: {_ACCUMULATING}")
         if over is None or not isinstance(node, ast.For):
             raise refusal
@@ -248,48 +255,26 @@ class _Tracer(UserLowering):
 
 
 def trace_formulas(
-    function: Any, inputs: list[TensorType | None], outputs: list[TensorType], several: bool, parameters: Parameters
+    method: Method,
+    inputs: Sequence[TensorType | None],
+    outputs: Sequence[TensorType],
+    several: bool,
+    parameters: Parameters,
 ) -> list[Formula]:
     """A formula for each output. They have one shape."""
-    shape, given = outputs[0].shape, [kind for kind in inputs if kind]
-    index = tuple(Symbol(f"i{axis}", upper=extent - 1) for axis, extent in enumerate(shape))
+    shape = outputs[0].shape
+    index = symbolic_index(shape)
     tracer = _Tracer(index, shape, tuple(kind.dtype for kind in outputs), several, parameters)
-    tensors = (tracer.input(*pair) for pair in enumerate(given))
-    values = tracer.call(function, index, *(kind and next(tensors) for kind in inputs))
+    positions = itertools.count()  # An absent input is no operand.
+    tensors = [kind and CheckedTensor(operand(next(positions), kind.shape, kind.dtype), tracer) for kind in inputs]
+    values = tracer.call(method.bound, index, *tensors)
     for holds, message in tracer.assertions:
         if isinstance(holds, Const) and not holds.value:
             raise ShapeError(str(message))
-    if not isinstance(values, tuple):  # each path has an assertion that fails
+    if not isinstance(values, tuple):  # Each path has an assertion that fails.
         values = tuple(Const(0, kind.dtype) for kind in outputs)
-    formulas = []
-    for value in values:
-        value = tracer.provided(tracer.assertions, value)
-        if (depth := _depth(value)) > _DEEPEST:
-            hint = "use a `range` loop or `sum(...)` instead of unrolling, or write a `kernel`"
-            raise function.error(f"this formula chains more than {_DEEPEST} operations\n  hint: {hint}", 1)
-        key = fingerprint(map(var_of, (*parameters.symbols, *index)), (loops.Return(value),))
-        reads = [node for node in walk([value]) if isinstance(node, Element)]
-        accesses = tuple(
-            _access([read for read in reads if read.position == position], kind, index, shape)
-            for position, kind in enumerate(given)
-        )
-        if depth > _DEEPEST // 5:  # fusing a few of these would make one that is too deep
-            accesses = (Access.REPEATED,) * len(given)
-        formulas.append(Formula(key, accesses, value, index, parameters.symbols))
-    return formulas
-
-
-def _depth(value: Expr) -> int:
-    depths: dict[Expr, int] = {}
-    for node in walk([value]):
-        depths[node] = 1 + max((depths[arg] for arg in node.args), default=0)
-    return depths[value]
-
-
-def _access(reads: list[Element], kind: TensorType, index: Shape, shape: Shape) -> Access:
-    """How a formula reads one input."""
-    if kind.shape == shape and all(tuple(at.size for at in read.args) == index for read in reads):
-        return Access.ELEMENTWISE
-    repeats = [read.repeats for read in reads if read.repeats is not None]
-    once = len(repeats) == len(reads) and sizes.provably_le(sizes.product(shape) * sum(repeats), kind.size)
-    return Access.ONCE if once else Access.REPEATED
+    checked_values = [tracer.provided(tracer.assertions, value) for value in values]
+    if max(map(depth_of, checked_values)) > _DEEPEST:
+        hint = "use a `range` loop or `sum(...)` instead of unrolling, or write a `kernel`"
+        raise method.error(f"this formula chains more than {_DEEPEST} operations\n  hint: {hint}")
+    return [Formula(index, shape, value, parameters.symbols) for value in checked_values]

@@ -1,30 +1,34 @@
-"""Traces a user's `kernel`, or a shape function that scans data, into a `Program`."""
+"""Traces a user's `kernel`, or a shape function that scans data, into `KernelCode`."""
 
 from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, TypeVar
 
 from dynvm.errors import ShapeError
 from dynvm.hybrid import gpu, intrinsics
 from dynvm.hybrid.evaluator import Exit
-from dynvm.hybrid.intrinsics import AtMost, Range
+from dynvm.hybrid.intrinsics import Range
 from dynvm.hybrid.tensors import KernelTensor, buffer
-from dynvm.hybrid.user import CheckedTensor, UserLowering
+from dynvm.hybrid.user import CheckedTensor, Conditions, UserLowering, counter_below
 from dynvm.hybrid.values import described
 from dynvm.ir import exprs, loops, sizes
-from dynvm.ir.dtypes import dtype_of, int64, pointer_to
-from dynvm.ir.exprs import Const, Expr, Load, Var, as_expr, cast, var_of, walk
+from dynvm.ir.dtypes import DTypeLike, dtype_of, int64, pointer_to
+from dynvm.ir.exprs import Const, Expr, Integer, Load, Scalar, Var, as_expr, cast, var_of, walk
 from dynvm.ir.graph import TensorType
 from dynvm.ir.messages import Message
-from dynvm.ir.sizes import MAX_DIM, Shape, Size, Symbol
-from dynvm.ops.custom.code import Parameters
-from dynvm.ops.custom.kernels import MOST_THREADS, Program
+from dynvm.ir.sizes import MAX_DIM, Shape, Size
+from dynvm.ops.custom.definitions import Method
 from dynvm.ops.custom.knowledge import Knowledge
 from dynvm.ops.custom.proving import without_proved_checks
-from dynvm.ops.custom.shapes import bound_of, counted, has_several, map_result, shapes_in, unfit_size
+from dynvm.ops.lowered.kernels import MOST_THREADS, KernelCode
+from dynvm.ops.lowered.parameters import Parameters
+from dynvm.shape_funcs.scanning import ShapeScanner
+
+T = TypeVar("T")
+InputTypes: TypeAlias = Sequence[TensorType | None]  # None is an absent input.
 
 _MOST_SHARED = 40 << 10  # bytes, which leaves some of a block's 48 KiB for reductions
 
@@ -34,18 +38,19 @@ class Tracer(UserLowering):
 
     def __init__(self, parameters: Parameters, checked: bool) -> None:
         super().__init__()
-        self.parameters, self.checked = parameters, checked
+        self.parameters = parameters
+        self.checked = checked
         self.inputs: list[Var] = []
         self.outputs: dict[Var, TensorType] = {}
         self.element_counts: set[Size] = set()  # of the inputs and outputs
-        self.places: dict[Var, str] = {}
-        self.refusal = ""
+        self.places: dict[Var, str] = {}  # the line at which each piece of scratch is allocated
+        self.refusal = ""  # why a CPU cannot run the kernel, if it cannot
         self.branches = 0  # that are open round the present statement
         self.threads: int | None = None  # in a block of the present "block" loop
         self.shared_bytes = 0
         self.special[intrinsics.output_tensor] = self.output_tensor
         for function in gpu.CALLS:
-            self.special[function] = functools.partial(self.on_gpu, function, self.special[function])
+            self.special[function] = functools.partial(self.on_gpu, function.__name__, self.special[function])
 
     def input(self, kind: TensorType | None) -> KernelTensor | None:
         if kind is None:
@@ -59,28 +64,32 @@ class Tracer(UserLowering):
         self.element_counts.add(sizes.product(kind.shape))
         return CheckedTensor(buffer(pointer, kind.shape), self)
 
-    def program(self) -> Program:
+    def code(self) -> KernelCode:
         buffers = (*self.inputs, *self.outputs)
         known = Knowledge(self.parameters.symbols, self.parameters.margins, self.inputs)
         body = without_proved_checks(tuple(self.body), known)
-        return Program.of(buffers, self.parameters.symbols, body, self.places, self.refusal)
+        return KernelCode(buffers, self.parameters.symbols, body, self.places, self.refusal)
+
+    @property
+    def open_loop_kinds(self) -> list[str]:
+        return [kind for _, kind in self.open_loops]
 
     # Checks
 
-    def require(self, condition: Any, message: Message) -> None:
+    def require(self, condition: Scalar, message: Message) -> None:
         if condition is False and not (self.open_loops or self.branches):
             if not any(isinstance(stmt, loops.Return) for stmt in loops.statements(self.body)):
                 raise ShapeError(str(self.placed(message)))
         if condition is not True:
             super().require(condition, self.placed(message))
 
-    def access(self, conditions: list[tuple[Any, Message]], element: Callable[[], Any]) -> Any:
+    def access(self, conditions: Conditions, element: Callable[[], T]) -> T:
         for condition, message in conditions:
             if self.checked or isinstance(condition, Const):  # a check that cannot pass costs nothing
                 self.let("checked", exprs.guard(condition, 0, message))
         return element()
 
-    def put(self, owner: Any, key: Any, value: Any, attribute: bool) -> None:
+    def put(self, owner: object, key: object, value: object, attribute: bool) -> None:
         if isinstance(owner, KernelTensor) and not attribute:
             if isinstance(value, (KernelTensor, tuple)) or value is None:
                 raise TypeError(f"an element must be a number, not {described(value)}")
@@ -88,8 +97,9 @@ class Tracer(UserLowering):
 
     # Memory
 
-    def allocate(self, shape: tuple[Any, ...], dtype: Any, shared: bool = False) -> KernelTensor:
-        extents, kinds = self.shape_of(shape, self.element_counts), [kind for _, kind in self.open_loops]
+    def allocate(self, shape: tuple[Integer, ...], dtype: DTypeLike, shared: bool = False) -> KernelTensor:
+        extents = self.shape_of(shape, self.element_counts)
+        kinds = self.open_loop_kinds
         if shared:
             if "block" not in kinds or not all(isinstance(extent, int) for extent in extents):
                 raise self.refuse('shared memory needs a fixed shape, and a `bind("block", ...)` loop round it')
@@ -99,14 +109,17 @@ class Tracer(UserLowering):
             if "thread" in kinds:
                 raise self.refuse("declare shared memory in the block's loop, before the loop over its threads")
         tensor = super().allocate(extents, dtype, shared)
-        self.places[self.body[-1].var] = self.frame.script.place(self.frame.line, True)  # type: ignore[attr-defined]
+        allocation = self.body[-1]
+        assert isinstance(allocation, loops.Allocate)
+        self.places[allocation.var] = self.frame.script.place(self.frame.line, whole_path=True)
         return CheckedTensor(tensor, self)
 
-    def output_tensor(self, shape: tuple[Any, ...], dtype: Any) -> KernelTensor:
+    def output_tensor(self, shape: tuple[Integer, ...], dtype: DTypeLike) -> KernelTensor:
         raise self.refuse("this operator has a `shape`, so its kernel gets its outputs as arguments")
 
-    def on_gpu(self, function: Any, lower: Callable[..., Any], *args: Any) -> Any:
-        name, kinds = function.__name__, [kind for _, kind in self.open_loops]
+    def on_gpu(self, name: str, lower: Callable[..., Expr], *args: Scalar | KernelTensor) -> Expr:
+        """A call of one of the functions in `hybrid.gpu`."""
+        kinds = self.open_loop_kinds
         if name.startswith("atomic_"):
             if len(args) < 3 or not isinstance(args[0], CheckedTensor):
                 raise TypeError(f"`{name}` takes a tensor, an index and a number")
@@ -126,18 +139,19 @@ class Tracer(UserLowering):
 
     # Control flow
 
-    def fork(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    def fork(self, condition: Scalar, then: Callable[[], object], otherwise: Callable[[], object]) -> object:
         self.branches += 1
         merged = super().fork(condition, then, otherwise)
         self.branches -= 1
         return merged
 
     def loop(self, node: ast.For | ast.While, over: Range | None) -> Exit | None:
-        kinds = [kind for _, kind in self.open_loops]
+        kinds = self.open_loop_kinds
         if over and over.kind == "block":
             if kinds:
                 raise self.refuse("a loop over blocks cannot be inside another loop")
-            self.threads, self.shared_bytes = None, 0
+            self.threads = None
+            self.shared_bytes = 0
         elif over and over.kind == "thread":
             if kinds[:1] != ["block"] or set(kinds[1:]) - {"serial"}:
                 raise self.refuse("a loop over threads must be inside one over blocks, with only serial loops between")
@@ -156,8 +170,8 @@ class Tracer(UserLowering):
             )
         return None
 
-    def sweep(self, combine: str, extent: Any, term: Callable[[Size], Any]) -> Any:
-        index = Symbol("r", upper=extent - 1 if sizes.is_size(extent) else MAX_DIM)
+    def sweep(self, combine: str, extent: Scalar, term: Callable[[Size], Scalar]) -> Expr:
+        index = counter_below("r", extent)
         self.open_loops.append((self.frame.depth, "serial"))
         body, value = self.capture(lambda: as_expr(term(index)))
         self.open_loops.pop()
@@ -186,108 +200,92 @@ def _updates_one_place(loop: loops.For) -> bool:
 
 
 class KernelTracer(Tracer):
-    """For a kernel that is given its outputs. It returns a count for each of `bounds`, which go to a last output."""
+    """For a kernel that is given its outputs. It returns a count for each of `bounds`, each in a further output."""
 
-    def run(self, function: Any, inputs: list[TensorType | None], outputs: list[TensorType], bounds: Shape) -> Program:
-        tensors, self.bounds = [*map(self.input, inputs), *map(self.output, outputs)], bounds
-        self.counts = self.output(TensorType(int64, (len(bounds),))) if bounds else None
-        self.call(function, *tensors)
-        return self.program()
+    def run(self, method: Method, inputs: InputTypes, outputs: Sequence[TensorType], bounds: Shape) -> KernelCode:
+        tensors = [*map(self.input, inputs), *map(self.output, outputs)]
+        self.bounds = bounds
+        self.count_outputs = [self.output(TensorType(int64, ())) for _ in bounds]
+        self.call(method.bound, *tensors)
+        return self.code()
 
-    def emit_return(self, value: Any) -> None:
-        if self.counts:
-            for position, (count, bound) in enumerate(zip(counts_in(value, len(self.bounds)), self.bounds)):
-                count = self.keep("count", self.integer(count, "a count"))
-                self.require(self.below(count, bound + 1), miscounted(count, bound))
-                self.body.append(self.counts.store(position, count))
-        super().emit_return(None if self.counts else value)
+    def emit_return(self, value: object) -> None:
+        if not self.bounds:
+            return super().emit_return(value)
+        for returned, bound, output in zip(counts_in(value, len(self.bounds)), self.bounds, self.count_outputs):
+            count = self.keep("count", self.integer(returned, "a count"))
+            self.require(self.below(count, bound + 1), miscounted(count, bound))
+            self.body.append(output.store((), count))
+        super().emit_return(None)
 
 
-def counts_in(value: Any, wanted: int) -> tuple[Any, ...]:
-    counts = () if value is None else value if isinstance(value, tuple) else (value,)
+def counts_in(value: object, wanted: int) -> tuple[object, ...]:
+    """The counts in what a kernel returns."""
+    if isinstance(value, tuple):
+        counts = value
+    else:
+        counts = () if value is None else (value,)
     if len(counts) != wanted:
         problem = f"the kernel must return one count for each `at_most` in the shape: {wanted}, not {len(counts)}"
         raise TypeError(f"{problem}\n  hint: outputs that have one length share one, as in `n = at_most(x.size)`")
     return counts
 
 
-def miscounted(count: Any, bound: Any) -> Message:
+def miscounted(count: Integer, bound: Size) -> Message:
     return Message.of("the kernel reports a count of ", count, ", which is not from 0 to its bound of ", bound)
 
 
 class MakingTracer(Tracer):
     """For a kernel that makes its outputs with `output_tensor` and returns them."""
 
-    def run(self, function: Any, inputs: list[TensorType | None]) -> Program:
+    def run(self, method: Method, inputs: InputTypes) -> KernelCode:
         self.made: list[KernelTensor] = []
-        self.returned: Any = None  # the position of the output, or a tuple of them
+        self.returned: int | tuple[int, ...] | None = None  # the position of the output, or a tuple of them
         self.conditions: list[tuple[Size, Message]] = []  # to check before the outputs are allocated
-        self.call(function, *map(self.input, inputs))
-        return self.program()
+        self.call(method.bound, *map(self.input, inputs))
+        return self.code()
 
-    def output_tensor(self, shape: tuple[Any, ...], dtype: Any) -> KernelTensor:
+    def output_tensor(self, shape: tuple[Integer, ...], dtype: DTypeLike) -> KernelTensor:
         if self.open_loops or self.branches:
             raise self.refuse("`output_tensor` cannot be under a loop or a condition that is decided at run time")
-        if isinstance(shape, tuple) and not all(self.parameters.decide(self.integer(s, "a size")) for s in shape):
+        if isinstance(shape, tuple) and not all(self.parameters.determine(self.integer(s, "a size")) for s in shape):
             hint = "define `shape`, which may scan the data or give `at_most`"
             raise self.refuse(f"the shape of an `output_tensor` can depend only on sizes\n  hint: {hint}")
-        for size in shape if isinstance(shape, tuple) else self.shape_of(shape):
+        extents = (
+            tuple(self.integer(size, "a size") for size in shape) if isinstance(shape, tuple) else self.shape_of(shape)
+        )
+        for size in extents:
             self.conditions.append((sizes.less_equal(0, size), self.placed("an axis cannot have a size of ", size)))
-        self.made.append(self.output(TensorType(dtype_of(dtype), tuple(size * 1 for size in shape))))
+        self.made.append(self.output(TensorType(dtype_of(dtype), extents)))
         self.parameters.note_tensor(self.made[-1].shape)
         return self.made[-1]
 
-    def emit_return(self, value: Any) -> None:
+    def emit_return(self, value: object) -> None:
         tensors = value if isinstance(value, tuple) else (value,)
-        if not tensors or not all(any(tensor is made for made in self.made) for tensor in tensors):
+        positions = tuple(at for tensor in tensors for at, made in enumerate(self.made) if tensor is made)
+        if not tensors or len(positions) < len(tensors):
             problem = f"without a `shape`, a kernel must return what `output_tensor` gave it, not {described(value)}"
             raise self.refuse(f"{problem}\n  hint: or define `shape(self, ...)`, and take the outputs as arguments")
-        returned = tuple(map(self.made.index, value)) if isinstance(value, tuple) else self.made.index(value)
+        returned = positions if isinstance(value, tuple) else positions[0]
         if self.returned not in (None, returned):
             raise self.refuse("every `return` must give the same outputs")
         self.returned = returned
         super().emit_return(None)
 
 
-class ScanTracer(Tracer):
-    """For a shape function that reads data. It stores all its sizes in a row, and its reads are always checked."""
+class ScanTracer(Tracer, ShapeScanner):
+    """For a shape function that reads data. Its reads are always checked."""
 
-    def run(self, function: Any, inputs: list[TensorType | None]) -> Program:
-        tensors, self.row_pointer = list(map(self.input, inputs)), Var("sizes", pointer_to(int64))
-        self.returns: list[Any] = []
-        self.call(function, *tensors)
+    def run(self, method: Method, inputs: InputTypes) -> KernelCode:
+        self.scan(method.bound, [self.input(kind) for kind in inputs])
         if not self.returns:
-            raise function.__func__.error("an assertion of this shape function fails for every input", 1)
-        self.outputs[self.row_pointer] = TensorType(int64, (len(flattened(self.returns[0])),))
-        return self.program()
+            raise method.error("an assertion of this shape function fails for every input")
+        self.outputs[self.row_pointer] = TensorType(int64, (self.row_length,))
+        return self.code()
 
-    def output_tensor(self, shape: tuple[Any, ...], dtype: Any) -> KernelTensor:
+    def output_tensor(self, shape: tuple[Integer, ...], dtype: DTypeLike) -> KernelTensor:
         return self.allocate(shape, dtype)
 
-    def emit_return(self, value: Any) -> None:
-        result = map_result(_listed(value), lambda size: self.keep("size", self.integer(size, "a size")))
-        if self.returns and _form(result) != _form(self.returns[0]):
-            raise self.refuse("every `return` must give shapes of the same rank, with `at_most` in the same places")
-        self.returns.append(result)
-        axes = (axis for shape in shapes_in(result) for axis in range(len(shape)))
-        for position, (axis, size) in enumerate(zip(axes, flattened(result))):
-            self.require(self.below(size, MAX_DIM + 1), unfit_size(size, axis))
-            self.body.append(loops.Store(self.row_pointer, as_expr(position), cast(size, int64)))
-        super().emit_return(None)
-
-
-def _listed(value: Any) -> Any:
-    """A shape may be returned as a vector."""
-    if isinstance(value, tuple):
-        return tuple(map(_listed, value))
-    return tuple(value) if isinstance(value, KernelTensor) and value.ndim == 1 and value.dtype is int64 else value
-
-
-def flattened(result: Any) -> list[Any]:
-    return [bound_of(size) for shape in shapes_in(result) for size in shape]
-
-
-def _form(result: Any) -> Any:
-    numbers = {id(each): number for number, each in enumerate(counted(result))}
-    shapes = [[numbers[id(s)] if isinstance(s, AtMost) else None for s in shape] for shape in shapes_in(result)]
-    return has_several(result), shapes
+    def is_valid_size(self, size: Size) -> Expr | bool:
+        """A user's size may also be too large, which the proofs about its kernel's indices do not allow for."""
+        return self.below(size, MAX_DIM + 1)

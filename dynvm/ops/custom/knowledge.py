@@ -141,7 +141,7 @@ class Knowledge:
             return node.value if dtype.is_integer else _TRUE if node.value else _FALSE
         if isinstance(node, Var):
             return self._variables.get(node)
-        if isinstance(node, Load) and node.args[0] in self._inputs and dtype.is_integer:
+        if type(node) is Load and node.args[0] in self._inputs and dtype.is_integer:
             return self._named(("element", id(node.args[0]), args[1]), dtype.lowest, dtype.highest)
         if isinstance(node, Choose) or (isinstance(node, Op) and node.name == "select"):
             return self._choice(dtype, *args)

@@ -22,19 +22,19 @@ from dynvm.ir.graph import Operator
 from dynvm.ir.sizes import Size
 from dynvm.ir.summing import sum_in_blocks
 from dynvm.ops.compaction import FillIndices, MarkNonzero
-from dynvm.ops.custom.kernels import CustomKernel
 from dynvm.ops.detection import NonMaxSuppression
 from dynvm.ops.indexing import ScatterAlong, ScatterND
+from dynvm.ops.lowered.kernels import LoopKernel
 from dynvm.ops.reductions import Reduce
 from dynvm.ops.running import CumProd, CumSum
 from dynvm.ops.sorting import TopK
-from dynvm.ops.sources import ScanShape
 from dynvm.ops.unique import OrderRows
 from dynvm.ops.views import Concat
 from dynvm.targets.cpu.target import evaluate_on_host
-from dynvm.targets.gpu import compaction, concat, detection, reductions, scan, scatter, shape_functions, top_k
-from dynvm.targets.gpu.custom import phases
+from dynvm.targets.gpu import compaction, concat, detection, reductions, scan, scatter, top_k
 from dynvm.targets.gpu.launch import launch
+from dynvm.targets.gpu.mapping.phases import map_to_launches
+from dynvm.targets.gpu.mapping.scripts import lower_scripts
 from dynvm.targets.gpu.products.choosing import ProductSelector, select_products
 from dynvm.targets.gpu.products.layers import merge_layers, reshape_before_layers
 from dynvm.targets.gpu.schedules import default_gpu_schedule
@@ -43,8 +43,7 @@ from dynvm.te.lower import Job, lower, whole_job
 GPU_RULES: dict[type[Operator], Rule[Gpu]] = {
     Reduce: reductions.tune_reduce,
     Concat: concat.tune_concat,
-    ScanShape: shape_functions.tune_scan_shape,
-    CustomKernel: phases.tune_custom,
+    LoopKernel: map_to_launches,
     MarkNonzero: compaction.tune_mark,
     FillIndices: compaction.tune_fill,
     CumSum: scan.tune_cumsum,
@@ -68,6 +67,7 @@ class GpuTarget(Target):
     def passes(self) -> list[Pass]:
         """Folding runs on the host, which cannot run a GPU's operators, so most of those are chosen after it."""
         return [
+            functools.partial(lower_scripts, tuned=self.rules),
             # Scalars come first, so that patterns see their factors.
             functools.partial(fold_constants, run=evaluate_on_host, most=1),
             *self.early_passes(),

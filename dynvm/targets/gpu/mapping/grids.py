@@ -1,11 +1,11 @@
-"""Maps the loops of a user's kernel to blocks and threads.
+"""Maps the loops of a kernel to blocks and threads.
 
 An iteration of an outermost parallel loop gets a thread, or a whole block if it holds loops that threads can share.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TypeGuard
 
 import attrs
 
@@ -15,19 +15,25 @@ from dynvm.hybrid.gpu import WARP
 from dynvm.ir import loops, sizes
 from dynvm.ir.dtypes import DType, bool_, int64, pointer_to
 from dynvm.ir.exprs import Const, Expr, ExternCall, Guard, Load, Var, as_expr, is_atomic, size_of, var_of, walk
+from dynvm.ir.loop_rewriting import rewritten
 from dynvm.ir.sizes import MAX_DIM, Size, Symbol
-from dynvm.ops.custom.code import rewritten
-from dynvm.ops.custom.kernels import Program
-from dynvm.targets.gpu.custom.failures import stopping_at_failure
-from dynvm.targets.gpu.custom.teams import Team
+from dynvm.ops.lowered.kernels import KernelCode
+from dynvm.targets.gpu.mapping.failures import stopping_at_failure
+from dynvm.targets.gpu.mapping.teams import Team
 from dynvm.targets.gpu.sharing import strided
 
+# These are estimates, and have not been tuned. A block of four warps suits both short and long inner loops.
 _THREADS = 128
-_MOST_WORKERS = 16384  # threads, where each needs scratch of its own or the number of iterations comes from data
-_MOST_LOCAL = 1024  # bytes of scratch that a thread keeps to itself
+# Where each worker needs scratch of its own, or the number of iterations comes from data, the workers take turns. This
+# many threads keep a device busy without a large workspace.
+_MOST_WORKERS = 16384
+# A team's threads share most of their scratch, so there can be four times as many of them.
+_MOST_TEAMS = 4 * _MOST_WORKERS // _THREADS
+# The bytes of scratch that a thread keeps in its local memory. More would spill, and goes to a workspace instead.
+_MOST_LOCAL = 1024
 
 
-def is_independent(stmt: loops.Stmt) -> bool:
+def is_independent(stmt: loops.Stmt) -> TypeGuard[loops.For]:
     """Whether `stmt` is a loop whose iterations can go to different blocks."""
     return isinstance(stmt, loops.For) and _can_share(stmt) and not loops.outer_assignments(stmt.body)
 
@@ -40,7 +46,8 @@ def _can_share(loop: loops.For) -> bool:
     # A final `if` runs in order, which shows unless each iteration stores to places of its own.
     last = next((stmt for stmt in reversed(loop.body) if not isinstance(stmt, loops.Let)), None)
     stores = [s for s in loops.statements([last] if isinstance(last, loops.If) else []) if isinstance(s, loops.Store)]
-    inner, counter = loops.variables_bound(loop.body), loop.var.size
+    inner = loops.variables_bound(loop.body)
+    counter = loop.var.size
 
     def is_own(index: Expr) -> bool:
         if index.size is None or any(isinstance(node, Load) or node in inner for node in walk([index])):
@@ -57,7 +64,9 @@ def _marked(body: loops.Body, share: bool) -> loops.Body:
     def mark(stmt: loops.Stmt) -> loops.Stmt:
         if isinstance(stmt, loops.For):
             shared = share and _can_share(stmt)
-            kind: loops.LoopKind = "serial" if not shared else "thread" if stmt.kind == "thread" else "vectorize"
+            kind: loops.LoopKind = "serial"
+            if shared:
+                kind = "thread" if stmt.kind == "thread" else "vectorize"
             return loops.For(stmt.var, stmt.extent, _marked(stmt.body, share and not shared), kind)
         if isinstance(stmt, loops.If):
             return loops.If(stmt.condition, _marked(stmt.then, share), _marked(stmt.otherwise, share))
@@ -71,10 +80,10 @@ def _shared_loops(body: loops.Body) -> list[loops.For]:
 
 
 class Mapper:
-    """Makes the launches of one program, and collects the memory that they need beside its buffers."""
+    """Makes the launches of one kernel, and collects the memory that they need beside its buffers."""
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, code: KernelCode) -> None:
+        self.code = code
         self.workspaces: dict[Var, Size] = {}
         self.locals: set[Var] = set()  # scratch that stays with its thread
         self.prepared: Var | None = None  # holds whether the latest serial launch has run
@@ -92,14 +101,14 @@ class Mapper:
     def size(self, value: Expr) -> Size | None:
         """`value`, if the host knows it before the launch."""
         size = size_of(value)
-        if size is None or not sizes.symbols_of([size]) <= set(self.program.symbols):
+        if size is None or not sizes.symbols_of([size]) <= set(self.code.symbols):
             return None
         return sizes.maximum(size, 0)
 
     def room(self, stmt: loops.Allocate) -> Size:
         """A bound on the count of `stmt` that the host knows."""
         count = size_of(stmt.count)
-        while count is not None and (inner := sizes.symbols_of([count]) - set(self.program.symbols)):
+        while count is not None and (inner := sizes.symbols_of([count]) - set(self.code.symbols)):
             counter = max(inner, key=sizes.order)
             ends = (sizes.substitute(count, {counter: end}) for end in (counter.upper, counter.lo))
             bounded = counter.upper != MAX_DIM
@@ -107,13 +116,15 @@ class Mapper:
         if count is None:
             problem = "on a GPU, the size of scratch cannot depend on data"
             hint = "allocate the most that can be needed, in terms of the sizes of the tensors"
-            raise UnsupportedError(located(f"{problem}\n  hint: {hint}", self.program.places[stmt.var]))
+            raise UnsupportedError(located(f"{problem}\n  hint: {hint}", self.code.places.get(stmt.var, "")))
         return sizes.maximum(count, 0)
 
     # Launches
 
     def one_block(self, body: loops.Body, is_last: bool) -> loops.For:
-        body, block = _marked(body, share=True), Symbol("block", upper=0)
+        """The launch for serial code: a team if it holds loops that threads can share, or else one thread."""
+        body = _marked(body, share=True)
+        block = Symbol("block", upper=0)
         if _shared_loops(body):
             thread, work = self.team(body, block, 1)
         else:
@@ -135,19 +146,26 @@ class Mapper:
         passed = ExternCall("all_passed", bool_, ())
         return loops.If(passed if self.prepared is None else passed & Load(self.prepared, 0), body)
 
-    def grid(self, prelude: loops.Body, when: Expr | None, loop: Any) -> loops.For:
+    def grid(self, prelude: loops.Body, when: Expr | None, loop: loops.For) -> loops.For:
+        """The launch for a loop of independent iterations, each of which goes to a *worker*: a thread or a team."""
         loop = self.collapsed(loop)
-        body, block, count = _marked(loop.body, loop.kind != "vectorize"), Symbol("block"), self.size(loop.extent)
+        body = _marked(loop.body, share=loop.kind != "vectorize")
+        block = Symbol("block")
+        count = self.size(loop.extent)
         in_teams = loop.kind == "block" or bool(_shared_loops(body))
-        most = _MOST_WORKERS // _THREADS * 4 if in_teams else _MOST_WORKERS
+        most = _MOST_TEAMS if in_teams else _MOST_WORKERS
         needs_room = any(isinstance(stmt, loops.Allocate) and not stmt.shared for stmt in loops.statements(body))
-        workers = most if count is None else sizes.minimum(count, most) if needs_room else count
+        workers: Size = most
+        if count is not None:
+            workers = sizes.minimum(count, most) if needs_room else count
         worker: Size
         if in_teams:
-            blocks, worker = workers, block
+            blocks = workers
+            worker = block
             thread, body = self.team(body, block, workers)
         else:
-            blocks, thread = sizes.ceildiv(workers, _THREADS), Symbol("thread", upper=_THREADS - 1)
+            blocks = sizes.ceildiv(workers, _THREADS)
+            thread = Symbol("thread", upper=_THREADS - 1)
             worker = block * _THREADS + thread
             body = stopping_at_failure(self.placed(body, worker, workers, local=True))
         if workers == count:
@@ -170,7 +188,7 @@ class Mapper:
 
         while loop.kind == "parallel" and loop.body:
             *lets, inner = loop.body
-            if not (isinstance(inner, loops.For) and is_independent(inner) and all(map(can_repeat, lets))):
+            if not (is_independent(inner) and all(map(can_repeat, lets))):
                 break
             rows, width = self.size(loop.extent), self.size(inner.extent)
             if rows is None or width is None:
@@ -187,7 +205,7 @@ class Mapper:
         atomic = {call.args[0] for call in loops.calls(body) if is_atomic(call)}  # no GPU does those in local memory
         for stmt in loops.statements(body):
             if isinstance(stmt, loops.Allocate) and not stmt.shared and stmt.var not in self.locals:
-                count = stmt.count.value if isinstance(stmt.count, Const) else MAX_DIM
+                count = _fixed_or_most(stmt.count)
                 if local and stmt.var not in atomic and count * stmt.var.dtype.target.itemsize <= _MOST_LOCAL:
                     self.locals.add(stmt.var)
                     if not stmt.var.dtype.target.is_float:
@@ -210,24 +228,28 @@ class Mapper:
                 return [stmt, loops.For(at, stmt.count, (loops.Store(stmt.var, at, Const(0, stmt.var.dtype.target)),))]
             return [] if isinstance(stmt, loops.Allocate) and stmt.var in starts else [stmt]
 
-        return rewritten(body, expression, statement)
+        return rewritten(body, expression=expression, statement=statement)
 
     def team(self, body: loops.Body, block: Symbol, blocks: Size) -> tuple[Symbol, loops.Body]:
         """The index of the thread, and what each thread of a team runs."""
-        lengths = [(getattr(loop.extent, "value", MAX_DIM), loop.kind) for loop in _shared_loops(body)]
+        lengths = [(_fixed_or_most(loop.extent), loop.kind) for loop in _shared_loops(body)]
+        # One warp serves for loops that it covers in two turns. A loop that is bound to threads decides for itself.
         usual = WARP if all(length <= 2 * WARP for length, _ in lengths) else _THREADS
         threads = next((sizes.ceildiv(length, WARP) * WARP for length, kind in lengths if kind == "thread"), usual)
         thread = Symbol("thread", upper=threads - 1)
 
         def own_scratch(stmt: loops.Stmt) -> list[loops.Stmt]:
             if isinstance(stmt, loops.For) and stmt.kind != "serial":
-                return [
-                    attrs.evolve(stmt, body=self.placed(stmt.body, block * threads + thread, blocks * threads, True))
-                ]
+                inner = self.placed(stmt.body, block * threads + thread, blocks * threads, local=True)
+                return [attrs.evolve(stmt, body=inner)]
             return [stmt]
 
-        body = self.placed(rewritten(body, lambda node: node, own_scratch), block, blocks, local=False)
+        body = self.placed(rewritten(body, statement=own_scratch), block, blocks, local=False)
         return thread, Team(thread, threads, body).run(stopping_at_failure(body))
+
+
+def _fixed_or_most(count: Expr) -> int:
+    return int(count.value) if isinstance(count, Const) else MAX_DIM
 
 
 def _never_more(count: Size, end: Size, counter: Symbol) -> bool:

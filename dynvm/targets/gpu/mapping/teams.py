@@ -18,7 +18,10 @@ from dynvm.targets.gpu.sharing import accumulators, joined, strided
 
 class Team:
     def __init__(self, thread: Symbol, threads: int, body: loops.Body) -> None:
-        self.thread, self.threads, self.is_first = thread, threads, as_expr(thread) == 0
+        self.thread = thread
+        self.threads = threads
+        self.is_first = as_expr(thread) == 0
+        # A store needs barriers round it only if its pointer is used elsewhere too, or is read by the store itself.
         self.uses = Counter(node for stmt in loops.statements(body) for node in walk(stmt.operands))
         stores = (stmt for stmt in loops.statements(body) if isinstance(stmt, loops.Store))
         self.uses.update(stmt.pointer for stmt in stores if stmt.pointer in set(walk([stmt.index, stmt.value])))
@@ -37,9 +40,8 @@ class Team:
             case loops.Store(pointer):
                 once = loops.If(self.is_first, (stmt,))
                 return [loops.barrier(), once, loops.barrier()] if self.uses[pointer] > 1 else [once]
-            case loops.Let(var, value) if loops.calls(
-                (stmt,)
-            ):  # an atomic operation, whose result all the threads need
+            case loops.Let(var, value) if loops.calls([stmt]):
+                # One thread does an atomic operation, and all need its result.
                 cell = Var("cell", pointer_to(var.dtype))
                 once = loops.If(self.is_first, (loops.Store(cell, as_expr(0), value),))
                 return [
@@ -52,7 +54,8 @@ class Team:
         return [stmt]
 
     def share(self, loop: loops.For) -> list[loops.Stmt]:
-        thread, partials = as_expr(self.thread), accumulators(loop.body)
+        thread = as_expr(self.thread)
+        partials = accumulators(loop.body)
         before = [
             loops.Assign(var, exprs.select(self.is_first, var, exprs.identity(combine, var.dtype)))
             for var, combine in partials.items()

@@ -7,8 +7,8 @@ import attrs
 from dynvm.ir import loops
 from dynvm.ir.dtypes import bool_
 from dynvm.ir.exprs import Choose, Const, Expr, Guard, Load, Var, as_expr, is_atomic
-from dynvm.ops.custom.code import rewritten
-from dynvm.ops.custom.kernels import is_check
+from dynvm.ir.loop_rewriting import rewritten
+from dynvm.ops.lowered.kernels import is_check
 
 
 def stopping_at_failure(body: loops.Body) -> loops.Body:
@@ -35,4 +35,4 @@ def stopping_at_failure(body: loops.Body) -> loops.Body:
                 return [loops.Forever((leave, *inner))]
         return [stmt]
 
-    return (loops.Let(alive, as_expr(True)), *rewritten(body, expression, statement))
+    return (loops.Let(alive, as_expr(True)), *rewritten(body, expression=expression, statement=statement))

@@ -1,4 +1,4 @@
-"""Moves the checks of a user's kernel out of its innermost loops, for a CPU.
+"""Moves the checks of a kernel out of its innermost loops, for a CPU.
 
 An index that moves in equal steps is in range throughout if it is at both ends. The loop gets a version without such
 checks, which runs if that is so. Otherwise the loop runs as written, and fails where it would have, or not at all.
@@ -40,9 +40,8 @@ def _statement(stmt: loops.Stmt) -> loops.Stmt:
             return loops.Forever(with_checks_hoisted(body))
         case loops.For(kind=kind, body=body):
             # A vectorized loop is taken whole, since a new `if` at its end would have to run in order.
-            if kind == "vectorize" or not any(
-                isinstance(s, (loops.For, loops.Forever)) for s in loops.statements(body)
-            ):
+            is_innermost = not any(isinstance(inner, loops.For | loops.Forever) for inner in loops.statements(body))
+            if kind == "vectorize" or is_innermost:
                 return _versioned(stmt)
             return attrs.evolve(stmt, body=with_checks_hoisted(body))
     return stmt
@@ -54,7 +53,9 @@ def _versioned(loop: loops.For) -> loops.Stmt:
     changing = loops.variables_bound(loop.body) | {stmt.var for stmt in loops.outer_assignments(loop.body)}
     lines: dict[Expr, _Line | None] = dict.fromkeys(changing)
     lines[loop.var] = _Line(as_expr(0), as_expr(1))
-    last, tests = loop.extent - 1, []
+    last = loop.extent - 1
+    tests: list[Expr] = []
+    read = set(loops.variables_read(loop.body))
 
     def line_of(root: Expr) -> _Line | None:
         for node in walk([root], lambda node: node not in lines):
@@ -78,7 +79,8 @@ def _versioned(loop: loops.For) -> loops.Stmt:
         kept: list[loops.Stmt] = []
         for stmt in body:
             match stmt:
-                case loops.Let(_, Guard(args=(condition, *_))) if hoisted(condition):
+                # A check that passes a value on, as `checked_index` does, must stay for its readers.
+                case loops.Let(var, Guard(args=(condition, *_))) if var not in read and hoisted(condition):
                     continue
                 case loops.Let(var, value) if not var.mutable:
                     lines[var] = line_of(value)
