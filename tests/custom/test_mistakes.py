@@ -38,7 +38,7 @@ MISTAKES = [
     (COMPUTE + "def shape(self, x):\n assert x.ndim == 2 #!\n return ()", ShapeError, "`x.ndim == 2` is false"),
     (COMPUTE + "def shape(self, x):\n if x.size: return ()\n return (1,) #!", ScriptError, "of the same rank"),
     (COMPUTE + "def shape(self, x):\n return (x.sum(),) #!", ScriptError, "a tensor has no `sum`"),
-    (SHAPE + COMPUTE + "def dtype(self, x): #!\n return 'float16'", ScriptError, "`dtype` gives 'float16'"),
+    (SHAPE + COMPUTE + "def dtype(self, x): #!\n return 'complex64'", ScriptError, "`dtype` gives 'complex64'"),
     (SHAPE + COMPUTE + "def dtype(self, x): #!\n return int, int", ScriptError, "2 dtypes, but `shape` gives 1"),
     (SHAPE + COMPUTE + "def dtype(self, x):\n return nothing #!", ScriptError, "'nothing' is not defined"),
     (SHAPE + "def compute(self, x): #!\n return 1", ScriptError, "must take `self`, the index and 1 input"),

@@ -12,7 +12,7 @@ from dynvm.compiler import pipeline
 from dynvm.compiler.passes.counting import separate_counts
 from dynvm.hybrid.intrinsics import AtMost
 from dynvm.ir.graph import OPERATORS, all_nodes
-from dynvm.ops.primitive import Primitive
+from dynvm.ops.primitive import Primitive, TwoPhaseOp
 from dynvm.targets.cpu.target import CpuTarget
 from dynvm.targets.cuda.target import CudaTarget
 from dynvm.targets.registry import target_named
@@ -90,7 +90,7 @@ def operators_of(package):
     for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
         for cls in vars(importlib.import_module(module.name)).values():
             if isinstance(cls, type) and issubclass(cls, Primitive) and cls.__module__ == module.name:
-                computes = any(hasattr(cls, way) for way in ("compute", "kernel", "statements", "steps"))
+                computes = any(hasattr(cls, way) for way in ("compute", "kernel", "statements", "phases"))
                 is_base = cls.__subclasses__() and not (cls.__name__ in OPERATORS and hasattr(cls, "shape"))
                 if computes and not is_base:
                     yield cls.__name__
@@ -106,7 +106,7 @@ def test_every_operator_has_a_row():
     for function in (row.function() for row in TABLE):
         last = next(node for node in function.body.nodes if function.body.results[0] in node.outputs)
         listed |= {type(last.op).__name__} | operators_in(function) & {"ScanShape"}
-        if hasattr(last.op, "steps"):
+        if isinstance(last.op, TwoPhaseOp):
             listed |= operators_in(separate_counts(function)) - operators_in(function)
     assert not set(operators_of("dynvm.ops")) - listed, "add a row for each to tests/ops/table.py"
 
