@@ -12,7 +12,7 @@ from dynvm.ir.objects import BoxType, IntType, common
 from dynvm.ir.sizes import Size, Symbol
 from dynvm.ops import objects
 from dynvm.ops.builder import Builder, Tensor, current
-from dynvm.ops.folding import Folded, Unwrapped, unwrapped
+from dynvm.ops.folding import Folded, Unwrapped, fixed_shape, unwrapped
 
 
 class _Output(NamedTuple):
@@ -56,8 +56,7 @@ def join(condition: Size, then: Builder, otherwise: Builder, pairs: Sequence[Seq
         if these is None or those is None or a.dtype.name == "uint64" or not is_outer(*these, *those):
             return None
         values = tuple(sizes.select(condition, x, y) for x, y in zip(these, those))
-        shape = tuple(size for size in a.value.shape if isinstance(size, int))  # All are, since its elements are known.
-        return current().from_sizes(values, shape, a.dtype)
+        return current().from_sizes(values, fixed_shape(a.value.tensor_type), a.dtype)
 
     def output_for(a: Tensor, b: Tensor) -> _Output:
         if not all(isinstance(x.value.type, TensorType | BoxType) for x in (a, b)):

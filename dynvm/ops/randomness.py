@@ -103,9 +103,9 @@ def categorical(key: Tensor, logits: Tensor, samples: Size, dtype: DType = int64
 
     Each is the number of running totals of the probabilities that a uniform draw reaches.
     """
-    common_dtype("sampling classes", logits, kinds=ew.FLOATS)
+    common_dtype("sampling", logits, kinds=ew.FLOATS)
     if logits.ndim != 2:
-        raise ShapeError(f"sampling classes needs the axes [batch, classes], but the shape is {list(logits.shape)}")
+        raise ShapeError(f"sampling needs the axes [batch, classes], but the shape is {list(logits.shape)}")
     batch, classes = logits.shape
     require(sizes.less(0, classes), "sampling needs at least one class, but the shape is ", logits.shape)
     totals = apply(CumSum(1), ew.cast(reductions.softmax(logits, 1), float64))
