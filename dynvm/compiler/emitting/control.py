@@ -37,6 +37,7 @@ def emit_test(out: Places, node: Node[If]) -> Pending:
 def emit_if(out: Places, node: Node[If], outer: StoragePlan, emit_block: EmitBlock) -> None:
     dying_lists = outer.take_dying_lists(node)
     otherwise, done = emit_test(out, node), Pending()
+    # Both sides copy their results to these registers.
     for symbol in node.defines:
         out.define(symbol)
     for output in node.outputs:
@@ -74,7 +75,8 @@ def emit_loop(out: Places, node: Node[Loop], outer: StoragePlan, emit_block: Emi
 
     # What the last iteration leaves in the state's registers is the loop's result.
     for inside, after in zip(body.defines, node.defines):
-        out.define(after, out.define(inside))
+        register = out.define(inside)
+        out.define(after, register)
     for symbol in scan_sizes:
         out.define(symbol)
     for param, output in zip(body.params, node.outputs):
@@ -86,8 +88,10 @@ def emit_loop(out: Places, node: Node[Loop], outer: StoragePlan, emit_block: Emi
         out.places[scan.whole] = Place(out.new_ref())
         out.emit(opcodes.ALLOCATE, out.places[scan.whole].register, out.register(0))
 
+    # The first state comes from the inputs, and all that counts or accumulates starts at 0.
     zeros = [(symbol, 0) for symbol in (counter, *scan_sizes, *(scan.filled for scan in scans))]
     out.parallel_copy(zip(body.params, node.inputs), [*zeros, *zip(carried, node.op.sizes)])
+    # A list that only the state now holds can grow in place, so it is released early, unless the body also names it.
     captured = values_used(attrs.evolve(node, inputs=()))
     out.release(outer.take_dying_lists(node, but_not=captured))
 
@@ -124,7 +128,8 @@ def _append(out: Places, scan: _ScanOutput, counter: Symbol, scan_sizes: tuple[S
         updates.append((whole.shape[0], whole.shape[0] + part.shape[0]))
     for so_far, now in zip(whole.shape[1:], part.shape[1:]):
         if so_far in scan_sizes:  # The first iteration sets it, and the others must agree.
-            agrees = sizes.maximum(sizes.equal(counter, 0), sizes.equal(so_far, now))
+            is_first = sizes.equal(counter, 0)
+            agrees = sizes.maximum(is_first, sizes.equal(so_far, now))  # Of conditions, the maximum is "or".
             out.check(agrees, Message.of("parts of one output differ in shape: a size of ", so_far, " is now ", now))
             updates.append((so_far, now))
     storage = out.places[whole].register

@@ -1,6 +1,8 @@
 """Emits bytecode for fused functions: one routine for each entry, and one for each closure.
 
-This module has the routines' beginnings and ends, and hands each node to the module for its kind.
+This module has the routines' beginnings and ends, and hands each node to the module for its kind. Those modules
+write to `out`, which is the routine seen as its base class: `Places` knows the registers of each value, and its own
+base, `Assembler`, those of each size. A *ref* is a register that holds storage or an object.
 """
 
 from __future__ import annotations
@@ -81,6 +83,7 @@ class _Routine(Places):
         self._unbox_params(body, self._new_params(body), is_entry=True)
         staying_on_host = _read_only_by_host(body)
         for param in filter(is_tensor, body.params):
+            # The host reads sizes from the caller's own copy, which spares it a wait for the device.
             self.as_given[param] = self.places[param]
             if param not in staying_on_host:
                 self.places[param] = self.bring(self.places[param], param, to_device=True)
@@ -124,6 +127,7 @@ class _Routine(Places):
     # Blocks
 
     def _plan(self, block: Block, owned: tuple[Value, ...]) -> StoragePlan:
+        """`owned` are the values from outside `block` that it must release, as it does its own."""
         # On a GPU, an output that took over storage would move the earlier kernels' addresses whenever it moved.
         return plan_storage(block, owned, recycle=not self.has_own_memory)
 
@@ -238,7 +242,8 @@ class _Routine(Places):
     def _emit_tail(self, block: Block, owned: tuple[Value, ...]) -> None:
         """Emit a block whose results are the routine's. If a call gives just those, it becomes a tail call."""
         plan = self._plan(block, owned)
-        last = block.nodes[-1] if block.nodes and block.nodes[-1].outputs == block.results else None
+        last_gives_results = bool(block.nodes) and block.nodes[-1].outputs == block.results
+        last = block.nodes[-1] if last_gives_results else None
         if last is None or not isinstance(last.op, graph.Call | graph.If):
             self._emit_nodes(block.nodes, plan)
             self.emit(opcodes.RETURN, tuple(map(self.boxed, block.results)))

@@ -18,6 +18,7 @@ def emit_launch(out: Places, node: Node, plan: StoragePlan, kernels: KernelTable
         _call_library(out, node, product)
         return
     number, buffers, sizes = kernels.arguments(node)
+    # Each buffer takes two registers, its storage and its offset, and the instruction lists them flat.
     places = tuple(word for buffer in buffers for word in out.locate(buffer.value, buffer.offset))
     registers = out.registers(sizes)
     # A kernel says which of its operators failed, so the instruction has the origins of them all.
@@ -29,7 +30,7 @@ def _provide_outputs(out: Places, node: Node, plan: StoragePlan) -> None:
     """Where a count is still on the device, storage is sized by the most that it can be."""
     bounds = spans_of(node.op.counts if isinstance(node.op, Counted) else ())
     for output in node.outputs:
-        if output in plan.reuses:
+        if output in plan.reuses:  # It takes over the storage of a value that is no longer needed.
             out.places[output] = Place(out.places[plan.reuses[output]].register)
         else:
             out.places[output] = Place(out.new_ref())
@@ -37,13 +38,16 @@ def _provide_outputs(out: Places, node: Node, plan: StoragePlan) -> None:
             out.emit(opcodes.ALLOCATE, out.places[output].register, nbytes)
 
     # A kernel such as a scatter's writes only part of its output, which must start as a copy of an input.
-    original, updated = updated_input(node), node.outputs[0]
+    # If the output took over that input's storage, it is one already.
+    original = updated_input(node)
+    updated = node.outputs[0]
     if original and out.places[original].register != out.places[updated].register:
         nbytes = out.register(bounds.most(updated.nbytes))
         out.emit(opcodes.COPY, *out.locate(updated), *out.locate(original), nbytes)
 
 
 def _call_library(out: Places, node: Node, product: Node[LibraryProduct]) -> None:
+    """`product` is the one step of `node`, so its inputs are parameters that stand for the node's."""
     (block,) = node.blocks
     a, b = (node.inputs[block.params.index(param)] for param in product.inputs)
     places = tuple(word for value in (a, b, *node.outputs) for word in out.locate(value))

@@ -17,13 +17,16 @@ def emit_make_list(out: Places, node: Node[MakeList]) -> None:
 
 
 def emit_item(out: Places, node: Node[Item]) -> None:
-    (holder,), (item,) = node.inputs, node.outputs
+    (holder,) = node.inputs
+    (item,) = node.outputs
     box = out.new_ref(register_kind(item.type))
     out.emit(opcodes.ITEM, box, out.places[holder].register, out.register(node.op.position))
+    # The holder may have come from the caller, with its tensors still on the host.
     out.receive(box, item, node.defines, to_device=True)
 
 
 def emit_splice(out: Places, node: Node[Splice], plan: StoragePlan) -> None:
+    """Insert an item, or remove one if none is given. The output starts as a second reference to the same list."""
     original, *inserted = node.inputs
     changed = out.new_object(node.outputs[0])
     out.emit(opcodes.SHARE, changed, out.places[original].register)
@@ -32,7 +35,11 @@ def emit_splice(out: Places, node: Node[Splice], plan: StoragePlan) -> None:
         plan.after[node].remove(original)
         out.release([original])
     with out.objects(inserted) as items:
-        out.emit(opcodes.INSERT if items else opcodes.REMOVE, changed, out.register(node.op.position), *items)
+        position = out.register(node.op.position)
+        if items:
+            out.emit(opcodes.INSERT, changed, position, *items)
+        else:
+            out.emit(opcodes.REMOVE, changed, position)
 
 
 def emit_call(out: Places, node: Node) -> None:

@@ -70,11 +70,14 @@ class _Kernel:
     root: Node[Primitive]
     members: list[Node[Primitive]] = attrs.Factory(list)  # the root first, and then back through the block
     staged: set[Node] = attrs.Factory(set)
-    has_script: bool = False  # whether a member is no formula. What such a member reads cannot hold loops.
+    # Whether a member is written in hybrid script. Its loads are plain expressions, so no reduction can replace one.
+    has_script: bool = False
     has_loops: bool = False  # whether a member's formula reduces
 
 
 class _Known(enum.Enum):
+    """The indexings that need no more description. Any other is a chain of `_Through` that starts at `ROOT`."""
+
     ROOT = enum.auto()  # in the row that the kernel is storing
     REPEATED = enum.auto()  # anywhere, and perhaps each element many times
 
@@ -98,7 +101,9 @@ class _Use:
 
     kernel: _Kernel
     indexing: _Indexing
-    row_loop: Node | None  # the member whose loop along the last axis does the reading, if it reads in order
+    # The member whose loop along the last axis does the reading: the root, a reduction of rows, or a staged member.
+    # It is None if the row is not read in order, as behind a transpose.
+    row_loop: Node | None
     # Whether the read passes an axis that is broadcast if it turns out to be 1. Costs assume that it is not, which is
     # the common case, but the risk of repeating a whole reduction is too great to take.
     may_broadcast: bool = False
@@ -195,7 +200,7 @@ class _Grouping:
         in_several_loops = len({use.row_loop for use in uses}) > 1
         is_recomputed = in_several_loops and _varies_along_rows(node.outputs[0])
         if is_recomputed and not _is_free(node) and not _is_cheap(node):
-            # Its one reader is now the loop that fills the scratch.
+            # Its one reader is now the loop that fills the scratch. `_can_inline` saw that all uses have one indexing.
             kernel.staged.add(node)
             uses = [_Use(kernel, uses[0].indexing, row_loop=node)]
             is_recomputed = False
@@ -207,6 +212,7 @@ class _Grouping:
 
 
 def _can_inline(node: Node[Primitive], uses: set[_Use]) -> bool:
+    """Whether computing `node` at each of its `uses` is no more work than computing it once and storing it."""
     if any(len(use.kernel.members) >= _MOST_MEMBERS for use in uses):
         return False
     if _is_free(node):
@@ -239,12 +245,16 @@ def _is_cheap(node: Node) -> bool:
 
 
 def _use_of_input(node: Node[Primitive], position: int, use: _Use, is_recomputed: bool) -> _Use:
-    """How the kernel reads an input of `node`, given that it reads `node` as `use` says."""
+    """How the kernel reads an input of `node`, given that it reads `node` as `use` says.
+
+    `is_recomputed` is whether several loops each compute `node` for themselves, and so each read its inputs.
+    """
     repeated = _Use(use.kernel, _Known.REPEATED, row_loop=None)
     if use.indexing is _Known.REPEATED:
         return repeated
     access = _access(node, position)
     if access is Access.ROWS:
+        # It reads the same row as it is read at, but in a loop of its own.
         return attrs.evolve(use, row_loop=node)
 
     shape, out_shape = node.inputs[position].shape, node.outputs[0].shape
@@ -253,6 +263,7 @@ def _use_of_input(node: Node[Primitive], position: int, use: _Use, is_recomputed
         is_once_per_row = shape == (*out_shape[:-1], 1) and use.row_loop is not None
         if shape == out_shape or is_once_per_row:
             return use
+    # What is left reads some other row. That repeats nothing if each element is read once, and by one loop.
     may_broadcast = access is Access.ELEMENTWISE and _may_be_equal(shape, out_shape)
     if (access is Access.ONCE or may_broadcast) and not is_recomputed:
         indexing = _Through(use.indexing, node, position)
