@@ -19,7 +19,9 @@ from dynvm.ir.exprs import GuardMessage, Var
 _STACK_BYTES = 32 << 10  # the most scratch of a fixed size that one allocation takes from the stack
 _FRAME_BYTES = 128 << 10  # and the most that a function's larger allocations take together
 _SMALL_BYTES = 4 << 10  # what the stack holds ready for scratch whose size varies
-_STEPS_PER_POLL, _STEPS_PER_INNER_LOOP = 4096, 32
+# A long serial loop asks the runtime whether to stop after so many steps, beside which asking costs little.
+_STEPS_PER_POLL = 4096
+_STEPS_PER_INNER_LOOP = 32  # an estimate of what an inner loop counts for, since it keeps no count of its own
 
 
 def kernel_module(kernel: loops.Procedure, target: Processor) -> tuple[str, list[GuardMessage]]:
@@ -172,10 +174,12 @@ class _Function(Expressions):
 
     def allocate(self, var: Var, count: Value) -> Value:
         element = stored_as(var.dtype.target)
-        size = None if count.known is None else count.known * element.itemsize
-        if size is not None and size <= max(_SMALL_BYTES, min(_STACK_BYTES, self.stack_left)):
-            self.stack_left -= size if size > _SMALL_BYTES else 0
-            return Value(self.stack(type_of(element), max(count.known, 0), 64), var.dtype)
+        most_on_stack = max(_SMALL_BYTES, min(_STACK_BYTES, self.stack_left))
+        if count.known_int is not None and count.known_int * element.itemsize <= most_on_stack:
+            size = count.known_int * element.itemsize
+            if size > _SMALL_BYTES:
+                self.stack_left -= size
+            return Value(self.stack(type_of(element), max(count.known_int, 0), 64), var.dtype)
         # The scratch only grows, and is kept until the function ends: allocating in a loop costs a comparison.
         pointer, capacity = self.slot(var.dtype), self.slot(int64)
         self.first(f"store ptr {self.stack('i8', _SMALL_BYTES, 64)}, ptr {pointer.ref}")
@@ -225,12 +229,12 @@ class _Function(Expressions):
 
     def vector_loop(self, loop: loops.For, plan: VectorPlan) -> None:
         extent, width = self.value(loop.extent), self.module.target.lanes
-        if extent.known is not None:
-            if extent.known <= 1 or (extent.known == 3 and not plan.reductions):  # masks would cost more
+        if extent.known_int is not None:
+            if extent.known_int <= 1 or (extent.known_int == 3 and not plan.reductions):  # masks would cost more
                 return self.serial_loop(loop, constant(0), extent)
             # Two registers' worth at once interleaves two chains of dependent operations.
-            doubled = extent.known == 2 * width and not plan.reductions and not plan.serial
-            width = 2 * width if doubled else min(width, 1 << (extent.known - 1).bit_length())
+            doubled = extent.known_int == 2 * width and not plan.reductions and not plan.serial
+            width = 2 * width if doubled else min(width, 1 << (extent.known_int - 1).bit_length())
         accumulators = {var: self.slot(var.dtype, width) for var in plan.reductions}
         with self.lanes(width, None):
             for var, operation in plan.reductions.items():
@@ -246,21 +250,21 @@ class _Function(Expressions):
                 if plan.serial:
                     self.lane_by_lane(plan.serial)
 
-        if extent.known is None:
+        if extent.known_int is None:
             whole = self.apply("and", extent, constant(-width))
         else:
-            whole = constant(extent.known - extent.known % width)
+            whole = constant(extent.known_int - extent.known_int % width)
         if whole.known == width:
             step(constant(0))
         elif whole.known != 0:
             self.count(constant(0), whole, width, step)
         rest = self.apply("sub", extent, whole)
-        if rest.known and rest.known & rest.known - 1 == 0 and rest.known > 1 and not accumulators:
-            width = rest.known  # a narrower vector is much quicker to store than a masked one
+        if rest.known_int and rest.known_int > 1 and rest.known_int.bit_count() == 1 and not accumulators:
+            width = rest.known_int  # a narrower vector is much quicker to store than a masked one
             step(whole)
-        elif rest.known != 0:
+        elif rest.known_int != 0:
             some = self.apply("and", self.cast(rest, bool_), self.apply("lt", constant(0), extent))
-            self.branch(constant(True, bool_) if rest.known else some, lambda: step(whole, rest))
+            self.branch(constant(True, bool_) if rest.known_int else some, lambda: step(whole, rest))
         for var, operation in plan.reductions.items():
             slot = self.slot_of(var)
             self.set(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import attrs
 
@@ -13,7 +12,7 @@ from dynvm.cpu.abi import Context
 from dynvm.cpu.memory import Memory
 from dynvm.cpu.processor import Processor
 from dynvm.cpu.writer import Slot, Value, constant, type_of
-from dynvm.ir.dtypes import bool_, float32, int64, pointer_to, uint8
+from dynvm.ir.dtypes import DType, bool_, float32, int64, pointer_to, uint8
 from dynvm.ir.exprs import Address, Choose, Const, Expr, ExternCall, Guard, GuardMessage, Load, Op, Var
 from dynvm.ir.structs import Signature, layout
 
@@ -44,7 +43,7 @@ class Expressions(Memory):
         self.set(self.status, status)
         self.leave("br label %exit")
 
-    def call(self, callee: str, result: Any, *args: Value) -> Value:
+    def call(self, callee: str, result: DType, *args: Value) -> Value:
         return self.effect(f"call {type_of(result)} {callee}({', '.join(map(str, args))})", result)
 
     def call_runtime(self, name: str, *args: Value) -> Value:
@@ -66,7 +65,7 @@ class Expressions(Memory):
         yield
         self.width, self.mask = outer
 
-    def when(self, condition: Value, then: Callable[[], Any], otherwise: Callable[[], Any] | None) -> None:
+    def when(self, condition: Value, then: Callable[[], object], otherwise: Callable[[], object] | None) -> None:
         """Branch. If lanes disagree, each path runs with its own, unless it has none."""
         if condition.is_uniform:
             return self.branch(condition, then, otherwise)
@@ -123,7 +122,8 @@ class Expressions(Memory):
         self._declare(expr.callee, Signature(tuple(arg.dtype for arg in args), expr.dtype))
         return self.call(f"@{expr.callee}", expr.dtype, *args)
 
-    def _declare(self, name: str, kind: Any) -> None:
+    def _declare(self, name: str, kind: object) -> None:
+        """Declare a function if `kind` is its signature, and otherwise a variable, whose type LLVM need not know."""
         if isinstance(kind, Signature):
             self.declarations[name] = f"declare {type_of(kind.result)} @{name}({', '.join(map(type_of, kind.params))})"
         else:

@@ -10,7 +10,6 @@ import contextlib
 import itertools
 import struct
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import attrs
 
@@ -40,7 +39,7 @@ class Value:
     dtype: DType
     lanes: int = 1
     depth: int = 0  # of the region where it is computed
-    known: Any = None  # its value, if it is a constant
+    known: float | None = None  # its value, if it is a constant
     start: Value | None = None
     stride: Value | None = None
     is_flag: bool = False  # whether it is known to be 0 or 1
@@ -48,6 +47,11 @@ class Value:
     @property
     def type(self) -> str:
         return type_of(self.dtype, self.lanes)
+
+    @property
+    def known_int(self) -> int | None:
+        """Its value, if it is a constant integer."""
+        return self.known if isinstance(self.known, int) else None
 
     @property
     def is_uniform(self) -> bool:
@@ -65,7 +69,7 @@ def linear(start: Value, stride: Value) -> Value:
     return start if stride.known == 0 else Value(start.ref, start.dtype, depth=start.depth, start=start, stride=stride)
 
 
-def constant(value: Any, dtype: DType = int64) -> Value:
+def constant(value: float, dtype: DType = int64) -> Value:
     value = dtype.convert(value)
     if dtype.is_float:
         ref = "0x" + struct.pack(">d", value).hex()
@@ -128,11 +132,13 @@ class Writer:
         for region in regions:
             if instruction in region.numbered:
                 return region.numbered[instruction]
+        # It goes just before the outermost loop inside which none of its operands is computed, if there is one.
         depth = max((operand.depth for operand in operands), default=0)
         while depth + 1 < len(regions) and regions[depth + 1].preheader is None:
             depth += 1
         value = regions[depth].numbered[instruction] = Value(self.fresh(), dtype, lanes, depth)
-        lines: Any = regions[depth + 1].preheader if depth + 1 < len(regions) else self._lines
+        preheader = regions[depth + 1].preheader if depth + 1 < len(regions) else None
+        lines = self._lines if preheader is None else preheader
         lines.append(f"{value.ref} = {instruction}")
         return value
 
@@ -176,11 +182,17 @@ class Writer:
         return lines
 
     def branch(
-        self, condition: Value, then: Callable[[], Any], otherwise: Callable[[], Any] | None = None, rare: bool = False
+        self,
+        condition: Value,
+        then: Callable[[], object],
+        otherwise: Callable[[], object] | None = None,
+        rare: bool = False,
     ) -> None:
         if condition.known is not None:
-            with self._region():
-                (then if condition.known else otherwise or (lambda: None))()
+            taken = then if condition.known else otherwise
+            if taken:
+                with self._region():
+                    taken()
             return
         yes, no, done = self.fresh("then"), self.fresh("else"), self.fresh("join")
         weights = ', !prof !{!"branch_weights", i32 1, i32 1000}' if rare else ""
@@ -193,7 +205,7 @@ class Writer:
                 self.do(f"br label %{done}")
         self.do(f"{done}:")
 
-    def forever(self, body: Callable[[], Any]) -> None:
+    def forever(self, body: Callable[[], object]) -> None:
         again, done = self.fresh("loop"), self.fresh("done")
         preheader = self._mark()
         self.do(f"br label %{again}\n{again}:")
@@ -203,7 +215,7 @@ class Writer:
         self.loops.pop()
         self.do(f"br label %{again}\n{done}:")
 
-    def count(self, start: Value, stop: Value, step: int, body: Callable[[Value], Any]) -> None:
+    def count(self, start: Value, stop: Value, step: int, body: Callable[[Value], object]) -> None:
         """Run `body(i)` for `i` in `range(start, stop, step)`."""
         again, advance, done = self.fresh("loop"), self.fresh("next"), self.fresh("done")
         counter = self.slot(int64)

@@ -9,12 +9,13 @@ from typing import NamedTuple
 from dynvm.compiler.raising.attention import match_attention
 from dynvm.compiler.rewriting.def_use import DefUse
 from dynvm.ir.dtypes import DType, bfloat16, float16, float32
-from dynvm.ir.graph import Constant, Function, Node, Value, all_nodes
+from dynvm.ir.graph import Constant, Function, Node, Value, all_nodes, applies
 from dynvm.ir.sizes import Size, bounds, product
 from dynvm.ops.convolution import Conv
 from dynvm.ops.elementwise import Cast, Map
 from dynvm.ops.matmul import MatMul
 from dynvm.ops.narrow import Conversion, Decode, Encode
+from dynvm.ops.primitive import Primitive
 from dynvm.ops.reductions import Reduce
 from dynvm.ops.sources import Reshape
 from dynvm.targets.cuda.products.provenance import MOVES
@@ -56,7 +57,8 @@ class Magnitudes:
         return self._found.get(value) or _Bound(largest(value.dtype), largest(value.dtype))
 
     def _of_node(self, node: Node) -> _Bound | None:
-        op, out = node.op, node.outputs[0].type
+        op = node.op
+        out = node.outputs[0]
         if isinstance(op, Constant):
             data = op.array.data
             if not data.size or (out.dtype.is_narrow and not out.dtype.is_half):
@@ -69,18 +71,20 @@ class Magnitudes:
             return _Bound(*(each * _ROUNDING for each in self._of(node.inputs[0])))
         if isinstance(op, Reshape) and out.shape[-1:] == node.inputs[0].shape[-1:]:
             return self._of(node.inputs[0])
-        if isinstance(op, MOVES) or (getattr(op, "takes_narrow", False) and not isinstance(op, Conversion)):
+        if isinstance(op, MOVES) or (isinstance(op, Primitive) and op.takes_narrow and not isinstance(op, Conversion)):
             return _Bound(max(self.peak(x) for x in node.inputs if x.dtype is out.dtype))
-        if isinstance(op, Map):
+        if applies(node, Map):
             return self._normalised(node) or self._of_formula(node)
         if isinstance(op, Conv):
             terms = product(node.inputs[1].shape[:-1])
             return _Bound(_times(_ROUNDING, _most(terms), *map(self.peak, node.inputs)))
         return self._of_product(node) if op == MatMul() else None
 
-    def _of_formula(self, node: Node) -> _Bound | None:
-        function, operands = node.op.function, [self._of(x) for x in node.inputs]
-        a, b, last = operands[0], operands[-1], self._graph.number(node.inputs[-1])
+    def _of_formula(self, node: Node[Map]) -> _Bound | None:
+        function = node.op.function
+        a = self._of(node.inputs[0])
+        b = self._of(node.inputs[-1])
+        last = self._graph.number(node.inputs[-1])  # if that operand is a constant
         if function in _WITHIN_ONE:
             return _Bound(1)
         if function == "and" and last is not None and last >= 0:

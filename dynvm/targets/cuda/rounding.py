@@ -17,7 +17,7 @@ from dynvm.compiler.rewriting.def_use import DefUse
 from dynvm.compiler.rewriting.replacement import Replacement
 from dynvm.gpu.machines import Gpu
 from dynvm.ir.dtypes import DType, float32, int32
-from dynvm.ir.graph import Function, Node, TensorType, Value, all_nodes, rewrite_nodes
+from dynvm.ir.graph import Function, Node, TensorType, Value, all_nodes, applies, rewrite_nodes
 from dynvm.ops.convolution import Conv
 from dynvm.ops.elementwise import Map
 from dynvm.ops.matmul import MatMul
@@ -30,7 +30,8 @@ from dynvm.targets.cuda.magnitudes import Magnitudes, largest
 from dynvm.targets.cuda.products.provenance import Provenance
 from dynvm.targets.gpu.products.choosing import is_depthwise
 
-_UNSCALED = 2.0**14  # a line is left as it is, or else scaled, so that its elements are below twice this
+# A line is scaled, if need be, so that its elements are below twice this: the largest power of two in float16.
+_UNSCALED = 2.0**14
 _EXPONENT = 0x7F800000  # those bits of a float32
 
 
@@ -59,7 +60,7 @@ class _Rounding:
 
     @staticmethod
     def _takes_tensor_cores(node: Node) -> bool:
-        is_product = node.op == MatMul() or (isinstance(node.op, Conv) and not is_depthwise(node))
+        is_product = node.op == MatMul() or (applies(node, Conv) and not is_depthwise(node))
         return is_product and node.outputs[0].dtype is float32
 
     def _note_attention(self, second: Node, half: DType) -> None:
@@ -92,11 +93,12 @@ class _Rounding:
             if not self.fits(x, half):
                 factors.append(_factor(nodes, x, axes))
                 inverse = nodes.add(Map("div"), nodes.constant(np.array(1, np.float32)), factors[-1])
-                x = nodes.add(Map("mul"), x, inverse, kind=x.type)
+                x = nodes.add(Map("mul"), x, inverse, kind=x.tensor_type)
             operands.append(self.rounded(nodes, x, half))
+        # The product is multiplied by each factor in turn. The last of these nodes must define the old output.
         op, inputs = node.op, operands
         for factor in factors:
-            op, inputs = Map("mul"), [nodes.add(op, *inputs, kind=node.outputs[0].type), factor]
+            op, inputs = Map("mul"), [nodes.add(op, *inputs, kind=node.outputs[0].tensor_type), factor]
         return nodes.finish(op, *inputs)
 
     def for_attention(self, nodes: Replacement, value: Value, half: DType) -> Value:
@@ -104,7 +106,7 @@ class _Rounding:
         rounded = self.rounded(nodes, source, half)
         if not scaling or source is value:
             return rounded
-        return nodes.add(scaling.op, *(rounded if x is source else x for x in scaling.inputs), kind=value.type)
+        return nodes.add(scaling.op, *(rounded if x is source else x for x in scaling.inputs), kind=value.tensor_type)
 
     def rounded(self, nodes: Replacement, value: Value, half: DType) -> Value:
         if self.provenance.half_type(value) is half:

@@ -5,8 +5,6 @@ threads but is no such digit is dealt out to them in turns. What lies outside th
 except that they share its vectorized reductions, and only one of them stores.
 """
 
-from typing import Any
-
 import attrs
 
 from dynvm.hybrid.gpu import WARP
@@ -18,31 +16,49 @@ from dynvm.ir.sizes import Size, Symbol
 from dynvm.targets.gpu.sharing import accumulators, joined, strided
 from dynvm.te.nest import Nest
 
-_PACKED = 4
+# Blocks of one warp would start too slowly to keep the device busy, so this many go together. It is an estimate.
+_PACKED_WARPS = 4
 
 
 def launch(body: loops.Body, nest: Nest, threads: int | None = None) -> loops.Body:
     """The kernel for `body`, whose outermost job has `nest`. Without `threads`, a block has as many as that binds."""
-    grid, team = nest.of_kind("block"), nest.of_kind("thread") if threads is None else []
-    blocks = sizes.product(axis.extent for axis in grid) if body else 0
-    count: Any = threads or max(sizes.bounds(sizes.product(axis.extent for axis in team))[1], 1)
-    block, thread = Symbol("block", upper=blocks - 1), Symbol("thread", upper=count - 1)
+    block_axes = nest.of_kind("block")
+    thread_axes = nest.of_kind("thread") if threads is None else []
+    blocks = sizes.product(axis.extent for axis in block_axes) if body else 0
+    _, most_threads = sizes.bounds(sizes.product(axis.extent for axis in thread_axes))
+    count = threads or max(most_threads, 1)
+    block = Symbol("block", upper=blocks - 1)
+    thread = Symbol("thread", upper=count - 1)
+
     digits: dict[Expr, tuple[Size, Size]] = {}
-    for number, axes in (block, grid), (thread, team):
+    for number, axes in (block, block_axes), (thread, thread_axes):
         extents = [axis.extent for axis in axes]
         places = [number] if len(axes) == 1 else unravel(number, extents)
-        digits.update((var_of(axis.var), pair) for axis, pair in zip(axes, zip(places, extents)))
+        for axis, place in zip(axes, places):
+            digits[var_of(axis.var)] = place, axis.extent
     private = {stmt.var for stmt in loops.statements(body) if isinstance(stmt, loops.Allocate) and not stmt.shared}
     work = _Team(thread, count, digits, private).share(body, alike=True)
-    if threads == WARP and not any(isinstance(stmt, loops.Allocate) and stmt.shared for stmt in loops.statements(work)):
-        # Blocks of one warp would start too slowly to keep the device busy, so several go together.
-        outer, inner = Symbol("block"), Symbol("thread", upper=_PACKED * WARP - 1)
-        own = as_expr(outer * _PACKED + inner // WARP)
-        named = loops.Let(var_of(block), own), loops.Let(var_of(thread), as_expr(inner % WARP))
-        work = (loops.If(own < as_expr(blocks), (*named, *work)),)
-        block, blocks, thread, count = outer, sizes.ceildiv(blocks, _PACKED), inner, _PACKED * WARP
-    each = loops.For(var_of(thread), as_expr(count), work, "thread")
-    return (loops.For(var_of(block), as_expr(blocks), (each,), "block"),)
+
+    has_shared_memory = any(isinstance(stmt, loops.Allocate) and stmt.shared for stmt in loops.statements(work))
+    if threads == WARP and not has_shared_memory:
+        return _packed_grid(block, blocks, thread, work)
+    return _grid(block, blocks, thread, count, work)
+
+
+def _grid(block: Symbol, blocks: Size, thread: Symbol, threads: int, work: loops.Body) -> loops.Body:
+    each_thread = loops.For(var_of(thread), as_expr(threads), work, "thread")
+    return (loops.For(var_of(block), as_expr(blocks), (each_thread,), "block"),)
+
+
+def _packed_grid(warp: Symbol, warps: Size, lane: Symbol, work: loops.Body) -> loops.Body:
+    """A grid in which each warp does the `work` that was meant for a block."""
+    threads = _PACKED_WARPS * WARP
+    block = Symbol("block")
+    thread = Symbol("thread", upper=threads - 1)
+    own_warp = as_expr(block * _PACKED_WARPS + thread // WARP)
+    definitions = loops.Let(var_of(warp), own_warp), loops.Let(var_of(lane), as_expr(thread % WARP))
+    guarded = loops.If(own_warp < as_expr(warps), (*definitions, *work))
+    return _grid(block, sizes.ceildiv(warps, _PACKED_WARPS), thread, threads, (guarded,))
 
 
 @attrs.frozen

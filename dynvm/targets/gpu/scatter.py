@@ -6,8 +6,6 @@ that combine do so atomically, in any order. Of those that set one slot the last
 
 from typing import NamedTuple, TypeAlias
 
-import attrs
-
 from dynvm.compiler.rewriting.replacement import Replacement
 from dynvm.gpu.machines import Gpu
 from dynvm.hybrid.gpu import atomic_add, atomic_swap_if, barrier, blocks, threads
@@ -48,7 +46,7 @@ def _layout(op: _Scatter, extents: Shape, indices: Shape) -> _Layout:
 
 
 @script
-def _slot(op: _Scatter, extents: Shape, indices: KernelTensor, update: Size) -> Size:
+def _slot(op: _Scatter, extents: Shape, indices: KernelTensor, update: Size) -> Integer:
     """Where an update goes. After a failed check this is out of range only if there are no slots."""
     if isinstance(op, ScatterND):
         address = indices.reshape(product(indices.shape[:-1]), op.depth)[update]
@@ -179,6 +177,10 @@ class ApplyUpdates(ScriptOp):
                             targets[at] = value
 
 
+def _with_combine(op: _Scatter, combine: str) -> _Scatter:
+    return ScatterND(op.depth, combine) if isinstance(op, ScatterND) else ScatterAlong(op.axis, combine)
+
+
 def tune_scatter(node: Node[_Scatter], constant: list[bool], machine: Gpu) -> list[Node]:
     x, indices, updates = node.inputs
     op = node.op
@@ -195,6 +197,6 @@ def tune_scatter(node: Node[_Scatter], constant: list[bool], machine: Gpu) -> li
         return nodes.finish(ApplyUpdates(op), x, indices, updates)
     # No atomic is narrower than 32 bits.
     if dtype is bool_:
-        op = attrs.evolve(op, combine=_ON_BOOLS.get(op.combine, op.combine))
+        op = _with_combine(op, _ON_BOOLS.get(op.combine, op.combine))
     wide = nodes.add(ApplyUpdates(op), nodes.add(Cast(int32), x), indices, nodes.add(Cast(int32), updates))
     return nodes.finish(Cast(dtype), wide)

@@ -1,6 +1,6 @@
 """The statements by which threads share a loop that is already lowered, and join their results."""
 
-from typing import Any
+from collections.abc import Callable
 
 from dynvm.hybrid.gpu import WARP, shuffle
 from dynvm.hybrid.intrinsics import cast, const_range
@@ -9,13 +9,14 @@ from dynvm.hybrid.script import script
 from dynvm.ir import exprs, loops, sizes
 from dynvm.ir.dtypes import int64
 from dynvm.ir.exprs import Expr, Var
-from dynvm.ir.sizes import Symbol
+from dynvm.ir.sizes import Size, Symbol
 from dynvm.targets.gpu.collectives import block_reduce
 
 
-def strided(var: Var, extent: Expr, first: Any, stride: Any, body: loops.Body) -> loops.For:
+def strided(var: Var, extent: Expr, first: Expr | Symbol, stride: Expr | int, body: loops.Body) -> loops.For:
     """`body` for `var` in `range(first, extent, stride)`."""
-    size, last = exprs.size_of(extent), sizes.MAX_DIM
+    size = exprs.size_of(extent)
+    last = sizes.MAX_DIM
     if size is not None and isinstance(stride, int):
         last = (sizes.bounds(size)[1] - 1) // stride  # which can show that a sum is too short to need blocks
     turn = exprs.var_of(Symbol("turn", upper=last))
@@ -46,15 +47,16 @@ def joined(partials: dict[Var, str], thread: Symbol, threads: int) -> list[loops
 
 
 @script
-def _reduce_into(settle: Any, combine: str, partial: Any, thread: Any, threads: int) -> None:
-    settle((block_reduce if threads > WARP else _lanes_reduce)(combine, partial, thread, threads))
+def _reduce_into(settle: Callable[[Expr], None], combine: str, partial: Expr, thread: Size, threads: int) -> None:
+    reduce = block_reduce if threads > WARP else _lanes_reduce
+    settle(reduce(combine, partial, thread, threads))
 
 
 @script
-def _lanes_reduce(combine: str, value: Any, thread: Any, lanes: int) -> Any:
+def _lanes_reduce(combine: str, value: Expr, thread: Size, lanes: int) -> Expr:
     """Fold the values in each group of so many lanes, which is a power of two. Every lane gets its group's result."""
-    lane = cast(thread, int64) & WARP - 1
+    lane = cast(thread, int64) & (WARP - 1)
     for bit in const_range(lanes.bit_length() - 1):
-        value = exprs.op(combine, value, shuffle(value, lane ^ 1 << bit))
+        value = exprs.op(combine, value, shuffle(value, lane ^ (1 << bit)))
     may_disagree = value.dtype.is_float and combine in ("min", "max") and lanes > 1  # on the sign of zero
     return shuffle(value, lane & -lanes) if may_disagree else value
