@@ -1,17 +1,22 @@
 """Index arithmetic, done on symbolic sizes so that it simplifies, and the way back from expressions to sizes."""
 
 from collections.abc import Callable, Sequence
+from typing import overload
 
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, bool_, int64, uint64
-from dynvm.ir.exprs import Choose, Const, DataIndex, Expr, Guard, Op, Scalar, cast, walk
+from dynvm.ir.exprs import Choose, Const, DataIndex, Expr, Guard, Integer, Op, Scalar, cast, walk
 from dynvm.ir.messages import Message
 from dynvm.ir.sizes import Apply, Shape, Size, SizeExpr, Symbol
 
 
-def ravel(index: Sequence[Size], shape: Shape) -> Size:
+@overload
+def ravel(index: Sequence[Size], shape: Shape) -> Size: ...
+@overload
+def ravel(index: Sequence[Integer], shape: Shape) -> Integer: ...
+def ravel(index: Sequence[Integer], shape: Shape) -> Integer:
     """The position of `index` in row-major order."""
-    flat: Size = 0
+    flat: Integer = 0
     for at, extent in zip(index, shape, strict=True):
         flat = flat * extent + at
     return flat
