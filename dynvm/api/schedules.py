@@ -110,7 +110,7 @@ def build(
     return Kernel(executable, arguments, VirtualMachine(executable, device=device, threads=threads))
 
 
-def _arguments(schedule: object, args: object) -> tuple[list[Stage], Plan]:
+def _arguments(schedule: object, args: object) -> tuple[list[Stage], Plan[Stage]]:
     if not isinstance(schedule, Schedule):
         raise ScheduleError(f"expected a schedule, not {described(schedule)}\n  hint: make one with Schedule(output)")
     if not isinstance(args, (list, tuple)):
@@ -134,7 +134,7 @@ def _arguments(schedule: object, args: object) -> tuple[list[Stage], Plan]:
     return arguments, schedule._plan
 
 
-def _check_target(plan: Plan, target: Target) -> None:
+def _check_target(plan: Plan[Stage], target: Target) -> None:
     for root in plan.roots:
         state, nest = plan.stages[root], plan.placed[root].nest
         if target.is_host:
@@ -156,7 +156,7 @@ def _check_target(plan: Plan, target: Target) -> None:
 
 
 def _job(
-    plan: Plan, root: Stage, pointers: dict[Stage, Var], target: Target, whole: bool = False
+    plan: Plan[Stage], root: Stage, pointers: dict[Stage, Var], target: Target, whole: bool = False
 ) -> tuple[Job, int | None]:
     """The job for one kernel, and how many threads its blocks have if that is not for the job to say."""
 
@@ -171,14 +171,14 @@ def _job(
     return attrs.evolve(job, value=shown(*job.nest.index)) if whole else job, threads
 
 
-def _kernel_code(plan: Plan, root: Stage, target: Target, dims: tuple[Symbol, ...]) -> KernelCode:
+def _kernel_code(plan: Plan[Stage], root: Stage, target: Target, dims: tuple[Symbol, ...]) -> KernelCode:
     """One kernel. It is lowered with the dims themselves, since its legality may rest on their bounds."""
     stages = [*plan.inputs(root), root]
     pointers = {stage: Var("buffer", pointer_to(plan.stages[stage].dtype.storage)) for stage in stages}
     return KernelCode(tuple(pointers.values()), dims, target.lower_job(*_job(plan, root, pointers, target)))
 
 
-def _function(plan: Plan, arguments: list[Stage], target: Target) -> Function:
+def _function(plan: Plan[Stage], arguments: list[Stage], target: Target) -> Function:
     builder = Builder()
     params = {stage: _parameter(stage) for stage in arguments if not stage._state.formula}
     values = _dims(plan, params)
@@ -223,7 +223,7 @@ def _parameter(stage: Stage) -> Value:
     return Value(TensorType(state.dtype, tuple(shape)), state.name)
 
 
-def _dims(plan: Plan, params: dict[Stage, Value]) -> dict[Symbol, Size]:
+def _dims(plan: Plan[Stage], params: dict[Stage, Value]) -> dict[Symbol, Size]:
     """The value of each dim, from the first axis of an input that is a multiple of it plus what is already known."""
     axes = [pair for stage, param in params.items() for pair in zip(stage._state.shape, param.shape)]
     axes.sort(key=lambda pair: not isinstance(pair[0], Symbol))

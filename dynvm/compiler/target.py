@@ -68,7 +68,7 @@ class Target(abc.ABC):
 
     def lower_job(self, job: Job, threads: int | None) -> loops.Body:
         body = self.with_accurate_sums(self.place_loops(job, threads))
-        return unrolled(body) if job.guests or job.nest.of_kind("unroll") else body
+        return unrolled(body) if job.producers or job.nest.of_kind("unroll") else body
 
     def lower_formula(self, tensor: KernelTensor, output: KernelTensor) -> loops.Body:
         """The statements that store each element of `tensor` in `output`."""

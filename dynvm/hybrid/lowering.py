@@ -17,7 +17,7 @@ from dynvm.hybrid.costs import cycles
 from dynvm.hybrid.evaluator import GONE, ON_SIZES, UNDEFINED, UNREACHABLE, Evaluator, Exit, assigned_names
 from dynvm.hybrid.intrinsics import Range
 from dynvm.hybrid.tensors import KernelTensor, buffer
-from dynvm.hybrid.values import described, is_dynamic, is_integer
+from dynvm.hybrid.values import described, is_dynamic, is_integer, is_number
 from dynvm.ir import exprs, loops, sizes
 from dynvm.ir.dtypes import DType, DTypeLike, bool_, dtype_of, int64, pointer_to
 from dynvm.ir.exprs import Choose, Const, Expr, Integer, Load, Op, Scalar, Var, as_expr, cast, var_of, walk
@@ -34,10 +34,6 @@ def lower_script(kernel: Callable[..., object], *args: object) -> loops.Body:
     lowering = Lowering()
     lowering.call(kernel, *args)
     return tuple(lowering.body)
-
-
-def _is_number(value: object) -> bool:
-    return is_dynamic(value) or isinstance(value, (int, float))
 
 
 def _is_cell(value: object) -> TypeGuard[Var]:
@@ -162,7 +158,7 @@ class Lowering(Evaluator):
         return function(*(self.size(arg, "size", int64.lowest, int64.highest) for arg in args))
 
     @staticmethod
-    def integer(value: Scalar, what: str) -> Integer:
+    def integer(value: object, what: str) -> Integer:
         """`value` in int64, where the distance to another cannot wrap."""
         if not is_integer(value):
             raise TypeError(f"{what} must be an integer, not {described(value)}")
@@ -199,7 +195,7 @@ class Lowering(Evaluator):
                 return tuple(map(merge, *sides))
             if len(live) == 1 and (not is_dynamic(values[0]) or self._is_visible(values[0], live[0][0])):
                 return values[0]
-            if not all(map(_is_number, values)):
+            if not all(map(is_number, values)):
                 return UNDEFINED
             typed = exprs.unify(*values)
             if straight:
@@ -248,7 +244,7 @@ class Lowering(Evaluator):
             return Exit(how, self.keep("result", value))
         return GONE
 
-    def emit_return(self, value: Scalar | None) -> None:
+    def emit_return(self, value: object) -> None:
         if value is not None:
             raise self.refuse("a kernel writes its outputs and returns nothing")
         self.body.append(loops.Return())
@@ -265,7 +261,7 @@ class Lowering(Evaluator):
             raise self.refuse(f"a {over.kind} loop cannot assign `{shared[0]}`, which is defined outside it")
         carried = [name for name in changed if name in names and not _is_cell(names[name])]
         for name in carried:
-            if not _is_number(names[name]):
+            if not is_number(names[name]):
                 raise self.refuse(f"`{name}` is assigned in a loop, so it must be a number")
             names[name] = self.let(name, as_expr(names[name]), mutable=True)
         unrolling = frame.unrolling

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from dynvm.hybrid.lowering import Lowering
 from dynvm.hybrid.script import Script
 from dynvm.hybrid.tensors import KernelTensor
+from dynvm.hybrid.values import is_number
 from dynvm.ir import loops
 from dynvm.ir.dtypes import DType, int64, pointer_to, uint8
 from dynvm.ir.exprs import Address, Const, Expr, ExternCall, Load, Scalar, Var, cast
@@ -177,5 +178,6 @@ class _NativeLowering(Lowering):
         pointer, index = (field_address(owner, key), 0) if attribute else (owner, key)
         self.body.append(loops.Store(pointer, cast(index, int64), cast(value, pointer.dtype.target)))
 
-    def emit_return(self, value: Scalar | None) -> None:
+    def emit_return(self, value: object) -> None:
+        assert value is None or is_number(value)
         self.body.append(loops.Return(Const(0, self.result) if value is None else cast(value, self.result)))

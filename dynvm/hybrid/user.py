@@ -108,7 +108,7 @@ class CheckedTensor(KernelTensor):
         lowering = self._lowering
         index, conditions = lowering.limits(self, key)
         if len(index) == self.ndim:
-            return lowering.access(conditions, lambda: self.unchecked[index])
+            return lowering.read(conditions, lambda: self.unchecked[index])
         return CheckedTensor(lowering.row(self.unchecked, index, conditions), lowering)
 
     def store(self, key: Index, value: Scalar) -> loops.Stmt:
@@ -131,6 +131,10 @@ class UserLowering(UserCode, Folding):
     def access(self, conditions: Conditions, element: Callable[[], T]) -> T:
         """`element()`, which is in range only if all the conditions hold."""
         raise NotImplementedError
+
+    def read(self, conditions: Conditions, element: Callable[[], Expr]) -> Expr:
+        """An access that gives a number. A formula makes no other kind."""
+        return self.access(conditions, element)
 
     # Tensors
 

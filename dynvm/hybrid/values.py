@@ -5,7 +5,7 @@ from typing import TypeGuard
 import numpy as np
 
 from dynvm.hybrid.tensors import ScriptTensor
-from dynvm.ir.exprs import Expr, as_expr
+from dynvm.ir.exprs import Expr, Integer, Scalar, as_expr
 from dynvm.ir.sizes import SizeExpr, is_size
 
 
@@ -14,7 +14,11 @@ def is_dynamic(value: object) -> TypeGuard[SizeExpr | Expr]:
     return isinstance(value, (SizeExpr, Expr))
 
 
-def is_integer(value: object) -> bool:
+def is_number(value: object) -> TypeGuard[Scalar]:
+    return is_dynamic(value) or isinstance(value, (int, float))
+
+
+def is_integer(value: object) -> TypeGuard[Integer]:
     return is_size(value) or (isinstance(value, Expr) and not value.dtype.is_float)
 
 

@@ -15,7 +15,7 @@ import contextvars
 import functools
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, overload
 
 import attrs
 import numpy as np
@@ -139,6 +139,16 @@ class Tensor:
         )
 
 
+Outputs: TypeAlias = Tensor | tuple[Tensor, ...]
+
+
+class SeveralOutputs(Protocol):
+    """An operator whose `dtype` gives a tuple, so that applying it gives one too."""
+
+    @property
+    def dtype(self) -> Callable[..., tuple[DType, ...]]: ...
+
+
 @attrs.frozen
 class Halves:
     """For a model whose 16-bit floats stay in float32 from node to node. All its builders share one."""
@@ -168,6 +178,7 @@ class Builder:
         self.nodes: list[Node] = []
         self.facts: Facts = Facts(parent.facts if parent else None)
         self.origin: str = parent.origin if parent else ""
+        # The type of each entry follows from its key, which only the callers of `once` know.
         self._built: ChainMap[Hashable, Any] = parent._built.new_child() if parent else ChainMap()
         self._unrounded: dict[Value, Tensor] = {}  # for the narrow values that the current node has computed
 
@@ -300,22 +311,28 @@ class Builder:
 
     # Operators
 
-    def apply(self, op: Primitive, *inputs: Tensor) -> Any:
+    @overload
+    def apply(self, op: SeveralOutputs, *inputs: Tensor) -> tuple[Tensor, ...]: ...
+    @overload
+    def apply(self, op: Primitive, *inputs: Tensor) -> Tensor: ...
+    def apply(self, op: Primitive | SeveralOutputs, *inputs: Tensor) -> Outputs:
         """The output of `op`, or a tuple if it has several. An equal node is built only once."""
+        assert isinstance(op, Primitive)
         op = map_sizes(op, self.facts.simplify)
         dtypes = op.dtype(*inputs)
         results = dtypes if isinstance(dtypes, tuple) else (dtypes,)
         if not op.takes_narrow and any(dtype.is_narrow for dtype in (*results, *(x.dtype for x in inputs))):
             wide = self._apply_wide(op, inputs)
-            return tuple(map(self.narrow, wide, dtypes)) if isinstance(dtypes, tuple) else self.narrow(wide, dtypes)
+            return tuple(map(self.narrow, wide, results)) if isinstance(wide, tuple) else self.narrow(wide, results[0])
         output = self.once((op, *(x.value for x in inputs)), lambda: self._apply(op, inputs, dtypes))
         if not isinstance(op, Conversion) and any(map(self.unrounded, inputs)):
             # Both forms are moved, so that a narrow cache that only grows and leaves the model is never converted.
-            assert isinstance(output, Tensor)
-            self._unrounded_of(output.dtype)[output.value] = self._apply_wide(op, inputs)
+            wide = self._apply_wide(op, inputs)
+            assert isinstance(output, Tensor) and isinstance(wide, Tensor)
+            self._unrounded_of(output.dtype)[output.value] = wide
         return output
 
-    def _apply_wide(self, op: Primitive, inputs: tuple[Tensor, ...]) -> Any:
+    def _apply_wide(self, op: Primitive, inputs: tuple[Tensor, ...]) -> Outputs:
         """As `apply`, with the wide form of each dtype among the inputs and the attributes."""
         op = type(op)(*(each.wide if isinstance(each, DType) else each for each in attributes_of(op).values()))
         return self.apply(op, *map(self.widen, inputs))
@@ -349,12 +366,9 @@ class Builder:
         self._unrounded_of(dtype)[rounded.value] = x
         return rounded
 
-    def _apply(
-        self, op: Primitive, inputs: tuple[Tensor, ...], dtypes: DType | tuple[DType, ...]
-    ) -> Tensor | tuple[Tensor, ...]:
+    def _apply(self, op: Primitive, inputs: tuple[Tensor, ...], dtypes: DType | tuple[DType, ...]) -> Outputs:
         try:
-            result = self._shapes(op, inputs)
-            shapes = result if isinstance(dtypes, tuple) else (result,)
+            shapes = self._shapes(op, inputs, several=isinstance(dtypes, tuple))
         except NeedsDataError:
             shapes = self._scanned_shapes(op, inputs).shapes
         counts: dict[AtMost, Symbol] = {}
@@ -399,8 +413,8 @@ class Builder:
 
         return scanner.shapes(self.once((ShapeScanner, row.value), read), known).map(self.compact)
 
-    def _shapes(self, op: Primitive, inputs: tuple[Tensor, ...]) -> Any:
-        """What the shape function gives. Unless it reads elements, that holds for all inputs of these types."""
+    def _shapes(self, op: Primitive, inputs: tuple[Tensor, ...], several: bool) -> tuple[tuple[Extent, ...], ...]:
+        """Each output's shape. Unless the shape function reads elements, it holds for all inputs of these types."""
         key = (type(op), op, *((x.shape, x.dtype) for x in inputs))
         read: list[Tensor] = []
 
@@ -410,7 +424,8 @@ class Builder:
 
         if key in self._built:
             return map_sizes(self._built[key], self.compact)
-        shapes = self.infer(op.shape, *(Operand(x.shape, x.dtype, functools.partial(contents, x)) for x in inputs))
+        result = self.infer(op.shape, *(Operand(x.shape, x.dtype, functools.partial(contents, x)) for x in inputs))
+        shapes = result if several else (result,)
         if not read:
             self._built[key] = shapes
         return shapes
@@ -459,7 +474,11 @@ def random_key(seed: float | None) -> Tensor:
     return scalar(key + int(cache.digest(repr(seed))[:15], 16))
 
 
-def apply(op: Primitive, *inputs: Tensor) -> Any:
+@overload
+def apply(op: SeveralOutputs, *inputs: Tensor) -> tuple[Tensor, ...]: ...
+@overload
+def apply(op: Primitive, *inputs: Tensor) -> Tensor: ...
+def apply(op: Primitive | SeveralOutputs, *inputs: Tensor) -> Outputs:
     return current().apply(op, *inputs)
 
 

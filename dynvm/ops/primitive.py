@@ -42,7 +42,7 @@ class Primitive(Operator):
     always_folds: ClassVar[bool] = False  # whether constant inputs are folded however much larger the output is
 
     if TYPE_CHECKING:
-        shape: ClassVar[Callable[..., Any]]
+        shape: ClassVar[Callable[..., Any]]  # Whether it gives one shape or several depends on `dtype`.
 
     @property
     def title(self) -> str:

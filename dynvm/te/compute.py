@@ -9,12 +9,11 @@ from __future__ import annotations
 import contextvars
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs, sizes
 from dynvm.ir.dtypes import DType, int64, pointer_to
-from dynvm.ir.exprs import Const, Expr, Guard, Load, Var, as_expr, cast, var_of
+from dynvm.ir.exprs import Const, Expr, Guard, Load, Scalar, Var, as_expr, cast, var_of
 from dynvm.ir.messages import Message
 from dynvm.ir.sizes import Shape, Size, Symbol
 
@@ -27,7 +26,7 @@ class Sweep(Expr):
 
     __slots__ = ("var",)
 
-    def __init__(self, dtype: DType, var: Var, extent: Size, body: Expr) -> None:
+    def __init__(self, dtype: DType, var: Var, extent: Scalar, body: Expr) -> None:
         super().__init__(dtype, (cast(extent, int64), body))
         self.var = var
 
@@ -37,7 +36,7 @@ class Reduce(Sweep):
 
     __slots__ = ("combine",)
 
-    def __init__(self, combine: str, index: Symbol, extent: Any, term: Expr) -> None:
+    def __init__(self, combine: str, index: Symbol, extent: Scalar, term: Expr) -> None:
         super().__init__(term.dtype, var_of(index), extent, term)
         self.combine = combine
 
@@ -48,10 +47,10 @@ class Table(Sweep):
     __slots__ = ()
 
 
-def compute(shape: Shape, dtype: DType, element: Callable[..., Any], culprit: int | None = None) -> KernelTensor:
+def compute(shape: Shape, dtype: DType, element: Callable[..., Scalar], culprit: int | None = None) -> KernelTensor:
     """The tensor whose element at `index` is `element(*index)`. Its failed checks are blamed on `culprit`."""
 
-    def read(*index: Size) -> Any:
+    def read(*index: Size) -> Scalar:
         if 0 in shape:  # no element is ever read, and the formula may make no sense
             return Const(0, dtype)
         token = _culprit.set(culprit)
@@ -68,11 +67,12 @@ def axis(name: str, extent: Size) -> Size:
     return 0 if extent == 1 else Symbol(name, upper=extent - 1)
 
 
-def reduce(combine: str, extents: Shape, element: Callable[..., Any]) -> Expr:
+def reduce(combine: str, extents: Shape, element: Callable[..., Scalar]) -> Expr:
     """Fold `element(*index)` over every index in `extents` with the operation `combine`."""
     if not extents:
         return as_expr(element())
-    extent, index = extents[0], axis("r", extents[0])
+    extent = extents[0]
+    index = axis("r", extent)
     body = reduce(combine, extents[1:], functools.partial(element, index))
     if not isinstance(index, Symbol):
         return body
@@ -96,7 +96,7 @@ def stage_rows(tensor: KernelTensor) -> KernelTensor:
     return KernelTensor(tensor.shape, tensor.dtype, lambda *index: Load(table(index[:-1]), index[-1]))
 
 
-def checked(condition: Any, value: Any, *message: Any) -> Expr:
+def checked(condition: Scalar, value: Scalar, *message: object) -> Expr:
     """`value`, or a `DataError` with `message` where `condition` is false."""
     result = exprs.guard(condition, value, Message.of(*message))
     if isinstance(result, Guard) and result is not value:

@@ -23,7 +23,13 @@ from dynvm.te.nest import Axis, Nest
 from dynvm.te.placer import Level, Placer
 
 _SLOW = {"div", "floordiv", "mod", "rem", *exprs.FLOAT_FUNCTIONS}
-_TYPICAL_LENGTH = 16
+# Costs are rough counts of scalar operations. They only decide how finely a parallel loop is shared among threads.
+_SLOW_COST = 8  # of each of those operations
+_ELEMENT_COST = 2  # The store, and the step of the loop.
+_TERM_COST = 4  # of one iteration of an inner loop
+_INNER_LOOP_COST = 64  # Starting an inner loop, and folding its lanes at the end.
+_TYPICAL_LENGTH = 16  # of an inner loop whose length is not known outside the nest
+_LANES = 8  # A vector holds about this many floats.
 
 
 @attrs.frozen(eq=False)
@@ -31,7 +37,8 @@ class Job:
     """Fill `output` at the index of `nest`, whose loops range over `extents`.
 
     The element is `value`. If the nest has reduction loops, they `combine` the values instead, and `finish` gives the
-    element from the total, unless it is the total. Each guest is computed at the start of the loop at its position.
+    element from the total, unless it is the total. Each of the `producers` is computed at the start of the loop
+    at its position.
     """
 
     nest: Nest
@@ -40,8 +47,8 @@ class Job:
     value: Expr
     combine: str | None = None
     finish: Callable[[Expr], Expr] | None = None
-    guests: tuple[tuple[int, Job], ...] = ()
-    scratch: loops.Allocate | None = None  # where a guest's output is
+    producers: tuple[tuple[int, Job], ...] = ()
+    scratch: loops.Allocate | None = None  # where a producer's output is
 
     @property
     def is_shared(self) -> bool:
@@ -50,7 +57,9 @@ class Job:
     @property
     def last_barrier(self) -> int:
         """The position of the innermost loop that all of a block's threads must run together, or -1."""
-        return max((at for at, guest in self.guests if guest.is_shared or guest.last_barrier >= 0), default=-1)
+        return max(
+            (at for at, producer in self.producers if producer.is_shared or producer.last_barrier >= 0), default=-1
+        )
 
 
 def whole_job(tensor: KernelTensor, output: KernelTensor, nest: Nest) -> Job:
@@ -68,23 +77,27 @@ def lower(job: Job, whole: bool = False) -> loops.Body:
 
 def own_sweeps(value: Expr, nest: Nest) -> list[Sweep]:
     """The loops in `value` that run anew for each element, since they depend on the nest's innermost one."""
-    placer, innermost = Placer(), {var_of(axis.var) for axis in nest.axes[-1:]}
+    placer = Placer()
+    innermost = {var_of(axis.var) for axis in nest.axes[-1:]}
     return [node for node in exprs.walk([value]) if isinstance(node, Sweep) and innermost & placer.free(node)]
 
 
 def _cost(job: Job, position: int) -> Expr:
     """About how many scalar operations one iteration of the loop at `position` takes."""
-    value, axes = job.value, job.nest.axes
-    nodes = exprs.walk([value], lambda node: node.size is None)
-    total = as_expr(2 + sum(8 if isinstance(node, Op) and node.name in _SLOW else bool(node.args) for node in nodes))
+    value = job.value
+    axes = job.nest.axes
+    operations = [node for node in exprs.walk([value], lambda node: node.size is None) if node.args]
+    costs = [_SLOW_COST if isinstance(node, Op) and node.name in _SLOW else 1 for node in operations]
+    total = as_expr(_ELEMENT_COST + sum(costs))
     counters = {var_of(axis.var) for axis in axes}
     counters |= {node.var for node in exprs.walk([value]) if isinstance(node, Sweep)}
     for sweep in own_sweeps(value, job.nest):
         # The estimate is made outside the loops, where a length that varies with them is not known.
         varies = any(part in counters or isinstance(part, Load) for part in exprs.walk(sweep.args[:1]))
-        total = total + (_TYPICAL_LENGTH if varies or job.scratch else sweep.args[0]) * 4 + 64
+        length = _TYPICAL_LENGTH if varies or job.scratch else sweep.args[0]
+        total = total + length * _TERM_COST + _INNER_LOOP_COST
     for at in reversed(range(max(position, 0), len(axes))):
-        total = sum((_cost(guest, -1) for place, guest in job.guests if place == at), total)
+        total = sum((_cost(producer, -1) for place, producer in job.producers if place == at), total)
         total = total * cast(axes[at].extent, int64) if at > position else total
     return total
 
@@ -101,7 +114,8 @@ class _Progress:
 
 class _Lowering:
     def __init__(self, placer: Placer, threads: Set[Symbol]) -> None:
-        self.placer, self.threads = placer, threads
+        self.placer = placer
+        self.threads = threads
         self.closers: list[Callable[[loops.Body], Sequence[loops.Stmt]]] = []  # one for each open level
         self.scratch: list[Level] = []  # the levels that may own scratch: one for each thread that may run
 
@@ -129,14 +143,16 @@ class _Lowering:
     # Jobs
 
     def job(self, job: Job) -> None:
-        nest, first = job.nest, job.nest.first_reduction
+        nest = job.nest
+        first = nest.first_reduction
         with self.scope():
             if job.scratch:
                 self.scratch[-1].body.append(job.scratch)
             has_elements = _all(as_expr(size) > 0 for size in job.extents if not _is_positive(size))
             if not (job.scratch and all(map(_is_positive, job.extents))):
                 self.test(has_elements)
-            self.scratch += [] if job.scratch else self.placer.levels[-1:]
+            if not job.scratch:
+                self.scratch.append(self.placer.levels[-1])
             progress = _Progress(job, frozenset(axis.var for axis in nest.axes), together=job.last_barrier >= 0)
             progress = self.loops(self.guard(progress), range(first))
             if job.combine is None:
@@ -149,18 +165,22 @@ class _Lowering:
 
     def tiled(self, progress: _Progress) -> None:
         """A reduction whose partial results are in the output: start them, update them, and finish them."""
-        job, first = progress.job, progress.job.nest.first_reduction
+        job = progress.job
+        first = job.nest.first_reduction
         assert job.combine
         tile = [at for at, axis in enumerate(job.nest.axes) if at > first and not axis.reduces]
         with self.scope():
-            self.store(self.loops(self.apart(progress), tile, False), exprs.identity(job.combine, job.value.dtype))
+            self.store(
+                self.loops(self.apart(progress), tile, with_producers=False),
+                exprs.identity(job.combine, job.value.dtype),
+            )
         with self.scope():
             inside = self.loops(progress, range(first, tile[-1] + 1))
             part = self.fold(inside, tile[-1] + 1) if tile[-1] + 1 < len(job.nest.axes) else job.value
             self.store(inside, part, lambda before: exprs.op(str(job.combine), before, part))
         if job.finish:
             with self.scope():
-                self.store(self.loops(self.apart(progress), tile, False), job.value, job.finish)
+                self.store(self.loops(self.apart(progress), tile, with_producers=False), job.value, job.finish)
 
     def fold(self, progress: _Progress, position: int) -> Var:
         """A variable that holds the result of the reduction loops from `position` on."""
@@ -200,12 +220,12 @@ class _Lowering:
 
     # Loops
 
-    def loops(self, progress: _Progress, positions: Sequence[int], with_guests: bool = True) -> _Progress:
+    def loops(self, progress: _Progress, positions: Sequence[int], with_producers: bool = True) -> _Progress:
         job = progress.job
         for position in positions:
             progress = self.guard(self.loop(progress, position))
-            if with_guests:
-                self.guests([guest for at, guest in job.guests if at == position])
+            if with_producers:
+                self.producers([producer for at, producer in job.producers if at == position])
                 progress = self.apart(progress) if position == job.last_barrier else progress
         return progress
 
@@ -213,17 +233,20 @@ class _Lowering:
         """Open a loop, which is no longer than the limits that grow with it allow."""
         job = progress.job
         axis = job.nest.axes[position]
-        progress, extent = attrs.evolve(progress, closed=progress.closed - {axis.var}), axis.extent
+        extent = axis.extent
+        progress = attrs.evolve(progress, closed=progress.closed - {axis.var})
         for limit in self.limits(progress):
             step = -sizes.terms_of(limit).get((axis.var,), 0)
-            if step > 0 and axis.var not in sizes.symbols_of([rest := limit + step * axis.var]):
+            rest = limit + step * axis.var
+            if step > 0 and axis.var not in sizes.symbols_of([rest]):
                 extent = sizes.minimum(extent, sizes.ceildiv(rest, step))
                 progress = attrs.evolve(progress, positive=progress.positive | {limit})
         if _is_needed(axis, job.nest):
-            cost = _cost(job, position) // 8 + 1 if axis.kind == "parallel" else None
+            cost = _cost(job, position) // _LANES + 1 if axis.kind == "parallel" else None
             var = var_of(axis.var)
             self.open(var, lambda body: [loops.For(var, cast(extent, int64), body, axis.kind, cost)])
-            self.scratch += self.placer.levels[-1:] * (axis.kind == "parallel")
+            if axis.kind == "parallel":
+                self.scratch.append(self.placer.levels[-1])
         return progress
 
     def limits(self, progress: _Progress) -> Iterator[Size]:
@@ -249,20 +272,20 @@ class _Lowering:
         """Past the last barrier: leave behind the threads that have no element."""
         return self.guard(attrs.evolve(progress, together=False)) if progress.together else progress
 
-    def guests(self, guests: list[Job]) -> None:
+    def producers(self, producers: list[Job]) -> None:
         # The first barrier lets every thread finish with what the last iteration left in shared memory.
         unseen: list[Var] = []
-        if any(guest.is_shared for guest in guests):
+        if any(producer.is_shared for producer in producers):
             self.wait(unseen)
-        for guest in guests:
-            assert guest.scratch
-            if _reads_any(guest, unseen):
+        for producer in producers:
+            assert producer.scratch
+            if _reads_any(producer, unseen):
                 self.wait(unseen)
-            self.job(guest)
-            if guest.is_shared:
-                unseen.append(guest.scratch.var)
+            self.job(producer)
+            if producer.is_shared:
+                unseen.append(producer.scratch.var)
             else:
-                self.open(guest.scratch.var)
+                self.open(producer.scratch.var)
         if unseen:
             self.wait(unseen)
 
@@ -294,8 +317,12 @@ def _all(conditions: Iterator[Expr]) -> Expr:
 def _reads_any(job: Job, pointers: list[Var]) -> bool:
     if not pointers:
         return False
-    values = [job.value, *([job.finish(Var("total", job.value.dtype))] if job.finish else [])]
-    return not set(pointers).isdisjoint(exprs.walk(values)) or any(_reads_any(g, pointers) for _, g in job.guests)
+    values = [job.value]
+    if job.finish:
+        values.append(job.finish(Var("total", job.value.dtype)))
+    if not set(pointers).isdisjoint(exprs.walk(values)):
+        return True
+    return any(_reads_any(producer, pointers) for _, producer in job.producers)
 
 
 def unrolled(body: loops.Body) -> loops.Body:
@@ -305,9 +332,8 @@ def unrolled(body: loops.Body) -> loops.Body:
         match stmt:
             case loops.For(var, extent, inner, "unroll"):
                 assert isinstance(var.size, Symbol)
-                count, inner = var.size.hi + 1, unrolled(inner)
-                if isinstance(extent, Const):
-                    count = extent.value
+                count = extent.value if isinstance(extent, Const) else var.size.hi + 1
+                inner = unrolled(inner)
                 always = as_expr(True)  # which gives each copy a scope
                 copies = tuple(loops.If(always, (loops.Let(var, as_expr(at)), *inner)) for at in range(count))
                 short = (attrs.evolve(stmt, kind="serial"),)
@@ -325,7 +351,8 @@ def is_contiguous(sweep: Sweep) -> bool:
     """Whether an innermost loop is long enough for a vector and reads along memory."""
     if any(isinstance(node, Sweep) and sweep.var in set(walk([node])) for node in walk(sweep.args[1:])):
         return False
-    if getattr(sweep.args[0], "value", 8) < 8:
+    extent = sweep.args[0]
+    if isinstance(extent, Const) and extent.value < _LANES:
         return False
     indices = (node.args[1].size for node in walk(sweep.args[1:]) if isinstance(node, Load))
     steps = [

@@ -1,15 +1,15 @@
 """Turns expressions into statements.
 
 Every load, check and inner loop is placed at the outermost level where its operands are known, but never outside a
-branch that guards it.
+branch that guards it. A checked read that a loop repeats is made only if that loop runs.
 """
 
 from __future__ import annotations
 
 import attrs
 
-from dynvm.ir import exprs, loops
-from dynvm.ir.exprs import Choose, Const, Expr, Op, Var
+from dynvm.ir import exprs, loops, sizes
+from dynvm.ir.exprs import Choose, Const, Expr, Guard, Load, Op, Var, size_of
 from dynvm.te.compute import Reduce, Sweep
 
 
@@ -25,10 +25,11 @@ class Level:
 class Placer:
     def __init__(self, whole: bool = False) -> None:
         self.levels = [Level()]
-        self.whole = whole  # whether to leave in one piece all that holds no loop, for people to read
+        self.whole = whole  # If so, whatever holds no loop is left in one piece, for people to read.
         self._free: dict[Expr, frozenset[Expr]] = {}
 
     def free(self, expr: Expr) -> frozenset[Expr]:
+        """The free variables of `expr`."""
         for node in exprs.walk([expr], lambda node: node not in self._free):
             below = frozenset([node] if isinstance(node, Var) else ()).union(*(self._free[arg] for arg in node.args))
             self._free[node] = below - {node.var} if isinstance(node, Sweep) else below
@@ -43,7 +44,8 @@ class Placer:
                 return level.placed[expr]
         needs = self.free(expr)
         depth = max(d for d, level in enumerate(self.levels) if level.var is None or level.var in needs)
-        self.levels, inner = self.levels[: depth + 1], self.levels[depth + 1 :]
+        inner = self.levels[depth + 1 :]  # The levels that it is hoisted out of are set aside meanwhile.
+        self.levels = self.levels[: depth + 1]
         level = self.levels[-1]
         if isinstance(expr, Sweep):
             result = self.sweep(expr)
@@ -52,8 +54,9 @@ class Placer:
         else:
             result = expr.with_args(tuple(map(self.place, expr.args)))
             if inner or not isinstance(expr, Op) or (self._is_deep(result) and not self.whole):
-                level.body.append(loops.Let(Var("t", expr.dtype), result))
-                result = level.body[-1].var  # type: ignore[attr-defined]
+                temporary = Var("t", expr.dtype)
+                level.body.append(loops.Let(temporary, result))
+                result = temporary
         level.placed[expr] = result
         self.levels += inner
         return result
@@ -69,7 +72,11 @@ class Placer:
 
     def sweep(self, expr: Sweep) -> Expr:
         extent = self.place(expr.args[0])
+        needs_test = self._repeats_checked_read(expr)
+        if needs_test:
+            self.levels.append(Level())
         body, value = self.nested(expr.var, expr.args[1])
+        hoisted = self.levels.pop().body if needs_test else []
         result = Var("total" if isinstance(expr, Reduce) else "row", expr.dtype, mutable=isinstance(expr, Reduce))
         emitted = self.levels[-1].body
         if isinstance(expr, Reduce):
@@ -79,11 +86,33 @@ class Placer:
             emitted.append(loops.Allocate(result, extent))
             body.append(loops.Store(result, expr.var, value))
         innermost = not any(isinstance(stmt, loops.For) for stmt in loops.statements(body))
-        emitted.append(loops.For(expr.var, extent, tuple(body), "vectorize" if innermost else "serial"))
+        loop = loops.For(expr.var, extent, tuple(body), "vectorize" if innermost else "serial")
+        emitted.append(loops.If(extent > 0, (*hoisted, loop)) if needs_test else loop)
         return self.settle(result)
 
+    def _repeats_checked_read(self, sweep: Sweep) -> bool:
+        """Whether a loop that may be empty reads one place in every iteration, at an index that is checked.
+
+        A gather does so if all its indices are equal. Hoisted, the check could fail although nothing is gathered.
+        """
+        extent, term = sweep.args
+        length = size_of(extent)
+        if length is not None and sizes.provably_le(1, length):
+            return False
+
+        def is_other_work(node: Expr) -> bool:
+            """An inner loop of the same length, such as the mean inside a variance, is empty when this one is."""
+            return not (isinstance(node, Sweep) and node.args[0] is extent)
+
+        for node in exprs.walk([term], is_other_work):
+            if isinstance(node, Load) and sweep.var not in self.free(node):
+                if any(isinstance(part, Guard) for part in exprs.walk(node.args[1:], is_other_work)):
+                    return True
+        return False
+
     def choose(self, expr: Choose) -> Expr:
-        condition, result = self.place(expr.args[0]), Var("chosen", expr.dtype, mutable=True)
+        condition = self.place(expr.args[0])
+        result = Var("chosen", expr.dtype, mutable=True)
         paths = [self.nested(None, arg) for arg in expr.args[1:]]
         then, otherwise = ((*body, loops.Assign(result, value)) for body, value in paths)
         self.levels[-1].body += [loops.Let(result, Const(0, expr.dtype)), loops.If(condition, then, otherwise)]

@@ -1,7 +1,7 @@
 """Several formulas under one schedule: where each is computed, how much of it, and whether that is legal.
 
-A stage that is computed at a loop of another is its *guest*, and covers only what one iteration reads. That changes
-with every later step on its readers, so a stage keeps its steps, and a `Plan` applies them to the region of the day.
+A producer that is computed at a loop of its consumer covers only what one iteration reads. That region changes with
+every later step on its readers, so a stage keeps its steps, and each new `Plan` applies them to the present region.
 """
 
 from __future__ import annotations
@@ -9,8 +9,8 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Generic, NamedTuple, TypeVar
 
 import attrs
 
@@ -28,15 +28,17 @@ from dynvm.te.nest import MOST_UNROLLED, Axis, Nest
 from dynvm.te.regions import Bounds, Window, window
 from dynvm.te.text import stored_at, subscript
 
-_MOST_THREADS = 1024
+Key = TypeVar("Key", bound=Hashable)  # Whatever the front end identifies a stage by.
+
+_MOST_THREADS = 1024  # in a block, on every CUDA device
 _MOST_BYTES = {"shared": 47 << 10, "local": 64 << 10}  # every GPU has 48 KiB shared, and reductions take a little
 
 
 @attrs.frozen(eq=False, repr=False)
-class StageLoop:
+class StageLoop(Generic[Key]):
     """One loop of a stage. It lasts until a step splits or fuses it."""
 
-    stage: Any
+    stage: Key
     name: str
     reduces: bool = False
 
@@ -45,17 +47,17 @@ class StageLoop:
 
 
 @attrs.frozen(eq=False)
-class State:
+class State(Generic[Key]):
     """One stage as the steps so far have left it. `operands` are keys of other stages; an input has no formula."""
 
     name: str
     shape: Shape
     dtype: DType
     formula: Formula | None = None
-    operands: tuple[Any, ...] = ()
-    loops: tuple[StageLoop, ...] = ()  # one for each axis of its nest
+    operands: tuple[Key, ...] = ()
+    loops: tuple[StageLoop[Key], ...] = ()  # one for each axis of its nest
     steps: tuple[Callable[[Nest], Nest], ...] = ()
-    at: StageLoop | None = None
+    at: StageLoop[Key] | None = None
     memory: str = "local"
     is_inlined: bool = False
     is_automatic: bool = False  # whether it takes the default schedule
@@ -63,35 +65,52 @@ class State:
 
 def first_nest(formula: Formula, extents: Shape) -> Nest:
     """The loops over `extents` elements of `formula` and over its reduction, before any step."""
-    names, reduction = Names(), formula.reduction
+    names = Names()
+    reduction = formula.reduction
     axes = [Axis.over(names(at, at.name), extent) for at, extent in zip(formula.index, extents)]
     folded = zip(reduction.index, reduction.extents) if reduction else ()
     return Nest.of(axes + [Axis.over(names(at, at.name), extent, reduces=True) for at, extent in folded])
 
 
 @attrs.frozen
-class _Placed:
+class _Placed(Generic[Key]):
     nest: Nest
     windows: tuple[Window, ...]
-    outside: tuple[StageLoop, ...]  # the loops of other stages that it is in
-    root: Any  # the stage whose kernel it is in
+    outside: tuple[StageLoop[Key], ...]  # the loops of other stages that it is in
+    root: Key  # the stage whose kernel it is in
 
     @property
     def extents(self) -> Shape:
         return tuple(each.extent for each in self.windows)
 
 
-class Plan:
+class _Region(NamedTuple, Generic[Key]):
+    """How much of a stage is computed at a time, inside which loops, and in which stage's kernel."""
+
+    windows: tuple[Window, ...]
+    outside: tuple[StageLoop[Key], ...]
+    root: Key
+
+
+class _ReadAt(NamedTuple, Generic[Key]):
+    """A read of a stage by `reader`, inside the loops of `path`."""
+
+    reader: Key
+    path: tuple[StageLoop[Key], ...]
+    position: Shape
+
+
+class Plan(Generic[Key]):
     """The regions and nests of `stages`, which are given with operands first. An illegal schedule has no plan."""
 
-    def __init__(self, stages: Mapping[Any, State]) -> None:
+    def __init__(self, stages: Mapping[Key, State[Key]]) -> None:
         self.stages = stages
         formulas = [state.formula for state in stages.values() if state.formula]
         shapes = sizes.symbols_of(size for state in stages.values() for size in state.shape)
         self.sizes = shapes.union(*(formula.sizes for formula in formulas))
-        self.placed: dict[Any, _Placed] = {}
-        self._axes: dict[StageLoop, Axis] = {}
-        self._reads: defaultdict[Any, list[tuple[Any, tuple[StageLoop, ...], Shape]]] = defaultdict(list)
+        self.placed: dict[Key, _Placed[Key]] = {}
+        self._axes: dict[StageLoop[Key], Axis] = {}
+        self._reads: defaultdict[Key, list[_ReadAt[Key]]] = defaultdict(list)
         for key, state in reversed(list(stages.items())):
             if state.formula and not state.is_inlined:
                 self.placed[key] = self._place(key, state, state.formula)
@@ -101,22 +120,23 @@ class Plan:
             self._check_kernel(root)
 
     @property
-    def roots(self) -> list[Any]:
+    def roots(self) -> list[Key]:
         """The stages that each make a kernel, in the order to run them."""
         return [key for key in reversed(self.placed) if self.stages[key].at is None]
 
-    def members(self, root: Any) -> list[Any]:
+    def members(self, root: Key) -> list[Key]:
         return [key for key, placed in self.placed.items() if placed.root is root]
 
-    def inputs(self, root: Any) -> list[Any]:
+    def inputs(self, root: Key) -> list[Key]:
         """The stages that the kernel of `root` reads from memory."""
         members = self.members(root)
-        return [k for k in self.stages if k not in members and any(read[0] in members for read in self._reads[k])]
+        others = [key for key in self.stages if key not in members]
+        return [key for key in others if any(read.reader in members for read in self._reads[key])]
 
-    def readers(self, key: Any, inside: StageLoop) -> list[Any]:
+    def readers(self, key: Key, inside: StageLoop[Key]) -> list[Key]:
         return [reader for reader, path, _ in self._reads[key] if inside in path]
 
-    def use_of(self, root: Any, *kinds: str) -> str | None:
+    def use_of(self, root: Key, *kinds: str) -> str | None:
         """In words, the first loop of one of these kinds in the kernel of `root`."""
         for key in self.members(root):
             state = self.stages[key]
@@ -130,55 +150,61 @@ class Plan:
 
     # Regions
 
-    def _place(self, key: Any, state: State, formula: Formula) -> _Placed:
+    def _place(self, key: Key, state: State[Key], formula: Formula) -> _Placed[Key]:
         if state.at is None:
-            windows, outside, root = tuple(Window(0, size, size) for size in state.shape), (), key
+            region = _Region(tuple(Window(0, size, size) for size in state.shape), (), key)
         else:
-            windows, outside, root = self._region(key, state, state.at)
+            region = self._region(key, state, state.at)
+        windows = region.windows
         nest = first_nest(formula, tuple(each.extent for each in windows))
         for step in state.steps:
             nest = step(nest)
-        is_host = any(other.at and other.at.stage is key for other in self.stages.values())
-        if state.memory == "shared" and not state.steps and not is_host and windows:
+        has_producers = any(other.at and other.at.stage is key for other in self.stages.values())
+        if state.memory == "shared" and not state.steps and not has_producers and windows:
             nest = nest.fuse(0, len(windows) - 1).mark(0, "thread")
         nest = nest.renewed()
         self._axes.update(zip(state.loops, nest.axes))
-        index, limits = list(nest.index), list(nest.limits)
+        index = list(nest.index)
+        limits = list(nest.limits)
+        proved = Bounds(self.sizes).never_negative
         for axis, each in enumerate(windows):
             index[axis] += each.origin
-            proved = Bounds(self.sizes).never_negative
-            if not proved(each.end - each.origin - each.extent):
-                limits += [each.end - each.origin] * (not proved(each.end - each.origin - 1)) + [each.end - index[axis]]
-        return _Placed(Nest(nest.axes, tuple(index), tuple(limits)), windows, outside, root)
+            room = each.end - each.origin
+            if not proved(room - each.extent):  # The window may reach past the end, or even start there.
+                if not proved(room - 1):
+                    limits.append(room)
+                limits.append(each.end - index[axis])
+        return _Placed(Nest(nest.axes, tuple(index), tuple(limits)), windows, region.outside, region.root)
 
-    def _region(self, key: Any, state: State, at: StageLoop) -> tuple[tuple[Window, ...], Any, Any]:
-        host, name = self.stages[at.stage], state.name
+    def _region(self, key: Key, state: State[Key], at: StageLoop[Key]) -> _Region[Key]:
+        consumer = self.stages[at.stage]
+        name = state.name
         if not self.readers(key, at):
-            raise ScheduleError(f"nothing inside the loop {at} of {host.name} reads {name}")
+            raise ScheduleError(f"nothing inside the loop {at} of {consumer.name} reads {name}")
         for reader, path, _ in self._reads[key]:
             if at not in path:
-                own = reader is at.stage
-                raise ScheduleError(
-                    f"{self.stages[reader].name} {'also ' * own}reads {name} outside the loop {at} of {host.name}"
-                    + ("" if own else "\n  hint: inline that stage first, or compute it inside that loop")
-                )
-        outside = (*self.placed[at.stage].outside, *host.loops[: host.loops.index(at) + 1])
+                problem = f"reads {name} outside the loop {at} of {consumer.name}"
+                if reader is at.stage:
+                    raise ScheduleError(f"{consumer.name} also {problem}")
+                hint = "inline that stage first, or compute it inside that loop"
+                raise ScheduleError(f"{self.stages[reader].name} {problem}\n  hint: {hint}")
+        outside = (*self.placed[at.stage].outside, *consumer.loops[: consumer.loops.index(at) + 1])
         axes = [self._axes[loop] for loop in outside]
         if vectorized := [axis for axis in axes if axis.kind == "vectorize"]:
             raise ScheduleError(f"{name} would be computed inside the vectorized loop {vectorized[0]}")
         # Shared memory serves all of a block's threads.
         still = {axis.var for axis in axes if not (state.memory == "shared" and axis.kind == "thread")}
-        by_axis = zip(*(index for *_, index in self._reads[key]))
+        by_axis = zip(*(read.position for read in self._reads[key]))
         windows = tuple(window(each, size, Bounds(self.sizes, still)) for each, size in zip(by_axis, state.shape))
-        return windows, outside, self.placed[at.stage].root
+        return _Region(windows, outside, self.placed[at.stage].root)
 
-    def _note_reads(self, key: Any, state: State, formula: Formula) -> None:
+    def _note_reads(self, key: Key, state: State[Key], formula: Formula) -> None:
         nest, outside = self.placed[key].nest, self.placed[key].outside
 
         def operands(depth: int) -> list[KernelTensor]:
-            def noting(source: Any) -> KernelTensor:
+            def noting(source: Key) -> KernelTensor:
                 def read(*index: Size) -> Expr:
-                    self._reads[source].append((key, (*outside, *state.loops[:depth]), index))
+                    self._reads[source].append(_ReadAt(key, (*outside, *state.loops[:depth]), index))
                     return Var("element", self.stages[source].dtype)
 
                 return KernelTensor(self.stages[source].shape, self.stages[source].dtype, read)
@@ -192,14 +218,14 @@ class Plan:
         else:
             formula.element(operands(len(state.loops)))(*nest.index)
 
-    def operands(self, state: State, stored: Callable[[Any], KernelTensor | None]) -> list[KernelTensor]:
+    def operands(self, state: State[Key], stored: Callable[[Key], KernelTensor | None]) -> list[KernelTensor]:
         """The operands of a stage: the formulas of those that are inlined, and what `stored` gives for the others.
 
         It need give nothing for one that is never read.
         """
 
         @functools.cache
-        def tensor(key: Any) -> KernelTensor:
+        def tensor(key: Key) -> KernelTensor:
             source = self.stages[key]
             if source.formula and source.is_inlined:
                 return KernelTensor(
@@ -211,10 +237,15 @@ class Plan:
 
     # Legality
 
-    def _check(self, key: Any, state: State) -> None:
-        nest, outside, name = self.placed[key].nest, self.placed[key].outside, state.name
-        blocks, threads = nest.of_kind("block"), nest.of_kind("thread")
-        if state.at and (bound := blocks + threads * (state.memory == "local")):
+    def _check(self, key: Key, state: State[Key]) -> None:
+        nest = self.placed[key].nest
+        outside = self.placed[key].outside
+        name = state.name
+        threads = nest.of_kind("thread")
+        bound = nest.of_kind("block")
+        if state.memory == "local":
+            bound += threads
+        if state.at and bound:
             raise ScheduleError(
                 f"{name} is computed inside {self.stages[state.at.stage].name}, so its loop {bound[0]} cannot be bound"
                 f" to {bound[0].kind}s\n  hint: only a stage in shared memory is computed by a block's threads together"
@@ -224,11 +255,11 @@ class Plan:
                 raise ScheduleError(f"{name} has no axes for the threads to share\n  hint: keep it in local memory")
             if len(threads) > 1 or any(axis.reduces for axis in threads):
                 raise ScheduleError(f"in shared memory, {name} can bind only one loop over its elements to threads")
-            if hosts := [
-                self.stages[each.stage].name for each in outside if self.stages[each.stage].memory == "shared"
-            ]:
-                hint = "compute both at the same loop"
-                raise ScheduleError(f"{name} would be in shared memory inside {hosts[0]}, which is too\n  hint: {hint}")
+            for loop in outside:
+                consumer = self.stages[loop.stage]
+                if consumer.memory == "shared":
+                    problem = f"{name} would be in shared memory inside {consumer.name}, which is too"
+                    raise ScheduleError(f"{problem}\n  hint: compute both at the same loop")
         elif threads:
             count = sizes.product(axis.extent for axis in threads)
             if not isinstance(count, int) or count > _MOST_THREADS:
@@ -248,13 +279,13 @@ class Plan:
                 f" {reduction.node.dtype} in {state.dtype}\n  hint: give them a stage of their own with cache_write"
             )
 
-    def _check_kernel(self, root: Any) -> None:
+    def _check_kernel(self, root: Key) -> None:
         if on_gpu := self.use_of(root, "block", "thread", "shared"):
             if on_cpu := self.use_of(root, "parallel"):
                 raise ScheduleError(f"one kernel cannot be for both targets: {on_cpu}, and {on_gpu}")
             self.check_scratch(root)
 
-    def check_scratch(self, root: Any) -> None:
+    def check_scratch(self, root: Key) -> None:
         """Refuse what does not fit in a GPU's scratch, whose size is fixed."""
         used = dict.fromkeys(_MOST_BYTES, 0)
         for key in self.members(root)[1:]:
@@ -269,7 +300,7 @@ class Plan:
 
     # Lowering
 
-    def job(self, root: Any, stored: Mapping[Any, KernelTensor], fixed: bool, whole: bool) -> Job:
+    def job(self, root: Key, stored: Mapping[Key, KernelTensor], fixed: bool, whole: bool) -> Job:
         """The job for a kernel, given the tensors in memory. A GPU's scratch is of `fixed` size."""
         tensors, scratch = dict(stored), {}
         for key in self.members(root)[1:]:
@@ -280,18 +311,20 @@ class Plan:
             scratch[key] = loops.Allocate(pointer, count, state.memory == "shared")
         return self._job(root, tensors, scratch)
 
-    def _job(self, key: Any, stored: Mapping[Any, KernelTensor], scratch: Mapping[Any, loops.Allocate]) -> Job:
+    def _job(self, key: Key, stored: Mapping[Key, KernelTensor], scratch: Mapping[Key, loops.Allocate]) -> Job:
         state, placed = self.stages[key], self.placed[key]
         assert state.formula
-        guests = tuple(
-            (state.loops.index(other.at), self._job(guest, stored, scratch))
-            for guest, other in self.stages.items()
+        producers = tuple(
+            (state.loops.index(other.at), self._job(producer, stored, scratch))
+            for producer, other in self.stages.items()
             if other.at and other.at.stage is key
         )
         operands = self.operands(state, stored.get)
-        nest, formula, reduction = placed.nest, state.formula, state.formula.reduction
+        nest = placed.nest
+        formula = state.formula
+        reduction = formula.reduction
         value = formula.term(operands, nest.index) if reduction else formula.element(operands)(*nest.index)
-        job = Job(nest, placed.extents, stored[key], value, guests=guests, scratch=scratch.get(key))
+        job = Job(nest, placed.extents, stored[key], value, producers=producers, scratch=scratch.get(key))
         if not reduction:
             return job
         finish = None if reduction.node is formula.value else functools.partial(formula.finish, operands, nest.index)

@@ -21,7 +21,7 @@ from dynvm.te.compute import checked_index, compute, reduce, stage_rows
 from dynvm.te.lower import lower, whole_job
 from dynvm.te.nest import Nest
 from tests.hybrid.running import machine_of
-from tests.support import assert_same, noise, sizes, small_sizes
+from tests.support import assert_same, compiled, noise, sizes, small_sizes
 
 
 @attrs.frozen
@@ -139,3 +139,19 @@ def test_nothing_is_hoisted_out_of_the_choice_that_guards_it():
     assert vm([0, 0], np.zeros(0, np.int64)).tolist() == [-1, -1]
     with pytest.raises(DataError, match="index 2 is out of range for an axis of size 1"):
         vm([0, 1], [5])
+
+
+@pytest.mark.parametrize("axes", ["0", "0, 1"])
+def test_a_reduction_over_an_empty_gather_checks_no_index(axes):
+    vm = compiled(f"""g (float[n, m] x, int64[1] count) => (float[] y) {{
+        indices = ConstantOfShape <value = int64[1] {{2}}> (count)
+        rows = Gather(x, indices)
+        axes = Constant <value_ints = [{axes}]> ()
+        y = ReduceSum <keepdims = 0> (rows, axes)
+    }}""")
+    for length, count in (0, 0), (1, 0), (3, 0), (3, 4):
+        x = noise(length, 5)
+        rows = np.array([x[2] for _ in range(count)], np.float32).reshape(count, 5)
+        assert_same(vm(x, [count]), np.asarray(rows.sum(axis=0 if axes == "0" else None)))
+    with pytest.raises(DataError, match="index 2 is out of range for an axis of size 1"):
+        vm(noise(1, 5), [3])

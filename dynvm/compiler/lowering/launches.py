@@ -10,8 +10,9 @@ from dynvm.compiler.launch_nodes import Count, Counted, Group
 from dynvm.compiler.lowering.kernel_specs import KernelSpec, Step, parameter
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType
-from dynvm.ir.graph import Block, Node, TensorType, Value, applies, map_sizes
+from dynvm.ir.graph import Block, Constant, Node, TensorType, Value, applies, map_sizes
 from dynvm.ir.sizes import Apply, Shape, Size, SizeExpr, Symbol
+from dynvm.ops.primitive import Primitive
 
 T = TypeVar("T")
 
@@ -75,6 +76,7 @@ def kernel_spec_of(block: Block) -> tuple[KernelSpec, dict[Symbol, SizeExpr]]:
     steps = []
     for node in block.nodes:
         inputs = tuple(positions[value] for value in node.inputs)
+        assert isinstance(node.op, Primitive | Constant)
         steps.append(Step(map_sizes(node.op, abstract), inputs, types_of(node.outputs)))
         for output in node.outputs:
             positions[output] = len(positions)

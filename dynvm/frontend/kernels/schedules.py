@@ -6,9 +6,10 @@ import contextlib
 import copy
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import SupportsIndex, TypeGuard
 
 import attrs
+import numpy as np
 
 from dynvm.errors import ScheduleError, located
 from dynvm.frontend.kernels.definitions import Definition, definitions
@@ -40,11 +41,9 @@ class Schedule:
 
     @placed
     def __init__(self, *outputs: Array | Sequence[Array]) -> None:
-        arrays: list[Any] = [x for given in outputs for x in (given if isinstance(given, (list, tuple)) else [given])]
-        if wrong := [described(x) for x in arrays if not isinstance(x, Array)] or ["nothing"] * (not arrays):
-            raise ScheduleError(f"a schedule is made for the arrays that a kernel gives, not for {wrong[0]}")
+        arrays = _arrays_among(outputs)
         self._stages: dict[Value, Stage] = {}
-        states: dict[Stage, State] = {}
+        states: dict[Stage, State[Stage]] = {}
         for value, made in definitions(arrays).items():
             self._stages[value] = stage = Stage(self, made)
             operands = tuple(self._stages[each] for each in made.operands)
@@ -69,7 +68,7 @@ class Schedule:
         """Every stage that is computed, after those that it reads."""
         return tuple(stage for stage, state in self._plan.stages.items() if state.formula)
 
-    def cache_read(self, source: Array | Stage, at: StageLoop, memory: str = "local") -> Stage:
+    def cache_read(self, source: Array | Stage, at: StageLoop[Stage], memory: str = "local") -> Stage:
         """Copy what each iteration of the loop `at` reads of `source` into "local" or "shared" memory.
 
         It gives the stage that copies. A block's threads fill shared memory together.
@@ -88,7 +87,7 @@ class Schedule:
             formula = Formula.of(index, given.shape, Element(0, given.dtype, index))
             cache = Stage(self, Definition(""))
             state = State(f"{original}_{_memory(memory)}", given.shape, given.dtype, formula, (original,))
-            changed: dict[Stage, State] = {}
+            changed: dict[Stage, State[Stage]] = {}
             for stage, old in states.items():
                 if stage in readers and original in old.operands:
                     changed.setdefault(cache, cache._fresh(attrs.evolve(state, at=at, memory=memory)))
@@ -97,7 +96,7 @@ class Schedule:
             self._plan = Plan(changed)
         return cache
 
-    def cache_write(self, target: Array | Stage, at: StageLoop, memory: str = "local") -> Stage:
+    def cache_write(self, target: Array | Stage, at: StageLoop[Stage], memory: str = "local") -> Stage:
         """Compute what each iteration of the loop `at` gives of `target` in "local" or "shared" memory, then store it.
 
         It gives the stage that computes, which takes over the reduction loops.
@@ -109,8 +108,8 @@ class Schedule:
             assert formula
             count = len(formula.reduction.index) if formula.reduction else 0
             moved = old.loops[len(old.loops) - count :]
-            guests = [state for state in self._plan.stages.values() if state.at in moved]
-            if moved != stage.reduce_axes or position >= len(old.loops) - count or guests or not stage._keeps(count):
+            producers = [state for state in self._plan.stages.values() if state.at in moved]
+            if moved != stage.reduce_axes or position >= len(old.loops) - count or producers or not stage._keeps(count):
                 hint = "cache it at a loop over its elements, and then schedule the reduction on the stage that gives"
                 raise ScheduleError(f"the reduction loops of {stage} must be left as they began\n  hint: {hint}")
             value = formula.reduction.node if formula.reduction else formula.value
@@ -118,7 +117,7 @@ class Schedule:
             whole = Formula.of(formula.index, formula.shape, value)
             rest = Formula.of(formula.index, formula.shape, Substitution({}, None, {value: cached})(formula.value))
             state = State(f"{stage}_{_memory(memory)}", old.shape, value.dtype, whole, old.operands)
-            changed: dict[Stage, State] = {}
+            changed: dict[Stage, State[Stage]] = {}
             for key, other in self._plan.stages.items():
                 if key is stage:
                     changed[inner] = inner._fresh(attrs.evolve(state, at=at, memory=memory))
@@ -129,7 +128,7 @@ class Schedule:
             stage._reduce_axes = ()
         return inner
 
-    def _taking(self, args: Sequence[Any]) -> Schedule:
+    def _taking(self, args: Sequence[object]) -> Schedule:
         """A copy that knows the placeholders among `args` that no stage reads. They may still give a dim its value."""
         wider, states = copy.copy(self), dict(self._plan.stages)
         wider._stages = dict(self._stages)
@@ -140,7 +139,7 @@ class Schedule:
         wider._plan = Plan(states)
         return wider
 
-    def _find(self, given: Any) -> Stage:
+    def _find(self, given: object) -> Stage:
         if isinstance(given, Stage) and given in self._plan.stages:
             return given
         if not isinstance(given, (Array, Stage)):
@@ -151,20 +150,38 @@ class Schedule:
             raise ScheduleError(f"this {name} is no part of the schedule for {outputs}")
         return self._stages[given.tensor.value]
 
-    def _loop(self, given: Any) -> StageLoop:
+    def _loop(self, given: object) -> StageLoop[Stage]:
         if not isinstance(given, StageLoop):
-            hint = "take it from a stage's axes or reduce_axes, or from split or fuse"
-            raise ScheduleError(f"expected a loop, not {described(given)}\n  hint: {hint}")
+            raise _not_a_loop(given)
         self._find(given.stage)._position(given)
         return given
 
 
-def _free_name(wanted: str, states: Mapping[Any, State]) -> str:
+def _arrays_among(outputs: Sequence[object]) -> list[Array]:
+    """Each output is an array, or a list of them."""
+    problem = "a schedule is made for the arrays that a kernel gives, not for"
+    arrays: list[Array] = []
+    for given in outputs:
+        for x in given if isinstance(given, (list, tuple)) else [given]:
+            if not isinstance(x, Array):
+                raise ScheduleError(f"{problem} {described(x)}")
+            arrays.append(x)
+    if not arrays:
+        raise ScheduleError(f"{problem} nothing")
+    return arrays
+
+
+def _free_name(wanted: str, states: Mapping[Stage, State[Stage]]) -> str:
     taken = {state.name for state in states.values()}
     return next(name for name in (wanted, *(f"{wanted}_{at + 1}" for at in range(len(taken)))) if name not in taken)
 
 
-def _memory(memory: Any) -> str:
+def _not_a_loop(given: object) -> ScheduleError:
+    hint = "take it from a stage's axes or reduce_axes, or from split or fuse"
+    return ScheduleError(f"expected a loop, not {described(given)}\n  hint: {hint}")
+
+
+def _memory(memory: object) -> str:
     if not isinstance(memory, str) or memory not in ("local", "shared"):
         raise ScheduleError(f"the memories are 'local' and 'shared', not {memory!r}")
     return memory
@@ -175,22 +192,22 @@ class Stage:
 
     def __init__(self, schedule: Schedule, definition: Definition) -> None:
         self._schedule, self._definition = schedule, definition
-        self._axes: tuple[StageLoop, ...] = ()
-        self._reduce_axes: tuple[StageLoop, ...] = ()
-        self._touched: set[StageLoop] = set()  # the loops that a step has named
+        self._axes: tuple[StageLoop[Stage], ...] = ()
+        self._reduce_axes: tuple[StageLoop[Stage], ...] = ()
+        self._touched: set[StageLoop[Stage]] = set()  # the loops that a step has named
 
     @property
-    def axes(self) -> tuple[StageLoop, ...]:
+    def axes(self) -> tuple[StageLoop[Stage], ...]:
         """The loops that it began with, one for each axis of the array."""
         return self._axes
 
     @property
-    def reduce_axes(self) -> tuple[StageLoop, ...]:
+    def reduce_axes(self) -> tuple[StageLoop[Stage], ...]:
         """The loops that its reduction began with."""
         return self._reduce_axes
 
     @property
-    def loops(self) -> tuple[StageLoop, ...]:
+    def loops(self) -> tuple[StageLoop[Stage], ...]:
         """The loops that it has now, outermost first."""
         return self._state.loops
 
@@ -203,13 +220,14 @@ class Stage:
         """Compute each element where it is read, with no loops or storage of its own."""
         with refusing(f"inline {self}"):
             state, states = self._movable("inlined"), self._schedule._plan.stages
-            if guests := [key for key, other in states.items() if other.at and other.at.stage is self]:
-                raise ScheduleError(f"{guests[0]} is computed at its loop {states[guests[0]].at}")
+            producers = [key for key, other in states.items() if other.at and other.at.stage is self]
+            if producers:
+                raise ScheduleError(f"{producers[0]} is computed at its loop {states[producers[0]].at}")
             if state.steps or state.at:
                 raise ScheduleError("it has been scheduled, and would lose its loops")
             self._become(attrs.evolve(state, is_inlined=True))
 
-    def compute_at(self, loop: StageLoop, memory: str = "local") -> None:
+    def compute_at(self, loop: StageLoop[Stage], memory: str = "local") -> None:
         """Compute what each iteration of another stage's `loop` reads, at its start, in "local" or "shared" memory."""
         with refusing(f"compute {self} at {loop}"):
             state = self._movable("computed inside it")
@@ -226,19 +244,21 @@ class Stage:
     # Its loops
 
     def split(
-        self, loop: StageLoop, factor: int | None = None, *, parts: int | None = None
-    ) -> tuple[StageLoop, StageLoop]:
+        self, loop: StageLoop[Stage], factor: int | None = None, *, parts: int | None = None
+    ) -> tuple[StageLoop[Stage], StageLoop[Stage]]:
         """An outer loop, and an inner one of `factor` iterations; or else an outer one of `parts`. Any size will do."""
         with refusing(f"split {_shown(loop)} of {self}"):
-            at, given = self._position(loop), parts if factor is None else factor
+            at = self._position(loop)
+            given = parts if factor is None else factor
             if (factor is None) == (parts is None) or isinstance(given, bool) or not _is_integer(given):
                 raise ScheduleError(f"it needs either a factor or parts, as a fixed integer, not {described(given)}")
-            old, count = self.loops[at], operator.index(given)  # type: ignore[arg-type]
+            old = self.loops[at]
+            count = operator.index(given)
             new = StageLoop(self, f"{old}_outer", old.reduces), StageLoop(self, f"{old}_inner", old.reduces)
             self._step(lambda nest: nest.split(at, count, factor is None), [at], self._replacing(at, at, new))
         return new
 
-    def fuse(self, *loops: StageLoop) -> StageLoop:
+    def fuse(self, *loops: StageLoop[Stage]) -> StageLoop[Stage]:
         """One loop in place of several that are each directly inside the one before."""
         with refusing(f"fuse {_shown(*loops)} of {self}"):
             places = list(map(self._position, loops))
@@ -250,7 +270,7 @@ class Stage:
             self._step(lambda nest: nest.fuse(first, last), places, self._replacing(first, last, (new,)))
         return new
 
-    def reorder(self, *loops: StageLoop) -> None:
+    def reorder(self, *loops: StageLoop[Stage]) -> None:
         """Put these loops in this order, outermost first. The others stay where they are."""
         with refusing(f"reorder {self} as {_shown(*loops)}"):
             places = list(map(self._position, loops))
@@ -261,19 +281,19 @@ class Stage:
             changed = [at for at in places if moved[at] != at]
             self._step(lambda nest: nest.reorder(*changed), changed, order)
 
-    def vectorize(self, loop: StageLoop) -> None:
+    def vectorize(self, loop: StageLoop[Stage]) -> None:
         """Run the loop in the lanes of vectors. It must be innermost, or hold only reduction loops."""
         self._mark(loop, "vectorize", f"vectorize {_shown(loop)} of {self}")
 
-    def unroll(self, loop: StageLoop) -> None:
+    def unroll(self, loop: StageLoop[Stage]) -> None:
         """Write out the body of a loop of fixed extent once for each iteration."""
         self._mark(loop, "unroll", f"unroll {_shown(loop)} of {self}")
 
-    def parallel(self, loop: StageLoop) -> None:
+    def parallel(self, loop: StageLoop[Stage]) -> None:
         """Share the loop among the CPU's threads."""
         self._mark(loop, "parallel", f"make {_shown(loop)} of {self} parallel")
 
-    def bind(self, loop: StageLoop, to: str) -> None:
+    def bind(self, loop: StageLoop[Stage], to: str) -> None:
         """Give each iteration to one of a GPU's blocks, if `to` is "block", or to one of a block's threads."""
         with refusing(f"bind {_shown(loop)} of {self}"):
             if not isinstance(to, str) or to not in ("block", "thread"):
@@ -281,7 +301,7 @@ class Stage:
                 raise ScheduleError(f"a loop is bound to 'block' or 'thread', not {to!r}\n  hint: {hint}")
         self._mark(loop, "block" if to == "block" else "thread", f"bind {_shown(loop)} of {self} to {to}s")
 
-    def _mark(self, loop: StageLoop, kind: LoopKind, action: str) -> None:
+    def _mark(self, loop: StageLoop[Stage], kind: LoopKind, action: str) -> None:
         with refusing(action):
             at = self._position(loop)
             self._step(lambda nest: nest.mark(at, kind), [at], self.loops)
@@ -289,10 +309,10 @@ class Stage:
     # Bookkeeping
 
     @property
-    def _state(self) -> State:
+    def _state(self) -> State[Stage]:
         return self._schedule._plan.stages[self]
 
-    def _fresh(self, state: State) -> State:
+    def _fresh(self, state: State[Stage]) -> State[Stage]:
         """`state` with the loops that it begins with."""
         axes = first_nest(state.formula, state.shape).axes if state.formula else ()
         loops = tuple(StageLoop(self, str(axis), axis.reduces) for axis in axes)
@@ -302,14 +322,19 @@ class Stage:
     def _keeps(self, count: int) -> bool:
         return not count or self._touched.isdisjoint(self._reduce_axes)
 
-    def _open(self) -> State:
+    def _open(self) -> State[Stage]:
         state = self._state
-        if state.formula is None or state.is_inlined or state.is_automatic:
-            why = "is inlined" if state.is_inlined else "has the default schedule" if state.formula else "is an input"
-            raise ScheduleError(f"{self} {why}, so it has no loops to schedule")
-        return state
+        if state.is_inlined:
+            why = "is inlined"
+        elif state.formula is None:
+            why = "is an input"
+        elif state.is_automatic:
+            why = "has the default schedule"
+        else:
+            return state
+        raise ScheduleError(f"{self} {why}, so it has no loops to schedule")
 
-    def _movable(self, how: str) -> State:
+    def _movable(self, how: str) -> State[Stage]:
         state = self._open()
         if self in self._schedule._outputs:
             producers = [str(each) for each in state.operands if each._state.formula and not each._state.is_inlined]
@@ -317,7 +342,7 @@ class Stage:
             raise ScheduleError(f"it is an output, so all of it must be stored{hint}")
         return state
 
-    def _position(self, loop: Any) -> int:
+    def _position(self, loop: object) -> int:
         state = self._open()
         if isinstance(loop, ReduceAxis):
             reduction = state.formula.reduction if state.formula else None
@@ -329,7 +354,7 @@ class Stage:
                 raise ScheduleError(f"{self} has {len(found) or 'no'} loops for {loop.symbol}\n  hint: {hint}")
             (loop,) = found
         if not isinstance(loop, StageLoop):
-            self._schedule._loop(loop)
+            raise _not_a_loop(loop)
         if loop.stage is not self:
             whose = loop.stage if loop.stage._schedule is self._schedule else "another schedule"
             raise ScheduleError(f"{loop} is a loop of {whose}")
@@ -337,24 +362,24 @@ class Stage:
             raise ScheduleError(f"an earlier step replaced {loop}: the loops of {self} are now {_shown(*state.loops)}")
         return state.loops.index(loop)
 
-    def _replacing(self, first: int, last: int, new: tuple[StageLoop, ...]) -> tuple[StageLoop, ...]:
+    def _replacing(self, first: int, last: int, new: tuple[StageLoop[Stage], ...]) -> tuple[StageLoop[Stage], ...]:
         for key, state in self._schedule._plan.stages.items():
             if state.at in self.loops[first : last + 1]:
                 raise ScheduleError(f"{key} is computed at {state.at}\n  hint: split and fuse loops before that step")
         return (*self.loops[:first], *new, *self.loops[last + 1 :])
 
-    def _step(self, step: Callable[[Nest], Nest], places: list[int], loops: tuple[StageLoop, ...]) -> None:
+    def _step(self, step: Callable[[Nest], Nest], places: list[int], loops: tuple[StageLoop[Stage], ...]) -> None:
         state = self._open()
         self._become(attrs.evolve(state, steps=(*state.steps, step), loops=loops))
         self._touched.update(state.loops[at] for at in places)
 
-    def _become(self, state: State) -> None:
+    def _become(self, state: State[Stage]) -> None:
         self._schedule._plan = Plan({**self._schedule._plan.stages, self: state})
 
 
-def _is_integer(given: Any) -> bool:
-    return isinstance(given, int) or getattr(getattr(given, "dtype", None), "kind", "") in ("i", "u")
+def _is_integer(given: object) -> TypeGuard[SupportsIndex]:
+    return isinstance(given, int) or (isinstance(given, (np.generic, np.ndarray)) and given.dtype.kind in "iu")
 
 
-def _shown(*loops: Any) -> str:
+def _shown(*loops: object) -> str:
     return ", ".join(str(loop.symbol if isinstance(loop, ReduceAxis) else loop) for loop in loops) or "no loops"

@@ -10,7 +10,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Container, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import NamedTuple, NoReturn, TypeVar
 
 from dynvm.errors import ShapeError
 from dynvm.hybrid import gpu, intrinsics
@@ -18,7 +18,7 @@ from dynvm.hybrid.evaluator import UNDEFINED, UNREACHABLE, Exit, assigned_names
 from dynvm.hybrid.intrinsics import Range
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.hybrid.user import CheckedTensor, Conditions, UserLowering, counter_below
-from dynvm.hybrid.values import described, is_dynamic
+from dynvm.hybrid.values import described, is_dynamic, is_number
 from dynvm.ir import exprs
 from dynvm.ir.dtypes import DType, bool_, int64
 from dynvm.ir.exprs import Choose, Const, Expr, Integer, Op, Scalar, Var, as_expr, cast, var_of, walk
@@ -149,7 +149,7 @@ class _Tracer(UserLowering):
                 known = known.iteration(step.counter, step.extent)
         return known.truth(condition).failing is None
 
-    def access(self, conditions: Conditions, element: Callable[[], Any]) -> Any:
+    def read(self, conditions: Conditions, element: Callable[[], Expr]) -> Expr:
         return self.provided(conditions, element())
 
     def row(self, owner: KernelTensor, index: tuple[Integer, ...], conditions: Conditions) -> KernelTensor:
@@ -170,21 +170,21 @@ class _Tracer(UserLowering):
         self.assertions, self.path = outer
         return result, inner
 
-    def fork(self, condition: Scalar, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    def fork(self, condition: Scalar, then: Callable[[], object], otherwise: Callable[[], object]) -> object:
         test = cast(condition, bool_)
         a, first = self.asserting(test, then)
         b, second = self.asserting(~test, otherwise)
         self.assertions += [(Choose(test, holds, as_expr(True)), message) for holds, message in first]
         self.assertions += [(Choose(test, as_expr(True), holds), message) for holds, message in second]
 
-        def merge(a: Any, b: Any) -> Any:
+        def merge(a: object, b: object) -> object:
             if a is b or b is UNREACHABLE:
                 return a
             if a is UNREACHABLE:
                 return b
             if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
                 return tuple(map(merge, a, b))
-            if not all(is_dynamic(value) or isinstance(value, (int, float)) for value in (a, b)):
+            if not (is_number(a) and is_number(b)):
                 return UNDEFINED
             return _choice(test, *exprs.unify(a, b))
 
@@ -244,11 +244,11 @@ class _Tracer(UserLowering):
     def uneven_exit(self) -> Exception:
         return self.refuse("`compute` cannot leave a loop under a run-time condition\n  hint: write a `kernel`")
 
-    def jump(self, how: str, value: Any = None) -> Exit:
+    def jump(self, how: str, value: object = None) -> Exit:
         if how != "return" or self.frame.depth:
             return Exit(how, value)
         values = value if self.several and isinstance(value, tuple) else (value,)
-        if len(values) != len(self.dtypes) or not all(is_dynamic(v) or isinstance(v, (int, float)) for v in values):
+        if len(values) != len(self.dtypes) or not all(map(is_number, values)):
             wanted = f"{len(self.dtypes)} numbers, one for each output" if self.several else "a number"
             raise self.refuse(f"`compute` must return {wanted}, not {described(value)}")
         return Exit(how, tuple(self.convert(v, dtype, "the output") for v, dtype in zip(values, self.dtypes)))

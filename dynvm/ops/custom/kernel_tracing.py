@@ -13,7 +13,7 @@ from dynvm.hybrid.evaluator import Exit
 from dynvm.hybrid.intrinsics import Range
 from dynvm.hybrid.tensors import KernelTensor, buffer
 from dynvm.hybrid.user import CheckedTensor, Conditions, UserLowering, counter_below
-from dynvm.hybrid.values import described
+from dynvm.hybrid.values import described, is_number
 from dynvm.ir import exprs, loops, sizes
 from dynvm.ir.dtypes import DTypeLike, dtype_of, int64, pointer_to
 from dynvm.ir.exprs import Const, Expr, Integer, Load, Scalar, Var, as_expr, cast, var_of, walk
@@ -117,7 +117,7 @@ class Tracer(UserLowering):
     def output_tensor(self, shape: tuple[Integer, ...], dtype: DTypeLike) -> KernelTensor:
         raise self.refuse("this operator has a `shape`, so its kernel gets its outputs as arguments")
 
-    def on_gpu(self, name: str, lower: Callable[..., Expr], *args: Scalar | KernelTensor) -> Expr:
+    def on_gpu(self, name: str, lower: Callable[..., object], *args: object) -> object:
         """A call of one of the functions in `hybrid.gpu`."""
         kinds = self.open_loop_kinds
         if name.startswith("atomic_"):
@@ -126,7 +126,10 @@ class Tracer(UserLowering):
             tensor = args[0].unchecked
             index, conditions = self.limits(tensor, args[1])
             tensor.store(index, 0)  # which refuses an input
-            values = (self.convert(value, tensor.dtype, "the tensor") for value in args[2:])
+            numbers = [value for value in args[2:] if is_number(value)]
+            if len(numbers) < len(args[2:]):
+                raise TypeError(f"`{name}` takes a tensor, an index and a number")
+            values = (self.convert(value, tensor.dtype, "the tensor") for value in numbers)
             return self.access(conditions, lambda: lower(tensor, index, *values))
         if "thread" not in kinds or (self.threads or 0) % gpu.WARP:
             raise self.refuse(
@@ -248,17 +251,19 @@ class MakingTracer(Tracer):
     def output_tensor(self, shape: tuple[Integer, ...], dtype: DTypeLike) -> KernelTensor:
         if self.open_loops or self.branches:
             raise self.refuse("`output_tensor` cannot be under a loop or a condition that is decided at run time")
-        if isinstance(shape, tuple) and not all(self.parameters.determine(self.integer(s, "a size")) for s in shape):
-            hint = "define `shape`, which may scan the data or give `at_most`"
-            raise self.refuse(f"the shape of an `output_tensor` can depend only on sizes\n  hint: {hint}")
-        extents = (
-            tuple(self.integer(size, "a size") for size in shape) if isinstance(shape, tuple) else self.shape_of(shape)
-        )
+        extents = tuple(map(self._size_before_run, shape)) if isinstance(shape, tuple) else self.shape_of(shape)
         for size in extents:
             self.conditions.append((sizes.less_equal(0, size), self.placed("an axis cannot have a size of ", size)))
         self.made.append(self.output(TensorType(dtype_of(dtype), extents)))
         self.parameters.note_tensor(self.made[-1].shape)
         return self.made[-1]
+
+    def _size_before_run(self, given: object) -> Size:
+        size = self.integer(given, "a size")
+        if isinstance(size, Expr) or not self.parameters.determine(size):
+            hint = "define `shape`, which may scan the data or give `at_most`"
+            raise self.refuse(f"the shape of an `output_tensor` can depend only on sizes\n  hint: {hint}")
+        return size
 
     def emit_return(self, value: object) -> None:
         tensors = value if isinstance(value, tuple) else (value,)

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple, TypeAlias
 
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, bool_, int64, uint64
@@ -36,7 +36,20 @@ class Truth(NamedTuple):
         return Truth(*(_either(_both(self.holding, x), _both(self.failing, y)) for x, y in zip(a, b)))
 
 
-_TRUE, _FALSE = Truth((), None), Truth(None, ())
+_TRUE = Truth((), None)
+_FALSE = Truth(None, ())
+
+Meaning: TypeAlias = Size | Truth | None  # The residue of an integer, the truth of a condition, or None for a float.
+
+
+def _residue(meaning: Meaning) -> Size:
+    assert meaning is not None and not isinstance(meaning, Truth)
+    return meaning
+
+
+def _truth(meaning: Meaning) -> Truth:
+    assert isinstance(meaning, Truth)
+    return meaning
 
 
 def _both(a: Shape | None, b: Shape | None) -> Shape | None:
@@ -44,7 +57,11 @@ def _both(a: Shape | None, b: Shape | None) -> Shape | None:
 
 
 def _either(a: Shape | None, b: Shape | None) -> Shape | None:
-    return b if a is None else a if b is None else tuple(margin for margin in a if margin in b)
+    if a is None:
+        return b
+    if b is None:
+        return a
+    return tuple(margin for margin in a if margin in b)
 
 
 class Knowledge:
@@ -56,9 +73,11 @@ class Knowledge:
     def __init__(
         self, symbols: Iterable[Symbol], given: Iterable[Size], inputs: Iterable[Var] = (), pure: bool = False
     ) -> None:
-        self._inequalities, self._inputs, self._pure = Inequalities(), frozenset(inputs), pure
-        self._variables: dict[Expr, Any] = {var_of(symbol): symbol for symbol in symbols}  # a residue or a `Truth`
-        self._unknowns: dict[tuple[Any, ...], Symbol] = {}
+        self._inequalities = Inequalities()
+        self._inputs = frozenset(inputs)
+        self._pure = pure
+        self._variables: dict[Expr, Meaning] = {var_of(symbol): symbol for symbol in symbols}
+        self._unknowns: dict[Hashable, Symbol] = {}
         # A margin may hold a function of sizes, such as a quotient, of which the expressions give the meaning.
         for margin in given:
             self._inequalities.assume(sizes.map_atoms(margin, lambda atom: self._value(as_expr(atom))))
@@ -68,7 +87,8 @@ class Knowledge:
     def branch(self, margins: Shape | None = ()) -> Knowledge:
         """What is known inside a body that runs only if `margins` hold. What is learnt there stays there."""
         inner = copy.copy(self)
-        inner._inequalities, inner._variables = Inequalities(self._inequalities), dict(self._variables)
+        inner._inequalities = Inequalities(self._inequalities)
+        inner._variables = dict(self._variables)
         inner.assume(margins)
         return inner
 
@@ -97,22 +117,21 @@ class Knowledge:
             self._variables[var] = self._choice(var.dtype, test, a._variables[var], b._variables[var])
 
     def truth(self, condition: Expr) -> Truth:
-        return self._meaning(condition)
+        return _truth(self._meaning(condition))
 
     # Expressions
 
-    def _meaning(self, root: Expr) -> Any:
-        """The residue of an integer, the `Truth` of a condition, or else None."""
+    def _meaning(self, root: Expr) -> Meaning:
         found = self._variables if self._pure else {}
         for node in walk([root], lambda node: node not in found):
             meaning = self._of_node(node, [found[arg] for arg in node.args])
-            if meaning is None or (node.dtype.is_integer and sizes.weight(meaning) > _HEAVIEST):
+            if meaning is None or (node.dtype.is_integer and sizes.weight(_residue(meaning)) > _HEAVIEST):
                 meaning = self._unknown(node.dtype)
             found[node] = meaning
         return found[root]
 
     def _value(self, expr: Expr) -> Size:
-        return self._exact(self._meaning(expr), expr.dtype)
+        return self._exact(_residue(self._meaning(expr)), expr.dtype)
 
     def _exact(self, residue: Size, dtype: DType) -> Size:
         if isinstance(residue, int):
@@ -122,36 +141,41 @@ class Knowledge:
             return residue
         return self._named(("wrapped", residue, dtype), dtype.lowest, dtype.highest)
 
-    def _unknown(self, dtype: DType) -> Any:
+    def _unknown(self, dtype: DType) -> Meaning:
         if dtype.is_integer:
             return Symbol("unknown", dtype.lowest, dtype.highest)
         return Truth() if dtype is bool_ else None
 
-    def _named(self, key: tuple[Any, ...], lowest: int, highest: int) -> Symbol:
+    def _named(self, key: tuple[str, *tuple[Hashable, ...]], lowest: int, highest: int) -> Symbol:
         """One symbol for all that are computed alike, so that what is learnt of one holds of the others."""
         if key not in self._unknowns:
             self._unknowns[key] = Symbol(key[0], lowest, highest)
         return self._unknowns[key]
 
-    def _of_node(self, node: Expr, args: list[Any]) -> Any:
+    def _of_node(self, node: Expr, args: list[Meaning]) -> Meaning:
         dtype = node.dtype
         if not dtype.is_integer and dtype is not bool_:
             return None
         if isinstance(node, Const):
-            return node.value if dtype.is_integer else _TRUE if node.value else _FALSE
+            if dtype.is_integer:
+                return int(node.value)
+            return _TRUE if node.value else _FALSE
         if isinstance(node, Var):
             return self._variables.get(node)
         if type(node) is Load and node.args[0] in self._inputs and dtype.is_integer:
             return self._named(("element", id(node.args[0]), args[1]), dtype.lowest, dtype.highest)
         if isinstance(node, Choose) or (isinstance(node, Op) and node.name == "select"):
-            return self._choice(dtype, *args)
+            return self._choice(dtype, _truth(args[0]), args[1], args[2])
         if not isinstance(node, Op):
             return None
         source = node.args[0].dtype
         if source is bool_:
-            return _on_conditions(node.name, dtype, args)
-        if not source.is_integer:
-            return None
+            return _on_conditions(node.name, dtype, list(map(_truth, args)))
+        return self._on_integers(node, list(map(_residue, args))) if source.is_integer else None
+
+    def _on_integers(self, node: Op, args: list[Size]) -> Meaning:
+        dtype = node.dtype
+        source = node.args[0].dtype
         if node.name in _ARITHMETIC:
             return _ARITHMETIC[node.name](*args)
         if node.name == "cast" and dtype.is_integer:
@@ -164,21 +188,25 @@ class Knowledge:
             return self._compared("ne", values[0], 0)
         return self._compared(node.name, *values) if dtype is bool_ else self._operated(node.name, dtype, values)
 
-    def _choice(self, dtype: DType, test: Truth, a: Any, b: Any) -> Any:
+    def _choice(self, dtype: DType, test: Truth, a: Meaning, b: Meaning) -> Meaning:
         if dtype is bool_:
-            return test.choose(a, b)
+            return test.choose(_truth(a), _truth(b))
         if not dtype.is_integer:
             return None
         if test.holding is None or test.failing is None:
             return b if test.holding is None else a
-        cases = self._exact(a, dtype), self._exact(b, dtype)
-        chosen = self._unknown(dtype)
+        cases = self._exact(_residue(a), dtype), self._exact(_residue(b), dtype)
+        chosen = Symbol("unknown", dtype.lowest, dtype.highest)
         self._inequalities.assume_one_of(chosen, *cases)
         return chosen
 
     def _at_least_zero(self, margin: Size) -> Truth:
         proves = self._inequalities.proves
-        return _TRUE if proves(margin) else _FALSE if proves(-1 - margin) else Truth((margin,), (-1 - margin,))
+        if proves(margin):
+            return _TRUE
+        if proves(-1 - margin):
+            return _FALSE
+        return Truth((margin,), (-1 - margin,))
 
     def _compared(self, name: str, a: Size, b: Size) -> Truth:
         if name in ("lt", "le"):
@@ -187,7 +215,8 @@ class Knowledge:
         return equal if name == "eq" else equal.negated()
 
     def _operated(self, name: str, dtype: DType, values: list[Size]) -> Size | None:
-        a, b, proves = values[0], values[-1], self._inequalities.proves
+        a, b = values[0], values[-1]
+        proves = self._inequalities.proves
         if name in ("shl", "shr") and isinstance(b, int) and 0 <= b < dtype.bits:
             return a * (1 << b) if name == "shl" else self._quotient(a, 1 << b)
         if name in ("floordiv", "mod") or (name in ("div", "rem") and proves(a)):
@@ -200,7 +229,9 @@ class Knowledge:
             self._inequalities.assume(*(mask - masked for mask in masks))
             return masked
         if name in ("min", "max", "abs"):
-            b, pick = -a if name == "abs" else b, min if name == "min" else max
+            if name == "abs":  # It is `max(a, -a)`.
+                b = -a
+            pick = min if name == "min" else max
             best = self._named((name, a, b), *map(pick, sizes.bounds(a), sizes.bounds(b)))
             self._inequalities.assume(*((each - best if name == "min" else best - each) for each in (a, b)))
             self._inequalities.assume_one_of(best, a, b)
@@ -209,7 +240,8 @@ class Knowledge:
 
     def _quotient(self, a: Size, b: Size) -> Size:
         """`a // b`, where `b` is positive."""
-        (lowest, highest), least = sizes.bounds(a), max(sizes.bounds(b)[0], 1)
+        lowest, highest = sizes.bounds(a)
+        least = max(sizes.bounds(b)[0], 1)
         quotient = self._named(("quotient", a, b), min(lowest // least, 0), max(highest // least, 0))
         remainder = a - b * quotient
         self._inequalities.assume(remainder, b - 1 - remainder)
@@ -218,7 +250,7 @@ class Knowledge:
         return quotient
 
 
-def _on_conditions(name: str, dtype: DType, args: list[Truth]) -> Any:
+def _on_conditions(name: str, dtype: DType, args: list[Truth]) -> Meaning:
     a, b = args[0], args[-1]
     if dtype is not bool_:
         return Symbol("flag", 0, 1) if name == "cast" else None

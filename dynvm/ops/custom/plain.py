@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -15,13 +15,10 @@ from dynvm.ops.custom.definitions import InputOutline, Method, definition_of, ou
 from dynvm.ops.custom.kernel_tracing import counts_in, miscounted
 from dynvm.shape_funcs.results import OutputShapes, unfit_size
 
-if TYPE_CHECKING:
-    from numpy.typing import ArrayLike
-
 Inputs: TypeAlias = Sequence[np.ndarray | None]  # None is an absent input.
 
 
-def run_plain(instance: object, *arrays: ArrayLike | None, fill: int = 0) -> np.ndarray | tuple[np.ndarray, ...]:
+def run_plain(instance: object, *arrays: object, fill: int = 0) -> np.ndarray | tuple[np.ndarray, ...]:
     """The output, or a tuple of them. An exception in the user's code is left as it is, for a debugger.
 
     Outputs start as `fill`, so two runs show which elements a kernel leaves unwritten.
