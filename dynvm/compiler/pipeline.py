@@ -15,12 +15,15 @@ from dynvm.compiler.lowering.table import KernelTable
 from dynvm.compiler.lowering.workers import Workers
 from dynvm.compiler.passes.counting import separate_counts
 from dynvm.compiler.passes.entry_checks import hoist_checks
+from dynvm.compiler.passes.expansion import expand_composites
 from dynvm.compiler.passes.fusion import fuse
 from dynvm.compiler.passes.hoisting import hoist_from_loops
 from dynvm.compiler.passes.layout import carry_layout
 from dynvm.compiler.passes.scales import fold_scales
 from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, remove_dead_code
 from dynvm.compiler.passes.tails import sink_result_checks
+from dynvm.compiler.raising.canonical import canonicalise
+from dynvm.compiler.raising.patterns import raise_composites
 from dynvm.compiler.target import Pass, Target
 from dynvm.ir.graph import Function, Module, all_nodes
 from dynvm.ir.graph_verifier import verify_function
@@ -45,6 +48,12 @@ def passes(target: Target) -> list[Pass]:
         eliminate_common_subexpressions,
         remove_dead_code,
         fold_scales,
+        canonicalise,
+        eliminate_common_subexpressions,
+        remove_dead_code,
+        raise_composites,
+        eliminate_common_subexpressions,
+        remove_dead_code,
         *target.passes(),
         remove_dead_code,
         functools.partial(fuse, stage=target.is_host),
@@ -66,7 +75,7 @@ def compile_function(function: Function, target: Target) -> Executable:
 
 def evaluate(function: Function, host: Target) -> list[np.ndarray]:
     """The results of a function that takes no inputs and has no size that depends on data."""
-    steps: list[Pass] = [remove_dead_code, eliminate_common_subexpressions, fuse, remove_dead_code]
+    steps: list[Pass] = [expand_composites, remove_dead_code, eliminate_common_subexpressions, fuse, remove_dead_code]
     with progress.reported_to(None):  # This is one step of another compile.
         program = _compile(Module({"main": function}), steps, host, Workers(host))
     return VirtualMachine(Executable(program)).run({})

@@ -46,7 +46,7 @@ class Target(abc.ABC):
 
     @abc.abstractmethod
     def passes(self) -> list[Pass]:
-        """The passes between the shared ones and fusion. They choose tuned kernels and fold constants."""
+        """The passes between the shared ones and fusion. They choose kernels, expand composites and fold constants."""
 
     def launch_passes(self) -> list[Pass]:
         """The passes after fusion, which change how kernels are launched but not what they compute."""

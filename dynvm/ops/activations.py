@@ -1,6 +1,8 @@
-"""Activations, composed of elementwise operators. `sigmoid`, `tanh` and `softplus` are primitive, in `elementwise`."""
+"""Activations, composed of elementwise operators. `sigmoid`, `tanh` and `softplus` are primitive, in `elementwise`.
 
-import math
+GELU is an operator of its own, in `gelu`.
+"""
+
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -78,16 +80,6 @@ def swish(x: Tensor, sharpness: float = 1.0) -> Tensor:
     """`x * sigmoid(sharpness * x)`."""
     (wide,) = widened(x)
     return ew.cast(ew.multiply(wide, ew.sigmoid(ew.multiply(wide, sharpness))), x.dtype)
-
-
-def gelu(x: Tensor, approximate: bool = False) -> Tensor:
-    """`x` times the normal distribution function of `x`, which if `approximate` is made from a tanh."""
-    if approximate:
-        cubic = ew.add(x, ew.multiply(ew.multiply(ew.multiply(x, x), x), 0.044715))
-        step = ew.tanh(ew.multiply(cubic, math.sqrt(2 / math.pi)))
-    else:
-        step = ew.erf(ew.multiply(x, math.sqrt(0.5)))
-    return ew.multiply(ew.multiply(x, 0.5), ew.add(step, 1))
 
 
 def shrink(x: Tensor, threshold: float = 0.5, bias: float = 0.0) -> Tensor:

@@ -125,15 +125,3 @@ def log_sum_exp(x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
     peak = ew.where(ew.less(ew.absolute(peak), float("inf")), peak, 0)
     total = reduce("add", ew.exp(ew.subtract(x, peak)), axes, keep)
     return ew.add(ew.log(total), with_shape(peak, total.shape))
-
-
-def inverse_root_mean_square(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
-    return ew.divide(1, ew.sqrt(ew.add(mean(ew.multiply(x, x), axes), epsilon)))
-
-
-def standardise(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` with mean 0 and variance 1 over `axes`; the mean that it had; and the inverse of its deviation."""
-    centre = mean(x, axes)
-    centred = ew.subtract(x, centre)
-    inverse = inverse_root_mean_square(centred, axes, epsilon)
-    return ew.multiply(centred, inverse), centre, inverse

@@ -12,6 +12,7 @@ import dynvm
 from dynvm.compiler import pipeline
 from dynvm.compiler.passes import fusion
 from dynvm.compiler.passes.counting import separate_counts
+from dynvm.compiler.passes.expansion import expand_composites
 from dynvm.compiler.passes.simplify import remove_dead_code
 from dynvm.ir import sizes
 from dynvm.ir.sizes import Symbol
@@ -29,7 +30,7 @@ from tests.support import GPU
 
 def unoptimised(function):
     """One kernel for each operator as it is defined: nothing tuned, folded, shared, moved or fused."""
-    steps = [separate_counts, remove_dead_code, fusion.fuse]
+    steps = [expand_composites, separate_counts, remove_dead_code, fusion.fuse]
     with mock.patch.object(pipeline, "passes", lambda target: steps), mock.patch.object(fusion, "_MOST_MEMBERS", 0):
         return pipeline.compile_function(function, CpuTarget())
 

@@ -6,12 +6,14 @@ from dynvm.ir.dtypes import dtype_of, float32, int32, int64
 from dynvm.ir.graph import Function, TensorType, Value
 from dynvm.ir.graph_text import format_function
 from dynvm.ir.sizes import Symbol
-from dynvm.ops import activations, compaction, convolution, creation, indexing, reductions, sorting, views
+from dynvm.ops import compaction, convolution, creation, indexing, reductions, sorting, views
 from dynvm.ops import elementwise as ew
 from dynvm.ops.branching import join
 from dynvm.ops.builder import Builder, Tensor, apply, condition_of, constant, current, scalar
+from dynvm.ops.gelu import gelu
 from dynvm.ops.looping import Step, loop
 from dynvm.ops.matmul import matmul
+from dynvm.ops.normalisation import standardise
 from dynvm.ops.padding import pad
 from dynvm.ops.pooling import Pool
 from dynvm.ops.resampling import Magnify
@@ -117,7 +119,7 @@ class TypedGraph(Plan):
     def unary(self, x):
         if self.maybe():
             return self.like(self.pick(ew.negative, ew.absolute, lambda x: ew.maximum(x, 0))(x), x)
-        return self.pick(ew.tanh, ew.sigmoid, activations.gelu, ew.erf)(x)
+        return self.pick(ew.tanh, ew.sigmoid, gelu, ew.erf)(x)
 
     def binary(self, x):
         pair = self.rng.sample([x, self.partner(x)], 2)
@@ -143,7 +145,7 @@ class TypedGraph(Plan):
         return self.pick(reductions.softmax, reductions.log_softmax)(x, self.axis(x))
 
     def centre(self, x):
-        return reductions.standardise(x, [self.axis(x)], 0.1)[0]
+        return standardise(x, [self.axis(x)], 0.1)
 
     def cumsum(self, x):
         return self.like(apply(CumSum(self.axis(x), self.maybe(), self.maybe()), x), x)

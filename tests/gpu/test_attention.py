@@ -138,6 +138,12 @@ def plain(depth, between="scores = Identity(raw)"):
         raw = MatMul(q, k) {between} p = Softmax(scores) y = MatMul(p, v) }}""")
 
 
+def test_a_rounding_that_is_asked_for_is_made_in_the_kernel():
+    vm = only_attention(plain(8, "half = Cast<to = 10>(raw) scores = Cast<to = 1>(half)"), False)
+    q, k, v = np.ones((2, 20, 8), np.float32), 256 + np.round(noise(2, 8, 30) * 4) / 16, noise(2, 30, 8)
+    assert_same(vm(q, k, v), attended((q @ k).astype(np.float16).astype(np.float32), v))
+
+
 def test_it_is_found_however_it_is_spelled():
     by_head = """g (float16[b, s, 32] q, float16[b, t, 32] k, float16[b, t, 32] v, bool[s, t] mask)
         => (float16[b, s, 32] y) {
@@ -159,10 +165,9 @@ def test_it_is_found_however_it_is_spelled():
     [
         (plain(129), None),
         (plain("d"), None),
-        (plain(8, "half = Cast<to = 10>(raw) scores = Cast<to = 1>(half)"), None),
         (plain(8), OpenCLTarget()),
     ],
-    ids=["a long head", "a head of unknown length", "a rounding that is asked for", "OpenCL"],
+    ids=["a long head", "a head of unknown length", "OpenCL"],
 )
 def test_what_stays_unfused(proto, target):
     assert "attention" not in "".join(titles(proto, target))

@@ -78,13 +78,15 @@ def test_weights_that_something_else_reads_are_still_computed():
 
 
 @every_target
-def test_the_step_of_gelu_is_accurate_and_keeps_special_values(target):
-    graph = "g (float[n] x) => (float[n] y) <float r = {1.4142135}, float one = {1}> { s = Div(x, r) e = Erf(s) y = Add(e, one) }"  # noqa: E501
-    vm, x = machine_for(model(graph), target), np.linspace(-9, 9, 200_001, dtype=np.float32)
-    assert [kernel.title for kernel in vm._program.kernels] == ["erf_plus_one"]
-    assert np.abs(vm(x) - np.vectorize(math.erfc)(-x.astype(float) / 1.4142135)).max() < 3e-7
-    assert np.abs(x * (vm(x) - np.vectorize(math.erfc)(-x.astype(float) / 1.4142135)))[x < 0].max() < 3e-7
-    np.testing.assert_array_equal(vm([np.nan, -np.inf, np.inf, -3e38, 3e38, 0]), [np.nan, 0, 2, 0, 2, 1])
+def test_gelu_is_accurate_and_keeps_special_values(target):
+    graph = "g (float[n] x) => (float[n] y) { y = Gelu(x) }"
+    vm, x = machine_for(model(graph, 20), target), np.linspace(-9, 9, 200_001, dtype=np.float32)
+    (kernel,) = vm._program.kernels
+    assert "erf_plus_one" in kernel.title
+    error = np.abs(vm(x) - x / 2 * np.vectorize(math.erfc)(-x.astype(float) / math.sqrt(2)))
+    assert (error <= 2.2e-7 * np.abs(x)).all() and error[x < 0].max() < 1.7e-7
+    special = np.float32([np.nan, np.inf, -3e38, 3e38, 0])
+    np.testing.assert_array_equal(vm(special), np.maximum(special, 0))
 
 
 def test_the_product_of_a_vector_keeps_its_epilogue():

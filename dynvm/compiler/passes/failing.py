@@ -5,13 +5,16 @@ from dynvm.hybrid.tensors import buffer
 from dynvm.ir import loops
 from dynvm.ir.dtypes import pointer_to
 from dynvm.ir.exprs import Expr, Guard, Var, as_expr, walk
-from dynvm.ir.graph import Node, TensorType
+from dynvm.ir.graph import Node, TensorType, applies
+from dynvm.ops.composite import CompositeOp, expand_node
 from dynvm.ops.primitive import FormulaOp, LoweredOp, Primitive, ScriptOp
 from dynvm.te.compute import axis
 
 
 def can_fail(node: Node[Primitive]) -> bool:
     """Whether its kernel checks the data, as a gather does its indices. A kernel that cannot be seen yet may."""
+    if isinstance(node.op, CompositeOp):
+        return any(can_fail(part) for part in expand_node(node) if applies(part, Primitive))
     expressions = _expressions(node)
     return expressions is None or any(isinstance(part, Guard) for part in walk(expressions))
 

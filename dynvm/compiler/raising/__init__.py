@@ -1,1 +1,5 @@
-"""Raises spelled-out attention, normalisations and activations to the operators of `dynvm.ops`."""
+"""Raises spelled-out attention, normalisations and GELU to the big operators of `dynvm.ops`, for every target.
+
+`canonical` first gives each exact equivalent one form. The spellings that round differently are told apart by
+`matching`, on which the patterns in `attention`, `normalisation` and `gelu` are built. `patterns` is the pass.
+"""

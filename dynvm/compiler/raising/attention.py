@@ -1,138 +1,130 @@
-"""What attention looks like in a graph, on every target: a product, elementwise steps, a softmax and a product."""
+"""Finds attention: a product, elementwise steps, a softmax and a second product."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import attrs
-
+from dynvm.compiler.raising.masks import ScoreInputs, as_term
+from dynvm.compiler.raising.matching import Matcher
 from dynvm.compiler.rewriting.def_use import DefUse
-from dynvm.hybrid.script import script
-from dynvm.hybrid.tensors import KernelTensor
+from dynvm.compiler.rewriting.replacement import Replacement
+from dynvm.compiler.rewriting.views import behind_views
 from dynvm.ir.dtypes import DType, float32
-from dynvm.ir.graph import Node, TensorType, Value
-from dynvm.ir.sizes import Shape, Size, product
-from dynvm.ops.elementwise import Map, formula
+from dynvm.ir.graph import Node, Value, applies
+from dynvm.ops.attention import Attention
+from dynvm.ops.elementwise import Map
 from dynvm.ops.matmul import MatMul
 from dynvm.ops.narrow import Decode, Encode
-from dynvm.ops.primitive import ScriptOp, operator, reordered
-from dynvm.ops.reductions import Reduce
-from dynvm.shape_funcs.symbolic import Operand
-from dynvm.te.compute import broadcast_to
+from dynvm.ops.scores import RawScore, ScoreInput, Term, rewrite_term
 
-Steps = tuple[tuple[str, int, int], ...]  # for each: the function, the score's position, the number of operands
-_MOST_STEPS = 6
+# Between the first product and the softmax. A scale, a soft cap and two masks make six, and each rounding two more.
+_MOST_STEPS = 12
 
 
-@operator
-class Attending(ScriptOp):
-    """`softmax(adjusted(q @ k)) @ v` in the shape `extents`, then transposed by `order`.
+class Weights(NamedTuple):
+    """Weights that are the softmax of `scores`, with what `Attention` says of the other two fields."""
 
-    Each of `adjustments` names a `Map`, and which of its operands is the score; its others are the next of the further
-    inputs. With `drops_nan`, a row of weights that is NaN counts as zeros.
-    """
-
-    adjustments: Steps
-    extents: Shape
-    order: tuple[int, ...]
+    scores: Value
     drops_nan: bool
-
-    @script
-    def shape(self, *inputs: Operand) -> Shape:
-        return reordered(self.extents, self.order)
-
-    def flops(self, out: TensorType, *inputs: TensorType) -> Size:
-        return 2 * product(self.extents[:-1]) * inputs[2].shape[-2] * (inputs[0].shape[-1] + self.extents[-1])
-
-    def read(self, x: KernelTensor, *at: Any) -> Any:
-        """An element of an input, as arithmetic takes it."""
-        return x[at]
-
-    def adjusted(self, score: Any, others: Any, *at: Any) -> Any:
-        given = (self.read(x, *at) for x in others)
-        for function, position, count in self.adjustments:
-            score = formula(function)(*(score if n == position else next(given) for n in range(count)))
-        return score
-
-    def broadcast(
-        self, q: KernelTensor, k: KernelTensor, v: KernelTensor, *others: KernelTensor
-    ) -> tuple[KernelTensor, ...]:
-        """The inputs, stretched to one batch."""
-        (*batch, rows, _), depth, keys = self.extents, q.shape[-1], v.shape[-2]
-        shapes = [(rows, depth), (depth, keys), v.shape[-2:], *[(rows, keys)] * len(others)]
-        return tuple(broadcast_to(x, (*batch, *shape)) for x, shape in zip((q, k, v, *others), shapes))
-
-    def untransposed(self, out: KernelTensor) -> KernelTensor:
-        return out.view(self.extents, lambda at: reordered(at, self.order))
+    rounded_to: DType | None
 
 
-class Match(NamedTuple):
-    """The inputs and attributes of an `Attending` that means the same as the nodes that were found."""
-
-    q: Value
-    k: Value
-    v: Value
-    others: tuple[Value, ...]
-    steps: Steps
-    drops_nan: bool
-
-
-def match_attention(second: Node, graph: DefUse, stored: DType = float32) -> Match | None:
-    """The attention whose second product is this node, if there is one.
-
-    If `stored` is narrow, the roundings to it between the two products are left out, and `others` may be of it.
-    """
-    if second.op != MatMul() or (kind := second.outputs[0].type).dtype is not float32:
+def raise_attention(node: Node, graph: DefUse) -> list[Node] | None:
+    """`node` is the second product."""
+    if node.op != MatMul() or node.outputs[0].dtype is not float32:
         return None
-    finder, (weights, v) = _Finder(graph, stored), second.inputs
-    weights, _ = finder.unrounded(weights, 1)
-    with_nan = finder.before_dropping_nan(weights)
-    scores = finder.before_softmax(*(finder.unrounded(with_nan, 2) if with_nan else (weights, 1)))
-    if not scores or kind.ndim < 3 or graph.is_constant(v) or not (found := finder.steps(scores, 2, _MOST_STEPS)):
+    matcher = Matcher(graph)
+    weights = match_weights(matcher, node.inputs[0])
+    path = weights and _path_from_product(weights.scores, graph, _MOST_STEPS)
+    if not weights or not path:
         return None
-    first, steps, others = found
+    first, *steps = path
+    matcher.nodes += path
     q, k = first.inputs
-    return Match(q, k, v, others, steps, with_nan is not None)
-
-
-@attrs.frozen
-class _Finder:
-    """Each method looks back from a value that nothing but so many `readers` within the attention may need."""
-
-    graph: DefUse
-    stored: DType
-
-    def unrounded(self, value: Value, readers: int) -> tuple[Value, int]:
-        while (node := self.graph.source(value, readers)) and node.op in (Encode(self.stored), Decode(self.stored)):
-            value, readers = node.inputs[0], 1
-        return value, readers
-
-    def before_dropping_nan(self, weights: Value) -> Value | None:
-        graph = self.graph
-        condition, zero, x = graph.operands(weights, Map("where")) or (None, None, None)
-        (tested,) = graph.operands(condition, Map("is_nan")) or (None,)
-        if not x or not tested or graph.number(zero) != 0 or x.type != weights.type:
-            return None
-        return x if tested is x or graph.operands(tested, Decode(self.stored)) == (x,) else None
-
-    def before_softmax(self, weights: Value, readers: int) -> Value | None:
-        graph, last = self.graph, (weights.ndim - 1,)
-        powers, inverse = graph.operands(weights, Map("mul"), readers) or (None, None)
-        one, total = graph.operands(inverse, Map("div")) or (None, None)
-        (shifted,) = graph.operands(powers, Map("exp"), 2) or (None,)
-        scores, peak = graph.operands(shifted, Map("sub")) or (None, None)
-        sums = graph.operands(total, Reduce("add", last)) == (powers,) and graph.number(one) == 1
-        return scores if sums and graph.operands(peak, Reduce("larger", last)) == (scores,) else None
-
-    def steps(self, scores: Value, readers: int, most: int) -> tuple[Node, Steps, tuple[Value, ...]] | None:
-        """The first product, the steps that lead from it to `scores`, and their other operands."""
-        node = self.graph.source(*self.unrounded(scores, readers))
-        if not node or node.outputs[0].dtype not in (float32, self.stored):
-            return None
-        if node.op == MatMul():
-            return node, (), ()
-        if most and isinstance(node.op, Map):
-            for position, value in enumerate(node.inputs):
-                if found := self.steps(value, 1, most - 1):
-                    first, steps, others = found
-                    step = node.op.function, position, len(node.inputs)
-                    return first, (*steps, step), (*others, *node.inputs[:position], *node.inputs[position + 1 :])
+    v = node.inputs[1]
+    # A layer with weights is faster as a product of its own, for which they are packed. Rank 2 is where layers are.
+    is_layer = _is_weight(v, graph) or (k.ndim == 2 and _is_weight(k, graph))
+    if is_layer or not matcher.is_private(node):
         return None
+
+    nodes = Replacement(node)
+    inputs = ScoreInputs(nodes, graph)
+    terms: dict[Value, Term] = {first.outputs[0]: RawScore()}
+    for step in steps:
+        operands = [terms.get(value) or inputs.term_for(value) for value in step.inputs]
+        terms[step.outputs[0]] = as_term(step, operands)
+    op = Attention(weights.scores.shape, terms[weights.scores], weights.drops_nan, None, weights.rounded_to)
+    return nodes.finish(op, q, k, v, *inputs.values)
+
+
+def absorb_masks(node: Node, graph: DefUse) -> list[Node] | None:
+    """Move the masks of an `Attention` that a front end built into its formulas."""
+    if not applies(node, Attention):
+        return None
+    q, k, v, *extras = node.inputs
+    nodes = Replacement(node)
+    inputs = ScoreInputs(nodes, graph)
+
+    def absorbed(term: Term) -> Term:
+        return inputs.term_for(extras[term.position]) if isinstance(term, ScoreInput) else term
+
+    score = rewrite_term(node.op.score, absorbed)
+    sees = node.op.sees and rewrite_term(node.op.sees, absorbed)
+    return nodes.finish(node.op.with_formulas(score, sees), q, k, v, *inputs.values)
+
+
+def match_weights(matcher: Matcher, weights: Value) -> Weights | None:
+    """A softmax, which may then be rounded to a 16-bit float and have its NaNs made 0, in either order."""
+    roundings: set[DType] = set()
+    weights = _unrounded(matcher, weights, roundings)
+    choice = matcher.operands(weights, "where")
+    if choice:
+        condition, zero, kept = choice
+        tested = matcher.operands(condition, "is_nan")
+        if not tested or matcher.graph.number(zero) != 0 or kept.shape != weights.shape:
+            return None
+        weights = _unrounded(matcher, kept, roundings)
+        if _unrounded(matcher, tested[0], set()) is not weights:  # Rounding does not change which are NaN.
+            return None
+    scores = matcher.softmax_input(weights)
+    if scores is None or scores.dtype is not float32 or len(roundings) > 1:
+        return None
+    return Weights(scores, choice is not None, roundings.pop() if roundings else None)
+
+
+def _unrounded(matcher: Matcher, value: Value, roundings: set[DType]) -> Value:
+    """`value` before it went through any 16-bit floats, which are added to `roundings`."""
+    while (node := matcher.graph.producer(value)) and (half := _half_of(node)):
+        matcher.nodes.append(node)
+        roundings.add(half)
+        value = node.inputs[0]
+    return value
+
+
+def _half_of(node: Node) -> DType | None:
+    """The 16-bit float that `node` converts float32 to or from."""
+    if applies(node, Decode) and node.op.source.is_half:
+        return node.op.source
+    if applies(node, Encode) and node.op == Encode(node.op.to) and node.op.to.is_half:
+        return node.op.to if node.inputs[0].dtype is float32 else None
+    return None
+
+
+def _path_from_product(scores: Value, graph: DefUse, most_steps: int) -> list[Node] | None:
+    """A product, and the elementwise nodes that lead from it to `scores`."""
+    node = graph.producer(scores)
+    if node is None or scores.dtype.wide is not float32:
+        return None
+    if node.op == MatMul():
+        return [node]
+    if most_steps and (isinstance(node.op, Map) or _half_of(node)):
+        # An operand with other readers cannot be on the path, and leaving those out keeps the search linear.
+        for operand in filter(graph.source, node.inputs):
+            if path := _path_from_product(operand, graph, most_steps - 1):
+                return [*path, node]
+    return None
+
+
+def _is_weight(value: Value, graph: DefUse) -> bool:
+    source, _ = behind_views(value, graph)
+    if applies(decode := graph.producer(source), Decode):
+        source, _ = behind_views(decode.inputs[0], graph)
+    return graph.is_constant(source)

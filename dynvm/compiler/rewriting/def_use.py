@@ -1,49 +1,65 @@
 """Looks back from a node at those that give its inputs, for rules that recognise several nodes as one."""
 
 from collections import Counter
-from typing import Any
+from collections.abc import Iterable
 
-from dynvm.ir.graph import Constant, Function, Node, Value, all_nodes, values_used
+import numpy as np
+
+from dynvm.ir.graph import Constant, Function, Node, Operator, Value, all_nodes, applies, values_used
 from dynvm.ops.sources import Reshape
 from dynvm.ops.views import Transpose
 
+# A value that a block captures counts as having this many readers, so that no rule moves its work into a loop.
+_CAPTURED = 1 << 20
+
 
 class DefUse:
+    """The producer and the number of readers of each value, as they were when this was made."""
+
     def __init__(self, function: Function) -> None:
-        self._sources: dict[Value, Node] = {}
+        self._producers: dict[Value, Node] = {}
         self._readers = Counter(function.body.results)
         for node in all_nodes(function.body):
-            self._sources.update(dict.fromkeys(node.outputs, node))
-            self._readers.update([*node.inputs, *(result for block in node.blocks for result in block.results)])
-            if node.blocks:  # a capture counts as many readers, so that no work moves into a loop
-                self._readers.update(dict.fromkeys(values_used(node), 1 << 20))
-
-    def source(self, value: Value | None, readers: int = 1) -> Node | None:
-        """The node that gives `value`, if nothing but this many `readers` needs that."""
-        return self._sources.get(value) if value and self._readers[value] == readers else None
+            self._producers.update(dict.fromkeys(node.outputs, node))
+            self._readers.update(node.inputs)
+            for block in node.blocks:
+                self._readers.update(block.results)
+            if node.blocks:
+                self._readers.update(dict.fromkeys(values_used(node), _CAPTURED))
 
     def producer(self, value: Value) -> Node | None:
         """The node that gives `value`, whatever else reads that."""
-        return self._sources.get(value)
+        return self._producers.get(value)
 
-    def operands(self, value: Value | None, op: Any, readers: int = 1) -> Any:
-        """The inputs of that node, if its operator is `op`."""
-        node = self.source(value, readers)
+    def source(self, value: Value | None) -> Node | None:
+        """The node that gives `value`, if that has only one reader."""
+        return self._producers.get(value) if value and self._readers[value] == 1 else None
+
+    def operands(self, value: Value | None, op: Operator) -> tuple[Value, ...] | None:
+        """The inputs of the `source` of `value`, if its operator is `op`."""
+        node = self.source(value)
         return node.inputs if node and node.op == op else None
 
+    def is_private(self, nodes: Iterable[Node], root: Node) -> bool:
+        """Whether only `nodes` and `root` read what `nodes` give, so that they die if `root` is replaced."""
+        inner = set(nodes) - {root}
+        reads = Counter(value for node in (*inner, root) for value in node.inputs)
+        return all(reads[output] == self._readers[output] for node in inner for output in node.outputs)
+
     def origin(self, value: Value) -> str:
-        return self._sources[value].origin
+        return self._producers[value].origin
 
-    def is_constant(self, value: Value | None) -> bool:
-        return value in self._sources and isinstance(self._sources[value].op, Constant)
+    def is_constant(self, value: Value) -> bool:
+        return applies(self.producer(value), Constant)
 
-    def array(self, value: Value) -> Any:
-        """The elements of a constant, or None."""
-        return self._sources[value].op.array.data if self.is_constant(value) else None
+    def array(self, value: Value) -> np.ndarray | None:
+        """The elements of a constant."""
+        node = self.producer(value)
+        return node.op.array.data if applies(node, Constant) else None
 
-    def number(self, value: Value | None) -> Any:
+    def number(self, value: Value | None) -> float | None:
         """The only element of a constant, or of a view of one."""
-        node = self._sources.get(value) if value and value.size == 1 else None
+        node = self.producer(value) if value and value.size == 1 else None
         if node and isinstance(node.op, Reshape | Transpose):
             return self.number(node.inputs[0])
-        return node.op.array.data.item() if node and isinstance(node.op, Constant) else None
+        return node.op.array.data.item() if applies(node, Constant) else None

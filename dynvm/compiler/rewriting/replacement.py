@@ -1,43 +1,52 @@
 """Builds the nodes that replace one whose inputs are already known to fit."""
 
 import itertools
-from typing import Any
 
 import numpy as np
 
-from dynvm.ir.graph import Array, Constant, Node, TensorType, Value
+from dynvm.ir.graph import Array, Constant, Node, Operator, TensorType, Value
+from dynvm.ops.primitive import Primitive
 from dynvm.shape_funcs.symbolic import evaluate
 
 
 class Replacement:
+    """The new nodes are in `made`, and have the origin of the one `replaced`."""
+
     def __init__(self, replaced: Node) -> None:
         self.replaced = replaced
         self.made: list[Node] = []
 
-    def add(self, op: Any, *inputs: Value, kind: TensorType | None = None) -> Value:
-        types = [value.type for value in inputs]
-        output = Value(kind or TensorType(op.dtype(*types), evaluate(op.shape, *types)[0]), op.title)
-        self.made.append(Node(op, inputs, (output,), origin=self.replaced.origin))
-        return output
+    def add(self, op: Primitive, *inputs: Value, kind: TensorType | None = None) -> Value:
+        """The output of a new node. Its type is `kind`, or else what the operator's rules give."""
+        if kind is None:
+            (kind,) = _output_types(op, inputs)
+        return self.define(Value(kind, op.title), op, *inputs)
 
     def constant(self, data: np.ndarray) -> Value:
-        output = Value((array := Array(data)).type, "constant")
-        self.made.append(Node(Constant(array), (), (output,), origin=self.replaced.origin))
-        return output
+        array = Array(data)
+        return self.define(Value(array.type, "constant"), Constant(array))
 
-    def add_many(self, op: Any, *inputs: Value, given: tuple[Value | None, ...] = ()) -> tuple[Value, ...]:
+    def add_many(self, op: Primitive, *inputs: Value, given: tuple[Value | None, ...] = ()) -> tuple[Value, ...]:
         """The outputs of an operator that has several. Each is new, unless `given` has a value in its position."""
-        types = [value.type for value in inputs]
-        fresh = (Value(TensorType(*kind), op.title) for kind in zip(op.dtype(*types), evaluate(op.shape, *types)[0]))
+        fresh = (Value(kind, op.title) for kind in _output_types(op, inputs))
         outputs = tuple(old or new for old, new in itertools.zip_longest(given, fresh))
         self.made.append(Node(op, inputs, outputs, origin=self.replaced.origin))
         return outputs
 
-    def define(self, output: Value, op: Any, *inputs: Value) -> Value:
-        """Add the node that gives one output of the one replaced."""
+    def define(self, output: Value, op: Operator, *inputs: Value) -> Value:
+        """Add the node that gives `output`, which may be one of those of the node replaced."""
         self.made.append(Node(op, inputs, (output,), origin=self.replaced.origin))
         return output
 
-    def finish(self, op: Any, *inputs: Value) -> list[Node]:
+    def finish(self, op: Operator, *inputs: Value) -> list[Node]:
         """All the nodes, the last of which gives the outputs of the one replaced."""
         return [*self.made, Node(op, inputs, self.replaced.outputs, origin=self.replaced.origin)]
+
+
+def _output_types(op: Primitive, inputs: tuple[Value, ...]) -> list[TensorType]:
+    types = [value.tensor_type for value in inputs]
+    dtypes = op.dtype(*types)
+    shapes, _ = evaluate(op.shape, *types)
+    if isinstance(dtypes, tuple):
+        return [TensorType(dtype, shape) for dtype, shape in zip(dtypes, shapes)]
+    return [TensorType(dtypes, shapes)]

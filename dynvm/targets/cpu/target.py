@@ -7,6 +7,7 @@ import numpy as np
 
 from dynvm.bytecode.program import Kernel
 from dynvm.compiler import pipeline
+from dynvm.compiler.passes.expansion import expand_composites
 from dynvm.compiler.passes.folding import fold_constants
 from dynvm.compiler.passes.selection import Pattern, Rule, select_kernels, select_patterns
 from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, remove_dead_code
@@ -17,15 +18,17 @@ from dynvm.cpu.detection import host
 from dynvm.cpu.processor import Processor
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import loops
-from dynvm.ir.graph import Function, Operator
+from dynvm.ir.graph import Function, Node, Operator
 from dynvm.ir.summing import sum_in_blocks
 from dynvm.ops.convolution import Conv
+from dynvm.ops.gelu import Gelu
 from dynvm.ops.integer_matmul import ByteMatMul
 from dynvm.ops.matmul import MatMul
 from dynvm.ops.reductions import Reduce
 from dynvm.ops.sorting import TopK
-from dynvm.targets.cpu.activations import recognise_gelu
-from dynvm.targets.cpu.attention import recognise_attention
+from dynvm.targets.attention import is_plain_attention
+from dynvm.targets.cpu.activations import is_exact_gelu, tune_gelu
+from dynvm.targets.cpu.attention import select_attention
 from dynvm.targets.cpu.convolution import tune_conv
 from dynvm.targets.cpu.integer_matmul import tune_byte_matmul
 from dynvm.targets.cpu.matmul import recognise_reshaped_product, tune_matmul
@@ -36,8 +39,7 @@ from dynvm.targets.reductions import tune_reduce
 from dynvm.te.lower import Job, lower, whole_job
 
 PATTERNS: tuple[Pattern[Processor], ...] = (
-    recognise_attention,
-    recognise_gelu,
+    select_attention,
     recognise_reshaped_product,
     recognise_winograd,
 )
@@ -45,9 +47,15 @@ RULES: dict[type[Operator], Rule[Processor]] = {
     MatMul: tune_matmul,
     ByteMatMul: tune_byte_matmul,
     Conv: tune_conv,
+    Gelu: tune_gelu,
     Reduce: tune_reduce,
     TopK: tune_top_k,
 }
+
+
+def _has_kernel(node: Node) -> bool:
+    """Whether a pattern or a rule takes this big operator."""
+    return is_plain_attention(node) or is_exact_gelu(node)
 
 
 @attrs.frozen
@@ -63,6 +71,8 @@ class CpuTarget(Target):
     def passes(self) -> list[Pass]:
         """Constants are folded last, so that folding also packs the weights for the kernels that were chosen."""
         return [
+            functools.partial(expand_composites, keeps=_has_kernel),
+            eliminate_common_subexpressions,
             functools.partial(fold_filters, run=evaluate_on_host),
             functools.partial(select_patterns, patterns=PATTERNS, machine=self.machine),
             remove_dead_code,

@@ -6,17 +6,19 @@ Proofs start from narrow dtypes, constants, bounded functions and normalisations
 import math
 from typing import NamedTuple
 
-from dynvm.compiler.raising.attention import match_attention
 from dynvm.compiler.rewriting.def_use import DefUse
-from dynvm.ir.dtypes import DType, bfloat16, float16, float32
-from dynvm.ir.graph import Constant, Function, Node, Value, all_nodes, applies
+from dynvm.ir.dtypes import DType, bfloat16, float16
+from dynvm.ir.graph import Constant, Function, Node, TensorType, Value, all_nodes, applies
 from dynvm.ir.sizes import Size, bounds, product
+from dynvm.ops.attention import Attention
 from dynvm.ops.convolution import Conv
 from dynvm.ops.elementwise import Cast, Map
+from dynvm.ops.gelu import Gelu
 from dynvm.ops.matmul import MatMul
 from dynvm.ops.narrow import Conversion, Decode, Encode
+from dynvm.ops.normalisation import Normalise
 from dynvm.ops.primitive import Primitive
-from dynvm.ops.reductions import Reduce
+from dynvm.ops.rotary import Rotate
 from dynvm.ops.sources import Reshape
 from dynvm.targets.cuda.products.provenance import MOVES
 
@@ -46,7 +48,8 @@ class Magnitudes:
         self._graph = graph
         self._found: dict[Value, _Bound] = {}
         for node in all_nodes(function.body):
-            if len(node.outputs) == 1 and (bound := self._of_node(node)):
+            gives_one_tensor = len(node.outputs) == 1 and isinstance(node.outputs[0].type, TensorType)
+            if gives_one_tensor and (bound := self._of_node(node)):
                 peak = min(bound.peak, largest(node.outputs[0].dtype))
                 self._found[node.outputs[0]] = _Bound(peak, min(bound.typical, peak))
 
@@ -74,7 +77,16 @@ class Magnitudes:
         if isinstance(op, MOVES) or (isinstance(op, Primitive) and op.takes_narrow and not isinstance(op, Conversion)):
             return _Bound(max(self.peak(x) for x in node.inputs if x.dtype is out.dtype))
         if applies(node, Map):
-            return self._normalised(node) or self._of_formula(node)
+            return self._of_formula(node)
+        if isinstance(op, Attention):  # Each result is a weighted mean of the values.
+            return _Bound(self.peak(node.inputs[2]))
+        if isinstance(op, Gelu):  # It multiplies by a factor between 0 and 1.
+            return self._of(node.inputs[0])
+        if isinstance(op, Rotate):
+            x, cos, sin = map(self.peak, node.inputs)
+            return _Bound(_times(x, max(cos + sin, 1)))
+        if isinstance(op, Normalise):
+            return _of_normalised(op, node.outputs[0])
         if isinstance(op, Conv):
             terms = product(node.inputs[1].shape[:-1])
             return _Bound(_times(_ROUNDING, _most(terms), *map(self.peak, node.inputs)))
@@ -105,33 +117,13 @@ class Magnitudes:
 
     def _of_product(self, node: Node) -> _Bound:
         a, b = node.inputs
-        if any(match_attention(node, self._graph, stored) for stored in (float32, float16, bfloat16)):
-            return _Bound(self.peak(b))  # each result is a weighted mean
         return _Bound(_times(_ROUNDING, _most(a.shape[-1]), self._of(a).typical, self.peak(b)))
 
-    def _normalised(self, node: Node) -> _Bound | None:
-        """If it is `x / sqrt(sum(x * x) / count + epsilon)`, in which no element can exceed `sqrt(count)`."""
-        if node.op not in (Map("mul"), Map("div")):
-            return None
-        number, x = self._graph.number, node.inputs[0]
-        root: Value | None = node.inputs[1]
-        if node.op == Map("mul"):
-            one, root = self._operands(root, "div")
-            if number(one) != 1:
-                return None
-        shifted = self._operands(root, "sqrt")[0]
-        mean, epsilon = self._operands(shifted, "add")
-        if mean and (number(epsilon) is None or not number(epsilon) >= 0):
-            return None
-        total, divisor = self._operands(mean or shifted, "div")
-        summing, count = total and self._graph.producer(total), number(divisor)
-        if not (summing and isinstance(summing.op, Reduce) and summing.op.combine == "add" and count and count > 0):
-            return None
-        if self._operands(summing.inputs[0], "mul") != (x, x):
-            return None
-        is_by_row = summing.op.axes == (x.ndim - 1,) and x.shape[-1] == count
-        return _Bound(_ROUNDING * math.sqrt(count), _ROUNDING if is_by_row else math.inf)
 
-    def _operands(self, value: Value | None, function: str) -> tuple[Value | None, ...]:
-        node = value and self._graph.producer(value)
-        return node.inputs if node and node.op == Map(function) else (None, None)
+def _of_normalised(op: Normalise, result: Value) -> _Bound | None:
+    """The mean square is at most 1, so no element can exceed the root of their number."""
+    if not op.epsilon >= 0:
+        return None
+    count = product(result.shape[axis] for axis in op.axes)
+    is_by_row = op.axes == (result.ndim - 1,)
+    return _Bound(_ROUNDING * math.sqrt(_most(count)), _ROUNDING if is_by_row else math.inf)

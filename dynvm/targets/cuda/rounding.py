@@ -12,7 +12,7 @@ import math
 
 import numpy as np
 
-from dynvm.compiler.raising.attention import match_attention
+from dynvm.compiler.passes.expansion import expand_composites
 from dynvm.compiler.rewriting.def_use import DefUse
 from dynvm.compiler.rewriting.replacement import Replacement
 from dynvm.gpu.machines import Gpu
@@ -22,10 +22,11 @@ from dynvm.ops.convolution import Conv
 from dynvm.ops.elementwise import Map
 from dynvm.ops.matmul import MatMul
 from dynvm.ops.narrow import Decode, Encode, Reinterpret
+from dynvm.ops.primitive import Primitive
 from dynvm.ops.reductions import Reduce
 from dynvm.ops.sources import Reshape
 from dynvm.ops.views import Concat, Remap
-from dynvm.targets.cuda.attention.recognising import fits_kernel, scaled_by_constant
+from dynvm.targets.cuda.attention.choosing import fits_kernel, scaled_by_constant
 from dynvm.targets.cuda.magnitudes import Magnitudes, largest
 from dynvm.targets.cuda.products.provenance import Provenance
 from dynvm.targets.gpu.products.choosing import is_depthwise
@@ -38,13 +39,16 @@ _EXPONENT = 0x7F800000  # those bits of a float32
 def round_operands(function: Function, machine: Gpu) -> Function:
     if not function.in_halves:
         return function
-    return rewrite_nodes(function, _Rounding(function).rule)
+    # Big operators say the most about magnitudes. Those that are then expanded may hold products to round.
+    magnitudes = Magnitudes(function, DefUse(function))
+    function = expand_composites(function, keeps=fits_kernel)
+    return rewrite_nodes(function, _Rounding(function, magnitudes).rule)
 
 
 class _Rounding:
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, magnitudes: Magnitudes) -> None:
         self.graph, self.provenance = DefUse(function), Provenance(function)
-        self.magnitudes = Magnitudes(function, self.graph)
+        self.magnitudes = magnitudes
         nodes = list(all_nodes(function.body))
         blocks = function.body, *(block for node in nodes for block in node.blocks)
         self.homes = {value: block for block in blocks for node in block.nodes for value in node.outputs}
@@ -53,29 +57,19 @@ class _Rounding:
             for node in nodes
             if node.origin in function.in_halves and self._takes_tensor_cores(node)
         }
-        self.in_attention: dict[tuple[Value, ...], tuple[bool, bool]] = {}  # by a product's operands: which to round
-        for node in nodes:
-            if node.op == MatMul() and (half := self.halves.get(node.outputs[0])):
-                self._note_attention(node, half)
 
     @staticmethod
     def _takes_tensor_cores(node: Node) -> bool:
         is_product = node.op == MatMul() or (applies(node, Conv) and not is_depthwise(node))
-        return is_product and node.outputs[0].dtype is float32
-
-    def _note_attention(self, second: Node, half: DType) -> None:
-        if (found := match_attention(second, self.graph, half)) and fits_kernel(found):
-            first = found.q, found.k
-            fit = all(self.fits(x, half) for x in (*map(self.unscaled, first), found.v))
-            self.in_attention |= {first: (fit, fit), second.inputs: (False, fit)}
+        return (is_product or fits_kernel(node)) and node.outputs[0].dtype is float32
 
     def fits(self, value: Value, half: DType) -> bool:
         return self.magnitudes.peak(value) <= largest(half)
 
-    def scaling(self, value: Value) -> Node | None:
+    def scaling(self, value: Value) -> Node[Map] | None:
         """The node that gives `value`, if it multiplies by a constant, which attention's kernel can do for it."""
         node = self.graph.producer(value)
-        return node if node and scaled_by_constant(node, self.graph) else None
+        return node if applies(node, Map) and scaled_by_constant(node, self.graph) else None
 
     def unscaled(self, value: Value) -> Value:
         node = self.scaling(value)
@@ -85,9 +79,11 @@ class _Rounding:
         if not node.outputs or not (half := self.halves.get(node.outputs[0])):
             return [node]
         nodes = Replacement(node)
-        if which := self.in_attention.get(node.inputs):
-            given = (self.for_attention(nodes, x, half) if wanted else x for x, wanted in zip(node.inputs, which))
-            return nodes.finish(node.op, *given)
+        if fits_kernel(node):
+            q, k, v, *extras = node.inputs
+            if not all(self.fits(x, half) for x in (self.unscaled(q), self.unscaled(k), v)):
+                return [node]
+            return nodes.finish(node.op, *(self.for_attention(nodes, x, half) for x in (q, k, v)), *extras)
         operands, factors = [], []
         for x, axes in zip(node.inputs, _sharing_a_factor(node)):
             if not self.fits(x, half):
@@ -95,6 +91,7 @@ class _Rounding:
                 inverse = nodes.add(Map("div"), nodes.constant(np.array(1, np.float32)), factors[-1])
                 x = nodes.add(Map("mul"), x, inverse, kind=x.tensor_type)
             operands.append(self.rounded(nodes, x, half))
+        assert isinstance(node.op, Primitive)
         # The product is multiplied by each factor in turn. The last of these nodes must define the old output.
         op, inputs = node.op, operands
         for factor in factors:

@@ -5,6 +5,7 @@ import functools
 import attrs
 
 from dynvm.bytecode.program import Kernel
+from dynvm.compiler.passes.expansion import expand_composites
 from dynvm.compiler.passes.selection import select_patterns
 from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, remove_dead_code
 from dynvm.compiler.target import Pass
@@ -17,7 +18,7 @@ from dynvm.ir import loops
 from dynvm.ir.dtypes import DType
 from dynvm.ops.narrow import Decode, Encode
 from dynvm.targets.cuda import narrow
-from dynvm.targets.cuda.attention.recognising import recognise_attention
+from dynvm.targets.cuda.attention.choosing import fits_kernel, select_attention
 from dynvm.targets.cuda.launching.blas import offer_products_to_blas
 from dynvm.targets.cuda.launching.counts import keep_counts_on_device
 from dynvm.targets.cuda.launching.grouping import group_launches
@@ -43,9 +44,12 @@ class CudaTarget(GpuTarget):
     def early_passes(self) -> list[Pass]:
         return [
             functools.partial(round_operands, machine=self.machine),
+            functools.partial(expand_composites, keeps=fits_kernel),
             eliminate_common_subexpressions,
             remove_dead_code,
-            functools.partial(select_patterns, patterns=[recognise_attention], machine=self.machine),
+            functools.partial(select_patterns, patterns=[select_attention], machine=self.machine),
+            remove_dead_code,
+            expand_composites,
         ]
 
     def launch_passes(self) -> list[Pass]:

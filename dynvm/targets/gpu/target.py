@@ -8,6 +8,7 @@ from typing import ClassVar
 import attrs
 
 from dynvm.bytecode.program import Kernel
+from dynvm.compiler.passes.expansion import expand_composites
 from dynvm.compiler.passes.folding import fold_constants
 from dynvm.compiler.passes.reads import gather_reads
 from dynvm.compiler.passes.selection import Rule, select_kernels
@@ -85,8 +86,8 @@ class GpuTarget(Target):
         ]
 
     def early_passes(self) -> list[Pass]:
-        """The passes of one kind of GPU that must see the products as the model gave them."""
-        return []
+        """The passes of one kind of GPU that see products as the model gave them. They leave no big operator."""
+        return [expand_composites]
 
     def default_job(self, tensor: KernelTensor, output: KernelTensor) -> tuple[Job, int | None]:
         nest, threads = default_gpu_schedule(tensor)

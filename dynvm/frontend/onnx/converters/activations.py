@@ -7,6 +7,7 @@ from dynvm.ops import activations, reductions, views
 from dynvm.ops import elementwise as ew
 from dynvm.ops.activations import SELU_ALPHA, SELU_GAMMA
 from dynvm.ops.builder import Tensor
+from dynvm.ops.gelu import gelu
 from dynvm.ops.operands import as_rows, shaped
 
 converts("Sigmoid")(ew.sigmoid)
@@ -49,8 +50,8 @@ def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 
 @converts("Gelu")
-def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
-    return activations.gelu(x, one_of(approximate, "approximate", "none", "tanh") == "tanh")
+def gelu_by_name(x: Tensor, *, approximate: str = "none") -> Tensor:
+    return gelu(x, one_of(approximate, "approximate", "none", "tanh") == "tanh")
 
 
 @converts("Shrink")
@@ -70,7 +71,7 @@ def swiglu(a: Tensor, b: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 @converts("GeGLU")
 def geglu(a: Tensor, b: Tensor, *, approximate: str = "none") -> Tensor:
-    return activations.gated(lambda gate: gelu(gate, approximate=approximate), a, shaped(b, "B", *a.shape))
+    return activations.gated(lambda gate: gelu_by_name(gate, approximate=approximate), a, shaped(b, "B", *a.shape))
 
 
 def _softmax(op_type: str, function: Callable[[Tensor, int], Tensor]) -> None:

@@ -1,32 +1,31 @@
 """Converters for the fused operators that ONNX Runtime's optimiser writes. They mean what they mean on its CPU."""
 
 from dynvm.errors import ModelError, ShapeError
-from dynvm.frontend.onnx.converters.normalisation import rms_normalization
 from dynvm.frontend.onnx.registry import converts_extension, one_of
 from dynvm.ir.dtypes import float32, int32
-from dynvm.ops import activations, indexing, reductions, views
+from dynvm.ops import activations, indexing, normalisation, reductions, views
 from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor
 from dynvm.ops.creation import full, positions
+from dynvm.ops.gelu import gelu
 from dynvm.ops.matmul import matmul
 from dynvm.ops.operands import bounded, plus, ranked, refuse_inputs, shaped, stretchable, widened
-from dynvm.ops.primitive import axis_of
 from dynvm.ops.quantised_products import BlockLayout, block_quantised_matmul
 
 
 @converts_extension("com.microsoft.Gelu")
-def gelu(x: Tensor) -> Tensor:
-    return ew.cast(activations.gelu(*widened(x)), x.dtype)
+def plain_gelu(x: Tensor) -> Tensor:
+    return ew.cast(gelu(*widened(x)), x.dtype)
 
 
 @converts_extension("com.microsoft.BiasGelu")
 def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
-    return ew.cast(activations.gelu(plus(*widened(x, bias))), x.dtype)
+    return ew.cast(gelu(plus(*widened(x, bias))), x.dtype)
 
 
 @converts_extension("com.microsoft.FastGelu")
 def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return ew.cast(activations.gelu(plus(*widened(x, bias)), approximate=True), x.dtype)
+    return ew.cast(gelu(plus(*widened(x, bias)), approximate=True), x.dtype)
 
 
 @converts_extension("com.microsoft.QuickGelu")
@@ -82,9 +81,9 @@ def matmul_n_bits(
     return block_quantised_matmul(a, b, scales, zeros, bias, BlockLayout(K, N, block_size, bits))
 
 
-def _normalised(total: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    normal, mean, inverse = reductions.standardise(total, [-1], epsilon)
-    return plus(ew.multiply(normal, shaped(gamma, "gamma", total.shape[-1])), beta, "beta"), mean, inverse
+def _normalised(total: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float) -> Tensor:
+    normal = normalisation.standardise(total, [-1], epsilon)
+    return plus(ew.multiply(normal, shaped(gamma, "gamma", total.shape[-1])), beta, "beta")
 
 
 def _with_skip(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
@@ -102,8 +101,10 @@ def skip_layer_normalization(
     epsilon: float = 1e-12,
 ) -> list[Tensor]:
     wide, skip, gamma, beta, bias = widened(x, skip, gamma, beta, bias)
-    y, mean, inverse = _normalised(total := _with_skip(wide, skip, bias), gamma, beta, epsilon)
-    return list(map(ew.cast, (y, mean, inverse, total), (x.dtype, float32, float32, x.dtype)))
+    total = _with_skip(wide, skip, bias)
+    y = _normalised(total, gamma, beta, epsilon)
+    mean, inverse = normalisation.statistics(total, [-1], epsilon)
+    return [ew.cast(y, x.dtype), ew.cast(mean, float32), ew.cast(inverse, float32), ew.cast(total, x.dtype)]
 
 
 @converts_extension("com.microsoft.SkipSimplifiedLayerNormalization")
@@ -111,19 +112,10 @@ def skip_simplified_layer_normalization(
     x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
 ) -> list[Tensor]:
     wide, skip, gamma, bias = widened(x, skip, gamma, bias)
-    inverse = reductions.inverse_root_mean_square(total := _with_skip(wide, skip, bias), [-1], epsilon)
-    y = ew.multiply(ew.multiply(total, inverse), shaped(gamma, "gamma", x.shape[-1]))
+    total = _with_skip(wide, skip, bias)
+    inverse = normalisation.inverse_root_mean_square(total, [-1], epsilon)
+    y = ew.multiply(normalisation.rms_normalise(total, [-1], epsilon), shaped(gamma, "gamma", x.shape[-1]))
     return [ew.cast(y, x.dtype), full(inverse.shape, 0, float32), ew.cast(inverse, float32), ew.cast(total, x.dtype)]
-
-
-@converts_extension("SimplifiedLayerNormalization")
-def simplified_layer_normalization(
-    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> list[Tensor]:
-    """ONNX Runtime puts this one in the standard domain."""
-    y = rms_normalization(x, scale, axis=axis, epsilon=epsilon, stash_type=one_of(stash_type, "stash_type", 1))
-    inverse = reductions.inverse_root_mean_square(widened(x)[0], range(axis_of(axis, x.ndim), x.ndim), epsilon)
-    return [y, ew.cast(inverse, float32)]
 
 
 @converts_extension("com.microsoft.EmbedLayerNormalization")
@@ -157,5 +149,5 @@ def embed_layer_normalization(
         total = ew.add(total, embedded(segments, "segment", segment_ids))
     gamma, beta = widened(gamma, beta)
     ones = ew.cast(ew.equal(shaped(mask, "mask", *shape), 1), int32) if mask else full(shape, 0, int32)
-    y = ew.cast(_normalised(total, gamma, beta, epsilon)[0], words.dtype)
+    y = ew.cast(_normalised(total, gamma, beta, epsilon), words.dtype)
     return [y, reductions.reduce("add", ones, [1], keep=False), ew.cast(total, words.dtype)]

@@ -3,14 +3,22 @@
 from collections.abc import Sequence
 
 from dynvm.errors import ModelError, UnsupportedError
-from dynvm.frontend.onnx.converters.attention import attend, rotary_embedding
 from dynvm.frontend.onnx.registry import converts_extension, one_of
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, float32, int64
 from dynvm.ir.sizes import Shape
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
-from dynvm.ops.attention import after_past, join_heads, split_heads
+from dynvm.ops.attention import (
+    Scoring,
+    after_past,
+    at_most_ahead,
+    attend,
+    first_query_at,
+    hiding,
+    join_heads,
+    split_heads,
+)
 from dynvm.ops.builder import Tensor, constant, require, scalar
 from dynvm.ops.creation import positions
 from dynvm.ops.matmul import matmul
@@ -24,6 +32,7 @@ from dynvm.ops.operands import (
     widened,
 )
 from dynvm.ops.primitive import common_dtype
+from dynvm.ops.rotary import rotary_embedding
 
 
 def _visible(mask: Tensor, shape: Shape) -> Tensor:
@@ -60,14 +69,16 @@ def _attended(
     q, k, v = new
     keys, values = after_past(k, v, *(x and widened(x)[0] for x in past))
     shape = (*q.shape[:3], keys.shape[2])
-    hiding = ew.where(_visible(mask, shape), constant(0, q.dtype), penalty) if mask else None
-    if unidirectional:  # the last query sees every key, even if there are more new keys than queries
-        row = positions(shape, 2)
-        earlier = ew.less_equal(positions(shape, 3), ew.add(row, scalar(shape[3] - k.shape[2])))
-        earlier = ew.bit_or(earlier, ew.equal(row, scalar(shape[2] - 1)))
-        hiding = ew.where(earlier, hiding or constant(0, q.dtype), -LARGEST[float32])
-    biases = [x for x in (bias and stretchable(bias, "attention_bias", *shape), hiding) if x]
-    y = join_heads(attend(q, keys, values, scale or None, biases)[0])
+    mask_bias = hiding(_visible(mask, shape), q.dtype, penalty) if mask else None
+    if unidirectional:
+        is_earlier = at_most_ahead(shape, first_query_at(shape, k.shape[2]), 0)
+        # The last query sees every key, even if there are more new keys than queries.
+        is_last_query = ew.equal(positions(shape, 2), scalar(shape[2] - 1))
+        mask_bias = ew.where(ew.bit_or(is_earlier, is_last_query), mask_bias or constant(0, q.dtype), -LARGEST[float32])
+    biases = [stretchable(bias, "attention_bias", *shape)] if bias else []
+    if mask_bias:
+        biases.append(mask_bias)
+    y = join_heads(attend(q, keys, values, Scoring(scale or None, biases=biases)))
     return ew.cast(y, dtype), ew.cast(keys, dtype), ew.cast(values, dtype)
 
 
@@ -133,15 +144,21 @@ def multi_head_attention(
         raise UnsupportedError("packed queries, keys and values are not supported")
     if outputs > 3:
         raise UnsupportedError("the output qk is not supported")
-    *given, bias = widened(query, key, value, bias)
-    names, cached = ("the query", "the key", "the value"), len(ranked(key, "the key", 3, 4)) == 4
-    by_head = [shaped(x, what, None, num_heads, None, None) for x, what in zip(given[1:], names[1:]) if cached]
-    given = given[:1] if cached else given
-    widths = [ranked(x, what, 3)[2] for x, what in zip(given, names)] + [num_heads * x.shape[3] for x in by_head]
-    biases = views.split(shaped(bias, "the bias", sum(widths)), 0, widths) if bias else [None] * 3
-    new = [split_heads(plus(x, own), what, num_heads) for x, own, what in zip(given, biases, names)] + by_head
+    q, k, v, bias = widened(query, key, value, bias)
+    is_cached = len(ranked(k, "the key", 3, 4)) == 4
+    if is_cached:
+        k = shaped(k, "the key", None, num_heads, None, None)
+        v = shaped(v, "the value", None, num_heads, None, None)
+        widths = [ranked(q, "the query", 3)[2], num_heads * k.shape[3], num_heads * v.shape[3]]
+    else:
+        widths = [ranked(q, "the query", 3)[2], k.shape[2], ranked(v, "the value", 3)[2]]
+    q_bias, k_bias, v_bias = views.split(shaped(bias, "the bias", sum(widths)), 0, widths) if bias else [None] * 3
+    q = split_heads(plus(q, q_bias), "the query", num_heads)
+    if not is_cached:
+        k = split_heads(plus(k, k_bias), "the key", num_heads)
+        v = split_heads(plus(v, v_bias), "the value", num_heads)
     past = past_key, past_value
-    return _attended(new, past, mask, attention_bias, query.dtype, unidirectional, scale, mask_filter_value)
+    return _attended((q, k, v), past, mask, attention_bias, query.dtype, unidirectional, scale, mask_filter_value)
 
 
 @converts_extension("com.microsoft.RotaryEmbedding")
@@ -171,6 +188,5 @@ def rotary(
             raise ModelError("rotary_embedding_dim needs num_heads")
         depth = sizes.maximum(2 * ranked(cos, "cos_cache", 2)[1], 1)
         heads = views.move_axis(views.reshape(x, (batch, length, x.shape[2] // depth, depth)), 2, 1)
-    settings = {"interleaved": interleaved, "num_heads": num_heads, "rotary_embedding_dim": rotary_embedding_dim}
-    y = rotary_embedding(heads, cos, sin, position_ids, **settings)
+    y = rotary_embedding(heads, cos, sin, position_ids, bool(interleaved), num_heads, rotary_embedding_dim)
     return y if heads is x else views.with_shape(views.move_axis(y, 1, 2), x.shape)

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from dynvm.errors import ShapeError, UnsupportedError
-from dynvm.frontend.onnx.registry import converts, dtype_for, one_of
+from dynvm.frontend.onnx.registry import converts, converts_extension, dtype_for, one_of
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import bfloat16, float16, float32, float64
 from dynvm.ir.sizes import Shape
 from dynvm.ops import elementwise as ew
-from dynvm.ops import reductions, views
-from dynvm.ops.builder import Tensor, apply, constant, require
+from dynvm.ops import normalisation, views
+from dynvm.ops.builder import Tensor, require
 from dynvm.ops.conditions import (
     broadcastable,
     same_shape,
@@ -19,9 +19,7 @@ from dynvm.ops.operands import (
     positive,
     widened,
 )
-from dynvm.ops.pooling import Pool
 from dynvm.ops.primitive import axis_of, common_dtype
-from dynvm.shape_funcs.common import with_axis
 
 
 def _parameter(what: str, given: Tensor, shape: Shape, x: Tensor) -> Tensor:
@@ -52,27 +50,23 @@ def batch_normalization(
     spatial: int = 1,
     training_mode: int = 0,
 ) -> list[Tensor]:
-    """Inference is one product and one sum, which a convolution before it can absorb."""
     _check_channels(x, 1)
     if outputs > 1 and not training_mode:
         raise UnsupportedError(
             "the outputs of BatchNormalization after the first need training_mode = 1, and so opset 14 or later"
         )
-    shape = (1,) if x.ndim == 1 else x.shape[1:2] if spatial else x.shape[1:]
+    shape = (x.shape[1:2] if spatial else x.shape[1:]) or (1,)  # A vector has one channel.
     running = mean, variance
     named = {"scale": scale, "bias": bias, "mean": mean, "variance": variance}
     scale, bias, mean, variance = (_parameter(what, given, shape, x) for what, given in named.items())
     updated = []
     if training_mode:
         others = [axis for axis in range(x.ndim) if axis != 1]
-        mean = reductions.mean(x, others)
-        centred = ew.subtract(x, mean)
-        variance = reductions.mean(ew.multiply(centred, centred), others)
+        mean, variance = normalisation.mean_and_variance(x, others)
         for old, new in zip(running, (mean, variance)):
             new = ew.cast(views.with_shape(new, shape), old.dtype)
             updated.append(ew.add(ew.multiply(old, momentum), ew.multiply(new, 1 - momentum)))
-    scale = ew.divide(scale, ew.sqrt(ew.add(variance, epsilon)))
-    return [ew.add(ew.multiply(x, scale), ew.subtract(bias, ew.multiply(mean, scale))), *updated]
+    return [normalisation.batch_normalise(x, scale, bias, mean, variance, epsilon), *updated]
 
 
 def _affine(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
@@ -83,7 +77,7 @@ def _affine(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
 @converts("InstanceNormalization")
 def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
     _check_channels(x, 3)
-    return _affine(reductions.standardise(x, range(2, x.ndim), epsilon)[0], scale, bias)
+    return _affine(normalisation.standardise(x, range(2, x.ndim), epsilon), scale, bias)
 
 
 @converts("GroupNormalization")
@@ -97,7 +91,7 @@ def group_normalization(
     groups = views.with_shape(x, (x.shape[0], num_groups, x.shape[1] // num_groups * sizes.product(x.shape[2:])))
     stashed = dtype_for(one_of(stash_type, "stash_type", float32.code, float16.code, float64.code, bfloat16.code))
     wide = max(x.dtype, stashed.wide, key=lambda dtype: dtype.bits)
-    normal = ew.cast(reductions.standardise(ew.cast(groups, wide), [2], epsilon)[0], x.dtype)
+    normal = ew.cast(normalisation.standardise(ew.cast(groups, wide), [2], epsilon), x.dtype)
     if opset < 21:
         return views.with_shape(_affine(normal, scale, bias), x.shape)
     return _affine(views.with_shape(normal, x.shape), scale, bias)
@@ -106,11 +100,7 @@ def group_normalization(
 @converts("LpNormalization")
 def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     _check_channels(x, 1)
-    if one_of(p, "p", 1, 2) == 1:
-        norm = reductions.reduce("add", ew.absolute(x), [axis])
-    else:
-        norm = ew.sqrt(reductions.reduce("add", ew.multiply(x, x), [axis]))
-    return ew.where(ew.equal(norm, 0), 0, ew.divide(x, norm))
+    return normalisation.lp_normalise(x, axis, one_of(p, "p", 1, 2))
 
 
 def _stashed(x: Tensor, stash_type: int) -> Tensor:
@@ -123,11 +113,14 @@ def _stashed(x: Tensor, stash_type: int) -> Tensor:
 def layer_normalization(
     x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Tensor]:
-    normal, *statistics = reductions.standardise(_stashed(as_rows(x, axis), stash_type), [-1], epsilon)
-    y = ew.multiply(ew.cast(views.with_shape(normal, x.shape), x.dtype), broadcastable(scale, x.shape))
-    shape = (*normal.shape[:-1], *[1] * (x.ndim - normal.ndim + 1))
-    y = y if bias is None else ew.add(y, broadcastable(bias, x.shape))
-    return [y, *(ew.cast(views.with_shape(each, shape), dtype_for(stash_type)) for each in statistics)]
+    rows = _stashed(as_rows(x, axis), stash_type)
+    normal = views.with_shape(normalisation.standardise(rows, [-1], epsilon), x.shape)
+    y = ew.multiply(ew.cast(normal, x.dtype), broadcastable(scale, x.shape))
+    if bias is not None:
+        y = ew.add(y, broadcastable(bias, x.shape))
+    reduced_shape = rows.shape[:-1] + (1,) * (x.ndim - rows.ndim + 1)
+    statistics = normalisation.statistics(rows, [-1], epsilon)
+    return [y, *(ew.cast(views.with_shape(each, reduced_shape), dtype_for(stash_type)) for each in statistics)]
 
 
 @converts("RMSNormalization")
@@ -135,32 +128,30 @@ def rms_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
     rows = _stashed(as_rows(x, axis), stash_type)
-    inverse = reductions.inverse_root_mean_square(rows, [-1], epsilon)
-    return ew.multiply(
-        ew.cast(views.with_shape(ew.multiply(rows, inverse), x.shape), scale.dtype),
-        broadcastable(scale, x.shape),
-    )
+    normal = views.with_shape(normalisation.rms_normalise(rows, [-1], epsilon), x.shape)
+    return ew.multiply(ew.cast(normal, scale.dtype), broadcastable(scale, x.shape))
+
+
+@converts_extension("SimplifiedLayerNormalization")
+def simplified_layer_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Tensor]:
+    """ONNX Runtime puts this one in the standard domain."""
+    y = rms_normalization(x, scale, axis=axis, epsilon=epsilon, stash_type=one_of(stash_type, "stash_type", 1))
+    inverse = normalisation.inverse_root_mean_square(widened(x)[0], range(axis_of(axis, x.ndim), x.ndim), epsilon)
+    return [y, ew.cast(inverse, float32)]
 
 
 @converts("MeanVarianceNormalization")
 def mean_variance_normalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
-    (wide,), axes = widened(x), sorted({axis_of(axis, x.ndim) for axis in axes or range(x.ndim)})
-    centred = ew.subtract(wide, reductions.mean(wide, axes))
-    deviation = ew.sqrt(reductions.mean(ew.multiply(centred, centred), axes))
-    return ew.cast(ew.divide(centred, ew.add(deviation, epsilon)), x.dtype)
+    (wide,) = widened(x)
+    distinct_axes = sorted({axis_of(axis, x.ndim) for axis in axes or range(x.ndim)})
+    return ew.cast(normalisation.divide_by_deviation(wide, distinct_axes, epsilon), x.dtype)
 
 
 @converts("LRN")
 def lrn(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
     if x.ndim < 2 or size < 1:
         raise ShapeError(f"LRN needs channels and a positive size, but the shape is {list(x.shape)} and size is {size}")
-    dtype = common_dtype("LRN", x, kinds=ew.FLOATS)
-    wide = x if dtype.bits >= 32 else ew.cast(x, float32)
-    ones, zeros = (1,) * x.ndim, (0,) * x.ndim
-    # One window too many, so that there is one even without channels.
-    before, after = with_axis(zeros, 1, (size - 1) // 2), with_axis(zeros, 1, size // 2 + 1)
-    sums = apply(Pool("sum", with_axis(ones, 1, size), ones, ones, before, after), ew.multiply(wide, wide))
-    energy = ew.add(ew.multiply(views.narrow(sums, 1, 0, x.shape[1]), alpha / size), bias)
-    if bias > 0 and alpha >= 0 and beta:  # the energy has a logarithm, which is quicker than a power
-        return ew.cast(ew.multiply(wide, ew.exp(ew.multiply(ew.log(energy), -beta))), dtype)
-    return ew.cast(ew.divide(wide, ew.power(energy, constant(beta, wide.dtype))), dtype)
+    common_dtype("LRN", x, kinds=ew.FLOATS)
+    return normalisation.local_response_normalise(x, size, alpha, beta, bias)

@@ -14,6 +14,8 @@ from dynvm.ops import activations, convolution, pooling, reductions, views
 from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor, current, require
 from dynvm.ops.conditions import all_at_least, same_shape
+from dynvm.ops.gelu import gelu as gelu_of
+from dynvm.ops.normalisation import standardise
 from dynvm.shape_funcs.windows import same_padding, transposed_extent
 
 Pair: TypeAlias = "int | tuple[int, int]"
@@ -48,7 +50,7 @@ def gelu(x: ArrayLike, approximate: str = "none") -> Array:
     """`x * (1 + erf(x / sqrt(2))) / 2`, or with `approximate="tanh"` its usual approximation."""
     if approximate not in ("none", "tanh"):
         raise ModelError(f'approximate must be "none" or "tanh", not {described(approximate)}')
-    return Array(activations.gelu(floating(x), approximate == "tanh"))
+    return Array(gelu_of(floating(x), approximate == "tanh"))
 
 
 @library
@@ -70,7 +72,7 @@ def layer_norm(
     """Give the last axis mean 0 and variance 1, then multiply by `weight` and add `bias`."""
     if (not isinstance(eps, (int, float)) and getattr(eps, "shape", None) != ()) or not float(eps) >= 0:
         raise ModelError(f"eps must be a number that is at least 0, not {described(eps)}")
-    y = reductions.standardise(floating(x), [-1], float(eps))[0]
+    y = standardise(floating(x), [-1], float(eps))
     for name, combine, term in ("weight", ew.multiply, weight), ("bias", ew.add, bias):
         if term is not None:
             y, other = promoted(Array(y), term)

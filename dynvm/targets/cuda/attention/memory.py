@@ -1,7 +1,8 @@
 """How a head's matrices are addressed, fetched into shared memory, and stored."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
 
 from dynvm.gpu.cuda import intrinsics as cuda
 from dynvm.hybrid.gpu import WARP, shared, shuffle
@@ -10,19 +11,21 @@ from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs, loops, sizes
 from dynvm.ir.dtypes import DType, float32, int32, int64
-from dynvm.ir.exprs import Const, Expr, Load, as_expr
+from dynvm.ir.exprs import Const, Expr, Integer, Load, as_expr
 from dynvm.ir.indexing import as_index, unravel
 from dynvm.ir.sizes import Shape, Size, Symbol, ceildiv, product
 
+Count = TypeVar("Count", int, Size)
+
 
 @script
-def digits(number: Any, extents: Any) -> Any:
+def digits(number: Integer, extents: Shape) -> tuple[Expr, ...]:
     """`unravel`, into variables. As sizes, the digits would be worked out again wherever they are used."""
     return tuple(cast(digit, int64) for digit in unravel(as_index(number, product(extents)), extents))
 
 
 @script
-def uniform_warp_and_lane(thread: Any) -> Any:
+def uniform_warp_and_lane(thread: Integer) -> tuple[Expr, Expr]:
     """The shuffle shows the assembler that a warp's lanes agree, and so stay together in branches on its number."""
     return cast(shuffle(cast(thread // WARP, int32), 0), int64), cast(thread, int64) & WARP - 1
 
@@ -50,7 +53,7 @@ def _layout(matrix: KernelTensor) -> _Layout | None:
 
 
 @script
-def rebased(matrix: Any) -> Any:
+def rebased(matrix: KernelTensor) -> KernelTensor:
     """The same matrix, with its address and strides in variables if it has any. That shortens the source."""
     layout = _layout(matrix)
     if layout is None:
@@ -68,7 +71,7 @@ def _strided(start: Expr, shape: Shape, constants: tuple[int, ...], factors: tup
     return KernelTensor(shape, start.dtype.target, read, lambda at, value: loops.Store(start, read(*at).args[1], value))
 
 
-def unstretched(matrix: KernelTensor) -> tuple[KernelTensor, Any]:
+def unstretched(matrix: KernelTensor) -> tuple[KernelTensor, Expr | bool]:
     """The matrix as it is unless its columns turn out to be broadcast, and a condition under which they are not."""
     layout = _layout(matrix)
     if layout is None or isinstance(across := layout.factors[1], Const):
@@ -76,7 +79,7 @@ def unstretched(matrix: KernelTensor) -> tuple[KernelTensor, Any]:
     return _strided(layout.start, matrix.shape, layout.constants, (layout.factors[0], as_expr(1))), across == 1
 
 
-def rounded_up(count: Any, multiple: int) -> Any:
+def rounded_up(count: Count, multiple: int) -> Count:
     return ceildiv(count, multiple) * multiple
 
 
@@ -89,7 +92,7 @@ def tile_bytes(height: int, width: int, dtype: DType) -> int:
 
 
 @script
-def shared_tile(height: int, width: int, dtype: DType) -> Any:
+def shared_tile(height: int, width: int, dtype: DType) -> KernelTensor:
     """A matrix whose rows are an even number of vectors. One more between them puts neighbours in different banks."""
     return _without_padding(shared((height, width + per_vector(dtype)), dtype), width)
 
@@ -99,12 +102,12 @@ def _without_padding(room: KernelTensor, width: int) -> KernelTensor:
 
 
 @script
-def start_fetch(tile: Any, source: Any, first: Any, thread: Any, threads: int) -> None:
+def start_fetch(tile: KernelTensor, source: KernelTensor, first: Integer, thread: Integer, threads: int) -> None:
     """Start to fill `tile` with the rows of `source` from `first` on, and with zeros beyond its edges."""
     (height, width), (rows, columns), run = tile.shape, source.shape, per_vector(tile.dtype)
     left = cast(min(rows - first, height), int32)
     if cuda.lies_in_runs(source, run) and cuda.is_aligned(source):
-        lanes = 1 << (width // run - 1).bit_length()  # for one row
+        lanes = _power_of_two_from(width // run)  # for one row
         top, vector = digits(thread, (threads // lanes, lanes))
         start, column = first + top, vector * run
         own = rebased(_from_corner(source, start, column))
@@ -123,7 +126,12 @@ def start_fetch(tile: Any, source: Any, first: Any, thread: Any, threads: int) -
     cuda.commit_copies()
 
 
-def _from_corner(matrix: KernelTensor, row: Any, column: Any) -> KernelTensor:
+def _power_of_two_from(count: Size) -> int:
+    assert isinstance(count, int), "a tile has a fixed size"
+    return 1 << (count - 1).bit_length()
+
+
+def _from_corner(matrix: KernelTensor, row: Integer, column: Integer) -> KernelTensor:
     top, left = as_index(row, matrix.shape[0]), as_index(column, matrix.shape[1])
     return matrix.view(matrix.shape, lambda at: (top + at[0], left + at[1]))
 
@@ -135,7 +143,7 @@ def _runs_down(matrix: KernelTensor) -> bool:
 
 
 @script
-def store_run(out: Any, row: Any, column: Any, values: Any, dtype: DType) -> None:
+def store_run(out: KernelTensor, row: Integer, column: Integer, values: Sequence[Expr], dtype: DType) -> None:
     """Store those of 2 or 4 neighbouring float32s that are within the matrix `out`, rounded to `dtype`."""
     if not cuda.lies_in_runs(out, len(values)):
         for offset, value in enumerate(values):

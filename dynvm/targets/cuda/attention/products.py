@@ -6,7 +6,8 @@ and some of the columns. The class says which those are, so that the softmax bet
 
 import abc
 import math
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import ClassVar
 
 import attrs
 
@@ -16,6 +17,8 @@ from dynvm.hybrid.intrinsics import allocate, const_range, fma
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir.dtypes import DType, float32, uint32
+from dynvm.ir.exprs import Expr, Integer
+from dynvm.ir.sizes import Size
 from dynvm.targets.cuda.attention.memory import rounded_up, tile_bytes
 
 _UNROLLED = 4  # runs of terms, which leave a loop's own instructions at 4% of its multiply-adds
@@ -35,10 +38,12 @@ class Products(abc.ABC):
 
     partners: ClassVar[tuple[int, ...]]  # the bits in which the lanes that share a query differ
     run: ClassVar[int]  # how many of a lane's columns are neighbours
-    score: ClassVar[Any]  # a script that adds the products of queries and keys to `scores`
-    room_for_weights: ClassVar[Any]  # a script that gives the place from which `mix` takes the weights
-    pass_on: ClassVar[Any]  # a script that puts them there, ahead of a barrier
-    mix: ClassVar[Any]  # a script that adds the products of weights and values to `sums`
+    score: ClassVar[Callable[..., None]]  # a script that adds the products of queries and keys to `scores`
+    room_for_weights: ClassVar[
+        Callable[..., KernelTensor]
+    ]  # a script that gives the place from which `mix` takes the weights
+    pass_on: ClassVar[Callable[..., None]]  # a script that puts them there, ahead of a barrier
+    mix: ClassVar[Callable[..., None]]  # a script that adds the products of weights and values to `sums`
 
     @property
     def lanes_per_row(self) -> int:
@@ -64,15 +69,15 @@ class Products(abc.ABC):
         return self.step if self.dtype is float32 else self.step // self.lanes_per_row
 
     @abc.abstractmethod
-    def row(self, lane: Any, n: Any) -> Any:
+    def row(self, lane: Integer, n: Integer) -> Integer:
         """Which of the warp's queries is a lane's `n`th."""
 
     @abc.abstractmethod
-    def key(self, lane: Any, n: Any) -> Any:
+    def key(self, lane: Integer, n: Integer) -> Integer:
         """Which of the tile's keys is a lane's `n`th."""
 
     @abc.abstractmethod
-    def column(self, lane: Any, n: Any) -> Any:
+    def column(self, lane: Integer, n: Integer) -> Integer:
         """The column at which a lane's `n`th run starts."""
 
 
@@ -85,13 +90,13 @@ class MultiplyAdds(Products):
     partners = (1, 4, 8)
     run = 4
 
-    def row(self, lane: Any, n: Any) -> Any:
+    def row(self, lane: Integer, n: Integer) -> Integer:
         return (lane >> 1 & 1 | lane >> 3 & 2) + 4 * n
 
-    def key(self, lane: Any, n: Any) -> Any:
+    def key(self, lane: Integer, n: Integer) -> Integer:
         return (lane & 1 | lane >> 1 & 6) + 8 * n
 
-    def column(self, lane: Any, n: Any) -> Any:
+    def column(self, lane: Integer, n: Integer) -> Integer:
         return self.run * self.key(lane, n)
 
     @property
@@ -112,7 +117,7 @@ class MultiplyAdds(Products):
         return super().shared_bytes + self.height * self._weights_shape[-1] * float32.itemsize
 
     @script
-    def score(self, scores: Any, q: Any, k: Any, lane: Any) -> None:
+    def score(self, scores: KernelTensor, q: KernelTensor, k: KernelTensor, lane: Integer) -> None:
         rows, keys = scores.shape
         terms = allocate((math.gcd(self.depth // 4, self._unrolled), keys, 4), float32)
         for first in range(0, self.depth, 4 * terms.shape[0]):
@@ -125,18 +130,18 @@ class MultiplyAdds(Products):
                         scores[i, j] = _dot(query, terms[n, j], scores[i, j])
 
     @script
-    def room_for_weights(self, scores: Any, warp: Any) -> Any:
+    def room_for_weights(self, scores: KernelTensor, warp: Integer) -> KernelTensor:
         """A lane needs the weights of all the keys, so they go through shared memory."""
         return shared(self._weights_shape, float32)[warp]
 
     @script
-    def pass_on(self, weights: Any, passed: Any, lane: Any) -> None:
+    def pass_on(self, weights: KernelTensor, passed: KernelTensor, lane: Integer) -> None:
         for i in range(weights.shape[0]):
             for j in range(weights.shape[1]):
                 passed[self.row(lane, i), self.key(lane, j)] = weights[i, j]
 
     @script
-    def mix(self, sums: Any, weights: Any, v: Any, lane: Any) -> None:
+    def mix(self, sums: KernelTensor, weights: KernelTensor, v: KernelTensor, lane: Integer) -> None:
         rows, columns = sums.shape
         own = allocate((math.gcd(self.step // 4, self._unrolled), rows, 4), float32)
         for first in range(0, self.step, 4 * own.shape[0]):
@@ -152,11 +157,11 @@ class MultiplyAdds(Products):
 
 
 @script
-def _load(into: Any, matrix: Any, row: Any, column: Any) -> None:
+def _load(into: KernelTensor, matrix: KernelTensor, row: Integer, column: Integer) -> None:
     into[0], into[1], into[2], into[3] = cuda.load_vector(matrix, (row, column), float32)
 
 
-def _dot(a: Any, b: Any, total: Any) -> Any:
+def _dot(a: Iterable[Expr], b: Iterable[Expr], total: Expr) -> Expr:
     for x, y in zip(a, b):
         total = fma(x, y, total)
     return total
@@ -169,17 +174,17 @@ class TensorCores(Products):
     partners = (1, 2)
     run = 2
 
-    def row(self, lane: Any, n: Any) -> Any:
+    def row(self, lane: Integer, n: Integer) -> Integer:
         return (lane >> 2) + 8 * n
 
-    def key(self, lane: Any, n: Any) -> Any:
+    def key(self, lane: Integer, n: Integer) -> Integer:
         return self.column(lane, n // 2) + n % 2
 
-    def column(self, lane: Any, n: Any) -> Any:
+    def column(self, lane: Integer, n: Integer) -> Integer:
         return 2 * (lane & 3) + 8 * n
 
     @script
-    def score(self, scores: Any, q: Any, k: Any, lane: Any) -> None:
+    def score(self, scores: KernelTensor, q: KernelTensor, k: KernelTensor, lane: Integer) -> None:
         left = allocate((self.own_rows // 2, 4), uint32)
         for d in range(0, self.depth, 16):
             for m in range(self.own_rows // 2):
@@ -190,11 +195,11 @@ class TensorCores(Products):
                 self._multiply(scores, n, left, right)
 
     @script
-    def room_for_weights(self, scores: Any, warp: Any) -> Any:
+    def room_for_weights(self, scores: KernelTensor, warp: Integer) -> KernelTensor:
         return allocate((self.step // 16, self.own_rows // 2, 4), uint32)
 
     @script
-    def pass_on(self, weights: Any, passed: Any, lane: Any) -> None:
+    def pass_on(self, weights: KernelTensor, passed: KernelTensor, lane: Integer) -> None:
         for part in range(self.step // 16):
             for m in range(self.own_rows // 2):
                 for word in range(4):
@@ -202,26 +207,27 @@ class TensorCores(Products):
                     passed[part, m, word] = cuda.pack(weights[i, j], weights[i, j + 1], self.dtype)
 
     @script
-    def mix(self, sums: Any, weights: Any, v: Any, lane: Any) -> None:
+    def mix(self, sums: KernelTensor, weights: KernelTensor, v: KernelTensor, lane: Integer) -> None:
         for part in range(self.step // 16):
             for n in range(self.columns // 16):
                 right = cuda.load_matrices(v, (16 * part + (lane & 15), 16 * n + (lane >> 1 & 8)), transposed=True)
                 self._multiply(sums, n, weights[part], right)
 
     @script
-    def _multiply(self, sums: Any, n: Any, left: Any, right: Any) -> None:
+    def _multiply(self, sums: KernelTensor, n: Size, left: KernelTensor, right: Sequence[Expr]) -> None:
         """Add to the `n`th sixteen columns of the warp's sums, for each sixteen of its rows."""
         for m in range(self.own_rows // 2):
             cuda.mma(_fragment(sums, m, 2 * n), left[m], right[:2], self.dtype)
             cuda.mma(_fragment(sums, m, 2 * n + 1), left[m], right[2:], self.dtype)
 
 
-def _fragment(sums: KernelTensor, m: Any, n: Any) -> KernelTensor:
+def _fragment(sums: KernelTensor, m: Size, n: Size) -> KernelTensor:
     return sums.view((4,), lambda at: (2 * m + at[0] // 2, 2 * n + at[0] % 2))
 
 
-def products_for(dtype: DType, depth: int, columns: int, shared_bytes: int) -> Products:
+def products_for(dtype: DType, depth: Size, columns: Size, shared_bytes: int) -> Products:
     """The largest tiles that fit. Taller ones would leave too few blocks for a model with few heads."""
+    assert isinstance(depth, int) and isinstance(columns, int), "the lengths of a head must be known"
     choices: list[Products]
     if dtype is float32:
         padded = rounded_up(depth, 8), rounded_up(columns, 32)

@@ -5,20 +5,21 @@ relative to that, and the *sums* of their values times those weights. A higher p
 """
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 
-from dynvm.compiler.raising.attention import Attending
 from dynvm.gpu.cuda import intrinsics as cuda
 from dynvm.hybrid.intrinsics import allocate
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs
-from dynvm.ir.dtypes import DType, float32, uint16
-from dynvm.ir.exprs import Expr, as_expr
+from dynvm.ir.dtypes import DType, float32
+from dynvm.ir.exprs import Expr, Integer, Scalar, as_expr
 from dynvm.ir.sizes import Size
 from dynvm.ops.primitive import operator
+from dynvm.targets.attention import AttentionKernel
 from dynvm.targets.cuda.attention.memory import rebased
 from dynvm.targets.gpu.long_sums import put_aside
 from dynvm.targets.matrices import transposed
@@ -27,40 +28,49 @@ from dynvm.targets.matrices import transposed
 NO_PEAK = float(np.finfo(np.float32).min)
 
 
+HeadOperands: TypeAlias = tuple[KernelTensor, KernelTensor, KernelTensor, Sequence[KernelTensor]]
+
+
 @operator
-class AttendingOnCuda(Attending):
-    stored: DType  # of q, k and v, and of any further input that is narrow
+class CudaAttention(AttentionKernel):
     is_split: Size  # the condition under which the keys are shared out among blocks
     runs_on_host = False
 
+    @property
+    def stored(self) -> DType:
+        """The dtype of q, k and v."""
+        return self.input_dtypes[0]
+
     @script
-    def operands(self, inputs: Any, head: Any) -> Any:
+    def operands(self, inputs: Sequence[KernelTensor], head: Sequence[Integer]) -> HeadOperands:
         """For one head: q, k and v with a row for each query or key, and the further inputs."""
-        q, k, v, *others = (rebased(x[head]) for x in self.broadcast(*inputs))
+        q, k, v, *others = (rebased(x[*head]) for x in self.broadcast(*inputs))
         return q, transposed(k), v, others
 
-    def read(self, x: KernelTensor, *at: Any) -> Expr:
-        return cuda.widen(x[at], self.stored) if x.dtype is uint16 else x[at]
+    def widened(self, element: Expr, dtype: DType) -> Expr:
+        return cuda.widen(element, dtype) if dtype.is_narrow else element
 
 
-def weight(score: Any, peak: Any) -> Expr:
+def weight(score: Expr, peak: Expr) -> Expr:
     """`exp(score - peak)`. The subtraction comes first, since a mask's lowest float would overflow in the product."""
     return cuda.fast_exp2((score - peak) * math.log2(math.e))
 
 
-def higher(peak: Any, score: Any) -> Expr:
+def higher(peak: Expr, score: Expr) -> Expr:
     """This passes over a NaN, which reaches the result through its weight."""
     return exprs.op("larger", peak, score)
 
 
 @script
-def room_for_states(queries: int, sums: int) -> Any:
+def room_for_states(queries: int, sums: int) -> KernelTensor:
     """For each query, the room that `put_state_aside` needs for so many `sums`, the total and the peak."""
     return allocate((queries, 2, sums + 2), float32)
 
 
 @script
-def put_state_aside(room: Any, peak: Any, total: Any, sums: Any, is_first: Any, is_last: Any) -> Any:
+def put_state_aside(
+    room: KernelTensor, peak: Expr, total: Expr, sums: KernelTensor, is_first: Scalar, is_last: Scalar
+) -> Expr:
     """End a block of keys, as `put_aside` does. `sums` are changed in place, and the new total is given."""
     count = sums.shape[0]
     fade = weight(room[1, count + 1], peak)

@@ -3,7 +3,7 @@
 A chunk's *state* for one query is the sums, padded to whole vectors, and then one vector with the peak and the total.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 from dynvm.gpu.cuda import intrinsics as cuda
 from dynvm.hybrid.gpu import WARP, barrier, blocks, shuffle, threads
@@ -12,6 +12,7 @@ from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, HasDType, float32
+from dynvm.ir.exprs import Expr, Integer
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import Shape, Size, ceildiv, product
 from dynvm.ir.summing import BLOCK
@@ -29,7 +30,7 @@ from dynvm.targets.cuda.attention.memory import (
 )
 from dynvm.targets.cuda.attention.softmax import (
     NO_PEAK,
-    AttendingOnCuda,
+    CudaAttention,
     higher,
     normalised,
     put_state_aside,
@@ -52,7 +53,7 @@ def is_worth_splitting(rows: Size, keys: Size) -> Size:
 
 
 @operator
-class AttendChunks(AttendingOnCuda):
+class AttendChunks(CudaAttention):
     """The state of each chunk for each query, or for none unless `is_split`."""
 
     def dtype(self, *inputs: HasDType) -> DType:
@@ -90,7 +91,7 @@ class AttendChunks(AttendingOnCuda):
                     self.summarise(states[*head, row, chunk], visible, v_tile, lane)
 
     @script
-    def dot(self, a: Any, b: Any) -> Any:
+    def dot(self, a: KernelTensor, b: KernelTensor) -> Expr:
         total = cast(0, float32)
         for at in range(0, a.shape[0], per_vector(a.dtype)):
             for x, y in zip(self.vector(a, at), self.vector(b, at)):
@@ -98,13 +99,13 @@ class AttendChunks(AttendingOnCuda):
         return total
 
     @script
-    def vector(self, x: Any, at: Any) -> Any:
+    def vector(self, x: KernelTensor, at: Integer) -> tuple[Expr, ...]:
         if self.stored is float32:
             return cuda.load_vector(x, (at,), float32)
         return tuple(half for word in cuda.load_vector(x, (at,)) for half in cuda.unpack(word, self.stored))
 
     @script
-    def summarise(self, state: Any, score: Any, v: Any, lane: Any) -> None:
+    def summarise(self, state: KernelTensor, score: Expr, v: KernelTensor, lane: Integer) -> None:
         """Fill `state`, from the score of a key in each lane."""
         peak = warp_reduce("larger", higher(cast(NO_PEAK, float32), score), lane)
         own, width = weight(score, peak), state.shape[0] - _RUN
@@ -114,7 +115,7 @@ class AttendChunks(AttendingOnCuda):
         for key in range(_CHUNK):
             share = shuffle(own, key)
             for n in range(sums.shape[0]):
-                sums[n] = fma(share, self.read(v, key, n * WARP + lane), sums[n])
+                sums[n] = fma(share, self.widened(v[key, n * WARP + lane], self.stored), sums[n])
         for n in range(sums.shape[0]):
             if n * WARP + lane < width:
                 state[n * WARP + lane] = sums[n]
@@ -122,13 +123,13 @@ class AttendChunks(AttendingOnCuda):
             cuda.store_vector(state, (width,), (peak, total, peak, total))
 
 
-def joining_threads(extents: Any) -> Size:
+def joining_threads(extents: Shape) -> Size:
     """How many threads `join_chunks` needs for a result of this shape."""
     return product(extents[:-1]) * ceildiv(extents[-1], _RUN) * _JOINERS
 
 
 @script
-def join_chunks(states: Any, out: Any, number: Any, drops_nan: bool, dtype: DType) -> None:
+def join_chunks(states: KernelTensor, out: KernelTensor, number: Integer, drops_nan: bool, dtype: DType) -> None:
     """The work of the thread with this `number`. One that is left over repeats the last run, to reach the shuffles."""
     (*_, chunks, width), runs = states.shape, (*out.shape[:-1], ceildiv(out.shape[-1], _RUN))
     *head, row, run = digits(min(number // _JOINERS, product(runs) - 1), runs)
@@ -151,11 +152,13 @@ def join_chunks(states: Any, out: Any, number: Any, drops_nan: bool, dtype: DTyp
     if number % _JOINERS == 0 and number < joining_threads(out.shape):
         inverse = 1 / total
         values = tuple(normalised(sums[n], total, inverse, chunks, drops_nan) for n in const_range(_RUN))
-        store_run(out[head], row, run * _RUN, values, dtype)
+        store_run(out[*head], row, run * _RUN, values, dtype)
 
 
 @script
-def _absorb(peak: Any, total: Any, sums: Any, other_peak: Any, other_total: Any, other_sums: Any) -> Any:
+def _absorb(
+    peak: Expr, total: Expr, sums: KernelTensor, other_peak: Expr, other_total: Expr, other_sums: Sequence[Expr]
+) -> tuple[Expr, Expr]:
     """Add another state to `sums`, and give the peak and the total of the two."""
     joint = higher(peak, other_peak)
     fade, other_fade = weight(peak, joint), weight(other_peak, joint)

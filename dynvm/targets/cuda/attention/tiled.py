@@ -4,7 +4,7 @@ Each tile of values arrives in shared memory while the scores are computed, and 
 are mixed. No tile is skipped, however it is masked, because a NaN among hidden values still reaches the result.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 from dynvm.gpu.cuda import intrinsics as cuda
 from dynvm.hybrid.gpu import WARP, barrier, blocks, shuffle, threads
@@ -12,9 +12,10 @@ from dynvm.hybrid.intrinsics import allocate, cast, const_range
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import DType, HasDType, float32, int32, int64
+from dynvm.ir.dtypes import float32, int32, int64
+from dynvm.ir.exprs import Integer
 from dynvm.ir.graph import TensorType
-from dynvm.ir.sizes import Size, ceildiv, product
+from dynvm.ir.sizes import Shape, Size, ceildiv, product
 from dynvm.ir.summing import PRODUCT_BLOCK
 from dynvm.ops.primitive import operator
 from dynvm.targets.cuda.attention.memory import (
@@ -29,7 +30,7 @@ from dynvm.targets.cuda.attention.memory import (
 from dynvm.targets.cuda.attention.products import Products, products_for
 from dynvm.targets.cuda.attention.softmax import (
     NO_PEAK,
-    AttendingOnCuda,
+    CudaAttention,
     higher,
     normalised,
     put_state_aside,
@@ -42,38 +43,42 @@ from dynvm.targets.matrices import rows_from
 
 
 @operator
-class TiledAttention(AttendingOnCuda):
+class TiledAttention(CudaAttention):
     """Where `is_split` holds, it only joins the states from `AttendChunks`. They are its last input, if it ever can."""
 
-    result: DType
     shared_bytes: int
-
-    def dtype(self, *inputs: HasDType) -> DType:
-        return self.result
 
     def flops(self, out: TensorType, *inputs: TensorType) -> Size:
         return (1 - self.is_split) * super().flops(out, *inputs)
 
-    def _inputs_and_states(self, inputs: Any) -> Any:
-        return (inputs, None) if self.is_split == 0 else (inputs[:-1], inputs[-1])
-
     @script
     def kernel(self, *tensors: KernelTensor) -> None:
-        (inputs, states), out = self._inputs_and_states(tensors[:-1]), self.untransposed(tensors[-1])
+        inputs = tensors[: len(self.input_dtypes)]
+        out = self.untransposed(tensors[-1])
         *batch, rows, _ = self.extents
         products = products_for(self.stored, inputs[0].shape[-1], inputs[2].shape[-1], self.shared_bytes)
         grid, count = (*batch, ceildiv(rows, products.height)), products.warps * WARP
         for block in blocks(sizes.select(self.is_split, ceildiv(joining_threads(self.extents), count), product(grid))):
             for thread in threads(count):
                 if self.is_split:
-                    join_chunks(states, out, cast(block * count + thread, int64), self.drops_nan, self.result)
+                    join_chunks(tensors[-2], out, cast(block * count + thread, int64), self.drops_nan, self.result)
                 else:
                     *head, tile = digits(block, grid)
                     q, k, v, others = self.operands(inputs, head)
-                    self.attend(products, q, k, v, others, rebased(out[head]), tile * products.height, thread)
+                    self.attend(products, q, k, v, others, rebased(out[*head]), tile * products.height, thread)
 
     @script
-    def attend(self, products: Products, q: Any, k: Any, v: Any, others: Any, out: Any, top: Any, thread: Any) -> None:
+    def attend(
+        self,
+        products: Products,
+        q: KernelTensor,
+        k: KernelTensor,
+        v: KernelTensor,
+        others: Sequence[KernelTensor],
+        out: KernelTensor,
+        top: Integer,
+        thread: Integer,
+    ) -> None:
         """Fill the rows of `out` from `top` on."""
         rows, keys, step, count = q.shape[0], k.shape[0], products.step, products.warps * WARP
         own_rows, across = products.own_rows, products.lanes_per_row
@@ -124,8 +129,17 @@ class TiledAttention(AttendingOnCuda):
                     store_run(out, row, products.column(lane, run), values, self.result)
 
     @script
-    def adjust(self, products: Products, scores: Any, others: Any, shape: Any, top: Any, first: Any, lane: Any) -> None:
-        """Apply the steps, and hide the keys beyond the last. In most tiles a mask is read at constant offsets."""
+    def adjust(
+        self,
+        products: Products,
+        scores: KernelTensor,
+        others: Sequence[KernelTensor],
+        shape: Shape,
+        top: Integer,
+        first: Integer,
+        lane: Integer,
+    ) -> None:
+        """Apply the formula, and hide the keys beyond the last. In most tiles a mask is read at constant offsets."""
         (rows, keys), pairs = shape, tuple(unstretched(x) for x in others)
         left, usual = cast(min(keys - first, products.step), int32), tuple(x for x, _ in pairs)
         if left == products.step and all(holds for _, holds in pairs):
@@ -145,14 +159,21 @@ class TiledAttention(AttendingOnCuda):
 
 
 @script
-def _clear(matrix: Any) -> None:
+def _clear(matrix: KernelTensor) -> None:
     flat = matrix.reshape(matrix.size)
     for n in range(matrix.size):
         flat[n] = 0
 
 
 @script
-def _weigh(scores: Any, peaks: Any, totals: Any, sums: Any, partners: Any, lane: Any) -> None:
+def _weigh(
+    scores: KernelTensor,
+    peaks: KernelTensor,
+    totals: KernelTensor,
+    sums: KernelTensor,
+    partners: tuple[int, ...],
+    lane: Integer,
+) -> None:
     """Turn the scores into weights. The lanes of a query agree on its peak, but each keeps part of the total."""
     for i in range(scores.shape[0]):
         peak = peaks[i]
