@@ -85,3 +85,10 @@ def test_a_module_imports_only_its_own_room_and_lower_ones(graph):
 
 def test_no_modules_import_each_other(graph):
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_no_converter_imports_another(graph):
+    """What two converters share is an operator's meaning, which belongs in `ops`."""
+    converters = {module for module in graph if module.startswith("dynvm.frontend.onnx.converters.")}
+    assert converters
+    assert not [f"{module} imports {imported}" for module in converters for imported in graph[module] & converters]
