@@ -221,7 +221,9 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
         raise ShapeError(f"cannot transpose {list(x.shape)} by {list(order)}: the ranks differ")
     order = axes_of(order, x.ndim)
     if isinstance(x.op, Transpose):
-        x, order = x.inputs[0], tuple(x.op.order[axis] for axis in order)
+        earlier = x.op.order
+        order = tuple(earlier[axis] for axis in order)
+        x = x.inputs[0]
     return x if order == tuple(range(x.ndim)) else apply(Transpose(order), x)
 
 

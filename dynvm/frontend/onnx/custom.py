@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import attrs
 
 from dynvm.errors import InputError, ModelError
-from dynvm.frontend.onnx.registry import Converter
+from dynvm.frontend.onnx.records import Converter
 from dynvm.ir.graph import Array
 from dynvm.ops.builder import Tensor
 from dynvm.ops.custom.building import apply_custom

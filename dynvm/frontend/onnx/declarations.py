@@ -3,7 +3,7 @@
 import onnx
 
 from dynvm.errors import ModelError, UnsupportedError, located
-from dynvm.frontend.onnx.reader import Name
+from dynvm.frontend.onnx.records import Name
 from dynvm.frontend.onnx.registry import dtype_for
 from dynvm.ir import sizes
 from dynvm.ir.graph import TensorType

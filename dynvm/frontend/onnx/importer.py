@@ -6,7 +6,8 @@ from dynvm.frontend.onnx import converters  # noqa: F401 (it registers them)
 from dynvm.frontend.onnx.custom import by_node_type
 from dynvm.frontend.onnx.declarations import input_type
 from dynvm.frontend.onnx.files import open_model
-from dynvm.frontend.onnx.reader import Name, read_model
+from dynvm.frontend.onnx.reader import read_model
+from dynvm.frontend.onnx.records import Name
 from dynvm.frontend.onnx.walk import build_graph
 from dynvm.frontend.paths import Path
 from dynvm.ir.graph import Function

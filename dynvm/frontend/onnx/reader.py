@@ -16,49 +16,15 @@ import onnx
 from dynvm.errors import ModelError, UnsupportedError, located
 from dynvm.frontend.onnx.custom import converter_for, node_type
 from dynvm.frontend.onnx.files import read_tensor
-from dynvm.frontend.onnx.registry import CONVERTERS, EXTENSIONS, Converter
-from dynvm.ir.graph import Array
+from dynvm.frontend.onnx.records import Converter, Graph, Name, OnnxNode
+from dynvm.frontend.onnx.registry import CONVERTERS, EXTENSIONS
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29  # that the converters were written for: a newer `onnx` knows later ones, but dynvm does not
 _MOST_NESTING = 32  # Graphs are read and built recursively, and Python's stack has a limit.
 _Kind = onnx.AttributeProto
 _INLINE = Converter(lambda *inputs, body: body, frozenset())
-
-
-@attrs.define(eq=False)
-class Name:
-    """One definition of a name. `array` is its initializer; `declared` its type, if it is a graph's input."""
-
-    text: str
-    array: Array | None = None
-    declared: onnx.TypeProto | None = None
-
-
 _LEFT_OUT = Name("")  # stands for an input that a node, or the call of a local function, is not given
-
-
-@attrs.frozen(eq=False)
-class OnnxNode:
-    converter: Converter
-    inputs: tuple[Name | None, ...]
-    outputs: tuple[Name, ...]
-    attributes: dict[str, object]
-    origin: str
-    reads: frozenset[Name]  # its inputs, and what its subgraphs capture
-
-
-@attrs.frozen(eq=False)
-class Graph:
-    inputs: tuple[Name, ...]
-    calls: tuple[OnnxNode, ...]
-    outputs: tuple[Name, ...]
-    own: frozenset[Name]  # all that it defines
-    declared: tuple[onnx.TypeProto, ...] = ()  # the types of its outputs, for a body that never runs
-
-    @property
-    def captures(self) -> set[Name]:
-        return set(self.outputs).union(*(call.reads for call in self.calls)) - self.own
 
 
 def read_model(model: onnx.ModelProto, file: Path | None, operators: dict[tuple[str, str], type]) -> Graph:

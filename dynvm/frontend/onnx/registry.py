@@ -7,31 +7,18 @@ and for the `path` that it is on.
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TypeVar
 
-import attrs
 import onnx
 
 from dynvm.errors import UnsupportedError
+from dynvm.frontend.onnx.records import Converter, ConverterFunction
 from dynvm.ir import dtypes
 from dynvm.ir.dtypes import DType
 from dynvm.ops.builder import Tensor
 
-if TYPE_CHECKING:
-    from dynvm.frontend.onnx.reader import Graph
-
-# A converter gives the node's output, or its outputs, or a subgraph that is to be built in its place.
-ConverterFunction: TypeAlias = Callable[..., "Tensor | Sequence[Tensor] | Graph"]
 Function = TypeVar("Function", bound=ConverterFunction)
 T = TypeVar("T")
-
-
-@attrs.frozen
-class Converter:
-    function: ConverterFunction
-    parameters: frozenset[str]
-    schema: onnx.defs.OpSchema | None = None  # for an operator that ONNX does not define
-
 
 CONVERTERS: dict[str, Converter] = {}
 EXTENSIONS: dict[str, Converter] = {}  # by domain and op_type, as in "com.microsoft.Gelu"

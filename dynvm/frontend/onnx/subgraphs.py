@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dynvm.errors import ModelError, ShapeError
-from dynvm.frontend.onnx.reader import Graph, Name
+from dynvm.frontend.onnx.records import Graph, Name
 from dynvm.frontend.onnx.walk import build_graph
 from dynvm.frontend.paths import Path
 from dynvm.ir.objects import lacks_rank

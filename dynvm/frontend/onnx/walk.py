@@ -3,7 +3,7 @@
 import functools
 
 from dynvm.errors import ModelError
-from dynvm.frontend.onnx.reader import Graph, Name, OnnxNode
+from dynvm.frontend.onnx.records import Graph, Name, OnnxNode
 from dynvm.frontend.paths import Path
 from dynvm.ops.builder import Tensor
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dynvm.errors import ModelError, UnsupportedError
-from dynvm.frontend.onnx.reader import Graph, Name
+from dynvm.frontend.onnx.records import Graph, Name
 from dynvm.frontend.onnx.registry import converts, one_of
 from dynvm.frontend.onnx.subgraphs import call_graph
 from dynvm.frontend.paths import Path

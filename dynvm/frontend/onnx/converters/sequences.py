@@ -6,7 +6,7 @@ import onnx
 
 from dynvm.errors import ModelError, ShapeError
 from dynvm.frontend.onnx.declarations import list_type
-from dynvm.frontend.onnx.reader import Graph
+from dynvm.frontend.onnx.records import Graph
 from dynvm.frontend.onnx.registry import converts, dtype_for
 from dynvm.frontend.onnx.subgraphs import call_graph
 from dynvm.frontend.paths import Path
