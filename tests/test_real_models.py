@@ -8,15 +8,19 @@ import pytest
 
 import dynvm
 from benchmarks import workloads
-from tests.support import assert_same, oracle
+from tests.support import assert_same, launches, oracle
+
+
+def model_path(name):
+    try:
+        return workloads.model_path(name)
+    except (OSError, subprocess.CalledProcessError) as error:
+        pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
 
 
 @functools.cache
 def opened(name):
-    try:
-        path = workloads.model_path(name)
-    except (OSError, subprocess.CalledProcessError) as error:
-        pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
+    path = model_path(name)
     return dynvm.VirtualMachine(dynvm.compile(path), threads=2), oracle(path)
 
 
@@ -27,6 +31,12 @@ def test_one_compile_serves_every_feed(name):
     vm, expected = opened(name)
     for feed in workloads.feeds(name):
         assert_same(vm.run(feed), expected(feed), workloads.WORKLOADS[name].tolerance)
+
+
+def test_each_layer_of_minilm_gets_the_kernels_for_attention_and_gelu():
+    titles = launches(dynvm.compile(model_path("minilm")))
+    assert sum(title.endswith("attention") for title in titles) == 6
+    assert sum("packed_mat_mul+add+erf_plus_one" in title for title in titles) == 6
 
 
 def test_speech_with_noise_differs_from_run_to_run():

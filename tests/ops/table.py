@@ -13,6 +13,7 @@ from dynvm import kernels as dk
 from dynvm import lang as dv
 from dynvm.frontend.onnx.converters.microsoft import matmul_n_bits
 from dynvm.ir.dtypes import float16, float32, int32, int64
+from dynvm.ops.attention import Attention
 from dynvm.ops.builder import apply
 from dynvm.ops.compaction import ArgWhere
 from dynvm.ops.convolution import Conv, PhaseWeights
@@ -23,13 +24,16 @@ from dynvm.ops.indexing import GatherND, Lookup, ScatterAlong, ScatterND, Take, 
 from dynvm.ops.integer_matmul import ByteMatMul
 from dynvm.ops.matmul import MatMul
 from dynvm.ops.narrow import Decode, Encode, Reinterpret
+from dynvm.ops.normalisation import Normalise
 from dynvm.ops.padding import Pad
 from dynvm.ops.pooling import LocatePeaks, Pool
 from dynvm.ops.randomness import Uniform
 from dynvm.ops.reductions import Reduce
 from dynvm.ops.resampling import Blend, Magnify, Pick
+from dynvm.ops.rotary import Rotate
 from dynvm.ops.running import CumProd, CumSum
 from dynvm.ops.sampling import ReduceTaps
+from dynvm.ops.scores import RawScore
 from dynvm.ops.sorting import TopK
 from dynvm.ops.sources import Reshape, Sizes
 from dynvm.ops.unique import OrderRows
@@ -93,6 +97,13 @@ TABLE = [
         "[2, m, 3], [2, 3, 5], [10, 4] -> [2, m, 4]",
         in_python=True,
     ),
+    # Big operators, whose kernels are compared with their decompositions
+    Row(
+        lambda q, k, v: Attention((*q.shape[:2], k.shape[2]), RawScore()),
+        "[2, m, 3], [2, 3, n], [2, n, 4] -> [2, m, 4]",
+    ),
+    Row(Normalise((1,), 1e-3, centres=True), "[m, n] -> [m, n]"),
+    Row(Rotate(2, interleaved=False), "[m, 6], [2], [2] -> [m, 6]"),
     Row(dv.gelu, "[n] -> [n]", in_python=True),
     # Images, whose channels are last in a convolution
     Row(same_conv(groups=1), "[b, h, w, 3], const [3, 3, 3, 8] -> [b, h, w, 8]"),

@@ -90,7 +90,7 @@ def operators_of(package):
     for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
         for cls in vars(importlib.import_module(module.name)).values():
             if isinstance(cls, type) and issubclass(cls, Primitive) and cls.__module__ == module.name:
-                computes = any(hasattr(cls, way) for way in ("compute", "kernel", "statements", "phases"))
+                computes = any(hasattr(cls, way) for way in ("compute", "kernel", "statements", "phases", "decompose"))
                 is_base = cls.__subclasses__() and not (cls.__name__ in OPERATORS and hasattr(cls, "shape"))
                 if computes and not is_base:
                     yield cls.__name__

@@ -7,7 +7,7 @@ import dynvm
 from tests.support import assert_same, launches, model, noise, oracle
 
 # Queries and keys: one query alone, a few, part of a panel, and several panels.
-SIZES = (1, 1), (3, 20), (9, 9), (70, 41)
+SIZES = (1, 1), (3, 20), (9, 9), (70, 41), (530, 7)
 
 
 def one_kernel(proto):

@@ -31,6 +31,8 @@ from dynvm.targets.matrices import rows_from, transposed
 _FEW_QUERIES = 4
 # The tile is chosen as for a product with this many columns. A wider panel would idle on short sequences.
 _PANEL_QUERIES = 32
+# A task widens 16-bit keys and values anew, at about half the cost of a panel, so this many panels share that work.
+_PANELS_PER_WIDENING = 8
 # A score's share of the softmax takes about as long as this many multiply-adds.
 _SOFTMAX_COST = 24
 
@@ -49,16 +51,25 @@ class PanelAttention(AttentionKernel):
         q, k, v, *extras = self.broadcast(*tensors[:-1])
         out = self.untransposed(tensors[-1])
         *batch, rows, columns = self.extents
-        panels = ceildiv(rows, self.tile.width)
+        _, k_dtype, v_dtype = self.input_dtypes[:3]
+        panels_per_task = _PANELS_PER_WIDENING if k_dtype.is_narrow or v_dtype.is_narrow else 1
+        rows_per_task = panels_per_task * self.tile.width
+        parts = ceildiv(rows, rows_per_task)
         work_per_query = v.shape[-2] * (q.shape[-1] + columns + _SOFTMAX_COST)
-        for task in parallel(product(batch) * panels, cost=work_per_query * min(rows, _FEW_QUERIES) // 2):
-            *head, panel = unravel(task, (*batch, panels))
-            own = (q[*head], transposed(k[*head]), v[*head], tuple(x[*head] for x in extras), out[*head])
+        for task in parallel(product(batch) * parts, cost=work_per_query * min(rows, _FEW_QUERIES) // 2):
+            *head, part = unravel(task, (*batch, parts))
+            keys, values = transposed(k[*head]), v[*head]
+            own_extras = tuple(x[*head] for x in extras)
             if rows < _FEW_QUERIES:
                 for row in range(rows):
-                    self.attend_one(*own, row)
+                    self.attend_one(q[*head], keys, values, own_extras, out[*head], row)
             else:
-                self.attend_panel(*own, panel * self.tile.width)
+                wide_keys = self.in_float32(keys, k_dtype)
+                wide_values = self.in_float32(values, v_dtype)
+                for panel in range(panels_per_task):
+                    first = part * rows_per_task + panel * self.tile.width
+                    if first < rows:
+                        self.attend_panel(q[*head], wide_keys, wide_values, own_extras, out[*head], first)
 
     @script
     def attend_panel(
@@ -70,7 +81,7 @@ class PanelAttention(AttentionKernel):
         out: KernelTensor,
         first: Size,
     ) -> None:
-        """Fill a panel's width of rows of `out`, from `first` on. Lanes beyond the last query repeat that one."""
+        """Fill a panel's width of rows from `first` on, for float32 `k` and `v`. Spare lanes repeat the last query."""
         rows, depth = q.shape
         keys, columns = v.shape
         height, width = self.tile.height, self.tile.width
@@ -78,13 +89,11 @@ class PanelAttention(AttentionKernel):
         weights = allocate((keys + height, width), float32)
         mixed = allocate((columns + height, width), float32)
         factors = allocate((width,), float32)
-        wide_k = self.in_float32(k, self.input_dtypes[1])
-        wide_v = self.in_float32(v, self.input_dtypes[2])
         for j in range(width):
             for d in range(depth):
                 queries[d, j] = self.widened(q[min(first + j, rows - 1), d], self.input_dtypes[0])
         for key in range(0, keys, height):
-            self.tile.compute_tile(Rows(wide_k), queries, rows_from(weights, key, height), key, keys)
+            self.tile.compute_tile(Rows(k), queries, rows_from(weights, key, height), key, keys)
         for j in vectorize(width):
             peak, total = cast(-float("inf"), float32), cast(0, float32)
             for key in range(keys):
@@ -99,7 +108,7 @@ class PanelAttention(AttentionKernel):
                     weights[key, j] = rounded_element(weights[key, j] * factors[j], self.rounds_weights)
         for column in range(0, columns, height):
             target = rows_from(mixed, column, height)
-            self.tile.compute_tile(Rows(transposed(wide_v)), rows_from(weights, 0, keys), target, column, columns)
+            self.tile.compute_tile(Rows(transposed(v)), rows_from(weights, 0, keys), target, column, columns)
         for j in range(min(width, rows - first)):
             for column in range(columns):
                 out[first + j, column] = self.finished(mixed[column, j], factors[j])
