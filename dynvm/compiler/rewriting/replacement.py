@@ -16,9 +16,10 @@ class Replacement:
         self.replaced = replaced
         self.made: list[Node] = []
 
-    def add(self, op: Primitive, *inputs: Value, kind: TensorType | None = None) -> Value:
+    def add(self, op: Operator, *inputs: Value, kind: TensorType | None = None) -> Value:
         """The output of a new node. Its type is `kind`, or else what the operator's rules give."""
         if kind is None:
+            assert isinstance(op, Primitive), f"{op.title} has no rules for its type"
             (kind,) = _output_types(op, inputs)
         return self.define(Value(kind, op.title), op, *inputs)
 

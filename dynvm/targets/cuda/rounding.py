@@ -22,7 +22,6 @@ from dynvm.ops.convolution import Conv
 from dynvm.ops.elementwise import Map
 from dynvm.ops.matmul import MatMul
 from dynvm.ops.narrow import Decode, Encode, Reinterpret
-from dynvm.ops.primitive import Primitive
 from dynvm.ops.reductions import Reduce
 from dynvm.ops.sources import Reshape
 from dynvm.ops.views import Concat, Remap
@@ -91,7 +90,6 @@ class _Rounding:
                 inverse = nodes.add(Map("div"), nodes.constant(np.array(1, np.float32)), factors[-1])
                 x = nodes.add(Map("mul"), x, inverse, kind=x.tensor_type)
             operands.append(self.rounded(nodes, x, half))
-        assert isinstance(node.op, Primitive)
         # The product is multiplied by each factor in turn. The last of these nodes must define the old output.
         op, inputs = node.op, operands
         for factor in factors:
