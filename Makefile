@@ -63,6 +63,7 @@ lint: .venv/.ready
 docs: .venv/.ready
 	.venv/bin/python docs/reference.py
 	.venv/bin/python docs/operators.py
+	.venv/bin/python docs/opcodes.py
 
 benchmark: .venv-bench/.ready
 	.venv-bench/bin/python -m benchmarks$(if $(WORKLOADS),.compare $(WORKLOADS))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from docs import operators
+from docs import opcodes, operators
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -20,5 +20,24 @@ def test_the_examples_in_the_manual_run(name, tmp_path, monkeypatch):
     runpy.run_path(str(script), run_name="__main__")
 
 
-def test_the_page_of_operators_is_current():
-    assert operators.PAGE.read_text(encoding="utf-8") == operators.page(), "run `make docs`"
+@pytest.mark.parametrize("writer", [operators, opcodes])
+def test_the_generated_pages_are_current(writer):
+    assert writer.PAGE.read_text(encoding="utf-8") == writer.page(), "run `make docs`"
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)$", page.read_text(encoding="utf-8"), flags=re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", sorted([*DOCS.glob("*.md"), *DOCS.parent.glob("*.md")]), ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.S)
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / file if file else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{file}#{anchor}"
+
+
+def test_the_contents_name_every_page():
+    contents = (DOCS / "README.md").read_text(encoding="utf-8")
+    assert [page.name for page in DOCS.glob("*.md") if f"({page.name})" not in contents] == ["README.md"]
