@@ -8,7 +8,7 @@ PAGE = Path(__file__).with_suffix(".md")
 PREFACE = """\
 # Opcodes
 
-`make docs` writes this page from `dynvm/bytecode/opcodes.py`. `dynvm/bytecode/verifier.py` lists what is checked on loading.
+`make docs` writes this page from `dynvm/bytecode/opcodes.py`. `verifier.py` beside it lists what loading checks.
 
 {description}
 

@@ -51,7 +51,7 @@ if `dynvm.lang` has one of that name, so `np.tanh(x)` is `dv.tanh(x)`.
 | integer division by zero warns and gives 0 | an error |
 | casting NaN or a float out of range to an integer is undefined | NaN gives 0, and the others saturate |
 | an index in an array that is out of range always raises | it raises if an element is read through it |
-| float16 | each call computes in float32 and rounds once; formulas and your own operators refuse it |
+| float16 | each call computes in float32 and rounds once; the formulas of `dynvm.kernels` refuse it |
 | ml_dtypes' bfloat16 | the same, and it promotes as float16 does |
 | complex numbers, strings | refused |
 """

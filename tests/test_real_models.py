@@ -19,9 +19,13 @@ def model_path(name):
 
 
 @functools.cache
+def compiled(name):
+    return dynvm.compile(model_path(name))
+
+
+@functools.cache
 def opened(name):
-    path = model_path(name)
-    return dynvm.VirtualMachine(dynvm.compile(path), threads=2), oracle(path)
+    return dynvm.VirtualMachine(compiled(name), threads=2), oracle(model_path(name))
 
 
 @pytest.mark.parametrize(
@@ -33,10 +37,23 @@ def test_one_compile_serves_every_feed(name):
         assert_same(vm.run(feed), expected(feed), workloads.WORKLOADS[name].tolerance)
 
 
-def test_each_layer_of_minilm_gets_the_kernels_for_attention_and_gelu():
-    titles = launches(dynvm.compile(model_path("minilm")))
-    assert sum(title.endswith("attention") for title in titles) == 6
-    assert sum("packed_mat_mul+add+erf_plus_one" in title for title in titles) == 6
+# How many launches have each tuned operator. Winograd's share of the convolutions depends on the processor.
+TUNED = {
+    "topk": {"filtered_top_k": 1},
+    "detect": {"mark_nonzero": 1, "filtered_top_k": 1, "non_max_suppression": 1},
+    "lstm": {"packed_mat_mul": 2},  # One of them has left the loop.
+    "minilm": {"attention": 6, "erf_plus_one": 6, "packed_mat_mul": 36},
+    "ocr_det": {"depthwise_conv": 17, "erf_plus_one": 13, "packed_conv|winograd_conv": 5},
+    "ocr_rec": {"depthwise_conv": 14, "erf_plus_one": 13, "attention": 2, "packed_conv|winograd_conv": 4},
+}
+
+
+@pytest.mark.parametrize("name", TUNED)
+def test_the_tuned_kernels_are_chosen(name):
+    kernels = [set(title.split("+")) for title in launches(compiled(name))]
+    counts = {wanted: sum(not steps.isdisjoint(wanted.split("|")) for steps in kernels) for wanted in TUNED[name]}
+    assert counts == TUNED[name]
+    assert not any(steps & {"mat_mul", "conv", "top_k"} for steps in kernels)
 
 
 def test_speech_with_noise_differs_from_run_to_run():

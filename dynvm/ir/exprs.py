@@ -223,11 +223,11 @@ def as_expr(value: Scalar) -> Expr:
     if isinstance(value, DataIndex):
         return value.value
     if isinstance(value, SizeExpr):
-        if value.cached_expr is None:
-            lowered = _lower_size(value)
-            lowered.size = value
-            value.cached_expr = lowered
-        return value.cached_expr
+        if isinstance(value.cached_expr, Expr):
+            return value.cached_expr
+        lowered = value.cached_expr = _lower_size(value)
+        lowered.size = value
+        return lowered
     if isinstance(value, (bool, int, float)):
         return Const(value, bool_ if isinstance(value, bool) else int64 if isinstance(value, int) else float32)
     raise TypeError(f"expected a number, found {type(value).__name__}")

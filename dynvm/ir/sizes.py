@@ -15,9 +15,6 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias, TypeGuard, TypeVar, cast, overload
 
-if TYPE_CHECKING:
-    from dynvm.ir.exprs import Expr
-
 F = TypeVar("F", bound=Callable[..., object])
 MAX_DIM = 1 << 48  # no axis is longer; inputs are checked against it
 MAX_VALUE = 1 << 61  # integers read from tensors saturate here, so that adding a few cannot overflow
@@ -32,7 +29,7 @@ class SizeExpr:
     weight: int  # how many atoms it has when written out; the nested ones count for more, so it bounds the depth too
     key: tuple[Any, ...]
     symbols: frozenset[Symbol]
-    cached_expr: Expr | None  # Only `exprs.as_expr` uses this, so that it gives the same node each time.
+    cached_expr: object  # Only `exprs.as_expr` uses this, so that it gives the same node each time.
 
     def __add__(self, other: Size) -> Size:
         return _combine(self, other, 1) if is_size(other) else NotImplemented

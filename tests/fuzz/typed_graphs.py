@@ -290,8 +290,8 @@ class TypedGraph(Plan):
             return convolution.conv_transpose(x, weights, bias, strides, dilations, (0,) * rank, extents, groups)
         shape = filters, channels // groups, *window
         weights = constant(self.noise(*shape, scale=0.3)) if self.maybe(0.85) else self.input(shape)
-        padding = (reach // 2,) * rank, (reach - reach // 2,) * rank
-        y = convolution.conv(x, weights, bias, strides, dilations, padding, groups)
+        before, after = (reach // 2,) * rank, (reach - reach // 2,) * rank
+        y = convolution.conv(x, weights, bias, convolution.Geometry(strides, dilations, before, after, groups))
         return self.epilogue(ew.multiply(y, constant(self.noise(filters, *[1] * rank))) if self.maybe(0.3) else y)
 
     def pool(self, x):

@@ -86,13 +86,13 @@ def test_shapes_agree_however_they_are_found(row):
 
 
 def operators_of(package):
-    """Those that can be applied: the others are bases, or get their types from the operators that they replace."""
+    """Those that can be applied: the others are bases, private to a pass, or typed by what they replace."""
     for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
         for cls in vars(importlib.import_module(module.name)).values():
             if isinstance(cls, type) and issubclass(cls, Primitive) and cls.__module__ == module.name:
                 computes = any(hasattr(cls, way) for way in ("compute", "kernel", "statements", "phases", "decompose"))
                 is_base = cls.__subclasses__() and not (cls.__name__ in OPERATORS and hasattr(cls, "shape"))
-                if computes and not is_base:
+                if computes and not is_base and not cls.__name__.startswith("_"):
                     yield cls.__name__
 
 
