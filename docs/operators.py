@@ -7,7 +7,7 @@ import onnx
 
 import dynvm.frontend.onnx.importer  # noqa: F401 (it registers the converters)
 from dynvm.frontend.onnx import registry
-from dynvm.frontend.onnx.reader import NEWEST_OPSET, OLDEST_OPSET
+from dynvm.frontend.onnx.reader import NEWEST_ML_OPSET, NEWEST_OPSET, OLDEST_OPSET
 
 PAGE = Path(__file__).with_suffix(".md")
 PREFACE = """\
@@ -50,6 +50,15 @@ def schemas_in_use():
     return found
 
 
+def ml_schemas():
+    """For each operator of the domain for classic machine learning, its schemas."""
+    found = defaultdict(list)
+    for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda each: (each.name, each.since_version)):
+        if schema.domain == registry.ML_DOMAIN and schema.since_version <= NEWEST_ML_OPSET:
+            found[f"{schema.domain}.{schema.name}"].append(schema)
+    return found
+
+
 def row(name, schemas):
     lacking = {key for schema in schemas for key in schema.attributes} - registry.CONVERTERS[name].parameters
     refused = [f"`{key}`" for key in sorted(lacking)] + [REFUSED.get(name)]
@@ -57,13 +66,17 @@ def row(name, schemas):
     return f"| {name} | {versions} | {'; '.join(filter(None, refused))} |"
 
 
-def page():
-    schemas = schemas_in_use()
-    lines = [PREFACE.format(oldest=OLDEST_OPSET, newest=NEWEST_OPSET), "## The standard domain", ""]
-    lines += ["| operator | versions | refused |", "| --- | --- | --- |"]
+def table(schemas):
+    lines = ["| operator | versions | refused |", "| --- | --- | --- |"]
     lines += [row(name, own) for name, own in schemas.items() if name in registry.CONVERTERS]
-    missing = [name for name, own in schemas.items() if name not in registry.CONVERTERS]
-    lines += ["", f"Not supported: {', '.join(missing)}.", "", "## Other domains", ""]
+    missing = [name for name in schemas if name not in registry.CONVERTERS]
+    return [*lines, "", f"Not supported: {', '.join(missing)}.", ""] if missing else [*lines, ""]
+
+
+def page():
+    lines = [PREFACE.format(oldest=OLDEST_OPSET, newest=NEWEST_OPSET), "## The standard domain", ""]
+    lines += [*table(schemas_in_use()), "## Classic machine learning", ""]
+    lines += [*table(ml_schemas()), "## Other domains", ""]
     lines += ["ONNX Runtime's optimiser writes these. Those of `com.microsoft` are read in version 1.", ""]
     lines += ["| operator | attributes | refused |", "| --- | --- | --- |"]
     for name, converter in sorted(registry.EXTENSIONS.items()):

@@ -17,10 +17,11 @@ from dynvm.errors import ModelError, UnsupportedError, located
 from dynvm.frontend.onnx.custom import converter_for, node_type
 from dynvm.frontend.onnx.files import read_tensor
 from dynvm.frontend.onnx.records import Converter, Graph, Name, OnnxNode
-from dynvm.frontend.onnx.registry import CONVERTERS, EXTENSIONS
+from dynvm.frontend.onnx.registry import CONVERTERS, EXTENSIONS, ML_DOMAIN
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29  # that the converters were written for: a newer `onnx` knows later ones, but dynvm does not
+NEWEST_ML_OPSET = 5
 _MOST_NESTING = 32  # Graphs are read and built recursively, and Python's stack has a limit.
 _Kind = onnx.AttributeProto
 _INLINE = Converter(lambda *inputs, body: body, frozenset())
@@ -158,17 +159,21 @@ class _Reader:
         """The node's converter, once the node has been checked against ONNX's schema for it."""
         standard = node.domain in ("", "ai.onnx")
         title = node.op_type if standard else f"{node.domain}.{node.op_type}"
-        converter = (standard and CONVERTERS.get(title)) or EXTENSIONS.get(title)
+        converter = CONVERTERS.get(title) or EXTENSIONS.get(title)
         if not converter or "." in node.op_type:
             self.unsupported[f"operator {title}"].append(label(node))
             return None
-        if not standard and (version := self.versions.get(node.domain, 1)) != 1:
-            self.unsupported[f"version {version} of {node.domain}"].append(label(node))
+        domain = "" if standard else node.domain
+        opset = self.versions.get(domain, 1)
+        if not standard and not 1 <= opset <= (NEWEST_ML_OPSET if domain == ML_DOMAIN else 1):
+            self.unsupported[f"version {opset} of {domain}"].append(label(node))
+            return None
         # ONNX Runtime's optimiser wrote LayerNormalization before ONNX had it, and still does so in older opsets.
-        opset = max(self.opset, 17) if title == "LayerNormalization" else self.opset
-        if not converter.schema and not onnx.defs.has(title, opset):
+        if title == "LayerNormalization":
+            opset = max(opset, 17)
+        if not converter.schema and not onnx.defs.has(node.op_type, opset, domain):
             raise ModelError(located(f"opset {opset} has no {title}", origin))
-        schema = converter.schema or onnx.defs.get_schema(title, opset)
+        schema = converter.schema or onnx.defs.get_schema(node.op_type, opset, domain)
         optional = onnx.defs.OpSchema.FormalParameterOption.Optional
         padded = inputs + [None] * (schema.min_input - len(inputs))
         absent = [position for position, name in enumerate(padded) if name is None]

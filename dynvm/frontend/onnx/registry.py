@@ -20,10 +20,16 @@ from dynvm.ops.builder import Tensor
 Function = TypeVar("Function", bound=ConverterFunction)
 T = TypeVar("T")
 
-CONVERTERS: dict[str, Converter] = {}
+ML_DOMAIN = "ai.onnx.ml"
+CONVERTERS: dict[str, Converter] = {}  # those that ONNX has a schema for, as in "Add" and "ai.onnx.ml.Scaler"
 EXTENSIONS: dict[str, Converter] = {}  # by domain and op_type, as in "com.microsoft.Gelu"
 _Schema = onnx.defs.OpSchema
-_ATTRIBUTE_TYPES = {int: _Schema.AttrType.INT, float: _Schema.AttrType.FLOAT, Sequence[int]: _Schema.AttrType.INTS}
+_ATTRIBUTE_TYPES = {
+    int: _Schema.AttrType.INT,
+    float: _Schema.AttrType.FLOAT,
+    str: _Schema.AttrType.STRING,
+    Sequence[int]: _Schema.AttrType.INTS,
+}
 
 
 def converts(*op_types: str, also: Iterable[str] = ()) -> Callable[[Function], Function]:
