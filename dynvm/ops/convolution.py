@@ -157,22 +157,33 @@ def _runs(window: Size, stride: int, dilation: int) -> list[_Run]:
     return runs
 
 
-def _checked_bias(bias: Tensor, filters: Size) -> Tensor:
+def checked_bias(bias: Tensor, filters: Size) -> Tensor:
     require(
         same_shape(bias.shape, [filters]), "the bias has shape ", bias.shape, ", but there are ", filters, " filters"
     )
     return bias
 
 
-def conv(x: Tensor, weights: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    """Of `x[batch, channels, *image]` with `weights[filters, channels // groups, *window]`."""
+def conv_for(x: Tensor, weights: Tensor, geometry: Geometry) -> Conv:
+    """The operator for operands whose channels are still first."""
     strides, dilations, before, after, groups = geometry
     axes = zip(x.shape[2:], weights.shape[2:], strides, dilations, before, after)
     extents = tuple(current().infer(window_count, *axis) for axis in axes)
-    arranged = views.transpose(weights, (*range(2, x.ndim), 1, 0))
-    y = apply(Conv(strides, dilations, before, extents, groups), views.move_axis(x, 1, -1), arranged)
+    return Conv(strides, dilations, before, extents, groups)
+
+
+def filters_last(weights: Tensor) -> Tensor:
+    """`weights[filters, channels, *window]` as `Conv` takes them."""
+    return views.transpose(weights, (*range(2, weights.ndim), 1, 0))
+
+
+def conv(x: Tensor, weights: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+    """Of `x[batch, channels, *image]` with `weights[filters, channels // groups, *window]`."""
+    op = conv_for(x, weights, geometry)
+    arranged = filters_last(weights)
+    y = apply(op, views.move_axis(x, 1, -1), arranged)
     if bias is not None:
-        y = ew.add(y, _checked_bias(bias, y.shape[-1]))
+        y = ew.add(y, checked_bias(bias, y.shape[-1]))
     return views.move_axis(y, -1, 1)
 
 
@@ -196,7 +207,7 @@ def conv_transpose(
     places = tuple(ceildiv(b + n, stride) - first for b, n, stride, first in zip(before, extents, strides, firsts))
     image = views.move_axis(x, 1, -1)
     if bias is not None:
-        bias = views.with_shape(_checked_bias(bias, groups * each), (groups, *ones, each))
+        bias = views.with_shape(checked_bias(bias, groups * each), (groups, *ones, each))
 
     def convolve(*runs: _Run) -> Tensor:
         """`[batch, *places, groups, *phases, each]`, for one run along each of the first axes and all of the others."""

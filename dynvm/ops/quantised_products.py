@@ -4,12 +4,13 @@ import math
 from typing import NamedTuple
 
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import DType, float32, int32, uint8
+from dynvm.ir.dtypes import DType, float32, uint8
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
 from dynvm.ops.builder import Tensor, constant, require
 from dynvm.ops.conditions import broadcastable
-from dynvm.ops.convolution import Geometry, conv
+from dynvm.ops.convolution import Geometry
+from dynvm.ops.integer_conv import integer_conv
 from dynvm.ops.integer_matmul import integer_matmul
 from dynvm.ops.matmul import as_matrices, matmul
 from dynvm.ops.operands import plus, positive, stretchable, widened
@@ -73,23 +74,11 @@ def quantised_matmul(a: Quantised, b: Quantised, scale: Tensor, zero: Tensor) ->
     return views.squeeze(requantise(sums, factor, _per_row(zero, "y_zero_point", sums)), added)
 
 
-def integer_conv(
-    x: Tensor, weights: Tensor, x_zero: Tensor | None, w_zero: Tensor | None, bias: Tensor | None, geometry: Geometry
-) -> Tensor:
-    """The convolution of `x - x_zero` with `weights - w_zero`, in int32. `w_zero` may vary by filter."""
-    if x_zero is not None:
-        x_zero = views.reshape(x_zero, ())
-    x = _centred(x, x_zero, int32)
-    if w_zero is not None:
-        w_zero = _per_filter(w_zero, "the zero point of the weights", weights, weights.ndim)
-    return conv(x, _centred(weights, w_zero, int32), bias, geometry)
-
-
 def quantised_conv(
     x: Quantised, weights: Quantised, bias: Tensor | None, scale: Tensor, zero: Tensor, geometry: Geometry
 ) -> Tensor:
     """The levels of a convolution under `scale` and `zero`. The int32 `bias` has the scale of the sums."""
-    sums = integer_conv(x.levels, weights.levels, x.zero, weights.zero, bias, geometry)
+    sums = integer_conv(x.levels, weights.levels, x.zero, weights.zero, geometry, bias)
     w_scale = _per_filter(weights.scale, "the scale of the weights", weights.levels, sums.ndim - 1)
     factor = ew.divide(ew.multiply(views.reshape(x.scale, ()), w_scale), views.reshape(scale, ()))
     return requantise(sums, factor, views.reshape(zero, ()))

@@ -21,6 +21,7 @@ from dynvm.ops.creation import Iota, Range
 from dynvm.ops.detection import NonMaxSuppression
 from dynvm.ops.elementwise import Cast, Map
 from dynvm.ops.indexing import GatherND, Lookup, ScatterAlong, ScatterND, Take, TakeAlong
+from dynvm.ops.integer_conv import ByteConv
 from dynvm.ops.integer_matmul import ByteMatMul
 from dynvm.ops.matmul import MatMul
 from dynvm.ops.narrow import Decode, Encode, Reinterpret
@@ -46,6 +47,10 @@ MAX_POOL = Pool("max", (1, 1, 3), (1, 1, 2), (1, 1, 1), (0, 0, 1), (0, 0, 1))
 
 def same_conv(groups):
     return lambda x, weights: Conv((1, 1), (1, 1), (1, 1), x.shape[1:3], groups)
+
+
+def same_byte_conv(groups):
+    return lambda x, weights, *zeros: ByteConv(same_conv(groups)(x, weights))
 
 
 TABLE = [
@@ -109,6 +114,7 @@ TABLE = [
     Row(same_conv(groups=1), "[b, h, w, 3], const [3, 3, 3, 8] -> [b, h, w, 8]"),
     Row(same_conv(groups=4), "[b, h, w, 4], const [3, 3, 1, 4] -> [b, h, w, 4]"),
     Row(same_conv(groups=1), "[b, h, w, 24], const [3, 3, 24, 24]~1 -> [b, h, w, 24]"),
+    Row(same_byte_conv(1), "int8[b, h, w, 3], const int8[3, 3, 3, 8], int8[], const int8[8] -> int32[b, h, w, 8]"),
     Row(PhaseWeights((2,), (2,), (0,), (2,), 1), "[c, f, 4] -> [2, c, 1, 2, f]"),
     Row(MAX_POOL, "[b, c, n+1] -> [b, c, n//2+1]"),
     Row(Pool("mean", (1, 3), (1, 2), (1, 1), (0, 0), (0, 0), lenient=True), "[c, n+2] -> [c, max(n-1, 0)//2+1]"),

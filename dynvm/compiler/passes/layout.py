@@ -7,13 +7,14 @@ first below its readers, until it meets its inverse or a reader that has no form
 from dynvm.compiler.rewriting.replacement import Replacement
 from dynvm.ir.graph import Function, Node, TensorType, Value, all_nodes, applies, rewrite_nodes
 from dynvm.ops.convolution import Conv
+from dynvm.ops.integer_conv import ByteConv
 from dynvm.ops.primitive import Access, Primitive, reordered
 from dynvm.ops.sources import Reshape
 from dynvm.ops.views import Transpose
 
 
 def carry_layout(function: Function) -> Function:
-    if not any(isinstance(node.op, Conv) for node in all_nodes(function.body)):
+    if not any(isinstance(node.op, Conv | ByteConv) for node in all_nodes(function.body)):
         return function
     return rewrite_nodes(function, _Propagation().rewrite)
 

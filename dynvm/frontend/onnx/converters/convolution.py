@@ -11,6 +11,7 @@ from dynvm.ops import convolution, patches, quantised_products
 from dynvm.ops.builder import Tensor, require
 from dynvm.ops.conditions import all_at_least, same_shape
 from dynvm.ops.convolution import Geometry
+from dynvm.ops.integer_conv import integer_conv
 from dynvm.ops.operands import positive
 from dynvm.ops.quantised_products import Quantised
 from dynvm.shape_funcs.windows import transposed_extent
@@ -63,7 +64,7 @@ def conv(x: Tensor, w: Tensor, bias: Tensor | None = None, **window: Unpack[_Win
 def conv_integer(
     x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **window: Unpack[_Window]
 ) -> Tensor:
-    return quantised_products.integer_conv(x, w, x_zero, w_zero, None, _geometry(x, w, window))
+    return integer_conv(x, w, x_zero, w_zero, _geometry(x, w, window))
 
 
 @converts("QLinearConv", also=_Window.__annotations__)
