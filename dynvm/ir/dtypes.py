@@ -1,7 +1,7 @@
 """The types of tensor elements, and of the pointers through which the loop IR reaches them.
 
 The *narrow* types are only stored. The loop IR sees their bits as an unsigned integer, a whole byte if they have
-fewer, and operators compute in a wider type.
+fewer, and operators compute in a wider type. A `string` is only stored too, as its code (`ir/vocabulary.py`).
 """
 
 import functools
@@ -17,7 +17,7 @@ class DType:
     """There is one instance per type, so `is` compares them."""
 
     name: str
-    kind: str  # "bool", "int", "uint", "float" or "pointer"
+    kind: str  # "bool", "int", "uint", "float", "string" or "pointer"
     bits: int
     code: int = 0  # the number in saved files, which is ONNX's
     target: Any = None  # what a pointer points at
@@ -31,6 +31,8 @@ class DType:
 
     @functools.cached_property
     def numpy(self) -> np.dtype:
+        if self is string:
+            return np.dtype([("code", np.int32)])  # a record, so that NumPy does not take it for a number either
         if self.is_narrow and self is not float16:
             import ml_dtypes  # which is slow to import
 
@@ -48,6 +50,8 @@ class DType:
     @property
     def storage(self) -> "DType":
         """The type of an element in the loop IR."""
+        if self is string:
+            return int32
         return self if not self.is_narrow else uint16 if self.bits == 16 else uint8
 
     @property
@@ -112,9 +116,12 @@ NARROW = (
     DType("int2", "int", 2, 26),
     DType("uint2", "uint", 2, 25),
 )
-BY_NAME = {dtype.name: dtype for dtype in ALL + NARROW}
+string = DType("string", "string", 32, 8)
+IN_TENSORS = (*ALL, *NARROW, string)
+BY_NAME = {dtype.name: dtype for dtype in IN_TENSORS}
+NUMERIC = {dtype.name: dtype for dtype in ALL + NARROW}  # those of models and operators that are written in Python
 IN_SCRIPTS = {dtype.name: dtype for dtype in ALL}
-BY_CODE = {dtype.code: dtype for dtype in ALL + NARROW}
+BY_CODE = {dtype.code: dtype for dtype in IN_TENSORS}
 
 
 @functools.cache
@@ -134,6 +141,10 @@ DTypeLike: TypeAlias = "DType | np.dtype | type | str"
 def dtype_of(spelled: DTypeLike) -> DType:
     """The `DType` for itself, its name, or NumPy's dtype. Scripts use this, so it knows no narrow type by name."""
     return spelled if isinstance(spelled, DType) else IN_SCRIPTS[np.dtype(spelled).name]
+
+
+def dtype_held_by(array: np.ndarray) -> DType:
+    return string if array.dtype == string.numpy else NUMERIC[array.dtype.name]
 
 
 class HasDType(Protocol):

@@ -15,7 +15,7 @@ import attrs
 import numpy as np
 
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import BY_NAME, DType
+from dynvm.ir.dtypes import DType, dtype_held_by
 from dynvm.ir.messages import Message
 from dynvm.ir.objects import BoxType, ObjectType, Records
 from dynvm.ir.sizes import Shape, Size, SizeExpr, Symbol
@@ -126,12 +126,14 @@ class Function:
     """Each symbol that `body` defines is one axis of one parameter. `defaults` are for inputs that may be left out.
 
     `in_halves` has, by origin, the nodes that the model declares in a 16-bit float, though they compute in float32.
+    `vocabulary` has the string of each code. Without one, a tensor of strings is fed and returned as its codes.
     """
 
     body: Block
     output_names: tuple[str, ...]
     defaults: dict[str, Array] = attrs.Factory(dict)
     in_halves: dict[str, DType] = attrs.Factory(dict)
+    vocabulary: tuple[str, ...] = ()
 
 
 @attrs.frozen(eq=False)
@@ -147,7 +149,7 @@ class Array:
 
     def __init__(self, data: np.ndarray) -> None:
         self.data = np.asarray(data, order="C")
-        self.type = TensorType(BY_NAME[data.dtype.name], data.shape)
+        self.type = TensorType(dtype_held_by(data), data.shape)
         self._key = (self.type, self.data.tobytes() if data.nbytes <= 1024 else id(self.data))
 
     def __eq__(self, other: object) -> bool:

@@ -39,7 +39,7 @@ def _array(kind: TensorType, data: str | tuple[float, ...] | None = None) -> Arr
     dtype, shape = kind.dtype.numpy, tuple(map(operator.index, kind.shape))
     if data is None:
         return Array(np.zeros(shape, dtype))
-    flat = np.frombuffer(base64.b64decode(data), dtype) if isinstance(data, str) else np.array(data, dtype)
+    flat = np.frombuffer(base64.b64decode(data), dtype) if isinstance(data, str) else np.array(list(data), dtype)
     return Array(flat.reshape(shape))
 
 

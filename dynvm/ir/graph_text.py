@@ -113,6 +113,8 @@ class _Printer:
         return repr(item)
 
     def data(self, data: np.ndarray) -> str:
+        if data.dtype == dtypes.string.numpy:
+            data = data.view(dtypes.string.storage.numpy)
         if data.size <= _INLINE_ELEMENTS:
             return f", {_tuple([str(element) for element in data.flat])}"
         return f", {base64.b64encode(data.tobytes()).decode()!r}" if self.weights else ""

@@ -24,7 +24,7 @@ from dynvm.errors import ModelError, ShapeError, UnsupportedError
 from dynvm.hybrid.intrinsics import AtMost
 from dynvm.hybrid.tensors import buffer
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import DType, float32, int64, pointer_to, uint64
+from dynvm.ir.dtypes import DType, float32, int64, pointer_to, string, uint64
 from dynvm.ir.exprs import Var
 from dynvm.ir.facts import Facts
 from dynvm.ir.graph import (
@@ -65,6 +65,7 @@ T = TypeVar("T")
 # The most elements in a tensor that is held in registers. NumPy allows 64 axes, so any shape fits.
 MOST_ELEMENTS = 64
 _HEAVIEST = 4000  # a size that weighs more gets a symbol, or chains of operators would make it grow without bound
+ONLY_LABELS = "\n  hint: strings can be compared, mapped and moved, but nothing looks inside one or orders them"
 _active: contextvars.ContextVar[Builder] = contextvars.ContextVar("builder")
 
 
@@ -119,7 +120,7 @@ class Tensor:
     def holds_sizes(self) -> bool:
         """Whether the elements are known as sizes, without reading them from memory."""
         small = self.data is not None and self.data.size <= MOST_ELEMENTS and not self.dtype.is_float
-        return (small and not self.dtype.is_narrow) or isinstance(self.op, Sizes)
+        return (small and not self.dtype.is_narrow and self.dtype is not string) or isinstance(self.op, Sizes)
 
     @property
     def known(self) -> Shape | None:
@@ -280,7 +281,7 @@ class Builder:
 
     def elements(self, x: Tensor) -> Shape:
         """The elements of a small integer tensor as sizes, read at run time if need be. They saturate."""
-        if x.dtype.is_float or x.dtype.is_narrow:
+        if x.dtype.is_float or x.dtype.is_narrow or x.dtype is string:
             raise ShapeError(f"sizes and indices must be integers, not {x.dtype}")
         if x.data is not None:
             return tuple(max(-sizes.MAX_VALUE, min(int(element), sizes.MAX_VALUE)) for element in x.data.flat)
@@ -319,8 +320,12 @@ class Builder:
         """The output of `op`, or a tuple if it has several. An equal node is built only once."""
         assert isinstance(op, Primitive)
         op = map_sizes(op, self.facts.simplify)
+        if not op.takes_strings and any(x.dtype is string for x in inputs):
+            raise UnsupportedError(f"{op.title} cannot take strings{ONLY_LABELS}")
         dtypes = op.dtype(*inputs)
         results = dtypes if isinstance(dtypes, tuple) else (dtypes,)
+        if string in results and not op.takes_strings:
+            raise UnsupportedError(f"{op.title} cannot give strings{ONLY_LABELS}")
         if not op.takes_narrow and any(dtype.is_narrow for dtype in (*results, *(x.dtype for x in inputs))):
             wide = self._apply_wide(op, inputs)
             return tuple(map(self.narrow, wide, results)) if isinstance(wide, tuple) else self.narrow(wide, results[0])
@@ -440,7 +445,7 @@ class Builder:
 
     def _fold(self, op: Primitive, inputs: tuple[Tensor, ...], out: TensorType) -> tuple[Folded, ...] | None:
         """The output's elements as sizes, if the inputs are sizes and the formula is arithmetic."""
-        if not isinstance(op, FormulaOp) or out.dtype.is_float or out.dtype.is_narrow or out.dtype is uint64:
+        if not isinstance(op, FormulaOp) or out.dtype.is_float or out.dtype.is_narrow or out.dtype in (uint64, string):
             return None
         if not all(isinstance(size, int) for size in out.shape) or out.size > MOST_ELEMENTS:
             return None
@@ -459,6 +464,8 @@ class Builder:
 
 
 def constant(value: ArrayLike, dtype: DType | None = None) -> Tensor:
+    if dtype is string and isinstance(value, int | float) and value:  # Zero is the empty string, as in padding.
+        raise UnsupportedError(f"the operator needs the number {value!r}, but has strings{ONLY_LABELS}")
     return current().constant(Array(np.array(value, dtype.numpy if dtype else None)))
 
 

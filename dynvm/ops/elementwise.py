@@ -7,15 +7,15 @@ from typing import Protocol
 
 import attrs
 
-from dynvm.errors import ModelError
+from dynvm.errors import ModelError, UnsupportedError
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs
-from dynvm.ir.dtypes import DType, HasDType, bool_, float32, float64, int32, int64
+from dynvm.ir.dtypes import DType, HasDType, bool_, float32, float64, int32, int64, string
 from dynvm.ir.exprs import Expr, select
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import MAX_VALUE, Shape, Size, bounds
-from dynvm.ops.builder import Tensor, apply, constant, current
+from dynvm.ops.builder import ONLY_LABELS, Tensor, apply, constant, current
 from dynvm.ops.folding import Unwrapped
 from dynvm.ops.narrow import Conversion, Encode
 from dynvm.ops.primitive import Access, ElementAt, FormulaOp, Primitive, common_dtype, operator
@@ -118,6 +118,8 @@ def cast(x: Tensor, dtype: DType, saturate: bool = False, rounding: str = "neare
     """`saturate` and `rounding` are those of `encodings.encode`, for a narrow float."""
     if x.dtype is dtype:
         return x
+    if string in (x.dtype, dtype):
+        raise UnsupportedError(f"a cast from {x.dtype} to {dtype} is not supported{ONLY_LABELS}")
     x = current().widen(x)
     if not dtype.is_narrow:
         return x if x.dtype is dtype else apply(Cast(dtype), x)
@@ -243,7 +245,7 @@ is_nan = _define("is_nan", FLOATS, lambda x: x != x, bool_)
 bit_and, bit_or, bit_xor, bit_not = (_define(name, BITS) for name in ("and", "or", "xor", "not"))
 shift_left = _define("shl", "int uint", _shifting("shl"))
 shift_right = _define("shr", "int uint", _shifting("shr"))
-where = _define("where", ANY, select)
+where = _define("where", f"{ANY} string", select)
 sigmoid = _define("sigmoid", FLOATS, lambda x: 1.0 / (1.0 + exprs.op("exp", -x)))
 softplus = _define("softplus", FLOATS, _softplus)
 _raise = _define("pow", NUMBERS, _power)

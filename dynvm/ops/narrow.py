@@ -15,6 +15,7 @@ class Conversion(FormulaOp):
     """An operator that gives each element of its input another dtype."""
 
     takes_narrow = True
+    takes_strings = False
 
     @script
     def shape(self, x: Operand) -> Shape:

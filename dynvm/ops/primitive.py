@@ -63,6 +63,11 @@ class Primitive(Operator):
         """Whether it works on the bits of a narrow dtype, as one that only moves elements does."""
         return False
 
+    @property
+    def takes_strings(self) -> bool:
+        """Whether it works on the codes of strings, which it may only move."""
+        return self.takes_narrow
+
     def dtype(self, *inputs: HasDType) -> DType | tuple[DType, ...]:
         return inputs[0].dtype
 
@@ -151,7 +156,7 @@ def operator(cls: type[SomeOp]) -> type[SomeOp]:
     return register(attrs.frozen(cls))
 
 
-def common_dtype(what: str, *inputs: HasDType, kinds: str = "bool int uint float") -> DType:
+def common_dtype(what: str, *inputs: HasDType, kinds: str = "bool int uint float string") -> DType:
     """The one dtype of `inputs`, which must be of one of `kinds`."""
     dtype = inputs[0].dtype
     if any(other.dtype is not dtype for other in inputs):

@@ -167,7 +167,7 @@ def _new_array(call: Execution, tensor: TensorObject, data: int) -> py.PyArray:
 def _to_array(call: Execution, tensor: TensorObject) -> py.PyObject:
     """An array that belongs to the caller and shares memory with nothing else, or null with a Python error set."""
     storage, size = tensor.storage, 0
-    for dtype in dtypes.ALL + dtypes.NARROW:
+    for dtype in dtypes.IN_TENSORS:
         size = dtype.itemsize if tensor.dtype == dtype.code else size
     for axis in range(tensor.rank):
         size *= tensor.shape[axis]

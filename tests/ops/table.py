@@ -37,6 +37,7 @@ from dynvm.ops.sampling import ReduceTaps
 from dynvm.ops.scores import RawScore
 from dynvm.ops.sorting import TopK
 from dynvm.ops.sources import Reshape, Sizes
+from dynvm.ops.strings import Codes
 from dynvm.ops.unique import OrderRows
 from dynvm.ops.views import Concat, Expand, Transpose, Window
 from tests.custom.operators import Partition, Repeat, Smooth
@@ -66,6 +67,7 @@ TABLE = [
     Row(Cast(int32), "[m, n] -> int32[m, n]"),
     Row(Encode(float16), "[m, n] -> float16[m, n]"),
     Row(Decode(float16), "float16[m, n] -> float32[m, n]"),
+    Row(Codes(), "string[m, n] -> int32[m, n]"),
     Row(Reinterpret(int32), "[m, n] -> int32[m, n]"),
     # Views
     Row(lambda x: Reshape((x.shape[0], x.shape[1] * x.shape[2])), "[k, m, n] -> [k, m*n]"),

@@ -11,7 +11,9 @@ from google.protobuf.message import DecodeError, Message
 
 from dynvm.errors import InputError, ModelError
 from dynvm.frontend.onnx.registry import dtype_for
+from dynvm.ir.dtypes import string
 from dynvm.ir.graph import Array
+from dynvm.ir.vocabulary import coded, text_of
 from dynvm.system.files import file_beside
 
 
@@ -71,7 +73,9 @@ def _dense(tensor: onnx.TensorProto, owner: Path | None) -> np.ndarray:
     try:
         if any(size < 0 for size in tensor.dims):
             raise ValueError("a size is negative")
-        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+        if dtype is string:
+            data = coded(np.array([text_of(each) for each in tensor.string_data], object).reshape(tensor.dims))
+        elif tensor.data_location != onnx.TensorProto.EXTERNAL:
             data = onnx.numpy_helper.to_array(tensor)
         elif dtype.is_narrow and dtype.bits < 8:  # a file packs these
             raw = _external_bytes(tensor, owner, dtype.bits)
@@ -130,6 +134,8 @@ def external_files(whole: Message) -> list[str]:
 
 def embed_external_data(model: onnx.ModelProto, owner: Path | None) -> None:
     for tensor in _external_tensors(model):
+        if tensor.data_type == string.code:  # ONNX keeps strings in the model, whatever their tensor says.
+            continue
         tensor.raw_data = onnx.numpy_helper.from_array(_dense(tensor, owner)).raw_data
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")

@@ -1,5 +1,7 @@
 """Turns an ONNX model into a function of the graph IR."""
 
+import attrs
+
 from dynvm.errors import ShapeError
 from dynvm.frontend.limits import Limits
 from dynvm.frontend.onnx import converters  # noqa: F401 (it registers them)
@@ -10,7 +12,10 @@ from dynvm.frontend.onnx.reader import read_model
 from dynvm.frontend.onnx.records import Name
 from dynvm.frontend.onnx.walk import build_graph
 from dynvm.frontend.paths import Path
+from dynvm.ir import vocabulary
+from dynvm.ir.dtypes import string
 from dynvm.ir.graph import Function
+from dynvm.ir.objects import innermost
 from dynvm.ops.builder import Builder, Halves, Tensor
 
 _OVERRIDABLE_FROM = 4  # before this IR version, every initializer had to be listed as an input too
@@ -18,6 +23,14 @@ _OVERRIDABLE_FROM = 4  # before this IR version, every initializer had to be lis
 
 def import_onnx(source: object, operators: object = None, dims: object = None) -> Function:
     """The graph IR for a path, bytes or a `ModelProto`. The arguments come from the user, and are checked here."""
+    with vocabulary.collecting() as codes:
+        function = _import(source, operators, dims)
+    ends = function.body.params + function.body.results
+    has_strings = any(innermost(value.type).dtype is string for value in ends)
+    return attrs.evolve(function, vocabulary=tuple(codes)) if has_strings else function
+
+
+def _import(source: object, operators: object, dims: object) -> Function:
     limits = Limits(dims)
     halves = Halves()
     builder = Builder(halves=halves)

@@ -18,6 +18,7 @@ from dynvm.frontend.onnx.custom import converter_for, node_type
 from dynvm.frontend.onnx.files import read_tensor
 from dynvm.frontend.onnx.records import Converter, Graph, Name, OnnxNode
 from dynvm.frontend.onnx.registry import CONVERTERS, EXTENSIONS, ML_DOMAIN
+from dynvm.ir.vocabulary import text_of
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29  # that the converters were written for: a newer `onnx` knows later ones, but dynvm does not
@@ -209,9 +210,9 @@ class _Reader:
             case _Kind.TENSOR | _Kind.SPARSE_TENSOR:
                 return read_tensor(onnx.helper.get_attribute_value(attribute), self.file)
             case _Kind.STRING:
-                return attribute.s.decode(errors="replace")
+                return text_of(attribute.s)
             case _Kind.STRINGS:
-                return [text.decode(errors="replace") for text in attribute.strings]
+                return list(map(text_of, attribute.strings))
         return onnx.helper.get_attribute_value(attribute)
 
 

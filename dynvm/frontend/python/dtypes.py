@@ -70,15 +70,15 @@ def as_dtype(spelled: object) -> DType:
     """The `DType` for one of ours, NumPy's, Python's, or a name."""
     if isinstance(spelled, (ElementType, DType)):
         return spelled if isinstance(spelled, DType) else spelled.ir
-    if isinstance(spelled, str) and spelled in dtypes.BY_NAME:
-        return dtypes.BY_NAME[spelled]
+    if isinstance(spelled, str) and spelled in dtypes.NUMERIC:
+        return dtypes.NUMERIC[spelled]
     try:
         name = np.dtype(spelled if isinstance(spelled, (str, type, np.dtype)) else "?!").name
     except (TypeError, ValueError, SyntaxError):
         raise ModelError(f"{spelled!r} is not a dtype") from None
-    if name not in dtypes.BY_NAME:
-        raise UnsupportedError(f"the dtype {name} is not supported\n  hint: use one of {', '.join(dtypes.BY_NAME)}")
-    return dtypes.BY_NAME[name]
+    if name not in dtypes.NUMERIC:
+        raise UnsupportedError(f"the dtype {name} is not supported\n  hint: use one of {', '.join(dtypes.NUMERIC)}")
+    return dtypes.NUMERIC[name]
 
 
 def in_formulas(spelled: object) -> DType:
@@ -105,7 +105,7 @@ def result_type(*kinds: object) -> np.dtype:
         raise ModelError(f"no dtype holds {' and '.join(map(str, kinds))}\n  hint: convert with astype first") from None
 
 
-PUBLIC = {dtype: ElementType(dtype) for dtype in dtypes.BY_CODE.values()}
+PUBLIC = {dtype: ElementType(dtype) for dtype in dtypes.NUMERIC.values()}
 bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float32, float64, float16, bfloat16, *_ = (
     PUBLIC.values()
 )

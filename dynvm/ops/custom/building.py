@@ -8,10 +8,11 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from dynvm.errors import UnsupportedError
 from dynvm.hybrid.values import holds_run_time_values
-from dynvm.ir.dtypes import int64
+from dynvm.ir.dtypes import int64, string
 from dynvm.ir.graph import TensorType
-from dynvm.ops.builder import Tensor, apply, current
+from dynvm.ops.builder import ONLY_LABELS, Tensor, apply, current
 from dynvm.ops.custom.definitions import Definition, InputOutline, Method, MethodName, definition_of, output_dtypes
 from dynvm.ops.custom.formula_tracing import trace_formulas
 from dynvm.ops.custom.kernel_tracing import KernelTracer, MakingTracer, ScanTracer
@@ -50,6 +51,8 @@ def apply_custom(instance: object, inputs: Sequence[Tensor | None]) -> Tensor | 
     definition = definition_of(type(instance))
     assert definition is not None
     definition.admit(len(inputs))
+    if any(x and x.dtype is string for x in inputs):
+        raise UnsupportedError(f"{type(instance).__name__} cannot take strings{ONLY_LABELS}")
     wide_inputs = [x and builder.widen(x) for x in inputs]
     if definition.shape is None:
         return _Application(definition, instance, wide_inputs).made_outputs()

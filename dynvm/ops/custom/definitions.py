@@ -15,7 +15,7 @@ import numpy as np
 
 from dynvm.errors import DynvmError, ModelError, ScriptError
 from dynvm.hybrid.script import Script, source_file
-from dynvm.ir.dtypes import BY_NAME, DType
+from dynvm.ir.dtypes import NUMERIC, DType
 from dynvm.ops.primitive import snake_case
 from dynvm.shape_funcs.results import OutputShapes
 
@@ -216,7 +216,7 @@ def output_dtypes(instance: object, inputs: Sequence[InputOutline | None], count
     dtypes = []
     for spelled in spellings:
         if (dtype := _dtype_spelled(spelled)) is None:
-            raise refuse(f"`dtype` gives {spelled!r}\n  hint: the dtypes are {', '.join(BY_NAME)}")
+            raise refuse(f"`dtype` gives {spelled!r}\n  hint: the dtypes are {', '.join(NUMERIC)}")
         dtypes.append(dtype)
     return tuple(dtypes)
 
@@ -224,10 +224,10 @@ def output_dtypes(instance: object, inputs: Sequence[InputOutline | None], count
 def _dtype_spelled(spelled: DTypeLike) -> DType | None:
     if spelled is None:  # NumPy would take it for float64.
         return None
-    if isinstance(spelled, str) and spelled in BY_NAME:  # NumPy does not know the names of the narrow ones.
-        return BY_NAME[spelled]
+    if isinstance(spelled, str) and spelled in NUMERIC:  # NumPy does not know the names of the narrow ones.
+        return NUMERIC[spelled]
     try:
-        return BY_NAME.get(np.dtype(spelled).name)
+        return NUMERIC.get(np.dtype(spelled).name)
     except TypeError:
         return None
 

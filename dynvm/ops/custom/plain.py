@@ -10,7 +10,7 @@ import numpy as np
 from dynvm.errors import DataError, InputError, ShapeError, located
 from dynvm.hybrid.intrinsics import AtMost
 from dynvm.hybrid.values import described
-from dynvm.ir.dtypes import BY_NAME
+from dynvm.ir.dtypes import NUMERIC
 from dynvm.ops.custom.definitions import InputOutline, Method, definition_of, output_dtypes
 from dynvm.ops.custom.kernel_tracing import counts_in, miscounted
 from dynvm.shape_funcs.results import OutputShapes, unfit_size
@@ -45,9 +45,9 @@ def run_plain(instance: object, *arrays: object, fill: int = 0) -> np.ndarray | 
 
 def _as_input(array: np.ndarray) -> np.ndarray:
     """`array` as a script gets it: in a dtype that kernels compute in, and read-only."""
-    if array.dtype.name not in BY_NAME:
-        raise InputError(f"an input cannot have the dtype {array.dtype}\n  hint: the dtypes are {', '.join(BY_NAME)}")
-    view = array.astype(BY_NAME[array.dtype.name].wide.numpy, copy=False).view()
+    if array.dtype.name not in NUMERIC:
+        raise InputError(f"an input cannot have the dtype {array.dtype}\n  hint: the dtypes are {', '.join(NUMERIC)}")
+    view = array.astype(NUMERIC[array.dtype.name].wide.numpy, copy=False).view()
     view.flags.writeable = False
     return view
 

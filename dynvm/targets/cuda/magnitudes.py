@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from dynvm.compiler.rewriting.def_use import DefUse
-from dynvm.ir.dtypes import DType, bfloat16, float16
+from dynvm.ir.dtypes import DType, bfloat16, float16, string
 from dynvm.ir.graph import Constant, Function, Node, TensorType, Value, all_nodes, applies
 from dynvm.ir.sizes import Size, bounds, product
 from dynvm.ops.attention import Attention
@@ -64,7 +64,7 @@ class Magnitudes:
         out = node.outputs[0]
         if isinstance(op, Constant):
             data = op.array.data
-            if not data.size or (out.dtype.is_narrow and not out.dtype.is_half):
+            if not data.size or out.dtype is string or (out.dtype.is_narrow and not out.dtype.is_half):
                 return None
             peak = max(-float(data.min()), float(data.max()))
             return None if math.isnan(peak) else _Bound(peak)

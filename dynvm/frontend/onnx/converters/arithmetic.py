@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable
 
 from dynvm.frontend.onnx.registry import converts, one_of
-from dynvm.ir.dtypes import float32
+from dynvm.ir.dtypes import float32, string
 from dynvm.ops import elementwise as ew
-from dynvm.ops import views
+from dynvm.ops import strings, views
 from dynvm.ops.builder import Tensor
 from dynvm.ops.operands import LARGEST, in_floats
 from dynvm.ops.primitive import common_dtype
@@ -43,7 +43,6 @@ _DIRECT: dict[str, Callable[..., Tensor]] = {
     "Min": _variadic(ew.minimum),
     "Max": _variadic(ew.maximum),
     "Mean": lambda *inputs: ew.divide(functools.reduce(ew.add, inputs), len(inputs)),
-    "Equal": ew.equal,
     "Less": ew.less,
     "LessOrEqual": ew.less_equal,
     "Greater": lambda a, b: ew.less(b, a),
@@ -63,6 +62,11 @@ for _op_type in "Sqrt Exp Expm1 Log Log1p Sin Cos Tan Asin Acos Atan Sinh Cosh T
     converts(_op_type)(ew.MATH[_op_type.lower()])
 for _op_type, _function in _DIRECT.items():
     converts(_op_type)(_function)
+
+
+@converts("Equal")
+def equal(a: Tensor, b: Tensor) -> Tensor:
+    return strings.equal(a, b) if a.dtype is string else ew.equal(a, b)
 
 
 @converts("Mod")

@@ -9,6 +9,7 @@ from dynvm.ir import sizes
 from dynvm.ir.dtypes import int32
 from dynvm.ir.graph import Array
 from dynvm.ir.sizes import Size
+from dynvm.ir.vocabulary import coded
 from dynvm.ops import creation, patches, views
 from dynvm.ops import elementwise as ew
 from dynvm.ops.axes import checked_axes, named, with_entries, with_ones, without
@@ -30,9 +31,12 @@ def constant_(
     value_floats: list[float] | None = None,
     value_int: int | None = None,
     value_ints: list[int] | None = None,
+    value_string: str | None = None,
+    value_strings: list[str] | None = None,
 ) -> Tensor:
     spelled = zip((value_float, value_floats, value_int, value_ints), (np.float32, np.float32, np.int64, np.int64))
     given = [Array(np.array(data, dtype)) for data, dtype in spelled if data is not None]
+    given += (Array(coded(np.array(texts, object))) for texts in (value_string, value_strings) if texts is not None)
     given += filter(None, (value, sparse_value))
     if len(given) != 1:
         raise ModelError("a Constant needs exactly one value")
