@@ -24,6 +24,7 @@ from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, remo
 from dynvm.compiler.passes.tails import sink_result_checks
 from dynvm.compiler.raising.canonical import canonicalise
 from dynvm.compiler.raising.patterns import raise_composites
+from dynvm.compiler.raising.quantised import raise_quantised
 from dynvm.compiler.target import Pass, Target
 from dynvm.ir.graph import Function, Module, all_nodes
 from dynvm.ir.graph_verifier import verify_function
@@ -44,6 +45,7 @@ def passes(target: Target) -> list[Pass]:
         sink_result_checks,
         separate_counts,
         hoist_from_loops,
+        raise_quantised,
         carry_layout,
         eliminate_common_subexpressions,
         remove_dead_code,

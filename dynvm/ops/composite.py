@@ -13,7 +13,7 @@ import attrs
 
 from dynvm.ir.graph import Node, Value, applies
 from dynvm.ir.sizes import Size
-from dynvm.ops.builder import Builder, Tensor
+from dynvm.ops.builder import Builder, Outputs, Tensor
 from dynvm.ops.primitive import Primitive
 from dynvm.ops.sources import Reshape
 
@@ -44,15 +44,21 @@ def expand_node(node: Node, keeps: Callable[[Node], bool] = lambda node: False) 
 
 
 def _decomposed(node: Node[CompositeOp]) -> list[Node]:
+    return rebuilt(node, lambda: node.op.decompose(*map(Tensor, node.inputs)))
+
+
+def rebuilt(node: Node, build: Callable[[], Outputs]) -> list[Node]:
+    """Nodes that define the outputs of `node` as what `build` gives, with the ordinary builder functions."""
     with _UncheckedBuilder().active(node.origin) as builder:
-        built = node.op.decompose(*map(Tensor, node.inputs))
+        built = build()
     results = built if isinstance(built, tuple) else (built,)
+    made = {output for part in builder.nodes for output in part.outputs}
 
     # The nodes that give the results are made to define the old outputs. Any other result needs a view.
     renamed: dict[Value, Value] = {}
     views: list[Node] = []
     for result, output in zip(results, node.outputs, strict=True):
-        if result.value in node.inputs or result.value in renamed:
+        if result.value not in made or result.value in renamed:
             views.append(Node(Reshape(output.shape), (result.value,), (output,), origin=node.origin))
         else:
             renamed[result.value] = output

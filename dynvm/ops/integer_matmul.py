@@ -10,6 +10,7 @@ from dynvm.ops import views
 from dynvm.ops.builder import Tensor, constant
 from dynvm.ops.matmul import MatMul, as_matrices, matmul
 from dynvm.ops.primitive import ElementAt, operator
+from dynvm.ops.quantisation import BYTES, uniform, with_sign_of
 from dynvm.ops.reductions import reduce
 
 
@@ -29,17 +30,11 @@ class ByteMatMul(MatMul):
 
 def _as(dtype: DType, x: Tensor, zero: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """The same differences from the zero point, in `dtype`. The zero point is int32, or None if it is 0."""
-    if x.dtype not in (int8, uint8) or (zero is not None and zero.dtype is not x.dtype):
+    if x.dtype not in BYTES or (zero is not None and zero.dtype is not x.dtype):
         raise ModelError(f"an integer matmul takes int8 or uint8, with zero points of the same type, not {x.dtype}")
-    shift = dtype.lowest - x.dtype.lowest
-    if shift:
-        x = ew.cast(ew.add(ew.cast(x, int32), shift), dtype)
-    if zero is None:
-        return x, constant(shift, int32) if shift else None
-    if zero.data is not None and (zero.data == -shift).all():
-        return x, None
-    zero = ew.cast(zero, int32)
-    return x, ew.add(zero, shift) if shift else zero
+    zero = with_sign_of(dtype, constant(0, x.dtype) if zero is None else uniform(zero))
+    is_zero = zero.data is not None and not zero.data.any()
+    return with_sign_of(dtype, x), None if is_zero else ew.cast(zero, int32)
 
 
 def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:

@@ -1,38 +1,163 @@
-"""Linear quantisation, composed of elementwise operators. Scales divide exactly, and halves round to even."""
+"""Linear quantisation: a *level* is an integer that stands for `(level - zero) * scale`.
+
+Scales divide exactly, and halves round to even. The common types have operators of their own, by which the compiler
+finds the products that can be taken in integers. The other types are composed of elementwise operators.
+"""
+
+from typing import NamedTuple
 
 import attrs
+import numpy as np
 
 from dynvm.errors import ModelError
-from dynvm.ir import sizes
-from dynvm.ir.dtypes import DType, float32, float64, int32, int64, uint8
+from dynvm.hybrid.script import script
+from dynvm.hybrid.tensors import KernelTensor
+from dynvm.ir import exprs, sizes
+from dynvm.ir.dtypes import DType, HasDType, float32, float64, int8, int32, int64, uint8
+from dynvm.ir.exprs import Expr
+from dynvm.ir.graph import TensorType
+from dynvm.ir.sizes import Shape, Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
-from dynvm.ops.builder import Tensor, apply, constant, require
+from dynvm.ops.builder import Tensor, apply, constant, current, require
 from dynvm.ops.conditions import same_shape
-from dynvm.ops.primitive import axis_of
+from dynvm.ops.narrow import Conversion
+from dynvm.ops.primitive import Access, ElementAt, FormulaOp, Primitive, axis_of, operator
 from dynvm.ops.reductions import reduce
 from dynvm.ops.resampling import Magnify
-from dynvm.shape_funcs.common import with_axis
+from dynvm.ops.sources import Reshape
+from dynvm.shape_funcs.common import broadcast_shapes, with_axis
+from dynvm.shape_funcs.symbolic import Operand
+from dynvm.te.compute import broadcast_to
+
+BYTES = (int8, uint8)
 
 _round = ew.MATH["round"]
+# Near this float32 the spacing is 1, so adding it rounds a small number, and leaves that in the lowest bits of the sum.
+_ROUNDER = 1.5 * 2**23
+
+
+class Quantised(NamedTuple):
+    """The numbers `(levels - zero) * scale`."""
+
+    levels: Tensor
+    scale: Tensor
+    zero: Tensor
+
+
+class _Scaling(FormulaOp):
+    """An operator on a tensor, a float32 scale and a zero point, which broadcast."""
+
+    @script
+    def shape(self, x: Operand, scale: Operand, zero: Operand) -> Shape:
+        return broadcast_shapes(x.shape, scale.shape, zero.shape)
+
+    def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
+        return Access.ELEMENTWISE
+
+    def permuted(self, order: tuple[int, ...]) -> Primitive | None:
+        return self
+
+
+@operator
+class Quantise(_Scaling):
+    """From float32 to the nearest levels, in the zero point's integer of 8 or 16 bits. NaN gives the lowest."""
+
+    def dtype(self, *inputs: HasDType) -> DType:
+        return inputs[2].dtype
+
+    def compute(self, out: TensorType, *inputs: KernelTensor) -> ElementAt:
+        def element(*index: Size) -> Expr:
+            x, scale, zero = (broadcast_to(each, out.shape)[index] for each in inputs)
+            zero = exprs.cast(zero, int32)
+            low = exprs.cast(out.dtype.lowest - zero, float32)
+            high = exprs.cast(out.dtype.highest - zero, float32)
+            steps = x if isinstance(scale, exprs.Const) and scale.value == 1 else x / scale
+            steps = exprs.select(low < steps, steps, low)
+            steps = exprs.select(steps < high, steps, high)
+            return exprs.cast(exprs.bitcast(steps + _ROUNDER, int32) + zero, out.dtype)
+
+        return element
+
+
+@operator
+class Dequantise(_Scaling):
+    """From levels of 8 or 16 bits to float32."""
+
+    def dtype(self, *inputs: HasDType) -> DType:
+        return float32
+
+    def compute(self, out: TensorType, *inputs: KernelTensor) -> ElementAt:
+        def element(*index: Size) -> Expr:
+            level, scale, zero = (broadcast_to(each, out.shape)[index] for each in inputs)
+            return exprs.cast(exprs.cast(level, int32) - exprs.cast(zero, int32), float32) * scale
+
+        return element
+
+
+@operator
+class FlipSign(Conversion):
+    """From int8 to uint8 or back, moved by 128 so that the order and the differences stay."""
+
+    def dtype(self, *inputs: HasDType) -> DType:
+        return uint8 if inputs[0].dtype is int8 else int8
+
+    def compute(self, out: TensorType, x: KernelTensor) -> ElementAt:
+        return lambda *index: exprs.cast(exprs.cast(x[index], int32) ^ 128, out.dtype)
+
+
+def with_sign_of(dtype: DType, levels: Tensor) -> Tensor:
+    """Levels or zero points of 8 bits, as those of `dtype` that stand for the same numbers."""
+    if levels.dtype is dtype:
+        return levels
+    if isinstance(levels.op, FlipSign):
+        return levels.inputs[0]
+    if levels.data is not None and levels.ndim == 0:
+        return constant(levels.data.item() + dtype.lowest - levels.dtype.lowest, dtype)
+    return apply(FlipSign(), levels)
+
+
+def uniform(given: Tensor) -> Tensor:
+    """Scales or zero points, as one number if they are a constant whose elements are all equal."""
+    source = given
+    while isinstance(source.op, Reshape):
+        source = source.inputs[0]
+    if source.data is None or not source.data.size or not np.all(source.data == source.data.flat[0]):
+        return given
+    return constant(source.data.flat[0], given.dtype)
+
+
+def _is_short(dtype: DType) -> bool:
+    """Whether it is an integer of which float32 holds every difference exactly."""
+    return dtype.is_integer and dtype.bits <= 16
 
 
 def quantise(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     """`round(x / scale) + zero`, saturated in the dtype of `zero`."""
+    if x.dtype is scale.dtype is float32 and _is_short(zero.dtype) and not zero.dtype.is_narrow:
+        return apply(Quantise(), x, scale, uniform(zero))
     return _nearest(ew.divide(x, scale), zero)
 
 
 def _nearest(steps: Tensor, zero: Tensor) -> Tensor:
     steps = _round(steps)
-    is_short = zero.dtype.bits < 32  # float32 holds such integers exactly
-    if not is_short:
+    if not _is_short(zero.dtype):
         steps = ew.cast(steps, float64)
     shifted = ew.clip(ew.add(steps, ew.cast(zero, steps.dtype)), zero.dtype.lowest, zero.dtype.highest)
-    return ew.cast(ew.cast(shifted, int32) if is_short else shifted, zero.dtype)
+    return ew.cast(ew.cast(shifted, int32) if _is_short(zero.dtype) else shifted, zero.dtype)
 
 
 def dequantise(x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     """`(x - zero) * scale`, in the dtype of `scale`."""
+    if zero is not None and zero.dtype is not x.dtype:
+        raise ModelError(f"the levels are {x.dtype}, but their zero point is {zero.dtype}")
+    if scale.dtype is float32 and _is_short(x.dtype):
+        wide_zero = constant(0, x.dtype.wide) if zero is None else current().widen(uniform(zero))
+        return apply(Dequantise(), current().widen(x), scale, wide_zero)
+    return _dequantise_in_steps(x, scale, zero)
+
+
+def _dequantise_in_steps(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
     if zero is not None:
         holds_difference = int32 if x.dtype.bits < 32 else int64
         wide = scale.dtype if x.dtype.is_float else holds_difference
@@ -42,9 +167,10 @@ def dequantise(x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
 
 def requantise(sums: Tensor, factor: Tensor, zero: Tensor) -> Tensor:
     """The sums of a quantised product, times `factor` in float32, as quantised numbers with the zero point `zero`."""
-    exact = ew.multiply(ew.cast(sums, float32), ew.cast(factor, float32))
-    steps = exact if zero.dtype.is_float else _round(exact)
-    return ew.cast(ew.add(steps, ew.cast(zero, float32)), zero.dtype, saturate=True)
+    steps = ew.multiply(ew.cast(sums, float32), ew.cast(factor, float32))
+    if zero.dtype.is_float:
+        return ew.cast(ew.add(steps, ew.cast(zero, float32)), zero.dtype, saturate=True)
+    return quantise(steps, constant(1, float32), zero)
 
 
 def quantise_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -103,7 +229,10 @@ def quantise_linear(
     scale = granularity.spread(ew.rounded_to(scale, precision), "scale", x)
     if zero is not None:
         zero = granularity.spread(zero, "zero point", x)
-    steps = ew.divide(ew.rounded_to(x, precision), scale)
+    rounded = ew.rounded_to(x, precision)
+    if not dtype.is_float and not (rounds_quotient and precision.is_narrow):
+        return views.with_shape(quantise(rounded, scale, zero or constant(0, dtype)), x.shape)
+    steps = ew.divide(rounded, scale)
     if rounds_quotient:
         steps = ew.rounded_to(steps, precision)
     if not dtype.is_float:
@@ -118,4 +247,6 @@ def dequantise_linear(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: DTyp
     scale = granularity.spread(ew.cast(scale, dtype.wide), "scale", x)
     if zero is not None:
         zero = granularity.spread(zero, "zero point", x)
-    return views.with_shape(ew.cast(dequantise(x, scale, zero), dtype), x.shape)
+    # No integer product takes a scale for each block. A target looks for the steps by which those are applied.
+    floats = _dequantise_in_steps(x, scale, zero) if granularity.block else dequantise(x, scale, zero)
+    return views.with_shape(ew.cast(floats, dtype), x.shape)

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import DType, float32, uint8
+from dynvm.ir.dtypes import DType, float32, int32, uint8
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
 from dynvm.ops.builder import Tensor, constant, require
@@ -16,15 +16,10 @@ from dynvm.ops.matmul import as_matrices, matmul
 from dynvm.ops.operands import plus, positive, stretchable, widened
 from dynvm.ops.packing import bit_fields
 from dynvm.ops.primitive import common_dtype
-from dynvm.ops.quantisation import requantise
+from dynvm.ops.quantisation import Quantised, requantise
 
-
-class Quantised(NamedTuple):
-    """The numbers `(levels - zero) * scale`."""
-
-    levels: Tensor
-    scale: Tensor
-    zero: Tensor
+# A level is at most 255 from its zero point, so int32 holds any sum of this many products.
+MOST_EXACT_TERMS = int32.highest // 255**2
 
 
 def _centred(levels: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
@@ -57,6 +52,16 @@ def integer_product(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: 
     if b_zero is not None:
         b_zero = _per_column(b_zero, "b_zero_point", b)
     return integer_matmul(a, b, a_zero, b_zero)
+
+
+def scaled_sums(sums: Tensor, a_scale: Tensor, b_scale: Tensor) -> Tensor:
+    """The floats that the sums of a product or a convolution stand for, given the scales of its operands."""
+    return ew.multiply(ew.cast(sums, a_scale.dtype), ew.multiply(a_scale, b_scale))
+
+
+def dequantised_matmul(a: Quantised, b: Quantised) -> Tensor:
+    """`a @ b` in floats, from exact sums. The scale and zero point of `a` may vary by row, and of `b` by column."""
+    return scaled_sums(integer_matmul(a.levels, b.levels, a.zero, b.zero), a.scale, b.scale)
 
 
 def quantised_matmul(a: Quantised, b: Quantised, scale: Tensor, zero: Tensor) -> Tensor:

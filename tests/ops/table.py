@@ -28,6 +28,7 @@ from dynvm.ops.narrow import Decode, Encode, Reinterpret
 from dynvm.ops.normalisation import Normalise
 from dynvm.ops.padding import Pad
 from dynvm.ops.pooling import LocatePeaks, Pool
+from dynvm.ops.quantisation import Dequantise, FlipSign, Quantise
 from dynvm.ops.randomness import Uniform
 from dynvm.ops.reductions import Reduce
 from dynvm.ops.resampling import Blend, Magnify, Pick
@@ -69,6 +70,9 @@ TABLE = [
     Row(Decode(float16), "float16[m, n] -> float32[m, n]"),
     Row(Codes(), "string[m, n] -> int32[m, n]"),
     Row(Reinterpret(int32), "[m, n] -> int32[m, n]"),
+    Row(Quantise(), "[m, n], [n], int8[] -> int8[m, n]"),
+    Row(Dequantise(), "uint8[m, n], [], uint8[m, 1] -> float32[m, n]"),
+    Row(FlipSign(), "int8[m, n] -> uint8[m, n]"),
     # Views
     Row(lambda x: Reshape((x.shape[0], x.shape[1] * x.shape[2])), "[k, m, n] -> [k, m*n]"),
     Row(Transpose((2, 0, 1)), "[k, m, n] -> [n, k, m]"),

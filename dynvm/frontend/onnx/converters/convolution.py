@@ -13,7 +13,7 @@ from dynvm.ops.conditions import all_at_least, same_shape
 from dynvm.ops.convolution import Geometry
 from dynvm.ops.integer_conv import integer_conv
 from dynvm.ops.operands import positive
-from dynvm.ops.quantised_products import Quantised
+from dynvm.ops.quantisation import Quantised
 from dynvm.shape_funcs.windows import transposed_extent
 
 

@@ -7,8 +7,7 @@ from dynvm.ops import elementwise as ew
 from dynvm.ops import quantisation, quantised_products
 from dynvm.ops.builder import Tensor
 from dynvm.ops.primitive import common_dtype
-from dynvm.ops.quantisation import Granularity
-from dynvm.ops.quantised_products import Quantised
+from dynvm.ops.quantisation import Granularity, Quantised
 
 
 def _check_quantised(dtype: DType) -> None:
