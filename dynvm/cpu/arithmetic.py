@@ -8,7 +8,7 @@ import attrs
 
 from dynvm.cpu import dot_product
 from dynvm.cpu.writer import Value, Writer, constant, linear, type_of
-from dynvm.ir.dtypes import DType, bool_, int16, int32, int64
+from dynvm.ir.dtypes import DType, bool_, int8, int16, int32, int64
 from dynvm.ir.exprs import COMPARISONS
 
 _INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "roundeven", "abs": "fabs", "fma": "fmuladd"}
@@ -170,6 +170,12 @@ class Arithmetic(Writer):
         even, odd = (self.pure(text, int32, a.lanes, products) for text in shuffles)
         return self.instruction("add", even, odd)
 
+    def _spread_bytes(self, words: Value) -> Value:
+        low = self.cast(words, int16)
+        each_byte = self.pure(f"bitcast {low} to {type_of(int8, 2 * low.lanes)}", int8, 2 * low.lanes, low)
+        halves = self.cast(each_byte, int16)
+        return self.pure(f"bitcast {halves} to {words.type}", words.dtype, words.lanes, halves)
+
     def _on_integers(self, name: str, args: list[Value]) -> Value:
         a, b = args[0], args[-1]
         sign = "s" if a.dtype.kind == "int" else "u"
@@ -190,11 +196,12 @@ class Arithmetic(Writer):
                 return do("add", do("mul", a, args[1]), b)
             case "dot2":
                 return do("add", b, self._pairs(a, args[1]))
-            case "dot4":
-                self.declarations[dot_product.name(a.lanes)] = dot_product.portable(a.lanes)
-                return self.pure(
-                    f"call {a.type} @{dot_product.name(a.lanes)}({b}, {a}, {args[1]})", int32, a.lanes, *args
-                )
+            case "dot4" | "dot_halves":
+                function = dot_product.name(name, a.lanes)
+                self.declarations[function] = dot_product.portable(name, a.lanes)
+                return self.pure(f"call {a.type} @{function}({b}, {a}, {args[1]})", int32, a.lanes, *args)
+            case "spread_bytes":
+                return self._spread_bytes(a)
             case "shl" | "shr":
                 amount = (
                     b

@@ -1,8 +1,10 @@
 """LLVM IR to object code, and object code into this process."""
 
+import contextlib
 import functools
+import itertools
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import llvmlite.binding as llvm
 
@@ -34,6 +36,15 @@ def to_bitcode(source: str) -> bytes:
 
 def to_object(bitcode: bytes, target: Processor, optimise: bool = False) -> bytes:
     """Machine code. Kernels are written as they should run and need no `optimise`, which is slow."""
+    with prepared(bitcode, target, optimise) as (module, machine):
+        return machine.emit_object(module)
+
+
+@contextlib.contextmanager
+def prepared(
+    bitcode: bytes, target: Processor, optimise: bool = False
+) -> Iterator[tuple[llvm.ModuleRef, llvm.TargetMachine]]:
+    """The module as it stands just before code is generated for `target`, and what generates that."""
     machine = _machine(target)
     context = llvm.create_context()
     try:
@@ -58,16 +69,17 @@ def to_object(bitcode: bytes, target: Processor, optimise: bool = False) -> byte
             passes.add_sroa_pass()
             passes.add_simplify_cfg_pass()
         passes.run(module, builder)
-        return machine.emit_object(module)
+        yield module, machine
 
 
 def _specialise_dot_products(module: llvm.ModuleRef, context: llvm.ContextRef, target: Processor) -> bool:
     """Replace the portable dot products for which `target` has an instruction. Tells whether the module has any."""
     defined = {function.name for function in module.functions}
-    used = [lanes for lanes in dot_product.LANES if dot_product.name(lanes) in defined]
-    for lanes in used:
-        if dot_product.has_instruction(lanes, target):
-            specific = llvm.parse_assembly(dot_product.specific(lanes), context)
+    every = itertools.product(dot_product.OPERATIONS, dot_product.LANES)
+    used = [(operation, lanes) for operation, lanes in every if dot_product.name(operation, lanes) in defined]
+    for operation, lanes in used:
+        if dot_product.has_instruction(operation, lanes, target):
+            specific = llvm.parse_assembly(dot_product.specific(operation, lanes), context)
             specific.triple = module.triple
             specific.data_layout = module.data_layout
             module.link_in(specific)

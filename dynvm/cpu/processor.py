@@ -17,6 +17,7 @@ class DotProduct(enum.Enum):
     INT16_BY_INT16 = enum.auto()  # pmaddwd on x86
     UINT8_BY_INT8 = enum.auto()  # vpdpbusd on x86, usdot on Arm
     INT8_BY_INT8 = enum.auto()  # vpdpbssd on x86, sdot on Arm
+    UINT8_BY_INT8_IN_PAIRS = enum.auto()  # pmaddubsw on x86, whose sums are of 16 bits, and saturate
 
 
 # The features that each instruction needs, and the widest vector that it then takes, in bits. Wider ones come later.
@@ -28,6 +29,9 @@ _DOT_PRODUCTS = (
     (DotProduct.UINT8_BY_INT8, {"avx512vnni", "avx512vl"}, 512),
     (DotProduct.INT8_BY_INT8, {"dotprod"}, 128),
     (DotProduct.INT8_BY_INT8, {"avxvnniint8"}, 256),
+    (DotProduct.UINT8_BY_INT8_IN_PAIRS, {"ssse3"}, 128),
+    (DotProduct.UINT8_BY_INT8_IN_PAIRS, {"avx2"}, 256),
+    (DotProduct.UINT8_BY_INT8_IN_PAIRS, {"avx512bw"}, 512),
 )
 
 

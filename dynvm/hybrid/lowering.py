@@ -145,7 +145,11 @@ class Lowering(Evaluator):
         return buffer(pointer, extents)
 
     def prefetch(self, tensor: KernelTensor, *index: Integer) -> None:
-        if isinstance(element := tensor[index], Load):
+        element = tensor[index]
+        # An element may be stored narrower than it is read.
+        while isinstance(element, exprs.Op) and len(element.args) == 1:
+            (element,) = element.args
+        if isinstance(element, Load):
             self.body.append(loops.Prefetch(element.args[0] + element.args[1]))
 
     def prepare_store(self, tensor: KernelTensor, *index: Integer) -> None:

@@ -11,8 +11,8 @@ from dynvm.cpu.processor import Caches, DotProduct
     ("family", "bits", "registers", "masks_tails", "dot_products"),
     [
         ("x86-64", 128, 16, False, {DotProduct.INT16_BY_INT16: 128}),
-        ("x86-64-v3", 256, 16, True, {DotProduct.INT16_BY_INT16: 256}),
-        ("x86-64-v4", 512, 32, True, {DotProduct.INT16_BY_INT16: 512}),
+        ("x86-64-v3", 256, 16, True, {DotProduct.INT16_BY_INT16: 256, DotProduct.UINT8_BY_INT8_IN_PAIRS: 256}),
+        ("x86-64-v4", 512, 32, True, {DotProduct.INT16_BY_INT16: 512, DotProduct.UINT8_BY_INT8_IN_PAIRS: 512}),
         ("aarch64", 128, 32, False, {}),
     ],
 )

@@ -103,18 +103,18 @@ def test_a_reshape_moves_before_its_product():
 
 
 @pytest.mark.parametrize(
-    ("machine", "depth", "preparation", "instruction"),
+    ("machine", "depth", "left", "right", "instruction"),
     [
-        (AVX2, 8, "Cast AsWords", "dot2"),
-        (AVX2, 7, "Cast FillWords AsWords", "dot2"),
-        (VNNI, 8, "AsWords", "dot4"),
-        (VNNI, 6, "FillWords AsWords", "dot4"),
+        (AVX2, 8, "Cast AsWords", "AsWords", "dot2"),
+        (AVX2, 7, "Cast FillWords AsWords", "FillWords AsWords", "dot2"),
+        (VNNI, 8, "AsWords", "AsWords", "dot4"),
+        (VNNI, 6, "FillWords AsWords", "FillWords AsWords", "dot4"),
     ],
 )
-def test_bytes_are_widened_unless_the_processor_multiplies_them(machine, depth, preparation, instruction):
+def test_only_rows_are_widened_unless_the_processor_multiplies_bytes(machine, depth, left, right, instruction):
     given = one_node([f"x: uint8[n, {depth}]", f"w: int8[{depth}, 16]"], ["y: int32[n, 16]"], "ByteMatMul(x, w)")
     result = selected(given, machine)
-    assert names(result) == f"{preparation} Transpose {preparation} Transpose PackPanels PackedMatMul"
+    assert names(result) == f"{left} Transpose {right} Transpose PackPanels PackedMatMul"
     assert operators(result)[-1].tile.instruction == instruction
 
 

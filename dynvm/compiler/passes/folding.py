@@ -48,6 +48,19 @@ def constant_values(function: Function) -> set[Value]:
     return {output for node in foldable_nodes(function) for output in node.outputs}
 
 
+def fold_values(function: Function, values: set[Value], run: Evaluate) -> Function:
+    """Fold only those of `values` that can be known now, for rules that must see their elements."""
+    if not values:
+        return function
+    needed = set(values)
+    nodes = []
+    for node in reversed(foldable_nodes(function)):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            nodes.append(node)
+    return fold_nodes(function, nodes[::-1], run)
+
+
 def fold_nodes(function: Function, nodes: list[Node], run: Evaluate) -> Function:
     """Fold these nodes, which are in order and include the producers of all their inputs."""
     folded = {node for node in nodes if not isinstance(node.op, Constant)}

@@ -30,7 +30,7 @@ _PACKING_COST = 8
 
 @operator
 class PackedMatMul(ScriptOp):
-    """Rows times a matrix of so many `columns` that `PackPanels` packed.
+    """Rows times a matrix of so many `columns` that is packed into panels, in the tile's format.
 
     `block_rows` is the most rows in a row block, or None if the panels are so few that they all stay in the cache.
     """
@@ -44,11 +44,12 @@ class PackedMatMul(ScriptOp):
         return MatMul().flops(out, *inputs) * self.tile.terms_per_step
 
     @script
-    def shape(self, a: Operand, panels: Operand) -> Shape:
+    def shape(self, a: Operand, packed: Operand) -> Shape:
         return a.shape[:-1] + (self.columns,)
 
     @script
-    def kernel(self, a: KernelTensor, panels: KernelTensor, out: KernelTensor) -> None:
+    def kernel(self, a: KernelTensor, packed: KernelTensor, out: KernelTensor) -> None:
+        panels = self.tile.format.unpack(packed)
         rows = product(a.shape[:-1])
         left = a.reshape(rows, panels.shape[1])
         result = out.reshape(rows, self.columns)
@@ -125,10 +126,11 @@ class TiledMatMul(ScriptOp):
             matrix = task // panel_count // blocks
             start = task // panel_count % blocks * block_height
             column = task % panel_count * width
-            panel = allocate((depth, width), a.dtype)
+            packed = allocate((depth, width), b.dtype)
             for k in range(depth):
                 for j in vectorize(width):
-                    panel[k, j] = right[matrix, k, column + j] if column + j < columns else 0
+                    packed[k, j] = right[matrix, k, column + j] if column + j < columns else 0
+            panel = self.tile.format.unpack(packed)
             own_rows = min(block_height, rows - start)
             self.tile.multiply_panel(Rows(left[matrix], start), panel, result[matrix], start, own_rows, column)
 
@@ -138,11 +140,18 @@ def multiply_tiled(nodes: Replacement, tile: Tile, a: Value, b: Value, pack_firs
     depth, columns = b.shape[-2:]
     if not pack_first or b.ndim > 2 or not isinstance(depth, int) or not isinstance(columns, int):
         return nodes.finish(TiledMatMul(tile), a, b)
-    panels = nodes.add(PackPanels(tile.width), b)
-    row_bytes = depth * b.dtype.itemsize
+    return multiply_packed(nodes, tile, a, nodes.add(PackPanels(tile.width), b), (depth, columns), caches)
+
+
+def multiply_packed(
+    nodes: Replacement, tile: Tile, a: Value, panels: Value, shape: tuple[int, int], caches: Caches
+) -> list[Node]:
+    """Finish `nodes` with the product of `a` and a matrix of this `shape`, which is given as `panels`."""
+    depth, columns = shape
     padded_columns = ceildiv(columns, tile.width) * tile.width
-    if panels_stay_in_cache(padded_columns * row_bytes, caches):
+    if panels_stay_in_cache(padded_columns * depth * panels.dtype.itemsize, caches):
         return nodes.finish(PackedMatMul(tile, columns), a, panels)
+    row_bytes = depth * a.dtype.itemsize
     return nodes.finish(PackedMatMul(tile, columns, product_block_rows(tile, row_bytes, caches)), a, panels)
 
 

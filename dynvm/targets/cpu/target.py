@@ -30,7 +30,7 @@ from dynvm.targets.attention import is_plain_attention
 from dynvm.targets.cpu.activations import is_exact_gelu, tune_gelu
 from dynvm.targets.cpu.attention import select_attention
 from dynvm.targets.cpu.convolution import tune_conv
-from dynvm.targets.cpu.integer_matmul import tune_byte_matmul
+from dynvm.targets.cpu.integer_matmul import fold_byte_weights, recognise_small_weights, tune_byte_matmul
 from dynvm.targets.cpu.matmul import recognise_reshaped_product, tune_matmul
 from dynvm.targets.cpu.schedules import default_schedule
 from dynvm.targets.cpu.top_k import tune_top_k
@@ -41,6 +41,7 @@ from dynvm.te.lower import Job, lower, whole_job
 PATTERNS: tuple[Pattern[Processor], ...] = (
     select_attention,
     recognise_reshaped_product,
+    recognise_small_weights,
     recognise_winograd,
 )
 RULES: dict[type[Operator], Rule[Processor]] = {
@@ -74,6 +75,7 @@ class CpuTarget(Target):
             functools.partial(expand_composites, keeps=_has_kernel),
             eliminate_common_subexpressions,
             functools.partial(fold_filters, run=evaluate_on_host),
+            functools.partial(fold_byte_weights, run=evaluate_on_host),
             functools.partial(select_patterns, patterns=PATTERNS, machine=self.machine),
             remove_dead_code,
             functools.partial(select_kernels, rules=RULES, machine=self.machine),

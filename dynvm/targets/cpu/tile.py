@@ -1,6 +1,7 @@
 """The register tile, which is the inner part of all the CPU's products, convolutions and attention.
 
-A *tile* is a few rows of the result, one panel wide. `operands` says what rows and panels are.
+A *tile* is a few rows of the result, one panel wide. `operands` says what rows and panels are, and
+`panel_formats` how panels are stored.
 
                                     panel[depth, width]
                                       +-----------+
@@ -43,10 +44,11 @@ from dynvm.ir.sizes import Size, ceildiv
 from dynvm.ops.primitive import operator
 from dynvm.targets.cpu.k_blocks import add_block, allocate_totals, block_range, k_blocks
 from dynvm.targets.cpu.operands import LeftOperand
+from dynvm.targets.cpu.panel_formats import AS_STORED, PanelFormat
 
-# The loop IR's operation for one step. For the last two, an element of an operand is a 32-bit word of 2 or 4 integers.
-Instruction: TypeAlias = Literal["fma", "dot2", "dot4"]
-_TERMS_PER_STEP = {"fma": 1, "dot2": 2, "dot4": 4}
+# The loop IR's operation for one step. For the dot products, an operand's element is a word of 2 or 4 integers.
+Instruction: TypeAlias = Literal["fma", "dot2", "dot4", "dot_halves"]
+_TERMS_PER_STEP = {"fma": 1, "dot2": 2, "dot4": 4, "dot_halves": 4}
 
 # A core typically starts two multiply-adds in a cycle, and each takes four. Fewer independent sums would leave it idle.
 FEWEST_ACCUMULATORS = 8
@@ -73,6 +75,7 @@ class Tile(Operator):
     lanes: int
     instruction: Instruction = "fma"
     cache_line: int = 64  # in bytes, which is what one prefetch brings
+    format: PanelFormat = AS_STORED  # A kernel unpacks its panels with this, before it gives them to the tile.
 
     @property
     def vector_columns(self) -> tuple[int, ...]:
@@ -284,20 +287,26 @@ def _copy(sums: KernelTensor, out: KernelTensor, out_row: Size, rows: Size, out_
             out[out_row + i, out_column + j] = sums[i, j]
 
 
-def tile_for(columns: Size | None, element_bits: int, machine: Processor, instruction: Instruction = "fma") -> Tile:
+def tile_for(
+    columns: Size | None,
+    element_bits: int,
+    machine: Processor,
+    instruction: Instruction = "fma",
+    format: PanelFormat = AS_STORED,
+) -> Tile:
     """The tile for a result of so many `columns`, which need not be known."""
     lanes = machine.vector_bits // element_bits
     cache_line = machine.caches.line
     if isinstance(columns, int) and columns <= lanes:
         # One vector holds a whole row. Its length must be a power of two, and one lane would not be a vector.
         lanes = max(1 << (columns - 1).bit_length(), 2)
-        return Tile(FEWEST_ACCUMULATORS, lanes, lanes, instruction, cache_line)
+        return Tile(FEWEST_ACCUMULATORS, lanes, lanes, instruction, cache_line, format)
     heights = _heights_by_vectors(machine, instruction)
     if isinstance(columns, int):
         vectors = min(heights, key=lambda vectors: _padding_share(columns, vectors * lanes))
     else:
         vectors = 2  # The narrowest panel wastes the least if the columns turn out to be few.
-    return Tile(heights[vectors], vectors * lanes, lanes, instruction, cache_line)
+    return Tile(heights[vectors], vectors * lanes, lanes, instruction, cache_line, format)
 
 
 def _heights_by_vectors(machine: Processor, instruction: Instruction) -> dict[int, int]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dynvm.compiler.passes.folding import fold_nodes, foldable_nodes
+from dynvm.compiler.passes.folding import fold_values
 from dynvm.compiler.rewriting.def_use import DefUse
 from dynvm.compiler.rewriting.replacement import Replacement
 from dynvm.cpu.processor import Processor
@@ -113,11 +113,4 @@ def recognise_winograd(node: Node, graph: DefUse, machine: Processor) -> list[No
 def fold_filters(function: Function, run: Callable[[Function], list[np.ndarray]]) -> Function:
     """Fold only the filters that Winograd's algorithm could speed up, since their values decide whether it is safe."""
     needed = {node.inputs[1] for node in all_nodes(function.body) if applies(node, Conv) and fastest_axes(node)}
-    if not needed:
-        return function
-    nodes = []
-    for node in reversed(foldable_nodes(function)):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs)
-            nodes.append(node)
-    return fold_nodes(function, nodes[::-1], run)
+    return fold_values(function, needed, run)
