@@ -20,7 +20,10 @@ allows unless the last column says otherwise. [ONNX support](onnx.md) has the dt
 # What a converter refuses by value. Attributes that it does not take are found from its signature.
 REFUSED = {
     "AveragePool": "`count_include_pad`, `ceil_mode` and dilations at once: ONNX's tests and ONNX Runtime disagree",
-    "BatchNormalization": "the outputs after the first, unless `training_mode` is 1",
+    "BatchNormalization": (
+        "from version 7, the outputs after the first, unless `training_mode` is 1; before it, training with"
+        " `spatial` = 0"
+    ),
     "DequantizePacked": "the formats `gguf:iq1_*`, `gguf:iq2_*` and `gguf:iq3_*`",
     "Resize": "linear and cubic modes for bool; `antialias` in nearest mode",
     "Scan": "`sequence_lens` of version 8",
@@ -44,8 +47,6 @@ def schemas_in_use():
     found = defaultdict(list)
     for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda each: (each.name, each.since_version)):
         if not schema.domain and schema.since_version <= NEWEST_OPSET:
-            if schema.since_version <= OLDEST_OPSET:
-                found[schema.name].clear()
             found[schema.name].append(schema)
     return found
 
@@ -60,7 +61,9 @@ def ml_schemas():
 
 
 def row(name, schemas):
-    lacking = {key for schema in schemas for key in schema.attributes} - registry.CONVERTERS[name].parameters
+    lacking = set()
+    for schema in schemas:
+        lacking |= set(schema.attributes) - registry.converter_named(name, schema.since_version).parameters
     refused = [f"`{key}`" for key in sorted(lacking)] + [REFUSED.get(name)]
     versions = ", ".join(str(schema.since_version) for schema in schemas)
     return f"| {name} | {versions} | {'; '.join(filter(None, refused))} |"

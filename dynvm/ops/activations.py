@@ -64,6 +64,11 @@ def scaled_tanh(x: Tensor, outer: float = 1.0, inner: float = 1.0) -> Tensor:
     return ew.multiply(ew.tanh(ew.multiply(x, inner)), outer)
 
 
+def scaled_softplus(x: Tensor, outer: float = 1.0, inner: float = 1.0) -> Tensor:
+    """`outer * softplus(inner * x)`."""
+    return ew.multiply(ew.softplus(ew.multiply(x, inner)), outer)
+
+
 def hard_sigmoid(x: Tensor, slope: float = 0.2, offset: float = 0.5) -> Tensor:
     return ew.clip(affine(x, slope, offset), 0, 1)
 

@@ -11,8 +11,9 @@ from dynvm.ir.exprs import Expr, as_expr
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import MAX_DIM, Shape, Size
 from dynvm.ops.builder import Tensor, apply, constant, require
+from dynvm.ops.conditions import all_at_least
 from dynvm.ops.primitive import Access, ElementAt, FormulaOp, Primitive, common_dtype, operator, reordered
-from dynvm.ops.views import window
+from dynvm.ops.views import narrow, window
 from dynvm.shape_funcs.symbolic import Operand
 
 
@@ -114,3 +115,12 @@ def centre_crop_or_pad(x: Tensor, wanted: dict[int, Size]) -> Tensor:
         before[axis] = (size - kept) // 2
         after[axis] = size - kept - before[axis]
     return pad(window(x, spans), before, after)
+
+
+def crop(x: Tensor, spans: dict[int, tuple[Size, Size]]) -> Tensor:
+    """For each axis in `spans`, the elements at a (start, count), which must lie within it."""
+    for axis, (start, count) in spans.items():
+        fits = all_at_least(0, [start, count, x.shape[axis] - start - count])
+        require(fits, "cannot take ", count, " elements from ", start, f" on along axis {axis} of ", x.shape)
+        x = narrow(x, axis, start, sizes.maximum(count, 0))
+    return x

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from dynvm.errors import ShapeError
+from dynvm.errors import ModelError, ShapeError
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs, sizes
@@ -23,7 +23,7 @@ from dynvm.ops.conditions import all_at_least
 from dynvm.ops.creation import full
 from dynvm.ops.elementwise import FLOATS, NUMBERS
 from dynvm.ops.indexing import scatter_nd
-from dynvm.ops.operands import positive, shaped
+from dynvm.ops.operands import shaped
 from dynvm.ops.padding import all_of, within
 from dynvm.ops.primitive import ElementAt, FormulaOp, Primitive, common_dtype, operator, reordered
 from dynvm.ops.reductions import reduce
@@ -237,9 +237,10 @@ def sum_pool(x: Tensor, windows: Windows) -> Tensor:
     return apply(windows.pool("sum"), x)
 
 
-def lp_pool(x: Tensor, p: int, windows: Windows | None = None) -> Tensor:
+def lp_pool(x: Tensor, p: float, windows: Windows | None = None) -> Tensor:
     """The p-norm of each window, or without `windows` of each whole image."""
-    positive(p, "p")
+    if not p > 0:
+        raise ModelError(f"p is {p}, but must be positive")
     powers = ew.power(ew.absolute(x), constant(p, common_dtype("an Lp pool", x, kinds=FLOATS)))
     total = reduce("add", powers, spatial_axes(x)) if windows is None else sum_pool(powers, windows)
     return ew.sqrt(total) if p == 2 else ew.power(total, constant(1 / p, x.dtype.wide))

@@ -78,7 +78,7 @@ def test_a_malformed_graph_is_refused(body, message):
         dynvm.compile(model(f"g (float[n] x) => (float[n] y) {{ {body} }}"))
 
 
-@pytest.mark.parametrize("opset", [6, NEWEST_OPSET + 1])
+@pytest.mark.parametrize("opset", [0, NEWEST_OPSET + 1])
 def test_an_unknown_opset_is_refused(opset, monkeypatch):
     monkeypatch.setattr(onnx.defs, "onnx_opset_version", lambda: 99)
     with pytest.raises(UnsupportedError, match=f"the model uses opset {opset}"):

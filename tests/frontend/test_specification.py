@@ -11,20 +11,14 @@ from onnx.reference import ReferenceEvaluator
 
 import dynvm
 from dynvm.frontend.onnx.importer import import_onnx
-from dynvm.frontend.onnx.reader import NEWEST_OPSET, OLDEST_OPSET
-from dynvm.frontend.onnx.registry import CONVERTERS
+from dynvm.frontend.onnx.reader import NEWEST_OPSET
+from dynvm.frontend.onnx.registry import CONVERTERS, converter_named
 from tests.support import assert_same, machine, model, noise, oracle, single_node
 
 SCHEMAS = [
     schema
     for schema in onnx.defs.get_all_schemas_with_history()
-    if not schema.domain
-    and schema.name in CONVERTERS
-    and schema.since_version <= NEWEST_OPSET
-    and (
-        schema.since_version >= OLDEST_OPSET
-        or schema.since_version == onnx.defs.get_schema(schema.name, OLDEST_OPSET).since_version
-    )
+    if not schema.domain and schema.name in CONVERTERS and schema.since_version <= NEWEST_OPSET
 ]
 
 
@@ -38,7 +32,7 @@ def is_default(value, attribute):
 def test_every_attribute_is_taken_with_the_default_of_each_version():
     refused, differing = set(), set()
     for schema in SCHEMAS:
-        converter = CONVERTERS[schema.name]
+        converter = converter_named(schema.name, schema.since_version)
         parameters = inspect.signature(converter.function).parameters
         for name, attribute in schema.attributes.items():
             if name not in converter.parameters:
@@ -49,7 +43,8 @@ def test_every_attribute_is_taken_with_the_default_of_each_version():
                 if attribute.default_value.type and not is_default(own, attribute):
                     differing.add(schema.name)
     assert refused == {"value_string", "value_strings"}
-    assert differing <= {"Clip", "DFT", "GridSample", "Hardmax", "LogSoftmax", "Softmax"}  # these go by the opset
+    by_opset = {"Clip", "DFT", "GridSample", "Hardmax", "LogSoftmax", "Softmax"}
+    assert differing <= by_opset | {"BatchNormalization"}  # whose `is_test` goes by the number of outputs
 
 
 @pytest.mark.parametrize("op, opset", [("Clip", 7), ("Softmax", 12), ("LogSoftmax", 7), ("Hardmax", 11)])
@@ -72,10 +67,9 @@ def test_operators_of_one_input_take_every_type_that_they_allow():
                 continue
             tried.add((schema.name, kind))
             dtype = helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, kind[7:-1].upper()))
-            opset = max(schema.since_version, OLDEST_OPSET)
             x = np.ones((2, 2, 2), dtype)
             try:
-                import_onnx(single_node(schema.name, [x], opset=opset)[0])
+                import_onnx(single_node(schema.name, [x], opset=schema.since_version)[0])
             except dynvm.DynvmError:
                 refused.append((schema.name, kind))
     assert len(tried) > 300 and not refused
@@ -121,7 +115,7 @@ def test_the_last_version_of_a_domain_counts(first, second):
 @pytest.mark.parametrize(
     "imports, node, message",
     [
-        ('"": 6', "Neg", "the function f uses opset 6"),
+        ('"": 0', "Neg", "the function f uses opset 0"),
         ('"": 99', "Neg", "the function f uses opset 99"),
         ('"com.microsoft": 2', "com.microsoft.Gelu", "version 2 of com.microsoft"),
     ],

@@ -4,7 +4,7 @@ import attrs
 
 from dynvm.errors import ShapeError
 from dynvm.frontend.limits import Limits
-from dynvm.frontend.onnx import converters  # noqa: F401 (it registers them)
+from dynvm.frontend.onnx import converters, legacy  # noqa: F401 (they register the converters)
 from dynvm.frontend.onnx.custom import by_node_type
 from dynvm.frontend.onnx.declarations import input_type
 from dynvm.frontend.onnx.files import open_model

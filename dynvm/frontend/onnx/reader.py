@@ -17,10 +17,10 @@ from dynvm.errors import ModelError, UnsupportedError, located
 from dynvm.frontend.onnx.custom import converter_for, node_type
 from dynvm.frontend.onnx.files import read_tensor
 from dynvm.frontend.onnx.records import Converter, Graph, Name, OnnxNode
-from dynvm.frontend.onnx.registry import CONVERTERS, EXTENSIONS, ML_DOMAIN
+from dynvm.frontend.onnx.registry import ML_DOMAIN, converter_named
 from dynvm.ir.vocabulary import text_of
 
-OLDEST_OPSET = 7
+OLDEST_OPSET = 1
 NEWEST_OPSET = 29  # that the converters were written for: a newer `onnx` knows later ones, but dynvm does not
 NEWEST_ML_OPSET = 5
 _MOST_NESTING = 32  # Graphs are read and built recursively, and Python's stack has a limit.
@@ -160,7 +160,7 @@ class _Reader:
         """The node's converter, once the node has been checked against ONNX's schema for it."""
         standard = node.domain in ("", "ai.onnx")
         title = node.op_type if standard else f"{node.domain}.{node.op_type}"
-        converter = CONVERTERS.get(title) or EXTENSIONS.get(title)
+        converter = converter_named(title, self.opset)
         if not converter or "." in node.op_type:
             self.unsupported[f"operator {title}"].append(label(node))
             return None

@@ -12,7 +12,8 @@ from dynvm.ir.graph import Array
 from dynvm.ops.builder import Tensor
 
 # A converter gives the node's output, or its outputs, or a subgraph that is to be built in its place.
-ConverterFunction: TypeAlias = Callable[..., "Tensor | Sequence[Tensor] | Graph"]
+Converted: TypeAlias = "Tensor | Sequence[Tensor] | Graph"
+ConverterFunction: TypeAlias = Callable[..., Converted]
 
 
 @attrs.frozen

@@ -23,12 +23,15 @@ T = TypeVar("T")
 ML_DOMAIN = "ai.onnx.ml"
 CONVERTERS: dict[str, Converter] = {}  # those that ONNX has a schema for, as in "Add" and "ai.onnx.ml.Scaler"
 EXTENSIONS: dict[str, Converter] = {}  # by domain and op_type, as in "com.microsoft.Gelu"
+OLD_CONVERTERS: dict[str, tuple[int, Converter]] = {}  # each with the opset that replaced it
 _Schema = onnx.defs.OpSchema
 _ATTRIBUTE_TYPES = {
     int: _Schema.AttrType.INT,
     float: _Schema.AttrType.FLOAT,
     str: _Schema.AttrType.STRING,
+    float | None: _Schema.AttrType.FLOAT,
     Sequence[int]: _Schema.AttrType.INTS,
+    Sequence[float]: _Schema.AttrType.FLOATS,
 }
 
 
@@ -44,29 +47,59 @@ def converts(*op_types: str, also: Iterable[str] = ()) -> Callable[[Function], F
     return register
 
 
-def converts_extension(name: str) -> Callable[[Function], Function]:
-    """For an operator that ONNX has no schema for. The converter's annotated signature serves as one."""
+def converts_before(opset: int, op_type: str, also: Iterable[str] = ()) -> Callable[[Function], Function]:
+    """For the versions of a standard operator that are older than `opset`, in place of today's converter."""
 
     def register(function: Function) -> Function:
-        parameters = inspect.signature(function).parameters
-        options = _Schema.FormalParameterOption
-        inputs = [
-            _Schema.FormalParameter(
-                p.name, "T", param_option=options.Single if p.annotation is Tensor else options.Optional
-            )
-            for p in parameters.values()
-            if p.kind is not p.KEYWORD_ONLY
-        ]
-        attributes = [
-            _Schema.Attribute(p.name, _ATTRIBUTE_TYPES[p.annotation], required=p.default is p.empty)
-            for p in parameters.values()
-            if p.kind is p.KEYWORD_ONLY and p.name != "outputs"
-        ]
-        schema = _Schema(name, "", 1, inputs=inputs, attributes=attributes, type_constraints=[("T", [], "")])
-        EXTENSIONS[name] = Converter(function, frozenset(parameters), schema)
+        assert op_type not in OLD_CONVERTERS, op_type
+        schema = None if onnx.defs.has(op_type, opset - 1) else _schema_of(function, op_type)
+        parameters = frozenset([*inspect.signature(function).parameters, *also])
+        OLD_CONVERTERS[op_type] = opset, Converter(function, parameters, schema)
         return function
 
     return register
+
+
+def converts_extension(name: str, like: str | None = None) -> Callable[[Function], Function]:
+    """For an operator that ONNX has no schema for. The converter's annotated signature serves as one.
+
+    It takes the attributes of the standard operator `like` too, as `**keywords`.
+    """
+
+    def register(function: Function) -> Function:
+        assert name not in EXTENSIONS, name
+        schema = _schema_of(function, name, like)
+        parameters = frozenset([*inspect.signature(function).parameters, *schema.attributes])
+        EXTENSIONS[name] = Converter(function, parameters, schema)
+        return function
+
+    return register
+
+
+def _schema_of(function: ConverterFunction, name: str, like: str | None = None) -> onnx.defs.OpSchema:
+    parameters = inspect.signature(function).parameters.values()
+    options = _Schema.FormalParameterOption
+    inputs = [
+        _Schema.FormalParameter(
+            p.name, "T", param_option=options.Single if p.annotation is Tensor else options.Optional
+        )
+        for p in parameters
+        if p.kind is p.POSITIONAL_OR_KEYWORD
+    ]
+    attributes = [
+        _Schema.Attribute(p.name, _ATTRIBUTE_TYPES[p.annotation], required=p.default is p.empty)
+        for p in parameters
+        if p.kind is p.KEYWORD_ONLY and p.name != "outputs"
+    ]
+    if like:
+        attributes += onnx.defs.get_schema(like).attributes.values()
+    return _Schema(name, "", 1, inputs=inputs, attributes=attributes, type_constraints=[("T", [], "")])
+
+
+def converter_named(name: str, opset: int) -> Converter | None:
+    """`name` is the op_type, after its domain unless that is the standard one, whose version is `opset`."""
+    replaced_in, old = OLD_CONVERTERS.get(name, (0, None))
+    return old if opset < replaced_in else CONVERTERS.get(name) or EXTENSIONS.get(name)
 
 
 def dtype_for(code: int) -> DType:

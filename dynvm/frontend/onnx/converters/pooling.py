@@ -16,7 +16,7 @@ from dynvm.ops.primitive import common_dtype
 from dynvm.shape_funcs.windows import transposed_extent
 
 
-class _Attributes(TypedDict, total=False):
+class PoolAttributes(TypedDict, total=False):
     """Those that all pools with a window have."""
 
     auto_pad: str
@@ -27,7 +27,7 @@ class _Attributes(TypedDict, total=False):
     strides: Integers
 
 
-def _windows(x: Tensor, attributes: _Attributes) -> Windows:
+def _windows(x: Tensor, attributes: PoolAttributes) -> Windows:
     rank = len(spatial_axes(x))
     if not attributes["kernel_shape"]:
         raise ModelError("kernel_shape is empty")
@@ -40,16 +40,16 @@ def _windows(x: Tensor, attributes: _Attributes) -> Windows:
     return Windows(size, strides, dilations, before, after, bool(attributes.get("ceil_mode")), lenient)
 
 
-@converts("MaxPool", also=_Attributes.__annotations__)
-def max_pool(x: Tensor, *, outputs: int, storage_order: int = 0, **attributes: Unpack[_Attributes]) -> list[Tensor]:
+@converts("MaxPool", also=PoolAttributes.__annotations__)
+def max_pool(x: Tensor, *, outputs: int, storage_order: int = 0, **attributes: Unpack[PoolAttributes]) -> list[Tensor]:
     windows = _windows(x, attributes)
     column_major = one_of(storage_order, "storage_order", 0, 1) == 1
     peaks = pooling.max_pool(x, windows)
     return [peaks, pooling.locate_peaks(x, peaks, windows, column_major)] if outputs > 1 else [peaks]
 
 
-@converts("AveragePool", also=_Attributes.__annotations__)
-def average_pool(x: Tensor, *, opset: int, count_include_pad: int = 0, **attributes: Unpack[_Attributes]) -> Tensor:
+@converts("AveragePool", also=PoolAttributes.__annotations__)
+def average_pool(x: Tensor, *, opset: int, count_include_pad: int = 0, **attributes: Unpack[PoolAttributes]) -> Tensor:
     windows = _windows(x, attributes)
     if count_include_pad and windows.ceil and max(windows.dilations) > 1:
         raise UnsupportedError(
@@ -63,8 +63,8 @@ def average_pool(x: Tensor, *, opset: int, count_include_pad: int = 0, **attribu
     return pooling.average_pool(x, windows, bool(count_include_pad))
 
 
-@converts("LpPool", also=_Attributes.__annotations__)
-def lp_pool(x: Tensor, *, p: int = 2, **attributes: Unpack[_Attributes]) -> Tensor:
+@converts("LpPool", also=PoolAttributes.__annotations__)
+def lp_pool(x: Tensor, *, p: float = 2, **attributes: Unpack[PoolAttributes]) -> Tensor:
     return pooling.lp_pool(x, p, _windows(x, attributes))
 
 
@@ -73,7 +73,7 @@ converts("GlobalMaxPool")(lambda x: reductions.reduce("max", x, spatial_axes(x))
 
 
 @converts("GlobalLpPool")
-def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
+def global_lp_pool(x: Tensor, *, p: float = 2) -> Tensor:
     return pooling.lp_pool(x, p)
 
 
