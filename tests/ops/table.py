@@ -121,6 +121,8 @@ TABLE = [
     Row(same_conv(groups=4), "[b, h, w, 4], const [3, 3, 1, 4] -> [b, h, w, 4]"),
     Row(same_conv(groups=1), "[b, h, w, 24], const [3, 3, 24, 24]~1 -> [b, h, w, 24]"),
     Row(same_byte_conv(1), "int8[b, h, w, 3], const int8[3, 3, 3, 8], int8[], const int8[8] -> int32[b, h, w, 8]"),
+    Row(same_byte_conv(4), "uint8[b, h, w, 4], const int8[3, 3, 1, 4], uint8[], int8[4] -> int32[b, h, w, 4]"),
+    Row(same_byte_conv(1), "int8[b, h, w, 32], const int8[3, 3, 32, 8], int8[], const int8[8] -> int32[b, h, w, 8]"),
     Row(PhaseWeights((2,), (2,), (0,), (2,), 1), "[c, f, 4] -> [2, c, 1, 2, f]"),
     Row(MAX_POOL, "[b, c, n+1] -> [b, c, n//2+1]"),
     Row(Pool("mean", (1, 3), (1, 2), (1, 1), (0, 0), (0, 0), lenient=True), "[c, n+2] -> [c, max(n-1, 0)//2+1]"),

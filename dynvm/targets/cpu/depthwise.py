@@ -5,11 +5,15 @@ a *run* of neighbouring places along the last axis, with an accumulator for each
 windows of the run that hold it.
 """
 
+import attrs
+
 from dynvm.cpu.processor import Processor
-from dynvm.hybrid.intrinsics import allocate, const_range, fma, parallel, vectorize
+from dynvm.hybrid.intrinsics import allocate, const_range, parallel, vectorize
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
+from dynvm.ir import exprs
 from dynvm.ir.dtypes import DType
+from dynvm.ir.exprs import Expr, Scalar
 from dynvm.ir.graph import TensorType
 from dynvm.ir.indexing import unravel
 from dynvm.ir.sizes import Shape, Size, ceildiv, product
@@ -25,8 +29,8 @@ WIDEST_WINDOW = 32
 _STORE_COST = 4
 
 
-@operator
-class DepthwiseConv(ScriptOp):
+@attrs.frozen
+class Depthwise(ScriptOp):
     """`conv` with one filter for each channel. Registers hold `lanes` channels of `run` neighbouring places."""
 
     conv: Conv
@@ -38,9 +42,8 @@ class DepthwiseConv(ScriptOp):
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
         return Access.STORED
 
-    @script
-    def shape(self, x: Operand, weights: Operand) -> Shape:
-        return self.conv.shape(x, weights)
+    def multiply_add(self, pixel: Scalar, weight: Expr, accumulator: Expr) -> Expr:
+        return exprs.op("fma", pixel, weight, accumulator)
 
     def readers(self, taps: Size) -> list[tuple[int, list[tuple[int, int]]]]:
         """The offset of each pixel that a run reads along the last axis, with each place and tap that reads it."""
@@ -52,7 +55,7 @@ class DepthwiseConv(ScriptOp):
         return sorted(found.items())
 
     @script
-    def kernel(self, x: KernelTensor, weights: KernelTensor, out: KernelTensor) -> None:
+    def convolve(self, x: KernelTensor, weights: KernelTensor, out: KernelTensor) -> None:
         *lines, width, channels = out.shape
         runs = ceildiv(width, self.run)
         taps = weights.shape[-3]
@@ -109,12 +112,28 @@ class DepthwiseConv(ScriptOp):
                         pixel = image[*outer, left + offset, channel + lane] if is_inside else 0
                         for i, tap in readers:
                             weight = weights[*outer_tap, tap, 0, channel + lane]
-                            accumulators[i, lane] = fma(pixel, weight, accumulators[i, lane])
+                            accumulators[i, lane] = self.multiply_add(pixel, weight, accumulators[i, lane])
             for i in const_range(self.run):
                 sums[i, lane] = accumulators[i, lane]
 
 
+@operator
+class DepthwiseConv(Depthwise):
+    """The one for floats."""
+
+    @script
+    def shape(self, x: Operand, weights: Operand) -> Shape:
+        return self.conv.shape(x, weights)
+
+    @script
+    def kernel(self, x: KernelTensor, weights: KernelTensor, out: KernelTensor) -> None:
+        self.convolve(x, weights, out)
+
+
+def depthwise_lanes(conv: Conv, dtype: DType, machine: Processor) -> int:
+    """A vector's length is a power of two. It has no mask, so it cannot be longer than there are channels."""
+    return min(machine.vector_bits // dtype.bits, 1 << (conv.groups.bit_length() - 1))
+
+
 def depthwise_for(conv: Conv, dtype: DType, machine: Processor) -> DepthwiseConv:
-    # A vector's length is a power of two. It has no mask, so it cannot be longer than there are channels.
-    most_lanes = 1 << (conv.groups.bit_length() - 1)
-    return DepthwiseConv(conv, run=FEWEST_ACCUMULATORS, lanes=min(machine.vector_bits // dtype.bits, most_lanes))
+    return DepthwiseConv(conv, run=FEWEST_ACCUMULATORS, lanes=depthwise_lanes(conv, dtype, machine))

@@ -30,6 +30,7 @@ from dynvm.targets.attention import is_plain_attention
 from dynvm.targets.cpu.activations import is_exact_gelu, tune_gelu
 from dynvm.targets.cpu.attention import select_attention
 from dynvm.targets.cpu.convolution import tune_conv
+from dynvm.targets.cpu.integer_conv.choosing import fold_byte_conv_operands, has_byte_conv_kernel, select_byte_conv
 from dynvm.targets.cpu.integer_matmul import fold_byte_weights, recognise_small_weights, tune_byte_matmul
 from dynvm.targets.cpu.matmul import recognise_reshaped_product, tune_matmul
 from dynvm.targets.cpu.schedules import default_schedule
@@ -43,6 +44,7 @@ PATTERNS: tuple[Pattern[Processor], ...] = (
     recognise_reshaped_product,
     recognise_small_weights,
     recognise_winograd,
+    select_byte_conv,
 )
 RULES: dict[type[Operator], Rule[Processor]] = {
     MatMul: tune_matmul,
@@ -56,7 +58,7 @@ RULES: dict[type[Operator], Rule[Processor]] = {
 
 def _has_kernel(node: Node) -> bool:
     """Whether a pattern or a rule takes this big operator."""
-    return is_plain_attention(node) or is_exact_gelu(node)
+    return is_plain_attention(node) or is_exact_gelu(node) or has_byte_conv_kernel(node)
 
 
 @attrs.frozen
@@ -76,6 +78,7 @@ class CpuTarget(Target):
             eliminate_common_subexpressions,
             functools.partial(fold_filters, run=evaluate_on_host),
             functools.partial(fold_byte_weights, run=evaluate_on_host),
+            functools.partial(fold_byte_conv_operands, run=evaluate_on_host),
             functools.partial(select_patterns, patterns=PATTERNS, machine=self.machine),
             remove_dead_code,
             functools.partial(select_kernels, rules=RULES, machine=self.machine),

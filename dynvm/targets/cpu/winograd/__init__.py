@@ -7,5 +7,5 @@ is a matrix product, and transformed back. That takes up to four times fewer mul
 Its rounding errors are relative to the whole patch, and not to an output's own window. So it serves only the filters
 and the patches that `evenness` passes. The kernel multiplies the windows of any other patch directly.
 
-`transforms` has the algebra, `kernel` the operator, and `choosing` the cost model and the rewrite.
+`transforms` has the algebra, `patches` the geometry, `kernel` the operator, and `choosing` the cost model.
 """

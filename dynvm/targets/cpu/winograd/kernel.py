@@ -5,29 +5,22 @@ panel by panel, it multiplies those matrices by the transformed filters, and tra
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 from dynvm.hybrid.intrinsics import allocate, const_range, parallel, vectorize
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
-from dynvm.ir import sizes
-from dynvm.ir.dtypes import DType
-from dynvm.ir.exprs import Expr
-from dynvm.ir.graph import TensorType
 from dynvm.ir.indexing import unravel
 from dynvm.ir.sizes import Shape, Size, ceildiv, product
 from dynvm.ops.convolution import Conv
-from dynvm.ops.primitive import Access, ScriptOp, operator
+from dynvm.ops.primitive import operator
 from dynvm.shape_funcs.symbolic import Operand
 from dynvm.targets.cpu.blocking import panels_per_task, row_blocks
-from dynvm.targets.cpu.operands import IndirectRows, Rows, address_of, at_address
+from dynvm.targets.cpu.operands import IndirectRows, Rows
 from dynvm.targets.cpu.tile import Tile
 from dynvm.targets.cpu.winograd.evenness import is_even
+from dynvm.targets.cpu.winograd.patches import PatchedConv, pixels_at, rows_as_grid, transform
 from dynvm.targets.cpu.winograd.transforms import Axis
 from dynvm.targets.matrices import as_matrix, rows_from
-
-_Transform: TypeAlias = Callable[[Sequence[Expr]], list[Expr]]
 
 # An estimate of what keeps the threads busy. It is low, since tasks that share a block each transform its patches.
 _FEWEST_TASKS = 4
@@ -36,7 +29,7 @@ _UNEVEN = -1
 
 
 @operator
-class WinogradConv(ScriptOp):
+class WinogradConv(PatchedConv):
     """`conv`, in blocks of up to `block_rows` patches. It takes its filters in three forms.
 
     `panels[panel, point, channel, width]` are the transformed filters, `plain_panels` are those for multiplying
@@ -48,20 +41,10 @@ class WinogradConv(ScriptOp):
     filters: int
     tile: Tile
     block_rows: int
-    takes_epilogue = True
-
-    def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
-        return Access.STORED
-
-    def flops(self, out: TensorType, *inputs: TensorType) -> Size:
-        """Those of a plain convolution."""
-        return 2 * out.size * inputs[0].shape[-1] * math.prod(self.window)
 
     @script
     def shape(self, x: Operand, panels: Operand, plain_panels: Operand, measures: Operand) -> Shape:
         return (x.shape[0], *self.conv.extents, self.filters)
-
-    # The geometry of patches
 
     @property
     def points(self) -> tuple[int, ...]:
@@ -70,28 +53,6 @@ class WinogradConv(ScriptOp):
     @property
     def window(self) -> tuple[int, ...]:
         return tuple(axis.taps for axis in self.axes)
-
-    @property
-    def outputs(self) -> tuple[int, ...]:
-        return tuple(axis.outputs for axis in self.axes)
-
-    def grid(self, out: KernelTensor) -> Shape:
-        """The batch, and how many patches there are along each axis. Along a dilated axis, patches interleave."""
-        along = zip(out.shape[1:], self.outputs, self.conv.dilations)
-        return (out.shape[0], *(ceildiv(size, outputs * dilation) * dilation for size, outputs, dilation in along))
-
-    def corner(self, position: Sequence[Size]) -> Shape:
-        """The place of the first output of the patch at this position in the grid."""
-        along = zip(position, self.outputs, self.conv.dilations)
-        return tuple(at // dilation * dilation * outputs + at % dilation for at, outputs, dilation in along)
-
-    @script
-    def outputs_inside(self, out: KernelTensor, corner: Shape) -> Shape:
-        """How many of a patch's outputs exist, along each axis."""
-        along = zip(self.outputs, out.shape[1:], corner, self.conv.dilations)
-        return tuple(min(outputs, ceildiv(size - at, dilation)) for outputs, size, at, dilation in along)
-
-    # The kernel
 
     @script
     def kernel(
@@ -113,6 +74,7 @@ class WinogradConv(ScriptOp):
         cost = self.tile.cycles(block_height, channels) * points * own_panels
         # Without this padding, the matrices of all the points would often fall in the same sets of the cache.
         padding = self.tile.cache_line // x.dtype.itemsize
+        transforms_back = tuple(axis.transform_products for axis in self.axes)
         for task in parallel(blocks * tasks_per_block, cost=cost):
             start = task // tasks_per_block * block_height
             first_panel = task % tasks_per_block * own_panels
@@ -136,7 +98,7 @@ class WinogradConv(ScriptOp):
                     corners[i, axis] = at
                 self.locate_patch(x[batch], corner, zeros, addresses[i])
                 row_of_patch[i] = _UNEVEN
-                patch = _pixels(addresses[i], x.dtype, 0, channels)
+                patch = pixels_at(addresses[i], x.dtype, 0, channels)
                 if is_even(patch, self.window, self.outputs_inside(out, corner), measures, self.tile.lanes):
                     self.transform_patch(addresses[i], channels, transformed, even_patches * channels)
                     row_of_patch[i] = even_patches
@@ -148,20 +110,10 @@ class WinogradConv(ScriptOp):
                     # Multiplying directly writes whole tiles, which may reach beyond the patch's outputs.
                     results = allocate((product(self.outputs) + self.tile.height, width), x.dtype)
                     if row_of_patch[i] >= 0:
-                        self.transform_back(products, row_of_patch[i], results)
+                        self.transform_back(transforms_back, products, row_of_patch[i], results)
                     else:
                         self.multiply_directly(addresses[i], plain_panels[panel], results)
                     self.store_patch(results, out, corners[i], panel * width)
-
-    @script
-    def locate_patch(self, image: KernelTensor, corner: Shape, zeros: KernelTensor, addresses: KernelTensor) -> None:
-        """Note the address of each pixel of a patch. One that is outside the image points at zeros."""
-        for line in range(product(self.points[:-1])):
-            for column in const_range(self.points[-1]):
-                index = (*unravel(line, self.points[:-1]), column)
-                pixel = self.conv.source(corner, index)
-                is_inside = all(0 <= at < size for at, size in zip(pixel, image.shape))
-                addresses[index] = address_of(image[*pixel, 0]) if is_inside else address_of(zeros[0])
 
     @script
     def transform_patch(self, addresses: KernelTensor, channels: Size, transformed: KernelTensor, start: Size) -> None:
@@ -171,8 +123,8 @@ class WinogradConv(ScriptOp):
         for chunk in range(0, channels, lanes):
             # The last chunk overlaps the one before, so that it needs no mask.
             channel = min(chunk, channels - lanes)
-            source = _pixels(addresses, transformed.dtype, channel, lanes)
-            _transform(transforms, source, _rows_as_grid(transformed, self.points, start + channel), lanes)
+            source = pixels_at(addresses, transformed.dtype, channel, lanes)
+            transform(transforms, source, rows_as_grid(transformed, self.points, start + channel), lanes)
 
     @script
     def multiply_points(
@@ -189,16 +141,6 @@ class WinogradConv(ScriptOp):
                 self.tile.compute_tile(left, panels[panel, point], sums, row, rows, next_panel)
 
     @script
-    def transform_back(self, products: KernelTensor, row: Size, results: KernelTensor) -> None:
-        """Fill a row of `results` for each output of the patch whose products are in this `row`."""
-        transforms = tuple(axis.transform_products for axis in self.axes)
-        by_point = products.reshape(products.shape[0], product(products.shape[1:]))
-        for column in range(0, self.tile.width, self.tile.lanes):
-            source = _rows_as_grid(by_point, self.points, row * self.tile.width + column)
-            target = _rows_as_grid(rows_from(results, 0, product(self.outputs)), self.outputs, column)
-            _transform(transforms, source, target, self.tile.lanes)
-
-    @script
     def multiply_directly(self, addresses: KernelTensor, panel: KernelTensor, results: KernelTensor) -> None:
         """Fill a row of `results` for each output of a patch, as a plain convolution would."""
         outputs = math.prod(self.outputs)
@@ -211,54 +153,3 @@ class WinogradConv(ScriptOp):
         left = IndirectRows(windows, panel.shape[0] // taps, panel.dtype)
         for row in range(0, outputs, self.tile.height):
             self.tile.compute_tile(left, panel, rows_from(results, row), row, outputs)
-
-    @script
-    def store_patch(self, results: KernelTensor, out: KernelTensor, corner: KernelTensor, column: Size) -> None:
-        """Store those of a patch's outputs that exist, line by line. In one dimension there is just one line."""
-        batch, *place = (corner[axis] for axis in const_range(len(self.axes) + 1))
-        *outer_counts, line_length = self.outputs_inside(out, place)
-        dilations = self.conv.dilations
-        for line in range(outer_counts[0] if outer_counts else 1):
-            outer = tuple(at + line * dilation for at, dilation in zip(place[:-1], dilations))
-            target = rows_from(out[batch, *outer], place[-1], step=dilations[-1])
-            self.tile.store(rows_from(results, line * self.outputs[-1]), target, 0, line_length, column)
-
-
-def _pixels(addresses: KernelTensor, dtype: DType, first_channel: Size, channels: Size) -> KernelTensor:
-    """So many channels of the pixels at a table of addresses, as a tensor `[*addresses.shape, channels]`."""
-
-    def read(*index: Size) -> Expr:
-        pixel = at_address(addresses[index[:-1]], dtype, sizes.MAX_DIM)
-        return pixel[first_channel + index[-1]]
-
-    return KernelTensor((*addresses.shape, channels), dtype, read)
-
-
-def _rows_as_grid(matrix: KernelTensor, grid: tuple[int, ...], first_column: Size) -> KernelTensor:
-    """The columns from `first_column` on, with the rows arranged in a `grid`."""
-    whole = matrix.reshape(*grid, matrix.shape[1])
-    return whole.view(whole.shape, lambda at: (*at[:-1], first_column + at[-1]))
-
-
-@script
-def _transform(transforms: tuple[_Transform, ...], source: KernelTensor, target: KernelTensor, lanes: int) -> None:
-    """Apply a transform along each axis but the last, of which `lanes` elements are taken."""
-    if len(transforms) == 1:
-        for lane in vectorize(lanes):
-            for at, value in enumerate(transforms[0](_along_first_axis(source, lane))):
-                target[at, lane] = value
-    else:
-        vertical, horizontal = transforms
-        halfway = allocate((source.shape[0], target.shape[1], lanes), source.dtype)
-        for lane in vectorize(lanes):
-            for y, line in enumerate(source):
-                for x, value in enumerate(horizontal(_along_first_axis(line, lane))):
-                    halfway[y, x, lane] = value
-            for x, _ in enumerate(target[0]):
-                for y, value in enumerate(vertical(_along_first_axis(halfway, x, lane))):
-                    target[y, x, lane] = value
-
-
-def _along_first_axis(tensor: KernelTensor, *rest: Size) -> list[Expr]:
-    """`tensor[:, *rest]`, where the first axis has a fixed size."""
-    return [tensor[at, *rest] for at in range(tensor.shape[0])]

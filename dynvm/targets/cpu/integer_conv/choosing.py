@@ -1,0 +1,180 @@
+"""Chooses the kernel for each integer convolution, and lays out its weights."""
+
+import math
+
+import numpy as np
+
+from dynvm.compiler.passes.folding import Evaluate, fold_values
+from dynvm.compiler.rewriting.def_use import DefUse
+from dynvm.compiler.rewriting.replacement import Replacement
+from dynvm.cpu import dot_product
+from dynvm.cpu.processor import Processor
+from dynvm.ir.dtypes import int8, int16, int32, uint8, uint16
+from dynvm.ir.graph import Function, Node, Value, all_nodes, applies
+from dynvm.ir.sizes import product
+from dynvm.ops.convolution import Conv
+from dynvm.ops.elementwise import Cast, Map
+from dynvm.ops.integer_conv import ByteConv
+from dynvm.ops.reductions import Reduce
+from dynvm.ops.sources import Reshape
+from dynvm.ops.views import Transpose
+from dynvm.targets.cpu.blocking import product_block_rows
+from dynvm.targets.cpu.depthwise import WIDEST_WINDOW, depthwise_lanes
+from dynvm.targets.cpu.integer_conv.depthwise import DepthwiseByteConv
+from dynvm.targets.cpu.integer_conv.direct import DirectByteConv
+from dynvm.targets.cpu.integer_conv.transforms import TAPS, ExactAxis
+from dynvm.targets.cpu.integer_conv.winograd import WinogradByteConv
+from dynvm.targets.cpu.integer_conv.words import PackFilters
+from dynvm.targets.cpu.tile import FEWEST_ACCUMULATORS, tile_for
+
+# The largest difference of two bytes.
+_SPAN = uint8.highest
+# Transforming a number of a patch, there or back, is estimated to take as long as so many multiplications of halves.
+_IMAGE_COST = 4
+_PRODUCT_COST = 10
+# Transforming the filters is estimated to take as long as multiplying so many more patches by them.
+_FILTER_COST = 2
+# How many tiles of patches share that work. With more, the threads would have few tasks to share.
+_TILES_PER_BLOCK = 6
+# Where the size of the image is not known, the patches that overhang it are left out, so the model must promise this.
+_LEAST_SPEEDUP = 1.25
+
+
+def has_byte_conv_kernel(node: Node) -> bool:
+    """Whether this is an integer convolution whose channels and weights have fixed sizes, none of which is 0."""
+    if not applies(node, ByteConv):
+        return False
+    x, weights, *_ = node.inputs
+    return all(isinstance(size, int) and size > 0 for size in (x.shape[-1], *weights.shape))
+
+
+def fold_byte_conv_operands(function: Function, run: Evaluate) -> Function:
+    """Fold the weights and the zero points, since their values decide which kernels are exact."""
+    needed: set[Value] = set()
+    for node in filter(has_byte_conv_kernel, all_nodes(function.body)):
+        needed.update(node.inputs[1:])
+    return fold_values(function, needed, run)
+
+
+def select_byte_conv(node: Node, graph: DefUse, machine: Processor) -> list[Node] | None:
+    if not applies(node, ByteConv) or not has_byte_conv_kernel(node):
+        return None
+    nodes = Replacement(node)
+    weights = _centred_weights(nodes, graph)
+    *window, group_channels, filters = _fixed_shape(weights)
+    if group_channels == 1 and filters == node.op.conv.groups > 1 and window[-1] <= WIDEST_WINDOW:
+        return _depthwise(nodes, node.op.conv, weights, machine)
+    lanes = tile_for(filters // node.op.conv.groups, int32.bits, machine).lanes
+    multiplies_bytes = weights.dtype is int8 and dot_product.has_instruction("dot4", lanes, machine)
+    if axis := _fastest_axis(node, graph, machine, multiplies_bytes):
+        return _winograd(nodes, node.op.conv, weights, axis, machine)
+    return _direct(nodes, node.op.conv, weights, machine, multiplies_bytes)
+
+
+def _fixed_shape(weights: Value) -> list[int]:
+    return [size for size in weights.shape if isinstance(size, int)]
+
+
+def _centred_weights(nodes: Replacement, graph: DefUse) -> Value:
+    """The weights less their zero points: in int8 if those are the middle of the range, and else in int16."""
+    _, weights, _, w_zero = nodes.replaced.inputs
+    zeros = graph.array(w_zero)
+    is_symmetric = zeros is not None and (zeros == weights.dtype.lowest - int8.lowest).all()
+    if is_symmetric and weights.dtype is int8:
+        return weights
+    centred = nodes.add(Map("sub"), nodes.add(Cast(int16), weights), nodes.add(Cast(int16), w_zero))
+    return nodes.add(Cast(int8), centred) if is_symmetric else centred
+
+
+# Whether to take Winograd's algorithm
+
+
+def _has_patches(node: Node[ByteConv]) -> bool:
+    *window, channels, _ = _fixed_shape(node.inputs[1])
+    conv = node.op.conv
+    return window == [TAPS, TAPS] and conv.groups == 1 and set(conv.strides) == {1} and channels % 2 == 0
+
+
+def _fastest_axis(node: Node[ByteConv], graph: DefUse, machine: Processor, multiplies_bytes: bool) -> ExactAxis | None:
+    """The transforms for a convolution, if any are both exact and faster."""
+    *_, channels, filters = _fixed_shape(node.inputs[1])
+    if not _has_patches(node) or channels < 2 * machine.lanes:
+        return None
+    largest = _largest_output(node, graph)
+    # An instruction that multiplies bytes does twice as many products as the one for halves, which the transforms need.
+    least_speedup = 2 * _LEAST_SPEEDUP if multiplies_bytes else _LEAST_SPEEDUP
+    for axis in ExactAxis(6), ExactAxis(4):
+        if largest <= axis.largest_output and _speedup(node, axis, channels, filters) >= least_speedup:
+            return axis
+    return None
+
+
+def _largest_output(node: Node[ByteConv], graph: DefUse) -> int:
+    """A bound on the magnitude of any output for any image, from those of the other operands that are constant."""
+    x, weights, x_zero, w_zero = node.inputs
+    levels, zeros, image_zero = graph.array(weights), graph.array(w_zero), graph.number(x_zero)
+    if levels is None or zeros is None:
+        return _SPAN * _SPAN * math.prod(_fixed_shape(weights)[:-1])
+    centred = (levels.astype(np.int16) - zeros).reshape(-1, len(zeros))
+    positive = np.maximum(centred, 0).sum(axis=0, dtype=np.int64)
+    negative = np.maximum(-centred, 0).sum(axis=0, dtype=np.int64)
+    # A pixel can lie this far above its zero point, and this far below.
+    above = _SPAN if image_zero is None else x.dtype.highest - int(image_zero)
+    below = _SPAN if image_zero is None else int(image_zero) - x.dtype.lowest
+    return int(np.maximum(above * positive + below * negative, above * negative + below * positive).max())
+
+
+def _speedup(node: Node[ByteConv], axis: ExactAxis, channels: int, filters: int) -> float:
+    """The multiplications of the direct kernel for one block of patches, over their cost with these transforms."""
+    extents = node.outputs[0].shape[1:-1]
+    places = product(extents)
+    patches = product(-(-extent // axis.outputs) for extent in extents)
+    if not isinstance(places, int) or not isinstance(patches, int):
+        patches = _TILES_PER_BLOCK * FEWEST_ACCUMULATORS
+        places = patches * axis.outputs**2
+    per_patch = channels * filters + _IMAGE_COST * channels + _PRODUCT_COST * filters
+    cost = axis.points**2 * (patches * per_patch + _FILTER_COST * channels * filters)
+    return places * TAPS**2 * channels * filters / cost
+
+
+# The nodes for each kernel
+
+
+def _depthwise(nodes: Replacement, conv: Conv, weights: Value, machine: Processor) -> list[Node]:
+    x, _, x_zero, _ = nodes.replaced.inputs
+    low_halves = nodes.add(Cast(int32), nodes.add(Cast(uint16), weights))
+    op = DepthwiseByteConv(conv, FEWEST_ACCUMULATORS, depthwise_lanes(conv, int32, machine))
+    return nodes.finish(op, x, low_halves, x_zero)
+
+
+def _winograd(nodes: Replacement, conv: Conv, weights: Value, axis: ExactAxis, machine: Processor) -> list[Node]:
+    x, _, x_zero, _ = nodes.replaced.inputs
+    *_, channels, filters = _fixed_shape(weights)
+    tile = tile_for(filters, int32.bits, machine, "dot2")
+    by_tap = nodes.add(Reshape((TAPS**2, channels, filters)), weights)
+    packed = nodes.add(PackFilters(tile.width, tile.terms_per_step), by_tap)
+    panels = nodes.add(Transpose((1, 0, 2, 3, 4)), packed)
+    return nodes.finish(WinogradByteConv(conv, axis, filters, tile, _TILES_PER_BLOCK * tile.height), x, panels, x_zero)
+
+
+def _direct(nodes: Replacement, conv: Conv, weights: Value, machine: Processor, multiplies_bytes: bool) -> list[Node]:
+    x, _, x_zero, _ = nodes.replaced.inputs
+    *window, group_channels, filters = _fixed_shape(weights)
+    depth = math.prod(window) * group_channels
+    group_filters = filters // conv.groups
+    tile = tile_for(group_filters, int32.bits, machine, "dot4" if multiplies_bytes else "dot2")
+    grouped = nodes.add(Transpose((1, 0, 2)), nodes.add(Reshape((depth, conv.groups, group_filters)), weights))
+    panels = nodes.add(PackFilters(tile.width, tile.terms_per_step), grouped)
+    block_rows = product_block_rows(tile, depth * int32.itemsize // tile.terms_per_step, machine.caches)
+    op = DirectByteConv(conv, tuple(window), group_channels, filters, tile, block_rows)
+    if not multiplies_bytes:
+        return nodes.finish(op, x, panels, x_zero)
+
+    # Each pixel was too large by its zero point, counted from the lowest byte. That adds a multiple of a filter's sum.
+    lowest = nodes.constant(np.array(x.dtype.lowest, np.int32))
+    excess = nodes.add(Map("sub"), nodes.add(Cast(int32), x_zero), lowest)
+    matrix = nodes.add(Cast(int32), nodes.add(Reshape((depth, filters)), weights))
+    totals = nodes.add(Reshape((filters,)), nodes.add(Reduce("add", (0,)), matrix))
+    correction = nodes.add(Map("mul"), totals, excess)
+    sums = nodes.add(op, x, panels, x_zero, kind=nodes.replaced.outputs[0].tensor_type)
+    return nodes.finish(Map("sub"), sums, correction)

@@ -1,0 +1,35 @@
+"""The integer convolution with one filter for each channel. It has the loops of the one for floats."""
+
+from dynvm.hybrid.script import script
+from dynvm.hybrid.tensors import KernelTensor
+from dynvm.ir import exprs
+from dynvm.ir.dtypes import DType, HasDType, int32
+from dynvm.ir.exprs import Expr, Scalar
+from dynvm.ir.sizes import Shape
+from dynvm.ops.primitive import operator
+from dynvm.shape_funcs.symbolic import Operand
+from dynvm.targets.cpu.depthwise import Depthwise
+from dynvm.targets.cpu.integer_conv.words import centred
+
+
+@operator
+class DepthwiseByteConv(Depthwise):
+    """`conv` of `x - x_zero`. Each weight is the low half of a word whose high half is zero.
+
+    A dot product of halves then multiplies it by a pixel, which is faster than a product of whole words.
+    """
+
+    def dtype(self, *inputs: HasDType) -> DType:
+        return int32
+
+    @script
+    def shape(self, x: Operand, weights: Operand, x_zero: Operand) -> Shape:
+        return self.conv.shape(x, weights)
+
+    def multiply_add(self, pixel: Scalar, weight: Expr, accumulator: Expr) -> Expr:
+        return exprs.op("dot2", pixel, weight, accumulator)
+
+    @script
+    def kernel(self, x: KernelTensor, weights: KernelTensor, x_zero: KernelTensor, out: KernelTensor) -> None:
+        zero = x_zero[()]
+        self.convolve(centred(x, zero, int32), weights, out)

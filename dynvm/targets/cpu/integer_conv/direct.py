@@ -1,0 +1,165 @@
+"""The integer convolution of any rank, stride, dilation and groups, as a product of windows and filters.
+
+Unlike floats, bytes cannot be multiplied where they lie in the image: they must be widened, and a window need not be
+whole words. So a task copies its block of windows into rows of scratch. That is little work beside multiplying each by
+all the filters. The filters stay narrow in memory, and a task widens one panel at a time.
+"""
+
+import math
+
+from dynvm.hybrid.intrinsics import allocate, cast, parallel, vectorize
+from dynvm.hybrid.script import script
+from dynvm.hybrid.tensors import KernelTensor
+from dynvm.ir import exprs
+from dynvm.ir.dtypes import DType, HasDType, int16, int32, uint8
+from dynvm.ir.exprs import Expr
+from dynvm.ir.graph import TensorType
+from dynvm.ir.indexing import unravel
+from dynvm.ir.sizes import Shape, Size, ceildiv, product
+from dynvm.ops.convolution import Conv
+from dynvm.ops.primitive import Access, ElementAt, ScriptOp, operator
+from dynvm.shape_funcs.symbolic import Operand
+from dynvm.targets.cpu.blocking import panels_per_task, row_blocks
+from dynvm.targets.cpu.integer_conv.words import as_words
+from dynvm.targets.cpu.operands import Rows
+from dynvm.targets.cpu.tile import Tile
+from dynvm.targets.matrices import columns_from
+
+# An estimate of what keeps the threads busy. To reach it, several tasks may copy the same windows.
+_FEWEST_TASKS = 8
+
+
+@operator
+class DirectByteConv(ScriptOp):
+    """`conv` of `x - x_zero` with `panels[group, panel, word, width, terms]`, in blocks of up to `block_rows` windows.
+
+    A tile that multiplies bytes has no room for that difference. It takes `x` less the lowest number of its dtype, and
+    whoever uses this operator must correct the sums.
+    """
+
+    conv: Conv
+    window: tuple[int, ...]
+    group_channels: int
+    filters: int
+    tile: Tile
+    block_rows: int
+    takes_epilogue = True
+
+    def dtype(self, *inputs: HasDType) -> DType:
+        return int32
+
+    def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
+        return Access.STORED
+
+    @script
+    def shape(self, x: Operand, panels: Operand, x_zero: Operand) -> Shape:
+        return (x.shape[0], *self.conv.extents, self.filters)
+
+    def flops(self, out: TensorType, *inputs: TensorType) -> Size:
+        return 2 * out.size * self.depth
+
+    @property
+    def depth(self) -> int:
+        return math.prod(self.window) * self.group_channels
+
+    @property
+    def multiplies_bytes(self) -> bool:
+        return self.tile.instruction == "dot4"
+
+    def term(self, level: Expr, zero: Expr) -> Expr:
+        """An element of the image as the tile multiplies it."""
+        if self.multiplies_bytes:
+            return exprs.cast(exprs.cast(level, int16) - level.dtype.lowest, uint8)
+        return exprs.cast(level, int16) - exprs.cast(zero, int16)
+
+    @script
+    def kernel(self, x: KernelTensor, panels: KernelTensor, x_zero: KernelTensor, out: KernelTensor) -> None:
+        groups, panel_count, words, width, terms = panels.shape
+        rows = product(out.shape[:-1])
+        if rows == 0:
+            return
+        group_filters = self.filters // groups
+        blocks, block_height = row_blocks(self.tile, rows, self.block_rows)
+        own_panels = panels_per_task(panel_count, blocks * groups, _FEWEST_TASKS)
+        tasks_per_block = ceildiv(panel_count, own_panels)
+        cost = self.tile.cycles(block_height, words) * own_panels
+        for task in parallel(groups * blocks * tasks_per_block, cost=cost):
+            group, block, part = unravel(task, (groups, blocks, tasks_per_block))
+            start = block * block_height
+            stop = min(start + block_height, rows)
+            windows = allocate((self.block_rows, words * terms), uint8 if self.multiplies_bytes else int16)
+            self.copy_windows(x, x_zero[()], out.shape[:-1], group, start, stop, windows)
+            left = Rows(as_words(windows, self.block_rows, words))
+            result = columns_from(out.reshape(rows, self.filters), group * group_filters, group_filters)
+            for panel in range(part * own_panels, min((part + 1) * own_panels, panel_count)):
+                right = self.panel_of_words(panels[group, panel])
+                self.tile.multiply_panel(left, right, result, start, stop - start, panel * width)
+
+    @script
+    def panel_of_words(self, panel: KernelTensor) -> KernelTensor:
+        """`panel[word, width, terms]` as the tile takes it, which is a wider copy if its terms do not fill a word."""
+        words, width, terms = panel.shape
+        if terms * panel.dtype.itemsize == int32.itemsize:
+            return as_words(panel, words, width)
+        narrow = panel.reshape(panel.size)
+        wide = allocate((panel.size,), int16)
+        for word in range(words):
+            for column in self.tile.vector_columns:
+                for lane in vectorize(self.tile.lanes * terms):
+                    at = (word * width + column) * terms + lane
+                    wide[at] = cast(narrow[at], int16)
+        return as_words(wide, words, width)
+
+    @script
+    def copy_windows(
+        self, x: KernelTensor, zero: Expr, places: Shape, group: Size, start: Size, stop: Size, windows: KernelTensor
+    ) -> None:
+        """Fill a row of `windows` for each of the output's `places` from `start` to `stop`, in row-major order."""
+        # Going line by line saves a division for each window.
+        line_length = places[-1]
+        for line in range(start // line_length, ceildiv(stop, line_length)):
+            batch, *outer = unravel(line, places[:-1])
+            for row in range(max(start, line * line_length), min(stop, (line + 1) * line_length)):
+                place = (*outer, row - line * line_length)
+                self.copy_window(x[batch], zero, place, group, windows[row - start])
+
+    @script
+    def copy_window(self, image: KernelTensor, zero: Expr, place: Shape, group: Size, row: KernelTensor) -> None:
+        """Copy each line of the window in one go if its taps lie side by side in the image, and else tap by tap."""
+        *lines, width, channels = image.shape
+        taps = self.window[-1]
+        each = self.group_channels
+        is_contiguous = self.conv.groups == 1 and self.conv.dilations[-1] == 1 and taps > 1
+        by_line = image.reshape(*lines, width * channels)
+        padding = KernelTensor((each,), image.dtype, _always(zero))
+        for line in range(product(self.window[:-1])):
+            *outer, left = self.conv.source(place, (*unravel(line, self.window[:-1]), 0))
+            is_inside = all(0 <= at < size for at, size in zip(outer, lines))
+            if is_contiguous and is_inside and 0 <= left <= width - taps:
+                self.copy_run(by_line[*outer,], left * channels, zero, row, line * taps * each, taps * each)
+            else:
+                for tap in range(taps):
+                    column = left + tap * self.conv.dilations[-1]
+                    start = (line * taps + tap) * each
+                    if is_inside and 0 <= column < width:
+                        self.copy_run(image[*outer, column], group * each, zero, row, start, each)
+                    else:
+                        self.copy_run(padding, 0, zero, row, start, each)
+        for k in range(self.depth, row.shape[0]):
+            row[k] = 0
+
+    @script
+    def copy_run(
+        self, source: KernelTensor, first: Size, zero: Expr, row: KernelTensor, start: Size, count: int
+    ) -> None:
+        """Copy `count` terms. Few processors can mask bytes, so the last vector overlaps the one before instead."""
+        lanes = min(2 * self.tile.lanes, 1 << (count.bit_length() - 1))
+        for chunk in range(0, count - lanes, lanes):
+            for lane in vectorize(lanes):
+                row[start + chunk + lane] = self.term(source[first + chunk + lane], zero)
+        for lane in vectorize(lanes):
+            row[start + count - lanes + lane] = self.term(source[first + count - lanes + lane], zero)
+
+
+def _always(value: Expr) -> ElementAt:
+    return lambda *index: value
