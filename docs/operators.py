@@ -24,9 +24,13 @@ REFUSED = {
         "from version 7, the outputs after the first, unless `training_mode` is 1; before it, training with"
         " `spatial` = 0"
     ),
+    "Cast": "between strings and numbers",
+    "CastLike": "between strings and numbers",
     "DequantizePacked": "the formats `gguf:iq1_*`, `gguf:iq2_*` and `gguf:iq3_*`",
     "Resize": "linear and cubic modes for bool; `antialias` in nearest mode",
     "Scan": "`sequence_lens` of version 8",
+    "Unique": "strings, if `sorted`",
+    "ai.onnx.ml.CastMap": "between strings and numbers; strings in the sparse form",
     "com.microsoft.Attention": (
         "`do_rotary`, `rotary_embedding_dim`, `past_present_share_buffer`, `past_sequence_length`; a mask of rank"
         " 4, or of `3 * batch + 2` entries"

@@ -88,7 +88,7 @@ def _declared(name: str, value: np.ndarray | list[np.ndarray]) -> onnx.ValueInfo
     if is_sequence and not value:
         raise InputError(f"input {name!r} is an empty list, which has no dtype\n  hint: declare it in a model")
     array = np.asarray(value[0] if is_sequence else value)
-    code = helper.np_dtype_to_tensor_dtype(array.dtype)
+    code = onnx.TensorProto.STRING if array.dtype.kind in "OSU" else helper.np_dtype_to_tensor_dtype(array.dtype)
     if is_sequence:
         return helper.make_tensor_sequence_value_info(name, code, [None] * array.ndim)
     return helper.make_tensor_value_info(name, code, array.shape)

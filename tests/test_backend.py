@@ -33,10 +33,9 @@ def test_devices():
 @pytest.mark.parametrize(
     ("kind", "call", "opset", "message"),
     [
-        ("string", "Identity(x)", 18, "string"),
+        ("string", "StringConcat(x, x)", 20, "operator StringConcat"),
         ("float", "Cast<to = 8>(x)", 18, "string"),
-        ("float", 'Constant<value_string = "a">()', 18, "string"),
-        ("float", 'Constant<value = string[1] {"a"}>()', 18, "string"),
+        ("complex64", "Identity(x)", 18, "complex64"),
         ("float", "ai.onnx.ml.Binarizer(x)", 18, "operator ai.onnx.ml.Binarizer"),
         ("float", "Neg(x)", 999, "opset 999"),
         ("float", "Neg<fast = 1>(x)", 18, "attribute fast of Neg"),

@@ -18,7 +18,7 @@ SHARES = 1 if ONE_IN > 1 else 16  # each process that takes a share spends some 
 
 # All that dynvm refuses of the suite, by the name of the case. Each must be refused when it is compiled.
 UNSUPPORTED = {
-    r"string|strnorm|regex_full_match|tfidf": "strings, and operators on text",
+    r"string_(concat|split)|strnorm|regex_full_match|tfidf": "operators on text",
     r"ai_onnx_ml|adagrad|adam|momentum|flexattention(?!.*expanded)": "another domain than ai.onnx",
     r"image_decoder": "decoding images is no tensor computation",
     r"test_not_\dd": "opset 1",

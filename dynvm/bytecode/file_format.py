@@ -16,6 +16,7 @@ from dynvm.bytecode.field_types import fits
 from dynvm.bytecode.program import Bytecode, Entry, Kernel, Program, Routine, Spec, Work
 from dynvm.bytecode.verifier import verify_program
 from dynvm.errors import FileError, ResourceError
+from dynvm.ir.maps import MapLayout
 from dynvm.ir.objects import from_json, to_json
 from dynvm.system.files import save
 
@@ -37,16 +38,19 @@ def _json(item: object) -> bytes:
 
 def _entry_fields(entry: Entry) -> dict[str, object]:
     def fields(specs: tuple[Spec, ...]) -> list[dict[str, object]]:
-        return [attrs.asdict(spec, recurse=False) | {"type": to_json(spec.type)} for spec in specs]
+        return [attrs.asdict(spec) | {"type": to_json(spec.type)} for spec in specs]
 
     return attrs.asdict(entry, recurse=False) | {"inputs": fields(entry.inputs), "outputs": fields(entry.outputs)}
 
 
-def _entry(name: str, routine: int, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]) -> Entry:
-    sides = (
-        tuple(Spec(**fields | {"type": from_json(fields["type"])}) for fields in side) for side in (inputs, outputs)
-    )
-    return Entry(name, routine, *sides)
+def _spec(fields: dict[str, Any]) -> Spec:
+    spec = Spec(**fields | {"type": from_json(fields["type"])})
+    return attrs.evolve(spec, map=MapLayout(**fields["map"])) if spec.map else spec
+
+
+def _entry(fields: dict[str, Any]) -> Entry:
+    inputs, outputs = (tuple(map(_spec, fields[side])) for side in ("inputs", "outputs"))
+    return attrs.evolve(Entry(**fields), inputs=inputs, outputs=outputs)
 
 
 def _sections(program: Program) -> dict[str, bytes | memoryview]:
@@ -193,7 +197,7 @@ def _program(sections: dict[str, memoryview]) -> Program:
         for name, blob in rest.items():
             fields[name], rest[name] = bytes(blob[: fields[name]]), blob[fields[name] :]
         kernels.append(Kernel(**fields | {"work": Work(**fields["work"])}))
-    entries = tuple(_entry(**fields) for fields in signature["entries"])
+    entries = tuple(map(_entry, signature["entries"]))
     records = {name: from_json(variants) for name, variants in signature["records"].items()}
     routines = tuple(Routine(**fields) for fields in tables["routines"])
     bytecode = Bytecode(tuple(np.frombuffer(sections["code"], "<i4").tolist()), routines, tables["messages"], origins)

@@ -5,17 +5,27 @@ import json
 import attrs
 
 from dynvm.ir import objects
+from dynvm.ir.maps import MapLayout
 from dynvm.ir.objects import BoxType, ListType, ObjectType, Records
 
 
 @attrs.frozen
 class Spec:
-    """An input or output. `shape` is that of its tensor, or of those in its lists; a size that is not fixed is text."""
+    """An input or output. `shape` is that of its tensor, or of those in its lists; a size that is not fixed is text.
+
+    For a `map`, the `type`, `dtype` and `shape` are those of the tensor that holds its values.
+    """
 
     name: str
     type: ObjectType
     shape: tuple[int | str, ...] | None = None  # None also if the rank varies
     default: tuple[int, tuple[int, ...]] | None = attrs.field(default=None, repr=False)  # its offset and shape
+    map: MapLayout | None = attrs.field(default=None, repr=False)
+
+    @property
+    def is_translated(self) -> bool:
+        """Whether users see strings or maps where the bytecode has tensors of numbers."""
+        return self.map is not None or self.dtype == "string"
 
     @property
     def dtype(self) -> str | None:
@@ -24,7 +34,9 @@ class Spec:
 
     @property
     def containers(self) -> tuple[str, ...]:
-        """The words "optional" and "sequence", for the outermost list first."""
+        """The words "optional", "sequence" and "map", for the outermost first."""
+        if self.map:
+            return ("sequence", "map") if self.map.is_sequence else ("map",)
         words, kind = [], self.type
         while isinstance(kind, ListType):
             words.append("optional" if kind.optional else "sequence")
@@ -33,6 +45,8 @@ class Spec:
 
     def __str__(self) -> str:
         name = self.name if self.name.isidentifier() else json.dumps(self.name, ensure_ascii=False)
+        if self.map:
+            return f"{name}: {' of '.join(self.containers)} from {self.map.key_dtype} to {self.dtype}"
         plain = isinstance(self.type, BoxType) and self.shape is not None
         kind = f"{self.dtype}[{', '.join(map(str, self.shape or ()))}]" if plain else self.type
         return f"{name}: {kind}{' (has a default)' if self.default else ''}"
@@ -52,6 +66,12 @@ class Entry:
     routine: int
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
+    vocabulary: tuple[str, ...] = attrs.field(default=(), repr=False)  # the string that each code stands for
+
+    @property
+    def is_translated(self) -> bool:
+        """Without a vocabulary, strings cross as their codes, which is how the compiler folds constants."""
+        return bool(self.vocabulary) or any(spec.map for spec in self.inputs + self.outputs)
 
     @property
     def applies(self) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 
 from dynvm.bytecode import opcodes
 from dynvm.bytecode.opcodes import Instruction
-from dynvm.bytecode.program import Entry, Program, Routine, register_kind
+from dynvm.bytecode.program import Entry, Program, Routine, Spec, register_kind
 from dynvm.ir import dtypes, objects
 from dynvm.ir.messages import MAX_VALUES
 
@@ -49,6 +49,24 @@ def _check_entry(entry: Entry, program: Program) -> None:
             offset, shape = spec.default
             end = offset + math.prod(shape) * dtypes.BY_NAME[spec.dtype or "int64"].itemsize
             _require(0 <= offset <= end <= len(program.weights), "a default lies outside the weights")
+    _require(len(set(entry.vocabulary)) == len(entry.vocabulary), "a string has two codes")
+    _require(all(_fits_its_map(spec, is_output=False) for spec in entry.inputs), "a map does not fit its tensor")
+    _require(all(_fits_its_map(spec, is_output=True) for spec in entry.outputs), "a map does not fit its tensor")
+
+
+def _fits_its_map(spec: Spec, is_output: bool) -> bool:
+    """A map that is fed is a vector, and the maps that are returned are the rows of a matrix of float32."""
+    if spec.map is None:
+        return True
+    keys = spec.map.keys
+    key_class = {"int64": int, "string": str}.get(spec.map.key_dtype)
+    if key_class is None or any(type(key) is not key_class for key in keys or ()) or spec.map.is_sequence != is_output:
+        return False
+    if not isinstance(spec.type, objects.BoxType) or not spec.type.extents:
+        return False
+    if is_output:
+        return spec.type.dtype is dtypes.float32 and keys is not None and spec.type.extents[1:] == (len(keys),)
+    return keys is None or spec.type.extents == (len(set(keys)),) == (len(keys),)
 
 
 def _check_routine(routine: Routine, instructions: dict[int, Instruction], program: Program, is_entry: bool) -> None:

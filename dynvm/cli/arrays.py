@@ -1,4 +1,8 @@
-"""Reads a model's inputs from files, and writes its outputs. The items of a sequence are `NAME.0`, `NAME.1`, ..."""
+"""Reads a model's inputs from files, and writes its outputs.
+
+The items of a sequence are `NAME.0`, `NAME.1`, and so on. A map is `NAME.keys` and `NAME.values`, and so is a sequence
+of maps, with a row of values for each. Strings are NumPy's fixed-width text, since objects would need pickle.
+"""
 
 import io
 import itertools
@@ -21,6 +25,8 @@ from dynvm.ir import dtypes
 def read_feed(inputs: Iterable[str], specs: Sequence[Spec]) -> dict[str, object]:
     feed = read_inputs(inputs, specs)
     for spec in specs:
+        if spec.map and spec.name not in feed:
+            feed[spec.name] = _taken_map(feed, spec.name)
         if "sequence" in spec.containers and spec.name not in feed:
             names = itertools.takewhile(feed.__contains__, (f"{spec.name}.{at}" for at in itertools.count()))
             if (items := [feed.pop(name) for name in names]) or "optional" not in spec.containers:
@@ -28,6 +34,14 @@ def read_feed(inputs: Iterable[str], specs: Sequence[Spec]) -> dict[str, object]
         if spec.name in feed and spec.dtype:
             feed[spec.name] = _typed(feed[spec.name], dtypes.BY_NAME[spec.dtype])
     return feed
+
+
+def _taken_map(feed: dict[str, object], name: str) -> dict[object, object]:
+    keys, values = (np.asarray(feed.pop(f"{name}.{part}", None)) for part in ("keys", "values"))
+    if keys.ndim != 1 or keys.shape != values.shape:
+        hint = f"give two vectors of one length, {name}.keys and {name}.values"
+        raise InputError(f"input {name!r} is a map\n  hint: {hint}")
+    return dict(zip(keys.tolist(), values.tolist()))
 
 
 def read_inputs(inputs: Iterable[str], specs: Sequence[Spec]) -> dict[str, object]:
@@ -66,7 +80,7 @@ def _read_input(given: str, specs: Sequence[Spec]) -> list[tuple[str, object]]:
     except OSError as error:
         raise FileError(f"cannot read {error.filename or path}: {error.strerror or error}") from None
     except (ValueError, EOFError, SyntaxError, MemoryError, tokenize.TokenError, zipfile.BadZipFile, zlib.error):
-        raise FileError(f"{path} is not an .npy or .npz file of numbers, or is damaged") from None
+        raise FileError(f"{path} is not an .npy or .npz file of numbers or text, or is damaged") from None
 
 
 def _typed(given: Any, dtype: dtypes.DType) -> Any:
@@ -80,7 +94,15 @@ def _typed(given: Any, dtype: dtypes.DType) -> Any:
 def flattened(values: Iterable[tuple[str, object]]) -> Iterator[tuple[str, np.ndarray]]:
     """Each array in these named values, with a name of its own. An absent optional is left out."""
     for name, value in values:
-        if isinstance(value, list | tuple):
+        if isinstance(value, dict):
+            yield f"{name}.keys", np.array(list(value))
+            yield f"{name}.values", np.array(list(value.values()))
+        elif isinstance(value, list) and value and isinstance(value[0], dict):
+            yield f"{name}.keys", np.array(list(value[0]))
+            yield f"{name}.values", np.array([list(row.values()) for row in value], np.float32)
+        elif isinstance(value, np.ndarray) and value.dtype.kind == "O":
+            yield name, value.astype(str)
+        elif isinstance(value, list | tuple):
             yield from flattened((f"{name}.{position}", item) for position, item in enumerate(value))
         elif isinstance(value, np.ndarray | int):
             yield name, np.asarray(value)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
@@ -13,6 +14,8 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from dynvm.bytecode.program import Spec
 from dynvm.errors import FileError, InputError, ModelError, UnsupportedError
 from dynvm.frontend.onnx.files import external_files, read_tensor
+from dynvm.ir import vocabulary
+from dynvm.ir.dtypes import string
 
 _NUMBERED = re.compile(r"input_([0-9]+)\.pb")
 _MESSAGES: dict[tuple[str, ...], Any] = {("sequence",): onnx.SequenceProto, ("optional",): onnx.OptionalProto}
@@ -69,4 +72,8 @@ def _value(proto: Any, path: Path) -> object:
     if isinstance(proto, onnx.OptionalProto):
         held = (getattr(proto, field) for field in ("tensor_value", "sequence_value") if proto.HasField(field))
         return next((_value(item, path) for item in held), None)
-    return read_tensor(proto, path).data
+    with vocabulary.collecting() as codes:
+        array = read_tensor(proto, path)
+    if array.type.dtype is string:
+        return np.array(list(codes), object)[array.data.ravel().view(string.storage.numpy)].reshape(array.data.shape)
+    return array.data

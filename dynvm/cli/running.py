@@ -62,7 +62,10 @@ def run(vm: VirtualMachine, entry: Entry, feed: dict[str, object], output: Path 
     arrays = dict(flattened(zip((spec.name for spec in entry.outputs), vm.run(feed))))
     if output:
         write_arrays(output, arrays)
-    listed = [{"name": name, "dtype": array.dtype.name, "shape": list(array.shape)} for name, array in arrays.items()]
+    listed = [
+        {"name": name, "dtype": "string" if array.dtype.kind == "U" else array.dtype.name, "shape": list(array.shape)}
+        for name, array in arrays.items()
+    ]
     tell("\n".join(map("{name}: {dtype}{shape}".format_map, listed)), {"outputs": listed}, as_json)
 
 

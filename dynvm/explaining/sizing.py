@@ -18,6 +18,7 @@ from dynvm.ir.objects import BoxType, IntType
 from dynvm.vm import feeds
 from dynvm.vm.state import INTEGER_ROW, LIST_ROW, NO_TAG
 from dynvm.vm.structures import Structures, Table
+from dynvm.vm.translation import translator_for
 
 
 @attrs.frozen
@@ -44,6 +45,8 @@ def bound_memory(
     normal = {}
     if feed is not None:
         structures = Structures(program, executable.records, lambda given, kind: feeds.as_array(given, kind, None))
+        if translator := translator_for(entry):
+            feed = translator.encode(feed, {})
         normal = feeds.normalise(feed, entry, structures, None)
     values = _named(found, {} if sizes is None else sizes)
     if feed is not None and values:

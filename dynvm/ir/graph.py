@@ -16,6 +16,7 @@ import numpy as np
 
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, dtype_held_by
+from dynvm.ir.maps import MapLayout
 from dynvm.ir.messages import Message
 from dynvm.ir.objects import BoxType, ObjectType, Records
 from dynvm.ir.sizes import Shape, Size, SizeExpr, Symbol
@@ -127,6 +128,7 @@ class Function:
 
     `in_halves` has, by origin, the nodes that the model declares in a 16-bit float, though they compute in float32.
     `vocabulary` has the string of each code. Without one, a tensor of strings is fed and returned as its codes.
+    `input_maps` and `output_maps` have, by name, the tensors that stand for maps.
     """
 
     body: Block
@@ -134,6 +136,8 @@ class Function:
     defaults: dict[str, Array] = attrs.Factory(dict)
     in_halves: dict[str, DType] = attrs.Factory(dict)
     vocabulary: tuple[str, ...] = ()
+    input_maps: dict[str, MapLayout] = attrs.Factory(dict)
+    output_maps: dict[str, MapLayout] = attrs.Factory(dict)
 
 
 @attrs.frozen(eq=False)

@@ -15,11 +15,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeAlias, TypeVar
 import attrs
 import numpy as np
 
-from dynvm.ir.dtypes import DType, bool_, int32, int64, pointer_to, uint8
+from dynvm.ir.dtypes import DType, bool_, float32, float64, int32, int64, pointer_to, uint8
 
 T = TypeVar("T")
 Int32: TypeAlias = Annotated[int, int32]
 Byte: TypeAlias = Annotated[int, uint8]
+Float32: TypeAlias = Annotated[float, float32]
+Float64: TypeAlias = Annotated[float, float64]
 
 
 class Struct:

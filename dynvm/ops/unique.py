@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
+from dynvm.errors import UnsupportedError
 from dynvm.hybrid.intrinsics import allocate
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
-from dynvm.ir.dtypes import DType, HasDType, bool_, int64, uint8
+from dynvm.ir.dtypes import DType, HasDType, bool_, int64, string, uint8
 from dynvm.ir.sizes import Shape, product
 from dynvm.ops import elementwise as ew
-from dynvm.ops import views
+from dynvm.ops import strings, views
 from dynvm.ops.builder import Tensor, apply, scalar
 from dynvm.ops.compaction import argwhere
 from dynvm.ops.creation import full, positions
@@ -89,10 +90,19 @@ def _opens_run(rows: Tensor) -> Tensor:
     return ew.bit_or(reduce("max", ew.bit_not(same), [1], keep=False), ew.equal(positions(rows.shape[:1], 0), 0))
 
 
+def _sortable(x: Tensor, ascending: bool) -> Tensor:
+    """Numbers that are equal where the elements of `x` are, and if `ascending` also in their order."""
+    if x.dtype is string and ascending:
+        raise UnsupportedError("strings cannot be sorted\n  hint: Unique takes them with sorted = 0")
+    if x.dtype is string:
+        return strings.codes(x)
+    return ew.cast(x, uint8) if x.dtype is bool_ else x
+
+
 def unique(x: Tensor, axis: int | None = None, ascending: bool = True) -> Distinct:
     """The distinct slices along `axis`, or else elements; if not `ascending`, in the order that they first occur."""
     x, axis = (views.flat(x), 0) if axis is None else (x, axis_of(axis, x.ndim))
-    moved = views.move_axis(ew.cast(x, uint8) if x.dtype is bool_ else x, axis, 0)
+    moved = views.move_axis(_sortable(x, ascending), axis, 0)
     count = x.shape[axis]
     rows = views.with_shape(moved, (count, product(moved.shape[1:])))
     order = sort(moved)[1] if x.ndim == 1 else apply(OrderRows(), rows)

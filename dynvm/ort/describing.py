@@ -32,7 +32,7 @@ def describe(source: object, executable: Executable) -> Description:
     names = {size: name for spec in tensors for size, name in zip(spec.shape or (), declared[spec.name] or ())}
 
     def node_arg(spec: Spec, shape: _Shape | None) -> NodeArg:
-        return NodeArg(_text(spec.name), _type(spec), [] if "sequence" in spec.containers else shape or [])
+        return NodeArg(_text(spec.name), _type(spec), [] if spec.map or "sequence" in spec.containers else shape or [])
 
     def input_arg(spec: Spec) -> NodeArg:
         return node_arg(spec, declared[spec.name] and _merged(declared[spec.name], spec, {}))
@@ -74,7 +74,8 @@ def _type(spec: Spec) -> str:
     assert spec.dtype
     text = f"tensor({onnx.TensorProto.DataType.Name(dtypes.BY_NAME[spec.dtype].code).lower()})"
     for container in reversed(spec.containers):
-        text = f"{_CONTAINERS[container]}({text})"
+        layout = spec.map if container == "map" else None
+        text = f"map({layout.key_dtype},{text})" if layout else f"{_CONTAINERS[container]}({text})"
     return text
 
 

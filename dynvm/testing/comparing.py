@@ -9,12 +9,16 @@ _MASKING = 1e20  # a magnitude beyond this stands for infinity, and says nothing
 
 
 def difference(ours: object, theirs: object, tolerance: float, slack: float = 0.0) -> str:
-    """How two arrays or lists differ, or "". Integers must be equal, and floats close relative to the largest."""
+    """How two values differ, or "". Integers must be equal, and floats close relative to the largest."""
     if isinstance(ours, list | tuple) and isinstance(theirs, list | tuple):
         if len(ours) != len(theirs):
             return f"the length is {len(ours)} versus {len(theirs)}"
         found = (difference(a, b, tolerance, slack) for a, b in zip(ours, theirs))
         return next((f"in item {at}, {text}" for at, text in enumerate(found) if text), "")
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        if ours.keys() != theirs.keys():
+            return f"the keys are {list(ours)} versus {list(theirs)}"
+        return difference(np.array(list(ours.values())), np.array([theirs[key] for key in ours]), tolerance, slack)
     if any(x is None or isinstance(x, list | tuple) for x in (ours, theirs)):
         return "" if ours is theirs else f"it is {outline(ours)} versus {outline(theirs)}"
     ours, theirs = np.asarray(ours), np.asarray(theirs)

@@ -56,6 +56,8 @@ def ranges(
 def measure(variable: Variable, value: Any) -> int:
     """What `variable` is, if its input is `value`."""
     try:
+        if isinstance(value, Mapping):
+            return len(value)
         if variable.axis is not None:
             return np.shape(value)[variable.axis]
         if variable.element is not None:

@@ -14,6 +14,7 @@ from dynvm.bytecode.executable import Executable, program_of
 from dynvm.bytecode.program import Spec
 from dynvm.errors import InputError, ShapeError
 from dynvm.ir import objects
+from dynvm.ir.dtypes import BY_NAME
 from dynvm.ir.objects import BoxType, FunctionType, IntType, ListType
 from dynvm.ir.size_text import parse_size
 from dynvm.testing import costs, limits
@@ -156,11 +157,11 @@ class Space:
 
     def _default(self, spec: Spec) -> np.ndarray:
         assert spec.default
-        return np.ndarray(spec.default[1], spec.dtype, self._program.weights, spec.default[0])
+        return np.ndarray(spec.default[1], BY_NAME[str(spec.dtype)].numpy, self._program.weights, spec.default[0])
 
     def _admit(self) -> None:
         for spec in self._entry.inputs:
-            if spec.name in self._pins and isinstance(spec.type, BoxType):
+            if spec.name in self._pins and isinstance(spec.type, BoxType) and not spec.is_translated:
                 try:
                     self._pins[spec.name] = native_feeds.as_array(self._pins[spec.name], spec.type, None, spec)
                 except (InputError, ShapeError) as error:
@@ -168,6 +169,8 @@ class Space:
         for spec in self._free:
             if any(isinstance(kind, FunctionType) for kind in objects.reachable([spec.type], self._program.records)):
                 raise InputError(f"input {spec.name!r} holds a function, which cannot be drawn\n  hint: pin it")
+            if spec.name in self._values and spec.dtype == "string":
+                raise InputError(f"input {spec.name!r} holds strings, which have no limits\n  hint: pin it")
             if (ends := self._values.get(spec.name)) and "int" in (spec.dtype or ""):
                 held = np.iinfo(spec.dtype or int)
                 if math.ceil(max(ends[0], held.min)) > min(ends[1], held.max):
@@ -268,9 +271,8 @@ class Space:
     def _steer(self, feed: Feed, sizes: dict[str, int], goal: Goal, rng: np.random.Generator, tries: int) -> Feed:
         """Change one input's data at a time, and keep what is no further from the goal."""
         read = {v.input for v in self.analysis.variables if v.element is not None}
-        arrays = [
-            s.name for s in self._free if isinstance(s.type, BoxType) and s.name not in read and feed[s.name].size
-        ]
+        numeric = [s.name for s in self._free if isinstance(s.type, BoxType) and not s.is_translated]
+        arrays = [name for name in numeric if name not in read and feed[name].size]
         best = self.tracker.distance(goal, feed, sizes) if arrays else 0
         for _ in range(tries):
             if best == 0:
@@ -288,6 +290,8 @@ class Space:
         own = [v for v in self.analysis.variables if v.input == spec.name and v.axis is None]
         if isinstance(kind, BoxType):
             array = maker.array(kind, [sizes.get(size, size) for size in self._shape(spec)], bounds)
+            if spec.map:
+                return maker.mapping(spec.map, array)
             for variable in own:
                 array.flat[variable.element or 0] = sizes[variable.name]
             return array

@@ -37,9 +37,8 @@ def normalise(
         given = feed.get(spec.name)
         if spec.default and spec.name not in feed:
             offset, shape = spec.default
-            given = np.ndarray(
-                shape, spec.dtype or _DEFAULT_INTEGERS[str(spec.type)], structures.program.weights, offset
-            )
+            dtype = BY_NAME[spec.dtype or _DEFAULT_INTEGERS[str(spec.type)]]
+            given = np.ndarray(shape, dtype.numpy, structures.program.weights, offset)
         if not isinstance(spec.type, BoxType):
             normal[spec.name] = structures.encode(given, spec.type, spec.name)
             continue

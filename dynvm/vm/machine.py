@@ -24,6 +24,7 @@ from dynvm.vm import devices, dlpack, feeds, limits, state
 from dynvm.vm.device_arrays import OnDevice, exposed, unwrapped
 from dynvm.vm.runtime import runtime
 from dynvm.vm.structures import Structures, Table
+from dynvm.vm.translation import Unknown, translator_for
 
 _MOST_THREADS = 1024
 _MOST_BYTES = 1 << 62
@@ -81,8 +82,8 @@ class VirtualMachine:
         driver = installed.driver
         self._structures = Structures(program, executable.records, lambda x, kind: feeds.as_array(x, kind, driver))
         self._ports = {entry.name: self._table(list(map(self._port, entry.inputs))) for entry in program.entries}
-        self._entries = {entry.name: (entry, self._native(entry)) for entry in program.entries}
-        self._entry, self._enter = self._entries[program.entries[0].name]
+        self._entries = {entry.name: (entry, self._native(entry), translator_for(entry)) for entry in program.entries}
+        self._entry, self._enter, self._translator = self._entries[program.entries[0].name]
 
     def __getitem__(self, name: str) -> "VirtualMachine":
         """This VM, for another of the executable's entries."""
@@ -90,24 +91,29 @@ class VirtualMachine:
             known = ", ".join(repr(entry.name) for entry in self._program.entries if not entry.applies)
             raise InputError(f"there is no entry {name!r}\n  hint: the entries are {known}")
         other = copy.copy(self)
-        other._entry, other._enter = self._entries[name]
+        other._entry, other._enter, other._translator = self._entries[name]
         return other
 
     def run(self, feed: Mapping[str, object], timeout: float | None = None) -> list[Any]:
         """The outputs, in the model's order, for inputs given by name. They belong to the caller."""
         if timeout is not None:
             return self._stopping(_nanoseconds(timeout), self._terminate).run(feed)
-        driver = self._installed.driver
+        driver, translator = self._installed.driver, self._translator
+        if translator:
+            unknown: Unknown = {}
+            feed = translator.encode(feed, unknown)
         result: Any = False
         if type(feed) is dict:
             result = self._enter(unwrapped(feed, driver) if driver else feed)
         result = result or self._enter(feeds.normalise(feed, self._entry, self._structures, driver))
         if type(result) is list:
-            return [exposed(array, driver) for array in result] if driver else result
-        if type(result) is not tuple:
+            outputs = [exposed(array, driver) for array in result] if driver else result
+        elif type(result) is tuple:
+            kinds = [spec.type for spec in self._entry.outputs]
+            outputs = self._structures.decode(result, kinds, lambda x: exposed(x, driver), lambda kind: self[str(kind)])
+        else:
             raise self._explain(ctype(state.Failure).from_buffer_copy(result), feed)
-        kinds = [spec.type for spec in self._entry.outputs]
-        return self._structures.decode(result, kinds, lambda x: exposed(x, driver), lambda kind: self[str(kind)])
+        return translator.decode(outputs, unknown) if translator else outputs
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         """`run` as a Python call. A single output comes bare, and several as a tuple."""

@@ -20,7 +20,14 @@ from dynvm.vm.state import Device
 if TYPE_CHECKING:
     import subprocess
 
-_EXPORTS = ("dynvm_enter", "dynvm_open_host", "dynvm_open_cuda", "dynvm_open_opencl", "dynvm_reset_workers")
+_EXPORTS = (
+    "dynvm_enter",
+    "dynvm_zip_rows",
+    "dynvm_open_host",
+    "dynvm_open_cuda",
+    "dynvm_open_opencl",
+    "dynvm_reset_workers",
+)
 # The packages whose source decides the runtime's code.
 _PACKAGES = ("ir", "hybrid", "cpu", "gpu/cuda", "gpu/opencl", "bytecode", "vm", "vm/cuda")
 NUMPY_SLOTS = {"PyArray_Type": 2, "PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}  # in its table
@@ -37,13 +44,15 @@ def _build() -> bytes:
     from dynvm.hybrid.native import lower_natives
     from dynvm.ir.loop_verifier import verify_procedure
     from dynvm.ir.structs import size_of
-    from dynvm.vm import entry, threads
+    from dynvm.vm import entry, threads, zipping
     from dynvm.vm.cuda.adapter import open_cuda
     from dynvm.vm.host import open_host
     from dynvm.vm.opencl import open_opencl
 
     assert size_of(threads.Workers) <= _WORKERS_BYTES
-    procedures = lower_natives([entry.enter, open_host, open_cuda, open_opencl, threads.reset_workers])
+    procedures = lower_natives(
+        [entry.enter, zipping.zip_rows, open_host, open_cuda, open_opencl, threads.reset_workers]
+    )
     for procedure in procedures:
         verify_procedure(procedure)
     bitcode = machine_code.to_bitcode(runtime_module(procedures, set(_EXPORTS), host()))
@@ -106,6 +115,7 @@ class Runtime:
         imports = _numpy_symbols() | {"Workers": ctypes.addressof(self._workers) + 63 & -64}
         self._library = machine_code.Library([code], _EXPORTS, imports)
         self._method = _MethodDefinition(b"run", self._library["dynvm_enter"], _METH_O, None)
+        self._zip_method = _MethodDefinition(b"zip_rows", self._library["dynvm_zip_rows"], _METH_O, None)
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
         # Workers and output arrays may use this code until the process ends, after Python has finalised.
@@ -128,8 +138,16 @@ class Runtime:
 
     def entry(self, entry: int) -> Callable[[Mapping[str, object]], Any]:
         """The builtin function that runs the `Entry` at this address."""
-        make = _c_function("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-        return make(ctypes.addressof(self._method), entry, None)
+        return _builtin(self._method, entry)
+
+    def zipper(self, template: Mapping[int | str, None], keys: tuple[int | str, ...]) -> Callable[[object], object]:
+        """The builtin function that gives a dict for each row of a matrix, in the order of `template` (`zipping`)."""
+        return _builtin(self._zip_method, (dict(template), keys))
+
+
+def _builtin(method: _MethodDefinition, bound: object) -> Callable[..., Any]:
+    make = _c_function("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    return make(ctypes.addressof(method), bound, None)
 
 
 def runtime() -> Runtime:

@@ -42,7 +42,7 @@ def test_every_attribute_is_taken_with_the_default_of_each_version():
                 assert own is not inspect.Parameter.empty, (schema.name, name)
                 if attribute.default_value.type and not is_default(own, attribute):
                     differing.add(schema.name)
-    assert refused == {"value_string", "value_strings"}
+    assert not refused
     by_opset = {"Clip", "DFT", "GridSample", "Hardmax", "LogSoftmax", "Softmax"}
     assert differing <= by_opset | {"BatchNormalization"}  # whose `is_test` goes by the number of outputs
 

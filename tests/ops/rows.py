@@ -9,7 +9,7 @@ import numpy as np
 
 from dynvm.frontend.python.arrays import Array
 from dynvm.hybrid.intrinsics import at_most
-from dynvm.ir.dtypes import BY_NAME
+from dynvm.ir.dtypes import BY_NAME, dtype_held_by
 from dynvm.ir.graph import Function, TensorType, Value
 from dynvm.ir.sizes import Symbol
 from dynvm.ops.builder import Builder, Tensor, apply, constant
@@ -32,7 +32,7 @@ class Operand:
 
     def array(self, sizes, shape=None):
         """None if there is no such array."""
-        shape, dtype = self.shape(sizes) if shape is None else shape, np.dtype(self.dtype or "float32")
+        shape, dtype = self.shape(sizes) if shape is None else shape, BY_NAME[self.dtype or "float32"].numpy
         rng, limit = np.random.default_rng([len(self.axes), *shape]), eval(self.limit or "0", {}, sizes)
         if self.relation == "=":
             return np.full(shape, limit, dtype)
@@ -88,7 +88,7 @@ class Row:
                 unknown = () if arrays else self.unknown_axes(operand)
                 shape = tuple(Symbol("n") if axis in unknown else size for axis, size in enumerate(array.shape))
                 if not operand.is_constant:
-                    params.append(Value(TensorType(BY_NAME[array.dtype.name], shape), f"x{n}"))
+                    params.append(Value(TensorType(dtype_held_by(array), shape), f"x{n}"))
                 inputs.append(constant(array) if operand.is_constant else Tensor(params[-1]))
             if self.in_python:
                 results = [y.tensor for y in several(self.op(*map(Array, inputs)))]

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from dynvm.ir.dtypes import string
 from dynvm.ir.graph import Constant, Function, Node, Operator, Value, all_nodes, applies, values_used
 from dynvm.ops.sources import Reshape
 from dynvm.ops.views import Transpose
@@ -59,7 +60,7 @@ class DefUse:
 
     def number(self, value: Value | None) -> float | None:
         """The only element of a constant, or of a view of one."""
-        node = self.producer(value) if value and value.size == 1 else None
+        node = self.producer(value) if value and value.size == 1 and value.dtype is not string else None
         if node and isinstance(node.op, Reshape | Transpose):
             return self.number(node.inputs[0])
         return node.op.array.data.item() if applies(node, Constant) else None

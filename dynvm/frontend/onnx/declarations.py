@@ -19,7 +19,7 @@ def list_type(declared: onnx.TypeProto, containers: tuple[str, ...] = (), empty:
         containers = (*containers, which.removesuffix("_type"))
         declared = getattr(declared, which).elem_type
     if which != "tensor_type" or containers not in _NESTINGS:
-        raise UnsupportedError("only tensors, sequences of them, and optionals of either are supported")
+        raise UnsupportedError("only tensors, sequences of them, optionals of either, and maps are supported")
     tensor = declared.tensor_type
     dtype = dtype_for(tensor.elem_type)
     item: ObjectType

@@ -8,6 +8,7 @@ from dynvm.frontend.onnx import converters, legacy  # noqa: F401 (they register 
 from dynvm.frontend.onnx.custom import by_node_type
 from dynvm.frontend.onnx.declarations import input_type
 from dynvm.frontend.onnx.files import open_model
+from dynvm.frontend.onnx.maps import restate_maps
 from dynvm.frontend.onnx.reader import read_model
 from dynvm.frontend.onnx.records import Name
 from dynvm.frontend.onnx.walk import build_graph
@@ -36,6 +37,7 @@ def _import(source: object, operators: object, dims: object) -> Function:
     builder = Builder(halves=halves)
     model, file = open_model(source)
     graph = read_model(model, file, {} if operators is None else by_node_type(operators))
+    graph, input_maps, output_maps = restate_maps(graph)
     inputs = [name for name in graph.inputs if name.array is None or model.ir_version >= _OVERRIDABLE_FROM]
     params, symbols = limits.inputs([(name.text, input_type(name)) for name in inputs], builder)
     limits.need_all_used()
@@ -48,4 +50,4 @@ def _import(source: object, operators: object, dims: object) -> Function:
     body = path.builder.block([path.names[name] for name in results], params, symbols)
     defaults = {name.text: name.array for name in inputs if name.array}
     in_halves = {origin: dtype for origin, dtype in halves.declared.items() if dtype.is_half}
-    return Function(body, tuple(name.text for name in results), defaults, in_halves)
+    return Function(body, tuple(name.text for name in results), defaults, in_halves, (), input_maps, output_maps)
