@@ -32,6 +32,7 @@ class Layer:
     w_zero: int | None = 0
     fill: int | None = None  # every weight, if they are not random
     image: str = "?"
+    shrink: int = 1  # what random weights are divided by, as trained ones are mostly small
 
     @property
     def pads(self):
@@ -41,7 +42,9 @@ class Layer:
 
     def weights(self):
         shape = (self.filters, self.channels // self.groups, *self.window)
-        return levels(shape, self.w_dtype) if self.fill is None else np.full(shape, self.fill, self.w_dtype)
+        return (
+            levels(shape, self.w_dtype) // self.shrink if self.fill is None else np.full(shape, self.fill, self.w_dtype)
+        )
 
     def zeros(self):
         x_zero = np.array(77 if self.x_zero is None else self.x_zero, self.x_dtype)
@@ -115,6 +118,7 @@ KERNELS = {
     "one tap": (Layer(19, 5, (1, 1), w_dtype="uint8", w_zero=None), AVX2, "Direct dot2"),
     "three axes": (Layer(6, 4, (2, 3, 2), dilation=2, groups=2, w_dtype="uint8", w_zero=128), AVX2, "Direct dot2"),
     "bytes": (Layer(5, 17, (3,), stride=2, x_dtype="int8"), VNNI, "Direct dot4"),
+    "bundles": (Layer(14, 40, stride=2, groups=2, x_dtype="int8", shrink=6), AVX2, "Direct dot_halves"),
     "six points": (Layer(34, 40, w_dtype="uint8", w_zero=None), AVX2, "Winograd 6"),
     "six points at their limit": (Layer(MOST_CHANNELS, 16, x_zero=0, fill=-128), AVX2, "Winograd 6"),
     "four points": (

@@ -2,12 +2,12 @@
 
 import math
 
+import attrs
 import numpy as np
 
 from dynvm.compiler.passes.folding import Evaluate, fold_values
 from dynvm.compiler.rewriting.def_use import DefUse
 from dynvm.compiler.rewriting.replacement import Replacement
-from dynvm.cpu import dot_product
 from dynvm.cpu.processor import Processor
 from dynvm.ir.dtypes import int8, int16, int32, uint8, uint16
 from dynvm.ir.graph import Function, Node, Value, all_nodes, applies
@@ -24,8 +24,10 @@ from dynvm.targets.cpu.integer_conv.depthwise import DepthwiseByteConv
 from dynvm.targets.cpu.integer_conv.direct import DirectByteConv
 from dynvm.targets.cpu.integer_conv.transforms import TAPS, ExactAxis
 from dynvm.targets.cpu.integer_conv.winograd import WinogradByteConv
-from dynvm.targets.cpu.integer_conv.words import PackFilters
-from dynvm.targets.cpu.tile import FEWEST_ACCUMULATORS, tile_for
+from dynvm.targets.cpu.integer_matmul import bundled_panels, byte_tile, columns_as_words
+from dynvm.targets.cpu.operands import PackPanels
+from dynvm.targets.cpu.panel_formats import BytePairs
+from dynvm.targets.cpu.tile import FEWEST_ACCUMULATORS, Tile, tile_for
 
 # The largest difference of two bytes.
 _SPAN = uint8.highest
@@ -64,11 +66,14 @@ def select_byte_conv(node: Node, graph: DefUse, machine: Processor) -> list[Node
     *window, group_channels, filters = _fixed_shape(weights)
     if group_channels == 1 and filters == node.op.conv.groups > 1 and window[-1] <= WIDEST_WINDOW:
         return _depthwise(nodes, node.op.conv, weights, machine)
-    lanes = tile_for(filters // node.op.conv.groups, int32.bits, machine).lanes
-    multiplies_bytes = weights.dtype is int8 and dot_product.has_instruction("dot4", lanes, machine)
-    if axis := _fastest_axis(node, graph, machine, multiplies_bytes):
+    group_filters = filters // node.op.conv.groups
+    if weights.dtype is int8:
+        tile = byte_tile(group_filters, machine)
+    else:
+        tile = tile_for(group_filters, int32.bits, machine, "dot2")
+    if axis := _fastest_axis(node, graph, machine, tile):
         return _winograd(nodes, node.op.conv, weights, axis, machine)
-    return _direct(nodes, node.op.conv, weights, machine, multiplies_bytes)
+    return _direct(nodes, node.op.conv, weights, _centred_array(node, graph), tile, machine)
 
 
 def _fixed_shape(weights: Value) -> list[int]:
@@ -86,6 +91,15 @@ def _centred_weights(nodes: Replacement, graph: DefUse) -> Value:
     return nodes.add(Cast(int8), centred) if is_symmetric else centred
 
 
+def _centred_array(node: Node, graph: DefUse) -> np.ndarray | None:
+    """The weights less their zero points, as a matrix with a column for each filter, if they are constant."""
+    _, weights, _, w_zero = node.inputs
+    levels, zeros = graph.array(weights), graph.array(w_zero)
+    if levels is None or zeros is None:
+        return None
+    return (levels.astype(np.int16) - zeros).reshape(-1, len(zeros))
+
+
 # Whether to take Winograd's algorithm
 
 
@@ -95,14 +109,14 @@ def _has_patches(node: Node[ByteConv]) -> bool:
     return window == [TAPS, TAPS] and conv.groups == 1 and set(conv.strides) == {1} and channels % 2 == 0
 
 
-def _fastest_axis(node: Node[ByteConv], graph: DefUse, machine: Processor, multiplies_bytes: bool) -> ExactAxis | None:
-    """The transforms for a convolution, if any are both exact and faster."""
+def _fastest_axis(node: Node[ByteConv], graph: DefUse, machine: Processor, direct: Tile) -> ExactAxis | None:
+    """The transforms for a convolution, if any are exact, and faster than the `direct` kernel's tile."""
     *_, channels, filters = _fixed_shape(node.inputs[1])
     if not _has_patches(node) or channels < 2 * machine.lanes:
         return None
     largest = _largest_output(node, graph)
     # An instruction that multiplies bytes does twice as many products as the one for halves, which the transforms need.
-    least_speedup = 2 * _LEAST_SPEEDUP if multiplies_bytes else _LEAST_SPEEDUP
+    least_speedup = 2 * _LEAST_SPEEDUP if direct.instruction == "dot4" else _LEAST_SPEEDUP
     for axis in ExactAxis(6), ExactAxis(4):
         if largest <= axis.largest_output and _speedup(node, axis, channels, filters) >= least_speedup:
             return axis
@@ -111,11 +125,10 @@ def _fastest_axis(node: Node[ByteConv], graph: DefUse, machine: Processor, multi
 
 def _largest_output(node: Node[ByteConv], graph: DefUse) -> int:
     """A bound on the magnitude of any output for any image, from those of the other operands that are constant."""
-    x, weights, x_zero, w_zero = node.inputs
-    levels, zeros, image_zero = graph.array(weights), graph.array(w_zero), graph.number(x_zero)
-    if levels is None or zeros is None:
+    x, weights, x_zero, _ = node.inputs
+    centred, image_zero = _centred_array(node, graph), graph.number(x_zero)
+    if centred is None:
         return _SPAN * _SPAN * math.prod(_fixed_shape(weights)[:-1])
-    centred = (levels.astype(np.int16) - zeros).reshape(-1, len(zeros))
     positive = np.maximum(centred, 0).sum(axis=0, dtype=np.int64)
     negative = np.maximum(-centred, 0).sum(axis=0, dtype=np.int64)
     # A pixel can lie this far above its zero point, and this far below.
@@ -151,23 +164,32 @@ def _winograd(nodes: Replacement, conv: Conv, weights: Value, axis: ExactAxis, m
     x, _, x_zero, _ = nodes.replaced.inputs
     *_, channels, filters = _fixed_shape(weights)
     tile = tile_for(filters, int32.bits, machine, "dot2")
+    stored = attrs.evolve(tile, format=BytePairs()) if weights.dtype is int8 else tile
     by_tap = nodes.add(Reshape((TAPS**2, channels, filters)), weights)
-    packed = nodes.add(PackFilters(tile.width, tile.terms_per_step), by_tap)
-    panels = nodes.add(Transpose((1, 0, 2, 3, 4)), packed)
+    packed = nodes.add(PackPanels(tile.width), columns_as_words(nodes, by_tap, stored))
+    panels = nodes.add(Transpose((1, 0, 2, 3)), packed)
     return nodes.finish(WinogradByteConv(conv, axis, filters, tile, _TILES_PER_BLOCK * tile.height), x, panels, x_zero)
 
 
-def _direct(nodes: Replacement, conv: Conv, weights: Value, machine: Processor, multiplies_bytes: bool) -> list[Node]:
+def _direct(
+    nodes: Replacement, conv: Conv, weights: Value, values: np.ndarray | None, tile: Tile, machine: Processor
+) -> list[Node]:
+    """`tile` suits any weights. If their `values` are known and small, bundles take its place."""
     x, _, x_zero, _ = nodes.replaced.inputs
     *window, group_channels, filters = _fixed_shape(weights)
     depth = math.prod(window) * group_channels
-    group_filters = filters // conv.groups
-    tile = tile_for(group_filters, int32.bits, machine, "dot4" if multiplies_bytes else "dot2")
-    grouped = nodes.add(Transpose((1, 0, 2)), nodes.add(Reshape((depth, conv.groups, group_filters)), weights))
-    panels = nodes.add(PackFilters(tile.width, tile.terms_per_step), grouped)
+    by_group = (depth, conv.groups, filters // conv.groups)
+    bundled = None
+    if values is not None and weights.dtype is int8:
+        bundled = bundled_panels(nodes, values.astype(np.int8).reshape(by_group).transpose(1, 0, 2), machine)
+    if bundled:
+        tile, panels = bundled
+    else:
+        grouped = nodes.add(Transpose((1, 0, 2)), nodes.add(Reshape(by_group), weights))
+        panels = nodes.add(PackPanels(tile.width), columns_as_words(nodes, grouped, tile))
     block_rows = product_block_rows(tile, depth * int32.itemsize // tile.terms_per_step, machine.caches)
     op = DirectByteConv(conv, tuple(window), group_channels, filters, tile, block_rows)
-    if not multiplies_bytes:
+    if not op.multiplies_bytes:
         return nodes.finish(op, x, panels, x_zero)
 
     # Each pixel was too large by its zero point, counted from the lowest byte. That adds a multiple of a filter's sum.

@@ -9,7 +9,7 @@ from dynvm.ir.sizes import Shape
 from dynvm.ops.primitive import operator
 from dynvm.shape_funcs.symbolic import Operand
 from dynvm.targets.cpu.depthwise import Depthwise
-from dynvm.targets.cpu.integer_conv.words import centred
+from dynvm.targets.cpu.integer_conv.views import centred
 
 
 @operator

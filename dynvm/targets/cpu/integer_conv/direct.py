@@ -1,13 +1,13 @@
 """The integer convolution of any rank, stride, dilation and groups, as a product of windows and filters.
 
-Unlike floats, bytes cannot be multiplied where they lie in the image: they must be widened, and a window need not be
-whole words. So a task copies its block of windows into rows of scratch. That is little work beside multiplying each by
-all the filters. The filters stay narrow in memory, and a task widens one panel at a time.
+Unlike floats, bytes cannot be multiplied where they lie in the image: they may have to be widened or made unsigned, and
+a window's lines need not be whole words. So a task copies its block of windows into rows of scratch. That is little
+work beside multiplying each by all the filters.
 """
 
 import math
 
-from dynvm.hybrid.intrinsics import allocate, cast, parallel, vectorize
+from dynvm.hybrid.intrinsics import allocate, parallel, vectorize
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs
@@ -20,8 +20,9 @@ from dynvm.ops.convolution import Conv
 from dynvm.ops.primitive import Access, ElementAt, ScriptOp, operator
 from dynvm.shape_funcs.symbolic import Operand
 from dynvm.targets.cpu.blocking import panels_per_task, row_blocks
-from dynvm.targets.cpu.integer_conv.words import as_words
+from dynvm.targets.cpu.integer_conv.views import reinterpreted
 from dynvm.targets.cpu.operands import Rows
+from dynvm.targets.cpu.panel_formats import BytePairs
 from dynvm.targets.cpu.tile import Tile
 from dynvm.targets.matrices import columns_from
 
@@ -31,7 +32,7 @@ _FEWEST_TASKS = 8
 
 @operator
 class DirectByteConv(ScriptOp):
-    """`conv` of `x - x_zero` with `panels[group, panel, word, width, terms]`, in blocks of up to `block_rows` windows.
+    """`conv` of `x - x_zero` in blocks of up to `block_rows` windows. Each group has panels in the tile's format.
 
     A tile that multiplies bytes has no room for that difference. It takes `x` less the lowest number of its dtype, and
     whoever uses this operator must correct the sums.
@@ -52,7 +53,7 @@ class DirectByteConv(ScriptOp):
         return Access.STORED
 
     @script
-    def shape(self, x: Operand, panels: Operand, x_zero: Operand) -> Shape:
+    def shape(self, x: Operand, packed: Operand, x_zero: Operand) -> Shape:
         return (x.shape[0], *self.conv.extents, self.filters)
 
     def flops(self, out: TensorType, *inputs: TensorType) -> Size:
@@ -64,7 +65,7 @@ class DirectByteConv(ScriptOp):
 
     @property
     def multiplies_bytes(self) -> bool:
-        return self.tile.instruction == "dot4"
+        return self.tile.terms_per_step == int32.itemsize
 
     def term(self, level: Expr, zero: Expr) -> Expr:
         """An element of the image as the tile multiplies it."""
@@ -73,8 +74,10 @@ class DirectByteConv(ScriptOp):
         return exprs.cast(level, int16) - exprs.cast(zero, int16)
 
     @script
-    def kernel(self, x: KernelTensor, panels: KernelTensor, x_zero: KernelTensor, out: KernelTensor) -> None:
-        groups, panel_count, words, width, terms = panels.shape
+    def kernel(self, x: KernelTensor, packed: KernelTensor, x_zero: KernelTensor, out: KernelTensor) -> None:
+        panels = self.tile.format.unpack(packed)
+        groups, panel_count, words, width = panels.shape
+        flat_panels = panels.reshape(groups, panel_count, words * width)
         rows = product(out.shape[:-1])
         if rows == 0:
             return
@@ -87,28 +90,28 @@ class DirectByteConv(ScriptOp):
             group, block, part = unravel(task, (groups, blocks, tasks_per_block))
             start = block * block_height
             stop = min(start + block_height, rows)
-            windows = allocate((self.block_rows, words * terms), uint8 if self.multiplies_bytes else int16)
+            windows = allocate(
+                (self.block_rows, words * self.tile.terms_per_step), uint8 if self.multiplies_bytes else int16
+            )
             self.copy_windows(x, x_zero[()], out.shape[:-1], group, start, stop, windows)
-            left = Rows(as_words(windows, self.block_rows, words))
+            left = Rows(reinterpreted(windows, int32, self.block_rows, words))
             result = columns_from(out.reshape(rows, self.filters), group * group_filters, group_filters)
             for panel in range(part * own_panels, min((part + 1) * own_panels, panel_count)):
-                right = self.panel_of_words(panels[group, panel])
-                self.tile.multiply_panel(left, right, result, start, stop - start, panel * width)
+                next_panel = flat_panels[group, min(panel + 1, panel_count - 1)]
+                right = self.widened(panels[group, panel])
+                self.tile.multiply_panel(left, right, result, start, stop - start, panel * width, next_panel)
 
     @script
-    def panel_of_words(self, panel: KernelTensor) -> KernelTensor:
-        """`panel[word, width, terms]` as the tile takes it, which is a wider copy if its terms do not fill a word."""
-        words, width, terms = panel.shape
-        if terms * panel.dtype.itemsize == int32.itemsize:
-            return as_words(panel, words, width)
-        narrow = panel.reshape(panel.size)
-        wide = allocate((panel.size,), int16)
-        for word in range(words):
+    def widened(self, panel: KernelTensor) -> KernelTensor:
+        """A panel that would be widened as it is read is widened once instead, for all the tiles of a block."""
+        if not isinstance(self.tile.format, BytePairs):
+            return panel
+        wide = allocate(panel.shape, int32)
+        for k in range(panel.shape[0]):
             for column in self.tile.vector_columns:
-                for lane in vectorize(self.tile.lanes * terms):
-                    at = (word * width + column) * terms + lane
-                    wide[at] = cast(narrow[at], int16)
-        return as_words(wide, words, width)
+                for lane in vectorize(self.tile.lanes):
+                    wide[k, column + lane] = panel[k, column + lane]
+        return wide
 
     @script
     def copy_windows(

@@ -7,7 +7,7 @@ Transformed, they would take eight times the bytes, and reading those from memor
 from dynvm.hybrid.intrinsics import allocate, cast, const_range, parallel, prefetch, vectorize
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
-from dynvm.ir.dtypes import DType, HasDType, int16, int32
+from dynvm.ir.dtypes import DType, HasDType, int8, int16, int32
 from dynvm.ir.exprs import Expr
 from dynvm.ir.indexing import unravel
 from dynvm.ir.sizes import Shape, Size, ceildiv, product
@@ -16,7 +16,7 @@ from dynvm.ops.primitive import operator
 from dynvm.shape_funcs.symbolic import Operand
 from dynvm.targets.cpu.blocking import panels_per_task, row_blocks
 from dynvm.targets.cpu.integer_conv.transforms import TAPS, ExactAxis
-from dynvm.targets.cpu.integer_conv.words import as_words, centred
+from dynvm.targets.cpu.integer_conv.views import centred, reinterpreted
 from dynvm.targets.cpu.operands import Rows
 from dynvm.targets.cpu.tile import Tile
 from dynvm.targets.cpu.winograd.patches import PatchedConv, pixels_at, rows_as_grid, transform
@@ -28,9 +28,10 @@ _FEWEST_TASKS = 4
 
 @operator
 class WinogradByteConv(PatchedConv):
-    """`conv` of `x - x_zero` with `panels[panel, tap, word, width, 2]`, in blocks of up to `block_rows` patches.
+    """`conv` of `x - x_zero` with `panels[panel, tap, pair, width]`, in blocks of up to `block_rows` patches.
 
-    The channels are whole words, and at least a vector of them. No output exceeds `axis.largest_output`.
+    An element of a panel holds the weights of a pair of channels, in its two halves. There is at least a vector of
+    channels, and no output exceeds `axis.largest_output`.
     """
 
     conv: Conv
@@ -59,9 +60,14 @@ class WinogradByteConv(PatchedConv):
         """How many 16-bit numbers a vector holds."""
         return 2 * self.tile.lanes
 
+    @property
+    def padding(self) -> int:
+        """Without it, the 16-bit matrices of all the points would often fall in the same sets of the cache."""
+        return self.tile.cache_line // int16.itemsize
+
     @script
     def kernel(self, x: KernelTensor, panels: KernelTensor, x_zero: KernelTensor, out: KernelTensor) -> None:
-        panel_count, _, words, width, _ = panels.shape
+        panel_count, _, words, width = panels.shape
         channels = x.shape[-1]
         points = product(self.points)
         grid = self.grid(out)
@@ -72,15 +78,13 @@ class WinogradByteConv(PatchedConv):
         own_panels = panels_per_task(panel_count, blocks, _FEWEST_TASKS)
         tasks_per_block = ceildiv(panel_count, own_panels)
         cost = self.tile.cycles(block_height, words) * points * own_panels
-        # Without this padding, the matrices of all the points would often fall in the same sets of the cache.
-        padding = self.tile.cache_line // int16.itemsize
         for task in parallel(blocks * tasks_per_block, cost=cost):
             start = task // tasks_per_block * block_height
             first_panel = task % tasks_per_block * own_panels
             own_patches = min(block_height, patches - start)
 
             corners = allocate((self.block_rows, len(grid)), int)
-            transformed = allocate((points, self.block_rows * channels + padding), int16)
+            transformed = allocate((points, self.block_rows * channels + self.padding), int16)
             products = allocate((points, self.block_rows + 1, width), int32)  # The extra row is padding too.
             addresses = allocate(self.points, int)
             outside = allocate((channels,), x.dtype)
@@ -125,20 +129,22 @@ class WinogradByteConv(PatchedConv):
 
         The filters are transformed for one line of points at a time, so that they stay in the cache.
         """
-        panel_count, _, words, width, terms = panels.shape
+        panel_count, _, words, width = panels.shape
         side = self.axis.points
-        by_tap = panels.reshape(panel_count, TAPS, TAPS, words * width * terms)
-        following = panels.reshape(panel_count, panels.size // panel_count)[min(panel + 1, panel_count - 1)]
-        filters = allocate((side, words * width * terms + self.tile.cache_line // int16.itemsize), int16)
+        length = 2 * words * width  # the weights of one tap, or of one point
+        weights = reinterpreted(panels, int8 if panels.dtype is int16 else int16, panel_count, TAPS * TAPS * length)
+        taps = weights[panel].reshape(TAPS, TAPS, length)
+        following = weights[min(panel + 1, panel_count - 1)]
+        filters = allocate((side, length + self.padding), int16)
         for line in range(side):
             # Each line has code of its own, in which the factors are constants.
             for fixed_line in const_range(side):
                 if line == fixed_line:
-                    self.transform_filters(by_tap[panel], fixed_line, filters, following)
+                    self.transform_filters(taps, fixed_line, filters, following)
             for column in range(side):
                 point = line * side + column
-                left = Rows(as_words(transformed[point], self.block_rows, words))
-                right = as_words(filters[column], words, width)
+                left = Rows(reinterpreted(transformed[point], int32, self.block_rows, words))
+                right = reinterpreted(filters[column], int32, words, width)
                 for nominal_start in range(0, rows, self.tile.height):
                     start, stop = self.tile.rows_of_tile(nominal_start, rows)
                     self.tile.compute_tile(left, right, rows_from(products[point], start), start, stop)
