@@ -23,8 +23,9 @@ from dynvm.compiler.passes.scales import fold_scales
 from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, remove_dead_code
 from dynvm.compiler.passes.tails import sink_result_checks
 from dynvm.compiler.raising.canonical import canonicalise
+from dynvm.compiler.raising.levels import keep_levels
 from dynvm.compiler.raising.patterns import raise_composites
-from dynvm.compiler.raising.quantised import raise_quantised
+from dynvm.compiler.raising.quantised import raise_integer_convolutions, raise_integer_products
 from dynvm.compiler.target import Pass, Target
 from dynvm.ir.graph import Function, Module, all_nodes
 from dynvm.ir.graph_verifier import verify_function
@@ -45,7 +46,8 @@ def passes(target: Target) -> list[Pass]:
         sink_result_checks,
         separate_counts,
         hoist_from_loops,
-        raise_quantised,
+        keep_levels,
+        raise_integer_convolutions,
         carry_layout,
         eliminate_common_subexpressions,
         remove_dead_code,
@@ -54,6 +56,7 @@ def passes(target: Target) -> list[Pass]:
         eliminate_common_subexpressions,
         remove_dead_code,
         raise_composites,
+        raise_integer_products,
         eliminate_common_subexpressions,
         remove_dead_code,
         *target.passes(),

@@ -25,7 +25,7 @@ from dynvm.ops.matmul import matmul
 from dynvm.ops.operands import LARGEST, positive, ranked, shaped
 from dynvm.ops.primitive import common_dtype, operator
 from dynvm.ops.reductions import reduce, softmax
-from dynvm.ops.scores import RawScore, ScoreConstant, ScoreInput, Term, build_term, mapped
+from dynvm.ops.scores import RawScore, ScoreConstant, ScoreInput, Term, build_term, mapped, rounding_term
 from dynvm.ops.sources import Reshape
 from dynvm.shape_funcs.common import matmul_shape
 from dynvm.shape_funcs.symbolic import Operand
@@ -41,14 +41,15 @@ class Attention(CompositeOp):
     - `drops_nan`, by which weights that are NaN count as 0, as PyTorch has it; or
     - there is a formula `sees`, and it is false for all that query's keys. Its result is then 0, as ONNX has it.
 
-    With `rounds_weights`, the weights are rounded to that narrow dtype before they meet the values.
+    With `rounds_weights`, the weights are rounded before they meet the values: to that narrow dtype, or by that
+    formula, in which `RawScore` stands for a weight.
     """
 
     extents: Shape
     score: Term
     drops_nan: bool = False
     sees: Term | None = None
-    rounds_weights: DType | None = None
+    rounds_weights: DType | Term | None = None
 
     def dtype(self, *inputs: HasDType) -> DType:
         return common_dtype("attention", *inputs[:3], kinds=ew.FLOATS)
@@ -71,7 +72,7 @@ class Attention(CompositeOp):
         if self.drops_nan:
             weights = ew.where(ew.is_nan(weights), 0, weights)
         if self.rounds_weights:
-            weights = ew.rounded_to(weights, self.rounds_weights)
+            weights = build_term(rounding_term(self.rounds_weights), weights, ())
         return matmul(weights, v)
 
 

@@ -20,9 +20,10 @@ from dynvm.ir.sizes import Shape, Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
 from dynvm.ops.builder import Tensor, apply, constant, current, require
+from dynvm.ops.composite import CompositeOp
 from dynvm.ops.conditions import same_shape
 from dynvm.ops.narrow import Conversion
-from dynvm.ops.primitive import Access, ElementAt, FormulaOp, Primitive, axis_of, operator
+from dynvm.ops.primitive import Access, ElementAt, FormulaOp, Primitive, axis_of, common_dtype, operator
 from dynvm.ops.reductions import reduce
 from dynvm.ops.resampling import Magnify
 from dynvm.ops.sources import Reshape
@@ -173,13 +174,28 @@ def requantise(sums: Tensor, factor: Tensor, zero: Tensor) -> Tensor:
     return quantise(steps, constant(1, float32), zero)
 
 
-def quantise_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` in uint8, over a range that holds it and 0; then the scale and the zero point. An empty range has scale 1."""
-    low = ew.minimum(reduce("min", x, range(x.ndim), keep=False), 0)
-    high = ew.maximum(reduce("max", x, range(x.ndim), keep=False), 0)
-    scale = ew.where(ew.equal(low, high), 1, ew.divide(ew.subtract(high, low), uint8.highest))
-    zero = ew.cast(_round(ew.negative(ew.divide(low, scale))), uint8)
-    return quantise(x, scale, zero), scale, zero
+@operator
+class FitBytes(CompositeOp):
+    """The scale and the zero point by which uint8 just covers a tensor and 0. An empty range has scale 1."""
+
+    def dtype(self, *inputs: HasDType) -> tuple[DType, DType]:
+        return common_dtype("dynamic quantisation", *inputs, kinds=ew.FLOATS), uint8
+
+    @script
+    def shape(self, x: Operand) -> tuple[Shape, Shape]:
+        return (), ()
+
+    def decompose(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        low = ew.minimum(reduce("min", x, range(x.ndim), keep=False), 0)
+        high = ew.maximum(reduce("max", x, range(x.ndim), keep=False), 0)
+        scale = ew.where(ew.equal(low, high), 1, ew.divide(ew.subtract(high, low), uint8.highest))
+        return scale, ew.cast(_round(ew.negative(ew.divide(low, scale))), uint8)
+
+
+def quantise_dynamically(x: Tensor) -> Quantised:
+    """`x` in uint8, over its own range."""
+    scale, zero = apply(FitBytes(), x)
+    return Quantised(quantise(x, scale, zero), scale, zero)
 
 
 @attrs.frozen

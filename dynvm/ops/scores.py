@@ -57,6 +57,11 @@ def mapped(function: str, *operands: Term) -> ScoreMap:
     return ScoreMap(function, operands)
 
 
+def rounding_term(rounding: DType | Term) -> Term:
+    """The formula for a rounding, which may be given as the narrow dtype to round to."""
+    return ScoreCast(rounding, RawScore()) if isinstance(rounding, DType) else rounding
+
+
 def operands_of(term: Term) -> tuple[Term, ...]:
     match term:
         case ScoreMap(_, operands):

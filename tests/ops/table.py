@@ -28,7 +28,7 @@ from dynvm.ops.narrow import Decode, Encode, Reinterpret
 from dynvm.ops.normalisation import Normalise
 from dynvm.ops.padding import Pad
 from dynvm.ops.pooling import LocatePeaks, Pool
-from dynvm.ops.quantisation import Dequantise, FlipSign, Quantise
+from dynvm.ops.quantisation import Dequantise, FitBytes, FlipSign, Quantise
 from dynvm.ops.randomness import Uniform
 from dynvm.ops.reductions import Reduce
 from dynvm.ops.resampling import Blend, Magnify, Pick
@@ -72,6 +72,7 @@ TABLE = [
     Row(Reinterpret(int32), "[m, n] -> int32[m, n]"),
     Row(Quantise(), "[m, n], [n], int8[] -> int8[m, n]"),
     Row(Dequantise(), "uint8[m, n], [], uint8[m, 1] -> float32[m, n]"),
+    Row(FitBytes(), "[m, n] -> [], uint8[]"),
     Row(FlipSign(), "int8[m, n] -> uint8[m, n]"),
     # Views
     Row(lambda x: Reshape((x.shape[0], x.shape[1] * x.shape[2])), "[k, m, n] -> [k, m*n]"),

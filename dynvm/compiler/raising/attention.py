@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from dynvm.compiler.raising.masks import ScoreInputs, as_term
 from dynvm.compiler.raising.matching import Matcher
+from dynvm.compiler.raising.round_trips import round_trip
 from dynvm.compiler.rewriting.def_use import DefUse
 from dynvm.compiler.rewriting.replacement import Replacement
 from dynvm.compiler.rewriting.views import behind_views
@@ -13,10 +14,13 @@ from dynvm.ops.attention import Attention
 from dynvm.ops.elementwise import Map
 from dynvm.ops.matmul import MatMul
 from dynvm.ops.narrow import Decode, Encode
+from dynvm.ops.quantisation import Dequantise, FlipSign, Quantise
 from dynvm.ops.scores import RawScore, ScoreInput, Term, rewrite_term
 
 # Between the first product and the softmax. A scale, a soft cap and two masks make six, and each rounding two more.
 _MOST_STEPS = 12
+# What may lie between a weight in the file and the float32 that a product takes.
+_CONVERSIONS = (Decode, Dequantise, FlipSign, Quantise)
 
 
 class Weights(NamedTuple):
@@ -24,7 +28,7 @@ class Weights(NamedTuple):
 
     scores: Value
     drops_nan: bool
-    rounded_to: DType | None
+    rounded_to: DType | Term | None
 
 
 def raise_attention(node: Node, graph: DefUse) -> list[Node] | None:
@@ -49,6 +53,11 @@ def raise_attention(node: Node, graph: DefUse) -> list[Node] | None:
     inputs = ScoreInputs(nodes, graph)
     terms: dict[Value, Term] = {first.outputs[0]: RawScore()}
     for step in steps:
+        if isinstance(step.op, Quantise):
+            continue
+        if trip := round_trip(step.outputs[0], graph):
+            terms[step.outputs[0]] = trip.term(terms[trip.floats])
+            continue
         operands = [terms.get(value) or inputs.term_for(value) for value in step.inputs]
         terms[step.outputs[0]] = as_term(step, operands)
     op = Attention(weights.scores.shape, terms[weights.scores], weights.drops_nan, None, weights.rounded_to)
@@ -72,7 +81,14 @@ def absorb_masks(node: Node, graph: DefUse) -> list[Node] | None:
 
 
 def match_weights(matcher: Matcher, weights: Value) -> Weights | None:
-    """A softmax, which may then be rounded to a 16-bit float and have its NaNs made 0, in either order."""
+    """A softmax, which may then be rounded to a 16-bit float and have its NaNs made 0, in either order.
+
+    Or else it may be quantised and dequantised.
+    """
+    if trip := round_trip(weights, matcher.graph):
+        matcher.nodes += trip.nodes
+        scores = matcher.softmax_input(trip.floats)
+        return None if scores is None else Weights(scores, False, trip.term(RawScore()))
     roundings: set[DType] = set()
     weights = _unrounded(matcher, weights, roundings)
     choice = matcher.operands(weights, "where")
@@ -115,6 +131,9 @@ def _path_from_product(scores: Value, graph: DefUse, most_steps: int) -> list[No
         return None
     if node.op == MatMul():
         return [node]
+    if most_steps and (trip := round_trip(scores, graph)):
+        path = _path_from_product(trip.floats, graph, most_steps - 1)
+        return path and [*path, *trip.nodes]
     if most_steps and (isinstance(node.op, Map) or _half_of(node)):
         # An operand with other readers cannot be on the path, and leaving those out keeps the search linear.
         for operand in filter(graph.source, node.inputs):
@@ -125,6 +144,6 @@ def _path_from_product(scores: Value, graph: DefUse, most_steps: int) -> list[No
 
 def _is_weight(value: Value, graph: DefUse) -> bool:
     source, _ = behind_views(value, graph)
-    if applies(decode := graph.producer(source), Decode):
-        source, _ = behind_views(decode.inputs[0], graph)
+    while (conversion := graph.producer(source)) and isinstance(conversion.op, _CONVERSIONS):
+        source, _ = behind_views(conversion.inputs[0], graph)
     return graph.is_constant(source)

@@ -7,10 +7,11 @@ Signed bytes that the model computes are kept unsigned, which is how integer pro
 tensor that feeds both a product and a residual add would be stored in both forms.
 """
 
+from dynvm.compiler.passes.simplify import remove_dead_code
 from dynvm.compiler.rewriting.def_use import DefUse
 from dynvm.hybrid.tensors import axis_groups
 from dynvm.ir.dtypes import int8, uint8
-from dynvm.ir.graph import Constant, Node, TensorType, Value, applies
+from dynvm.ir.graph import Constant, Function, Node, TensorType, Value, all_nodes, applies, rewrite_nodes
 from dynvm.ir.sizes import Shape
 from dynvm.ops import views
 from dynvm.ops.builder import Tensor, apply, current
@@ -30,7 +31,19 @@ _MOVES = (Remap, Reshape, Gather, Magnify, Pick, PhaseWeights)
 _LEAST_SCALE, _MOST_SCALE = 2.0**-100, 2.0**100
 
 
-class Levels:
+def keep_levels(function: Function) -> Function:
+    if not any(isinstance(node.op, Quantise | Dequantise) for node in all_nodes(function.body)):
+        return function
+    return remove_dead_code(rewrite_nodes(function, _Levels(DefUse(function)).rewrite))
+
+
+def as_tensor(value: Value, graph: DefUse) -> Tensor:
+    """`value` for the builder, which may look at its elements if it is a constant."""
+    node = graph.producer(value)
+    return Tensor(value, node.op) if applies(node, Constant) else Tensor(value)
+
+
+class _Levels:
     """Rewrites the nodes of one function, in order, and remembers which floats are `known` by their levels."""
 
     def __init__(self, graph: DefUse) -> None:
@@ -39,9 +52,7 @@ class Levels:
         self._unsigned: dict[Value, Tensor] = {}  # for a tensor of signed bytes, the same levels as unsigned ones
 
     def tensor(self, value: Value) -> Tensor:
-        """`value` for the builder, which may look at its elements if it is a constant."""
-        node = self.graph.producer(value)
-        return Tensor(value, node.op) if applies(node, Constant) else Tensor(value)
+        return as_tensor(value, self.graph)
 
     def rewrite(self, node: Node) -> list[Node]:
         if isinstance(node.op, Quantise):

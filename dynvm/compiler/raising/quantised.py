@@ -1,42 +1,87 @@
-"""The pass that takes products and convolutions of dequantised bytes in integers.
+"""The passes that take products and convolutions of dequantised bytes in integers.
 
 Such a product means its floats. The scales can be taken out of its sums if they do not vary along the summed axes, and
 the sums are then exact unless they overflow. What follows, such as a bias or quantising again, becomes its epilogue.
+`keep_levels` has already moved each dequantising past the views that lead to the product.
 """
 
 from collections.abc import Callable
 
 import attrs
 
-from dynvm.compiler.passes.simplify import remove_dead_code
-from dynvm.compiler.raising.levels import Levels
+from dynvm.compiler.raising.levels import as_tensor
 from dynvm.compiler.rewriting.def_use import DefUse
+from dynvm.compiler.rewriting.replacement import Replacement
+from dynvm.compiler.rewriting.views import apply_views, behind_views
 from dynvm.ir import sizes
 from dynvm.ir.graph import Block, Function, If, Node, Value, all_nodes, applies, rewrite_nodes
 from dynvm.ops import views
+from dynvm.ops.attention import Attention
 from dynvm.ops.builder import Tensor, apply
 from dynvm.ops.composite import rebuilt
 from dynvm.ops.convolution import Conv
 from dynvm.ops.integer_conv import ByteConv
 from dynvm.ops.matmul import MatMul
-from dynvm.ops.quantisation import BYTES, Dequantise, Quantise, Quantised
+from dynvm.ops.quantisation import BYTES, Dequantise, Quantised
 from dynvm.ops.quantised_products import MOST_EXACT_TERMS, dequantised_matmul, scaled_sums
+from dynvm.ops.views import Window
 
 
-def raise_quantised(function: Function) -> Function:
-    if not any(isinstance(node.op, Quantise | Dequantise) for node in all_nodes(function.body)):
+def raise_integer_convolutions(function: Function) -> Function:
+    """It comes before a batch norm's factors are folded into the weights, which would leave those in floats."""
+    if not any(isinstance(node.op, Dequantise) for node in all_nodes(function.body)):
         return function
-    levels = Levels(DefUse(function))
+    graph = DefUse(function)
 
     def rewrite(node: Node) -> list[Node]:
-        if type(node.op) not in (MatMul, Conv):
-            return levels.rewrite(node)
-        a, b = map(levels.known.get, node.inputs)
-        if a is None or b is None or a.levels.dtype not in BYTES or b.levels.dtype not in BYTES:
-            return [node]
-        return _raise_convolution(node, a, b) if applies(node, Conv) else _raise_product(node, a, b)
+        if applies(node, Conv) and (operands := _byte_operands(node, graph)):
+            return _raise_convolution(node, *operands)
+        return [node]
 
-    return remove_dead_code(rewrite_nodes(function, rewrite))
+    return rewrite_nodes(function, rewrite)
+
+
+def raise_integer_products(function: Function) -> Function:
+    """It comes after attention is raised. That stays in floats, since its one kernel never stores the scores."""
+    if not any(isinstance(node.op, Dequantise) for node in all_nodes(function.body)):
+        return function
+    graph = DefUse(function)
+
+    def rewrite(node: Node) -> list[Node]:
+        if node.op == MatMul() and (operands := _byte_operands(node, graph)):
+            return _raise_product(node, *operands)
+        if isinstance(node.op, Attention):
+            nodes = Replacement(node)
+            return nodes.finish(node.op, *(_dequantised_before_views(x, nodes, graph) for x in node.inputs))
+        return [node]
+
+    return rewrite_nodes(function, rewrite)
+
+
+def _byte_operands(node: Node, graph: DefUse) -> list[Quantised] | None:
+    """The operands by their levels, if all are dequantised from bytes."""
+    operands = []
+    for value in node.inputs:
+        source = graph.producer(value)
+        if not applies(source, Dequantise):
+            return None
+        levels = source.inputs[0]
+        if levels.dtype not in BYTES or levels.shape != value.shape:
+            return None
+        operands.append(Quantised(*(as_tensor(part, graph) for part in source.inputs)))
+    return operands
+
+
+def _dequantised_before_views(value: Value, nodes: Replacement, graph: DefUse) -> Value:
+    """Attention reads floats through any view, so they are best left where the layer before can store them."""
+    source = graph.producer(value)
+    if not applies(source, Dequantise):
+        return value
+    levels, scale, zero = source.inputs
+    stored, moves = behind_views(levels, graph)
+    if scale.ndim or zero.ndim or any(isinstance(move.op, Window) for move in moves):  # A window may leave most out.
+        return value
+    return apply_views(nodes, nodes.add(source.op, stored, scale, zero), moves)
 
 
 def _varies_along(numbers: Quantised, axes: slice) -> bool:
@@ -73,7 +118,7 @@ def _raise_product(node: Node, a: Quantised, b: Quantised) -> list[Node]:
         return rebuilt(node, lambda: dequantised_matmul(a, b))
     if any(isinstance(depth, int) for depth in depths):
         return [node]
-    # Only the run knows the inner axis, as in attention's second product. A long one is still taken in floats.
+    # Only the run knows the inner axis, and a long one is still taken in floats.
     in_integers = _branch(node, lambda: dequantised_matmul(a, b))
     in_floats = _branch(node, lambda: apply(MatMul(), apply(Dequantise(), *a), apply(Dequantise(), *b)))
     fits = sizes.less_equal(depths[0], MOST_EXACT_TERMS)

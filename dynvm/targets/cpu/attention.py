@@ -20,7 +20,7 @@ from dynvm.ir.graph import Node
 from dynvm.ir.indexing import unravel
 from dynvm.ir.sizes import Size, ceildiv, product
 from dynvm.ops.primitive import operator
-from dynvm.ops.scores import rounded_element
+from dynvm.ops.scores import Term, rounding_term, term_element
 from dynvm.targets.attention import AttentionKernel, as_stored, attention_site
 from dynvm.targets.cpu.k_blocks import add_block, allocate_totals, block_range, k_blocks
 from dynvm.targets.cpu.operands import Rows
@@ -39,7 +39,7 @@ _SOFTMAX_COST = 24
 
 @operator
 class PanelAttention(AttentionKernel):
-    rounds_weights: DType | None
+    rounds_weights: DType | Term | None
     tile: Tile
 
     @property
@@ -105,7 +105,7 @@ class PanelAttention(AttentionKernel):
             factors[j] = 1 / total if keys else 0
             if self.rounds_weights is not None:
                 for key in range(keys):
-                    weights[key, j] = rounded_element(weights[key, j] * factors[j], self.rounds_weights)
+                    weights[key, j] = self.rounded(weights[key, j] * factors[j], self.rounds_weights)
         for column in range(0, columns, height):
             target = rows_from(mixed, column, height)
             self.tile.compute_tile(Rows(transposed(v)), rows_from(weights, 0, keys), target, column, columns)
@@ -153,7 +153,7 @@ class PanelAttention(AttentionKernel):
         factor = 1 / total if keys else 0
         if self.rounds_weights is not None:
             for key in vectorize(keys):
-                weights[key] = rounded_element(weights[key] * factor, self.rounds_weights)
+                weights[key] = self.rounded(weights[key] * factor, self.rounds_weights)
         along = k_blocks(keys, float32)
         room = allocate_totals((1, columns), float32, along.count)
         for block in block_range(along.count):
@@ -165,6 +165,9 @@ class PanelAttention(AttentionKernel):
             add_block(mixed.reshape(1, columns), 1, room, block, along.count)
         for column in vectorize(columns):
             out[row, column] = self.finished(mixed[column], factor)
+
+    def rounded(self, weight: Expr, rounding: DType | Term) -> Expr:
+        return term_element(rounding_term(rounding), weight, ())
 
     def finished(self, mixed: Expr, factor: Scalar) -> Expr:
         """An element of the result. `factor` is one over the total weight, which rounded weights already hold."""

@@ -24,6 +24,7 @@ from dynvm.ops.convolution import Conv
 from dynvm.ops.gelu import Gelu
 from dynvm.ops.integer_matmul import ByteMatMul
 from dynvm.ops.matmul import MatMul
+from dynvm.ops.quantisation import FitBytes
 from dynvm.ops.reductions import Reduce
 from dynvm.ops.sorting import TopK
 from dynvm.targets.attention import is_plain_attention
@@ -33,6 +34,7 @@ from dynvm.targets.cpu.convolution import tune_conv
 from dynvm.targets.cpu.integer_conv.choosing import fold_byte_conv_operands, has_byte_conv_kernel, select_byte_conv
 from dynvm.targets.cpu.integer_matmul import fold_byte_weights, recognise_small_weights, tune_byte_matmul
 from dynvm.targets.cpu.matmul import recognise_reshaped_product, tune_matmul
+from dynvm.targets.cpu.ranges import fits_float32, tune_fit_bytes
 from dynvm.targets.cpu.schedules import default_schedule
 from dynvm.targets.cpu.top_k import tune_top_k
 from dynvm.targets.cpu.winograd.choosing import fold_filters, recognise_winograd
@@ -50,6 +52,7 @@ RULES: dict[type[Operator], Rule[Processor]] = {
     MatMul: tune_matmul,
     ByteMatMul: tune_byte_matmul,
     Conv: tune_conv,
+    FitBytes: tune_fit_bytes,
     Gelu: tune_gelu,
     Reduce: tune_reduce,
     TopK: tune_top_k,
@@ -58,7 +61,7 @@ RULES: dict[type[Operator], Rule[Processor]] = {
 
 def _has_kernel(node: Node) -> bool:
     """Whether a pattern or a rule takes this big operator."""
-    return is_plain_attention(node) or is_exact_gelu(node) or has_byte_conv_kernel(node)
+    return is_plain_attention(node) or is_exact_gelu(node) or has_byte_conv_kernel(node) or fits_float32(node)
 
 
 @attrs.frozen
