@@ -102,10 +102,11 @@ class PanelAttention(AttentionKernel):
             for key in range(keys):
                 weights[key, j] = weight = mathlib.fading_exp(weights[key, j] - peak)
                 total += weight
-            factors[j] = 1 / total if keys else 0
+            factor = 1 / total if keys else 0
             if self.rounds_weights is not None:
                 for key in range(keys):
-                    weights[key, j] = self.rounded(weights[key, j] * factors[j], self.rounds_weights)
+                    weights[key, j] = self.rounded(weights[key, j] * factor, self.rounds_weights)
+            factors[j] = factor  # This comes last, since a loop that ends in an `if` with stores is not vectorized.
         for column in range(0, columns, height):
             target = rows_from(mixed, column, height)
             self.tile.compute_tile(Rows(transposed(v)), rows_from(weights, 0, keys), target, column, columns)
