@@ -1,4 +1,4 @@
-"""What is composed of matrix products or of row operations: scaled and grouped products, and the determinant."""
+"""What is composed of matrix products or of row operations: scaled and grouped products, determinants, inverses."""
 
 import functools
 
@@ -10,7 +10,7 @@ from dynvm.ops import indexing, reductions, views
 from dynvm.ops.builder import Tensor, apply, require, scalar
 from dynvm.ops.compaction import argwhere
 from dynvm.ops.conditions import broadcastable
-from dynvm.ops.creation import full, positions
+from dynvm.ops.creation import eye, full, positions
 from dynvm.ops.looping import Step, loop
 from dynvm.ops.matmul import matmul
 from dynvm.ops.operands import bounded, plus, ranked, shaped, widened
@@ -67,12 +67,25 @@ def grouped_matmul(
     return ew.cast(views.with_shape(y, (tokens, picks, width)), x.dtype)
 
 
+def _stack_of_squares(x: Tensor, what: str) -> Tensor:
+    """`x` as `[count, order, order]`, in float64."""
+    is_square = sizes.equal(x.shape[-2], x.shape[-1]) if x.ndim >= 2 else 0
+    require(is_square, f"{what} needs square matrices, but the shape is ", x.shape)
+    return views.with_shape(ew.cast(x, float64), (sizes.product(x.shape[:-2]), x.shape[-1], x.shape[-1]))
+
+
+def _pivot_row_number(matrices: Tensor, column: Size) -> Tensor:
+    """For each matrix, the row from the diagonal down whose entry in `column` is largest."""
+    is_above = ew.less(positions(matrices.shape, 1), scalar(column))
+    candidates = ew.where(is_above, -1, ew.absolute(views.narrow(matrices, 2, column, 1)))
+    return reductions.place_of_extreme("max", candidates, 1)
+
+
 def _eliminate(column: Size, state: list[Tensor]) -> Step:
     """One step of Gaussian elimination with partial pivoting. The rows above `column` are no longer used."""
     matrices, product = state
     batch, rows, columns = (positions(matrices.shape, axis) for axis in range(3))
-    candidates = ew.where(ew.less(rows, scalar(column)), -1, ew.absolute(views.narrow(matrices, 2, column, 1)))
-    best = reductions.place_of_extreme("max", candidates, 1)
+    best = _pivot_row_number(matrices, column)
     pivot_row = apply(indexing.Lookup(), matrices, batch, best, columns)
     pivot = views.narrow(pivot_row, 2, column, 1)
     swapped = ew.where(ew.equal(rows, best), views.narrow(matrices, 1, column, 1), matrices)
@@ -85,12 +98,33 @@ def _eliminate(column: Size, state: list[Tensor]) -> Step:
 def determinant(x: Tensor) -> Tensor:
     """Of each matrix in the last two axes. It is the product of the pivots, computed in float64."""
     dtype = common_dtype("a determinant", x, kinds=ew.FLOATS)
-    is_square = sizes.equal(x.shape[-2], x.shape[-1]) if x.ndim >= 2 else 0
-    require(is_square, "a determinant needs square matrices, but the shape is ", x.shape)
-    count = sizes.product(x.shape[:-2])
-    order = x.shape[-1]
-    matrices = views.with_shape(ew.cast(x, float64), (count, order, order))
+    matrices = _stack_of_squares(x, "a determinant")
+    count, order, _ = matrices.shape
     product = full((count, 1, 1), 1, float64)
     if order != 0:
         _, product = loop(order, [matrices, product], _eliminate).state
     return views.with_shape(ew.cast(product, dtype), x.shape[:-2])
+
+
+def _clear_column(column: Size, state: list[Tensor]) -> Step:
+    """One step of Gauss-Jordan elimination with partial pivoting, which leaves a single 1 in `column`."""
+    (matrices,) = state
+    batch, rows, columns = (positions(matrices.shape, axis) for axis in range(3))
+    best = _pivot_row_number(matrices, column)
+    pivot_row = apply(indexing.Lookup(), matrices, batch, best, columns)
+    unit_row = ew.divide(pivot_row, views.narrow(pivot_row, 2, column, 1))
+    swapped = ew.where(ew.equal(rows, best), views.narrow(matrices, 1, column, 1), matrices)
+    cleared = ew.subtract(swapped, ew.multiply(views.narrow(swapped, 2, column, 1), unit_row))
+    return Step([ew.where(ew.equal(rows, scalar(column)), unit_row, cleared)])
+
+
+def inverse(x: Tensor) -> Tensor:
+    """Of each matrix in the last two axes, computed in float64. That of a singular matrix is not finite."""
+    dtype = common_dtype("an inverse", x, kinds=ew.FLOATS)
+    matrices = _stack_of_squares(x, "an inverse")
+    order = matrices.shape[1]
+    if order == 0:
+        return x
+    beside_identity = views.concat([matrices, views.expand(eye(order, order, float64), matrices.shape)], 2)
+    (reduced,) = loop(order, [beside_identity], _clear_column).state
+    return views.with_shape(ew.cast(views.narrow(reduced, 2, order, order), dtype), x.shape)

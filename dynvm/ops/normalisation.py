@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dynvm.hybrid.script import script
+from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, HasDType, float32
 from dynvm.ir.sizes import Shape
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
-from dynvm.ops.builder import Tensor, apply, constant
+from dynvm.ops.builder import Tensor, apply, constant, require
 from dynvm.ops.composite import CompositeOp
 from dynvm.ops.pooling import Pool
 from dynvm.ops.primitive import Primitive, axes_of, common_dtype, operator
@@ -49,6 +50,12 @@ def standardise(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
 def rms_normalise(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
     """`x` with a mean square of 1 over `axes`."""
     return apply(Normalise(tuple(sorted(axes_of(axes, x.ndim))), epsilon, centres=False), x)
+
+
+def in_groups(x: Tensor, groups: int) -> Tensor:
+    """`x[batch, channels, ...]` as `[batch, groups, rest]`, where a group is a run of channels."""
+    require(sizes.equal(x.shape[1] % groups, 0), "the channels of ", x.shape, f" do not make {groups} groups")
+    return views.with_shape(x, (x.shape[0], groups, x.shape[1] // groups * sizes.product(x.shape[2:])))
 
 
 def inverse_root_mean_square(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""Operators that move between an image and its patches: pixel shuffles, col2im and deformable convolution."""
+"""Operators that move between an image and its patches: pixel shuffles, unfolding and deformable convolution."""
 
 from dynvm.errors import ShapeError
 from dynvm.ir import sizes
@@ -8,10 +8,11 @@ from dynvm.ops import views
 from dynvm.ops.builder import Tensor, apply, require, scalar
 from dynvm.ops.conditions import all_at_least
 from dynvm.ops.convolution import Geometry
-from dynvm.ops.indexing import Lookup
+from dynvm.ops.creation import positions
+from dynvm.ops.indexing import Lookup, take
 from dynvm.ops.matmul import matmul
 from dynvm.ops.operands import positive, shaped
-from dynvm.ops.primitive import common_dtype
+from dynvm.ops.primitive import axis_of, common_dtype
 from dynvm.ops.sampling import counting, precise, reduce_taps, sample
 
 
@@ -58,6 +59,16 @@ def _window_counts(image: Shape, window: Shape, geometry: Geometry) -> Shape:
     spans = [size + before + after - dilation * (taps - 1) for size, taps, dilation, before, after in axes]
     require(all_at_least(1, spans), "the window ", window, " exceeds the image ", image)
     return tuple(sizes.maximum(span - 1, 0) // stride + 1 for span, stride in zip(spans, geometry.strides))
+
+
+def unfold(x: Tensor, axis: int, size: int, step: int) -> Tensor:
+    """The runs of `size` entries along `axis` that start at every `step`. A run lies along a new last axis."""
+    axis = axis_of(axis, x.ndim)
+    spare = x.shape[axis] - positive(size, "size")
+    require(sizes.less_equal(0, spare), f"axis {axis} of ", x.shape, f" is shorter than a run of {size}")
+    runs = (sizes.maximum(spare, 0) // positive(step, "step") + 1, size)
+    places = ew.add(ew.multiply(positions(runs, 0), step), positions(runs, 1))
+    return views.move_axis(take(x, places, axis), axis + 1, -1)
 
 
 def col2im(x: Tensor, image: Shape, block: Shape, geometry: Geometry) -> Tensor:

@@ -10,16 +10,16 @@ from collections.abc import Sequence
 from dynvm.errors import ModelError
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import int64
-from dynvm.ir.sizes import Size
+from dynvm.ir.sizes import Shape, Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor, apply, only_element, require, scalar
 from dynvm.ops.conditions import all_at_least
 from dynvm.ops.indexing import Lookup
-from dynvm.ops.operands import shaped, spatial_rank
+from dynvm.ops.operands import bounded, shaped, spatial_rank
 from dynvm.ops.primitive import common_dtype
 from dynvm.ops.reductions import reduce
-from dynvm.ops.sampling import clamped, counting, number, precise, reduce_taps
-from dynvm.ops.views import narrow, with_shape
+from dynvm.ops.sampling import clamped, counting, number, precise, reduce_taps, sample
+from dynvm.ops.views import narrow, unsqueeze, with_shape
 
 _RANK = 6  # of the tables
 _IMAGE_AXES = (2, 3)  # which are also those of the places in a bin
@@ -130,3 +130,36 @@ def roi_pool(x: Tensor, regions: Tensor, bins: Sequence[int], scale: float = 1) 
 def _round_away(x: Tensor) -> Tensor:
     """To the nearest whole number, with halves going away from zero."""
     return ew.multiply(ew.sign(x), ew.floor(ew.add(ew.absolute(x), 0.5)))
+
+
+def crop_and_resize(x: Tensor, boxes: Tensor, images: Tensor, size: Shape, is_linear: bool, outside: float) -> Tensor:
+    """For each box, a grid of this `size` from corner to corner, sampled from its entry of `images`.
+
+    A box is (top, left, bottom, right), where 0 and 1 are the centres of the outer pixels. Beyond those lies `outside`.
+    """
+    spatial_rank(x, 2)
+    count = shaped(boxes, "rois", None, 4).shape[0]
+    images = bounded(shaped(images, "batch_indices", count), "batch_indices", x.shape[0] - 1)
+    require(all_at_least(1, size), "cannot resize a crop to ", size)
+    wide, boxes = precise(x, boxes)
+
+    def places_along(side: int) -> Tensor:
+        """In pixels, with the axes [box, row, column]."""
+        first, last = (with_shape(narrow(boxes, 1, column, 1), (count, 1, 1)) for column in (side, side + 2))
+        span = number(x.shape[2 + side] - 1, boxes)
+        steps = sizes.maximum(size[side], 1) - 1
+        at = counting(steps + 1, 1 + side, 3)
+        stride = ew.divide(ew.multiply(ew.subtract(last, first), span), number(sizes.maximum(steps, 1), boxes))
+        places = ew.add(ew.multiply(first, span), ew.multiply(ew.cast(at, boxes.dtype), stride))
+        # The last place is computed by itself, so that rounding cannot push it off the image. A lone one is central.
+        end = ew.where(ew.equal(scalar(steps), 0), ew.multiply(ew.add(first, last), 0.5), last)
+        return ew.where(ew.equal(at, scalar(steps)), ew.multiply(end, span), places)
+
+    places = [places_along(0), places_along(1)]
+    # Halves go up here, whereas `sample` would send them to the even neighbour.
+    sampled = places if is_linear else [ew.floor(ew.add(place, 0.5)) for place in places]
+    y = sample(wide, sampled, "linear" if is_linear else "nearest", "edge", images)
+    for place, extent in zip(places, x.shape[2:]):
+        is_inside = ew.bit_and(ew.less_equal(0, place), ew.less_equal(place, number(extent - 1, place)))
+        y = ew.where(unsqueeze(is_inside, [1]), y, outside)
+    return ew.cast(y, x.dtype)

@@ -1,14 +1,17 @@
 """Rotary position embedding, which turns pairs of a head's elements by angles that depend on the position."""
 
+import math
+
 from dynvm.hybrid.script import script
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import DType, HasDType
+from dynvm.ir.dtypes import DType, HasDType, float64
 from dynvm.ir.sizes import Shape, Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import indexing, views
 from dynvm.ops.attention import heads_of
-from dynvm.ops.builder import Tensor, apply, require
+from dynvm.ops.builder import Tensor, apply, require, scalar
 from dynvm.ops.composite import CompositeOp
+from dynvm.ops.creation import positions
 from dynvm.ops.operands import ranked, shaped, stretchable, widened
 from dynvm.ops.primitive import common_dtype, operator
 from dynvm.shape_funcs.symbolic import Operand
@@ -80,3 +83,17 @@ def rotary_embedding(
 
     y = apply(Rotate(half, interleaved), by_head, for_each_token(cos, "cos_cache"), for_each_token(sin, "sin_cache"))
     return ew.cast(views.with_shape(y, x.shape), x.dtype)
+
+
+def rotate_from(x: Tensor, first: Size, turned: Size, base: float) -> Tensor:
+    """Rotate `x[batch, heads, length, depth]`, whose tokens have the positions from `first` on, without tables.
+
+    Pair `i` of the first `turned` elements, which is one from each half of them, turns by `base ** (-2 * i / turned)`
+    for each position. The angles are computed in float64, since they grow with the position.
+    """
+    shape = (1, x.shape[2], turned // 2)
+    pair = ew.cast(positions(shape, 2), float64)
+    exponent = ew.divide(ew.multiply(pair, -2 * math.log(base)), ew.cast(scalar(turned), float64))
+    angles = ew.multiply(ew.cast(ew.add(positions(shape, 1), scalar(first)), float64), ew.exp(exponent))
+    cos, sin = (ew.cast(ew.MATH[function](angles), x.dtype) for function in ("cos", "sin"))
+    return rotary_embedding(x, cos, sin, None, False, 0, turned)

@@ -61,10 +61,11 @@ def _mirrored(index: Tensor, size: Size, repeats_ends: bool) -> Tensor:
     return ew.minimum(phase, ew.subtract(scalar(period - 1 if repeats_ends else period), phase))
 
 
-def sample(x: Tensor, places: Sequence[Tensor], mode: str, outside: str) -> Tensor:
+def sample(x: Tensor, places: Sequence[Tensor], mode: str, outside: str, images: Tensor | None = None) -> Tensor:
     """`x[n, c, ...]` at `places[axis][n, ...]`, in pixels, by the "nearest", "linear" or "cubic" neighbours.
 
-    `outside` says what lies beyond the edges: "zeros", or NumPy's "edge", "reflect" or "symmetric".
+    `outside` says what lies beyond the edges: "zeros", or NumPy's "edge", "reflect" or "symmetric". With `images`,
+    which must be in range, the places of `n` are in `x[images[n]]`.
     """
     # The tables have the axes [n, c, *taps, *points], with an axis of taps for each axis of the image.
     tap_axes = range(2, x.ndim)
@@ -87,14 +88,15 @@ def sample(x: Tensor, places: Sequence[Tensor], mode: str, outside: str) -> Tens
         mirrors = outside in ("reflect", "symmetric")
         indices.append(_mirrored(index, size, outside == "symmetric") if mirrors else clamped(index, size))
         insides.append(ew.bit_and(ew.less_equal(0, neighbours), ew.less(neighbours, number(size, place))))
-    values = apply(Lookup(), x, counting(x.shape[0], 0, rank), counting(x.shape[1], 1, rank), *indices)
+    batch = counting(x.shape[0], 0, rank) if images is None else unsqueeze(images, range(1, rank))
+    values = apply(Lookup(), x, batch, counting(x.shape[1], 1, rank), *indices)
     values = functools.reduce(ew.multiply, weights, values)
     if outside == "zeros":
         for inside in insides:
             values = ew.where(inside, values, 0)
     if weights:
         return reduce_taps("add", values, tap_axes)
-    return with_shape(values, x.shape[:2] + values.shape[x.ndim :])
+    return with_shape(values, values.shape[:2] + values.shape[x.ndim :])
 
 
 def affine_grid(theta: Tensor, batch: Size, image: Shape, align_corners: bool = False) -> Tensor:

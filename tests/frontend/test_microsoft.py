@@ -139,9 +139,10 @@ def test_multi_head_attention():
         ("QuickGelu", [X], {"alpha": 1}, "alpha has the wrong type"),
         ("BiasGelu", [X], {}, "an input is missing"),
         ("Attention", [X, noise(8, 24)], {}, "num_heads is missing"),
-        ("Attention", [X, noise(8, 24)], {"num_heads": 2, "do_rotary": 1}, "do_rotary = 1 is not supported"),
-        ("Attention", [X, noise(8, 24), None, ints(2, 2, 1, 3, 3)], {"num_heads": 2}, "a mask of rank 4"),
-        ("MultiHeadAttention", [noise(2, 3, 2, 3, 4)], {"num_heads": 2}, "packed queries"),
+        ("MultiHeadAttention", [X], {"num_heads": 2}, "the packed query, key and value has shape"),
+        ("MultiHeadAttention", [X, X, X, *[None] * 6, X], {"num_heads": 2}, "the input cache_indirection"),
+        ("FusedGemm", [noise(2, 2)] * 2, {"activation": "Mish"}, "activation = 'Mish' is not supported"),
+        ("FusedConv", [X, X], {"activation": "Clip"}, "the activation Clip takes 2 parameters, but has 0"),
         ("MatMulNBits", [X, X, X, None, X], {"K": 8, "N": 1, "block_size": 16}, "the input g_idx"),
     ],
 )

@@ -9,8 +9,9 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, Message
 
-from dynvm.errors import InputError, ModelError
+from dynvm.errors import InputError, ModelError, UnsupportedError
 from dynvm.frontend.onnx.registry import dtype_for
+from dynvm.frontend.onnx.resaving import ORT_FORMAT_HINT, is_ort_format
 from dynvm.ir.dtypes import string
 from dynvm.ir.graph import Array
 from dynvm.ir.vocabulary import coded, text_of
@@ -32,6 +33,8 @@ def open_model(source: object) -> tuple[onnx.ModelProto, Path | None]:
     if isinstance(source, (bytes, bytearray, memoryview)):
         if bytes(source[:4]) == b"\x89DVM":
             raise ModelError(f"{label} is compiled already\n  hint: open it with dynvm.load")
+        if is_ort_format(source):
+            raise UnsupportedError(f"{label} is in ONNX Runtime's own .ort format\n  hint: {ORT_FORMAT_HINT}")
         try:
             source = onnx.ModelProto.FromString(bytes(source))
         except DecodeError:

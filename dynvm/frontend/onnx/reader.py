@@ -18,6 +18,7 @@ from dynvm.frontend.onnx.custom import converter_for, node_type
 from dynvm.frontend.onnx.files import read_tensor
 from dynvm.frontend.onnx.records import Converter, Graph, Name, OnnxNode
 from dynvm.frontend.onnx.registry import ML_DOMAIN, converter_named
+from dynvm.frontend.onnx.resaving import LAYOUT_HINT, is_for_one_processor
 from dynvm.ir.vocabulary import text_of
 
 OLDEST_OPSET = 1
@@ -37,7 +38,9 @@ def read_model(model: onnx.ModelProto, file: Path | None, operators: dict[tuple[
     graph = reader.graph(model.graph, ChainMap())
     if reader.unsupported:
         lines = (f"\n  {what}: {_listed(nodes)}" for what, nodes in reader.unsupported.items())
-        raise UnsupportedError("the model needs what dynvm does not support:" + "".join(lines))
+        has_own_layout = any(is_for_one_processor(what.removeprefix("operator ")) for what in reader.unsupported)
+        hint = f"\n  hint: {LAYOUT_HINT}" if has_own_layout else ""
+        raise UnsupportedError("the model needs what dynvm does not support:" + "".join(lines) + hint)
     return graph
 
 

@@ -1,18 +1,23 @@
 """Converters for convolutions."""
 
+from collections.abc import Sequence
 from typing import TypedDict, Unpack
 
 from dynvm.errors import ModelError, ShapeError
-from dynvm.frontend.onnx.registry import converts
+from dynvm.frontend.onnx.fused_activations import fused_activation
+from dynvm.frontend.onnx.registry import converts, converts_extension
+from dynvm.frontend.onnx.shape_arguments import exactly
 from dynvm.frontend.onnx.windows import Integers, pad_mode, padding_for, per_axis
 from dynvm.ir import sizes
 from dynvm.ir.sizes import Shape
-from dynvm.ops import convolution, patches, quantised_products
+from dynvm.ops import convolution, patches, quantised_products, views
+from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor, require
 from dynvm.ops.conditions import all_at_least, same_shape
 from dynvm.ops.convolution import Geometry
 from dynvm.ops.integer_conv import integer_conv
-from dynvm.ops.operands import positive
+from dynvm.ops.operands import positive, shaped, spatial_rank
+from dynvm.ops.padding import crop
 from dynvm.ops.quantisation import Quantised
 from dynvm.shape_funcs.windows import transposed_extent
 
@@ -130,3 +135,48 @@ def deform_conv(
     **window: Unpack[_Window],
 ) -> Tensor:
     return patches.deformable_conv(x, w, offset, bias, mask, _geometry(x, w, window), offset_group)
+
+
+# ONNX Runtime's variants
+
+
+@converts_extension("com.microsoft.FusedConv", like="Conv")
+def fused_conv(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    **window: Unpack[_Window],
+) -> Tensor:
+    y = conv(x, w, bias, **window)
+    if residual is not None:
+        y = ew.add(y, shaped(residual, "Z", *y.shape))
+    return fused_activation(activation, activation_params)(y)
+
+
+@converts_extension("com.microsoft.NhwcConv", like="Conv")
+def channels_last_conv(x: Tensor, w: Tensor, bias: Tensor | None = None, **window: Unpack[_Window]) -> Tensor:
+    """The weights have their channels last too."""
+    return views.move_axis(conv(views.move_axis(x, -1, 1), views.move_axis(w, -1, 1), bias, **window), 1, -1)
+
+
+@converts_extension("com.microsoft.ConvTransposeWithDynamicPads", like="Conv")
+def conv_transpose_with_dynamic_pads(
+    x: Tensor,
+    w: Tensor,
+    cuts: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    output_padding: Sequence[int] = (),
+    **window: Unpack[_Window],
+) -> Tensor:
+    whole = conv_transpose(x, w, bias, output_padding=output_padding, **window)
+    if cuts is None or _pad_mode(window) != "NOTSET":
+        return whole
+    rank = spatial_rank(x)
+    counts = exactly(cuts, "pads", 2 * rank)
+    axes = zip(range(2, x.ndim), counts[:rank], counts[rank:])
+    return crop(whole, {axis: (before, whole.shape[axis] - before - after) for axis, before, after in axes})

@@ -56,6 +56,16 @@ def fused_matmul(
     return ew.cast(product if alpha == 1 else ew.multiply(product, alpha), a.dtype)
 
 
+@converts_extension("com.microsoft.TransposeMatMul")
+def transpose_matmul(a: Tensor, b: Tensor, *, alpha: float = 1, transA: int = 0, transB: int = 0) -> Tensor:
+    return fused_matmul(a, b, alpha=alpha, transA=transA, transB=transB)
+
+
+@converts_extension("com.microsoft.GemmFastGelu")
+def gemm_fast_gelu(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
+    return fast_gelu(matmul(x, weights), bias)
+
+
 @converts_extension("com.microsoft.MatMulNBits")
 def matmul_n_bits(
     a: Tensor,

@@ -1,12 +1,13 @@
 """Converters for the attention that ONNX Runtime's optimiser writes. It means what it means on its CPU."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from dynvm.errors import ModelError, UnsupportedError
-from dynvm.frontend.onnx.registry import converts_extension, one_of
+from dynvm.errors import ModelError
+from dynvm.frontend.onnx.registry import converts_extension
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import DType, float32, int64
-from dynvm.ir.sizes import Shape
+from dynvm.ir.dtypes import float32, int64
+from dynvm.ir.sizes import Shape, Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
 from dynvm.ops.attention import (
@@ -17,13 +18,16 @@ from dynvm.ops.attention import (
     first_query_at,
     hiding,
     join_heads,
+    score_stages,
     split_heads,
 )
-from dynvm.ops.builder import Tensor, constant, require, scalar
+from dynvm.ops.builder import Tensor, constant, only_element, require, scalar
+from dynvm.ops.caches import write_to_cache
 from dynvm.ops.creation import positions
 from dynvm.ops.matmul import matmul
 from dynvm.ops.operands import (
     LARGEST,
+    checked_count,
     plus,
     ranked,
     refuse_inputs,
@@ -31,55 +35,82 @@ from dynvm.ops.operands import (
     stretchable,
     widened,
 )
+from dynvm.ops.padding import crop
 from dynvm.ops.primitive import common_dtype
-from dynvm.ops.rotary import rotary_embedding
+from dynvm.ops.relative_positions import bias_by_distance
+from dynvm.ops.rotary import rotary_embedding, rotate_from
+
+_NAMES = "the query", "the key", "the value"
+_ROTARY_BASE = 10000.0  # that of GPT-NeoX, which `do_rotary` gives no way to change
 
 
 def _visible(mask: Tensor, shape: Shape) -> Tensor:
-    """Which keys a mask leaves. A vector holds where each sequence ends, and then perhaps where each starts."""
+    """Which keys a mask leaves.
+
+    A vector holds where each sequence ends, and then perhaps where each starts, or else running totals of the lengths,
+    which add nothing. A mask of rank 4 has a row and a column for every position that the model can reach.
+    """
     common_dtype("the mask", mask, kinds="int")
     batch, _, rows, keys = shape
-    if mask.ndim == 4:
-        raise UnsupportedError("a mask of rank 4 is not supported")
-    if len(ranked(mask, "the mask", 1, 2, 3)) == 3:
+    if len(ranked(mask, "the mask", 1, 2, 3, 4)) == 4:
+        mask = shaped(mask, "the mask", batch, 1, None, None)
+        return ew.less(0, crop(mask, {2: (keys - rows, rows), 3: (0, keys)}))
+    if mask.ndim == 3:
         return ew.less(0, views.unsqueeze(shaped(mask, "the mask", batch, rows, keys), [1]))
     if mask.ndim == 2:
         return ew.less(0, views.unsqueeze(stretchable(mask, "the mask", batch, keys), [1, 2]))
     count, key = mask.shape[0], positions(shape, 3)
     has_starts = sizes.equal(count, 2 * batch)
-    fits = sizes.maximum(sizes.equal(count, batch), has_starts)
-    require(fits, "a mask of ", count, " entries is not supported for ", batch, " sequences: each needs 1 or 2")
+    fits = sizes.maximum(sizes.equal(count, batch), has_starts, sizes.equal(count, 3 * batch + 2))
+    require(fits, "a mask of ", count, " entries does not fit ", batch, " sequences")
     ends, starts = (
         views.unsqueeze(ew.cast(views.narrow(mask, 0, at, batch), int64), [1, 2, 3]) for at in (0, count - batch)
     )
     return ew.bit_and(ew.less(key, ends), ew.less_equal(ew.multiply(starts, scalar(has_starts)), key))
 
 
-def _attended(
-    new: Sequence[Tensor],
-    past: Sequence[Tensor | None],
+class _History(NamedTuple):
+    """By head: the keys and values to attend to, and those to give as the present state."""
+
+    keys: Tensor
+    values: Tensor
+    present: Sequence[Tensor]
+
+
+def _history(k: Tensor, v: Tensor, past: Sequence[Tensor | None], past_length: Tensor | None) -> _History:
+    """With `past_length` the past is a buffer of fixed size, which is filled so far. The new entries go after that."""
+    past_k, past_v = (x and widened(x)[0] for x in past)
+    if past_length is None:
+        keys, values = after_past(k, v, past_k, past_v)
+        return _History(keys, values, (keys, values))
+    if past_k is None or past_v is None:
+        raise ModelError("past_sequence_length needs the past keys and values")
+    filled = checked_count(only_element(past_length), "past_sequence_length")
+    keys, values = after_past(k, v, *(crop(buffer, {2: (0, filled)}) for buffer in (past_k, past_v)))
+    starts = views.expand(scalar(filled), k.shape[:1])
+    present = [write_to_cache(buffer, new, starts, 2, circular=False) for buffer, new in ((past_k, k), (past_v, v))]
+    return _History(keys, values, present)
+
+
+def _biases(
+    q: Tensor,
+    history: _History,
+    new_keys: Size,
     mask: Tensor | None,
     bias: Tensor | None,
-    dtype: DType,
     unidirectional: int,
-    scale: float,
     penalty: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The result and the present keys and values, from widened queries, keys and values by head."""
-    q, k, v = new
-    keys, values = after_past(k, v, *(x and widened(x)[0] for x in past))
-    shape = (*q.shape[:3], keys.shape[2])
+) -> list[Tensor]:
+    """What is added to the scores."""
+    shape = (*q.shape[:3], history.keys.shape[2])
     mask_bias = hiding(_visible(mask, shape), q.dtype, penalty) if mask else None
     if unidirectional:
-        is_earlier = at_most_ahead(shape, first_query_at(shape, k.shape[2]), 0)
-        # The last query sees every key, even if there are more new keys than queries.
-        is_last_query = ew.equal(positions(shape, 2), scalar(shape[2] - 1))
-        mask_bias = ew.where(ew.bit_or(is_earlier, is_last_query), mask_bias or constant(0, q.dtype), -LARGEST[float32])
+        is_visible = at_most_ahead(shape, first_query_at(shape, new_keys), 0)
+        if new_keys != shape[2]:  # The last query sees every key, even if there are more new keys than queries.
+            is_visible = ew.bit_or(is_visible, ew.equal(positions(shape, 2), scalar(shape[2] - 1)))
+        mask_bias = ew.where(is_visible, mask_bias or constant(0, q.dtype), -LARGEST[float32])
     biases = [stretchable(bias, "attention_bias", *shape)] if bias else []
-    if mask_bias:
-        biases.append(mask_bias)
-    y = join_heads(attend(q, keys, values, Scoring(scale or None, biases=biases)))
-    return ew.cast(y, dtype), ew.cast(keys, dtype), ew.cast(values, dtype)
+    return [*biases, mask_bias] if mask_bias else biases
 
 
 @converts_extension("com.microsoft.Attention")
@@ -98,12 +129,13 @@ def attention(
     scale: float = 0,
     mask_filter_value: float = -10000,
     do_rotary: int = 0,
+    rotary_embedding_dim: int = 0,
     past_present_share_buffer: int = 0,
     outputs: int,
 ) -> list[Tensor]:
-    refuse_inputs(past_sequence_length=past_sequence_length)
-    one_of(do_rotary, "do_rotary", 0)
-    one_of(past_present_share_buffer, "past_present_share_buffer", 0)
+    if past_present_share_buffer and past and not past_sequence_length:
+        raise ModelError("past_present_share_buffer needs the input past_sequence_length")
+    past_length = past_sequence_length if past_present_share_buffer else None
     columns = shaped(weights, "the weights", ranked(x, "the input", 3)[2], None).shape[1]
     widths: Shape = tuple(qkv_hidden_sizes) or (columns // 3,) * 3
     if len(widths) != 3:
@@ -111,12 +143,28 @@ def attention(
     wide, weights, bias = widened(x, shaped(weights, "the weights", None, sum(widths)), bias)
     biases = views.split(shaped(bias, "the bias", sum(widths)), 0, widths) if bias else [None] * 3
     projected = (plus(matmul(wide, part), own) for part, own in zip(views.split(weights, 1, widths), biases))
-    new = [split_heads(each, what, num_heads) for each, what in zip(projected, ("the query", "the key", "the value"))]
+    q, k, v = (split_heads(each, what, num_heads) for each, what in zip(projected, _NAMES))
     before = [past and views.pick(shaped(past, "past", 2, None, None, None, None), 0, half) for half in (0, 1)]
+    if do_rotary:
+        first = past.shape[3] if past else 0
+        if past_length:
+            first = only_element(past_length)
+        q, k = (rotate_from(each, first, rotary_embedding_dim or q.shape[3], _ROTARY_BASE) for each in (q, k))
     if mask and mask.ndim == 2:  # to this operator a single column is a placeholder, and hides nothing
         mask = ew.where(ew.equal(scalar(mask.shape[1]), 1), 1, mask)
-    y, *present = _attended(new, before, mask, attention_bias, x.dtype, unidirectional, scale, mask_filter_value)
-    return [y, views.concat([views.unsqueeze(each, [0]) for each in present], 0)] if outputs > 1 else [y]
+    history = _history(k, v, before, past_length)
+    added = _biases(q, history, k.shape[2], mask, attention_bias, unidirectional, mask_filter_value)
+    results = [join_heads(attend(q, history.keys, history.values, Scoring(scale or None, biases=added)))]
+    if outputs > 1:
+        results.append(views.concat([views.unsqueeze(each, [0]) for each in history.present], 0))
+    return [ew.cast(each, x.dtype) for each in results]
+
+
+def _unpacked(packed: Tensor, what: str, heads: int, count: int) -> list[Tensor]:
+    """From `[batch, length, heads, count, depth]` to `count` of `[batch, length, heads * depth]`."""
+    packed = shaped(packed, what, None, None, heads, count, None)
+    batch, length, _, _, depth = packed.shape
+    return [views.with_shape(views.pick(packed, 3, part), (batch, length, heads * depth)) for part in range(count)]
 
 
 @converts_extension("com.microsoft.MultiHeadAttention")
@@ -139,11 +187,13 @@ def multi_head_attention(
     outputs: int,
 ) -> Sequence[Tensor]:
     """Keys and values that come by head are a cache, which already has its bias."""
-    refuse_inputs(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
-    if not key or not value:
-        raise UnsupportedError("packed queries, keys and values are not supported")
-    if outputs > 3:
-        raise UnsupportedError("the output qk is not supported")
+    refuse_inputs(cache_indirection=cache_indirection)
+    if not key:
+        if value:
+            raise ModelError("a value needs a key")
+        query, key, value = _unpacked(query, "the packed query, key and value", num_heads, 3)
+    elif not value:
+        key, value = _unpacked(key, "the packed key and value", num_heads, 2)
     q, k, v, bias = widened(query, key, value, bias)
     is_cached = len(ranked(k, "the key", 3, 4)) == 4
     if is_cached:
@@ -157,8 +207,25 @@ def multi_head_attention(
     if not is_cached:
         k = split_heads(plus(k, k_bias), "the key", num_heads)
         v = split_heads(plus(v, v_bias), "the value", num_heads)
-    past = past_key, past_value
-    return _attended((q, k, v), past, mask, attention_bias, query.dtype, unidirectional, scale, mask_filter_value)
+    history = _history(k, v, (past_key, past_value), past_sequence_length if past_key else None)
+    added = _biases(q, history, k.shape[2], mask, attention_bias, unidirectional, mask_filter_value)
+    scoring = Scoring(scale or None, biases=added)
+    results = [join_heads(attend(q, history.keys, history.values, scoring)), *history.present]
+    if outputs > 3:
+        results.append(score_stages(q, history.keys, scoring).biased)
+    return [ew.cast(each, query.dtype) for each in results]
+
+
+@converts_extension("com.microsoft.RelativePositionBias")
+def relative_position_bias(
+    table: Tensor, query_length: Tensor, key_length: Tensor, *, max_distance: int, is_bidirectional: int = 0
+) -> Tensor:
+    """The table's shape is `[buckets, heads]`, but its elements lie head by head."""
+    buckets, heads = ranked(table, "bias_table", 2)
+    queries = checked_count(only_element(query_length), "query_length")
+    keys = checked_count(only_element(key_length), "key_length")
+    by_head = views.with_shape(table, (heads, buckets))
+    return views.unsqueeze(bias_by_distance(by_head, queries, keys, max_distance, bool(is_bidirectional)), [0])
 
 
 @converts_extension("com.microsoft.RotaryEmbedding")
@@ -174,9 +241,10 @@ def rotary(
     scale: float = 1,
     is_packed_batching: int = 0,
 ) -> Tensor:
-    """A single position is that of the first token. Without `num_heads`, the caches say how wide a head is."""
-    one_of(scale, "scale", 1)
-    one_of(is_packed_batching, "is_packed_batching", 0)
+    """A single position is that of the first token. Without `num_heads`, the caches say how wide a head is.
+
+    ONNX Runtime reads `scale` but never applies it, and `is_packed_batching` only lifts one of its checks.
+    """
     batch, length = ranked(x, "the input", 3, 4)[0], x.shape[-2]
     if position_ids.ndim < 2:
         position_ids = ew.add(views.reshape(position_ids, ()), positions((1, length), 1, position_ids.dtype))

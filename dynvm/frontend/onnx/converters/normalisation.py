@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from dynvm.errors import ShapeError, UnsupportedError
 from dynvm.frontend.onnx.registry import converts, converts_extension, dtype_for, one_of
-from dynvm.ir import sizes
 from dynvm.ir.dtypes import bfloat16, float16, float32, float64
 from dynvm.ir.sizes import Shape
 from dynvm.ops import elementwise as ew
@@ -86,9 +85,7 @@ def group_normalization(
 ) -> Tensor:
     """Before opset 21, the scale and bias are per group. `stash_type` is the least precision of the statistics."""
     _check_channels(x)
-    positive(num_groups, "num_groups")
-    require(sizes.equal(x.shape[1] % num_groups, 0), "the channels of ", x.shape, f" do not make {num_groups} groups")
-    groups = views.with_shape(x, (x.shape[0], num_groups, x.shape[1] // num_groups * sizes.product(x.shape[2:])))
+    groups = normalisation.in_groups(x, positive(num_groups, "num_groups"))
     stashed = dtype_for(one_of(stash_type, "stash_type", float32.code, float16.code, float64.code, bfloat16.code))
     wide = max(x.dtype, stashed.wide, key=lambda dtype: dtype.bits)
     normal = ew.cast(normalisation.standardise(ew.cast(groups, wide), [2], epsilon), x.dtype)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dynvm.frontend.onnx.registry import converts, one_of
+from dynvm.frontend.onnx.registry import converts, converts_extension, one_of
 from dynvm.frontend.onnx.shape_arguments import ListArgument, exactly, length_of, listed
 from dynvm.ir.dtypes import float32
 from dynvm.ir.sizes import Shape
@@ -37,6 +37,11 @@ def pad_(
     if filler is None or filler.size == 0 or mode != "constant":
         filler = ew.cast(constant(value, float32), x.dtype) if value else None
     return pad(x, before, after, mode, filler and views.reshape(filler, ()))
+
+
+@converts_extension("com.microsoft.Pad")
+def pad_all_axes(x: Tensor, pads: Tensor, filler: Tensor | None = None, *, mode: str = "constant") -> Tensor:
+    return pad_(x, pads, filler, mode=mode)
 
 
 @converts("CenterCropPad")

@@ -1,7 +1,7 @@
 """Converters for operators that read or write images at computed places."""
 
 from dynvm.errors import ShapeError
-from dynvm.frontend.onnx.registry import converts, one_of
+from dynvm.frontend.onnx.registry import converts, converts_extension, one_of
 from dynvm.frontend.onnx.shape_arguments import exactly, listed
 from dynvm.frontend.onnx.windows import Integers, explicit_padding, per_axis
 from dynvm.ir import sizes
@@ -25,6 +25,28 @@ def grid_sample(
     mode = one_of(mode or modes[0], "mode", *modes).removeprefix("bi")
     one_of(padding_mode, "padding_mode", "zeros", "border", "reflection")
     return sampling.grid_sample(x, grid, mode, padding_mode, bool(align_corners))
+
+
+@converts_extension("com.microsoft.GridSample")
+def grid_sample_before_opset_16(
+    x: Tensor, grid: Tensor, *, align_corners: int = 0, mode: str = "bilinear", padding_mode: str = "zeros"
+) -> Tensor:
+    return grid_sample(x, grid, opset=16, align_corners=align_corners, mode=mode, padding_mode=padding_mode)
+
+
+@converts_extension("com.microsoft.CropAndResize")
+def crop_and_resize(
+    x: Tensor,
+    rois: Tensor,
+    batch_indices: Tensor,
+    crop_size: Tensor,
+    *,
+    mode: str = "bilinear",
+    extrapolation_value: float = 0,
+) -> Tensor:
+    is_linear = one_of(mode.lower(), "mode", "bilinear", "nearest") == "bilinear"
+    size = exactly(crop_size, "sizes of the crop", 2)
+    return regions.crop_and_resize(x, rois, batch_indices, size, is_linear, extrapolation_value)
 
 
 @converts("RoiAlign")

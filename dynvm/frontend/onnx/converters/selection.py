@@ -1,7 +1,7 @@
 """Converters for operators that pick elements, or whose output's size depends on the data."""
 
 from dynvm.errors import ShapeError
-from dynvm.frontend.onnx.registry import converts, one_of
+from dynvm.frontend.onnx.registry import converts, converts_extension, one_of
 from dynvm.frontend.onnx.shape_arguments import decided
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import int64
@@ -9,7 +9,7 @@ from dynvm.ops import compaction, creation, detection, indexing, sorting, views
 from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor, constant, only_element, require
 from dynvm.ops.conditions import between
-from dynvm.ops.operands import entry, vector
+from dynvm.ops.operands import entry, ranked, vector
 from dynvm.ops.unique import Distinct, unique
 
 
@@ -33,6 +33,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return indexing.take_along(x, indices, axis)
 
 
+@converts_extension("com.microsoft.GatherND")
 @converts("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     if batch_dims < 0:
@@ -60,6 +61,7 @@ def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_ax
     return indexing.reverse_prefixes(x, lengths, batch_axis, time_axis)
 
 
+@converts_extension("com.microsoft.Trilu")
 @converts("Trilu")
 def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     return creation.trilu(x, 0 if k is None else k, bool(upper))
@@ -92,6 +94,13 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor
 @converts("Unique")
 def unique_(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> Distinct:
     return unique(x, axis, bool(sorted))
+
+
+@converts_extension("com.microsoft.Unique")
+def unique_in_order_of_appearance(x: Tensor) -> list[Tensor]:
+    ranked(x, "the input", 1)
+    found = unique(x, None, False)
+    return [found.values, found.inverse, found.counts]
 
 
 @converts("TopK")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from dynvm.errors import ModelError
-from dynvm.frontend.onnx.registry import converts, dtype_for, one_of
+from dynvm.frontend.onnx.registry import converts, converts_extension, dtype_for, one_of
 from dynvm.frontend.onnx.shape_arguments import ListArgument, decided, exactly, length_of, listed, set_of_axes
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import int32
@@ -158,3 +158,28 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 @converts("SpaceToDepth")
 def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     return patches.space_to_depth(x, blocksize, _channels_first(mode))
+
+
+# ONNX Runtime's own
+
+
+@converts_extension("MemcpyFromHost")
+@converts_extension("MemcpyToHost")
+def copy_between_devices(x: Tensor) -> Tensor:
+    """A file that was saved for a GPU has these. dynvm places tensors by itself."""
+    return x
+
+
+@converts_extension("com.microsoft.Range")
+def range_with_a_default_step(start: Tensor, limit: Tensor, delta: Tensor | None = None) -> Tensor:
+    return range_(start, limit, delta or constant(1, start.dtype))
+
+
+@converts_extension("com.microsoft.ExpandDims")
+def expand_dims(x: Tensor, axis: Tensor) -> Tensor:
+    return views.with_shape(x, with_ones(x.shape, checked_axes(exactly(axis, "axes", 1), x.ndim + 1)))
+
+
+@converts_extension("com.microsoft.UnfoldTensor")
+def unfold_tensor(x: Tensor, *, size: int, dim: int = -1, step: int = 1) -> Tensor:
+    return patches.unfold(x, dim, size, step)

@@ -1,14 +1,15 @@
 """Converters for the layers that carry a state of fixed size in place of a cache of keys."""
 
 from dynvm.errors import ModelError
-from dynvm.frontend.onnx.registry import converts, one_of
+from dynvm.frontend.onnx.registry import converts, converts_extension, one_of
+from dynvm.ir import sizes
 from dynvm.ir.dtypes import float32
 from dynvm.ops import activations, state_space, views
 from dynvm.ops import elementwise as ew
 from dynvm.ops.attention import scaled, split_heads
 from dynvm.ops.builder import Tensor
 from dynvm.ops.creation import full
-from dynvm.ops.operands import shaped, stretchable
+from dynvm.ops.operands import positive, ranked, shaped, stretchable
 
 
 @converts("CausalConvWithState")
@@ -71,3 +72,64 @@ def linear_attention(
     output = ew.cast(scaled(found.output, scale or None, depth), query.dtype)
     states = [ew.cast(x, (past or query).dtype) for x in (found.state, found.states) if x is not None]
     return [output, *states]
+
+
+# ONNX Runtime had both before ONNX did.
+
+
+@converts_extension("com.microsoft.CausalConvWithState")
+def microsoft_causal_conv_with_state(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+    ndim: int = 1,
+    channels_last: int = 0,
+    state_window: int = 0,
+) -> tuple[Tensor, Tensor]:
+    one_of(ndim, "ndim", 1)
+    one_of(channels_last, "channels_last", 0)
+    one_of(state_window, "state_window", 0)
+    return causal_conv_with_state(x, weight, bias, past, activation=activation, dilation=dilation)
+
+
+@converts_extension("com.microsoft.LinearAttention")
+def microsoft_linear_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    past: Tensor | None = None,
+    decay: Tensor | None = None,
+    beta: Tensor | None = None,
+    *,
+    q_num_heads: int,
+    kv_num_heads: int,
+    scale: float = 0,
+    update_rule: str = "gated_delta",
+    chunk_size: int = 64,
+    state_window: int = 0,
+) -> list[Tensor]:
+    """Here `kv_num_heads` counts the values' heads. There may be fewer of the queries or keys, which they share."""
+    one_of(state_window, "state_window", 0)
+    depth = ranked(query, "query", 3)[2] // positive(q_num_heads, "q_num_heads")
+
+    def for_each_value_head(x: Tensor, what: str) -> Tensor:
+        batch, length, width = ranked(x, what, 3)
+        heads = width // sizes.maximum(depth, 1)
+        by_head = views.reshape(x, (batch, length, heads, depth))
+        repeated = views.repeat(by_head, kv_num_heads // sizes.maximum(heads, 1), axis=2)
+        return views.reshape(repeated, (batch, length, kv_num_heads * depth))
+
+    if q_num_heads < kv_num_heads:
+        query = for_each_value_head(query, "query")
+    return linear_attention(
+        *(query, for_each_value_head(key, "key"), value, past, decay, beta),
+        outputs=2,
+        q_num_heads=max(q_num_heads, kv_num_heads),
+        kv_num_heads=kv_num_heads,
+        scale=scale,
+        update_rule=update_rule,
+    )
