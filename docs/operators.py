@@ -17,6 +17,14 @@ PREFACE = """\
 which ONNX defined or changed the operator. Each has its own meaning here, and every attribute that the specification
 allows unless the last column says otherwise. [ONNX support](onnx.md) has the dtypes and limits.
 """
+OTHER_DOMAINS = """\
+ONNX Runtime's tools write those of `com.microsoft`, which are read in version 1. Those without a domain are its own
+additions to the standard one, or experimental operators that ONNX has dropped.
+"""
+LEFT_OUT_PREFACE = """\
+ONNX Runtime 1.32 also runs these operators of `com.microsoft` on the CPU. It runs those of `com.microsoft.nchwc` too,
+which are [for one processor only](onnx.md#optimised-files).
+"""
 # What a converter refuses by value. Attributes that it does not take are found from its signature.
 REFUSED = {
     "AveragePool": "`count_include_pad`, `ceil_mode` and dilations at once: ONNX's tests and ONNX Runtime disagree",
@@ -31,18 +39,40 @@ REFUSED = {
     "Scan": "`sequence_lens` of version 8",
     "Unique": "strings, if `sorted`",
     "ai.onnx.ml.CastMap": "between strings and numbers; strings in the sparse form",
-    "com.microsoft.Attention": (
-        "`do_rotary`, `rotary_embedding_dim`, `past_present_share_buffer`, `past_sequence_length`; a mask of rank"
-        " 4, or of `3 * batch + 2` entries"
+    "com.microsoft.CausalConvWithState": (
+        "`ndim` above 1, `channels_last`, `state_window`; `input_channel_offset`, `input_channels`,"
+        " `state_channels_last`, `state_length`, `state_update_capacity`"
     ),
+    "com.microsoft.GatedAdd": "`gate_weight`",
+    "com.microsoft.LinearAttention": "`state_window`",
     "com.microsoft.MatMulNBits": "`g_idx`, `weight_prepacked`, empty weights",
-    "com.microsoft.MultiHeadAttention": (
-        "packed inputs; `past_sequence_length`, `cache_indirection`; the output `qk`; the masks that Attention refuses"
+    "com.microsoft.MoE": (
+        "the third layer, `use_sparse_mixer`, `swiglu_limit_after_activation`; SwiGLU that is not interleaved;"
+        " the activations `relu2` and `geglu`"
     ),
-    "com.microsoft.RotaryEmbedding": (
-        "a `scale` other than 1, `is_packed_batching`, caches wider than half of what is rotated"
-    ),
+    "com.microsoft.MultiHeadAttention": "`cache_indirection`",
+    "com.microsoft.RotaryEmbedding": "caches wider than half of what is rotated",
     "SimplifiedLayerNormalization": "`stash_type` other than float32",
+}
+# What ONNX Runtime's CPU runs in `com.microsoft`, by kind, and dynvm may not. A test holds this to its registry.
+LEFT_OUT = {
+    "whole loops of generation, and their parts": (
+        "BeamSearch BifurcationDetector DecoderMaskedMultiHeadAttention DynamicTimeWarping GreedySearch"
+        " NGramRepeatBlock Sampling WhisperBeamSearch"
+    ),
+    "layers of language models": (
+        "EngramGate GatedDeltaNet GroupQueryAttention HyperConnectionPostMix HyperConnectionPreMix MoEGroupRouter"
+        " MRotaryEmbedding NGramHashMapping SparseAttention VarlenCausalConvWithState VarlenNGramHashMapping"
+    ),
+    "weights in blocks": "GatherBlockQuantized GatherPacked MatMulBnb4 MatMulFpQ4 QMoE",
+    "quantised operators": (
+        "DequantizeLinear DynamicQuantizeLSTM DynamicQuantizeMatMul MatMulInteger16 MatMulIntegerToFloat QAttention"
+        " QEmbedLayerNormalization QGemm QLinearAdd QLinearAveragePool QLinearConcat QLinearConv"
+        " QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul QLinearSigmoid QLinearSoftmax QLinearWhere"
+        " QuantizeLinear"
+    ),
+    "text, hashes and sparse tensors": "MurmurHash3 SparseToDenseMatMul Tokenizer",
+    "others": "AttnLSTM CDist MaxpoolWithMask NhwcMaxPool SampleOp WordConvEmbedding",
 }
 
 
@@ -80,15 +110,26 @@ def table(schemas):
     return [*lines, "", f"Not supported: {', '.join(missing)}.", ""] if missing else [*lines, ""]
 
 
+def left_out():
+    """For each kind, the operators of `LEFT_OUT` that have no converter."""
+    lacking = {
+        kind: [name for name in names.split() if f"com.microsoft.{name}" not in registry.EXTENSIONS]
+        for kind, names in LEFT_OUT.items()
+    }
+    return {kind: names for kind, names in lacking.items() if names}
+
+
 def page():
     lines = [PREFACE.format(oldest=OLDEST_OPSET, newest=NEWEST_OPSET), "## The standard domain", ""]
     lines += [*table(schemas_in_use()), "## Classic machine learning", ""]
     lines += [*table(ml_schemas()), "## Other domains", ""]
-    lines += ["ONNX Runtime's optimiser writes these. Those of `com.microsoft` are read in version 1.", ""]
+    lines += [OTHER_DOMAINS]
     lines += ["| operator | attributes | refused |", "| --- | --- | --- |"]
     for name, converter in sorted(registry.EXTENSIONS.items()):
         taken = ", ".join(f"`{key}`" for key in sorted(converter.schema.attributes))
         lines.append(f"| {name} | {taken} | {REFUSED.get(name, '')} |")
+    lines += ["", "## Left out", "", LEFT_OUT_PREFACE, "| kind | operators |", "| --- | --- |"]
+    lines += [f"| {kind} | {', '.join(names)} |" for kind, names in left_out().items()]
     lines += [
         "",
         "Any other operator is refused, unless it is a local function or [your own](custom-operators.md).",

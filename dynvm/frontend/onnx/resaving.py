@@ -5,7 +5,7 @@ _SAVE_AGAIN = (
     " `options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED`"
 )
 # Operators whose names start so hold their tensors in a layout that was chosen for one processor.
-_LAYOUT_OPERATORS = ("com.microsoft.nchwc.", "com.ms.internal.nhwc.", "com.microsoft.NhwcFusedConv")
+_LAYOUT_OPERATORS = ("com.microsoft.nchwc.", "com.ms.internal.nhwc.", "com.microsoft.Nhwc")
 
 LAYOUT_HINT = f"the file was optimised for one processor's layout; {_SAVE_AGAIN}"
 ORT_FORMAT_HINT = f"{_SAVE_AGAIN}, to an `optimized_model_filepath` that ends in .onnx"
