@@ -14,6 +14,8 @@ A bundled panel is a header, padded to whole steps, and then the steps. All posi
     uint16[steps]           for each step, the element of its segment that it multiplies
 """
 
+import functools
+
 import attrs
 import numpy as np
 
@@ -22,7 +24,8 @@ from dynvm.ir.sizes import ceildiv
 _MOST_LOAD = 128  # 255 times this is the last multiple that fits in int16
 _WORD_BYTES = 4
 _LONGEST_SEGMENT = 1 << 16  # in words, which the header counts in uint16
-_BUNDLE_SIZES = (1, 2, 3, 4, 6, 8)  # A larger one would save under 6% more.
+# The sizes of a bundle. The next one up would save only 4% more.
+_SMALLER_SIZES, _USUAL_SIZE, _LARGER_SIZES = (3, 2, 1), 4, (6, 8)
 # A place in a bundle is offered to so many steps. More would pack a little better, and take longer to compile.
 _CANDIDATES = 64
 # The size of the bundles is chosen on so many segments, and so many steps of each.
@@ -35,6 +38,8 @@ _READING_COST = 0.5
 _WIDENING_COST = 2.4 + _READING_COST
 # Beyond so many steps for each one given, the weights would no longer be narrow.
 _MOST_GROWTH = 1.5
+# The stored length is rounded up to this part of the weights' own, so that layers of one shape can share a kernel.
+_LENGTH_PARTS = 16
 
 
 @attrs.frozen(eq=False)
@@ -73,7 +78,8 @@ def bundle_weights(weights: np.ndarray, width: int, segments: int = 1) -> Bundle
     if _growth(bundled, length) > _MOST_GROWTH:
         return None
     stored = [_panel_words(bundled[first : first + segments], size, width) for first in range(0, len(given), segments)]
-    return Bundles(_end_to_end(stored, width), (*panels, depth, width), size)
+    words = _padded(_end_to_end(stored, width), ceildiv(given.size // _WORD_BYTES, _LENGTH_PARTS))
+    return Bundles(words, (*panels, depth, width), size)
 
 
 def _as_steps(weights: np.ndarray, width: int) -> np.ndarray:
@@ -90,14 +96,21 @@ def _growth(bundled: list[_Segment], length: int) -> float:
 
 def _best_size(sample: np.ndarray) -> int | None:
     """Larger bundles widen their sums less often, but have more gaps. None if widening the weights is cheaper."""
-    costs: dict[int, float] = {}
-    for size in _BUNDLE_SIZES:
-        growth = _growth(_bundle(sample, size), sample.shape[1])
-        if growth > _MOST_GROWTH:
+
+    @functools.cache
+    def cost(size: int) -> float:
+        return _growth(_bundle(sample, size), sample.shape[1]) * ((size + 1) / size + _READING_COST)
+
+    # Each trial takes time, so the search goes from the usual size in whichever direction helps.
+    best = _USUAL_SIZE
+    for sizes in _LARGER_SIZES, _SMALLER_SIZES:
+        for size in sizes:
+            if cost(size) >= cost(best):
+                break
+            best = size
+        if best != _USUAL_SIZE:
             break
-        costs[size] = growth * ((size + 1) / size + _READING_COST)
-    best = min(costs, key=costs.__getitem__, default=None)
-    return best if best is not None and costs[best] < _WIDENING_COST else None
+    return best if cost(best) < _WIDENING_COST else None
 
 
 def _loads(steps: np.ndarray) -> np.ndarray:
@@ -166,8 +179,8 @@ def _first_fit(loads: np.ndarray, lengths: np.ndarray, size: int) -> list[np.nda
     return [order[order[:, 0] != gap].ravel() for order in np.array(places).T.reshape(count, -1, size)]
 
 
-def _padded(words: np.ndarray, width: int) -> np.ndarray:
-    return np.concatenate([words, np.zeros(-len(words) % width, words.dtype)])
+def _padded(vector: np.ndarray, multiple: int) -> np.ndarray:
+    return np.concatenate([vector, np.zeros(-len(vector) % multiple, vector.dtype)])
 
 
 def _panel_words(segments: list[_Segment], size: int, width: int) -> np.ndarray:

@@ -4,7 +4,7 @@ It is exact for all operands, in the first of these ways that serves:
 
     dot4        The processor multiplies words of four bytes into 32-bit sums.
     bundles     It multiplies them only into 16-bit sums, and the weights are constants that are small enough for that.
-    dot2        A word holds two numbers of 16 bits. The rows are widened beforehand, and the panels as they are loaded.
+    dot2        A word holds two numbers of 16 bits. The rows are widened beforehand, and weights as they are loaded.
 """
 
 import numpy as np
@@ -26,10 +26,11 @@ from dynvm.ops.integer_matmul import ByteMatMul
 from dynvm.ops.primitive import ElementAt, FormulaOp, Primitive, operator
 from dynvm.ops.views import Transpose
 from dynvm.shape_funcs.symbolic import Operand
+from dynvm.targets.cpu.blocking import product_block_rows
 from dynvm.targets.cpu.bundled_tile import BundledTile, bundled_height
 from dynvm.targets.cpu.bundling import bundle_weights
-from dynvm.targets.cpu.matmul import multiply_packed, multiply_tiled
-from dynvm.targets.cpu.panel_formats import BytePairs, Ragged
+from dynvm.targets.cpu.matmul import PackedMatMul, multiply_tiled
+from dynvm.targets.cpu.panel_formats import AS_STORED, BytePairs, Ragged
 from dynvm.targets.cpu.tile import Tile, tile_for
 
 
@@ -81,17 +82,18 @@ def rows_as_words(nodes: Replacement, x: Value, tile: Tile) -> Value:
 
 
 def columns_as_words(nodes: Replacement, x: Value, tile: Tile) -> Value:
-    """The bytes on the right, whose inner axis runs down the columns, as `PackPanels` takes them for `byte_tile`."""
+    """The bytes on the right, whose inner axis runs down the columns, as `PackPanels` takes them for `tile`."""
     transpose = Transpose((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
-    word = int16 if tile.format == BytePairs() else int32
-    return nodes.add(transpose, _as_words(nodes, nodes.add(transpose, x), word))
+    columns = nodes.add(transpose, x)
+    words = _as_words(nodes, columns, int16) if tile.format == BytePairs() else rows_as_words(nodes, columns, tile)
+    return nodes.add(transpose, words)
 
 
-def byte_tile(columns: Size, machine: Processor) -> Tile:
-    """The tile that suits any weights."""
+def byte_tile(columns: Size, machine: Processor, has_weights: bool = True) -> Tile:
+    """The tile that suits any operands. Only weights need stay narrow: anything else is widened once, beforehand."""
     if dot_product.has_instruction("dot4", machine.lanes, machine):
         return tile_for(columns, int32.bits, machine, "dot4")
-    return tile_for(columns, int32.bits, machine, "dot2", BytePairs())
+    return tile_for(columns, int32.bits, machine, "dot2", BytePairs() if has_weights else AS_STORED)
 
 
 def bundled_panels(
@@ -133,7 +135,10 @@ def recognise_small_weights(node: Node, graph: DefUse, machine: Processor) -> li
     tile, panels = bundled
     depth, columns = weights.shape
     left = rows_as_words(nodes, node.inputs[0], tile)
-    return multiply_packed(nodes, tile, left, panels, (ceildiv(depth, tile.terms_per_step), columns), machine.caches)
+    # So low a tile goes through its panels quickly, so the rows stream by only if those all fit in the first cache.
+    if weights.nbytes <= machine.caches.level1:
+        return nodes.finish(PackedMatMul(tile, columns), left, panels)
+    return nodes.finish(PackedMatMul(tile, columns, product_block_rows(tile, depth, machine.caches)), left, panels)
 
 
 def tune_byte_matmul(node: Node[ByteMatMul], constant: list[bool], machine: Processor) -> list[Node]:
@@ -141,7 +146,7 @@ def tune_byte_matmul(node: Node[ByteMatMul], constant: list[bool], machine: Proc
     if 0 in b.shape:
         return [node]
     nodes = Replacement(node)
-    tile = byte_tile(b.shape[-1], machine)
+    tile = byte_tile(b.shape[-1], machine, has_weights=constant[1])
     left = rows_as_words(nodes, a, tile)
     right = columns_as_words(nodes, b, tile)
     return multiply_tiled(nodes, tile, left, right, constant[1], machine.caches)

@@ -140,14 +140,7 @@ def multiply_tiled(nodes: Replacement, tile: Tile, a: Value, b: Value, pack_firs
     depth, columns = b.shape[-2:]
     if not pack_first or b.ndim > 2 or not isinstance(depth, int) or not isinstance(columns, int):
         return nodes.finish(TiledMatMul(tile), a, b)
-    return multiply_packed(nodes, tile, a, nodes.add(PackPanels(tile.width), b), (depth, columns), caches)
-
-
-def multiply_packed(
-    nodes: Replacement, tile: Tile, a: Value, panels: Value, shape: tuple[int, int], caches: Caches
-) -> list[Node]:
-    """Finish `nodes` with the product of `a` and a matrix of this `shape`, which is given as `panels`."""
-    depth, columns = shape
+    panels = nodes.add(PackPanels(tile.width), b)
     padded_columns = ceildiv(columns, tile.width) * tile.width
     if panels_stay_in_cache(padded_columns * depth * panels.dtype.itemsize, caches):
         return nodes.finish(PackedMatMul(tile, columns), a, panels)
