@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _EXPORTS = (
     "dynvm_enter",
+    "dynvm_fill_codes",
     "dynvm_zip_rows",
     "dynvm_open_host",
     "dynvm_open_cuda",
@@ -44,14 +45,15 @@ def _build() -> bytes:
     from dynvm.hybrid.native import lower_natives
     from dynvm.ir.loop_verifier import verify_procedure
     from dynvm.ir.structs import size_of
-    from dynvm.vm import entry, threads, zipping
+    from dynvm.vm import entry, threads
     from dynvm.vm.cuda.adapter import open_cuda
     from dynvm.vm.host import open_host
     from dynvm.vm.opencl import open_opencl
+    from dynvm.vm.translation_loops import fill_codes, zip_rows
 
     assert size_of(threads.Workers) <= _WORKERS_BYTES
     procedures = lower_natives(
-        [entry.enter, zipping.zip_rows, open_host, open_cuda, open_opencl, threads.reset_workers]
+        [entry.enter, fill_codes, zip_rows, open_host, open_cuda, open_opencl, threads.reset_workers]
     )
     for procedure in procedures:
         verify_procedure(procedure)
@@ -115,6 +117,7 @@ class Runtime:
         imports = _numpy_symbols() | {"Workers": ctypes.addressof(self._workers) + 63 & -64}
         self._library = machine_code.Library([code], _EXPORTS, imports)
         self._method = _MethodDefinition(b"run", self._library["dynvm_enter"], _METH_O, None)
+        self._fill_method = _MethodDefinition(b"fill_codes", self._library["dynvm_fill_codes"], _METH_O, None)
         self._zip_method = _MethodDefinition(b"zip_rows", self._library["dynvm_zip_rows"], _METH_O, None)
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
@@ -140,8 +143,12 @@ class Runtime:
         """The builtin function that runs the `Entry` at this address."""
         return _builtin(self._method, entry)
 
+    def coder(self, codes: dict[str, int]) -> Callable[[object], object]:
+        """The builtin function `translation_loops.fill_codes`, for a model whose strings have these codes."""
+        return _builtin(self._fill_method, codes)
+
     def zipper(self, template: Mapping[int | str, None], keys: tuple[int | str, ...]) -> Callable[[object], object]:
-        """The builtin function that gives a dict for each row of a matrix, in the order of `template` (`zipping`)."""
+        """The builtin function `translation_loops.zip_rows`, whose dicts have their keys in the order of `template`."""
         return _builtin(self._zip_method, (dict(template), keys))
 
 

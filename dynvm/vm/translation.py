@@ -33,7 +33,7 @@ class Translator:
     """For an entry that `is_translated`."""
 
     def __init__(self, entry: Entry) -> None:
-        self._codes = {text: code for code, text in enumerate(entry.vocabulary)}
+        self._fill_codes = runtime().coder({text: code for code, text in enumerate(entry.vocabulary)})
         self._texts = np.array(entry.vocabulary, object)
         self._encoders = {spec.name: self._encoder(spec) for spec in entry.inputs if spec.is_translated}
         self._decoders = {at: self._decoder(spec) for at, spec in enumerate(entry.outputs) if spec.is_translated}
@@ -77,18 +77,12 @@ class Translator:
                 return given
             return [self._encode_strings(kind.item, item, unknown) for item in given]
         array = _as_strings(given)
-        texts = list(map(text_of if array.dtype.kind == "S" else str, array.ravel().tolist()))
-        try:
-            codes = np.fromiter(map(self._codes.__getitem__, texts), _CODE, len(texts))
-        except KeyError:
-            distinct = {text: self._code_of(text, unknown) for text in dict.fromkeys(texts)}
-            codes = np.fromiter(map(distinct.__getitem__, texts), _CODE, len(texts))
-        return codes.view(string.numpy).reshape(array.shape)
-
-    def _code_of(self, text: str, unknown: Unknown) -> int:
-        if text in self._codes:
-            return self._codes[text]
-        return unknown.setdefault(text, len(self._codes) + len(unknown))
+        items = array.ravel().tolist()
+        if array.dtype.kind == "S":
+            items = list(map(text_of, items))
+        codes = np.empty(array.shape, string.numpy)
+        self._fill_codes((items, unknown, codes))
+        return codes
 
     def _decode_strings(self, value: Any, unknown: Unknown) -> object:
         if value is None or isinstance(value, list):
@@ -124,6 +118,8 @@ def translator_for(entry: Entry) -> Translator | None:
 
 def _as_strings(given: object) -> np.ndarray:
     """An array of bytes, of text or of objects. As in ONNX Runtime, any object stands for what `str` makes of it."""
+    if type(given) is np.ndarray and given.dtype.kind == "O":
+        return given
     try:
         array = np.array(given, object) if isinstance(given, list | tuple) else np.asarray(given)
     except (TypeError, ValueError, RuntimeError) as error:

@@ -17,7 +17,8 @@ from dynvm.frontend.onnx.importer import import_onnx
 from dynvm.frontend.onnx.registry import CONVERTERS
 from dynvm.ir.graph_parser import parse_function
 from dynvm.ir.graph_text import format_function
-from tests.support import GPU, machine, model, noise, oracle
+from tests.gpu.foreign import Foreign
+from tests.support import CUDA, GPU, machine, model, noise, oracle
 
 MOVING = """
 g (string[n] x, string[n] y, int64[k] at) => (bool[] same, string[] picked, string[] joined, string[] folded,
@@ -139,6 +140,13 @@ def test_a_gpu_gives_the_same(case):
     assert_identical(machine(proto, GPU).run(feed), expected)
 
 
+def test_strings_and_maps_come_to_the_host_though_other_outputs_stay_on_the_gpu(case):
+    proto, _, feed, expected = case
+    name = "at" if "at" in feed else "p"
+    outputs = machine(proto, CUDA).run(feed | {name: Foreign(feed[name])})
+    assert_identical([y.numpy() if isinstance(y, dynvm.DeviceArray) else y for y in outputs], expected)
+
+
 def test_a_session_describes_them_as_onnx_runtime_does(case):
     proto, _, feed, expected = case
     ours, theirs = (engine.InferenceSession(proto.SerializeToString()) for engine in (ort, onnxruntime))
@@ -193,6 +201,15 @@ def test_the_command_reads_and_writes_them(case, tmp_path):
 def test_strings_are_taken_as_onnx_runtime_takes_them(passing, x):
     vm, theirs = passing
     assert_identical(vm.run({"x": x}), theirs({"x": x}))
+
+
+def test_an_object_that_has_no_text_gives_its_own_error(passing):
+    class Mute:
+        def __str__(self):
+            raise LookupError("no text")
+
+    with pytest.raises(LookupError, match="no text"):
+        passing[0](np.array([["a", Mute()]], object))
 
 
 def test_threads_keep_their_unknown_strings_apart(passing):
