@@ -37,6 +37,7 @@ from dynvm.targets.cpu.matmul import recognise_reshaped_product, tune_matmul
 from dynvm.targets.cpu.ranges import fits_float32, tune_fit_bytes
 from dynvm.targets.cpu.schedules import default_schedule
 from dynvm.targets.cpu.top_k import tune_top_k
+from dynvm.targets.cpu.trees.choosing import select_trees
 from dynvm.targets.cpu.winograd.choosing import fold_filters, recognise_winograd
 from dynvm.targets.reductions import tune_reduce
 from dynvm.te.lower import Job, lower, whole_job
@@ -47,6 +48,7 @@ PATTERNS: tuple[Pattern[Processor], ...] = (
     recognise_small_weights,
     recognise_winograd,
     select_byte_conv,
+    select_trees,
 )
 RULES: dict[type[Operator], Rule[Processor]] = {
     MatMul: tune_matmul,

@@ -1,0 +1,61 @@
+"""Picks the CPU's kernel for a tree ensemble from the shapes of its trees."""
+
+import numpy as np
+
+from dynvm.compiler.rewriting.def_use import DefUse
+from dynvm.compiler.rewriting.replacement import Replacement
+from dynvm.cpu.processor import Processor
+from dynvm.ir.graph import Node, applies
+from dynvm.ops.classic.forests import fold_up
+from dynvm.ops.classic.tree_tables import COLUMN, LEAF, LINK
+from dynvm.ops.classic.trees import TreeEnsemble
+from dynvm.targets.cpu.trees.walking import GROUP, WalkTrees
+
+# A group is walked to its full depth if that is at most this many steps beyond its typical path, since finishing
+# stragglers costs about as much.
+_SPARE_STEPS = 3
+_MOST_ROWS = 256  # A block of this many rows makes the cost of fetching a group's nodes small.
+_LEAST_ROWS = 16
+
+
+def select_trees(node: Node, graph: DefUse, machine: Processor) -> list[Node] | None:
+    if not applies(node, TreeEnsemble) or (nodes := graph.array(node.inputs[2])) is None:
+        return None
+    op, columns = node.op, node.inputs[1]
+    longest, typical = _path_lengths(nodes, op.trees)
+    starts = np.arange(0, op.trees, GROUP)
+    longest_of_group = np.maximum.reduceat(longest, starts)
+    typical_of_group = np.rint(np.add.reduceat(typical, starts) / np.diff(starts, append=op.trees))
+    steps = np.where(longest_of_group <= typical_of_group + _SPARE_STEPS, longest_of_group, typical_of_group)
+
+    # Stragglers read the keys of any row of the block, so those get half of the first-level cache.
+    row_bytes = columns.shape[0] * columns.dtype.itemsize
+    assert isinstance(row_bytes, int)
+    most_rows = min(max(machine.caches.level1 // 2 // row_bytes, _LEAST_ROWS), _MOST_ROWS)
+    is_ragged = bool((steps < longest_of_group).any())
+    walk = WalkTrees(op.trees, op.features, op.targets, op.combine, most_rows, int(steps.mean()) + 1, is_ragged)
+    replacement = Replacement(node)
+    return replacement.finish(walk, *node.inputs, replacement.constant(steps.astype(np.int32)))
+
+
+def _path_lengths(nodes: np.ndarray, trees: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each tree, the steps to its deepest leaf, and an estimate of those that a row takes.
+
+    The estimate is the mean depth of the leaves: training splits a node further the more samples reach it.
+    """
+    is_leaf = nodes[:, COLUMN] == LEAF
+    references = np.where(is_leaf, -1, np.cumsum(~is_leaf) - 1)
+    links = nodes[~is_leaf, LINK].astype(np.int64)
+
+    def joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        both = np.empty_like(first)
+        both["longest"] = np.maximum(first["longest"], second["longest"]) + 1
+        # Shared children can double the number of paths at each level, so it is kept as a logarithm.
+        both["paths"] = np.logaddexp(first["paths"], second["paths"])
+        share = np.exp(first["paths"] - both["paths"])
+        both["mean"] = share * first["mean"] + (1 - share) * second["mean"] + 1
+        return both
+
+    leaf = np.zeros(1, [("longest", np.int64), ("paths", np.float64), ("mean", np.float64)])
+    of_roots = fold_up(references[links - 1], references[links], leaf, joined)[references[:trees]]
+    return of_roots["longest"], of_roots["mean"]
