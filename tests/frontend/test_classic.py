@@ -6,9 +6,7 @@ from onnx.numpy_helper import from_array
 
 import dynvm
 from tests.frontend.classic import agrees, node, samples, side_by_side
-from tests.support import DEVICE, assert_same, launches, machine, noise, oracle
-
-pytestmark = pytest.mark.portable
+from tests.support import assert_same, launches, machine, noise, oracle
 
 FEEDS = [{"x": noise(rows, 3)} for rows in (9, 1, 40)]
 WORDS = np.array([["cat", "émeu"], ["", "unheard of"], ["dog", "cat"]], object)
@@ -121,7 +119,7 @@ def test_a_linear_model_picks_the_weights_of_one_hot_features():
         declared.type.tensor_type.shape.dim[1].dim_value = array.shape[1]
     vm = machine(proto)
     assert_same(vm.run(feed), oracle(proto)(feed))
-    assert DEVICE != "cpu" or not any("indicators" in title for title in launches(vm.executable))
+    assert not any("indicators" in title for title in launches(dynvm.compile(proto)))
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,12 @@ import pytest
 from onnx.numpy_helper import from_array
 
 import dynvm
+from dynvm.compiler.passes.selection import select_patterns
+from dynvm.cpu.detection import host
+from dynvm.frontend.onnx.importer import import_onnx
+from dynvm.targets.cpu.target import PATTERNS
 from tests.frontend.classic import COMPARISONS, agrees, listed, node, random_trees, samples, side_by_side, stump
-from tests.support import DEVICE, GPU, launches
-
-pytestmark = pytest.mark.portable
+from tests.support import GPU
 
 # No rows, and both sides of the sizes at which the CPU's kernels share out their work in another way.
 BATCHES = [{"x": samples(rows)} for rows in (1, 0, 7, 15, 16, 33, 300)]
@@ -24,7 +26,6 @@ def test_ragged_trees_with_every_test_and_missing_values():
     trees = random_trees(70, 14, lambda tree, rng: range(3), "class", modes, stop=0.47)
     classifier = node("TreeEnsembleClassifier", "x", classlabels_int64s=[7, 5, 9], **trees)
     vm = agrees([classifier], *BATCHES, tolerance=0)
-    assert DEVICE != "cpu" or "walk_trees" in launches(vm.executable)
     agrees([classifier], BATCHES[2], tolerance=0, device=GPU)
     with pytest.raises(dynvm.ShapeError, match="the trees read 5 features"):
         vm(samples(2, features=4))
@@ -33,6 +34,13 @@ def test_ragged_trees_with_every_test_and_missing_values():
 def test_shallow_trees_that_each_vote_for_one_target():
     trees = random_trees(21, 4, lambda tree, rng: [tree % 3], stop=0.1)
     agrees([regressor(3, base_values=[0.5, -1.0, 2.0], **trees)], *BATCHES, tolerance=0)
+
+
+@pytest.mark.parametrize("depth, kernel", [(3, "SweepTrees"), (9, "WalkTrees")])
+def test_the_cpu_sweeps_only_shallow_trees(depth, kernel):
+    proto = side_by_side([regressor(1, **random_trees(1, depth, lambda tree, rng: [0], stop=0))], HALVES)
+    function = select_patterns(import_onnx(proto), PATTERNS, host())
+    assert type(function.body.nodes[-1].op).__name__ == kernel
 
 
 def test_doubles_keep_their_precision():
@@ -50,7 +58,8 @@ def test_a_target_without_a_vote_is_zero_and_is_never_the_best_class():
     extreme = regressor(4, aggregate_function="MIN", **random_trees(2, 2, any_two))
     votes = [(1, 1, -0.2), (2, 2, -1.0)]
     classifier = node("TreeEnsembleClassifier", "x", classlabels_strings=["a", "b", "c"], **stump(votes))
-    agrees([extreme, classifier], {"x": np.random.default_rng(0).integers(-2, 3, (20, 5))})
+    agrees([extreme], BATCHES[-2])
+    agrees([classifier], {"x": np.int64([[0], [1]])})
 
 
 @pytest.mark.parametrize(
@@ -72,7 +81,7 @@ def test_two_classes_follow_the_rules_of_onnx_runtime(votes):
     agrees(nodes, HALVES)
 
 
-def test_sets_and_shared_children():
+def test_sets():
     ensemble = node(
         "TreeEnsemble",
         "x",
@@ -87,11 +96,12 @@ def test_sets_and_shared_children():
         nodes_falsenodeids=[2, 1, 2],
         nodes_falseleafs=[1, 1, 1],
         nodes_missing_value_tracks_true=[1, 0, 0],
-        membership_values=from_array(np.float32([-1, 0.1, 3, np.nan, 0, np.inf, np.nan])),
+        membership_values=from_array(np.float32([-1, 2, 3, np.nan, 0, 100, np.nan])),
         leaf_targetids=[0, 1, 0, 1],
         leaf_weights=from_array(np.float32([-1, 2, -3, 4])),
     )
-    agrees([ensemble], *BATCHES[-2:], version=5, tolerance=0)
+    whole = np.random.default_rng(0).choice([-1, 0, 1, 2, 3, 4, 100, np.nan], (200, 3)).astype(np.float32)
+    agrees([ensemble], {"x": whole}, version=5, tolerance=0)
 
 
 @pytest.mark.parametrize(

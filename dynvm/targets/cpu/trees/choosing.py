@@ -1,5 +1,6 @@
 """Picks the CPU's kernel for a tree ensemble from the shapes of its trees."""
 
+import attrs
 import numpy as np
 
 from dynvm.compiler.rewriting.def_use import DefUse
@@ -9,19 +10,23 @@ from dynvm.ir.graph import Node, applies
 from dynvm.ops.classic.forests import fold_up
 from dynvm.ops.classic.tree_tables import COLUMN, LEAF, LINK
 from dynvm.ops.classic.trees import TreeEnsemble
-from dynvm.targets.cpu.trees.walking import GROUP, WalkTrees
+from dynvm.targets.cpu.trees.sweeping import SweepTrees, complete_trees
+from dynvm.targets.cpu.trees.walking import CYCLES_PER_STEP, FEWEST_ROWS, GROUP, WalkTrees
 
 # A group is walked to its full depth if that is at most this many steps beyond its typical path, since finishing
 # stragglers costs about as much.
 _SPARE_STEPS = 3
 _MOST_ROWS = 256  # A block of this many rows makes the cost of fetching a group's nodes small.
-_LEAST_ROWS = 16
+_DEEPEST_SWEPT = 7  # A sweep's code doubles with each level. It takes about a cycle for each split and vector.
 
 
 def select_trees(node: Node, graph: DefUse, machine: Processor) -> list[Node] | None:
-    if not applies(node, TreeEnsemble) or (nodes := graph.array(node.inputs[2])) is None:
+    if not applies(node, TreeEnsemble):
         return None
-    op, columns = node.op, node.inputs[1]
+    op = node.op
+    columns, nodes, weights, first_targets = map(graph.array, node.inputs[1:])
+    if columns is None or nodes is None or weights is None or first_targets is None:
+        return None
     longest, typical = _path_lengths(nodes, op.trees)
     starts = np.arange(0, op.trees, GROUP)
     longest_of_group = np.maximum.reduceat(longest, starts)
@@ -29,13 +34,22 @@ def select_trees(node: Node, graph: DefUse, machine: Processor) -> list[Node] | 
     steps = np.where(longest_of_group <= typical_of_group + _SPARE_STEPS, longest_of_group, typical_of_group)
 
     # Stragglers read the keys of any row of the block, so those get half of the first-level cache.
-    row_bytes = columns.shape[0] * columns.dtype.itemsize
-    assert isinstance(row_bytes, int)
-    most_rows = min(max(machine.caches.level1 // 2 // row_bytes, _LEAST_ROWS), _MOST_ROWS)
+    row_bytes = len(columns) * columns.itemsize
+    most_rows = min(max(machine.caches.level1 // 2 // row_bytes, FEWEST_ROWS), _MOST_ROWS)
     is_ragged = bool((steps < longest_of_group).any())
     walk = WalkTrees(op.trees, op.features, op.targets, op.combine, most_rows, int(steps.mean()) + 1, is_ragged)
     replacement = Replacement(node)
-    return replacement.finish(walk, *node.inputs, replacement.constant(steps.astype(np.int32)))
+    inputs = (*node.inputs, replacement.constant(steps.astype(np.int32)))
+
+    depth = int(longest.max())
+    lanes = machine.vector_bits // (8 * nodes.itemsize)
+    if weights.shape[1] == 1 and 1 <= depth <= _DEEPEST_SWEPT and 1 << depth <= lanes * walk.mean_steps * CYCLES_PER_STEP:
+        splits, leaves = complete_trees(nodes, op.trees, depth)
+        targets = first_targets[leaves]
+        if (targets == targets[:, :1]).all():
+            tables = map(replacement.constant, (splits, weights[leaves, 0], targets[:, 0]))
+            return replacement.finish(SweepTrees(*attrs.astuple(walk), depth, lanes), *inputs, *tables)
+    return replacement.finish(walk, *inputs)
 
 
 def _path_lengths(nodes: np.ndarray, trees: int) -> tuple[np.ndarray, np.ndarray]:

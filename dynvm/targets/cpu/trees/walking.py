@@ -7,10 +7,12 @@ are then unfinished join a list of *stragglers*. Those are advanced together, a 
 A task takes a block of rows through one group after another, so the group's nodes stay in the first-level cache.
 """
 
+from operator import index
+
 from dynvm.hybrid.intrinsics import allocate, cast, const_range, parallel, vectorize
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
-from dynvm.ir.dtypes import uint32
+from dynvm.ir.dtypes import int64, uint32
 from dynvm.ir.exprs import Expr, Integer
 from dynvm.ir.sizes import ceildiv
 from dynvm.ops.classic.tree_tables import COLUMN, LEAF, LIMIT, LINK
@@ -20,11 +22,11 @@ from dynvm.ops.primitive import operator
 GROUP = 8  # With the addresses that they share, this many walks fill x86's registers.
 _STRAGGLERS_AT_ONCE = 4  # Each of these needs a second register, for its row.
 _STRAGGLER_STEPS = 3  # between two looks at which stragglers have arrived
-_FEWEST_BLOCKS = 8  # A batch is cut into this many blocks if they can have `_FEWEST_ROWS`, so that threads can share it.
-_FEWEST_ROWS = 16  # Fewer rows do not repay fetching a group's nodes, so threads then share out the trees instead.
+_FEWEST_BLOCKS = 8  # A batch is cut into this many blocks if they can have `FEWEST_ROWS`, so that threads can share it.
+FEWEST_ROWS = 16  # Fewer rows do not repay fetching a group's nodes, so threads then share out the trees instead.
 _SECTION = 8 * GROUP  # the trees in such a share
 _MOST_IN_REGISTERS = 6  # The scores of more targets are quicker to add as vectors, in memory.
-_CYCLES_PER_STEP = 3  # an estimate
+CYCLES_PER_STEP = 3  # an estimate
 
 
 @operator
@@ -50,11 +52,11 @@ class WalkTrees(TreeEnsemble):
         out: KernelTensor,
     ) -> None:
         rows = x.shape[0]
-        if rows < _FEWEST_ROWS:
+        if rows < FEWEST_ROWS:
             self.by_sections(x, columns, nodes, weights, first_targets, steps, out)
             return
-        block = min(max(ceildiv(rows, _FEWEST_BLOCKS), _FEWEST_ROWS), self.most_rows)
-        for task in parallel(ceildiv(rows, block), cost=block * self.trees * self.mean_steps * _CYCLES_PER_STEP):
+        block = min(max(ceildiv(rows, _FEWEST_BLOCKS), FEWEST_ROWS), self.most_rows)
+        for task in parallel(ceildiv(rows, block), cost=block * self.trees * self.mean_steps * CYCLES_PER_STEP):
             start = task * block
             count = min(block, rows - start)
             keys = allocate((self.most_rows, columns.shape[0]), columns.dtype)
@@ -87,7 +89,7 @@ class WalkTrees(TreeEnsemble):
         scores = allocate((rows, self.targets), out.dtype)
         reached = allocate((sections, rows, _SECTION), uint32)
         self.start_rows(x, columns, 0, rows, keys, scores)
-        for task in parallel(sections, cost=rows * _SECTION * self.mean_steps * _CYCLES_PER_STEP):
+        for task in parallel(sections, cost=rows * _SECTION * self.mean_steps * CYCLES_PER_STEP):
             count = min(groups, steps.size - task * groups)
             self.descend(keys, rows, nodes, steps, task * groups, count, reached[task])
         for row in range(rows):
@@ -132,13 +134,13 @@ class WalkTrees(TreeEnsemble):
     ) -> None:
         """Set `reached[row, i]` to the row's leaf in tree `i` of these groups. The last tree fills up the last group."""
         width = reached.shape[1]
-        stragglers = allocate((_FEWEST_ROWS * _SECTION + self.most_rows * GROUP + _STRAGGLERS_AT_ONCE,), uint32)
-        at = allocate((GROUP,), nodes.dtype)
+        stragglers = allocate((FEWEST_ROWS * _SECTION + self.most_rows * GROUP + _STRAGGLERS_AT_ONCE,), uint32)
+        at = allocate((GROUP,), int64)
         count = 0
         for group in range(groups):
             for row in range(rows):
                 for i in const_range(GROUP):
-                    at[i] = cast(min((first_group + group) * GROUP + i, self.trees - 1), nodes.dtype)
+                    at[i] = min((first_group + group) * GROUP + i, self.trees - 1)
                 for _ in range(int(steps[first_group + group])):
                     for i in const_range(GROUP):
                         at[i] = _step(nodes, at[i], keys[row])
@@ -146,7 +148,7 @@ class WalkTrees(TreeEnsemble):
                     reached[row, group * GROUP + i] = cast(at[i], uint32)
                     if self.is_ragged:
                         stragglers[count] = cast(row * width + group * GROUP + i, uint32)
-                        count += int(nodes[int(at[i]), COLUMN] != LEAF)
+                        count += int(nodes[at[i], COLUMN] != LEAF)
         if self.is_ragged:
             _finish(stragglers, count, keys, nodes, reached)
 
@@ -183,8 +185,8 @@ class WalkTrees(TreeEnsemble):
 
 @script
 def _step(nodes: KernelTensor, at: Expr, keys: KernelTensor) -> Expr:
-    node = nodes[int(at)]
-    return node[LINK] - cast(keys[int(node[COLUMN])] < node[LIMIT], nodes.dtype)
+    node = nodes[at]
+    return int(node[LINK]) - int(keys[int(node[COLUMN])] < node[LIMIT])
 
 
 @script
@@ -192,9 +194,9 @@ def _finish(
     stragglers: KernelTensor, count: Integer, keys: KernelTensor, nodes: KernelTensor, reached: KernelTensor
 ) -> None:
     """Take the walks at the first `count` of these places in `reached` to their leaves."""
-    width = reached.shape[1]
+    row_shift = index(reached.shape[1]).bit_length() - 1  # The width is a power of two.
     walks = reached.reshape(reached.size)
-    at = allocate((_STRAGGLERS_AT_ONCE,), nodes.dtype)
+    at = allocate((_STRAGGLERS_AT_ONCE,), int64)
     left = count
     while left > 0:
         # The last place is repeated to fill a batch. Its copies read before any of them writes, so they agree.
@@ -204,12 +206,12 @@ def _finish(
         for start in range(0, left, _STRAGGLERS_AT_ONCE):
             places = tuple(int(stragglers[start + i]) for i in const_range(_STRAGGLERS_AT_ONCE))
             for i, place in enumerate(places):
-                at[i] = cast(walks[place], nodes.dtype)
+                at[i] = int(walks[place])
             for _ in const_range(_STRAGGLER_STEPS):
                 for i, place in enumerate(places):
-                    at[i] = _step(nodes, at[i], keys[place // width])
+                    at[i] = _step(nodes, at[i], keys[place >> row_shift])
             for i, place in enumerate(places):
                 walks[place] = cast(at[i], uint32)
                 stragglers[kept] = cast(place, uint32)
-                kept += int(nodes[int(at[i]), COLUMN] != LEAF)
+                kept += int(nodes[at[i], COLUMN] != LEAF)
         left = kept
