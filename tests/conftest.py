@@ -17,7 +17,7 @@ settings.load_profile("quick")
 # The tests that follow DYNVM_TEST_DEVICE, and those of them that no sample may leave out.
 PORTABLE = (
     r"tests/(ops/|frontend/test_(control_flow|recurrent|ranks|shape_arguments)|test_expert_gate"
-    r"|frontend/python/test_(control|functions|records))"
+    r"|frontend/test_(classic|trees)|frontend/python/test_(control|functions|records))"
 )
 ESSENTIAL = r"test_expert_gate|with_256_channels|as_tensorflow_exports_it|transposed_convolution_sweep"
 GUARDED = r"tests/(ops|targets)/"  # whose CPU kernels run between unmapped pages

@@ -19,7 +19,7 @@ SHARES = 1 if ONE_IN > 1 else 16  # each process that takes a share spends some 
 # All that dynvm refuses of the suite, by the name of the case. Each must be refused when it is compiled.
 UNSUPPORTED = {
     r"string_(concat|split)|strnorm|regex_full_match|tfidf": "operators on text",
-    r"ai_onnx_ml|adagrad|adam|momentum|flexattention(?!.*expanded)": "another domain than ai.onnx",
+    r"adagrad|adam|momentum|flexattention(?!.*expanded)": "the domains for training and previews",
     r"image_decoder": "decoding images is no tensor computation",
     r"test_not_\dd": "opset 1",
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "ONNX Runtime gives another answer",

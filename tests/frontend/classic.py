@@ -68,7 +68,9 @@ def random_trees(trees, depth, targets_of, prefix="target", modes=COMPARISONS, s
 
 def listed(nodes, votes, prefix):
     of_nodes = "treeids nodeids featureids modes values truenodeids falsenodeids missing_value_tracks_true".split()
-    names = [f"nodes_{name}" for name in of_nodes] + [f"{prefix}_{name}" for name in ("treeids", "nodeids", "ids", "weights")]
+    names = [f"nodes_{name}" for name in of_nodes] + [
+        f"{prefix}_{name}" for name in ("treeids", "nodeids", "ids", "weights")
+    ]
     return dict(zip(names, map(list, [*zip(*nodes), *zip(*votes)]), strict=True))
 
 

@@ -47,7 +47,9 @@ def test_support_vector_machines():
         svm("SVMClassifier", "RBF", classlabels_ints=[4, 2, 3], **three),
         svm("SVMClassifier", "POLY", **two),
         svm("SVMRegressor", "SIGMOID", n_supports=6, coefficients=numbers(6), rho=[0.2], one_class=1),
-        node("SVMClassifier", "x", coefficients=numbers(6), rho=[0.1], classlabels_ints=[1, 2], kernel_params=[0.0] * 3),
+        node(
+            "SVMClassifier", "x", coefficients=numbers(6), rho=[0.1], classlabels_ints=[1, 2], kernel_params=[0.0] * 3
+        ),
         node("CDist", "x", "x", domain="com.microsoft", metric="sqeuclidean"),
     ]
     agrees(nodes, *FEEDS)
@@ -74,8 +76,12 @@ def test_encoders():
     nodes = [
         node("OneHotEncoder", "words", cats_strings=names),
         node("OneHotEncoder", "reals", cats_int64s=[2, 0, 1]),
-        node("CategoryMapper", "words", cats_strings=names, cats_int64s=[4, 5, 6], default_int64=-7, default_string="?"),
-        node("CategoryMapper", "whole", cats_strings=names, cats_int64s=[3, 5, 3], default_int64=-7, default_string="?"),
+        node(
+            "CategoryMapper", "words", cats_strings=names, cats_int64s=[4, 5, 6], default_int64=-7, default_string="?"
+        ),
+        node(
+            "CategoryMapper", "whole", cats_strings=names, cats_int64s=[3, 5, 3], default_int64=-7, default_string="?"
+        ),
         node("LabelEncoder", "words", keys_strings=names, values_strings=["a", "b", "dog"]),
         node("LabelEncoder", "whole", keys_int64s=extremes, values_floats=numbers(5)),
         node("LabelEncoder", "reals", keys_floats=[np.nan, 0.0, 1.5], values_int64s=[1, 2, 3]),
@@ -93,7 +99,9 @@ def test_encoders():
 
 
 def test_the_first_label_encoder_maps_both_ways():
-    nodes = [node("LabelEncoder", x, classes_strings=["dog", "cat"], default_int64=-1, default_string="?") for x in "ab"]
+    nodes = [
+        node("LabelEncoder", x, classes_strings=["dog", "cat"], default_int64=-1, default_string="?") for x in "ab"
+    ]
     agrees(nodes, {"a": WORDS, "b": np.int64([1, 2, 0, -1])}, version=1)
 
 

@@ -9,12 +9,18 @@ function that builds the result. In its signature:
     [at_most(m)]     an output whose size depends on the data
 """
 
+import numpy as np
+
 from dynvm import kernels as dk
 from dynvm import lang as dv
 from dynvm.frontend.onnx.converters.microsoft import matmul_n_bits
 from dynvm.ir.dtypes import float16, float32, int32, int64
 from dynvm.ops.attention import Attention
 from dynvm.ops.builder import apply
+from dynvm.ops.classic.categories import FindInRange, FindInSorted, Indicators, KnownCategories
+from dynvm.ops.classic.forests import Forest, Splits, Votes
+from dynvm.ops.classic.svm import CouplePairs
+from dynvm.ops.classic.trees import combine_votes
 from dynvm.ops.compaction import ArgWhere
 from dynvm.ops.convolution import Conv, PhaseWeights
 from dynvm.ops.creation import Iota, Range
@@ -45,6 +51,15 @@ from tests.custom.operators import Partition, Repeat, Smooth
 from tests.ops.rows import Row
 
 MAX_POOL = Pool("max", (1, 1, 3), (1, 1, 2), (1, 1, 1), (0, 0, 1), (0, 0, 1))
+
+
+def comb(depth):
+    """One tree, each of whose splits has a leaf on one side and the rest of the tree on the other."""
+    at = np.arange(depth)
+    rest = np.append(at[1:], ~depth)
+    splits = Splits(at % 2, at % 2, np.linspace(-2, 2, depth), at % 2 == 0, if_true=~at, if_false=rest)
+    leaves = np.arange(depth + 1)
+    return Forest(np.array([0]), splits, Votes(leaves, 0 * leaves, leaves + 0.5), depth + 1, target_count=1)
 
 
 def same_conv(groups):
@@ -137,6 +152,14 @@ TABLE = [
     Row(OrderRows(), "[m, n] -> int64[m]"),
     Row(ArgWhere(), "[m, n] -> int64[at_most(m*n), 2]"),
     Row(NonMaxSuppression(2, True), "[b, n, 4], [b, c, n], []=0.5, []=0 -> int64[at_most(b*c*min(n, 2)), 3]"),
+    # Classic machine learning
+    Row(lambda x: combine_votes(x, comb(depth=2)), "[m, n+2] -> [m, 1]"),
+    Row(lambda x: combine_votes(x, comb(depth=12), "max"), "[m, n+2] -> [m, 1]"),
+    Row(FindInRange(-2, 3), "int64[m, n], const int32[7] -> int32[m, n]"),
+    Row(FindInSorted(), "[n], const [5], const int32[6] -> int32[n]"),
+    Row(Indicators(3), "int32[n] -> [n, 3]"),
+    Row(KnownCategories(3), "int32[n]<3 -> int32[n]"),
+    Row(CouplePairs(3), "[n, 3]=0.25 -> [n, 3]"),
     # What users define
     Row(Smooth(), "[n] -> [n]", in_python=True),
     Row(Partition(), "[n] -> [at_most(n)], [2, at_most(n)]", in_python=True),

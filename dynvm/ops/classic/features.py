@@ -48,7 +48,7 @@ def impute(x: Tensor, missing: float, replacements: np.ndarray) -> Tensor:
 
 
 def normalise_rows(x: Tensor, norm: str) -> Tensor:
-    """Each sample over its norm, as float32, unless that is 0. The norm is "l1", "l2" or "max", which keeps its sign."""
+    """Each sample as float32, over its norm unless that is 0. The norm is "l1", "l2" or "max", which keeps its sign."""
     ranked(x, "the input", 1, 2)
     x = ew.cast(x, float32)
     if norm == "max":

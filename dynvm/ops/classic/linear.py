@@ -53,7 +53,7 @@ def affine(x: Tensor, weights: np.ndarray, intercepts: np.ndarray) -> Tensor:
 
 
 def _column_blocks(x: Tensor, width: int) -> list[tuple[Tensor, int]]:
-    """The tensors that were put side by side to make `x`, which has `width` elements for each sample, and their widths."""
+    """The tensors that lie side by side in `x`, which has `width` elements for each sample, and their widths."""
     if isinstance(x.op, Reshape):
         return _column_blocks(x.inputs[0], width)
     if isinstance(x.op, views.Concat) and sizes.product(x.shape[x.op.axis :]) == width:

@@ -1,4 +1,4 @@
-"""Support vector machines as LIBSVM defines them, in float32. A classifier has one decision for each pair of classes."""
+"""Support vector machines as LIBSVM defines them, in float32. A classifier has a decision for each pair of classes."""
 
 import attrs
 import numpy as np

@@ -54,7 +54,7 @@ def tree_tables(forest: Forest, dtype: np.dtype, combine: str) -> TreeTables:
     columns[1:, FEATURE] = used // 2
     columns[1:, NAN_KEY][used % 2 == 0] = np.iinfo(word).max
 
-    # The two children of each split lie side by side. A child of several splits is repeated, but what it links to is not.
+    # The two children of each split lie side by side. A shared child is repeated, but what it links to is not.
     order = _by_tree_and_level(comparisons, forest.roots)
     references = np.concatenate([forest.roots, np.stack([comparisons.below, comparisons.above], 1)[order].ravel()])
     links = forest.roots.size + 2 * np.argsort(order) + 1
@@ -124,7 +124,7 @@ class _Searches:
     def root(
         self, feature: int, changes: list[int], answers: tuple[int, int], start: int, stop: int
     ) -> tuple[int, int, int]:
-        """The top of a search in `changes[start:stop]`. It ends at one of `answers`, by how many changes a key passes."""
+        """The top of a search in `changes[start:stop]`. Each change that a key passes swaps the `answers`."""
 
         def child(start: int, stop: int) -> int:
             if start == stop:
@@ -150,9 +150,7 @@ def _by_tree_and_level(comparisons: _Comparisons, roots: np.ndarray) -> np.ndarr
     return np.lexsort((depths, trees))
 
 
-def _leaf_weights(
-    forest: Forest, dtype: np.dtype, combine: str
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _leaf_weights(forest: Forest, dtype: np.dtype, combine: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The distinct rows of weights, the first target of each, and the row of each leaf."""
     votes = forest.votes
     firsts = np.full(forest.leaf_count, forest.target_count)

@@ -1,4 +1,4 @@
-"""Converters for the tree ensembles of `ai.onnx.ml`, whose attributes are parallel lists with an entry for each node."""
+"""Converters for the tree ensembles of `ai.onnx.ml`, whose attributes are lists with an entry for each node."""
 
 from collections.abc import Sequence
 from typing import TypedDict, Unpack

@@ -1,6 +1,5 @@
 """Picks the CPU's kernel for a tree ensemble from the shapes of its trees."""
 
-import attrs
 import numpy as np
 
 from dynvm.compiler.rewriting.def_use import DefUse
@@ -37,19 +36,21 @@ def select_trees(node: Node, graph: DefUse, machine: Processor) -> list[Node] | 
     row_bytes = len(columns) * columns.itemsize
     most_rows = min(max(machine.caches.level1 // 2 // row_bytes, FEWEST_ROWS), _MOST_ROWS)
     is_ragged = bool((steps < longest_of_group).any())
-    walk = WalkTrees(op.trees, op.features, op.targets, op.combine, most_rows, int(steps.mean()) + 1, is_ragged)
+    mean_steps = int(steps.mean()) + 1
+    walking = op.trees, op.features, op.targets, op.combine, most_rows, mean_steps, is_ragged
     replacement = Replacement(node)
     inputs = (*node.inputs, replacement.constant(steps.astype(np.int32)))
 
     depth = int(longest.max())
     lanes = machine.vector_bits // (8 * nodes.itemsize)
-    if weights.shape[1] == 1 and 1 <= depth <= _DEEPEST_SWEPT and 1 << depth <= lanes * walk.mean_steps * CYCLES_PER_STEP:
+    is_shallow = 1 <= depth <= _DEEPEST_SWEPT and 2**depth / lanes <= mean_steps * CYCLES_PER_STEP
+    if is_shallow and weights.shape[1] == 1:
         splits, leaves = complete_trees(nodes, op.trees, depth)
         targets = first_targets[leaves]
         if (targets == targets[:, :1]).all():
             tables = map(replacement.constant, (splits, weights[leaves, 0], targets[:, 0]))
-            return replacement.finish(SweepTrees(*attrs.astuple(walk), depth, lanes), *inputs, *tables)
-    return replacement.finish(walk, *inputs)
+            return replacement.finish(SweepTrees(*walking, depth, lanes), *inputs, *tables)
+    return replacement.finish(WalkTrees(*walking), *inputs)
 
 
 def _path_lengths(nodes: np.ndarray, trees: int) -> tuple[np.ndarray, np.ndarray]:

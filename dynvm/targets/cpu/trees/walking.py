@@ -13,7 +13,7 @@ from dynvm.hybrid.intrinsics import allocate, cast, const_range, parallel, vecto
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir.dtypes import int64, uint32
-from dynvm.ir.exprs import Expr, Integer
+from dynvm.ir.exprs import Integer
 from dynvm.ir.sizes import ceildiv
 from dynvm.ops.classic.tree_tables import COLUMN, LEAF, LIMIT, LINK
 from dynvm.ops.classic.trees import TreeEnsemble, key_of
@@ -132,7 +132,7 @@ class WalkTrees(TreeEnsemble):
         groups: Integer,
         reached: KernelTensor,
     ) -> None:
-        """Set `reached[row, i]` to the row's leaf in tree `i` of these groups. The last tree fills up the last group."""
+        """Set `reached[row, i]` to the row's leaf in tree `i` of these groups. The last tree pads the last group."""
         width = reached.shape[1]
         stragglers = allocate((FEWEST_ROWS * _SECTION + self.most_rows * GROUP + _STRAGGLERS_AT_ONCE,), uint32)
         at = allocate((GROUP,), int64)
@@ -184,7 +184,7 @@ class WalkTrees(TreeEnsemble):
 
 
 @script
-def _step(nodes: KernelTensor, at: Expr, keys: KernelTensor) -> Expr:
+def _step(nodes: KernelTensor, at: Integer, keys: KernelTensor) -> Integer:
     node = nodes[at]
     return int(node[LINK]) - int(keys[int(node[COLUMN])] < node[LIMIT])
 
