@@ -10,7 +10,9 @@ from dynvm.cpu.detection import host, named
 from dynvm.frontend.onnx.importer import import_onnx
 from dynvm.ir.graph import all_nodes
 from dynvm.targets.cpu.target import CpuTarget
-from tests.support import assert_same, model
+from dynvm.targets.cuda.target import CudaTarget
+from dynvm.targets.gpu.matmul import ImplicitConv
+from tests.support import assert_same, machine, model
 
 SSE2, AVX2, AVX512, NEON = map(named, ["x86-64", "x86-64-v3", "x86-64-v4", "aarch64"])
 VNNI = attrs.evolve(AVX2, features=AVX2.features + ",+avxvnni")
@@ -161,3 +163,24 @@ def test_weights_stay_bytes():
         node.op.array.data for node in all_nodes(selected(layer, AVX2).body) if not node.inputs and node.outputs
     ]
     assert sum(each.nbytes for each in constants) == layer.weights().nbytes
+
+
+@pytest.mark.parametrize(
+    ("layer", "operand"),
+    [
+        (Layer(6, 10, stride=2, groups=2, x_dtype="int8"), "int8"),
+        (Layer(16, 8, (3,), x_zero=0, w_dtype="uint8", w_zero=128), "int8"),
+        (Layer(3, 4, (2,), w_zero=5), "int32"),
+    ],
+)
+def test_cuda_takes_tensor_cores_where_the_weights_fit_them(layer, operand):
+    function = pipeline.optimise(import_onnx(layer.proto()), pipeline.passes(CudaTarget()))
+    (product,) = (node.op for node in all_nodes(function.body) if isinstance(node.op, ImplicitConv))
+    assert product.arithmetic.operand.name == operand
+
+
+@pytest.mark.parametrize("device", ["cuda-emulated", "opencl"])
+def test_gpus_are_exact(device):
+    layer = Layer(6, 10, stride=2, groups=2, x_dtype="int8")
+    vm, x = machine(layer.proto(), device), next(layer.images())
+    assert_same(vm.run(layer.feed(x)), [layer.by_hand(x)])

@@ -16,17 +16,25 @@ from dynvm.gpu.writer import Source, launch_of
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import loops
 from dynvm.ir.dtypes import DType
+from dynvm.ir.graph import Node
 from dynvm.ops.narrow import Decode, Encode
+from dynvm.targets.cpu.target import evaluate_on_host
 from dynvm.targets.cuda import narrow
 from dynvm.targets.cuda.attention.choosing import fits_kernel, select_attention
 from dynvm.targets.cuda.launching.blas import offer_products_to_blas
 from dynvm.targets.cuda.launching.counts import keep_counts_on_device
 from dynvm.targets.cuda.launching.grouping import group_launches
 from dynvm.targets.cuda.products.choosing import CudaProductSelector
+from dynvm.targets.cuda.products.integer_conv import fold_weight_zero_points, may_take_tensor_cores, select_byte_conv
 from dynvm.targets.cuda.rounding import round_operands
 from dynvm.targets.cuda.rows import lower_rows
 from dynvm.targets.cuda.streaming import lower_streaming
 from dynvm.targets.gpu.target import GPU_RULES, GpuTarget
+
+
+def _has_kernel(node: Node) -> bool:
+    """Whether a pattern may take this big operator."""
+    return fits_kernel(node) or may_take_tensor_cores(node)
 
 
 @attrs.frozen
@@ -44,10 +52,11 @@ class CudaTarget(GpuTarget):
     def early_passes(self) -> list[Pass]:
         return [
             functools.partial(round_operands, machine=self.machine),
-            functools.partial(expand_composites, keeps=fits_kernel),
+            functools.partial(expand_composites, keeps=_has_kernel),
+            functools.partial(fold_weight_zero_points, run=evaluate_on_host),
             eliminate_common_subexpressions,
             remove_dead_code,
-            functools.partial(select_patterns, patterns=[select_attention], machine=self.machine),
+            functools.partial(select_patterns, patterns=[select_attention, select_byte_conv], machine=self.machine),
             remove_dead_code,
             expand_composites,
         ]

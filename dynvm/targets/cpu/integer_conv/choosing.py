@@ -9,13 +9,12 @@ from dynvm.compiler.passes.folding import Evaluate, fold_values
 from dynvm.compiler.rewriting.def_use import DefUse
 from dynvm.compiler.rewriting.replacement import Replacement
 from dynvm.cpu.processor import Processor
-from dynvm.ir.dtypes import int8, int16, int32, uint8, uint16
+from dynvm.ir.dtypes import int8, int32, uint8, uint16
 from dynvm.ir.graph import Function, Node, Value, all_nodes, applies
 from dynvm.ir.sizes import product
 from dynvm.ops.convolution import Conv
-from dynvm.ops.elementwise import Cast, Map
+from dynvm.ops.elementwise import Cast
 from dynvm.ops.integer_conv import ByteConv
-from dynvm.ops.reductions import Reduce
 from dynvm.ops.sources import Reshape
 from dynvm.ops.views import Transpose
 from dynvm.targets.cpu.blocking import product_block_rows
@@ -28,6 +27,7 @@ from dynvm.targets.cpu.integer_matmul import bundled_panels, byte_tile, columns_
 from dynvm.targets.cpu.operands import PackPanels
 from dynvm.targets.cpu.panel_formats import BytePairs
 from dynvm.targets.cpu.tile import FEWEST_ACCUMULATORS, Tile, tile_for
+from dynvm.targets.integer_conv import centred_weights, finish_unsigned_sums
 
 # The largest difference of two bytes.
 _SPAN = uint8.highest
@@ -62,7 +62,7 @@ def select_byte_conv(node: Node, graph: DefUse, machine: Processor) -> list[Node
     if not applies(node, ByteConv) or not has_byte_conv_kernel(node):
         return None
     nodes = Replacement(node)
-    weights = _centred_weights(nodes, graph)
+    weights = centred_weights(nodes, graph)
     *window, group_channels, filters = _fixed_shape(weights)
     if group_channels == 1 and filters == node.op.conv.groups > 1 and window[-1] <= WIDEST_WINDOW:
         return _depthwise(nodes, node.op.conv, weights, machine)
@@ -78,17 +78,6 @@ def select_byte_conv(node: Node, graph: DefUse, machine: Processor) -> list[Node
 
 def _fixed_shape(weights: Value) -> list[int]:
     return [size for size in weights.shape if isinstance(size, int)]
-
-
-def _centred_weights(nodes: Replacement, graph: DefUse) -> Value:
-    """The weights less their zero points: in int8 if those are the middle of the range, and else in int16."""
-    _, weights, _, w_zero = nodes.replaced.inputs
-    zeros = graph.array(w_zero)
-    is_symmetric = zeros is not None and (zeros == weights.dtype.lowest - int8.lowest).all()
-    if is_symmetric and weights.dtype is int8:
-        return weights
-    centred = nodes.add(Map("sub"), nodes.add(Cast(int16), weights), nodes.add(Cast(int16), w_zero))
-    return nodes.add(Cast(int8), centred) if is_symmetric else centred
 
 
 def _centred_array(node: Node, graph: DefUse) -> np.ndarray | None:
@@ -191,12 +180,5 @@ def _direct(
     op = DirectByteConv(conv, tuple(window), group_channels, filters, tile, block_rows)
     if not op.multiplies_bytes:
         return nodes.finish(op, x, panels, x_zero)
-
-    # Each pixel was too large by its zero point, counted from the lowest byte. That adds a multiple of a filter's sum.
-    lowest = nodes.constant(np.array(x.dtype.lowest, np.int32))
-    excess = nodes.add(Map("sub"), nodes.add(Cast(int32), x_zero), lowest)
-    matrix = nodes.add(Cast(int32), nodes.add(Reshape((depth, filters)), weights))
-    totals = nodes.add(Reshape((filters,)), nodes.add(Reduce("add", (0,)), matrix))
-    correction = nodes.add(Map("mul"), totals, excess)
     sums = nodes.add(op, x, panels, x_zero, kind=nodes.replaced.outputs[0].tensor_type)
-    return nodes.finish(Map("sub"), sums, correction)
+    return finish_unsigned_sums(nodes, sums, weights)
