@@ -45,6 +45,8 @@ REFUSED = {
     ),
     "com.microsoft.GatedAdd": "`gate_weight`",
     "com.microsoft.LinearAttention": "`state_window`",
+    "com.microsoft.QAttention": "`do_rotary`, `past_present_share_buffer`",
+    "com.microsoft.GatherBlockQuantized": "tables of floats",
     "com.microsoft.MatMulNBits": "`g_idx`, `weight_prepacked`, empty weights",
     "com.microsoft.MoE": (
         "the third layer, `use_sparse_mixer`, `swiglu_limit_after_activation`; SwiGLU that is not interleaved;"
@@ -64,15 +66,9 @@ LEFT_OUT = {
         "EngramGate GatedDeltaNet GroupQueryAttention HyperConnectionPostMix HyperConnectionPreMix MoEGroupRouter"
         " MRotaryEmbedding NGramHashMapping SparseAttention VarlenCausalConvWithState VarlenNGramHashMapping"
     ),
-    "weights in blocks": "GatherBlockQuantized GatherPacked MatMulBnb4 MatMulFpQ4 QMoE",
-    "quantised operators": (
-        "DequantizeLinear DynamicQuantizeLSTM DynamicQuantizeMatMul MatMulInteger16 MatMulIntegerToFloat QAttention"
-        " QEmbedLayerNormalization QGemm QLinearAdd QLinearAveragePool QLinearConcat QLinearConv"
-        " QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul QLinearSigmoid QLinearSoftmax QLinearWhere"
-        " QuantizeLinear"
-    ),
+    "weights in blocks": "GatherPacked MatMulBnb4 MatMulFpQ4 QMoE",
     "text, hashes and sparse tensors": "MurmurHash3 SparseToDenseMatMul Tokenizer",
-    "others": "AttnLSTM CDist MaxpoolWithMask NhwcMaxPool SampleOp WordConvEmbedding",
+    "others": "AttnLSTM CDist MaxpoolWithMask SampleOp WordConvEmbedding",
 }
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
-from dynvm.errors import ModelError
+from dynvm.errors import ModelError, UnsupportedError
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs, sizes
@@ -19,10 +19,13 @@ from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import Shape, Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
-from dynvm.ops.builder import Tensor, apply, constant, current, require
+from dynvm.ops.builder import Tensor, apply, constant, current, require, scalar
 from dynvm.ops.composite import CompositeOp
 from dynvm.ops.conditions import same_shape
+from dynvm.ops.indexing import take
 from dynvm.ops.narrow import Conversion
+from dynvm.ops.operands import positive, shaped
+from dynvm.ops.packing import bit_fields
 from dynvm.ops.primitive import Access, ElementAt, FormulaOp, Primitive, axis_of, common_dtype, operator
 from dynvm.ops.reductions import reduce
 from dynvm.ops.resampling import Magnify
@@ -174,6 +177,31 @@ def requantise(sums: Tensor, factor: Tensor, zero: Tensor) -> Tensor:
     return quantise(steps, constant(1, float32), zero)
 
 
+def quantised(levels: Tensor, scale: Tensor, zero: Tensor | None) -> Quantised:
+    """An absent zero point is 0."""
+    return Quantised(levels, scale, constant(0, levels.dtype) if zero is None else zero)
+
+
+def only_number(given: Tensor, what: str) -> Tensor:
+    """A scale or a zero point that must serve a whole tensor, in rank 0."""
+    require(sizes.equal(given.size, 1), f"{what} must be one number, but its shape is ", given.shape)
+    return uniform(views.with_shape(given, ()))
+
+
+def per_tensor(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    """The floats that bytes with one scale and one zero point stand for."""
+    if x.dtype not in BYTES or scale.dtype is not float32:
+        raise ModelError(f"expected int8 or uint8 with a float32 scale, not {x.dtype} with {scale.dtype}")
+    return dequantise(x, only_number(scale, "a scale"), zero and only_number(zero, "a zero point"))
+
+
+def quantise_like(levels: Tensor, x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    """The inverse of `per_tensor`, into the dtype of `levels`."""
+    zero = constant(0, levels.dtype) if zero is None else only_number(zero, "the result's zero point")
+    common_dtype("the operator", levels, zero)
+    return quantise(x, only_number(scale, "the result's scale"), zero)
+
+
 @operator
 class FitBytes(CompositeOp):
     """The scale and the zero point by which uint8 just covers a tensor and 0. An empty range has scale 1."""
@@ -210,7 +238,7 @@ class Granularity:
         if self.block < 0:
             raise ModelError(f"block_size is {self.block}, but cannot be negative")
         if given.ndim <= 1 and given.size == 1:
-            return views.with_shape(given, ())
+            return uniform(views.with_shape(given, ()))
         if not self.block and given.ndim == 1 and not -x.ndim <= self.axis < x.ndim:
             # The axis does not matter if the vector turns out to hold one number.
             require(sizes.equal(given.size, 1), f"axis {self.axis} is out of range for rank {x.ndim}")
@@ -266,3 +294,58 @@ def dequantise_linear(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: DTyp
     # No integer product takes a scale for each block. A target looks for the steps by which those are applied.
     floats = _dequantise_in_steps(x, scale, zero) if granularity.block else dequantise(x, scale, zero)
     return views.with_shape(ew.cast(floats, dtype), x.shape)
+
+
+def take_blocks(
+    table: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    indices: Tensor,
+    axis: int,
+    block_axis: int,
+    block: int,
+    bits: int,
+) -> Tensor:
+    """The entries along `axis` of a table that has a scale for each `block` along `block_axis`, as floats.
+
+    A table of uint8 packs levels of so many `bits` along its last axis, as do its `zeros`, which by default are the
+    middle level. Only what is picked is unpacked.
+    """
+    axis, block_axis = axis_of(axis, table.ndim), axis_of(block_axis, table.ndim)
+    is_packed = table.dtype is uint8
+    if not is_packed and not (table.dtype.is_integer and table.dtype.bits == 4):
+        raise UnsupportedError(f"a table of blocks must be int4, uint4 or uint8, not {table.dtype}")
+    if is_packed and (block_axis != table.ndim - 1 or axis == block_axis):
+        raise ModelError("a table of uint8 must have its blocks along the last axis, and be gathered along another")
+    common_dtype("a table and its zero points", table, zeros or table)
+    common_dtype("the scales", scales, kinds=ew.FLOATS)
+    length = table.shape[block_axis] * (8 // bits if is_packed else 1)
+    blocks = with_axis(table.shape, block_axis, sizes.ceildiv(length, positive(block, "block_size")))
+    scales = shaped(scales, "the scales", *blocks)
+    if zeros is not None:
+        zeros_shape = (*blocks[:-1], sizes.ceildiv(blocks[-1] * bits, 8)) if is_packed else blocks
+        zeros = shaped(zeros, "the zero points", *zeros_shape)
+
+    if axis == block_axis:  # Each index picks the parameters of its block.
+        places = ew.cast(indices, int64)
+        places = ew.floor_divide(ew.where(ew.less(places, 0), ew.add(places, scalar(length)), places), block)
+        levels = take(table, indices, axis)
+        floats = _dequantise_in_steps(
+            levels, ew.cast(take(scales, places, axis), scales.dtype.wide), zeros and take(zeros, places, axis)
+        )
+        return ew.cast(floats, scales.dtype)
+
+    def picked(part: Tensor, count: Size) -> Tensor:
+        """If the part is packed, the first `count` levels of each of its rows."""
+        part = take(part, indices, axis)
+        if not is_packed:
+            return part
+        rows = bit_fields(views.with_shape(part, (sizes.product(part.shape[:-1]), part.shape[-1])), bits)
+        return views.with_shape(views.narrow(rows, 1, 0, count), (*part.shape[:-1], count))
+
+    levels = picked(table, length)
+    zero = zeros and picked(zeros, blocks[-1])
+    if zero is None and is_packed:
+        zero = constant(2 ** (bits - 1), uint8)
+    granularity = Granularity(block_axis if block_axis < axis else block_axis + indices.ndim - 1, block)
+    return dequantise_linear(levels, take(scales, indices, axis), zero, scales.dtype, granularity)

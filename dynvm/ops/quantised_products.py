@@ -16,7 +16,7 @@ from dynvm.ops.matmul import as_matrices, matmul
 from dynvm.ops.operands import plus, positive, stretchable, widened
 from dynvm.ops.packing import bit_fields
 from dynvm.ops.primitive import common_dtype
-from dynvm.ops.quantisation import Quantised, requantise
+from dynvm.ops.quantisation import Quantised, only_number, requantise
 
 # A level is at most 255 from its zero point, so int32 holds any sum of this many products.
 MOST_EXACT_TERMS = int32.highest // 255**2
@@ -56,12 +56,35 @@ def integer_product(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: 
 
 def scaled_sums(sums: Tensor, a_scale: Tensor, b_scale: Tensor) -> Tensor:
     """The floats that the sums of a product or a convolution stand for, given the scales of its operands."""
-    return ew.multiply(ew.cast(sums, a_scale.dtype), ew.multiply(a_scale, b_scale))
+    a_wide, b_wide = widened(a_scale, b_scale)
+    return ew.cast(ew.multiply(ew.cast(sums, a_wide.dtype), ew.multiply(a_wide, b_wide)), a_scale.dtype)
 
 
 def dequantised_matmul(a: Quantised, b: Quantised) -> Tensor:
     """`a @ b` in floats, from exact sums. The scale and zero point of `a` may vary by row, and of `b` by column."""
     return scaled_sums(integer_matmul(a.levels, b.levels, a.zero, b.zero), a.scale, b.scale)
+
+
+def quantised_layer(x: Quantised, weights: Quantised, bias: Tensor | None = None) -> Tensor:
+    """`x @ weights + bias` in floats. `x` has one scale, and the weights one, or one for each column."""
+    sums = integer_product(x.levels, weights.levels, only_number(x.zero, "the input's zero point"), weights.zero)
+    w_scale = _per_column(weights.scale, "the scale of the weights", weights.levels)
+    return plus(scaled_sums(sums, only_number(x.scale, "the input's scale"), w_scale), bias)
+
+
+def quantised_gemm(
+    a: Quantised, b: Quantised, c: Tensor | None, alpha: float, scale: Tensor | None, zero: Tensor | None
+) -> Tensor:
+    """`alpha * (a @ b + c)`, where the int32 `c` has the scale of the sums. Given a `scale`, it is quantised."""
+    sums = integer_product(a.levels, b.levels, only_number(a.zero, "a_zero_point"), b.zero)
+    if c is not None:
+        sums = ew.add(sums, broadcastable(c, sums.shape))
+    a_scale = ew.multiply(only_number(a.scale, "a_scale"), alpha)
+    b_scale = _per_column(b.scale, "b_scale", b.levels)
+    if scale is None:
+        return scaled_sums(sums, a_scale, b_scale)
+    factor = ew.divide(ew.multiply(a_scale, b_scale), only_number(scale, "y_scale"))
+    return requantise(sums, factor, constant(0, a.levels.dtype) if zero is None else only_number(zero, "y_zero_point"))
 
 
 def quantised_matmul(a: Quantised, b: Quantised, scale: Tensor, zero: Tensor) -> Tensor:

@@ -18,6 +18,8 @@ from dynvm.ops.activations import Activation
 from dynvm.ops.builder import Tensor, only_element, require, scalar
 from dynvm.ops.looping import Step, loop
 from dynvm.ops.matmul import matmul
+from dynvm.ops.quantisation import Quantised, quantise_dynamically
+from dynvm.ops.quantised_products import quantised_layer
 from dynvm.ops.reductions import reduce
 
 Product: TypeAlias = Callable[[Tensor], Tensor]  # from `[..., features]` to `[..., gates * hidden]`
@@ -31,6 +33,11 @@ def linear(weights: Tensor, bias: Tensor | None = None) -> Product:
         return y if bias is None else ew.add(y, bias)
 
     return product
+
+
+def quantised_linear(weights: Quantised, bias: Tensor | None = None) -> Product:
+    """As `linear`, in integers. Each input is first quantised over its own range."""
+    return lambda x: quantised_layer(quantise_dynamically(x), weights, bias)
 
 
 def clipped(activation: Activation, limit: float | None) -> Activation:

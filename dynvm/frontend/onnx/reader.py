@@ -125,7 +125,8 @@ class _Reader:
             if "outputs" not in converter.parameters:  # One that asks for their number counts the unnamed too.
                 outputs = _without_unnamed_tail(outputs)
         context = {"opset": self.opset, "outputs": len(outputs)}
-        attributes |= {key: value for key, value in context.items() if key in converter.parameters}
+        own = converter.schema.attributes if converter.schema else ()  # QLinearSoftmax has one that is called `opset`.
+        attributes |= {key: value for key, value in context.items() if key in converter.parameters and key not in own}
         captured = (value.captures for value in attributes.values() if isinstance(value, Graph))
         reads = frozenset(filter(None, inputs)).union(*captured)
         return OnnxNode(converter, tuple(inputs), outputs, attributes, origin, reads)

@@ -86,6 +86,11 @@ def _schema_of(function: ConverterFunction, name: str, like: str | None = None) 
         for p in parameters
         if p.kind is p.POSITIONAL_OR_KEYWORD
     ]
+    inputs += [
+        _Schema.FormalParameter(p.name, "T", param_option=options.Variadic)
+        for p in parameters
+        if p.kind is p.VAR_POSITIONAL
+    ]
     attributes = [
         _Schema.Attribute(p.name, _ATTRIBUTE_TYPES[p.annotation], required=p.default is p.empty)
         for p in parameters

@@ -90,6 +90,27 @@ def qlinear_conv(
     return quantised_products.quantised_conv(image, weights, bias, scale, zero, _geometry(x, w, window))
 
 
+@converts_extension("com.microsoft.QLinearConv", like="Conv")
+def qlinear_conv_in_any_layout(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    bias: Tensor | None = None,
+    *,
+    channels_last: int = 0,
+    **window: Unpack[_Window],
+) -> Tensor:
+    """The weights keep their usual layout."""
+    image = views.move_axis(x, -1, 1) if channels_last else x
+    y = qlinear_conv(image, x_scale, x_zero, w, w_scale, w_zero, scale, zero, bias, **window)
+    return views.move_axis(y, 1, -1) if channels_last else y
+
+
 @converts("ConvTranspose", also=_Window.__annotations__)
 def conv_transpose(
     x: Tensor,

@@ -10,6 +10,7 @@ from dynvm.ops.creation import full, positions
 from dynvm.ops.gelu import gelu
 from dynvm.ops.matmul import matmul
 from dynvm.ops.operands import bounded, plus, ranked, refuse_inputs, shaped, stretchable, widened
+from dynvm.ops.quantisation import per_tensor
 from dynvm.ops.quantised_products import BlockLayout, block_quantised_matmul
 
 
@@ -161,3 +162,45 @@ def embed_layer_normalization(
     ones = ew.cast(ew.equal(shaped(mask, "mask", *shape), 1), int32) if mask else full(shape, 0, int32)
     y = ew.cast(_normalised(total, gamma, beta, epsilon), words.dtype)
     return [y, reductions.reduce("add", ones, [1], keep=False), ew.cast(total, words.dtype)]
+
+
+@converts_extension("com.microsoft.QEmbedLayerNormalization")
+def quantised_embed_layer_normalization(
+    ids: Tensor,
+    segment_ids: Tensor | None,
+    words: Tensor,
+    places: Tensor,
+    segments: Tensor | None,
+    gamma: Tensor,
+    beta: Tensor,
+    mask: Tensor | None,
+    word_scale: Tensor,
+    place_scale: Tensor,
+    segment_scale: Tensor | None,
+    gamma_scale: Tensor,
+    beta_scale: Tensor,
+    word_zero: Tensor,
+    place_zero: Tensor,
+    segment_zero: Tensor | None,
+    gamma_zero: Tensor,
+    beta_zero: Tensor,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> list[Tensor]:
+    """The compiler moves each gather ahead of its table's dequantising, so the tables stay in bytes."""
+    if segments and not segment_scale:
+        raise ModelError("segment_embedding needs its scale")
+    y, lengths, _ = embed_layer_normalization(
+        ids,
+        segment_ids,
+        per_tensor(words, word_scale, word_zero),
+        per_tensor(places, place_scale, place_zero),
+        segments and segment_scale and per_tensor(segments, segment_scale, segment_zero),
+        per_tensor(gamma, gamma_scale, gamma_zero),
+        per_tensor(beta, beta_scale, beta_zero),
+        mask,
+        epsilon=epsilon,
+        mask_index_type=mask_index_type,
+    )
+    return [y, lengths]

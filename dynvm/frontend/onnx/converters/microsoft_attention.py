@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dynvm.errors import ModelError
-from dynvm.frontend.onnx.registry import converts_extension
+from dynvm.frontend.onnx.registry import converts_extension, one_of
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import float32, int64
 from dynvm.ir.sizes import Shape, Size
@@ -37,6 +37,8 @@ from dynvm.ops.operands import (
 )
 from dynvm.ops.padding import crop
 from dynvm.ops.primitive import common_dtype
+from dynvm.ops.quantisation import quantised
+from dynvm.ops.quantised_products import quantised_layer
 from dynvm.ops.relative_positions import bias_by_distance
 from dynvm.ops.rotary import rotary_embedding, rotate_from
 
@@ -142,22 +144,72 @@ def attention(
         raise ModelError(f"qkv_hidden_sizes is {widths}, but must have three entries")
     wide, weights, bias = widened(x, shaped(weights, "the weights", None, sum(widths)), bias)
     biases = views.split(shaped(bias, "the bias", sum(widths)), 0, widths) if bias else [None] * 3
-    projected = (plus(matmul(wide, part), own) for part, own in zip(views.split(weights, 1, widths), biases))
+    projected = [plus(matmul(wide, part), own) for part, own in zip(views.split(weights, 1, widths), biases)]
     q, k, v = (split_heads(each, what, num_heads) for each, what in zip(projected, _NAMES))
-    before = [past and views.pick(shaped(past, "past", 2, None, None, None, None), 0, half) for half in (0, 1)]
     if do_rotary:
-        first = past.shape[3] if past else 0
+        first = shaped(past, "past", 2, None, None, None, None).shape[3] if past else 0
         if past_length:
             first = only_element(past_length)
         q, k = (rotate_from(each, first, rotary_embedding_dim or q.shape[3], _ROTARY_BASE) for each in (q, k))
-    if mask and mask.ndim == 2:  # to this operator a single column is a placeholder, and hides nothing
+    results = _self_attention(
+        (q, k, v), past, past_length, mask, attention_bias, unidirectional, scale, mask_filter_value, outputs
+    )
+    return [ew.cast(each, x.dtype) for each in results]
+
+
+@converts_extension("com.microsoft.QAttention")
+def quantised_attention(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    mask: Tensor | None = None,
+    x_zero: Tensor | None = None,
+    w_zero: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    num_heads: int,
+    unidirectional: int = 0,
+    scale: float = 0,
+    mask_filter_value: float = -10000,
+    do_rotary: int = 0,
+    past_present_share_buffer: int = 0,
+    outputs: int,
+) -> list[Tensor]:
+    """Only the product that gives the queries, keys and values is in integers."""
+    one_of(do_rotary, "do_rotary", 0)
+    one_of(past_present_share_buffer, "past_present_share_buffer", 0)
+    width = shaped(weights, "the weights", ranked(x, "the input", 3)[2], None).shape[1] // 3
+    x_scale, w_scale, wide_bias = widened(x_scale, w_scale, bias)
+    projected = quantised_layer(quantised(x, x_scale, x_zero), quantised(weights, w_scale, w_zero), wide_bias)
+    new = [split_heads(each, what, num_heads) for each, what in zip(views.split(projected, 2, [width] * 3), _NAMES)]
+    results = _self_attention(new, past, None, mask, None, unidirectional, scale, mask_filter_value, outputs)
+    return [ew.cast(each, bias.dtype) for each in results]
+
+
+def _self_attention(
+    new: Sequence[Tensor],
+    past: Tensor | None,
+    past_length: Tensor | None,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    unidirectional: int,
+    scale: float,
+    penalty: float,
+    outputs: int,
+) -> list[Tensor]:
+    """The result and perhaps the present state, from the `new` queries, keys and values by head."""
+    q, k, v = new
+    before = [past and views.pick(shaped(past, "past", 2, None, None, None, None), 0, half) for half in (0, 1)]
+    if mask and mask.ndim == 2:  # to these operators a single column is a placeholder, and hides nothing
         mask = ew.where(ew.equal(scalar(mask.shape[1]), 1), 1, mask)
     history = _history(k, v, before, past_length)
-    added = _biases(q, history, k.shape[2], mask, attention_bias, unidirectional, mask_filter_value)
+    added = _biases(q, history, k.shape[2], mask, bias, unidirectional, penalty)
     results = [join_heads(attend(q, history.keys, history.values, Scoring(scale or None, biases=added)))]
     if outputs > 1:
         results.append(views.concat([views.unsqueeze(each, [0]) for each in history.present], 0))
-    return [ew.cast(each, x.dtype) for each in results]
+    return results
 
 
 def _unpacked(packed: Tensor, what: str, heads: int, count: int) -> list[Tensor]:

@@ -4,15 +4,16 @@ import math
 from typing import Required, TypedDict, Unpack
 
 from dynvm.errors import ModelError, UnsupportedError
-from dynvm.frontend.onnx.registry import converts, one_of
+from dynvm.frontend.onnx.registry import converts, converts_extension, one_of
 from dynvm.frontend.onnx.shape_arguments import exactly
 from dynvm.frontend.onnx.windows import Integers, explicit_padding, padding_for, per_axis
 from dynvm.ops import elementwise as ew
-from dynvm.ops import pooling, reductions
+from dynvm.ops import pooling, reductions, views
 from dynvm.ops.builder import Tensor
 from dynvm.ops.operands import spatial_rank
 from dynvm.ops.pooling import Windows, spatial_axes
 from dynvm.ops.primitive import common_dtype
+from dynvm.ops.quantisation import per_tensor, quantise_like
 from dynvm.shape_funcs.windows import transposed_extent
 
 
@@ -25,6 +26,14 @@ class PoolAttributes(TypedDict, total=False):
     kernel_shape: Required[list[int]]
     pads: Integers
     strides: Integers
+
+
+class _AverageAttributes(PoolAttributes, total=False):
+    count_include_pad: int
+
+
+class _MaxAttributes(PoolAttributes, total=False):
+    storage_order: int
 
 
 def _windows(x: Tensor, attributes: PoolAttributes) -> Windows:
@@ -61,6 +70,29 @@ def average_pool(x: Tensor, *, opset: int, count_include_pad: int = 0, **attribu
         common_dtype("AveragePool", x, kinds=ew.FLOATS)
         return ew.divide(pooling.sum_pool(x, windows), math.prod(windows.size))
     return pooling.average_pool(x, windows, bool(count_include_pad))
+
+
+@converts_extension("com.microsoft.QLinearAveragePool", like="AveragePool")
+def qlinear_average_pool(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor | None,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    channels_last: int = 0,
+    **attributes: Unpack[_AverageAttributes],
+) -> Tensor:
+    """It averages as AveragePool did before opset 19."""
+    image = per_tensor(views.move_axis(x, -1, 1) if channels_last else x, x_scale, x_zero)
+    means = average_pool(image, opset=18, **attributes)
+    return quantise_like(x, views.move_axis(means, 1, -1) if channels_last else means, scale, zero)
+
+
+@converts_extension("com.microsoft.NhwcMaxPool", like="MaxPool")
+def channels_last_max_pool(x: Tensor, **attributes: Unpack[_MaxAttributes]) -> Tensor:
+    (peaks,) = max_pool(views.move_axis(x, -1, 1), outputs=1, **attributes)
+    return views.move_axis(peaks, 1, -1)
 
 
 @converts("LpPool", also=PoolAttributes.__annotations__)

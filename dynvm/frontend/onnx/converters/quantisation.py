@@ -1,7 +1,7 @@
 """Converters for linear quantisation, and for products of quantised matrices."""
 
 from dynvm.errors import ModelError, UnsupportedError
-from dynvm.frontend.onnx.registry import converts, dtype_for
+from dynvm.frontend.onnx.registry import converts, converts_extension, dtype_for
 from dynvm.ir.dtypes import DType, bool_, float8_e8m0fnu, float32, float64, int32, uint8
 from dynvm.ops import elementwise as ew
 from dynvm.ops import quantisation, quantised_products
@@ -54,6 +54,17 @@ def dequantize_linear(
     _check_quantised(common_dtype("DequantizeLinear", x, zero or x))
     dtype = _float_type(output_dtype, scale, "output_dtype, or else the scale,")
     return quantisation.dequantise_linear(x, scale, zero, dtype, Granularity(axis, block_size))
+
+
+@converts_extension("com.microsoft.QuantizeLinear")
+def quantize_linear_twin(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1) -> Tensor:
+    """ONNX Runtime's quantiser writes these twins for integers of 4 or 16 bits, which older opsets lack."""
+    return quantize_linear(x, scale, zero, axis=axis)
+
+
+@converts_extension("com.microsoft.DequantizeLinear")
+def dequantize_linear_twin(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1) -> Tensor:
+    return dequantize_linear(x, scale, zero, axis=axis)
 
 
 @converts("DynamicQuantizeLinear")

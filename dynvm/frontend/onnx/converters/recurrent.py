@@ -2,17 +2,30 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypedDict, Unpack
+from typing import NamedTuple, TypeAlias, TypedDict, Unpack
 
 from dynvm.errors import ModelError, ShapeError
-from dynvm.frontend.onnx.registry import converts, one_of
+from dynvm.frontend.onnx.registry import converts, converts_extension, one_of
+from dynvm.ir.sizes import Size
 from dynvm.ops import activations, views
 from dynvm.ops import elementwise as ew
 from dynvm.ops.activations import Activation
 from dynvm.ops.builder import Tensor
 from dynvm.ops.creation import full
 from dynvm.ops.operands import ranked, shaped
-from dynvm.ops.recurrent import Cell, Direction, GruCell, LstmCell, RnnCell, clipped, linear, recurrent_layer
+from dynvm.ops.quantisation import Quantised, uniform
+from dynvm.ops.recurrent import (
+    Cell,
+    Direction,
+    GruCell,
+    LstmCell,
+    Product,
+    RnnCell,
+    clipped,
+    linear,
+    quantised_linear,
+    recurrent_layer,
+)
 
 # Each activation, and its own names for the parameters alpha and beta, if it takes them.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Sequence[str]]] = {
@@ -44,6 +57,10 @@ class _Attributes(TypedDict, total=False):
     layout: int
 
 
+class _LstmAttributes(_Attributes, total=False):
+    input_forget: int
+
+
 class _Inputs(NamedTuple):
     """Those that all recurrent operators have, and the initial state."""
 
@@ -62,6 +79,28 @@ class _Parameters(NamedTuple):
     recurrent: Tensor  # `[hidden, gates * hidden]`
     recurrent_bias: Tensor | None  # unless it was added to the input's
     activations: Sequence[Activation]
+
+
+# From a direction's number, its `[features, gates * hidden]` weights and perhaps a bias, to the product with those.
+_Linear: TypeAlias = Callable[[int, Tensor, Tensor | None], Product]
+
+
+def _in_floats(number: int, weights: Tensor, bias: Tensor | None) -> Product:
+    return linear(weights, bias)
+
+
+def _in_integers(scales: Tensor, zeros: Tensor, what: str, count: Size) -> _Linear:
+    """Each of the `count` directions has one scale and zero point, or one for each column."""
+    ranked(scales, f"{what}_scale", 1, 2)
+    scales = shaped(scales, f"{what}_scale", count, *scales.shape[1:])
+    zeros = shaped(zeros, f"{what}_zero_point", *scales.shape)
+
+    def product(number: int, weights: Tensor, bias: Tensor | None) -> Product:
+        zero = uniform(zeros)
+        own_zero = views.pick(zero, 0, number) if zero.ndim else zero
+        return quantised_linear(Quantised(weights, views.pick(scales, 0, number), own_zero), bias)
+
+    return product
 
 
 def _activations(attributes: _Attributes, defaults: Sequence[str]) -> list[Activation]:
@@ -84,6 +123,7 @@ def _layer(
     default_activations: list[str],
     make_cell: Callable[[_Parameters], Cell],
     merge_biases: bool = True,
+    project: _Linear = _in_floats,
 ) -> list[Tensor]:
     """The outputs at all steps, then each last state. With `merge_biases`, no bias is left to add inside the loop."""
     direction = one_of(attributes.get("direction", "forward"), "direction", "forward", "reverse", "bidirectional")
@@ -128,7 +168,7 @@ def _layer(
                 recurrent_bias = None
         recurrent = views.transpose(views.pick(r, 0, number), (1, 0))
         cell = make_cell(_Parameters(number, recurrent, recurrent_bias, functions[number * each : (number + 1) * each]))
-        return Direction(linear(weights, input_bias), cell, reverse)
+        return Direction(project(number, weights, input_bias), cell, reverse)
 
     initial = [starting(given) for given in inputs.initial]
     lengths = inputs.lengths and shaped(inputs.lengths, "sequence_lens", batch)
@@ -191,21 +231,51 @@ def lstm(
     input_forget: int = 0,
     **attributes: Unpack[_Attributes],
 ) -> list[Tensor]:
+    return _lstm(_Inputs(x, w, r, b, lengths, [h0, c0]), p, bool(input_forget), attributes, _in_floats, _in_floats)
+
+
+@converts_extension("com.microsoft.DynamicQuantizeLSTM", like="LSTM")
+def dynamic_quantize_lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None,
+    lengths: Tensor | None,
+    h0: Tensor | None,
+    c0: Tensor | None,
+    p: Tensor | None,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    r_scale: Tensor,
+    r_zero: Tensor,
+    **attributes: Unpack[_LstmAttributes],
+) -> list[Tensor]:
+    """The weights have their last two axes swapped. The input is quantised as a whole, and the state at each step."""
+    count = ranked(w, "W", 3)[0]
+    ranked(r, "R", 3)
+    inputs = _Inputs(x, views.transpose(w, (0, 2, 1)), views.transpose(r, (0, 2, 1)), b, lengths, [h0, c0])
+    project, recur = _in_integers(w_scale, w_zero, "W", count), _in_integers(r_scale, r_zero, "R", count)
+    return _lstm(inputs, p, bool(attributes.get("input_forget")), attributes, project, recur)
+
+
+def _lstm(
+    inputs: _Inputs, p: Tensor | None, coupled: bool, attributes: _Attributes, project: _Linear, recur: _Linear
+) -> list[Tensor]:
     def make_cell(own: _Parameters) -> Cell:
         gate, candidate, output = own.activations
         peepholes = {}
         if p is not None:
             hidden = own.recurrent.shape[0]
-            vectors = views.pick(shaped(p, "P", w.shape[0], 3 * hidden), 0, own.number)
+            vectors = views.pick(shaped(p, "P", inputs.w.shape[0], 3 * hidden), 0, own.number)
             peepholes = dict(zip(_LSTM_GATES, views.split(vectors, 0, [hidden] * 3)))
         return LstmCell(
-            linear(own.recurrent),
+            recur(own.number, own.recurrent, None),
             _LSTM_GATES,
             gate_activation=clipped(gate, attributes.get("clip")),
             candidate_activation=clipped(candidate, attributes.get("clip")),
             output_activation=output,  # As in ONNX Runtime, the memory is not clipped.
             peepholes=peepholes,
-            coupled=bool(input_forget),
+            coupled=coupled,
         )
 
-    return _layer(_Inputs(x, w, r, b, lengths, [h0, c0]), attributes, 4, ["Sigmoid", "Tanh", "Tanh"], make_cell)
+    return _layer(inputs, attributes, 4, ["Sigmoid", "Tanh", "Tanh"], make_cell, project=project)
