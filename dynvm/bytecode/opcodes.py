@@ -115,6 +115,7 @@ MAKE_TENSOR = opcode(
 )  # fmt: skip
 LOCATE = opcode(0x31, "locate", "s[out], r[at] = where s[tensor] is stored", out=StorageOut, at=IntOut, tensor=Tensor)
 SIZE = opcode(0x32, "size", "r[out] = s[tensor].shape[axis]", out=IntOut, tensor=Tensor, axis=Number)
+RANK = opcode(0x33, "rank", "r[out] = len(s[tensor].shape)", out=IntOut, tensor=Tensor)
 
 INVOKE = opcode(0x40, "invoke", "launch a kernel on buffers and r[sizes]", kernel=Kernel, buffers=Buffers, sizes=Ints)
 MATMUL = opcode(

@@ -273,6 +273,8 @@ class _Walk:
                 put(out, _BORROWED, tensor)
             case opcodes.SIZE, out, tensor, axis:
                 r[out] = s[tensor].number(1 + axis)
+            case opcodes.RANK, out, tensor:
+                r[out] = exactly(len(s[tensor].numbers) - 1) if s[tensor].numbers else s[tensor].number(0)
             case opcodes.MAKE_LIST, out, items:
                 put(out, listed(NO_TAG, items), *items)
             case opcodes.MAKE_RECORD | opcodes.MAKE_CLOSURE, out, tag, items:

@@ -287,6 +287,20 @@ class Box(Operator):
 
 @register
 @attrs.frozen
+class Rank(Operator):
+    """Define the rank of the tensor in a box."""
+
+
+@register
+@attrs.frozen
+class Unbox(Operator):
+    """The tensor in a box, whose `rank` is at most the output's, with leading ones. This defines all its axes."""
+
+    rank: Size
+
+
+@register
+@attrs.frozen
 class Wrap(Operator):
     """Turn a size into an `IntType`."""
 

@@ -13,13 +13,20 @@ import attrs
 from dynvm.errors import ModelError
 from dynvm.ir.dtypes import BY_NAME, DType
 
+# A loop may raise a rank with every iteration, so the ranks that are provided for must end somewhere.
+MOST_GROWN_AXES = 16
+
 
 @attrs.frozen
 class BoxType:
-    """A tensor. `extents` has None on each axis that is not fixed, and is None itself if even the rank is not."""
+    """A tensor. `extents` has None on each axis that is not fixed, and is None itself if even the rank is not.
+
+    `ranks` then has those that are possible, if they are known. Any that it leaves out are above all that it has.
+    """
 
     dtype: DType
     extents: tuple[int | None, ...] | None = None
+    ranks: tuple[int, ...] | None = attrs.field(default=None, repr=False)
 
     def __str__(self) -> str:
         sizes = ["..."] if self.extents is None else ["?" if size is None else str(size) for size in self.extents]
@@ -103,7 +110,7 @@ def common(a: ObjectType, b: ObjectType) -> ObjectType:
             return a if b == Nothing() else b
         case BoxType(dtype, these), BoxType(other, those) if dtype is other:
             if these is None or those is None or len(these) != len(those):
-                return BoxType(dtype)
+                return BoxType(dtype, ranks=_ranks_of_either(a, b))
             return BoxType(dtype, tuple(x if x == y else None for x, y in zip(these, those)))
         case ListType(), ListType() if a.optional == b.optional:
             return ListType(common(a.item, b.item), a.optional)
@@ -112,6 +119,13 @@ def common(a: ObjectType, b: ObjectType) -> ObjectType:
     if a != b:
         raise ModelError(f"a value is {a} in one place and {b} in another")
     return a
+
+
+def _ranks_of_either(a: BoxType, b: BoxType) -> tuple[int, ...] | None:
+    these, those = (box.ranks if box.extents is None else (len(box.extents),) for box in (a, b))
+    if these is None or those is None:
+        return None
+    return tuple(sorted(rank for rank in {*these, *those} if rank <= MOST_GROWN_AXES)) or None
 
 
 def innermost(kind: Any) -> Any:

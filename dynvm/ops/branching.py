@@ -64,7 +64,7 @@ def join(condition: Size, then: Builder, otherwise: Builder, pairs: Sequence[Seq
         if a.dtype is not b.dtype:
             raise ModelError(f"the branches give {a.dtype} and {b.dtype} for one result")
         if not same_rank(a, b):
-            return _Output(BoxType(a.dtype), _box(then, a), _box(otherwise, b))
+            return _Output(common(objects.held(a), objects.held(b)), _box(then, a), _box(otherwise, b))
         if then.halves and (a.value in then.halves.unrounded or b.value in then.halves.unrounded):
             a, b = _widen(then, a), _widen(otherwise, b)
         shape = tuple(map(extent, a.value.shape, b.value.shape))

@@ -6,7 +6,7 @@ from dynvm.errors import ModelError, ShapeError, UnsupportedError
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType
 from dynvm.ir.graph import Length, MakeList, Splice
-from dynvm.ir.objects import ListType, Nothing, ObjectType, common, lacks_rank
+from dynvm.ir.objects import BoxType, ListType, Nothing, ObjectType, common
 from dynvm.ir.sizes import Size, Symbol
 from dynvm.ops.builder import Tensor, current, require
 from dynvm.ops.conditions import between, from_start
@@ -61,14 +61,20 @@ def _position(items: Tensor, at: Size, room: int = 0) -> Size:
 
 
 def item(items: Tensor, at: Size) -> Tensor:
+    found = item_or_box(items, at)
+    if isinstance(found.value.type, BoxType):
+        raise UnsupportedError("an item is taken from a sequence or optional whose tensors differ in rank")
+    return found
+
+
+def item_or_box(items: Tensor, at: Size) -> Tensor:
+    """A tensor comes in a box if its rank is not known."""
     at = _position(items, at)
     kind = _type_of(items)
     if isinstance(items.op, MakeList) and isinstance(at, int):
         return items.inputs[at]
     if isinstance(kind.item, Nothing):
         raise ShapeError("an item is taken from a sequence or optional that is always empty")
-    if lacks_rank(kind.item) and not isinstance(kind.item, ListType):
-        raise UnsupportedError("an item is taken from a sequence or optional whose tensors differ in rank")
     return field(items, at, kind.item)
 
 

@@ -6,6 +6,7 @@ Integers in the state stay in registers. So does a tensor that is a counter or f
 from sizes alone.
 
 Ranks cannot be widened. If one changes, the first iteration is built on its own, ahead of a loop for the others.
+If later ones change it too, `unranked_loops` can build the loop.
 """
 
 from collections.abc import Callable, Sequence
@@ -40,8 +41,8 @@ class Step(NamedTuple):
 Body = Callable[[Size, list[Tensor]], Step]
 
 
-class _RankError(UnsupportedError):
-    """Refused only if building the first iteration on its own does not help."""
+class RankError(UnsupportedError):
+    """Raised to the caller only if building the first iteration on its own does not help."""
 
     def __init__(self) -> None:
         super().__init__("a rank of the loop's state or outputs may vary after the first iteration")
@@ -120,7 +121,7 @@ class _Carried:
         if after.dtype is not before.dtype:
             raise ModelError(f"an iteration turns state of {before.dtype} into {after.dtype}")
         if not isinstance(after.value.type, TensorType) or after.ndim != before.ndim:
-            raise _RankError
+            raise RankError
         shape = tuple(size if a == b else None for size, a, b in zip(self.kind.shape, before.shape, after.shape))
         stays = self.in_register and after.folded is not None and None not in shape
         if stays and before.dtype is not bool_:  # anything but counting may be meant to wrap, which registers refuse
@@ -163,7 +164,7 @@ def loop(limit: Size, state: Sequence[Tensor], body: Body, idle: Sequence[Tensor
         except UndecidedError as undecided:
             if all(symbol.key < newest.key for symbol in sizes.symbols_of([undecided.condition])):
                 raise  # it is settled before the loop, so the whole loop can be built both ways
-            raise _RankError from None
+            raise RankError from None
 
     try:
         return _loop(limit, state, ranked, idle or ())
@@ -171,7 +172,7 @@ def loop(limit: Size, state: Sequence[Tensor], body: Body, idle: Sequence[Tensor
         if idle is None or current().truth(runs):
             raise
         require(1 - runs, str(error))
-    except _RankError:
+    except RankError:
         if idle is None:
             raise
         if current().decide(runs):
@@ -306,6 +307,15 @@ def _with_registers(carried: list[_Carried], in_memory: dict[int, Tensor], symbo
     ]
 
 
+def common_length(series: Sequence[Tensor]) -> Size:
+    """The size of the first axis, on which all must agree."""
+    lengths = [x.shape[axis_of(0, x.ndim)] for x in series]
+    require(
+        sizes.minimum(*(sizes.equal(n, lengths[0]) for n in lengths)), "the scanned inputs differ in length: ", lengths
+    )
+    return lengths[0]
+
+
 def scan(
     state: Sequence[Tensor],
     series: Sequence[Tensor],
@@ -313,13 +323,10 @@ def scan(
     idle: list[TensorType] | None = None,
 ) -> Step:
     """Run `body` on the state and one entry of each of `series`. It gives the next state, then one of each result."""
-    lengths = [x.shape[axis_of(0, x.ndim)] for x in series]
-    require(
-        sizes.minimum(*(sizes.equal(n, lengths[0]) for n in lengths)), "the scanned inputs differ in length: ", lengths
-    )
+    length = common_length(series)
 
     def iteration(counter: Size, carried: list[Tensor]) -> Step:
         outputs = body([*carried, *(views.pick(x, 0, counter) for x in series)])
         return Step(outputs[: len(state)], [views.unsqueeze(x, [0]) for x in outputs[len(state) :]])
 
-    return loop(lengths[0], state, iteration, idle)
+    return loop(length, state, iteration, idle)

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from dynvm.ir import sizes
+from dynvm.ir.objects import lacks_rank
 from dynvm.ir.sizes import Size
-from dynvm.ops import lists, views
+from dynvm.ops import lists, ranks, views
 from dynvm.ops.builder import Tensor, only_element, require, scalar
 from dynvm.ops.looping import Step, loop
 from dynvm.ops.primitive import axis_of
@@ -64,9 +65,12 @@ def join_items(items: Tensor, axis: int, stacked: bool) -> Tensor:
     """The tensors of a list, joined along one of their axes or, if `stacked`, along a new one."""
     count = lists.length(items)
     require(sizes.less(0, count), "cannot concatenate an empty sequence")
+    rank = ranks.unboxed(lists.item_or_box(items, 0)).ndim if lacks_rank(items.value.type) else None
 
     def part(counter: Size, state: list[Tensor]) -> Step:
-        x = lists.item(items, counter)
+        x = lists.item_or_box(items, counter)
+        if rank is not None:
+            x = ranks.within(ranks.unboxed(x), rank, rank, "an item of the sequence")
         return Step([], [views.unsqueeze(x, [0]) if stacked else views.move_axis(x, axis, 0)])
 
     return views.move_axis(loop(count, [], part).parts[0], 0, axis)

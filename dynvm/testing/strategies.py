@@ -33,8 +33,10 @@ Feed = dict[str, Any]
 
 MEMORY_LIMIT = 2 << 30
 _MOST_TRIES = 32  # at reaching a goal
+# For inputs that declare no rank: the shapes that are tried for one feed, and limits that keep each try quick.
+_MOST_SHAPES, _MOST_DRAWN_AXES, _MOST_DRAWN_ELEMENTS = 128, 5, 1 << 14
 _LONG_SIZES = (1 << 13, 1 << 15, 1 << 17, 1 << 19, 1 << 21, 1 << 22)
-_UNNAMED = "sizes inside lists, tuples and records"
+_UNNAMED = "sizes inside lists, tuples and records, or of inputs with no rank"
 
 
 def feeds(
@@ -52,6 +54,11 @@ def feeds(
     the elements of an input, to a number or to a pair (lowest, highest).
     """
     return Space(executable, inputs, sizes, values, entry, device).strategy()
+
+
+def _has_named_sizes(spec: Spec) -> bool:
+    """Whether each size of the input is fixed or has a variable."""
+    return isinstance(spec.type, IntType) or (isinstance(spec.type, BoxType) and spec.type.extents is not None)
 
 
 class Space:
@@ -99,7 +106,7 @@ class Space:
         self._switches = sorted(numbers_in(filter(None, (b.condition for b in analysis.branches))))
         settled = self.measure(self._pins)
         self._groups = {v.label: v for v in reversed(analysis.variables) if v.name not in settled}
-        self._nested = any(not isinstance(spec.type, BoxType | IntType) for spec in self._free)
+        self._nested = not all(map(_has_named_sizes, self._free))
         self._order = [*reversed(self._groups), *[_UNNAMED] * self._nested]
         cost = costs.meter(vm)
         self._budget = budget = costs.PLAIN if device == "cuda-emulated" else budget
@@ -184,9 +191,7 @@ class Space:
 
     def _indexable(self) -> list[str]:
         """Only an empty input can index an empty axis."""
-        plain = {
-            spec.name: self._shape(spec) for spec in self._entry.inputs if isinstance(spec.type, BoxType | IntType)
-        }
+        plain = {spec.name: self._shape(spec) for spec in self._entry.inputs if _has_named_sizes(spec)}
         ranges = [each for each in self.analysis.indices if each.whole and None not in plain.get(each.input, [None])]
         return [f"max(1 <= {r.size}, {' * '.join(map(str, [1, *plain[r.input]]))} == 0)" for r in ranges]
 
@@ -255,9 +260,35 @@ class Space:
             # What ties the sizes inside a structure is not known, so if they do not fit they are all made equal.
             if not (self._nested and varied and isinstance(self.tracker.run(feed, sizes)[0].error, ShapeError)):
                 break
+        feed = self._with_ranks_that_fit(feed, sizes, maker)
         if (goals := self.tracker.goals) and (at := choose(2 * len(goals))) >= len(goals):
             feed = self._steer(feed, sizes, goals[at - len(goals)], maker.rng, int(min(max(2 * left, 3), _MOST_TRIES)))
         return {spec.name: feed[spec.name] for spec in self._entry.inputs if spec.name in feed}
+
+    def _with_ranks_that_fit(self, feed: Feed, sizes: dict[str, int], maker: Maker) -> Feed:
+        """No condition is noted for an input that declares no rank, so shapes are tried until the model takes them."""
+        unranked = {s.name: s.type for s in self._free if isinstance(s.type, BoxType) and s.type.extents is None}
+        if not unranked:
+            return feed
+        named = numbers_in(filter(None, (check.holds for check in self.analysis.checks)))
+        choices, rng = sorted(n for n in {1, 2, 3, maker.common, *named} if n >= 0), maker.rng
+        plain = Maker(self._executable, lambda n: int(rng.integers(n)), rng, maker.common, False)
+
+        def shape() -> list[int]:
+            drawn = rng.choice(choices, rng.integers(_MOST_DRAWN_AXES + 1)).tolist()
+            while math.prod(drawn) > _MOST_DRAWN_ELEMENTS:
+                del drawn[0]
+            return drawn
+
+        for attempt in range(_MOST_SHAPES):
+            shared = shape()  # Every other attempt gives it to all, since inputs often have to agree.
+            tried = feed | {
+                name: plain.array(kind, shape() if attempt % 2 else shared, self._bounds(name, sizes))
+                for name, kind in unranked.items()
+            }
+            if not isinstance(self.tracker.run(tried, sizes)[0].error, ShapeError):
+                return tried
+        return feed
 
     def _bounds(self, name: str, sizes: Mapping[str, int]) -> Bounds:
         """What the elements of an input must lie within."""
@@ -288,7 +319,7 @@ class Space:
         """A value for `spec` that has these `sizes`."""
         bounds, kind = self._bounds(spec.name, sizes), spec.type
         own = [v for v in self.analysis.variables if v.input == spec.name and v.axis is None]
-        if isinstance(kind, BoxType):
+        if isinstance(kind, BoxType) and kind.extents is not None:
             array = maker.array(kind, [sizes.get(size, size) for size in self._shape(spec)], bounds)
             if spec.map:
                 return maker.mapping(spec.map, array)

@@ -25,6 +25,7 @@ from dynvm.vm.objects import (
 )
 from dynvm.vm.room import has_room
 from dynvm.vm.state import (
+    ANY_RANK,
     INTEGER,
     INTEGER_ROW,
     LIST,
@@ -62,11 +63,21 @@ def _has_shape(port: InputPort, shape: Pointer[int]) -> bool:
     return fits
 
 
+@native
+def _takes_shape_of(port: InputPort, array: py.PyArray) -> bool:
+    if port.rank != ANY_RANK:
+        return port.rank == array.rank and _has_shape(port, array.shape)
+    fits = True
+    for axis in range(int(array.rank)):
+        fits = fits and array.shape[axis] <= MAX_DIM
+    return fits
+
+
 @script
 def _fits(array: py.PyArray, port: InputPort) -> bool:
     descriptor, plain = array.descriptor, py.C_CONTIGUOUS | py.ALIGNED
     fits = descriptor.scalar_type == port.scalar_type and descriptor.byte_order != _FOREIGN_ORDER
-    return fits and array.flags & plain == plain and port.rank == array.rank and _has_shape(port, array.shape)
+    return fits and array.flags & plain == plain and _takes_shape_of(port, array)
 
 
 @native

@@ -224,6 +224,12 @@ def size(call: Execution, out: int, tensor: int, axis: int) -> None:
         call.r[out] = found.shape[axis] if axis < found.rank else 0
 
 
+@handles(opcodes.RANK)
+def rank(call: Execution, out: int, tensor: int) -> None:
+    if holds(call, tensor, TENSOR):
+        call.r[out] = tensor_in(call, tensor).rank
+
+
 @handles(opcodes.INVOKE)
 def invoke(call: Execution, kernel: int, buffers: Operands, sizes: Operands) -> None:
     machine, arguments = call.machine, call.arguments

@@ -170,7 +170,8 @@ class VirtualMachine:
         if not isinstance(spec.type, BoxType):
             return self._struct(state.InputPort, id(spec.name), 0, 0, -1)
         dtype, shape = spec.type.dtype, [-1 if size is None else size for size in spec.type.extents or ()]
-        layout = len(shape), self._table(shape), dlpack.dtype_word(dtype)
+        rank = state.ANY_RANK if spec.type.extents is None else len(shape)
+        layout = rank, self._table(shape), dlpack.dtype_word(dtype)
         return self._struct(state.InputPort, id(spec.name), id(dtype.numpy.type), dtype.code, *layout)
 
     def _native(self, entry: Entry) -> Callable[[Mapping[str, object]], Any]:

@@ -123,6 +123,9 @@ class Product(Struct):
     depth: int
 
 
+ANY_RANK = 1 << 16  # stands for the rank of an input that declares none
+
+
 class InputPort(Struct):
     """An input, as the entry from Python must find it."""
 

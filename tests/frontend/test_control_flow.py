@@ -208,14 +208,6 @@ def test_a_slice_at_the_counter_is_known_to_have_one_row(rows, go):
     agrees(graph, x=noise(rows, 3), go=go)
 
 
-def test_state_whose_rank_keeps_changing_is_refused():
-    graph = """g (float x, int64 trips) => (float[] y) <int64[1] axis = {0}> {
-        y = Loop(trips, "", x) <body = b (int64 i, bool c, float[] s) => (bool c, float[] t) { t = Unsqueeze(s, axis) }>
-    }"""
-    with pytest.raises(dynvm.UnsupportedError, match=r"may vary after the first iteration\n.*Loop"):
-        compiled(graph)
-
-
 @given(st.integers(1, 3), st.integers(1, 3))
 def test_ranks_in_a_body_may_depend_on_outer_sizes(trips, width):
     stacked = """g (float[?, ?] x, int64 trips) => (float[] y) {
@@ -273,13 +265,6 @@ def test_a_later_check_may_rule_out_a_branch(then):
     assert_same(compiled(graph)(x, x, False), [-x, x @ x])
     with pytest.raises((dynvm.ShapeError, dynvm.DataError), match=r"negative|out of range"):
         compiled(graph)(x, x, True)
-
-
-def test_a_sequence_may_mix_ranks_while_nothing_is_taken_from_it():
-    graph = """g (seq(float) given, float[?] x, int64 at) => (seq(float[]) y) { %s }"""
-    assert_same(compiled(graph % "y = SequenceInsert(given, x, at)")([noise()], noise(2), 0), [noise(2), noise()])
-    with pytest.raises(dynvm.UnsupportedError, match=r"tensors differ in rank\n.*SequenceAt"):
-        compiled(graph % "more = SequenceInsert(given, x) y = SequenceAt(more, at)")
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (2, 1), (2, 3)])

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from dynvm.errors import ModelError, ShapeError, UnsupportedError
+from dynvm.errors import ModelError, ShapeError
 from tests.support import assert_same, compiled, machine, model, noise
 
 CONSTANTS = "<int64[1] zero = {0}, int64[1] one = {1}, int64[1] last = {-1}>"
@@ -25,11 +25,6 @@ def test_squeeze_without_axes_gives_every_rank():
     for shape in itertools.product([0, 1, 3], repeat=3):
         x = noise(*shape)
         assert_same(vm(x), [-x.squeeze(), np.array(x.squeeze().shape, np.int64)])
-
-
-def test_too_many_possible_ranks_are_refused():
-    with pytest.raises(UnsupportedError, match=r"more than 32 combinations\n  at .*Squeeze.*\n  hint: give Squeeze"):
-        compiled("g (float[a, b, c, d, e, f] x) => (float[] y) { y = Squeeze(x) }")
 
 
 def test_paths_merge_once_their_ranks_agree():

@@ -54,6 +54,7 @@ def write():
         ("1-onnx-for-cuda", onnx, {"target": "cuda"}),
         ("1-onnx-for-opencl", onnx, {"target": "opencl"}),
         ("2-products-for-cuda", model(PRODUCTS, w=W), {"target": "cuda"}),
+        ("2-any-rank", model("g (float[] x) => (float[] y) { y = Neg(x) }"), {"cpu": "x86-64"}),
         ("1-python", [reverse, shifter], {"cpu": "x86-64"}),
     ]:
         if not (path := SAVED / f"{name}.dvm").exists():
@@ -80,6 +81,12 @@ def test_a_saved_model_with_counts_groups_and_library_products_runs():
     for limit in None, 1 << 30:
         vm = dynvm.VirtualMachine(executable, device=CUDA, memory_limit=limit)
         assert_same(vm(x, keep, a, b), [x[keep] @ W, -x, -a, b @ b])
+
+
+def test_a_saved_model_that_takes_any_rank_runs():
+    vm = dynvm.VirtualMachine(dynvm.load(SAVED / "2-any-rank.dvm"))
+    for shape in (), (2, 3, 4):
+        assert_same(vm(noise(*shape)), np.asarray(-noise(*shape)))
 
 
 def test_a_saved_python_model_runs():

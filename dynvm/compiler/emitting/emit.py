@@ -29,7 +29,12 @@ from dynvm.ir.sizes import Symbol
 # A routine's first ref holds the weights, and its arguments follow. The first of a closure's is the closure itself.
 _WEIGHTS, _OWN_CLOSURE = 0, 1
 # The operators that define one integer from one object.
-_QUERIES = {graph.Length(): opcodes.LENGTH, graph.Tag(): opcodes.TAG, graph.Unwrap(): opcodes.UNWRAP}
+_QUERIES = {
+    graph.Rank(): opcodes.RANK,
+    graph.Length(): opcodes.LENGTH,
+    graph.Tag(): opcodes.TAG,
+    graph.Unwrap(): opcodes.UNWRAP,
+}
 
 
 def emit_program(module: Module, planned: dict[str, Block], kernels: KernelTable) -> Program:
@@ -174,9 +179,11 @@ class _Routine(Places):
         # Objects
         elif isinstance(op, graph.Box):
             self.places[node.outputs[0]] = Place(self.boxed(node.inputs[0]))
+        elif applies(node, graph.Unbox):
+            objects.emit_unbox(self, node)
         elif isinstance(op, graph.Wrap):
             self.emit(opcodes.WRAP, self.new_object(node.outputs[0]), self.register(op.size))
-        elif isinstance(op, graph.Length | graph.Tag | graph.Unwrap):
+        elif isinstance(op, graph.Rank | graph.Length | graph.Tag | graph.Unwrap):
             self.emit(_QUERIES[op], self.define(node.defines[0]), self.places[node.inputs[0]].register)
         elif applies(node, graph.MakeList):
             objects.emit_make_list(self, node)

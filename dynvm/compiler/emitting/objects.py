@@ -4,7 +4,9 @@ from dynvm.bytecode import opcodes
 from dynvm.bytecode.program import register_kind
 from dynvm.compiler.emitting.places import Places
 from dynvm.compiler.emitting.storage import StoragePlan
-from dynvm.ir.graph import Item, MakeList, Node, Splice
+from dynvm.ir import sizes
+from dynvm.ir.graph import Item, MakeList, Node, Splice, Unbox
+from dynvm.ir.sizes import Size, Symbol
 
 
 def emit_make_list(out: Places, node: Node[MakeList]) -> None:
@@ -23,6 +25,22 @@ def emit_item(out: Places, node: Node[Item]) -> None:
     out.emit(opcodes.ITEM, box, out.places[holder].register, out.register(node.op.position))
     # The holder may have come from the caller, with its tensors still on the host.
     out.receive(box, item, node.defines, to_device=True)
+
+
+def emit_unbox(out: Places, node: Node[Unbox]) -> None:
+    """The box counts its axes from the first, so which of them each axis of the output is depends on its rank."""
+    (tensor,) = node.outputs
+    box = out.new_ref("tensor")
+    out.emit(opcodes.SHARE, box, out.places[node.inputs[0]].register)
+    stored = [Symbol("axis") for _ in node.defines]
+    for axis, size in enumerate(stored):
+        out.emit(opcodes.SIZE, out.define(size), box, axis)
+    for from_end, symbol in enumerate(reversed(node.defines), 1):
+        found: Size = 1
+        for rank in range(from_end, len(stored) + 1):
+            found = sizes.select(sizes.equal(node.op.rank, rank), stored[rank - from_end], found)
+        out.define(symbol, out.register(found))
+    out.receive(box, tensor, (), to_device=True)
 
 
 def emit_splice(out: Places, node: Node[Splice], plan: StoragePlan) -> None:

@@ -33,27 +33,29 @@ def list_type(declared: onnx.TypeProto, containers: tuple[str, ...] = (), empty:
     return ListType(item, outermost == "optional")
 
 
-def input_type(name: Name) -> TensorType | ListType:
-    """Every unknown size gets a symbol of its own: files give one name to sizes that differ."""
+def input_type(name: Name, rank: int | None = None) -> TensorType | BoxType | ListType:
+    """Every unknown size gets a symbol of its own: files give one name to sizes that differ.
+
+    `rank` is for a tensor that declares none, if it has been found.
+    """
     if not isinstance(name.text, str):
         raise ModelError(f"the name of input {name.text!r} is not UTF-8")
     assert name.declared is not None
     is_tensor = name.declared.WhichOneof("value") == "tensor_type"
     try:
-        kind = _tensor_type(name, name.declared.tensor_type) if is_tensor else list_type(name.declared)
+        return _tensor_type(name, name.declared.tensor_type, rank) if is_tensor else list_type(name.declared)
     except UnsupportedError as error:
         raise UnsupportedError(located(str(error), f"input {name.text!r}")) from None
-    if kind is None:
-        raise UnsupportedError(
-            f"input {name.text!r} has no declared rank\n  hint: give it a shape; sizes may be unknown"
-        )
-    return kind
 
 
-def _tensor_type(name: Name, declared: onnx.TypeProto.Tensor) -> TensorType | None:
+def _tensor_type(name: Name, declared: onnx.TypeProto.Tensor, rank: int | None) -> TensorType | BoxType:
     dtype = dtype_for(declared.elem_type)
     if not declared.HasField("shape"):
-        return name.array.type if name.array else None
+        if name.array:
+            return name.array.type
+        if rank is None:
+            return BoxType(dtype)
+        return TensorType(dtype, tuple(Symbol(f"{name.text}_{axis}") for axis in range(rank)))
 
     def size(axis: int, dim: onnx.TensorShapeProto.Dimension) -> Size:
         if dim.HasField("dim_value") and dim.dim_value > sizes.MAX_DIM:

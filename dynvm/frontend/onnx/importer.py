@@ -10,13 +10,14 @@ from dynvm.frontend.onnx.declarations import input_type
 from dynvm.frontend.onnx.files import open_model
 from dynvm.frontend.onnx.maps import restate_maps
 from dynvm.frontend.onnx.reader import read_model
-from dynvm.frontend.onnx.records import Name
+from dynvm.frontend.onnx.records import Graph, Name
 from dynvm.frontend.onnx.walk import build_graph
 from dynvm.frontend.paths import Path
 from dynvm.ir import vocabulary
 from dynvm.ir.dtypes import string
 from dynvm.ir.graph import Function
 from dynvm.ir.objects import innermost
+from dynvm.ops import ranks
 from dynvm.ops.builder import Builder, Halves, Tensor
 
 _OVERRIDABLE_FROM = 4  # before this IR version, every initializer had to be listed as an input too
@@ -33,21 +34,34 @@ def import_onnx(source: object, operators: object = None, dims: object = None) -
 
 def _import(source: object, operators: object, dims: object) -> Function:
     limits = Limits(dims)
-    halves = Halves()
-    builder = Builder(halves=halves)
     model, file = open_model(source)
     graph = read_model(model, file, {} if operators is None else by_node_type(operators))
     graph, input_maps, output_maps = restate_maps(graph)
     inputs = [name for name in graph.inputs if name.array is None or model.ir_version >= _OVERRIDABLE_FROM]
-    params, symbols = limits.inputs([(name.text, input_type(name)) for name in inputs], builder)
+    return attrs.evolve(_build(graph, inputs, limits, {}), input_maps=input_maps, output_maps=output_maps)
+
+
+def _build(graph: Graph, inputs: list[Name], limits: Limits, found_ranks: dict[Name, int]) -> Function:
+    """`found_ranks` are for inputs that declare no rank, but for which the model takes only one."""
+    halves = Halves()
+    builder = Builder(halves=halves)
+    params, symbols = limits.inputs([(name.text, input_type(name, found_ranks.get(name))) for name in inputs], builder)
     limits.need_all_used()
-    path = Path(builder, {name: Tensor(param) for name, param in zip(inputs, params)})
+    with builder.active():
+        given = {name: ranks.unboxed(Tensor(param), f"input {name.text!r}") for name, param in zip(inputs, params)}
+    path = Path(builder, {name: given[name] for name in inputs})
     results = tuple(Name(name.text) for name in graph.outputs)
     build_graph(path, graph, results)
+    path.build(lambda leaf: leaf.names.update({name: ranks.boxed(leaf.names[name]) for name in results}), "")
     path.merge(last=True)
     if path.failure is not None:
         raise ShapeError(path.failure)
+    with builder.active():
+        possible = {name: x.possible() for name, x in given.items() if isinstance(x, ranks.Unranked)}
+    if settled := {name: cases[0] for name, cases in possible.items() if len(cases) == 1}:
+        # Built as if those were declared, the model fuses throughout, and its signature tells what it takes.
+        return _build(graph, inputs, limits, found_ranks | settled)
     body = path.builder.block([path.names[name] for name in results], params, symbols)
     defaults = {name.text: name.array for name in inputs if name.array}
     in_halves = {origin: dtype for origin, dtype in halves.declared.items() if dtype.is_half}
-    return Function(body, tuple(name.text for name in results), defaults, in_halves, (), input_maps, output_maps)
+    return Function(body, tuple(name.text for name in results), defaults, in_halves)

@@ -129,7 +129,10 @@ class _Reader:
         attributes |= {key: value for key, value in context.items() if key in converter.parameters and key not in own}
         captured = (value.captures for value in attributes.values() if isinstance(value, Graph))
         reads = frozenset(filter(None, inputs)).union(*captured)
-        return OnnxNode(converter, tuple(inputs), outputs, attributes, origin, reads)
+        is_standard = node.domain in ("", "ai.onnx") and not custom and not function
+        return OnnxNode(
+            converter, tuple(inputs), outputs, attributes, origin, reads, node.op_type if is_standard else ""
+        )
 
     def function(
         self, proto: onnx.FunctionProto, call: onnx.NodeProto, inputs: list[Name | None], origin: str

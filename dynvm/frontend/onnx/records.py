@@ -40,6 +40,7 @@ class OnnxNode:
     attributes: dict[str, object]
     origin: str
     reads: frozenset[Name]  # its inputs, and what its subgraphs capture
+    op_type: str = ""  # if it is an operator of the standard domain
 
 
 @attrs.frozen(eq=False)

@@ -11,11 +11,10 @@ from dynvm.ir.sizes import Shape, Size
 from dynvm.ops.axes import checked_axes
 from dynvm.ops.builder import Tensor, current, require
 from dynvm.ops.conditions import from_start
+from dynvm.ops.ranks import MOST_AXES
 from dynvm.ops.views import with_shape
 
 ListArgument: TypeAlias = Tensor | list[int]
-# In a list whose length nothing else bounds. Each possible length costs a path, and higher ranks are rare.
-MOST_AXES = 8
 
 
 def length_of(given: ListArgument) -> Size:

@@ -4,7 +4,9 @@ import functools
 
 from dynvm.errors import ModelError
 from dynvm.frontend.onnx.records import Graph, Name, OnnxNode
+from dynvm.frontend.onnx.unranked import Inputs, convert_variants
 from dynvm.frontend.paths import Path
+from dynvm.ops import ranks
 from dynvm.ops.builder import Tensor
 
 
@@ -39,15 +41,21 @@ def _forget(path: Path, names: list[Name]) -> None:
 
 
 def _convert(call: OnnxNode, path: Path) -> None:
-    converter = call.converter
-    inputs = [name and look_up(path, name) for name in call.inputs]
-    context = {"path": path} if "path" in converter.parameters else {}
-    outputs = converter.function(*inputs, **call.attributes, **context)
-    if isinstance(outputs, Graph):
-        return build_graph(path, outputs, call.outputs)
-    outputs = [outputs] if isinstance(outputs, Tensor) else list(outputs)
-    if len(outputs) < len(call.outputs):
-        raise ModelError(f"the node has {len(call.outputs)} outputs, but its operator gives {len(outputs)}")
+    context = {"path": path} if "path" in call.converter.parameters else {}
+
+    def convert(inputs: Inputs) -> list[Tensor]:
+        outputs = call.converter.function(*inputs, **call.attributes, **context)
+        if isinstance(outputs, Graph):
+            build_graph(path, outputs, call.outputs)
+            return []
+        outputs = [outputs] if isinstance(outputs, Tensor) else list(outputs)
+        if len(outputs) < len(call.outputs):
+            raise ModelError(f"the node has {len(call.outputs)} outputs, but its operator gives {len(outputs)}")
+        return list(map(ranks.unboxed, outputs))
+
+    inputs = [ranks.narrowed(look_up(path, name)) if name else None for name in call.inputs]
+    has_variants = any(isinstance(x, ranks.Tagged) for x in inputs)
+    outputs = convert_variants(call, inputs, convert) if has_variants else convert(inputs)
     path.names.update(zip(call.outputs, outputs))
     if outputs and (halves := path.builder.halves):
         halves.declare(call.origin, outputs[0].dtype)

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dynvm.errors import ModelError, UnsupportedError
 from dynvm.frontend.onnx.records import Graph, Name
 from dynvm.frontend.onnx.registry import converts, one_of
-from dynvm.frontend.onnx.subgraphs import call_graph
+from dynvm.frontend.onnx.subgraphs import CallBody, loop_over
 from dynvm.frontend.paths import Path
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import BY_CODE, float32
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import Size
-from dynvm.ops import lists, views
+from dynvm.ops import lists, ranks, views
 from dynvm.ops.builder import Tensor, condition_of, constant, current, only_element, scalar
-from dynvm.ops.looping import FOREVER, Step, loop, scan
+from dynvm.ops.looping import FOREVER, Step, common_length, scan
 
 
 @converts("If")
@@ -49,18 +49,28 @@ def loop_(
     if len(body.inputs) < 2 or len(body.outputs) <= len(state):
         raise ModelError("the body of a Loop lacks a counter, a condition or some of the state")
 
-    def iteration(counter: Size, carried: list[Tensor]) -> Step:
+    def like(old: Tensor, new: Tensor) -> Tensor:
+        is_optional = not isinstance(old, ranks.Tagged) and lists.is_list(old, "optional")
+        return lists.as_optional(ranks.boxed(new)) if is_optional else new
+
+    def iteration(counter: Size, carried: list[Tensor], call: CallBody) -> Step:
         given = map(_as_declared, (scalar(counter), constant(True)), body.inputs)
-        again, *outputs = call_graph(body, path, [*given, *carried])
-        following = [
-            lists.as_optional(new) if lists.is_list(old, "optional") else new for old, new in zip(state, outputs)
-        ]
-        return Step(following, [views.unsqueeze(x, [0]) for x in outputs[len(state) :]], condition_of(again))
+        again, *outputs = call([*given, *carried])
+        goes_on = condition_of(ranks.in_memory(ranks.padded(again)))
+        return Step(list(map(like, state, outputs)), outputs[len(state) :], goes_on)
 
     starts = 1 if go is None else condition_of(go)
     trips = sizes.select(starts, FOREVER if limit is None else only_element(limit), 0)
-    last = loop(trips, state, iteration, _idle(body, 1 + len(state)))
+    last = loop_over(body, path, trips, state, iteration, _idle(body, 1 + len(state)))
     return [*last.state, *last.parts]
+
+
+def _arranged(stacked: Tensor, axis: int, backwards: int) -> Tensor:
+    """A scan output, whose first axis is time, as the node gives it."""
+    if axis == 0 and not backwards:
+        return stacked
+    stacked = ranks.within(stacked, axis + 1 if axis >= 0 else -axis, what="a scan output")
+    return ranks.for_each_case(stacked, lambda x: views.move_axis(views.flip(x, [0] if backwards else []), 0, axis))
 
 
 @converts("Scan")
@@ -101,9 +111,16 @@ def scan_(
     def along_time(given: Sequence[Tensor]) -> list[Tensor]:
         scanned = zip(given[carried:], input_axes, input_directions)
         series = [views.flip(views.move_axis(x, axis, 0), [0] if back else []) for x, axis, back in scanned]
-        last = scan(given[:carried], series, lambda values: call_graph(body, path, values), _idle(body, carried))
-        parts = zip(last.parts, output_axes, output_directions)
-        joined = (views.move_axis(views.flip(x, [0] if back else []), 0, axis) for x, axis, back in parts)
+
+        def iteration(counter: Size, state: list[Tensor], call: CallBody) -> Step:
+            outputs = call([*state, *(views.pick(x, 0, counter) for x in series)])
+            return Step(outputs[:carried], outputs[carried:])
+
+        last = loop_over(body, path, common_length(series), given[:carried], iteration, _idle(body, carried))
+        joined = map(_arranged, last.parts, output_axes, output_directions)
         return [*last.state, *joined]
 
-    return along_time(inputs) if opset >= 9 else list(scan([], inputs, along_time).parts)  # a batch axis came first
+    if opset >= 9:
+        return along_time(inputs)
+    # A batch axis came first.
+    return list(scan([], [x.decided() if isinstance(x, ranks.Tagged) else x for x in inputs], along_time).parts)

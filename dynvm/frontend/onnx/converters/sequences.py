@@ -8,18 +8,18 @@ from dynvm.errors import ModelError, ShapeError
 from dynvm.frontend.onnx.declarations import list_type
 from dynvm.frontend.onnx.records import Graph
 from dynvm.frontend.onnx.registry import converts, dtype_for
-from dynvm.frontend.onnx.subgraphs import call_graph
+from dynvm.frontend.onnx.subgraphs import CallBody, call_graph, loop_over
 from dynvm.frontend.paths import Path
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import bool_, float32
 from dynvm.ir.sizes import Size, Symbol
-from dynvm.ops import lists, sequences
-from dynvm.ops.builder import Builder, Tensor, UndecidedError, current, only_element, require, scalar
-from dynvm.ops.looping import Step, loop
+from dynvm.ops import lists, ranks, sequences
+from dynvm.ops.builder import Builder, Tensor, current, only_element, require, scalar
+from dynvm.ops.looping import Step
 
 converts("SequenceConstruct")(lambda *items: lists.make("sequence", items))
 converts("SequenceLength")(lambda items: scalar(lists.length(items)))
-converts("SequenceAt")(lambda items, at: lists.item(items, only_element(at)))
+converts("SequenceAt")(lambda items, at: lists.item_or_box(items, only_element(at)))
 converts("SequenceInsert")(lambda items, new, at=None: lists.insert(items, new, at and only_element(at)))
 converts("SequenceErase")(lambda items, at=None: lists.erase(items, -1 if at is None else only_element(at)))
 
@@ -46,28 +46,32 @@ def concat_from_sequence(items: Tensor, *, axis: int, new_axis: int = 0) -> Tens
     return sequences.join_items(items, axis, bool(new_axis))
 
 
+def _is_sequence(x: Tensor) -> bool:
+    return not isinstance(x, ranks.Tagged) and lists.is_list(x, "sequence")
+
+
 @converts("SequenceMap")
 def sequence_map(first: Tensor, *others: Tensor, body: Graph, path: Path) -> list[Tensor]:
     count = lists.length(first)
     inputs = (first, *others)
     for other in others:
-        if lists.is_list(other, "sequence"):
+        if _is_sequence(other):
             length = lists.length(other)
             require(sizes.equal(length, count), "the sequences differ in length: ", count, " versus ", length)
 
-    def mapped(counter: Size) -> list[Tensor]:
-        return call_graph(body, path, [lists.item(x, counter) if lists.is_list(x, "sequence") else x for x in inputs])
+    def operands(counter: Size) -> list[Tensor]:
+        return [ranks.unboxed(lists.item_or_box(x, counter)) if _is_sequence(x) else x for x in inputs]
 
     # The body is built here only for its dtypes. What is wrong with it is for the loop to deal with.
     dtypes = [first.dtype] * len(body.outputs)
-    with contextlib.suppress(ShapeError, UndecidedError), Builder(current()).active(current().origin):
-        dtypes = [x.dtype for x in mapped(Symbol("counter"))]
+    with contextlib.suppress(ShapeError), Builder(current()).active(current().origin):
+        dtypes = [x.dtype for x in call_graph(body, path, operands(Symbol("counter")))]
     state = [lists.empty_sequence(dtype) for dtype in dtypes]
 
-    def iteration(counter: Size, results: list[Tensor]) -> Step:
-        return Step([lists.insert(items, new) for items, new in zip(results, mapped(counter))])
+    def iteration(counter: Size, results: list[Tensor], call: CallBody) -> Step:
+        return Step([lists.insert(items, ranks.boxed(new)) for items, new in zip(results, call(operands(counter)))])
 
-    return list(loop(count, state, iteration, idle=[]).state)
+    return list(loop_over(body, path, count, state, iteration, idle=[]).state)
 
 
 @converts("Optional")
@@ -91,4 +95,4 @@ def optional_get_element(x: Tensor) -> Tensor:
     if not lists.is_list(x, "optional"):
         return x
     require(lists.length(x), "the optional is empty")
-    return lists.item(x, 0)
+    return lists.item_or_box(x, 0)

@@ -5,12 +5,13 @@ import numpy as np
 from dynvm.errors import ModelError
 from dynvm.frontend.onnx.registry import converts, converts_extension, dtype_for, one_of
 from dynvm.frontend.onnx.shape_arguments import ListArgument, decided, exactly, length_of, listed, set_of_axes
+from dynvm.frontend.paths import Path
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import int32
 from dynvm.ir.graph import Array
 from dynvm.ir.sizes import Size
 from dynvm.ir.vocabulary import coded
-from dynvm.ops import creation, patches, views
+from dynvm.ops import creation, patches, ranks, views
 from dynvm.ops import elementwise as ew
 from dynvm.ops.axes import checked_axes, named, with_entries, with_ones, without
 from dynvm.ops.builder import Tensor, constant, current, require, scalar
@@ -76,9 +77,12 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 
 @converts("Squeeze")
-def squeeze(x: Tensor, axes: ListArgument | None = None) -> Tensor:
+def squeeze(x: Tensor, axes: ListArgument | None = None, *, path: Path) -> Tensor:
     chosen = () if axes is None else set_of_axes(axes, x.ndim)
     if not chosen:
+        undecided = {n for n in x.shape if current().truth(sizes.equal(n, 1)) is None}
+        if undecided and (path.dispatch or not path.has_room_for(2 ** len(undecided))):
+            return ranks.squeezed(x)
         return views.squeeze(x, [axis for axis, n in enumerate(x.shape) if current().decide(sizes.equal(n, 1))])
     shape = x.shape
     for axis, gone in enumerate(named(chosen, x.ndim)):
