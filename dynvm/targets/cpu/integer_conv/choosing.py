@@ -17,7 +17,7 @@ from dynvm.ops.elementwise import Cast
 from dynvm.ops.integer_conv import ByteConv
 from dynvm.ops.sources import Reshape
 from dynvm.ops.views import Transpose
-from dynvm.targets.cpu.blocking import product_block_rows
+from dynvm.targets.cpu.blocking import panels_stay_in_cache, product_block_rows
 from dynvm.targets.cpu.depthwise import WIDEST_WINDOW, depthwise_lanes
 from dynvm.targets.cpu.integer_conv.depthwise import DepthwiseByteConv
 from dynvm.targets.cpu.integer_conv.direct import DirectByteConv
@@ -177,7 +177,8 @@ def _direct(
         grouped = nodes.add(Transpose((1, 0, 2)), nodes.add(Reshape(by_group), weights))
         panels = nodes.add(PackPanels(tile.width), columns_as_words(nodes, grouped, tile))
     block_rows = product_block_rows(tile, depth * int32.itemsize // tile.terms_per_step, machine.caches)
-    op = DirectByteConv(conv, tuple(window), group_channels, filters, tile, block_rows)
+    prefetches = not panels_stay_in_cache(depth * filters * weights.dtype.itemsize, machine.caches)
+    op = DirectByteConv(conv, tuple(window), group_channels, filters, tile, block_rows, prefetches)
     if not op.multiplies_bytes:
         return nodes.finish(op, x, panels, x_zero)
     sums = nodes.add(op, x, panels, x_zero, kind=nodes.replaced.outputs[0].tensor_type)

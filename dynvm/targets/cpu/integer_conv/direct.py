@@ -7,7 +7,7 @@ work beside multiplying each by all the filters.
 
 import math
 
-from dynvm.hybrid.intrinsics import allocate, parallel, vectorize
+from dynvm.hybrid.intrinsics import allocate, const_range, parallel, vectorize
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs
@@ -24,7 +24,7 @@ from dynvm.targets.cpu.integer_conv.views import reinterpreted
 from dynvm.targets.cpu.operands import Rows
 from dynvm.targets.cpu.panel_formats import BytePairs
 from dynvm.targets.cpu.tile import Tile
-from dynvm.targets.matrices import columns_from
+from dynvm.targets.matrices import columns_from, rows_from
 
 # An estimate of what keeps the threads busy. To reach it, several tasks may copy the same windows.
 _FEWEST_TASKS = 8
@@ -44,6 +44,7 @@ class DirectByteConv(ScriptOp):
     filters: int
     tile: Tile
     block_rows: int
+    prefetches: bool  # the next panel, which is needless if they all stay in the cache
     takes_epilogue = True
 
     def dtype(self, *inputs: HasDType) -> DType:
@@ -95,11 +96,21 @@ class DirectByteConv(ScriptOp):
             )
             self.copy_windows(x, x_zero[()], out.shape[:-1], group, start, stop, windows)
             left = Rows(reinterpreted(windows, int32, self.block_rows, words))
+            sums = allocate((self.block_rows, width), int32)
             result = columns_from(out.reshape(rows, self.filters), group * group_filters, group_filters)
             for panel in range(part * own_panels, min((part + 1) * own_panels, panel_count)):
                 next_panel = flat_panels[group, min(panel + 1, panel_count - 1)]
                 right = self.widened(panels[group, panel])
-                self.tile.multiply_panel(left, right, result, start, stop - start, panel * width, next_panel)
+                self.multiply_block(left, right, sums, stop - start, next_panel if self.prefetches else None)
+                self.tile.store(sums, result, start, stop - start, panel * width)
+
+    @script
+    def multiply_block(
+        self, left: Rows, panel: KernelTensor, sums: KernelTensor, rows: Size, next_panel: KernelTensor | None
+    ) -> None:
+        """Fill `rows` of `sums`. Windows are often so short that storing tile by tile would take much of the time."""
+        for start in range(0, rows, self.tile.height):
+            self.tile.compute_tile(left, panel, rows_from(sums, start), start, rows, next_panel)
 
     @script
     def widened(self, panel: KernelTensor) -> KernelTensor:
@@ -148,8 +159,8 @@ class DirectByteConv(ScriptOp):
                         self.copy_run(image[*outer, column], group * each, zero, row, start, each)
                     else:
                         self.copy_run(padding, 0, zero, row, start, each)
-        for k in range(self.depth, row.shape[0]):
-            row[k] = 0
+        for k in const_range(-self.depth % self.tile.terms_per_step):
+            row[self.depth + k] = 0
 
     @script
     def copy_run(
@@ -157,9 +168,10 @@ class DirectByteConv(ScriptOp):
     ) -> None:
         """Copy `count` terms. Few processors can mask bytes, so the last vector overlaps the one before instead."""
         lanes = min(2 * self.tile.lanes, 1 << (count.bit_length() - 1))
-        for chunk in range(0, count - lanes, lanes):
-            for lane in vectorize(lanes):
-                row[start + chunk + lane] = self.term(source[first + chunk + lane], zero)
+        if count > lanes:
+            for chunk in range(0, count - lanes, lanes):
+                for lane in vectorize(lanes):
+                    row[start + chunk + lane] = self.term(source[first + chunk + lane], zero)
         for lane in vectorize(lanes):
             row[start + count - lanes + lane] = self.term(source[first + count - lanes + lane], zero)
 
