@@ -23,7 +23,7 @@ RANKS = [
     ["vm"],
     ["ops"],
     ["frontend", "compiler"],
-    ["targets.attention", "targets.matrices", "targets.reductions"],
+    ["targets.attention", "targets.integer_conv", "targets.matrices", "targets.reductions"],
     ["targets.cpu"],
     ["targets.gpu"],
     ["targets.cuda", "targets.opencl"],

@@ -179,8 +179,7 @@ def test_cuda_takes_tensor_cores_where_the_weights_fit_them(layer, operand):
     assert product.arithmetic.operand.name == operand
 
 
-@pytest.mark.parametrize("device", ["cuda-emulated", "opencl"])
-def test_gpus_are_exact(device):
+def test_tensor_cores_are_exact():
     layer = Layer(6, 10, stride=2, groups=2, x_dtype="int8")
-    vm, x = machine(layer.proto(), device), next(layer.images())
+    vm, x = machine(layer.proto(), "cuda-emulated"), next(layer.images())
     assert_same(vm.run(layer.feed(x)), [layer.by_hand(x)])

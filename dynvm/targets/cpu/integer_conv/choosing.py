@@ -38,8 +38,8 @@ _PRODUCT_COST = 10
 _FILTER_COST = 2
 # How many tiles of patches share that work. With more, the threads would have few tasks to share.
 _TILES_PER_BLOCK = 6
-# Where the size of the image is not known, the patches that overhang it are left out, so the model must promise this.
-_LEAST_SPEEDUP = 1.25
+# The model leaves out what bundles save the direct kernel, and the patches that overhang an image of unknown size.
+_LEAST_SPEEDUP = 1.4
 
 
 def has_byte_conv_kernel(node: Node) -> bool:
