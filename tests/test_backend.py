@@ -33,10 +33,10 @@ def test_devices():
 @pytest.mark.parametrize(
     ("kind", "call", "opset", "message"),
     [
-        ("string", "StringConcat(x, x)", 20, "operator StringConcat"),
+        ("string", "StringConcat(x, x)", 20, "operator StringConcat: .*\n.*nothing looks inside one"),
         ("float", "Cast<to = 8>(x)", 18, "string"),
         ("complex64", "Identity(x)", 18, "complex64"),
-        ("float", "ai.onnx.ml.Binarizer(x)", 18, "operator ai.onnx.ml.Binarizer"),
+        ("float", "org.other.Sharpen(x)", 18, "operator org.other.Sharpen"),
         ("float", "Neg(x)", 999, "opset 999"),
         ("float", "Neg<fast = 1>(x)", 18, "attribute fast of Neg"),
         ("float", 'GridSample<mode = "linear">(x, x)', 16, "mode = 'linear'"),

@@ -232,6 +232,16 @@ def test_what_is_not_strings_is_refused(passing, x, error, message):
         passing[0](x)
 
 
+def test_strings_and_the_rows_of_a_map_need_no_declared_rank():
+    nodes = [node("Identity", "x", "y"), node("ZipMap", "p", "zipped", classlabels_strings=["b", "a"])]
+    inputs = [tensor("x", onnx.TensorProto.STRING), tensor("p")]
+    proto = ml_model(nodes, inputs, [onnx.ValueInfoProto(name=name) for name in ("y", "zipped")])
+    vm, theirs = machine(proto), oracle(proto)
+    for x, p in ("a", noise(2)), ([["a"], ["b"]], noise(3, 2)):
+        feed = {"x": np.array(x, object), "p": p}
+        assert_identical(vm.run(feed), theirs(feed))
+
+
 def test_a_default_and_a_padding_are_strings_too():
     graph = "g (string[n] x) => (string[] y) { y = Pad(x, pads) }"
     vm = machine(model(graph, x=np.array(["usual"], object), pads=np.array([1, 0])))

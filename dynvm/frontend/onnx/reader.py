@@ -20,11 +20,13 @@ from dynvm.frontend.onnx.records import Converter, Graph, Name, OnnxNode
 from dynvm.frontend.onnx.registry import ML_DOMAIN, converter_named
 from dynvm.frontend.onnx.resaving import LAYOUT_HINT, is_for_one_processor
 from dynvm.ir.vocabulary import text_of
+from dynvm.ops.builder import ONLY_LABELS
 
 OLDEST_OPSET = 1
 NEWEST_OPSET = 29  # that the converters were written for: a newer `onnx` knows later ones, but dynvm does not
 NEWEST_ML_OPSET = 5
 _MOST_NESTING = 32  # Graphs are read and built recursively, and Python's stack has a limit.
+_ON_TEXT = ("RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit", "com.microsoft.Tokenizer")
 _Kind = onnx.AttributeProto
 _INLINE = Converter(lambda *inputs, body: body, frozenset())
 _LEFT_OUT = Name("")  # stands for an input that a node, or the call of a local function, is not given
@@ -40,6 +42,8 @@ def read_model(model: onnx.ModelProto, file: Path | None, operators: dict[tuple[
         lines = (f"\n  {what}: {_listed(nodes)}" for what, nodes in reader.unsupported.items())
         has_own_layout = any(is_for_one_processor(what.removeprefix("operator ")) for what in reader.unsupported)
         hint = f"\n  hint: {LAYOUT_HINT}" if has_own_layout else ""
+        if any(f"operator {title}" in reader.unsupported for title in _ON_TEXT):
+            hint += ONLY_LABELS
         raise UnsupportedError("the model needs what dynvm does not support:" + "".join(lines) + hint)
     return graph
 
