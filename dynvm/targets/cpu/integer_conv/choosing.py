@@ -2,7 +2,6 @@
 
 import math
 
-import attrs
 import numpy as np
 
 from dynvm.compiler.passes.folding import Evaluate, fold_values
@@ -153,7 +152,7 @@ def _winograd(nodes: Replacement, conv: Conv, weights: Value, axis: ExactAxis, m
     x, _, x_zero, _ = nodes.replaced.inputs
     *_, channels, filters = _fixed_shape(weights)
     tile = tile_for(filters, int32.bits, machine, "dot2")
-    stored = attrs.evolve(tile, format=BytePairs()) if weights.dtype is int8 else tile
+    stored = tile_for(filters, int32.bits, machine, "dot2", BytePairs()) if weights.dtype is int8 else tile
     by_tap = nodes.add(Reshape((TAPS**2, channels, filters)), weights)
     packed = nodes.add(PackPanels(tile.width), columns_as_words(nodes, by_tap, stored))
     panels = nodes.add(Transpose((1, 0, 2, 3)), packed)

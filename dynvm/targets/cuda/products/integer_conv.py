@@ -1,7 +1,5 @@
 """Puts integer convolutions on tensor cores. Those that do not fit are expanded, and multiplied in int32."""
 
-import attrs
-
 from dynvm.compiler.passes.folding import Evaluate, fold_values
 from dynvm.compiler.rewriting.def_use import DefUse
 from dynvm.compiler.rewriting.replacement import Replacement
@@ -50,7 +48,7 @@ def select_byte_conv(node: Node, graph: DefUse, machine: Gpu) -> list[Node] | No
     if graph.number(x_zero) == x.dtype.lowest:
         return nodes.finish(ImplicitConv(arithmetic, conv), image, filters_first)
     padded = _padded(nodes, conv, image, weights, _unsigned(nodes, x_zero))
-    unpadded = attrs.evolve(conv, before=(0,) * len(conv.before))
+    unpadded = Conv(conv.strides, conv.dilations, (0,) * len(conv.before), conv.extents, conv.groups)
     sums = nodes.add(ImplicitConv(arithmetic, unpadded), padded, filters_first, kind=node.outputs[0].tensor_type)
     return finish_unsigned_sums(nodes, sums, weights)
 
