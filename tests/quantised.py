@@ -5,6 +5,13 @@ import os
 import numpy as np
 import pytest
 
+from dynvm.compiler.passes.simplify import remove_dead_code
+from dynvm.compiler.pipeline import optimise, passes
+from dynvm.compiler.raising.quantised import raise_integer_products
+from dynvm.frontend.onnx.importer import import_onnx
+from dynvm.ir.graph import all_nodes
+from dynvm.targets.cpu.target import CpuTarget
+
 long = pytest.mark.skipif(not os.environ.get("DYNVM_TEST_LONG"), reason="`make conformance` runs it")
 
 
@@ -33,3 +40,16 @@ def assert_within_a_step(actual, expected, share=0.02):
     steps = np.abs(actual.astype(np.int64) - expected)
     assert steps.max(initial=0) <= 1
     assert steps.sum() <= max(share * steps.size, 1)
+
+
+def operators_after_raising(proto):
+    """The class of each node, in order, before any target has its say."""
+    steps = passes(CpuTarget())
+    shared = [*steps[: steps.index(raise_integer_products) + 1], remove_dead_code]
+    return [type(node.op).__name__ for node in all_nodes(optimise(import_onnx(proto), shared).body)]
+
+
+def in_integers(proto):
+    """How many products and convolutions the model has, if all are in integers, and else 0."""
+    names = operators_after_raising(proto)
+    return 0 if {"MatMul", "Conv"} & set(names) else names.count("ByteMatMul") + names.count("ByteConv")

@@ -12,9 +12,9 @@ from dynvm.compiler.rewriting.def_use import DefUse
 from dynvm.hybrid.tensors import axis_groups
 from dynvm.ir.dtypes import int8, uint8
 from dynvm.ir.graph import Constant, Function, Node, TensorType, Value, all_nodes, applies, rewrite_nodes
-from dynvm.ir.sizes import Shape
+from dynvm.ir.sizes import Shape, Size
 from dynvm.ops import views
-from dynvm.ops.builder import Tensor, apply, current
+from dynvm.ops.builder import Tensor, apply, constant, current
 from dynvm.ops.composite import rebuilt
 from dynvm.ops.convolution import PhaseWeights
 from dynvm.ops.indexing import Gather, Take
@@ -149,6 +149,8 @@ def _follow(part: Tensor, move: Node, indices: list[Tensor]) -> Tensor:
     if part.ndim == 0 or isinstance(move.op, Expand):
         return part
     old, new = move.inputs[0].shape, move.outputs[0].shape
+    if 0 in new:  # There is no element to scale, and the axes of an empty reshape cannot be told apart.
+        return constant(1, part.dtype)
     part = views.with_shape(part, (1,) * (len(old) - part.ndim) + part.shape)
     varying = [axis for axis, size in enumerate(part.shape) if size != 1]
     match move.op:
@@ -176,7 +178,7 @@ def _stretched(part: Tensor, axes: list[int], shape: Shape) -> Tensor:
 def _reshaped(part: Tensor, varying: list[int], old: Shape, new: Shape) -> Tensor:
     """It varies along every axis that is split from, or merged with, one along which it did."""
     whole_axes: list[int] = []
-    shape = []
+    shape: list[Size] = []
     for before, after in axis_groups(old, new):
         axes = range(len(old))[before]
         if any(axis in varying for axis in axes):
