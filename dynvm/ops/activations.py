@@ -84,7 +84,8 @@ def silu(x: Tensor) -> Tensor:
 def swish(x: Tensor, sharpness: float = 1.0) -> Tensor:
     """`x * sigmoid(sharpness * x)`."""
     (wide,) = widened(x)
-    return ew.cast(ew.multiply(wide, ew.sigmoid(ew.multiply(wide, sharpness))), x.dtype)
+    sharpened = wide if sharpness == 1 else ew.multiply(wide, sharpness)
+    return ew.cast(ew.multiply(wide, ew.sigmoid(sharpened)), x.dtype)
 
 
 def shrink(x: Tensor, threshold: float = 0.5, bias: float = 0.0) -> Tensor:

@@ -9,7 +9,7 @@ from dynvm.ops.builder import Tensor
 from dynvm.ops.creation import full, positions
 from dynvm.ops.gelu import gelu
 from dynvm.ops.matmul import matmul
-from dynvm.ops.operands import bounded, plus, ranked, refuse_inputs, shaped, stretchable, widened
+from dynvm.ops.operands import plus, ranked, refuse_inputs, shaped, stretchable, widened
 from dynvm.ops.quantisation import per_tensor
 from dynvm.ops.quantised_products import BlockLayout, block_quantised_matmul
 
@@ -144,7 +144,10 @@ def embed_layer_normalization(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> list[Tensor]:
-    """`mask_index_type` only tells ONNX Runtime's shape inference whether there is a second output."""
+    """`mask_index_type` only tells ONNX Runtime's shape inference whether there is a second output.
+
+    A negative index counts from the end, as it did in the `Gather` that this node replaced.
+    """
     one_of(mask_index_type, "mask_index_type", 0, 1)
     shape, width = ranked(ids, "input_ids", 2), ranked(words, "word_embedding", 2)[1]
     if bool(segment_ids) != bool(segments):
@@ -152,7 +155,7 @@ def embed_layer_normalization(
 
     def embedded(table: Tensor, what: str, chosen: Tensor) -> Tensor:
         table = shaped(table, f"{what}_embedding", None, width)
-        chosen = bounded(stretchable(chosen, f"the {what} index", *shape), f"the {what} index", table.shape[0] - 1)
+        chosen = stretchable(chosen, f"the {what} index", *shape)
         return widened(indexing.take(table, views.expand(chosen, shape), 0))[0]
 
     total = ew.add(embedded(words, "word", ids), embedded(places, "position", position_ids or positions(shape, 1)))
