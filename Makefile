@@ -46,8 +46,10 @@ test-emulated: .venv/.ready
 test-opencl: .venv/.ready
 	$(OPENCL)
 
-conformance: .venv/.ready
+conformance: .venv/.ready .venv-old-onnx/.fetched
 	DYNVM_CONFORMANCE_ONE_IN=1 .venv/bin/python -m pytest -q -n auto tests/test_conformance.py
+	DYNVM_TEST_LONG=1 DYNVM_OLD_ONNX_DATA=.venv-old-onnx/onnx/backend/test/data .venv/bin/python -m pytest -q -n auto \
+		tests/test_conformance_models.py tests/frontend/test_runtime_operators.py tests/frontend/test_optimised_files.py
 
 soak: .venv/.ready
 	DYNVM_TEST_LONG=1 .venv/bin/python -m pytest -q tests/reliability
@@ -82,6 +84,12 @@ $(CORE)/.ready: PACKAGE = .[dev-core]
 %/.ready: pyproject.toml
 	$(PYTHON) -m venv $*
 	$*/bin/python -m pip install --quiet --disable-pip-version-check --editable '$(PACKAGE)'
+	touch $@
+
+# This release still has the test models of opset 6. Only its data is read, so the wheel's Python does not matter.
+.venv-old-onnx/.fetched: | .venv/.ready
+	.venv/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --no-compile --only-binary :all: \
+		--python-version 3.11 --target $(@D) onnx==1.16.2
 	touch $@
 
 clean:

@@ -56,7 +56,7 @@ REFUSED = {
     "com.microsoft.RotaryEmbedding": "caches wider than half of what is rotated",
     "SimplifiedLayerNormalization": "`stash_type` other than float32",
 }
-# What ONNX Runtime's CPU runs in `com.microsoft`, by kind, and dynvm may not. A test holds this to its registry.
+# What ONNX Runtime's CPU runs in `com.microsoft`, by kind, and dynvm does not. A test holds this to its registry.
 LEFT_OUT = {
     "whole loops of generation, and their parts": (
         "BeamSearch BifurcationDetector DecoderMaskedMultiHeadAttention DynamicTimeWarping GreedySearch"
@@ -68,7 +68,7 @@ LEFT_OUT = {
     ),
     "weights in blocks": "GatherPacked MatMulBnb4 MatMulFpQ4 QMoE",
     "text, hashes and sparse tensors": "MurmurHash3 SparseToDenseMatMul Tokenizer",
-    "others": "AttnLSTM CDist MaxpoolWithMask SampleOp WordConvEmbedding",
+    "others": "AttnLSTM MaxpoolWithMask SampleOp WordConvEmbedding",
 }
 
 
@@ -106,15 +106,6 @@ def table(schemas):
     return [*lines, "", f"Not supported: {', '.join(missing)}.", ""] if missing else [*lines, ""]
 
 
-def left_out():
-    """For each kind, the operators of `LEFT_OUT` that have no converter."""
-    lacking = {
-        kind: [name for name in names.split() if f"com.microsoft.{name}" not in registry.EXTENSIONS]
-        for kind, names in LEFT_OUT.items()
-    }
-    return {kind: names for kind, names in lacking.items() if names}
-
-
 def page():
     lines = [PREFACE.format(oldest=OLDEST_OPSET, newest=NEWEST_OPSET), "## The standard domain", ""]
     lines += [*table(schemas_in_use()), "## Classic machine learning", ""]
@@ -125,7 +116,7 @@ def page():
         taken = ", ".join(f"`{key}`" for key in sorted(converter.schema.attributes))
         lines.append(f"| {name} | {taken} | {REFUSED.get(name, '')} |")
     lines += ["", "## Left out", "", LEFT_OUT_PREFACE, "| kind | operators |", "| --- | --- |"]
-    lines += [f"| {kind} | {', '.join(names)} |" for kind, names in left_out().items()]
+    lines += [f"| {kind} | {', '.join(names.split())} |" for kind, names in LEFT_OUT.items()]
     lines += [
         "",
         "Any other operator is refused, unless it is a local function or [your own](custom-operators.md).",
