@@ -13,7 +13,7 @@ from tests.frontend.classic import COMPARISONS, agrees, listed, node, random_tre
 from tests.support import GPU
 
 # No rows, and both sides of the sizes at which the CPU's kernels share out their work in another way.
-BATCHES = [{"x": samples(rows)} for rows in (1, 0, 7, 15, 16, 33, 300)]
+BATCHES = [{"x": samples(rows)} for rows in (1, 0, 7, 23, 24, 33, 300)]
 HALVES = {"x": np.float32([[0], [1]])}
 
 

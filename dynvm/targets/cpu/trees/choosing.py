@@ -10,12 +10,14 @@ from dynvm.ops.classic.forests import fold_up
 from dynvm.ops.classic.tree_tables import COLUMN, LEAF, LINK
 from dynvm.ops.classic.trees import TreeEnsemble
 from dynvm.targets.cpu.trees.sweeping import SweepTrees, complete_trees
-from dynvm.targets.cpu.trees.walking import CYCLES_PER_STEP, FEWEST_ROWS, GROUP, WalkTrees
+from dynvm.targets.cpu.trees.walking import CYCLES_PER_STEP, GROUP, WalkTrees
 
 # A group is walked to its full depth if that is at most this many steps beyond its typical path, since finishing
 # stragglers costs about as much.
 _SPARE_STEPS = 3
-_MOST_ROWS = 256  # A block of this many rows makes the cost of fetching a group's nodes small.
+# A block needs some rows to repay fetching each tree, and gains nothing from very many.
+_FEWEST_ROWS = 64
+_MOST_ROWS = 256
 _DEEPEST_SWEPT = 7  # A sweep's code doubles with each level. It takes about a cycle for each split and vector.
 
 
@@ -34,7 +36,8 @@ def select_trees(node: Node, graph: DefUse, machine: Processor) -> list[Node] | 
 
     # Stragglers read the keys of any row of the block, so those get half of the first-level cache.
     row_bytes = len(columns) * columns.itemsize
-    most_rows = min(max(machine.caches.level1 // 2 // row_bytes, FEWEST_ROWS), _MOST_ROWS)
+    most_rows = min(max(machine.caches.level1 // 2 // row_bytes, _FEWEST_ROWS), _MOST_ROWS)
+    most_rows -= most_rows % (2 * GROUP)
     is_ragged = bool((steps < longest_of_group).any())
     mean_steps = int(steps.mean()) + 1
     walking = op.trees, op.features, op.targets, op.combine, most_rows, mean_steps, is_ragged

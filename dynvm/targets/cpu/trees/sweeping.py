@@ -15,7 +15,7 @@ from dynvm.ir.sizes import ceildiv
 from dynvm.ops.classic.tree_tables import COLUMN, LEAF, LIMIT, LINK
 from dynvm.ops.classic.trees import key_of
 from dynvm.ops.primitive import operator
-from dynvm.targets.cpu.trees.walking import CYCLES_PER_STEP, FEWEST_ROWS, WalkTrees
+from dynvm.targets.cpu.trees.walking import CYCLES_PER_STEP, FEW_ROWS, WalkTrees
 
 _VECTORS = 4  # Each node that is loaded serves this many vectors of rows.
 
@@ -59,8 +59,8 @@ class SweepTrees(WalkTrees):
     ) -> None:
         rows = x.shape[0]
         block = _VECTORS * self.lanes
-        if rows < FEWEST_ROWS and rows * self.mean_steps * CYCLES_PER_STEP < _VECTORS << self.depth:
-            self.by_sections(x, columns, nodes, weights, first_targets, steps, out)
+        if rows < FEW_ROWS and rows * self.mean_steps * CYCLES_PER_STEP < _VECTORS << self.depth:
+            self.by_sections(x, columns, nodes, weights, first_targets, steps, out, has_few_rows=True)
             return
         for task in parallel(ceildiv(rows, block), cost=self.trees * _VECTORS << self.depth):
             start = task * block

@@ -1,10 +1,11 @@
 """Walks trees of any shape without branching.
 
-Each step of a walk waits for two loads, so a *group* of trees is walked in lockstep, which keeps the processor busy.
+Each step of a walk waits for two loads, so a *group* of walks goes in lockstep, to keep the processor busy. They are
+those of several rows in one tree, which then stays in the first-level cache, or else of one row in several trees.
 A walk that has reached its leaf stays there. The group takes as many steps as a typical path has, and the walks that
 are then unfinished join a list of *stragglers*. Those are advanced together, a few steps at a time, until none is left.
 
-A task takes a block of rows through one group after another, so the group's nodes stay in the first-level cache.
+Threads share out the *blocks* of rows of a large batch, and the *sections* of the trees for a small one.
 """
 
 from operator import index
@@ -20,20 +21,20 @@ from dynvm.ops.classic.trees import TreeEnsemble, key_of
 from dynvm.ops.primitive import operator
 
 GROUP = 8  # With the addresses that they share, this many walks fill x86's registers.
+CYCLES_PER_STEP = 3  # an estimate
+FEW_ROWS = 3 * GROUP  # Fewer rows than this leave too few stragglers in one tree to advance them together.
+_SECTION = 4 * GROUP  # It is a power of two, and small enough that a hundred trees make several.
 _STRAGGLERS_AT_ONCE = 4  # Each of these needs a second register, for its row.
 _STRAGGLER_STEPS = 3  # between two looks at which stragglers have arrived
-_FEWEST_BLOCKS = 8  # A batch is cut into this many blocks if they can have `FEWEST_ROWS`, so that threads can share it.
-FEWEST_ROWS = 16  # Fewer rows do not repay fetching a group's nodes, so threads then share out the trees instead.
-_SECTION = 8 * GROUP  # the trees in such a share
+_FEWEST_BLOCKS = 8  # Blocks are halved for a batch that has fewer than this many, so that threads can share it.
 _MOST_IN_REGISTERS = 6  # The scores of more targets are quicker to add as vectors, in memory.
-CYCLES_PER_STEP = 3  # an estimate
 
 
 @operator
 class WalkTrees(TreeEnsemble):
-    """It also takes the number of steps for each group. A block has up to `most_rows` rows.
+    """It also takes the steps for each `GROUP` trees. A block has up to `most_rows` rows, a multiple of two groups.
 
-    Only `is_ragged` forests have paths that are longer than their group's steps. `mean_steps` is for estimating costs.
+    Only `is_ragged` forests have paths that are longer than their steps. `mean_steps` is for estimating costs.
     """
 
     most_rows: int
@@ -52,20 +53,20 @@ class WalkTrees(TreeEnsemble):
         out: KernelTensor,
     ) -> None:
         rows = x.shape[0]
-        if rows < FEWEST_ROWS:
-            self.by_sections(x, columns, nodes, weights, first_targets, steps, out)
+        if rows <= self.most_rows:
+            self.by_sections(x, columns, nodes, weights, first_targets, steps, out, has_few_rows=False)
             return
-        block = min(max(ceildiv(rows, _FEWEST_BLOCKS), FEWEST_ROWS), self.most_rows)
+        block = self.most_rows // 2 if rows < _FEWEST_BLOCKS * self.most_rows else self.most_rows
         for task in parallel(ceildiv(rows, block), cost=block * self.trees * self.mean_steps * CYCLES_PER_STEP):
             start = task * block
             count = min(block, rows - start)
             keys = allocate((self.most_rows, columns.shape[0]), columns.dtype)
             scores = allocate((self.most_rows, self.targets), out.dtype)
             reached = allocate((self.most_rows, GROUP), uint32)
-            self.start_rows(x, columns, start, count, keys, scores)
-            for group in range(steps.size):
-                self.descend(keys, count, nodes, steps, group, 1, reached)
-                trees = min(GROUP, self.trees - group * GROUP)
+            self.start_rows(x, columns, start, count, _in_whole_groups(count), keys, scores)
+            for first in range(0, self.trees, GROUP):
+                trees = min(GROUP, self.trees - first)
+                self.descend_rows(keys, count, nodes, steps, first, trees, reached)
                 for row in range(count):
                     self.add_votes(reached[row], trees, nodes, weights, first_targets, scores[row])
             self.store_rows(scores, start, count, out)
@@ -80,21 +81,29 @@ class WalkTrees(TreeEnsemble):
         first_targets: KernelTensor,
         steps: KernelTensor,
         out: KernelTensor,
+        has_few_rows: bool,
     ) -> None:
-        """The threads only find the leaves. The votes are combined afterwards, so their order is that of the trees."""
+        """The threads only find the leaves. The votes are combined afterwards, so their order is that of the trees.
+
+        A caller that knows that there are under `FEW_ROWS` says so, which saves the code for more.
+        """
         rows = x.shape[0]
         sections = ceildiv(self.trees, _SECTION)
-        groups = _SECTION // GROUP
-        keys = allocate((rows, columns.shape[0]), columns.dtype)
-        scores = allocate((rows, self.targets), out.dtype)
-        reached = allocate((sections, rows, _SECTION), uint32)
-        self.start_rows(x, columns, 0, rows, keys, scores)
+        padded = rows if has_few_rows or rows < FEW_ROWS else _in_whole_groups(rows)
+        keys = allocate((padded, columns.shape[0]), columns.dtype)
+        scores = allocate((padded, self.targets), out.dtype)
+        reached = allocate((sections, padded, _SECTION), uint32)
+        self.start_rows(x, columns, 0, rows, padded, keys, scores)
         for task in parallel(sections, cost=rows * _SECTION * self.mean_steps * CYCLES_PER_STEP):
-            count = min(groups, steps.size - task * groups)
-            self.descend(keys, rows, nodes, steps, task * groups, count, reached[task])
-        for row in range(rows):
-            for section in range(sections):
-                trees = min(_SECTION, self.trees - section * _SECTION)
+            first = task * _SECTION
+            count = min(_SECTION, self.trees - first)
+            if has_few_rows or rows < FEW_ROWS:
+                self.descend_trees(keys, rows, nodes, steps, first, count, reached[task])
+            else:
+                self.descend_rows(keys, rows, nodes, steps, first, count, reached[task])
+        for section in range(sections):
+            trees = min(_SECTION, self.trees - section * _SECTION)
+            for row in range(rows):
                 self.add_votes(reached[section, row], trees, nodes, weights, first_targets, scores[row])
         self.store_rows(scores, 0, rows, out)
 
@@ -105,13 +114,15 @@ class WalkTrees(TreeEnsemble):
         columns: KernelTensor,
         start: Integer,
         count: Integer,
+        padded: Integer,
         keys: KernelTensor,
         scores: KernelTensor,
     ) -> None:
-        for row in range(count):
+        """The last of the `count` rows is repeated until there are `padded`."""
+        for row in range(padded):
             keys[row, LEAF] = ~cast(0, keys.dtype)
             for column in range(1, columns.shape[0]):
-                keys[row, column] = key_of(x, columns, start + row, column)
+                keys[row, column] = key_of(x, columns, start + min(row, count - 1), column)
             for target in range(self.targets):
                 scores[row, target] = cast(self.identity, scores.dtype)
 
@@ -122,35 +133,78 @@ class WalkTrees(TreeEnsemble):
                 out[start + row, target] = scores[row, target]
 
     @script
-    def descend(
+    def descend_rows(
         self,
         keys: KernelTensor,
         rows: Integer,
         nodes: KernelTensor,
         steps: KernelTensor,
-        first_group: Integer,
-        groups: Integer,
+        first_tree: Integer,
+        trees: Integer,
         reached: KernelTensor,
     ) -> None:
-        """Set `reached[row, i]` to the row's leaf in tree `i` of these groups. The last tree pads the last group."""
-        width = reached.shape[1]
-        stragglers = allocate((FEWEST_ROWS * _SECTION + self.most_rows * GROUP + _STRAGGLERS_AT_ONCE,), uint32)
-        at = allocate((GROUP,), int64)
+        """Set `reached[row, i]` to the row's leaf in tree `first_tree + i`, for a group of rows at a time."""
+        stragglers = allocate((self.most_rows + _STRAGGLERS_AT_ONCE,), uint32)
+        for tree in range(trees):
+            count = 0
+            depth = int(steps[(first_tree + tree) // GROUP])
+            for row in range(0, rows, GROUP):
+                walks = tuple((i, tree) for i in const_range(GROUP))
+                count = self.walk_group(walks, row, first_tree, depth, keys, nodes, reached, stragglers, count)
+            if self.is_ragged:
+                _finish(stragglers, count, keys, nodes, reached)
+
+    @script
+    def descend_trees(
+        self,
+        keys: KernelTensor,
+        rows: Integer,
+        nodes: KernelTensor,
+        steps: KernelTensor,
+        first_tree: Integer,
+        trees: Integer,
+        reached: KernelTensor,
+    ) -> None:
+        """As `descend_rows`, for a group of trees at a time."""
+        stragglers = allocate((FEW_ROWS * _SECTION + _STRAGGLERS_AT_ONCE,), uint32)
         count = 0
-        for group in range(groups):
+        for tree in range(0, trees, GROUP):
+            depth = int(steps[(first_tree + tree) // GROUP])
             for row in range(rows):
-                for i in const_range(GROUP):
-                    at[i] = min((first_group + group) * GROUP + i, self.trees - 1)
-                for _ in range(int(steps[first_group + group])):
-                    for i in const_range(GROUP):
-                        at[i] = _step(nodes, at[i], keys[row])
-                for i in const_range(GROUP):
-                    reached[row, group * GROUP + i] = cast(at[i], uint32)
-                    if self.is_ragged:
-                        stragglers[count] = cast(row * width + group * GROUP + i, uint32)
-                        count += int(nodes[at[i], COLUMN] != LEAF)
+                walks = tuple((0, tree + i) for i in const_range(GROUP))
+                count = self.walk_group(walks, row, first_tree, depth, keys, nodes, reached, stragglers, count)
         if self.is_ragged:
             _finish(stragglers, count, keys, nodes, reached)
+
+    @script
+    def walk_group(
+        self,
+        walks: tuple[tuple[int, Integer], ...],
+        first_row: Integer,
+        first_tree: Integer,
+        depth: Integer,
+        keys: KernelTensor,
+        nodes: KernelTensor,
+        reached: KernelTensor,
+        stragglers: KernelTensor,
+        count: Integer,
+    ) -> Integer:
+        """Take `depth` steps from the root for each of `walks`, and give the new `count` of stragglers.
+
+        A walk is a row and a tree, counted from the first ones. The last tree stands in for any beyond it.
+        """
+        at = allocate((GROUP,), int64)
+        for i, (row, tree) in enumerate(walks):
+            at[i] = min(first_tree + tree, self.trees - 1)
+        for _ in range(depth):
+            for i, (row, tree) in enumerate(walks):
+                at[i] = _step(nodes, at[i], keys, first_row, row)
+        for i, (row, tree) in enumerate(walks):
+            reached[first_row + row, tree] = cast(at[i], uint32)
+            if self.is_ragged:
+                stragglers[count] = cast((first_row + row) * reached.shape[1] + tree, uint32)
+                count = count + int(nodes[at[i], COLUMN] != LEAF)
+        return count
 
     @script
     def add_votes(
@@ -184,9 +238,17 @@ class WalkTrees(TreeEnsemble):
 
 
 @script
-def _step(nodes: KernelTensor, at: Integer, keys: KernelTensor) -> Integer:
+def _in_whole_groups(rows: Integer) -> Integer:
+    return (rows + GROUP - 1) & -GROUP
+
+
+@script
+def _step(nodes: KernelTensor, at: Integer, keys: KernelTensor, first_row: Integer, row: int) -> Integer:
+    """The constant `row` is added last, so that it becomes part of the instruction and takes no register."""
     node = nodes[at]
-    return int(node[LINK]) - int(keys[int(node[COLUMN])] < node[LIMIT])
+    in_first_row = int(node[COLUMN]) + first_row * keys.shape[1]
+    key = keys.reshape(keys.size)[in_first_row + row * keys.shape[1]]
+    return int(node[LINK]) - int(key < node[LIMIT])
 
 
 @script
@@ -209,7 +271,7 @@ def _finish(
                 at[i] = int(walks[place])
             for _ in const_range(_STRAGGLER_STEPS):
                 for i, place in enumerate(places):
-                    at[i] = _step(nodes, at[i], keys[place >> row_shift])
+                    at[i] = _step(nodes, at[i], keys, place >> row_shift, 0)
             for i, place in enumerate(places):
                 walks[place] = cast(at[i], uint32)
                 stragglers[kept] = cast(place, uint32)
