@@ -7,7 +7,7 @@ EMULATED = DYNVM_TEST_DEVICE=cuda-emulated .venv/bin/python -m pytest -q -n auto
 OPENCL = DYNVM_TEST_DEVICE=opencl DYNVM_TEST_ITEMS=$(ITEMS) .venv/bin/python -m pytest -q -n auto -rs -m portable
 CORE := .venv-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
 
-.PHONY: demo test test-core test-install test-clients test-examples test-triton test-assembly test-emulated test-opencl soak conformance fuzz lint docs benchmark benchmark-gpu clean
+.PHONY: demo test test-core test-install test-clients test-classic test-examples test-triton test-assembly test-emulated test-opencl soak conformance fuzz lint docs benchmark benchmark-gpu clean
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/python examples/expert_gate.py
@@ -29,6 +29,9 @@ test-install: $(CORE)/.ready
 
 test-clients: .venv-clients/.ready
 	DYNVM_TEST_LONG=1 .venv-clients/bin/python -m pytest -q tests/test_ort_clients.py
+
+test-classic: .venv-classic/.ready
+	DYNVM_TEST_LONG=1 .venv-classic/bin/python -m pytest -q tests/test_classic_exporters.py
 
 test-examples: .venv-examples/.ready
 	DYNVM_TEST_LONG=1 .venv-examples/bin/python -m pytest -q -rs tests/test_examples.py
@@ -78,6 +81,7 @@ benchmark-gpu:
 .venv/.ready: PACKAGE = .[dev]
 $(CORE)/.ready: PACKAGE = .[dev-core]
 .venv-clients/.ready: PACKAGE = .[dev-clients]
+.venv-classic/.ready: PACKAGE = .[dev-classic]
 .venv-examples/.ready: PACKAGE = .[dev-core,examples]
 .venv-triton/.ready: PACKAGE = .[dev-triton]
 .venv-bench/.ready: PACKAGE = .[bench]

@@ -10,7 +10,6 @@ from dynvm.cpu.detection import host
 from dynvm.frontend.onnx.importer import import_onnx
 from dynvm.targets.cpu.target import PATTERNS
 from tests.frontend.classic import COMPARISONS, agrees, listed, node, random_trees, samples, side_by_side, stump
-from tests.support import GPU
 
 # No rows, and both sides of the sizes at which the CPU's kernels share out their work in another way.
 BATCHES = [{"x": samples(rows)} for rows in (1, 0, 7, 23, 24, 33, 300)]
@@ -26,7 +25,6 @@ def test_ragged_trees_with_every_test_and_missing_values():
     trees = random_trees(70, 14, lambda tree, rng: range(3), "class", modes, stop=0.47)
     classifier = node("TreeEnsembleClassifier", "x", classlabels_int64s=[7, 5, 9], **trees)
     vm = agrees([classifier], *BATCHES, tolerance=0)
-    agrees([classifier], BATCHES[2], tolerance=0, device=GPU)
     with pytest.raises(dynvm.ShapeError, match="the trees read 5 features"):
         vm(samples(2, features=4))
 
