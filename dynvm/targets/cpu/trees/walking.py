@@ -194,10 +194,10 @@ class WalkTrees(TreeEnsemble):
         A walk is a row and a tree, counted from the first ones. The last tree stands in for any beyond it.
         """
         at = allocate((GROUP,), int64)
-        for i, (row, tree) in enumerate(walks):
+        for i, (_row, tree) in enumerate(walks):
             at[i] = min(first_tree + tree, self.trees - 1)
         for _ in range(depth):
-            for i, (row, tree) in enumerate(walks):
+            for i, (row, _tree) in enumerate(walks):
                 at[i] = _step(nodes, at[i], keys, first_row, row)
         for i, (row, tree) in enumerate(walks):
             reached[first_row + row, tree] = cast(at[i], uint32)
