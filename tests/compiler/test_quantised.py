@@ -5,9 +5,13 @@ import pytest
 
 import dynvm
 from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, remove_dead_code
+from dynvm.compiler.pipeline import optimise, passes
 from dynvm.compiler.raising.levels import keep_levels
 from dynvm.compiler.raising.quantised import raise_integer_convolutions, raise_integer_products
+from dynvm.frontend.onnx.importer import import_onnx
+from dynvm.ir.graph import Fused
 from dynvm.ops.quantised_products import MOST_EXACT_TERMS
+from dynvm.targets.cpu.target import CpuTarget
 from tests.compiler.texts import rewrites
 from tests.quantised import (
     assert_within_a_step,
@@ -219,3 +223,19 @@ def test_a_gathered_table_stays_in_bytes_in_the_file(tmp_path):
     table = levels(1000, 64)
     dynvm.compile(model(graph, table=table, s=F(0.5))).save(tmp_path / "table.dvm")
     assert (tmp_path / "table.dvm").stat().st_size < 2 * table.nbytes
+
+
+def test_a_product_that_cannot_join_its_reader_stores_bytes():
+    """Only one of the two products can have the sum as its epilogue."""
+    proto = model(
+        """g (uint8[m, 8] q) => (float[] y) {
+            x = DequantizeLinear(q, s) f = DequantizeLinear(v, s) h = DequantizeLinear(w, s)
+            a = MatMul(x, f) aq = QuantizeLinear(a, s) af = DequantizeLinear(aq, s)
+            b = MatMul(x, h) bq = QuantizeLinear(b, s) bf = DequantizeLinear(bq, s) y = Add(af, bf) }""",
+        s=F(0.01),
+        v=levels(8, 8, dtype="int8"),
+        w=levels(8, 8, dtype="int8", seed=1),
+    )
+    fused = optimise(import_onnx(proto), passes(CpuTarget()))
+    stored = [node.outputs[0].dtype.name for node in fused.body.nodes if isinstance(node.op, Fused)]
+    assert stored[-2:] == ["uint8", "float32"]

@@ -62,3 +62,11 @@ def test_errors():
         round_trip("int16", "blocks")(noise(2, 5), np.ones((2, 1), np.float32), np.zeros((2, 1), np.int16))
     with pytest.raises(ModelError, match="output_dtype is int8, but the zero point is uint8"):
         compiled("g (float x, float s, uint8 z) => (int8 q) { q = QuantizeLinear<output_dtype = 3>(x, s, z) }", 21)
+
+
+@pytest.mark.parametrize("at", [0, 8191, 8192, 40_006])
+def test_the_dynamic_range_is_found_wherever_its_ends_lie(at):
+    x = noise(1, 40_007)
+    x[0, at], x[0, at - 1] = 11.75, -20.125
+    _, scale, zero = compiled(DYNAMIC)(x)
+    assert (scale, zero) == (0.125, 161)

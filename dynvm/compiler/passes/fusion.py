@@ -22,7 +22,8 @@ Three kinds of producer are treated apart:
 - A *leaf*, which is a scalar constant or such a producer with no inputs, is copied even into the kernels of inner
   blocks.
 - A scripted kernel that stores each element once, such as a matrix product, joins the elementwise kernel that follows
-  it. That kernel's work becomes its *epilogue*.
+  it. That kernel's work becomes its *epilogue*. If that kernel cannot take it, and its results are quantised on the
+  way, the quantising is its epilogue instead, so that what is stored is bytes.
 """
 
 from __future__ import annotations
@@ -39,6 +40,7 @@ from dynvm.ir.graph import Block, Constant, Function, Fused, Node, TensorType, V
 from dynvm.ir.sizes import Shape, Size
 from dynvm.ops.elementwise import Map
 from dynvm.ops.primitive import Access, ElementAt, FormulaOp, Primitive, operator
+from dynvm.ops.quantisation import Quantise
 from dynvm.shape_funcs.symbolic import Operand
 from dynvm.te.compute import stage_rows
 
@@ -73,6 +75,7 @@ class _Kernel:
     # Whether a member is written in hybrid script. Its loads are plain expressions, so no reduction can replace one.
     has_script: bool = False
     has_loops: bool = False  # whether a member's formula reduces
+    awaited: Node | None = None  # the scripted kernel whose results a member quantises, which is yet to join
 
 
 class _Known(enum.Enum):
@@ -119,7 +122,7 @@ def fuse(function: Function, stage: bool = True) -> Function:
 
 def fuse_block(block: Block, outer_leaves: Leaves, stage: bool) -> Block:
     leaves = outer_leaves | {node.outputs[0]: node for node in block.nodes if _is_leaf(node)}
-    grouping = _Grouping(leaves, must_store=set(block.results))
+    grouping = _Grouping(leaves, must_store=set(block.results), scripts=_scripts_behind(block))
     backwards: list[Node | _Kernel] = []
     for node in reversed(block.nodes):
         if not applies(node, Primitive):
@@ -161,6 +164,28 @@ def _is_leaf(node: Node) -> bool:
     return applies(node, Primitive) and not node.inputs and _is_free(node)
 
 
+def _scripts_behind(block: Block) -> dict[Value, Node[Primitive]]:
+    """For each value that could be an epilogue's result, the last scripted kernel whose epilogue that would be."""
+    behind: dict[Value, Node[Primitive]] = {}
+    positions: dict[Node, int] = {}
+    for node in block.nodes:
+        if not applies(node, Primitive) or len(node.outputs) != 1:
+            continue
+        (output,) = node.outputs
+        if node.op.takes_epilogue:
+            behind[output] = node
+            positions[node] = len(positions)
+            continue
+        scripts = [
+            behind[value]
+            for position, value in enumerate(node.inputs)
+            if value in behind and value.shape == output.shape and _access(node, position) is Access.ELEMENTWISE
+        ]
+        if scripts:
+            behind[output] = max(scripts, key=positions.__getitem__)
+    return behind
+
+
 def _varies_along_rows(value: Value) -> bool:
     return value.ndim > 0 and value.shape[-1] != 1
 
@@ -171,6 +196,7 @@ class _Grouping:
 
     leaves: Leaves
     must_store: set[Value]  # the values that something needs in memory
+    scripts: dict[Value, Node[Primitive]]  # as `_scripts_behind` gives them
     uses: defaultdict[Value, set[_Use]] = attrs.Factory(lambda: defaultdict(set))
 
     def start_kernel(self, root: Node[Primitive]) -> _Kernel:
@@ -187,6 +213,11 @@ class _Grouping:
         uses = self.uses[node.outputs[0]]
         if not _can_inline(node, uses):
             return False
+        if isinstance(node.op, Quantise) and (product := self.scripts.get(node.outputs[0])):
+            use = next(iter(uses))  # They all have one kernel and one indexing.
+            if use.kernel.awaited not in (None, product) or not _takes_as_epilogue(product, use.kernel, use.indexing):
+                return False
+            use.kernel.awaited = product
         for kernel in {use.kernel for use in uses}:
             self._add_member(kernel, node, [use for use in uses if use.kernel is kernel])
         return True

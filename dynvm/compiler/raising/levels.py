@@ -43,6 +43,11 @@ def as_tensor(value: Value, graph: DefUse) -> Tensor:
     return Tensor(value, node.op) if applies(node, Constant) else Tensor(value)
 
 
+def has_all_levels(numbers: Quantised, floats: Value) -> bool:
+    """Whether each of the `floats` has a level of its own, so that the scale and the zero point stretch nothing."""
+    return _is_per_tensor(numbers) or numbers.levels.value.shape == floats.shape
+
+
 class _Levels:
     """Rewrites the nodes of one function, in order, and remembers which floats are `known` by their levels."""
 
@@ -74,7 +79,7 @@ class _Levels:
 
     def _dequantise(self, node: Node, numbers: Quantised) -> Tensor:
         (output,) = node.outputs
-        if numbers.levels.value.shape == output.shape:  # Otherwise the scale may stretch the levels.
+        if has_all_levels(numbers, output):
             self.known[output] = numbers
         return current().add(Dequantise(), numbers, [output.type])[0]
 

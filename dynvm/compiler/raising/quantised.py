@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import attrs
 
-from dynvm.compiler.raising.levels import as_tensor
+from dynvm.compiler.raising.levels import as_tensor, has_all_levels
 from dynvm.compiler.rewriting.def_use import DefUse
 from dynvm.compiler.rewriting.replacement import Replacement
 from dynvm.compiler.rewriting.views import apply_views, behind_views
@@ -65,10 +65,10 @@ def _byte_operands(node: Node, graph: DefUse) -> list[Quantised] | None:
         source = graph.producer(value)
         if not applies(source, Dequantise):
             return None
-        levels = source.inputs[0]
-        if levels.dtype not in BYTES or levels.shape != value.shape:
+        numbers = Quantised(*(as_tensor(part, graph) for part in source.inputs))
+        if numbers.levels.dtype not in BYTES or not has_all_levels(numbers, value):
             return None
-        operands.append(Quantised(*(as_tensor(part, graph) for part in source.inputs)))
+        operands.append(numbers)
     return operands
 
 
