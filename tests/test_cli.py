@@ -191,7 +191,7 @@ def test_a_traceback_is_shown_only_if_asked_for(error, start, status, monkeypatc
     def fail(*args, **options):
         raise error
 
-    monkeypatch.setattr(dynvm, "compile", fail)
+    monkeypatch.setattr(dynvm.api, "compile", fail)
     result = command("compile model.onnx")
     assert result.exit_code == status and result.stderr.startswith(start) and result.stderr.count("\n") <= 2
     for line in "compile model.onnx --traceback", "--traceback compile model.onnx":

@@ -58,7 +58,8 @@ def test_the_command_reports_what_it_reached_and_leaves_nothing_behind(tmp_path)
                       else_branch = e () => (float[n, 3] b) { b = Abs(x) }>
     }"""
     onnx.save(model(graph), tmp_path / "m.onnx")
-    command = [sys.executable, "-m", "dynvm", "check", "m.onnx", "--examples", "100", "--size", "n=0:9"]
+    limits = ["--examples", "100", "--seconds", "600", "--size", "n=0:9"]  # The count ends it on any machine.
+    command = [sys.executable, "-m", "dynvm", "check", "m.onnx", *limits]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert '"at" (NonZero): reached 0, 1, its bound' in done.stdout and "(If): both ways" in done.stdout
