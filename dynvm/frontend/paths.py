@@ -45,6 +45,7 @@ class Path:
         self.condition: Size = 1
         self.origin = ""
         self.failure: str | None = None
+        self.crowded = False  # For a root: whether it has had too many paths, after which all sides merge at once.
         self.tested: Size | None = None  # the tag that `condition` is about, if any
         self.dispatch: _Dispatch | None = None  # from its first fork to its merge
 
@@ -74,7 +75,7 @@ class Path:
 
     def has_room_for(self, paths: int) -> bool:
         """Whether this path can become so many."""
-        return sum(1 for _ in self.root.leaves()) - 1 + paths <= MOST_PATHS
+        return not self.root.crowded and sum(1 for _ in self.root.leaves()) - 1 + paths <= MOST_PATHS
 
     def _fork(self, undecided: UndecidedError, origin: str) -> None:
         self.condition, self.origin, self.tested = undecided.condition, origin, None
@@ -93,12 +94,15 @@ class Path:
     def merge(self, last: bool = False) -> None:
         """Merge the sides that agree or must. If this is the `last` chance, tensors that differ in rank are boxed."""
         if self.sides:
-            self._merge(last, not self.has_room_for(1), None)
+            self._merge(last, None)
+        if self.sides and not self.has_room_for(1):
+            self.root.crowded = True
+            self._merge(last, None)
 
-    def _merge(self, last: bool, crowded: bool, enclosing: _Dispatch | None) -> None:
+    def _merge(self, last: bool, enclosing: _Dispatch | None) -> None:
         dispatch, self.dispatch = self.dispatch, None
         for side in self.sides:
-            side._merge(last, crowded, dispatch)
+            side._merge(last, dispatch)
         alive = [side for side in self.sides if side.failure is None]
         if self.sides and not alive:
             if dispatch and dispatch.refusal and dispatch is not enclosing:
@@ -109,7 +113,7 @@ class Path:
         elif alive and not any(side.sides for side in alive):
             then, otherwise = alive
             changed = [name for name in then.names if then.names[name] is not otherwise.names[name]]
-            must = last or crowded or dispatch
+            must = last or self.root.crowded or dispatch
             if must or all(_agree(then.names[name], otherwise.names[name]) for name in changed):
                 try:
                     with self.builder.active(self.origin):

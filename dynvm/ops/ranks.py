@@ -204,11 +204,11 @@ def unboxed(x: Tensor, what: str = "an item of a sequence or optional") -> Tenso
     cases = kind.ranks or tuple(range(MOST_AXES + 1))
 
     def unbox() -> Tensor:
-        rank = Symbol("rank")
+        rank = Symbol(f"{x.value.name}_rank")
         current().add(Rank(), [x], (), [rank])
         problem = f"{what} has rank ", rank, f", but a rank that is not declared can be at most {cases[-1]}"
         require(sizes.less_equal(rank, cases[-1]), *problem)
-        shape = tuple(Symbol("axis") for _ in range(cases[-1]))
+        shape = tuple(Symbol(f"{x.value.name}_back_{place}") for place in range(cases[-1], 0, -1))
         (tensor,) = current().add(Unbox(rank), [x], [TensorType(kind.dtype, shape)], shape)
         return Unranked(tensor, rank, cases)
 

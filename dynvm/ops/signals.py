@@ -36,6 +36,7 @@ def dft(x: Tensor, axis: Size, length: Size | None = None, inverse: bool = False
     a real signal.
     """
     dtype = common_dtype("a Fourier transform", x, kinds=ew.FLOATS)
+    require(int(x.ndim >= 2), "a signal needs an axis to transform and one for its parts, but its shape is ", x.shape)
     (axis,) = checked_axes((axis,), x.ndim)
     require(sizes.less(axis, x.ndim - 1), "the last axis holds real and imaginary parts, and cannot be transformed")
     outer, given, inner = around(x.shape[:-1], axis)

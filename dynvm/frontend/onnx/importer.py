@@ -41,8 +41,13 @@ def _import(source: object, operators: object, dims: object) -> Function:
     return attrs.evolve(_build(graph, inputs, limits, {}), input_maps=input_maps, output_maps=output_maps)
 
 
-def _build(graph: Graph, inputs: list[Name], limits: Limits, found_ranks: dict[Name, int]) -> Function:
-    """`found_ranks` are for inputs that declare no rank, but for which the model takes only one."""
+def _build(
+    graph: Graph, inputs: list[Name], limits: Limits, found_ranks: dict[Name, int], crowded: bool = False
+) -> Function:
+    """`found_ranks` are for inputs that declare no rank, but for which the model takes only one.
+
+    A model that is known to be `crowded` with paths has variants from the start.
+    """
     halves = Halves()
     builder = Builder(halves=halves)
     params, symbols = limits.inputs([(name.text, input_type(name, found_ranks.get(name))) for name in inputs], builder)
@@ -50,9 +55,14 @@ def _build(graph: Graph, inputs: list[Name], limits: Limits, found_ranks: dict[N
     with builder.active():
         given = {name: ranks.unboxed(Tensor(param), f"input {name.text!r}") for name, param in zip(inputs, params)}
     path = Path(builder, {name: given[name] for name in inputs})
+    path.crowded = crowded
     results = tuple(Name(name.text) for name in graph.outputs)
     build_graph(path, graph, results)
-    path.build(lambda leaf: leaf.names.update({name: ranks.boxed(leaf.names[name]) for name in results}), "")
+
+    def box_results(leaf: Path) -> None:
+        leaf.names.update({name: ranks.boxed(leaf.names[name]) for name in results})
+
+    path.build(box_results, "the model's outputs")
     path.merge(last=True)
     if path.failure is not None:
         raise ShapeError(path.failure)
@@ -61,6 +71,9 @@ def _build(graph: Graph, inputs: list[Name], limits: Limits, found_ranks: dict[N
     if settled := {name: cases[0] for name, cases in possible.items() if len(cases) == 1}:
         # Built as if those were declared, the model fuses throughout, and its signature tells what it takes.
         return _build(graph, inputs, limits, found_ranks | settled)
+    if path.crowded and not crowded:
+        # What came before the paths grew too many has been built on each of them, for no gain.
+        return _build(graph, inputs, limits, found_ranks, crowded=True)
     body = path.builder.block([path.names[name] for name in results], params, symbols)
     defaults = {name.text: name.array for name in inputs if name.array}
     in_halves = {origin: dtype for origin, dtype in halves.declared.items() if dtype.is_half}

@@ -58,7 +58,9 @@ def call_graph(graph: Graph, outer: Path, inputs: Sequence[Tensor], may_fork: bo
     origin = current().origin
     results = tuple(Name(name.text) for name in graph.outputs)
     path = Path(current(), outer.names | dict(zip(graph.inputs, inputs)))
+    path.crowded = outer.root.crowded
     build_graph(path, graph, results)
+    outer.root.crowded = path.crowded
     forked = bool(path.sides)
     path.merge(last=True)
     current().origin = origin

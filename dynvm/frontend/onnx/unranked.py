@@ -39,6 +39,9 @@ _VECTORS: dict[str, Sequence[int]] = {
     **dict.fromkeys(("Conv", "ConvTranspose", "SequenceInsert"), (2,)),
     **dict.fromkeys(("Pad", "Resize", "STFT"), (1, 2, 3)),
     "ConstantOfShape": (0,),
+    "ConvInteger": (2, 3),
+    "QLinearConv": (1, 2, 4, 5, 6, 7, 8),
+    "QLinearMatMul": (6, 7),
     "Range": (0, 1, 2),
     "Slice": (1, 2, 3, 4),
     "NonMaxSuppression": (2, 3, 4),
@@ -47,9 +50,8 @@ _VECTORS: dict[str, Sequence[int]] = {
 # The operands whose rank is 0 or 1, where that may make a difference.
 _AT_MOST_VECTORS: dict[str, Sequence[int]] = {
     "BatchNormalization": (1, 2, 3, 4),
-    "ConvInteger": (2, 3),
-    "QLinearConv": (1, 2, 4, 5, 6, 7, 8),
-    "QLinearMatMul": (6, 7),
+    "MatMulInteger": (2,),
+    "QLinearMatMul": (1, 2),
 }
 # These put their operands in a list.
 _BOXING = ("SequenceConstruct", "SequenceInsert", "Optional")
