@@ -90,3 +90,27 @@ def test_node_tests(cases, share):
             failures.append(f"{case.name}: {type(error).__name__}: {' '.join(str(error).split())[:200]}")
     assert chosen
     assert not failures, "\n".join(failures)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "argmax_no_keepdims_example",
+        "dropout_default_ratio",
+        "flatten_negative_axis2",
+        "lstm_batchwise",
+        "maxpool_2d_same_upper",
+        "nonzero_example",
+        "sequence_map_extract_shapes",
+        "split_2d_uneven_split_opset18",
+    ],
+)
+def test_a_case_passes_with_the_shapes_of_its_inputs_erased(cases, name):
+    (case,) = (case for case in cases if case.name == f"test_{name}")
+    erased = onnx.ModelProto.FromString(case.model.SerializeToString())
+    for kind in (given.type for given in erased.graph.input):
+        item = kind.sequence_type.elem_type if kind.HasField("sequence_type") else kind
+        item.tensor_type.ClearField("shape")
+    prepared = backend.prepare(erased)
+    for inputs, outputs in case.data_sets:
+        assert_close(prepared.run(plain(inputs)), plain(outputs), case)

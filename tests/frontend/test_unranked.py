@@ -146,8 +146,15 @@ def test_a_sequence_of_unknown_rank_is_joined():
         vm([noise(2), noise(1, 2)])
 
 
-def test_several_shapes_may_have_lengths_that_only_the_run_knows():
-    graph = """g (float[n] x, int64[?] s, int64[?] t) => (float[] y) {
-        a = Reshape(x, s) b = ConstantOfShape<value = float[1] {2}>(t) y = Mul(a, b) }"""
-    shapes = [([6], []), ([2, -1], [4, 1, 1]), ([1, 3, 2], [2])]
-    agrees(graph, [(noise(6), np.int64(s), np.int64(t)) for s, t in shapes])
+def test_a_shape_may_be_computed_from_one_of_unknown_length():
+    graph = f"""g (float[] x) => (float[] y, float[] zeros) {CONSTANTS} {{
+        whole = Shape(x) head = Slice(whole, zero, last) tail = Constant<value = int64[2] {{2, -1}}>()
+        target = Concat<axis = 0>(head, tail) y = Reshape(x, target) zeros = ConstantOfShape(head) }}"""
+    agrees(graph, [[noise(*shape)] for shape in [(4,), (3, 6), (2, 1, 3, 2)]])
+
+
+def test_items_of_state_may_swap_ranks():
+    graph = f"""g (float[a, b] x, int64 trips) => (float[] y, float[] z) {CONSTANTS} {{ flat = Reshape(x, last)
+        y, z = Loop(trips, "", x, flat) <body = b (int64 i, bool c, float[] s, float[] t) => (bool d, float[] u,
+            float[] v) {{ d = Identity(c) u = Neg(t) v = Transpose(s) }}> }}"""
+    agrees(graph, [(noise(2, 3), trips) for trips in range(5)])
