@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from dynvm.ir import sizes
 from dynvm.ir.sizes import Apply, Shape, Size, SizeExpr
 
@@ -12,9 +14,12 @@ class Facts:
     def __init__(self, inherited: Facts | None = None) -> None:
         self._values: dict[SizeExpr, Size] = dict(inherited._values) if inherited else {}
         self._inside: set[SizeExpr] = set(inherited._inside) if inherited else set()  # the atoms that those are made of
+        self._positive: set[SizeExpr] = set(inherited._positive) if inherited else set()  # atoms that are at least 1
         self._memo: dict[SizeExpr, Size] = {}
 
     def simplify(self, size: Size) -> Size:
+        if self._positive:
+            return sizes.substitute(size, self._values, self._memo, self._without_empty_case)
         return sizes.substitute(size, self._values, self._memo) if self._values else size
 
     def simplify_shape(self, shape: Shape) -> Shape:
@@ -35,8 +40,72 @@ class Facts:
         elif isinstance(condition, Apply) and condition.function == "eq":
             if not self._solve(condition.args[0] - condition.args[1]):
                 self._replace(condition, 1)
+                self._match_factors(condition)
         else:
             self._solve(negated)
+            if isinstance(negated, Apply) and negated.function == "eq" and 0 in negated.args:
+                self._note_positive(*_factors(sum(negated.args)))
+
+    # Sizes that are not zero. Exporters' reshapes treat 0 apart, and their broadcasts could go either way. Unless those
+    # cases are ruled out, each layer of a model wraps the sizes of the layer before in more of them.
+
+    def _note_positive(self, *atoms: SizeExpr) -> None:
+        fresh = {atom for atom in atoms if atom.lo == 0} - self._positive
+        if not fresh:
+            return
+        self._positive |= fresh
+        self._memo = {}
+        simpler = {old: self.simplify(known) for old, known in self._values.items() if sizes.weight(known) > 1}
+        self._values.update(simpler)
+        self._note(*simpler.values())
+        self._memo = {}
+
+    def _is_positive(self, size: Size) -> bool:
+        if isinstance(size, int) or size.lo != 0:
+            return sizes.bounds(size)[0] > 0
+        if size in self._positive:
+            return True
+        if isinstance(size, Apply):
+            return size.function in ("min", "broadcast") and all(map(self._is_positive, size.args))
+        if not isinstance(size, sizes.Polynomial):
+            return False
+        if any(factor < 0 or any(atom.lo < 0 for atom in monomial) for monomial, factor in size.terms):
+            return False
+        return any(all(map(self._is_positive, monomial)) for monomial, _ in size.terms)
+
+    def _without_empty_case(self, atom: Apply) -> Size:
+        """`atom`, or what it comes to since some sizes are positive."""
+        if atom.function == "eq" and 0 in atom.args and self._is_positive(sum(atom.args)):
+            return 0
+        if atom.function == "broadcast":
+            # The smaller of two positive sizes is either 1 or the larger, and so adds nothing.
+            for smaller, larger in itertools.permutations(atom.args, 2):
+                if self._is_positive(smaller) and sizes.provably_le(smaller, larger):
+                    return self.simplify(sizes.broadcast(*(arg for arg in atom.args if arg != smaller)))
+        return atom
+
+    def _match_factors(self, equation: Apply) -> None:
+        """From `broadcast(a, x) * broadcast(b, y) == a * b`, where `a` and `b` are positive, learn each broadcast.
+
+        A broadcast that is not 0 is at least each of its operands, so none can make up for another.
+        """
+        for plain, stretched in itertools.permutations(map(_factors, equation.args)):
+            if not plain or len(plain) != len(stretched) or not all(map(self._is_positive, plain)):
+                continue
+            owners = [[x for x in stretched if x is atom or atom in sizes.operands("broadcast", x)] for atom in plain]
+            if all(len(found) == 1 for found in owners) and len({found[0] for found in owners}) == len(plain):
+                for atom, (owner,) in zip(plain, owners):
+                    self.assume(sizes.equal(owner, atom))
+                self._restate()
+                return
+
+    def _restate(self) -> None:
+        """Learn again what was known of functions whose operands have since become simpler."""
+        for old, known in list(self._values.items()):
+            if isinstance(old, Apply) and (args := self.simplify_shape(old.args)) != old.args:
+                self.assume(sizes.equal(sizes.FUNCTIONS[old.function](*args), known))
+
+    # Equations
 
     def _solve(self, zero: Size) -> bool:
         """Learn that `zero` is 0 by expressing one atom in the others: the most complex, or else the newest."""
@@ -66,6 +135,11 @@ class Facts:
         settled: dict[SizeExpr, Size] = {new: known for new, known in stale if isinstance(new, Apply)}
         self._values.update(settled)
         self._note(value, *(arg for new in (atom, *settled) if isinstance(new, Apply) for arg in new.args))
+        if atom in self._positive:
+            self._note_positive(*_factors(value))
+        for new, known in settled.items():
+            if known == 1 and isinstance(new, Apply) and new.function == "eq":
+                self._match_factors(new)
 
     def _note(self, *pending: Size) -> None:
         for size in pending:
@@ -73,6 +147,12 @@ class Facts:
                 self._inside.add(atom)
                 if isinstance(atom, Apply):
                     self._note(*atom.args)
+
+
+def _factors(size: Size) -> tuple[SizeExpr, ...]:
+    """The atoms of `size` if it is just their product, and otherwise none."""
+    terms = sizes.terms_of(size)
+    return next(iter(terms)) if list(terms.values()) == [1] else ()
 
 
 def _mentions(size: Size, atom: SizeExpr) -> bool:

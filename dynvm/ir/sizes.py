@@ -482,9 +482,22 @@ def map_atoms(size: Size, replace: Callable[[SizeExpr], Size]) -> Size:
     return total
 
 
-def substitute(size: Size, values: Mapping[Any, Size], memo: dict[SizeExpr, Size] | None = None) -> Size:
-    """`size` with atoms replaced by their `values`, at any depth, and simplified."""
+def substitute(
+    size: Size,
+    values: Mapping[Any, Size],
+    memo: dict[SizeExpr, Size] | None = None,
+    refine: Callable[[Apply], Size] | None = None,
+) -> Size:
+    """`size` with atoms replaced by their `values`, at any depth, and simplified.
+
+    Each function that has no value goes through `refine`, once its operands are simplified.
+    """
     seen = {} if memo is None else memo
+
+    def finish(atom: SizeExpr) -> Size:
+        if atom in values:
+            return values[atom]
+        return refine(atom) if refine and isinstance(atom, Apply) else atom
 
     def replace(atom: SizeExpr) -> Size:
         if atom in values:
@@ -492,7 +505,7 @@ def substitute(size: Size, values: Mapping[Any, Size], memo: dict[SizeExpr, Size
         if isinstance(atom, Apply) and atom not in seen:
             args = tuple(map_atoms(arg, replace) for arg in atom.args)
             rebuilt = atom if args == atom.args else FUNCTIONS[atom.function](*args)
-            seen[atom] = map_atoms(rebuilt, lambda part: values.get(part, part))
+            seen[atom] = map_atoms(rebuilt, finish)
         return seen.get(atom, atom)
 
     return map_atoms(size, replace)

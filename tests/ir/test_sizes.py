@@ -148,6 +148,25 @@ def test_facts_learn_equalities_and_keep_them_from_the_parent():
     assert outer.simplify_shape((other, N)) == (other, N)
 
 
+def test_a_product_that_is_not_zero_rules_out_the_empty_cases():
+    past, facts = Symbol("past"), Facts()
+    facts.assume(sizes.truth(N * M))
+    assert facts.simplify(sizes.select(sizes.equal(N + past, 0), 3, N + past)) == N + past
+    assert facts.simplify(sizes.broadcast(sizes.minimum(N + past, M), M)) == M
+    undecided = sizes.equal(past, 0), sizes.equal(N + SIGNED, 0), sizes.broadcast(sizes.minimum(past, M), M)
+    assert facts.simplify_shape(undecided) == undecided
+
+
+def test_broadcasts_whose_product_is_that_of_their_operands_stretch_nothing():
+    rows, columns = sizes.broadcast(N, Symbol("a")), sizes.broadcast(M, Symbol("b"))
+    facts, may_be_empty = Facts(), Facts()
+    facts.assume(sizes.truth(N * M))
+    for each in facts, may_be_empty:
+        each.assume(sizes.equal(rows * columns, N * M))
+    assert facts.simplify_shape((rows, columns)) == (N, M)
+    assert may_be_empty.simplify_shape((rows, columns)) == (rows, columns)
+
+
 @pytest.mark.parametrize(
     ("size", "text"),
     [
