@@ -47,7 +47,7 @@ REFUSED = {
     "com.microsoft.LinearAttention": "`state_window`",
     "com.microsoft.QAttention": "`do_rotary`, `past_present_share_buffer`",
     "com.microsoft.GatherBlockQuantized": "tables of floats",
-    "com.microsoft.MatMulNBits": "`g_idx`, `weight_prepacked`, empty weights",
+    "com.microsoft.MatMulNBits": "`weight_prepacked`, empty weights",
     "com.microsoft.MoE": (
         "the third layer, `use_sparse_mixer`, `swiglu_limit_after_activation`; SwiGLU that is not interleaved;"
         " the activations `relu2` and `geglu`"

@@ -22,6 +22,7 @@ from dynvm.compiler.passes.layout import carry_layout
 from dynvm.compiler.passes.scales import fold_scales
 from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, remove_dead_code
 from dynvm.compiler.passes.tails import sink_result_checks
+from dynvm.compiler.raising.block_weights import raise_block_products
 from dynvm.compiler.raising.canonical import canonicalise
 from dynvm.compiler.raising.levels import keep_levels
 from dynvm.compiler.raising.patterns import raise_composites
@@ -57,6 +58,7 @@ def passes(target: Target) -> list[Pass]:
         remove_dead_code,
         raise_composites,
         raise_integer_products,
+        raise_block_products,
         eliminate_common_subexpressions,
         remove_dead_code,
         *target.passes(),

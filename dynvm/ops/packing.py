@@ -1,13 +1,19 @@
 """Small unsigned codes, packed into words. The first code is always the lowest."""
 
+import functools
 from typing import NamedTuple
 
-from dynvm.ir import sizes
-from dynvm.ir.dtypes import DType, int64, uint8
+import numpy as np
+
+from dynvm.hybrid.tensors import KernelTensor
+from dynvm.ir import exprs, sizes
+from dynvm.ir.dtypes import DType, int32, int64, uint8
+from dynvm.ir.exprs import Expr
 from dynvm.ir.sizes import Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
 from dynvm.ops.builder import Tensor, constant, require
+from dynvm.ops.indexing import take
 from dynvm.ops.padding import pad
 from dynvm.ops.primitive import axis_of
 from dynvm.ops.reductions import reduce
@@ -47,6 +53,37 @@ def bit_fields(packed: Tensor, bits: int) -> Tensor:
     """The codes in each row of a matrix of bytes, for a number of `bits` that divides 8."""
     fields = ew.shift_right(views.unsqueeze(packed, [2]), constant(range(0, 8, bits), uint8))
     return views.with_shape(ew.bit_and(fields, 2**bits - 1), (packed.shape[0], packed.shape[1] * (8 // bits)))
+
+
+def bit_field(row: KernelTensor, position: Size, bits: int) -> Expr:
+    """One element of a row of `bit_fields`, as int32, for a kernel."""
+    per_byte = 8 // bits
+    shift = exprs.cast(position % per_byte * bits, int32)
+    return exprs.cast(row[position // per_byte], int32) >> shift & (1 << bits) - 1
+
+
+def _joined(fields: list[Tensor], bits: int) -> Tensor:
+    """Bytes, from a tensor for each of their fields. No step has more elements than the last, so constants fold."""
+    return functools.reduce(ew.bit_or, (ew.shift_left(field, place * bits) for place, field in enumerate(fields)))
+
+
+def pack_fields(codes: Tensor, bits: int, width: int) -> Tensor:
+    """The inverse of `bit_fields`, padded with zeros to rows of `width` bytes."""
+    per_byte = 8 // bits
+    padded = pad(codes, [0, 0], [0, width * per_byte - codes.shape[1]])
+    return _joined([views.window(padded, {1: (place, per_byte, width)}) for place in range(per_byte)], bits)
+
+
+def take_fields(packed: Tensor, positions: np.ndarray, bits: int) -> Tensor:
+    """The codes at some `positions` of each row of bytes, packed again."""
+    per_byte = 8 // bits
+
+    def picked(at: np.ndarray) -> Tensor:
+        holders = take(packed, constant(at // per_byte, int64), 1)
+        return ew.bit_and(ew.shift_right(holders, constant(at % per_byte * bits, uint8)), 2**bits - 1)
+
+    whole = np.pad(positions, (0, -len(positions) % per_byte))
+    return _joined([picked(whole[place::per_byte]) for place in range(per_byte)], bits)
 
 
 def pack(codes: Tensor, grouping: Grouping, word: DType, axis: int = -1) -> Tensor:

@@ -40,6 +40,7 @@ class Primitive(Operator):
     takes_epilogue: ClassVar[bool] = False  # whether its kernel stores each element once, and never reads it back
     updates_first: ClassVar[bool] = False  # whether its kernel's output starts as a copy of its first input
     always_folds: ClassVar[bool] = False  # whether constant inputs are folded however much larger the output is
+    never_folds: ClassVar[bool] = False  # whether it widens weights that are to stay narrow
 
     if TYPE_CHECKING:
         shape: ClassVar[Callable[..., Any]]  # Whether it gives one shape or several depends on `dtype`.

@@ -19,6 +19,7 @@ from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import Shape, Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
+from dynvm.ops.block_weights import BlockFormat, BlockWeights, packed_weights
 from dynvm.ops.builder import Tensor, apply, constant, current, require, scalar
 from dynvm.ops.composite import CompositeOp
 from dynvm.ops.conditions import same_shape
@@ -288,12 +289,32 @@ def quantise_linear(
 
 def dequantise_linear(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType, granularity: Granularity) -> Tensor:
     """`(x - zero) * scale` in the float `dtype`."""
+    if scale.dtype.bits >= 16 and scale.dtype.wide is dtype.wide and _are_block_weights(x, scale, zero, granularity):
+        return ew.cast(_dequantise_weights(x, scale, zero, granularity), dtype)
     scale = granularity.spread(ew.cast(scale, dtype.wide), "scale", x)
     if zero is not None:
         zero = granularity.spread(zero, "zero point", x)
-    # No integer product takes a scale for each block. A target looks for the steps by which those are applied.
+    # No integer product takes a scale for each block, so the compiler need not find those.
     floats = _dequantise_in_steps(x, scale, zero) if granularity.block else dequantise(x, scale, zero)
     return views.with_shape(ew.cast(floats, dtype), x.shape)
+
+
+def _are_block_weights(x: Tensor, scale: Tensor, zero: Tensor | None, granularity: Granularity) -> bool:
+    """Whether `x` is a constant matrix of small integers, with a constant scale and zero point for each block."""
+    if x.data is None or x.ndim != 2 or not x.data.size or granularity.block < 1:
+        return False
+    axis = axis_of(granularity.axis, 2)
+    blocks = with_axis(x.shape, axis, sizes.ceildiv(x.shape[axis], granularity.block))
+    have_blocks = all(part.data is not None and part.shape == blocks for part in (scale, zero or scale))
+    return have_blocks and x.dtype.is_integer and x.dtype.bits <= 8
+
+
+def _dequantise_weights(x: Tensor, scale: Tensor, zero: Tensor | None, granularity: Granularity) -> Tensor:
+    """They are packed, and so stay narrow whatever reads them."""
+    order = (1, 0) if axis_of(granularity.axis, 2) == 0 else (0, 1)
+    zeros = constant(0, x.dtype) if zero is None else uniform(zero)
+    levels, scales, zeros = (views.transpose(part, order) if part.ndim else part for part in (x, scale, zeros))
+    return views.transpose(packed_weights(levels, scales, zeros, granularity.block, x.dtype).dequantised(), order)
 
 
 def take_blocks(
@@ -326,6 +347,12 @@ def take_blocks(
         zeros_shape = (*blocks[:-1], sizes.ceildiv(blocks[-1] * bits, 8)) if is_packed else blocks
         zeros = shaped(zeros, "the zero points", *zeros_shape)
 
+    if is_packed and table.ndim == 2 and isinstance(length, int):
+        weights = BlockWeights(BlockFormat(length, block, bits, scales.dtype), table, scales, zeros)
+        return ew.cast(take(weights.dequantised(), indices, axis), scales.dtype)
+    if not is_packed and _are_block_weights(table, scales, zeros, Granularity(block_axis, block)):
+        floats = _dequantise_weights(table, scales, zeros, Granularity(block_axis, block))
+        return ew.cast(take(floats, indices, axis), scales.dtype)
     if axis == block_axis:  # Each index picks the parameters of its block.
         places = ew.cast(indices, int64)
         places = ew.floor_divide(ew.where(ew.less(places, 0), ew.add(places, scalar(length)), places), block)

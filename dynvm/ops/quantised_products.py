@@ -1,21 +1,15 @@
 """Matrix products and convolutions of quantised operands."""
 
-import math
-from typing import NamedTuple
-
-from dynvm.ir import sizes
-from dynvm.ir.dtypes import DType, float32, int32, uint8
+from dynvm.ir.dtypes import DType, float32, int32
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
-from dynvm.ops.builder import Tensor, constant, require
+from dynvm.ops.builder import Tensor, constant
 from dynvm.ops.conditions import broadcastable
 from dynvm.ops.convolution import Geometry
 from dynvm.ops.integer_conv import integer_conv
 from dynvm.ops.integer_matmul import integer_matmul
 from dynvm.ops.matmul import as_matrices, matmul
-from dynvm.ops.operands import plus, positive, stretchable, widened
-from dynvm.ops.packing import bit_fields
-from dynvm.ops.primitive import common_dtype
+from dynvm.ops.operands import plus, stretchable, widened
 from dynvm.ops.quantisation import Quantised, only_number, requantise
 
 # A level is at most 255 from its zero point, so int32 holds any sum of this many products.
@@ -110,44 +104,3 @@ def quantised_conv(
     w_scale = _per_filter(weights.scale, "the scale of the weights", weights.levels, sums.ndim - 1)
     factor = ew.divide(ew.multiply(views.reshape(x.scale, ()), w_scale), views.reshape(scale, ()))
     return requantise(sums, factor, views.reshape(zero, ()))
-
-
-class BlockLayout(NamedTuple):
-    """How weights of `[depth, columns]` are packed: column by column, in whole blocks of levels, lowest bits first."""
-
-    depth: int
-    columns: int
-    block: int  # levels that share a scale
-    bits: int  # in a level
-
-
-def block_quantised_matmul(
-    a: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor | None, bias: Tensor | None, layout: BlockLayout
-) -> Tensor:
-    """Floats times weights that are `packed` into bytes, with a scale and a zero point for each block.
-
-    `zeros` are packed as the levels are if they are uint8, and are else floats. Without them, the middle level is 0.
-    """
-    depth, columns, block, bits = layout
-    common_dtype("the packed weights", packed, constant(0, uint8))
-    x, scales, bias = widened(a, scales, bias)
-    blocks = math.ceil(positive(depth, "K") / block)
-
-    def by_column(given: Tensor, what: str, width: int) -> Tensor:
-        fits = sizes.equal(given.size, columns * width)
-        require(fits, f"{what} has shape ", given.shape, f", but needs {columns} rows of {width}")
-        return views.with_shape(given, (positive(columns, "N"), width))
-
-    def per_block(given: Tensor) -> Tensor:
-        return views.unsqueeze(ew.cast(views.narrow(given, 1, 0, blocks), x.dtype), [2])
-
-    if zeros is not None and zeros.dtype is uint8:
-        zeros = bit_fields(by_column(zeros, "zero_points", math.ceil(blocks * bits / 8)), bits)
-    elif zeros is not None:
-        zeros = by_column(zeros, "zero_points", blocks)
-    levels = bit_fields(by_column(packed, "B", blocks * block * bits // 8), bits)
-    levels = ew.cast(views.with_shape(levels, (columns, blocks, block)), x.dtype)
-    centred = ew.subtract(levels, 2 ** (bits - 1) if zeros is None else per_block(zeros))
-    weights = ew.multiply(centred, per_block(by_column(scales, "scales", blocks)))
-    weights = views.narrow(views.with_shape(weights, (columns, blocks * block)), 1, 0, depth)
-    return ew.cast(plus(matmul(x, views.transpose(weights, (1, 0))), bias), a.dtype)

@@ -143,7 +143,6 @@ def test_multi_head_attention():
         ("MultiHeadAttention", [X, X, X, *[None] * 6, X], {"num_heads": 2}, "the input cache_indirection"),
         ("FusedGemm", [noise(2, 2)] * 2, {"activation": "Mish"}, "activation = 'Mish' is not supported"),
         ("FusedConv", [X, X], {"activation": "Clip"}, "the activation Clip takes 2 parameters, but has 0"),
-        ("MatMulNBits", [X, X, X, None, X], {"K": 8, "N": 1, "block_size": 16}, "the input g_idx"),
     ],
 )
 def test_refusals(op, inputs, attributes, message):

@@ -16,6 +16,7 @@ from dynvm import lang as dv
 from dynvm.frontend.onnx.converters.microsoft import matmul_n_bits
 from dynvm.ir.dtypes import float16, float32, int32, int64
 from dynvm.ops.attention import Attention
+from dynvm.ops.block_weights import BlockFormat, DequantiseBlocks
 from dynvm.ops.builder import apply
 from dynvm.ops.classic.categories import FindInRange, FindInSorted, Indicators, KnownCategories
 from dynvm.ops.classic.forests import Forest, Splits, Votes
@@ -117,6 +118,7 @@ TABLE = [
         lambda *inputs: matmul_n_bits(*inputs, K=32, N=5, block_size=16),
         "[m, 32], const uint8[5, 2, 8], const [10] -> [m, 5]",
     ),
+    Row(DequantiseBlocks(BlockFormat(7, 3, 2, float32)), "uint8[n, 2], [n, 3], uint8[n, 1] -> [n, 7]"),
     Row(ByteMatMul(), "uint8[m, k], int8[k, n] -> int32[m, n]"),
     Row(lambda q, k, v: dv.softmax(q @ k) @ v, "[2, m, 3], [2, 3, n], [2, n, 4] -> [2, m, 4]", in_python=True),
     Row(

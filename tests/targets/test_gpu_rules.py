@@ -68,14 +68,10 @@ def test_cuda_multiplies_bytes_as_they_are():
 def test_cuda_keeps_weights_of_four_bits_packed(target, kernel):
     given = parsed("""
         def main(x: float32[3, 64]):
-            stored: int32[8, 2, 32] = Constant(array=array(int32[8, 2, 32]))
-            mask: int32[()] = Constant(array=array(int32[()], (15,)))
-            scales: float32[8, 2, 1] = Constant(array=array(float32[8, 2, 1]))
-            levels: int32[8, 2, 32] = Map(stored, mask, function='and')
-            wide: float32[8, 2, 32] = Cast(levels, to=float32)
-            scaled: float32[8, 2, 32] = Map(wide, scales, function='mul')
-            columns: float32[8, 64] = Reshape(scaled, extents=(8, 64))
-            w: float32[64, 8] = Transpose(columns, order=(1, 0))
+            levels: uint8[8, 32] = Constant(array=array(uint8[8, 32]))
+            scales: float32[8, 2] = Constant(array=array(float32[8, 2]))
+            c: float32[8, 64] = DequantiseBlocks(levels, scales, format=BlockFormat(64, 32, 4, float32))
+            w: float32[64, 8] = Transpose(c, order=(1, 0))
             y: float32[3, 8] = MatMul(x, w)
             return {'y': y}
         """)

@@ -36,7 +36,7 @@ def foldable_nodes(function: Function, most: float = math.inf) -> list[Node]:
 
 
 def _is_worth_folding(node: Node, most: float) -> bool:
-    if not isinstance(node.op, Primitive) or not node.op.runs_on_host or symbols_used(node):
+    if not isinstance(node.op, Primitive) or not node.op.runs_on_host or node.op.never_folds or symbols_used(node):
         return False
     before = sum(operator.index(value.size) for value in node.inputs)
     after = sum(operator.index(value.size) for value in node.outputs)

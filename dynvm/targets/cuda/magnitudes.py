@@ -11,6 +11,7 @@ from dynvm.ir.dtypes import DType, bfloat16, float16, string
 from dynvm.ir.graph import Constant, Function, Node, TensorType, Value, all_nodes, applies
 from dynvm.ir.sizes import Size, bounds, product
 from dynvm.ops.attention import Attention
+from dynvm.ops.block_weights import BlockFormat, BlockQuantisedMatMul, DequantiseBlocks
 from dynvm.ops.convolution import Conv
 from dynvm.ops.elementwise import Cast, Map
 from dynvm.ops.gelu import Gelu
@@ -74,6 +75,11 @@ class Magnitudes:
             return _Bound(*(each * _ROUNDING for each in self._of(node.inputs[0])))
         if isinstance(op, Reshape) and out.shape[-1:] == node.inputs[0].shape[-1:]:
             return self._of(node.inputs[0])
+        if isinstance(op, DequantiseBlocks):
+            return _Bound(self._weight_peak(op.format, node.inputs))
+        if isinstance(op, BlockQuantisedMatMul):
+            weight = self._weight_peak(op.format, node.inputs[1:])
+            return _Bound(_times(_ROUNDING, op.format.depth, self._of(node.inputs[0]).typical, weight))
         if isinstance(op, MOVES) or (isinstance(op, Primitive) and op.takes_narrow and not isinstance(op, Conversion)):
             return _Bound(max(self.peak(x) for x in node.inputs if x.dtype is out.dtype))
         if applies(node, Map):
@@ -114,6 +120,11 @@ class Magnitudes:
         if function == "div" and last and math.isfinite(last):
             return _Bound(a.peak / abs(last), a.typical / abs(last))
         return None
+
+    def _weight_peak(self, form: BlockFormat, parts: tuple[Value, ...]) -> float:
+        _, scales, *zeros = parts
+        float_zeros = sum(self.peak(part) for part in zeros if part.dtype.is_float)
+        return _times(2**form.bits + float_zeros, self.peak(scales))
 
     def _of_product(self, node: Node) -> _Bound:
         a, b = node.inputs

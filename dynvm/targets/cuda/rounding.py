@@ -83,6 +83,8 @@ class _Rounding:
             if not all(self.fits(x, half) for x in (self.unscaled(q), self.unscaled(k), v)):
                 return [node]
             return nodes.finish(node.op, *(self.for_attention(nodes, x, half) for x in (q, k, v)), *extras)
+        if self.provenance.block_weights(node.inputs[1]) and not self.fits(node.inputs[1], half):
+            return [node]  # Scaling the weights would unpack them.
         operands, factors = [], []
         for x, axes in zip(node.inputs, _sharing_a_factor(node)):
             if not self.fits(x, half):
@@ -106,8 +108,8 @@ class _Rounding:
     def rounded(self, nodes: Replacement, value: Value, half: DType) -> Value:
         if self.provenance.half_type(value) is half:
             return value
-        if value.ndim == 2 and (found := self.provenance.quantised(value)):
-            return value if found.is_n_bits else nodes.add(Decode(half), nodes.add(Encode(half), value))
+        if self.provenance.block_weights(value):  # The product's kernel widens them.
+            return value
         return nodes.add(Decode(half), self.narrow(nodes, value, half))
 
     def narrow(self, nodes: Replacement, value: Value, half: DType) -> Value:

@@ -5,13 +5,13 @@ from dynvm.frontend.onnx.registry import converts_extension, one_of
 from dynvm.ir.dtypes import float32, int32
 from dynvm.ops import activations, indexing, normalisation, reductions, views
 from dynvm.ops import elementwise as ew
+from dynvm.ops.block_weights import block_quantised_matmul, stored_weights
 from dynvm.ops.builder import Tensor
 from dynvm.ops.creation import full, positions
 from dynvm.ops.gelu import gelu
 from dynvm.ops.matmul import matmul
-from dynvm.ops.operands import plus, ranked, refuse_inputs, shaped, stretchable, widened
+from dynvm.ops.operands import plus, ranked, shaped, stretchable, widened
 from dynvm.ops.quantisation import per_tensor
-from dynvm.ops.quantised_products import BlockLayout, block_quantised_matmul
 
 
 @converts_extension("com.microsoft.Gelu")
@@ -83,13 +83,13 @@ def matmul_n_bits(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Tensor:
-    """`accuracy_level` allows a rougher product, which is never used."""
-    refuse_inputs(g_idx=g_idx)
+    """`accuracy_level` is the narrowest type that `a` may be rounded to. Only 4, which means int8, is made use of."""
     one_of(weight_prepacked, "weight_prepacked", 0)
     one_of(bits, "bits", 2, 4, 8)
     if block_size < 16 or block_size.bit_count() != 1:
         raise ModelError(f"block_size is {block_size}, but must be a power of two from 16")
-    return block_quantised_matmul(a, b, scales, zeros, bias, BlockLayout(K, N, block_size, bits))
+    weights = stored_weights(b, scales, zeros, K, N, block_size, bits)
+    return block_quantised_matmul(a, weights, bias, g_idx, rough=accuracy_level == 4)
 
 
 def _normalised(total: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float) -> Tensor:

@@ -1,18 +1,13 @@
 """Chooses CUDA's products: on tensor cores where both operands have a narrow type, and with 4-bit weights packed."""
 
-import numpy as np
-
 from dynvm.compiler.rewriting.replacement import Replacement
 from dynvm.gpu.machines import Gpu
-from dynvm.ir.dtypes import DType, float32, int8, int32
+from dynvm.ir.dtypes import DType, float32, int8, uint8
 from dynvm.ir.graph import Function, Node, TensorType, Value
-from dynvm.ir.sizes import product
-from dynvm.ops.elementwise import Cast, Map
+from dynvm.ops.block_weights import DequantiseBlocks
 from dynvm.ops.integer_matmul import ByteMatMul
-from dynvm.ops.sources import Reshape
-from dynvm.ops.views import Transpose
-from dynvm.targets.cuda.products.four_bit import CHUNK, NibbleMatMul, PackNibbles
-from dynvm.targets.cuda.products.provenance import Provenance, Quantised
+from dynvm.targets.cuda.products.four_bit import CHUNK, NibbleMatMul
+from dynvm.targets.cuda.products.provenance import Provenance
 from dynvm.targets.gpu.products.choosing import ProductSelector
 from dynvm.targets.gpu.products.operands import Arithmetic
 
@@ -24,15 +19,17 @@ class CudaProductSelector(ProductSelector):
 
     def matmul(self, node: Node) -> list[Node]:
         a, b = node.inputs
-        weights = self.provenance.quantised(b) if b.ndim == 2 else None
-        if weights is None or not self._can_stay_packed(a, weights):
+        weights = self.provenance.block_weights(b)
+        if weights is None or not self._has_nibbles(weights):
             return super().matmul(node)
+        form = weights.op.format
+        levels, scales, *zeros = weights.inputs
         nodes = Replacement(node)
-        arithmetic, a, scales = self.operands(nodes, a, weights.scales)
-        levels = nodes.add(PackNibbles(weights.lowest), _columns_first(nodes, weights.levels, weights))
-        scales = _columns_first(nodes, scales, weights)
-        zeros = _packed_zero_points(nodes, weights)
-        return nodes.finish(NibbleMatMul(arithmetic, weights.block), a, levels, scales, zeros)
+        if form.scale is self.provenance.half_type(a):
+            arithmetic, a = self.arithmetic(node, form.scale), self._before_widening(nodes, a)
+        else:
+            arithmetic = self.arithmetic(node, float32)
+        return nodes.finish(NibbleMatMul(arithmetic, form), a, levels, scales, *zeros)
 
     def operands(self, nodes: Replacement, a: Value, b: Value) -> tuple[Arithmetic, Value, Value]:
         """The operands in a type that tensor cores take, if both have one."""
@@ -44,14 +41,13 @@ class CudaProductSelector(ProductSelector):
             return self.arithmetic(node, half), self._before_widening(nodes, a), self._before_widening(nodes, b)
         return super().operands(nodes, a, b)
 
-    def _can_stay_packed(self, a: Value, weights: Quantised) -> bool:
-        parts = [part for part in (weights.levels, weights.scales, weights.zeros) if part is not None]
-        if not self.constants.issuperset(parts) or weights.block % CHUNK != 0:
-            return False
-        if weights.is_n_bits and weights.rounded_to is None:
-            return True
-        # The kernel rounds each weight to the type that it multiplies in, so the model must have done the same.
-        return weights.rounded_to is self._common_half_type(a, weights.scales)
+    def _has_nibbles(self, weights: Node[DequantiseBlocks]) -> bool:
+        """Whether `NibbleMatMul` takes them. Only a constant is sure to be aligned for its loads."""
+        form = weights.op.format
+        levels, _, *zeros = weights.inputs
+        is_whole = form.block % CHUNK == 0 and levels.shape[1] == form.bytes_for(form.blocks * form.block)
+        has_types = form.bits == 4 and form.scale.wide is float32 and all(part.dtype is uint8 for part in zeros)
+        return is_whole and has_types and self.constants.issuperset(weights.inputs)
 
     def _common_half_type(self, a: Value, b: Value) -> DType | None:
         half = self.provenance.half_type(a)
@@ -64,19 +60,3 @@ class CudaProductSelector(ProductSelector):
         for move in moves:
             value = nodes.add(move.op, value, kind=TensorType(value.dtype, move.outputs[0].shape))
         return value
-
-
-def _columns_first(nodes: Replacement, part: Value, weights: Quantised) -> Value:
-    """The levels, scales or zero points as a matrix with a row for each column of the weights."""
-    if weights.columns_first:
-        return nodes.add(Reshape((part.shape[0], product(part.shape[1:]))), part)
-    return nodes.add(Transpose((1, 0)), part)
-
-
-def _packed_zero_points(nodes: Replacement, weights: Quantised) -> Value:
-    """They count from the lowest level, as the packed levels do."""
-    zeros = nodes.constant(np.array(-weights.lowest, np.int32))
-    if weights.zeros is not None:
-        zeros = nodes.add(Map("add"), nodes.add(Cast(int32), weights.zeros), zeros)
-    matrix = nodes.add(Reshape((1, 1)), zeros) if zeros.size == 1 else _columns_first(nodes, zeros, weights)
-    return nodes.add(Cast(int8), matrix)

@@ -8,44 +8,25 @@ from dynvm.gpu.cuda import intrinsics as cuda
 from dynvm.hybrid.intrinsics import bitcast, cast, const_range
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
-from dynvm.ir import exprs, sizes
+from dynvm.ir import exprs
 from dynvm.ir.dtypes import DType, HasDType, float32, int32, int64, uint16, uint32
 from dynvm.ir.exprs import Expr, Integer
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import Shape, Size, ceildiv, product
+from dynvm.ops.block_weights import BlockFormat
 from dynvm.ops.matmul import MatMul
-from dynvm.ops.primitive import Access, ElementAt, FormulaOp, operator
+from dynvm.ops.packing import bit_field
+from dynvm.ops.primitive import Access, operator
 from dynvm.shape_funcs.symbolic import Operand
 from dynvm.targets.gpu.matmul import GpuProduct
 from dynvm.targets.gpu.products.kernel import multiply
 from dynvm.targets.gpu.products.operands import Arithmetic, Line, OperandLoader
-from dynvm.te.compute import broadcast_to
 
 CHUNK = 16  # levels that one thread loads together. They share a block, since no format has a smaller one
+_PER_BYTE = 2
 _PER_UNIT = 4  # levels in a uint16
 _FRACTION_BITS = 23  # of a float32
 _EXPONENT_BIAS = 127
-
-
-@operator
-class PackNibbles(FormulaOp):
-    """Rows of integers from `lowest` up, as 4-bit distances from that. Each row is padded to whole chunks."""
-
-    lowest: int
-
-    def dtype(self, *inputs: HasDType) -> DType:
-        return uint16
-
-    @script
-    def shape(self, levels: Operand) -> Shape:
-        return levels.shape[0], ceildiv(levels.shape[1], CHUNK) * (CHUNK // _PER_UNIT)
-
-    def compute(self, out: TensorType, levels: KernelTensor) -> ElementAt:
-        def field(row: Size, unit: Size, n: int) -> Expr:
-            level = levels[row, sizes.minimum(unit * _PER_UNIT + n, levels.shape[1] - 1)]
-            return (exprs.cast(level, int32) - self.lowest) << (4 * n)
-
-        return lambda row, unit: sum(field(row, unit, n) for n in range(_PER_UNIT))
 
 
 class NibbleLoader(OperandLoader):
@@ -54,16 +35,18 @@ class NibbleLoader(OperandLoader):
     is_vectorised = False
     lies_along_depth = True
 
-    def __init__(
-        self, packed: KernelTensor, scales: KernelTensor, zeros: KernelTensor, block: int, arithmetic: Arithmetic
-    ) -> None:
-        columns, units = packed.shape
-        super().__init__(KernelTensor((1, columns, units * _PER_UNIT), arithmetic.operand, None), arithmetic)
-        self.packed = packed
-        self.scales = scales
-        self.zeros = broadcast_to(zeros, scales.shape)
-        self.runs_in_block = block // arithmetic.per_run
+    def __init__(self, weights: tuple[KernelTensor, ...], form: BlockFormat, arithmetic: Arithmetic) -> None:
+        self.packed, self.scales, *self.zeros = weights
+        self.form = form
+        columns, width = self.packed.shape
+        super().__init__(KernelTensor((1, columns, width * _PER_BYTE), arithmetic.operand, None), arithmetic)
+        self.runs_in_block = form.block // arithmetic.per_run
         self.span = CHUNK // arithmetic.per_run
+
+    def zero(self, column: Size, block: Size) -> Expr:
+        if self.zeros:
+            return bit_field(self.zeros[0][column], block, self.form.bits)
+        return exprs.cast(self.form.middle, int32)
 
     @script
     def load(self, words: KernelTensor, line: Line, first: Integer, step: int, span: int) -> None:
@@ -72,14 +55,14 @@ class NibbleLoader(OperandLoader):
         for chunk in range(words.shape[0] // span):
             wanted = cast(first + chunk * step, int64)
             run = min(wanted, self.runs - span)  # Beyond the depth, the last chunk is read again with a scale of 0.
-            at = (column, run * (self.arithmetic.per_run // _PER_UNIT))
+            at = (column, run * (self.arithmetic.per_run // _PER_BYTE))
             block = run // self.runs_in_block
             levels = cuda.load_vector(
                 self.packed, at, uint16 if bits * span == 16 else uint32, ceildiv(bits * span, 32)
             )
             scale = self.scales[column, block]
-            zero = cast(self.zeros[column, block], int32)
-            scale_word = cast(scale, uint32) if self.arithmetic.on_tensor_cores else scale
+            zero = self.zero(column, block)
+            scale_word = cast(scale, uint32) if self.arithmetic.on_tensor_cores else self.form.widen(scale)
             for n in const_range(span):
                 run_levels = cast(levels[n * bits // 32], uint32) >> (n * bits % 32)
                 words[chunk * span + n, 0] = bitcast(run_levels, words.dtype)
@@ -120,10 +103,10 @@ def _weights(levels: Expr, zero: Expr, scale: Expr) -> tuple[Expr, ...]:
 
 @operator
 class NibbleMatMul(GpuProduct):
-    """Rows times weights that `PackNibbles` packed, a column at a time. Scales and zeros are by column and block."""
+    """`BlockQuantisedMatMul` for levels of 4 bits, whose zero points are not floats."""
 
     arithmetic: Arithmetic
-    block: int
+    format: BlockFormat
     flops = MatMul.flops
 
     @property
@@ -137,15 +120,13 @@ class NibbleMatMul(GpuProduct):
         return Access.STORED if position == 1 else Access.REPEATED
 
     @script
-    def shape(self, a: Operand, packed: Operand, scales: Operand, zeros: Operand) -> Shape:
+    def shape(self, a: Operand, packed: Operand, *parameters: Operand) -> Shape:
         return (*a.shape[:-1], packed.shape[0])
 
     @script
-    def kernel(
-        self, a: KernelTensor, packed: KernelTensor, scales: KernelTensor, zeros: KernelTensor, out: KernelTensor
-    ) -> None:
+    def kernel(self, a: KernelTensor, *others: KernelTensor) -> None:
+        out = others[-1]
         rows = product(a.shape[:-1])
         left = OperandLoader(a.reshape(1, rows, a.shape[-1]), self.arithmetic)
-        multiply(
-            left, NibbleLoader(packed, scales, zeros, self.block, self.arithmetic), out.reshape(1, rows, out.shape[-1])
-        )
+        right = NibbleLoader(others[:-1], self.format, self.arithmetic)
+        multiply(left, right, out.reshape(1, rows, out.shape[-1]))
