@@ -53,7 +53,8 @@ conformance: .venv/.ready .venv-old-onnx/.fetched
 	DYNVM_CONFORMANCE_ONE_IN=1 .venv/bin/python -m pytest -q -n auto tests/test_conformance.py
 	DYNVM_TEST_LONG=1 DYNVM_OLD_ONNX_DATA=.venv-old-onnx/onnx/backend/test/data .venv/bin/python -m pytest -q -n auto \
 		tests/test_conformance_models.py tests/frontend/test_runtime_operators.py tests/frontend/test_optimised_files.py \
-		tests/frontend/test_quantised_operators.py tests/frontend/test_quantised_files.py tests/compiler/test_quantised.py
+		tests/frontend/test_quantised_operators.py tests/frontend/test_quantised_files.py tests/compiler/test_quantised.py \
+		tests/frontend/test_grouped_attention.py
 
 soak: .venv/.ready
 	DYNVM_TEST_LONG=1 .venv/bin/python -m pytest -q tests/reliability

@@ -44,6 +44,7 @@ REFUSED = {
         " `state_channels_last`, `state_length`, `state_update_capacity`"
     ),
     "com.microsoft.GatedAdd": "`gate_weight`",
+    "com.microsoft.GroupQueryAttention": "quantised caches, `sliding_window_cache`, `qk_output`, `q_norm_weight`",
     "com.microsoft.LinearAttention": "`state_window`",
     "com.microsoft.QAttention": "`do_rotary`, `past_present_share_buffer`",
     "com.microsoft.GatherBlockQuantized": "tables of floats",
@@ -53,7 +54,6 @@ REFUSED = {
         " the activations `relu2` and `geglu`"
     ),
     "com.microsoft.MultiHeadAttention": "`cache_indirection`",
-    "com.microsoft.RotaryEmbedding": "caches wider than half of what is rotated",
     "SimplifiedLayerNormalization": "`stash_type` other than float32",
 }
 # What ONNX Runtime's CPU runs in `com.microsoft`, by kind, and dynvm does not. A test holds this to its registry.
@@ -63,7 +63,7 @@ LEFT_OUT = {
         " NGramRepeatBlock Sampling WhisperBeamSearch"
     ),
     "layers of language models": (
-        "EngramGate GatedDeltaNet GroupQueryAttention HyperConnectionPostMix HyperConnectionPreMix MoEGroupRouter"
+        "EngramGate GatedDeltaNet HyperConnectionPostMix HyperConnectionPreMix MoEGroupRouter"
         " MRotaryEmbedding NGramHashMapping SparseAttention VarlenCausalConvWithState VarlenNGramHashMapping"
     ),
     "weights in blocks": "GatherPacked MatMulBnb4 MatMulFpQ4 QMoE",

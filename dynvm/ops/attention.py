@@ -43,6 +43,8 @@ class Attention(CompositeOp):
 
     With `rounds_weights`, the weights are rounded before they meet the values: to that narrow dtype, or by that
     formula, in which `RawScore` stands for a weight.
+
+    A `sink` is one more score in each query's softmax, whose value is zero. It does not vary with the key.
     """
 
     extents: Shape
@@ -50,6 +52,7 @@ class Attention(CompositeOp):
     drops_nan: bool = False
     sees: Term | None = None
     rounds_weights: DType | Term | None = None
+    sink: Term | None = None
 
     def dtype(self, *inputs: HasDType) -> DType:
         return common_dtype("attention", *inputs[:3], kinds=ew.FLOATS)
@@ -59,21 +62,27 @@ class Attention(CompositeOp):
         matmul_shape(q.shape, k.shape)
         return matmul_shape(self.extents, v.shape)
 
-    def with_formulas(self, score: Term, sees: Term | None) -> "Attention":
-        return Attention(self.extents, score, self.drops_nan, sees, self.rounds_weights)
-
     def decompose(self, q: Tensor, k: Tensor, v: Tensor, *extras: Tensor) -> Tensor:
         if self.sees is not None:
             # This leaves an `Attention` that more kernels can take.
-            y = apply(self.with_formulas(self.score, None), q, k, v, *extras)
+            y = apply(attrs.evolve(self, sees=None), q, k, v, *extras)
             return ew.where(sees_a_key(build_term(self.sees, None, extras)), y, 0)
         scores = build_term(self.score, matmul(q, k), extras)
-        weights = softmax(_stretched(scores, self.extents), -1)
+        weights = _weights(_stretched(scores, self.extents), self.sink and build_term(self.sink, None, extras))
         if self.drops_nan:
             weights = ew.where(ew.is_nan(weights), 0, weights)
         if self.rounds_weights:
             weights = build_term(rounding_term(self.rounds_weights), weights, ())
         return matmul(weights, v)
+
+
+def _weights(scores: Tensor, sink: Tensor | None) -> Tensor:
+    if sink is None:
+        return softmax(scores, -1)
+    peak = ew.maximum(reduce("larger", scores, [-1]), sink)
+    powers = ew.exp(ew.subtract(scores, peak))
+    total = ew.add(reduce("add", powers, [-1]), ew.exp(ew.subtract(sink, peak)))
+    return ew.multiply(powers, ew.divide(1, total))
 
 
 def _stretched(x: Tensor, shape: Shape) -> Tensor:
@@ -97,12 +106,13 @@ class Scoring:
     """How a product becomes a score: it is scaled, then capped, and then each of `biases` is added.
 
     The default scale is one over the root of a head's depth. A `softcap` of 0 is none. Each bias has rank 4 and
-    broadcasts to `[batch, heads, queries, keys]`.
+    broadcasts to `[batch, heads, queries, keys]`. `sinks` are as `Attention` says, and are `[1, heads or 1, 1, 1]`.
     """
 
     scale: float | None = None
     softcap: float = 0
     biases: Sequence[Tensor] = ()
+    sinks: Tensor | None = None
 
 
 class _ScoreTerms(NamedTuple):
@@ -135,9 +145,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, visible: Tensor | 
     if visible:
         sees = ScoreInput(len(extras))
         extras = [*extras, visible]
+    sink = None
+    if scoring.sinks:
+        sink = ScoreInput(len(extras))
+        extras = [*extras, scoring.sinks]
 
     q = groups.of_queries(q)
-    op = Attention((*q.shape[:-1], k.shape[2]), terms.biased, sees=sees)
+    op = Attention((*q.shape[:-1], k.shape[2]), terms.biased, sees=sees, sink=sink)
     y = apply(op, q, views.move_axis(groups.of_keys(k), -1, -2), groups.of_keys(v), *map(groups.of_bias, extras))
     return views.with_shape(y, (batch, heads, queries, v.shape[3]))
 
@@ -150,7 +164,7 @@ def score_stages(q: Tensor, k: Tensor, scoring: Scoring, visible: Tensor | None 
     terms = _score_terms(scoring, q.shape[3], q.dtype.wide)
     scaled_scores, capped, biased = (build_term(term, product, terms.inputs) for term in terms[:3])
     biased = _stretched(biased, product.shape)
-    weights = softmax(biased, -1)
+    weights = _weights(biased, scoring.sinks)
     if visible:
         weights = ew.where(sees_a_key(visible), weights, 0)
     return ScoreStages(scaled_scores, capped, biased, weights)

@@ -63,7 +63,8 @@ def rotary_embedding(
     `x` is `[batch, heads, length, depth]` or `[batch, length, heads * depth]`. `cos` and `sin` are tables with a row
     for each position, if there are `position_ids`, and otherwise `[batch, length, turned / 2]`.
     """
-    wide, cos, sin = widened(x, cos, sin)
+    common_dtype("rotary embedding", x, cos, sin, kinds=ew.FLOATS)
+    (wide,) = widened(x)
     is_packed = len(ranked(x, "X", 3, 4)) == 3
     by_head = heads_of(wide, "X", heads) if is_packed else wide
     batch = x.shape[0]
@@ -78,6 +79,7 @@ def rotary_embedding(
         if position_ids:
             places = stretchable(position_ids, "position_ids", batch, length)
             table = indexing.take(shaped(table, what, None, half), places, 0)
+        table = ew.cast(table, wide.dtype)
         table = stretchable(shaped(table, what, None, None, half), what, batch, length, half)
         return views.unsqueeze(table, [2 if is_packed else 1])
 

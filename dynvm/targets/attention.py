@@ -114,7 +114,9 @@ def as_stored(value: Value, graph: DefUse, nodes: Replacement) -> Value:
 
 def is_plain_attention(node: Node) -> bool:
     """Whether it is an `Attention` in the form that kernels take. One with `sees` expands to such a one."""
-    return applies(node, Attention) and node.op.sees is None and node.outputs[0].dtype is float32
+    if not applies(node, Attention):
+        return False
+    return node.op.sees is None and node.op.sink is None and node.outputs[0].dtype is float32
 
 
 def attention_site(last: Node, graph: DefUse) -> AttentionSite | None:

@@ -134,7 +134,7 @@ def test_multi_head_attention():
 @pytest.mark.parametrize(
     ("op", "inputs", "attributes", "message"),
     [
-        ("GroupQueryAttention", [X], {}, "operator com.microsoft.GroupQueryAttention"),
+        ("SparseAttention", [X], {}, "operator com.microsoft.SparseAttention"),
         ("Gelu", [X], {"alpha": 1.0}, "attribute alpha of com.microsoft.Gelu"),
         ("QuickGelu", [X], {"alpha": 1}, "alpha has the wrong type"),
         ("BiasGelu", [X], {}, "an input is missing"),

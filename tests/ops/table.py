@@ -18,6 +18,7 @@ from dynvm.ir.dtypes import float16, float32, int32, int64
 from dynvm.ops.attention import Attention
 from dynvm.ops.block_weights import BlockFormat, DequantiseBlocks
 from dynvm.ops.builder import apply
+from dynvm.ops.caches import Append
 from dynvm.ops.classic.categories import FindInRange, FindInSorted, Indicators, KnownCategories
 from dynvm.ops.classic.forests import Forest, Splits, Votes
 from dynvm.ops.classic.svm import CouplePairs
@@ -106,6 +107,7 @@ TABLE = [
     Row(Lookup(), "[m, n], int64[k, 1]<m, int64[2]<n -> [k, 2]"),
     Row(ScatterND(1), "[m, n], int64[k, 1]<m, [k, n] -> [m, n]"),
     Row(ScatterAlong(0, "add"), "[m, n], int64[k, n]<m, [k, n] -> [m, n]"),
+    Row(lambda past, *_: Append(1, past.shape[1] + 2), "[k, m, 3], [k, n, 3], int64[k]<m -> [k, m+2, 3]"),
     # Reductions and products
     Row(Reduce("add", (0, 2)), "[k, m, n] -> [1, m, 1]"),
     Row(Reduce("max", (0,)), "[n] -> [1]"),

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import attrs
+
 from dynvm.compiler.raising.masks import ScoreInputs, as_term
 from dynvm.compiler.raising.matching import Matcher
 from dynvm.compiler.raising.round_trips import round_trip
@@ -77,7 +79,8 @@ def absorb_masks(node: Node, graph: DefUse) -> list[Node] | None:
 
     score = rewrite_term(node.op.score, absorbed)
     sees = node.op.sees and rewrite_term(node.op.sees, absorbed)
-    return nodes.finish(node.op.with_formulas(score, sees), q, k, v, *inputs.values)
+    sink = node.op.sink and rewrite_term(node.op.sink, absorbed)
+    return nodes.finish(attrs.evolve(node.op, score=score, sees=sees, sink=sink), q, k, v, *inputs.values)
 
 
 def match_weights(matcher: Matcher, weights: Value) -> Weights | None:

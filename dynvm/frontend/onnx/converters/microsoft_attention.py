@@ -308,5 +308,7 @@ def rotary(
             raise ModelError("rotary_embedding_dim needs num_heads")
         depth = sizes.maximum(2 * ranked(cos, "cos_cache", 2)[1], 1)
         heads = views.move_axis(views.reshape(x, (batch, length, x.shape[2] // depth, depth)), 2, 1)
+    if rotary_embedding_dim:  # Tables may have more columns than there are pairs to turn.
+        cos, sin = (crop(shaped(t, "a cache", None, None), {1: (0, rotary_embedding_dim // 2)}) for t in (cos, sin))
     y = rotary_embedding(heads, cos, sin, position_ids, bool(interleaved), num_heads, rotary_embedding_dim)
     return y if heads is x else views.with_shape(views.move_axis(y, 1, 2), x.shape)
