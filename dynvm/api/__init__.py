@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from dynvm.bytecode.executable import Executable
 from dynvm.errors import InputError
+from dynvm.system.collector import collecting_seldom
 from dynvm.system.shielding import shielded
 from dynvm.vm import runtime
 
@@ -32,7 +33,8 @@ def compile(
     `operators` gives the custom operator for each "domain.OpType".
     `checked=False` trusts the indices in their kernels, where a wrong one can then corrupt memory.
     """
-    with shielded(), runtime.built_meanwhile():  # beside the imports too, which take about as long
+    # The runtime is built beside the imports too, which take about as long.
+    with shielded(), collecting_seldom(), runtime.built_meanwhile():
         from dynvm.compiler.pipeline import compile_module
         from dynvm.frontend.models import import_model
         from dynvm.targets.registry import target_named

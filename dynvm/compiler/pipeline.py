@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 
+import attrs
 import numpy as np
 
 from dynvm.bytecode.executable import Executable
@@ -11,6 +12,7 @@ from dynvm.bytecode.program import Program
 from dynvm.bytecode.verifier import verify_program
 from dynvm.compiler import progress
 from dynvm.compiler.emitting.emit import emit_program
+from dynvm.compiler.emitting.weights import Weights
 from dynvm.compiler.lowering.table import KernelTable
 from dynvm.compiler.lowering.workers import Workers
 from dynvm.compiler.passes.counting import separate_counts
@@ -22,14 +24,16 @@ from dynvm.compiler.passes.layout import carry_layout
 from dynvm.compiler.passes.scales import fold_scales
 from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, remove_dead_code
 from dynvm.compiler.passes.tails import sink_result_checks
+from dynvm.compiler.pieces import cut_into_pieces
 from dynvm.compiler.raising.block_weights import raise_block_products
 from dynvm.compiler.raising.canonical import canonicalise
 from dynvm.compiler.raising.levels import keep_levels
 from dynvm.compiler.raising.patterns import raise_composites
 from dynvm.compiler.raising.quantised import raise_integer_convolutions, raise_integer_products
 from dynvm.compiler.target import Pass, Target
-from dynvm.ir.graph import Function, Module, all_nodes
+from dynvm.ir.graph import Constant, Function, Module, all_nodes, applies
 from dynvm.ir.graph_verifier import verify_function
+from dynvm.system import mappings
 from dynvm.vm.limits import processors
 from dynvm.vm.machine import VirtualMachine
 
@@ -83,9 +87,18 @@ def compile_function(function: Function, target: Target) -> Executable:
 def evaluate(function: Function, host: Target) -> list[np.ndarray]:
     """The results of a function that takes no inputs and has no size that depends on data."""
     steps: list[Pass] = [expand_composites, remove_dead_code, eliminate_common_subexpressions, fuse, remove_dead_code]
-    with progress.reported_to(None):  # This is one step of another compile.
-        program = _compile(Module({"main": function}), steps, host, Workers(host))
-    return VirtualMachine(Executable(program)).run({})
+    function = eliminate_common_subexpressions(remove_dead_code(function))
+    known = {node.outputs[0]: node.op.array.data for node in function.body.nodes if applies(node, Constant)}
+    module, pieces = cut_into_pieces(function)
+    if pieces:
+        with progress.reported_to(None):  # This is one step of another compile.
+            vm = VirtualMachine(Executable(_compile(module, steps, host, Workers(host))))
+        for piece in pieces:
+            # The outputs are the pool's, which would keep their memory once they were dropped.
+            known.update(zip(piece.results, map(mappings.mapped_copy, vm[piece.entry].run(piece.feed))))
+            for array in piece.feed.values():
+                mappings.release(array)
+    return [known[result] for result in function.body.results]
 
 
 def optimise(function: Function, steps: list[Pass]) -> Function:
@@ -105,15 +118,21 @@ def _name_of(step: Pass) -> str:
 
 
 def _compile(module: Module, steps: list[Pass], target: Target, workers: Workers) -> Program:
+    # The graphs are gone before the weights are joined, so that each folded weight is freed as it is copied.
+    program, weights = _emit(module, steps, target, workers)
+    program = attrs.evolve(program, weights=weights.drain())
+    try:
+        verify_program(program)
+    except ValueError as fault:
+        raise AssertionError(f"invalid bytecode: {fault}") from None
+    return program
+
+
+def _emit(module: Module, steps: list[Pass], target: Target, workers: Workers) -> tuple[Program, Weights]:
     with contextlib.closing(workers):
         entries = {name: optimise(function, steps) for name, function in module.entries.items()}
         with progress.reported_to(None):
             planned = {name: optimise(function, target.launch_passes()).body for name, function in entries.items()}
         table = KernelTable(list(planned.values()), target, workers)
     progress.report("writing bytecode")
-    program = emit_program(Module(entries, module.records), planned, table)
-    try:
-        verify_program(program)
-    except ValueError as fault:
-        raise AssertionError(f"invalid bytecode: {fault}") from None
-    return program
+    return emit_program(Module(entries, module.records), planned, table)

@@ -350,7 +350,7 @@ def map_sizes(item: object, change: Callable[[Size], Size]) -> object:
     if isinstance(item, SizeExpr):
         return change(item)
     if isinstance(item, tuple):
-        return tuple(map_sizes(part, change) for part in item)
+        return tuple([part if isinstance(part, int) else map_sizes(part, change) for part in item])
     if isinstance(item, Message):
         return item.map(change)
     if isinstance(item, (Operator, TensorType)):
@@ -360,7 +360,7 @@ def map_sizes(item: object, change: Callable[[Size], Size]) -> object:
 
 def attributes_of(item: Any) -> dict[str, Any]:
     """The fields of an operator or a type, by name."""
-    return {field.name: getattr(item, field.name) for field in attrs.fields(type(item))}
+    return {field.name: getattr(item, field.name) for field in item.__attrs_attrs__}
 
 
 def sizes_in(item: object) -> Iterator[SizeExpr]:
@@ -369,7 +369,8 @@ def sizes_in(item: object) -> Iterator[SizeExpr]:
         yield item
     elif isinstance(item, (tuple, Message)):
         for part in item.values if isinstance(item, Message) else item:
-            yield from sizes_in(part)
+            if not isinstance(part, int):
+                yield from sizes_in(part)
     elif isinstance(item, (Operator, TensorType)):
         for part in attributes_of(item).values():
             yield from sizes_in(part)
@@ -377,7 +378,11 @@ def sizes_in(item: object) -> Iterator[SizeExpr]:
 
 def symbols_used(node: Node) -> frozenset[Symbol]:
     """The symbols in the attributes and types of `node`, leaving out its blocks."""
-    return sizes.symbols_of(sizes_in((node.op, *(value.type for value in node.inputs + node.outputs))))
+    used = list(sizes_in(node.op))
+    for value in node.inputs + node.outputs:
+        if isinstance(value.type, TensorType):  # Every pass asks this of every node, so it takes the short way.
+            used += [size for size in value.type.shape if not isinstance(size, int)]
+    return sizes.symbols_of(used)
 
 
 def all_nodes(block: Block) -> Iterator[Node]:

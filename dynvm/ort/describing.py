@@ -20,13 +20,13 @@ def dims_of_inputs(source: object, dims: Mapping[str, int]) -> dict[str, int]:
     """Those of `dims` that the model's inputs have. ONNX Runtime ignores the others."""
     if not dims:
         return {}
-    inputs = open_model(source)[0].graph.input
+    inputs = open_model(source, weights_in_place=True)[0].graph.input
     names = {dim.dim_param for info in inputs for dim in info.type.tensor_type.shape.dim}
     return {name: size for name, size in dims.items() if name and name in names}
 
 
 def describe(source: object, executable: Executable) -> Description:
-    model, _ = open_model(source)
+    model, _ = open_model(source, weights_in_place=True)
     declared = {info.name: _declared(info.type) for info in model.graph.input}
     tensors = (spec for spec in executable.inputs if not spec.containers)
     names = {size: name for spec in tensors for size, name in zip(spec.shape or (), declared[spec.name] or ())}

@@ -16,6 +16,7 @@ from dynvm.compiler.emitting.notes import Notes
 from dynvm.compiler.emitting.places import Place, Places, is_tensor
 from dynvm.compiler.emitting.signature import describe_entry
 from dynvm.compiler.emitting.storage import StoragePlan, plan_storage
+from dynvm.compiler.emitting.weights import Weights
 from dynvm.compiler.launch_nodes import Estimate, Group, Setting, Settle
 from dynvm.compiler.lowering.table import KernelTable
 from dynvm.compiler.passes.fusion import view_offset
@@ -37,8 +38,8 @@ _QUERIES = {
 }
 
 
-def emit_program(module: Module, planned: dict[str, Block], kernels: KernelTable) -> Program:
-    """`planned` has the body of each entry once its launches are planned."""
+def emit_program(module: Module, planned: dict[str, Block], kernels: KernelTable) -> tuple[Program, Weights]:
+    """The program, and apart from it its weights. `planned` has each entry's body once its launches are planned."""
     linker = Linker()
     notes = {name: Notes(function) for name, function in module.entries.items()}
     entries = []
@@ -49,16 +50,17 @@ def emit_program(module: Module, planned: dict[str, Block], kernels: KernelTable
     bytecode = linker.bytecode()  # This numbers the labels, which the notes need.
     analyses = analysis.encode({name: each.finish() for name, each in notes.items()})
     target = kernels.target
-    return Program(
+    program = Program(
         tuple(entries),
         module.records,
         bytecode,
         kernels.kernels,
         target.identity(),
-        linker.weights(),
+        memoryview(b""),
         target.name,
         analyses,
     )
+    return program, linker.weights
 
 
 def _read_only_by_host(body: Block) -> set[Value]:
@@ -151,7 +153,7 @@ class _Routine(Places):
         op = node.op
         # Tensors
         if isinstance(op, graph.Constant):
-            self.places[node.outputs[0]] = Place(_WEIGHTS, self.linker.weight(op.array))
+            self.places[node.outputs[0]] = Place(_WEIGHTS, self.linker.weights.offset_of(op.array))
         elif isinstance(op, graph.Fused | Group):
             emit_launch(self, node, plan, self.kernels)
         # Sizes

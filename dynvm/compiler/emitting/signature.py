@@ -25,7 +25,7 @@ def describe_entry(name: str, routine: int, function: Function, linker: Linker, 
         if shape is not None and len(shape) > _MOST_AXES:
             raise UnsupportedError(f"{name!r} has rank {len(shape)}, but a NumPy array has at most {_MOST_AXES} axes")
         kind = value.type.boxed if isinstance(value.type, TensorType) else value.type
-        stored = (linker.weight(default), default.data.shape) if default else None
+        stored = (linker.weights.offset_of(default), default.data.shape) if default else None
         return Spec(name, kind, None if shape is None else tuple(map(text, shape)), stored, layout)
 
     inputs = tuple(

@@ -10,24 +10,27 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 
 from dynvm.errors import InputError, ModelError, UnsupportedError
+from dynvm.frontend.onnx.in_place import without_weights
 from dynvm.frontend.onnx.registry import dtype_for
 from dynvm.frontend.onnx.resaving import ORT_FORMAT_HINT, is_ort_format
 from dynvm.ir.dtypes import string
 from dynvm.ir.graph import Array
 from dynvm.ir.vocabulary import coded, text_of
+from dynvm.system import mappings
 from dynvm.system.files import file_beside
 
 
-def open_model(source: object) -> tuple[onnx.ModelProto, Path | None]:
+def open_model(source: object, weights_in_place: bool = False) -> tuple[onnx.ModelProto, Path | None]:
     """The model, and the path of its file, which is the `owner` of any external data.
 
     `source` is what the user gave: anything but a path, bytes or a `ModelProto` is refused.
+    With `weights_in_place`, the large tensors inside a file are not read, but are given as external data.
     """
     path, label = None, "the data given"
     if isinstance(source, (str, os.PathLike)):
         path = Path(source)
         try:
-            source, label = path.read_bytes(), str(path)
+            source, label = _contents(path, weights_in_place), str(path)
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     if isinstance(source, (bytes, bytearray, memoryview)):
@@ -44,6 +47,14 @@ def open_model(source: object) -> tuple[onnx.ModelProto, Path | None]:
     if not source.HasField("graph") or not source.opset_import:
         raise ModelError(f"{label} is not an ONNX model, or is truncated: it lacks a graph or an opset")
     return source, path
+
+
+def _contents(path: Path, weights_in_place: bool) -> bytes:
+    # A pipe can be read only once, and the name of a tensor's file must be text.
+    if not weights_in_place or not path.is_file() or not path.name.isprintable():
+        return path.read_bytes()
+    with open(path, "rb") as file:
+        return without_weights(file, path.name)
 
 
 def read_tensor(tensor: onnx.TensorProto | onnx.SparseTensorProto, owner: Path | None) -> Array:
@@ -81,11 +92,11 @@ def _dense(tensor: onnx.TensorProto, owner: Path | None) -> np.ndarray:
         elif tensor.data_location != onnx.TensorProto.EXTERNAL:
             data = onnx.numpy_helper.to_array(tensor)
         elif dtype.is_narrow and dtype.bits < 8:  # a file packs these
-            raw = _external_bytes(tensor, owner, dtype.bits)
+            raw = bytes(_external_bytes(tensor, owner, dtype.bits).data)
             data = onnx.numpy_helper.to_array(onnx.TensorProto(dims=tensor.dims, data_type=dtype.code, raw_data=raw))
         else:
             raw = _external_bytes(tensor, owner, 8 * np.dtype(dtype.numpy).itemsize)
-            data = np.frombuffer(raw, dtype.numpy).reshape(tensor.dims)
+            data = raw.view(dtype.numpy).reshape(tensor.dims)
     except (ValueError, TypeError) as error:
         raise ModelError(
             f"the data of tensor {tensor.name!r} does not fit its shape {list(tensor.dims)}: {error}"
@@ -93,8 +104,8 @@ def _dense(tensor: onnx.TensorProto, owner: Path | None) -> np.ndarray:
     return data
 
 
-def _external_bytes(tensor: onnx.TensorProto, owner: Path | None, bits: int) -> bytes:
-    """Without a `length`, as many as the shape needs at `bits` for each element."""
+def _external_bytes(tensor: onnx.TensorProto, owner: Path | None, bits: int) -> np.ndarray:
+    """Without a `length`, as many as the shape needs at `bits` for each element. Many are mapped, and not read."""
     fields = _external_fields(tensor)
     name = fields.get("location", "")
     if owner is None:
@@ -106,9 +117,11 @@ def _external_bytes(tensor: onnx.TensorProto, owner: Path | None, bits: int) -> 
         if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
             raise ModelError(f"tensor {tensor.name!r} is stored in {name!r}, which is not a file")
         with open(path, "rb") as file:
-            file.seek(int(fields.get("offset", 0)))
+            offset = file.seek(int(fields.get("offset", 0)))
             length = int(fields.get("length", (math.prod(tensor.dims) * bits + 7) // 8))
-            return file.read(min(length, os.fstat(file.fileno()).st_size))
+            length = min(length, max(os.fstat(file.fileno()).st_size - offset, 0))
+            mapped = mappings.map_file(file.fileno(), offset, length) if length >= mappings.FEWEST_BYTES else None
+            return np.frombuffer(file.read(length), np.uint8) if mapped is None else mapped
     except OSError as error:
         raise ModelError(f"cannot read {path}, which holds tensor {tensor.name!r}: {error.strerror}") from None
 

@@ -34,7 +34,7 @@ def import_onnx(source: object, operators: object = None, dims: object = None) -
 
 def _import(source: object, operators: object, dims: object) -> Function:
     limits = Limits(dims)
-    model, file = open_model(source)
+    model, file = open_model(source, weights_in_place=True)
     graph = read_model(model, file, {} if operators is None else by_node_type(operators))
     graph, input_maps, output_maps = restate_maps(graph)
     inputs = [name for name in graph.inputs if name.array is None or model.ir_version >= _OVERRIDABLE_FROM]
