@@ -6,7 +6,7 @@ import operator
 
 import attrs
 
-from dynvm.cpu import dot_product
+from dynvm.cpu import dot_product, half_floats
 from dynvm.cpu.writer import Value, Writer, constant, linear, type_of
 from dynvm.ir.dtypes import DType, bool_, int8, int16, int32, int64
 from dynvm.ir.exprs import COMPARISONS
@@ -202,6 +202,10 @@ class Arithmetic(Writer):
                 return self.pure(f"call {a.type} @{function}({b}, {a}, {args[1]})", int32, a.lanes, *args)
             case "spread_bytes":
                 return self._spread_bytes(a)
+            case "widen_half":
+                function = half_floats.name(a.lanes)
+                self.declarations[function] = half_floats.portable(a.lanes)
+                return self.pure(f"call {a.type} @{function}({a})", int32, a.lanes, a)
             case "shl" | "shr":
                 amount = (
                     b

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import llvmlite.binding as llvm
 
-from dynvm.cpu import dot_product
+from dynvm.cpu import dot_product, half_floats
 from dynvm.cpu.processor import Processor
 from dynvm.errors import FileError, UnsupportedError
 
@@ -55,7 +55,7 @@ def prepared(
     with module:
         module.triple = target.triple
         module.data_layout = str(machine.target_data)
-        has_dot_products = _specialise_dot_products(module, context, target)
+        has_helpers = _specialise(module, context, target)
         module.verify()
         options = llvm.create_pipeline_tuning_options(speed_level=2 if optimise else 0)
         builder = llvm.create_pass_builder(machine, options)
@@ -63,7 +63,7 @@ def prepared(
             passes = builder.getModulePassManager()
         else:
             passes = llvm.create_new_module_pass_manager()
-            if has_dot_products:
+            if has_helpers:
                 passes.add_always_inliner_pass()
             # This is what turns slots, and scratch with constant indices, into registers.
             passes.add_sroa_pass()
@@ -72,18 +72,20 @@ def prepared(
         yield module, machine
 
 
-def _specialise_dot_products(module: llvm.ModuleRef, context: llvm.ContextRef, target: Processor) -> bool:
-    """Replace the portable dot products for which `target` has an instruction. Tells whether the module has any."""
+def _specialise(module: llvm.ModuleRef, context: llvm.ContextRef, target: Processor) -> bool:
+    """Replace the portable definitions for which `target` has an instruction. Tells whether the module has any."""
     defined = {function.name for function in module.functions}
-    every = itertools.product(dot_product.OPERATIONS, dot_product.LANES)
-    used = [(operation, lanes) for operation, lanes in every if dot_product.name(operation, lanes) in defined]
-    for operation, lanes in used:
-        if dot_product.has_instruction(operation, lanes, target):
-            specific = llvm.parse_assembly(dot_product.specific(operation, lanes), context)
-            specific.triple = module.triple
-            specific.data_layout = module.data_layout
-            module.link_in(specific)
-    return bool(used)
+    replacements = half_floats.replacements(defined, target)
+    for operation, lanes in itertools.product(dot_product.OPERATIONS, dot_product.LANES):
+        if dot_product.name(operation, lanes) in defined:
+            has_instruction = dot_product.has_instruction(operation, lanes, target)
+            replacements.append(dot_product.specific(operation, lanes) if has_instruction else None)
+    for source in filter(None, replacements):
+        specific = llvm.parse_assembly(source, context)
+        specific.triple = module.triple
+        specific.data_layout = module.data_layout
+        module.link_in(specific)
+    return bool(replacements)
 
 
 class Image:

@@ -90,6 +90,11 @@ class Processor:
         return not self._enabled.isdisjoint({"avx", "avx512f", "sve"})
 
     @property
+    def converts_float16(self) -> bool:
+        """Whether an instruction widens a float16 to float32."""
+        return self.is_arm or "f16c" in self._enabled
+
+    @property
     def dot_products(self) -> dict[DotProduct, int]:
         """The integer dot products that it has, each with the widest vector that it takes, in bits."""
         baseline = {DotProduct.INT16_BY_INT16: 128} if self.is_x86 else {}

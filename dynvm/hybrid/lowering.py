@@ -147,8 +147,8 @@ class Lowering(Evaluator):
     def prefetch(self, tensor: KernelTensor, *index: Integer) -> None:
         element = tensor[index]
         # An element may be stored narrower than it is read.
-        while isinstance(element, exprs.Op) and len(element.args) == 1:
-            (element,) = element.args
+        while isinstance(element, exprs.Op) and all(isinstance(arg, exprs.Const) for arg in element.args[1:]):
+            element = element.args[0]
         if isinstance(element, Load):
             self.body.append(loops.Prefetch(element.args[0] + element.args[1]))
 

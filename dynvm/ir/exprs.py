@@ -31,6 +31,7 @@ OPERATIONS = {
     "dot4",  # of int32s: the third plus the products of the first's unsigned bytes with the second's signed bytes
     "dot_halves",  # as dot4, but each int16 half of the third gets the sum of its own two products, saturated
     "spread_bytes",  # of an int32: its two low bytes, each extended by its sign to fill a half
+    "widen_half",  # of an int32: the bits of the float32 that equals the float16 in its low half
     *("min", "max"),  # these give NaN if either operand is NaN
     "larger",  # a cheaper max, for where it does not matter what NaN gives
     *("and", "or", "xor", "not", "shl", "shr", "popcount", "ctz", "clz"),

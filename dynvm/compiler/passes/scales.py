@@ -5,9 +5,11 @@ from typing import NamedTuple
 from dynvm.compiler.passes.folding import constant_values
 from dynvm.compiler.rewriting.def_use import DefUse
 from dynvm.compiler.rewriting.replacement import Replacement
+from dynvm.compiler.rewriting.views import behind_views
 from dynvm.ir.graph import Function, Node, Value, applies, rewrite_nodes
 from dynvm.ops.convolution import Conv
 from dynvm.ops.elementwise import Map
+from dynvm.ops.narrow import Decode
 
 
 class _ByChannel(NamedTuple):
@@ -40,6 +42,8 @@ def fold_scales(function: Function) -> Function:
         if not applies(conv, Conv) or conv.inputs[1] not in constants:
             return [node]
         x, weights = conv.inputs
+        if applies(graph.producer(behind_views(weights, graph)[0]), Decode):
+            return [node]  # Scaled, the weights could not stay narrow.
         nodes = Replacement(node)
         scaled_weights = nodes.add(Map("mul"), weights, scale.constant)
         if bias is None:

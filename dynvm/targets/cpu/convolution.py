@@ -46,7 +46,7 @@ class PackedConv(ScriptOp):
         return Access.STORED
 
     @script
-    def shape(self, x: Operand, panels: Operand) -> Shape:
+    def shape(self, x: Operand, packed: Operand) -> Shape:
         return (x.shape[0], *self.conv.extents, self.filters)
 
     def flops(self, out: TensorType, *inputs: TensorType) -> Size:
@@ -63,7 +63,8 @@ class PackedConv(ScriptOp):
         return self.window[-1] if self.has_contiguous_lines else 1
 
     @script
-    def kernel(self, x: KernelTensor, panels: KernelTensor, out: KernelTensor) -> None:
+    def kernel(self, x: KernelTensor, packed: KernelTensor, out: KernelTensor) -> None:
+        panels = self.tile.format.unpack(packed)
         groups, panel_count, depth, width = panels.shape
         rows = product(out.shape[:-1])
         if rows == 0:

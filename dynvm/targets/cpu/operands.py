@@ -74,6 +74,8 @@ class PackPanels(FormulaOp):
 
     width: int
     always_folds = True
+    takes_narrow = True
+    takes_strings = False
 
     @script
     def shape(self, b: Operand) -> Shape:

@@ -4,9 +4,11 @@ Narrow weights stay narrow in the file and in memory, and are widened in registe
 they are stored, and asks its tile's format for them as the tile multiplies them. That is a formula and not a copy.
 """
 
+from typing import ClassVar
+
 from dynvm.hybrid.tensors import KernelTensor
-from dynvm.ir import exprs
-from dynvm.ir.dtypes import int32
+from dynvm.ir import encodings, exprs
+from dynvm.ir.dtypes import DType, float16, float32, int32
 from dynvm.ir.exprs import Expr
 from dynvm.ir.graph import Operator
 from dynvm.ir.indexing import as_index, ravel
@@ -18,12 +20,33 @@ from dynvm.ops.primitive import operator
 class PanelFormat(Operator):
     """Panels that are stored just as they are multiplied. It is an `Operator` only so that IR text can hold it."""
 
+    # Whether unpacking costs enough that a task with many rows does it once for its panel, and not in every tile.
+    unpacks_once: ClassVar[bool] = False
+
     def unpack(self, packed: KernelTensor) -> KernelTensor:
         """The panels `[..., panel, depth, width]`, in the dtype of the tile's accumulators."""
         return packed
 
 
 AS_STORED = PanelFormat()
+
+
+@operator
+class HalfFloats(PanelFormat):
+    """An element is the bits of a float16 or a bfloat16."""
+
+    source: DType
+    unpacks_once = True
+
+    def unpack(self, packed: KernelTensor) -> KernelTensor:
+        return KernelTensor(packed.shape, float32, lambda *index: widened(packed[index], self.source))
+
+
+def widened(bits: Expr, source: DType) -> Expr:
+    """A 16-bit float as a float32, in about one instruction."""
+    if source is float16:
+        return exprs.bitcast(exprs.op("widen_half", exprs.cast(bits, int32)), float32)
+    return encodings.decode(bits, source)
 
 
 @operator

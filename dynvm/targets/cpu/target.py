@@ -34,8 +34,10 @@ from dynvm.targets.cpu.convolution import tune_conv
 from dynvm.targets.cpu.integer_conv.choosing import fold_byte_conv_operands, has_byte_conv_kernel, select_byte_conv
 from dynvm.targets.cpu.integer_matmul import fold_byte_weights, recognise_small_weights, tune_byte_matmul
 from dynvm.targets.cpu.matmul import recognise_reshaped_product, tune_matmul
+from dynvm.targets.cpu.narrow_weights import keep_weights_narrow
 from dynvm.targets.cpu.ranges import fits_float32, tune_fit_bytes
 from dynvm.targets.cpu.schedules import default_schedule
+from dynvm.targets.cpu.tied_tables import gather_from_panels
 from dynvm.targets.cpu.top_k import tune_top_k
 from dynvm.targets.cpu.trees.choosing import select_trees
 from dynvm.targets.cpu.winograd.choosing import fold_filters, recognise_winograd
@@ -87,7 +89,10 @@ class CpuTarget(Target):
             functools.partial(select_patterns, patterns=PATTERNS, machine=self.machine),
             remove_dead_code,
             functools.partial(select_kernels, rules=RULES, machine=self.machine),
+            keep_weights_narrow,
             eliminate_common_subexpressions,
+            remove_dead_code,
+            gather_from_panels,
             functools.partial(fold_constants, run=evaluate_on_host),
         ]
 

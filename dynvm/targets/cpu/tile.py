@@ -123,6 +123,7 @@ class Tile(Operator):
         Meanwhile prefetch `next_panel`, which is given flattened.
         """
         sums = allocate((self.height, self.width), panel.dtype)
+        unpacked = self.unpack_once(panel, rows) if self.format.unpacks_once else panel
         for nominal_start in range(0, rows, self.height):
             start, stop = self.rows_of_tile(nominal_start, rows)
             if left.segments == 1 and out.shape[0] == 1:
@@ -132,8 +133,20 @@ class Tile(Operator):
                 for i in range(start, stop):
                     for j in const_range(0, self.width, self.cache_line // panel.dtype.itemsize):
                         prepare_store(out, out_row + i, out_column + j)
-                self.compute_tile(left, panel, sums, start, stop, next_panel)
+                if self.format.unpacks_once and rows <= self.short_height:
+                    self.compute_tile(left, panel, sums, start, stop, next_panel, may_be_tall=False)
+                else:
+                    self.compute_tile(left, unpacked, sums, start, stop, next_panel)
             self.store(sums, out, out_row + start, stop - start, out_column)
+
+    @script
+    def unpack_once(self, panel: KernelTensor, rows: Size) -> KernelTensor:
+        """The panel in scratch. That is left unfilled for rows that fit in a short tile, which unpacks as it goes."""
+        unpacked = allocate(panel.shape, panel.dtype)
+        for k in range(panel.shape[0] if rows > self.short_height else 0):
+            for j in vectorize(self.width):
+                unpacked[k, j] = panel[k, j]
+        return unpacked
 
     @script
     def rows_of_tile(self, nominal_start: Size, rows: Size) -> tuple[Size, Size]:
@@ -174,6 +187,7 @@ class Tile(Operator):
         start: Size,
         stop: Size,
         next_panel: KernelTensor | None = None,
+        may_be_tall: bool = True,
     ) -> None:
         """Fill `sums` with the products of one tile of rows: those from `start` on, but none from `stop` on.
 
@@ -185,7 +199,7 @@ class Tile(Operator):
         parts = k_blocks(segment_length, panel.dtype)
         blocks = groups.count * parts.count
         totals = allocate_totals((self.height, self.width), panel.dtype, blocks)
-        is_tall = self.short_height == self.height or stop - start > self.short_height
+        is_tall = may_be_tall and (self.short_height == self.height or stop - start > self.short_height)
         for block in block_range(blocks):
             group = 0 if groups.count == 1 else block // parts.count
             part = block if groups.count == 1 else block % parts.count
