@@ -72,6 +72,10 @@ def same_byte_conv(groups):
     return lambda x, weights, *zeros: ByteConv(same_conv(groups)(x, weights))
 
 
+def tied_embedding(table, indices):
+    return apply(MatMul(), apply(Take(0), table, indices), apply(Transpose((1, 0)), table))
+
+
 TABLE = [
     # Sources
     Row(lambda x: apply(Sizes((*x.shape, x.size), (3,), int64)), "[m, n] -> int64[3]"),
@@ -121,6 +125,7 @@ TABLE = [
         "[m, 32], const uint8[5, 2, 8], const [10] -> [m, 5]",
     ),
     Row(DequantiseBlocks(BlockFormat(7, 3, 2, float32)), "uint8[n, 2], [n, 3], uint8[n, 1] -> [n, 7]"),
+    Row(tied_embedding, "const [1030, 16], int64[m]<9 -> [m, 1030]"),
     Row(ByteMatMul(), "uint8[m, k], int8[k, n] -> int32[m, n]"),
     Row(lambda q, k, v: dv.softmax(q @ k) @ v, "[2, m, 3], [2, 3, n], [2, n, 4] -> [2, m, 4]", in_python=True),
     Row(

@@ -6,9 +6,12 @@ import pytest
 
 import dynvm
 from dynvm.bytecode.executable import program_of
+from dynvm.compiler.passes.simplify import remove_dead_code
 from dynvm.cpu import llvm, machine_code
 from dynvm.cpu.detection import host
 from dynvm.cpu.processor import Processor
+from dynvm.targets.cpu.narrow_weights import keep_weights_narrow
+from tests.compiler.texts import rewrites
 from tests.support import assert_same, model, noise, oracle
 
 
@@ -77,3 +80,25 @@ def test_tables_that_differ_in_one_element_are_not_tied():
     graph = "g (int64[b, n] ids) => (float[] x, float[] y) { x = Gather(table, ids) y = MatMul(x, matrix) }"
     vm = compiled_within(model(graph, table=table, matrix=matrix), table, matrix)
     assert_same(vm(np.array([[1000]])), [table[None, -1:], table[None, -1:] @ matrix])
+
+
+def test_decoding_sinks_below_the_moves_of_a_constant():
+    rewrites(
+        lambda function: remove_dead_code(keep_weights_narrow(function)),
+        """
+        def main(at: int64[2]):
+            w: bfloat16[4, 3] = Constant(array=array(bfloat16[4, 3]))
+            wide: float32[4, 3] = Decode(w, source=bfloat16)
+            turned: float32[3, 4] = Transpose(wide, order=(1, 0))
+            y: float32[2, 4] = Take(turned, at, axis=0)
+            return {'y': y}
+        """,
+        """
+        def main(at: int64[2]):
+            w: bfloat16[4, 3] = Constant(array=array(bfloat16[4, 3]))
+            turned: bfloat16[3, 4] = Transpose(w, order=(1, 0))
+            picked: bfloat16[2, 4] = Take(turned, at, axis=0)
+            y: float32[2, 4] = WidenHalf(picked, source=bfloat16)
+            return {'y': y}
+        """,
+    )
