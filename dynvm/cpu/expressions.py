@@ -177,6 +177,8 @@ class Expressions(Memory):
             case "product_overflows":
                 pair = self.effect(f"call {{i64, i1}} @llvm.smul.with.overflow({args[0]}, {args[1]})", int64)
                 return self.effect(f"extractvalue {{i64, i1}} {pair.ref}, 1", bool_)
+            case "prefetch_address":
+                self.do(f"call void @llvm.prefetch({args[0]}, i32 0, i32 3, i32 1)")
             case "pause" if self.module.target.is_x86:
                 self.do("call void @llvm.x86.sse2.pause()")
             case "float_mode" if self.module.target.is_x86:

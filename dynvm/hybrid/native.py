@@ -82,6 +82,11 @@ def product_overflows(a: int, b: int) -> bool:
 
 
 @_primitive
+def prefetch_address(address: Pointer[int]) -> None:
+    """Hint that this memory will be read soon. The address need not be valid."""
+
+
+@_primitive
 def pause() -> None:
     """Rest for a moment in a spin loop."""
 

@@ -32,7 +32,7 @@ _EXPORTS = (
 # The packages whose source decides the runtime's code.
 _PACKAGES = ("ir", "hybrid", "cpu", "gpu/cuda", "gpu/opencl", "bytecode", "vm", "vm/cuda")
 NUMPY_SLOTS = {"PyArray_Type": 2, "PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}  # in its table
-_WORKERS_BYTES = 4096
+_WORKERS_BYTES = 36 << 10
 _METH_O = 0x8
 _USAGE_PATH = ctypes.create_string_buffer(b"/proc/self/statm")
 _lock = threading.Lock()
@@ -110,11 +110,11 @@ class Runtime:
         for builder in list(_builders):
             builder.wait()
         code = object_code()
-        self._workers = ctypes.create_string_buffer(_WORKERS_BYTES + 64)
+        self._workers = ctypes.create_string_buffer(_WORKERS_BYTES + 128)
         self._devices: list[tuple[ctypes.Structure, object]] = []
         self._host = ctype(Device)(usage_path=ctypes.addressof(_USAGE_PATH))
         self.host = ctypes.addressof(self._host)
-        imports = _numpy_symbols() | {"Workers": ctypes.addressof(self._workers) + 63 & -64}
+        imports = _numpy_symbols() | {"Workers": ctypes.addressof(self._workers) + 127 & -128}
         self._library = machine_code.Library([code], _EXPORTS, imports)
         self._method = _MethodDefinition(b"run", self._library["dynvm_enter"], _METH_O, None)
         self._fill_method = _MethodDefinition(b"fill_codes", self._library["dynvm_fill_codes"], _METH_O, None)

@@ -2,7 +2,13 @@
 
 A parallel loop is cut into tasks that threads claim atomically. The caller claims too, so it never waits for a
 worker to start: the loop finishes even if workers are slow to wake, are descheduled, or were lost in a `fork`.
-The caller claims from the front and workers from the back, so each tends to meet the data that it last touched.
+Each thread has a *share* of the tasks, which it takes from the front, so it reads memory in one long run and meets the
+data that it last touched. Only when its share is done does it take from the back of another's. A claim is half of what
+is left, so claims are few and yet the threads end together.
+
+A cache line can take 0.3 µs to go from one core to another, and that is nearly all that a short loop costs. So one line
+tells a worker of its share, and tells the caller that the share is done.
+
 While one call uses the workers, other calls run their loops alone.
 A long loop is cut into short tasks even for one thread, since a call can be stopped between them.
 """
@@ -25,35 +31,51 @@ from dynvm.hybrid.native import (
     native,
     pause,
     pointer_into,
+    prefetch_address,
+    reinterpret,
 )
 from dynvm.hybrid.script import script
 from dynvm.ir.dtypes import int64
+from dynvm.ir.sizes import ceildiv
 from dynvm.ir.structs import Pointer, Struct
 from dynvm.vm import libc
 from dynvm.vm.state import Execution
 from dynvm.vm.stopping import must_stop, now
 
-_TASK_CYCLES = 4000  # less work than this is not worth a task
-_WAKE_CYCLES = 100_000  # nor is less than this worth waking a worker for, unless such loops keep coming
+_PARALLEL_CYCLES = 8000  # less work than this is not worth telling another thread of
+_TASK_CYCLES = 2000  # nor is less than this worth a claim
+_SHORT_CYCLES = 100_000  # In a loop with less, a worker touches nothing but its own share.
+_WAKE_CYCLES = 100_000  # Less than this is not worth waking a worker for, unless such loops keep coming.
 _LONGEST_TASK_CYCLES = 1 << 23  # a few milliseconds, so that an estimate may be far too low
-_TASKS_PER_THREAD, _MOST_TASKS = 8, 1 << 30
+_TASKS_PER_THREAD, _MOST_TASKS = 64, 1 << 30
+_MOST_THREADS = 256
+_SHARE_WORDS = 16  # from one share to the next: two cache lines, since processors fetch them in pairs
+_SPINS_PER_YIELD = 256  # some microseconds, which is longer than most gaps between a model's loops
 _SPIN_NANOSECONDS = 300_000
 _FRONT = 1 << 32
 _CAN_MOVE, _MASK_WORDS, _MOVE_NANOSECONDS = sys.platform == "linux", 16, 2_000_000
 
 
-class Workers(Struct):
+class Share(Struct):
+    """One thread's part of a loop. It fills a cache line."""
+
     unclaimed: int  # the first task times `_FRONT`, plus the end
-    helpers: int  # how many workers may take part
+    unfinished: int
     task: Task
     call: Execution
     closure: Pointer[int]
-    count: int
+    count: int  # This and the rest are those of the whole loop.
     tasks: int
-    unfinished: int
-    failed: int
+    cycles: int
+
+
+class Workers(Struct):
+    shares: Annotated[Pointer[int], _MOST_THREADS * _SHARE_WORDS]
+    # These three are written only when they change, so that every core keeps a copy.
+    threads: int  # how many have a share
     processor: int  # the caller's
-    apart: Annotated[Pointer[int], 15]  # the fields above share cache lines with nothing else
+    failed: int
+    apart: Annotated[Pointer[int], 13]  # the fields above share cache lines with nothing else
     in_use: int
     started: int
     sleeping: int
@@ -66,58 +88,77 @@ class Workers(Struct):
 def reset_workers() -> None:
     """Start with no workers: at first, and in a forked child."""
     workers = global_struct(Workers)
-    workers.unclaimed, workers.in_use, workers.started, workers.sleeping = 0, 0, 0, 0
+    workers.in_use, workers.started, workers.sleeping, workers.failed = 0, 0, 0, 0
+    for number in range(_MOST_THREADS):
+        share = _share(workers, number)
+        share.unclaimed = 0
     libc.pthread_mutex_init(workers.mutex, 0)
     libc.pthread_cond_init(workers.wake, 0)
 
 
 @script
-def _any_left(unclaimed: int) -> bool:
-    return unclaimed >> 32 < unclaimed & _FRONT - 1
+def _share(workers: Workers, number: int) -> Share:
+    return reinterpret(Share, workers.shares + number * _SHARE_WORDS)
 
 
 @script
-def _run_task(call: Execution, task: Task, closure: Pointer[int], count: int, tasks: int, index: int) -> bool:
-    """Run one of `tasks` even shares of `count` iterations, unless the call has stopped. Tells whether it failed."""
-    share, rest = count // tasks, count % tasks
-    begin, end = share * index + rest * index // tasks, share * (index + 1) + rest * (index + 1) // tasks
-    return must_stop(call) != 0 or task(call, closure, begin, end) != 0
+def _first_iteration(index: int, count: int, tasks: int) -> int:
+    """Where the task at `index` starts, of so many `tasks` that are as even as can be."""
+    return count // tasks * index + count % tasks * index // tasks
 
 
 @native
 def _run_alone(call: Execution, task: Task, closure: Pointer[int], count: int, tasks: int) -> int:
     for index in range(tasks):
-        if _run_task(call, task, closure, count, tasks, index):
+        begin, end = _first_iteration(index, count, tasks), _first_iteration(index + 1, count, tasks)
+        if must_stop(call) or task(call, closure, begin, end):
             return 1
     return 0
 
 
 @script
-def _drop_unclaimed(workers: Workers) -> None:
-    word = field_address(workers, "unclaimed")
-    unclaimed = atomic_load(word)
-    while not compare_and_swap(word, unclaimed, 0):
-        unclaimed = atomic_load(word)
-    atomic_add(field_address(workers, "unfinished"), (unclaimed >> 32) - (unclaimed & _FRONT - 1))
+def _run_claim(workers: Workers, share: Share, first: int, claimed: int, is_caller: bool) -> None:
+    begin = _first_iteration(first, share.count, share.tasks)
+    end = _first_iteration(first + claimed, share.count, share.tasks)
+    looks = is_caller or share.cycles >= _SHORT_CYCLES
+    if (looks and must_stop(share.call) != 0) or share.task(share.call, share.closure, begin, end) != 0:
+        workers.failed = 1
 
 
 @native
-def _work(number: int) -> bool:
-    """Run tasks until none is left, as the caller if `number` is 0. Tells whether there were any."""
-    workers, worked = global_struct(Workers), False
-    word = field_address(workers, "unclaimed")
+def _take_from(share: Share, is_own: bool, is_caller: bool) -> int:
+    """Run the unclaimed tasks of a share, or drop them once one has failed. Gives how many there were."""
+    workers, taken = global_struct(Workers), 0
+    word = field_address(share, "unclaimed")
     while True:
         unclaimed = atomic_load(word)
-        if not _any_left(unclaimed) or number > workers.helpers:
+        first, end = unclaimed >> 32, unclaimed & _FRONT - 1
+        if first == end:
             break
-        if compare_and_swap(word, unclaimed, unclaimed - 1 if number else unclaimed + _FRONT):
-            # The loop cannot end before this task does, so from here its description is stable.
-            index = (unclaimed & _FRONT - 1) - 1 if number else unclaimed >> 32
-            if _run_task(workers.call, workers.task, workers.closure, workers.count, workers.tasks, index):
-                workers.failed = 1
-                _drop_unclaimed(workers)
-            atomic_add(field_address(workers, "unfinished"), -1)
-            worked = True
+        drops = taken > 0 and workers.failed != 0
+        longest = share.tasks // max(share.cycles // _LONGEST_TASK_CYCLES, 1)
+        claimed = end - first if drops else max(min((end - first + 1) // 2, longest), 1)
+        prefetch_address(share.closure)
+        prefetch_address(share.closure + 8)
+        if compare_and_swap(word, unclaimed, unclaimed + claimed * _FRONT if is_own else unclaimed - claimed):
+            # The loop cannot end before these tasks are reported, so from here its description is stable.
+            if not drops:
+                _run_claim(workers, share, first if is_own else end - claimed, claimed, is_caller)
+            taken += claimed
+    if taken:
+        atomic_add(field_address(share, "unfinished"), -taken)
+    return taken
+
+
+@script
+def _work(workers: Workers, number: int) -> bool:
+    """Run tasks as the worker of this `number`, until none is left. Tells whether it had any."""
+    own = _share(workers, number)
+    worked = _take_from(own, True, False) > 0
+    if worked and own.cycles >= _SHORT_CYCLES:
+        threads = workers.threads
+        for step in range(1, threads if number < threads else 0):
+            _take_from(_share(workers, (number + step) % threads), False, False)
     return worked
 
 
@@ -141,8 +182,8 @@ def _serve(number: int) -> int:
             _leave(workers.processor)
             moved = now()
         worked = False
-        for _ in range(64):
-            if _work(number):
+        for _ in range(_SPINS_PER_YIELD):
+            if _work(workers, number):
                 worked = True
                 break
             pause()
@@ -176,29 +217,44 @@ def _summon(workers: Workers, helpers: int, cycles: int) -> None:
             libc.sched_yield()  # a worker that wakes on this processor can then leave it
 
 
-@native
-def parallel_for(call: Execution, task: Task, closure: Pointer[int], count: int, cost: int) -> int:
-    workers, threads = global_struct(Workers), call.machine.threads
-    cycles = min(count, 1 << 30) * min(cost, 1 << 30)
-    fewest = min(count, cycles // _LONGEST_TASK_CYCLES, _MOST_TASKS)
-    tasks = max(fewest, min(count, cycles // _TASK_CYCLES, threads * _TASKS_PER_THREAD))
-    if threads == 1 or tasks < 2 or not compare_and_swap(field_address(workers, "in_use"), 0, 1):
-        return task(call, closure, 0, count) if fewest < 2 else _run_alone(call, task, closure, count, fewest)
-    workers.task, workers.call, workers.closure, workers.count = task, call, closure, count
-    workers.tasks, workers.unfinished, workers.failed, workers.helpers = tasks, tasks, 0, threads - 1
-    if _CAN_MOVE:
-        workers.processor = libc.sched_getcpu()
-    atomic_store(field_address(workers, "unclaimed"), tasks)
-    _summon(workers, threads - 1, cycles)
-    _work(0)
+@script
+def _await(call: Execution, share: Share) -> None:
     spins = 0
-    while atomic_load(field_address(workers, "unfinished")):
+    while atomic_load(field_address(share, "unfinished")):
         spins += 1
         if spins & 255:
             pause()
         else:
             must_stop(call)  # Only this thread can hear Ctrl-C for a worker in a long task.
             libc.sched_yield()
+
+
+@native
+def parallel_for(call: Execution, task: Task, closure: Pointer[int], count: int, cost: int) -> int:
+    workers, threads = global_struct(Workers), min(call.machine.threads, _MOST_THREADS)
+    cycles = min(count, 1 << 30) * min(cost, 1 << 30)
+    fewest = min(count, cycles // _LONGEST_TASK_CYCLES, _MOST_TASKS)
+    tasks = max(fewest, min(count, cycles // _TASK_CYCLES, threads * _TASKS_PER_THREAD))
+    threads = min(threads, tasks, 2 * cycles // _PARALLEL_CYCLES)
+    if threads < 2 or not compare_and_swap(field_address(workers, "in_use"), 0, 1):
+        return task(call, closure, 0, count) if fewest < 2 else _run_alone(call, task, closure, count, fewest)
+    if workers.threads != threads:
+        workers.threads = threads
+    if _CAN_MOVE and libc.sched_getcpu() != workers.processor:
+        workers.processor = libc.sched_getcpu()
+    for number in range(threads):
+        share = _share(workers, number)
+        first, end = ceildiv(tasks * number, threads), ceildiv(tasks * (number + 1), threads)
+        share.task, share.call, share.closure = task, call, closure
+        share.count, share.tasks, share.cycles, share.unfinished = count, tasks, cycles, end - first
+        atomic_store(field_address(share, "unclaimed"), first * _FRONT + end)
+    _summon(workers, threads - 1, cycles)
+    for number in range(threads):
+        _take_from(_share(workers, number), number == 0, True)
+    for number in range(threads):
+        _await(call, _share(workers, number))
     failed = workers.failed
+    if failed:
+        workers.failed = 0
     atomic_store(field_address(workers, "in_use"), 0)
     return failed
