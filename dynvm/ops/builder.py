@@ -303,8 +303,11 @@ class Builder:
 
         return self.facts.simplify_shape(self.once((Read, x.value), read))
 
-    def infer(self, function: Callable[..., T], *args: object) -> T:
-        """What a script gives for symbolic arguments. Its assertions become checks."""
+    def infer(self, function: Callable[..., T], *args: Hashable) -> T:
+        """What a script gives for sizes and shapes. Its assertions become checks. Equal layers ask only once."""
+        return map_sizes(self.once((function, *args), lambda: self._evaluate(function, *args)), self.compact)
+
+    def _evaluate(self, function: Callable[..., T], *args: object) -> T:
         result, checks = evaluate(function, *args)
         for condition, message in checks:
             self.require(condition, message)
@@ -429,7 +432,8 @@ class Builder:
 
         if key in self._built:
             return map_sizes(self._built[key], self.compact)
-        result = self.infer(op.shape, *(Operand(x.shape, x.dtype, functools.partial(contents, x)) for x in inputs))
+        operands = (Operand(x.shape, x.dtype, functools.partial(contents, x)) for x in inputs)
+        result = self._evaluate(op.shape, *operands)
         shapes = result if several else (result,)
         if not read:
             self._built[key] = shapes

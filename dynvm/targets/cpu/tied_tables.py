@@ -25,8 +25,8 @@ from dynvm.te.compute import checked_index
 
 # A row that is read from panels costs a cache line for every element or two. A smaller table is not worth that.
 _FEWEST_BYTES = 1 << 16
-# So many rows are compared at a time, which keeps what is read of the transposed one in the cache.
-_ROWS_AT_ONCE = 64
+# So many rows are compared at a time, which stay in the cache while they are read column by column.
+_ROWS_AT_ONCE = 256
 
 
 @operator
@@ -85,16 +85,16 @@ def gather_from_panels(function: Function) -> Function:
 def _is_tied(table: np.ndarray, stored: np.ndarray, views: list[View]) -> bool:
     """Whether `stored`, through the `views`, has just the bits of the transpose of `table`."""
     if not views:
-        other = stored.T
+        matrix = stored
     elif [view.op for view in views] == [Transpose((1, 0))]:
         if stored is table:
             return True
-        other = stored
+        matrix = stored.T
     else:
         return False
     bits = f"u{table.itemsize}"
     parts = (slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(table), _ROWS_AT_ONCE))
-    is_equal = all(np.array_equal(table[part].view(bits), other[part].view(bits)) for part in parts)
+    is_equal = all(np.array_equal(table[part].view(bits).T, matrix[:, part].view(bits)) for part in parts)
     mappings.release(table)
     mappings.release(stored)
     return is_equal
