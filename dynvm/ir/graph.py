@@ -363,6 +363,11 @@ def attributes_of(item: Any) -> dict[str, Any]:
     return {field.name: getattr(item, field.name) for field in item.__attrs_attrs__}
 
 
+def evolved(op: SomeOp, **changes: object) -> SomeOp:
+    """`attrs.evolve` for an operator, which type checkers do not know to be an `attrs` instance."""
+    return type(op)(**attributes_of(op) | changes)
+
+
 def sizes_in(item: object) -> Iterator[SizeExpr]:
     """The symbolic sizes in an operator, type or attribute."""
     if isinstance(item, SizeExpr):

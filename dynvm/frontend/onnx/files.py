@@ -92,11 +92,11 @@ def _dense(tensor: onnx.TensorProto, owner: Path | None) -> np.ndarray:
         elif tensor.data_location != onnx.TensorProto.EXTERNAL:
             data = onnx.numpy_helper.to_array(tensor)
         elif dtype.is_narrow and dtype.bits < 8:  # a file packs these
-            raw = bytes(_external_bytes(tensor, owner, dtype.bits).data)
+            raw = _external_bytes(tensor, owner, dtype.bits).tobytes()
             data = onnx.numpy_helper.to_array(onnx.TensorProto(dims=tensor.dims, data_type=dtype.code, raw_data=raw))
         else:
-            raw = _external_bytes(tensor, owner, 8 * np.dtype(dtype.numpy).itemsize)
-            data = raw.view(dtype.numpy).reshape(tensor.dims)
+            stored = _external_bytes(tensor, owner, 8 * np.dtype(dtype.numpy).itemsize)
+            data = stored.view(dtype.numpy).reshape(tensor.dims)
     except (ValueError, TypeError) as error:
         raise ModelError(
             f"the data of tensor {tensor.name!r} does not fit its shape {list(tensor.dims)}: {error}"

@@ -10,7 +10,7 @@ from dynvm.compiler.passes.folding import constant_values
 from dynvm.compiler.rewriting.replacement import Replacement
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir.dtypes import float16
-from dynvm.ir.graph import Function, Node, TensorType, Value, applies, rewrite_nodes
+from dynvm.ir.graph import Function, Node, TensorType, Value, applies, evolved, rewrite_nodes
 from dynvm.ops.indexing import Gather
 from dynvm.ops.narrow import Conversion, Decode
 from dynvm.ops.primitive import ElementAt, Primitive, operator
@@ -47,8 +47,8 @@ def keep_weights_narrow(function: Function) -> Function:
             x, panels, *others = node.inputs
             if panels not in narrow or node.op.tile.format != AS_STORED:
                 return [node]
-            tile = attrs.evolve(node.op.tile, format=HalfFloats(narrow[panels].dtype))
-            return Replacement(node).finish(attrs.evolve(node.op, tile=tile), x, narrow[panels], *others)
+            tile = evolved(node.op.tile, format=HalfFloats(narrow[panels].dtype))
+            return Replacement(node).finish(evolved(node.op, tile=tile), x, narrow[panels], *others)
         return move_narrow(node)
 
     def move_narrow(node: Node[Primitive]) -> list[Node]:
