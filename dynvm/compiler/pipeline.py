@@ -28,6 +28,7 @@ from dynvm.compiler.pieces import cut_into_pieces
 from dynvm.compiler.raising.block_weights import raise_block_products
 from dynvm.compiler.raising.canonical import canonicalise
 from dynvm.compiler.raising.levels import keep_levels
+from dynvm.compiler.raising.narrow_caches import read_caches_narrow
 from dynvm.compiler.raising.patterns import raise_composites
 from dynvm.compiler.raising.quantised import raise_integer_convolutions, raise_integer_products
 from dynvm.compiler.target import Pass, Target
@@ -61,6 +62,7 @@ def passes(target: Target) -> list[Pass]:
         eliminate_common_subexpressions,
         remove_dead_code,
         raise_composites,
+        read_caches_narrow,
         raise_integer_products,
         raise_block_products,
         eliminate_common_subexpressions,
