@@ -23,6 +23,7 @@ from dynvm.compiler.passes.hoisting import hoist_from_loops
 from dynvm.compiler.passes.layout import carry_layout
 from dynvm.compiler.passes.scales import fold_scales
 from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, remove_dead_code
+from dynvm.compiler.passes.slices import push_slices_up
 from dynvm.compiler.passes.tails import sink_result_checks
 from dynvm.compiler.pieces import cut_into_pieces
 from dynvm.compiler.raising.block_weights import raise_block_products
@@ -66,6 +67,8 @@ def passes(target: Target) -> list[Pass]:
         raise_integer_products,
         raise_block_products,
         eliminate_common_subexpressions,
+        remove_dead_code,
+        push_slices_up,
         remove_dead_code,
         *target.passes(),
         remove_dead_code,

@@ -124,6 +124,7 @@ class BlockQuantisedMatMul(_ReadsBlocks, CompositeOp):
     format: BlockFormat
     may_quantise_rows: bool = False
     flops = MatMul.flops
+    column_axis = 0
 
     @script
     def shape(self, a: Operand, *weights: Operand) -> Shape:

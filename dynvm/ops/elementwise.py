@@ -61,6 +61,10 @@ class Map(FormulaOp):
     def takes_narrow(self) -> bool:
         return self.function == "where"
 
+    def may_fail(self, dtype: DType) -> bool:
+        """Whether it checks the values of operands of this dtype."""
+        return self.function in _CHECKED and not dtype.is_float
+
     def dtype(self, *inputs: HasDType) -> DType:
         formula = _FORMULAS[self.function]
         values = inputs
@@ -83,7 +87,7 @@ class Map(FormulaOp):
 
     def compute(self, out: TensorType, *inputs: KernelTensor) -> ElementAt:
         stretched = [broadcast_to(x, out.shape) for x in inputs]
-        checks_last = self.function in _CHECKED and not out.dtype.is_float and inputs[-1].shape != out.shape
+        checks_last = self.may_fail(out.dtype) and inputs[-1].shape != out.shape
 
         def element(*index: Size) -> Expr:
             *others, last = (x[index] for x in stretched)

@@ -18,6 +18,11 @@ from dynvm.ops.reductions import reduce
 class ByteMatMul(MatMul):
     """uint8 times int8, the pair that processors have instructions for."""
 
+    @property
+    def column_axis(self) -> int | None:
+        """How its weights are packed depends on their values, which joining them could make worse."""
+        return None
+
     def dtype(self, *inputs: HasDType) -> DType:
         return int32
 

@@ -22,6 +22,10 @@ class MatMul(FormulaOp):
 
     has_loops = True
 
+    @property
+    def column_axis(self) -> int | None:
+        return 1
+
     def dtype(self, *inputs: HasDType) -> DType:
         return common_dtype("matmul", *inputs, kinds=NUMBERS)
 

@@ -55,6 +55,11 @@ class Primitive(Operator):
         return False
 
     @property
+    def column_axis(self) -> int | None:
+        """For a product of its first input's rows with weights: the axis of each other input that has the columns."""
+        return None
+
+    @property
     def runs_on_host(self) -> bool:
         """Whether a CPU can compute it, as folding constants needs."""
         return True

@@ -5,6 +5,7 @@ import textwrap
 import attrs
 
 from dynvm.compiler.passes.fusion import fuse
+from dynvm.compiler.passes.layers import merge_layers, reshape_before_layers
 from dynvm.compiler.passes.simplify import remove_dead_code
 from dynvm.gpu.machines import CudaGpu
 from dynvm.ir.dtypes import bfloat16, float16
@@ -13,7 +14,6 @@ from dynvm.targets.cuda.launching.blas import offer_products_to_blas
 from dynvm.targets.cuda.launching.counts import keep_counts_on_device
 from dynvm.targets.cuda.launching.grouping import group_launches
 from dynvm.targets.cuda.rounding import round_operands
-from dynvm.targets.gpu.products.layers import merge_layers, reshape_before_layers
 from tests.compiler.texts import parsed, rewrites
 from tests.targets.selecting import names
 
@@ -37,7 +37,9 @@ def test_layers_with_one_input_become_one_product():
         TWO_LAYERS,
         f"""
         def main(x: float32[3, 1]):
-            w: float32[3, 1] = Constant(array=array(float32[3, 1], (1.0, 2.0, 3.0)))
+            wq: float32[2, 1] = Constant(array=array(float32[2, 1], (1.0, 2.0)))
+            wk: float32[1, 1] = Constant(array=array(float32[1, 1], (3.0,)))
+            w: float32[3, 1] = Concat(wq, wk, axis=0)
             both: float32[3, 3] = DenseProduct(x, w, {FLOATS}, transposed=True)
             q: float32[3, 2] = Window(both, starts=(0, 0), steps=(1, 1), extents=(3, 2))
             k: float32[3, 1] = Window(both, starts=(0, 2), steps=(1, 1), extents=(3, 1))

@@ -9,6 +9,7 @@ from dynvm.bytecode.program import Kernel
 from dynvm.compiler import pipeline
 from dynvm.compiler.passes.expansion import expand_composites
 from dynvm.compiler.passes.folding import fold_constants
+from dynvm.compiler.passes.layers import merge_layers
 from dynvm.compiler.passes.selection import Pattern, Rule, select_kernels, select_patterns
 from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, remove_dead_code
 from dynvm.compiler.target import PLACEHOLDER, Pass, Target, kernel_for, kernel_symbol
@@ -81,6 +82,8 @@ class CpuTarget(Target):
     def passes(self) -> list[Pass]:
         """Constants are folded last, so that folding also packs the weights for the kernels that were chosen."""
         return [
+            merge_layers,
+            remove_dead_code,
             functools.partial(expand_composites, keeps=_has_kernel),
             eliminate_common_subexpressions,
             functools.partial(fold_filters, run=evaluate_on_host),

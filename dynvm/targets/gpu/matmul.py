@@ -28,11 +28,6 @@ class GpuProduct(ScriptOp):
     takes_epilogue = True
     runs_on_host = False
 
-    @property
-    def has_columns_first(self) -> bool:
-        """Whether it multiplies matrices, and each input but the first has a row for each column of the result."""
-        return False
-
 
 @operator
 class BlockMatMul(GpuProduct):
@@ -43,8 +38,8 @@ class BlockMatMul(GpuProduct):
     flops = MatMul.flops
 
     @property
-    def has_columns_first(self) -> bool:
-        return self.transposed
+    def column_axis(self) -> int | None:
+        return 0 if self.transposed else None
 
     def dtype(self, *inputs: HasDType) -> DType:
         return self.arithmetic.sums

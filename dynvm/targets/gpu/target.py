@@ -10,6 +10,7 @@ import attrs
 from dynvm.bytecode.program import Kernel
 from dynvm.compiler.passes.expansion import expand_composites
 from dynvm.compiler.passes.folding import fold_constants
+from dynvm.compiler.passes.layers import merge_layers, reshape_before_layers
 from dynvm.compiler.passes.reads import gather_reads
 from dynvm.compiler.passes.selection import Rule, select_kernels
 from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, remove_dead_code
@@ -37,7 +38,6 @@ from dynvm.targets.gpu.launch import launch
 from dynvm.targets.gpu.mapping.phases import map_to_launches
 from dynvm.targets.gpu.mapping.scripts import lower_scripts
 from dynvm.targets.gpu.products.choosing import ProductSelector, select_products
-from dynvm.targets.gpu.products.layers import merge_layers, reshape_before_layers
 from dynvm.targets.gpu.schedules import default_gpu_schedule
 from dynvm.te.lower import Job, lower, whole_job
 
@@ -77,9 +77,9 @@ class GpuTarget(Target):
             # Products come before the weights are folded, so that those are laid out for them and stay narrow.
             functools.partial(select_products, machine=self.machine, selector=self.product_selector),
             remove_dead_code,
-            functools.partial(fold_constants, run=evaluate_on_host),
             merge_layers,
             reshape_before_layers,
+            functools.partial(fold_constants, run=evaluate_on_host),
             functools.partial(select_kernels, rules=self.rules, machine=self.machine),
             remove_dead_code,
             gather_reads,

@@ -110,8 +110,8 @@ class NibbleMatMul(GpuProduct):
     flops = MatMul.flops
 
     @property
-    def has_columns_first(self) -> bool:
-        return True
+    def column_axis(self) -> int | None:
+        return 0
 
     def dtype(self, *inputs: HasDType) -> DType:
         return float32
