@@ -71,8 +71,12 @@ class ScriptFrame:
 
 
 def assigned_names(body: Iterable[ast.AST]) -> list[str]:
-    stores = (n for s in body for n in ast.walk(s) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
-    return list(dict.fromkeys(node.id for node in stores))
+    return list(dict.fromkeys(name for part in body for name in _stored_by(part)))
+
+
+@functools.cache
+def _stored_by(part: ast.AST) -> tuple[str, ...]:
+    return tuple(node.id for node in ast.walk(part) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
 
 
 @functools.cache

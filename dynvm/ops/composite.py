@@ -6,8 +6,8 @@ a big operator works on every target, and its decomposition is the oracle for an
 To add one, subclass `CompositeOp` with a shape function and a `decompose` that calls the ordinary builder functions.
 """
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias
 
 import attrs
 
@@ -36,15 +36,48 @@ class _UncheckedBuilder(Builder):
         pass
 
 
-def expand_node(node: Node, keeps: Callable[[Node], bool] = lambda node: False) -> list[Node]:
-    """Nodes that define the same outputs, among which the only big operators are those that the caller `keeps`."""
+class _Decomposition(NamedTuple):
+    node: Node
+    parts: list[Node]
+
+    def copy_for(self, other: Node) -> list[Node]:
+        """The parts for a node that has the same operator and types."""
+        copies = dict(zip(self.node.inputs + self.node.outputs, other.inputs + other.outputs))
+        for part in self.parts:
+            for output in part.outputs:
+                copies.setdefault(output, Value(output.type, output.name))
+
+        def copied(values: tuple[Value, ...]) -> tuple[Value, ...]:
+            return tuple(copies[value] for value in values)
+
+        return [Node(part.op, copied(part.inputs), copied(part.outputs), origin=other.origin) for part in self.parts]
+
+
+Decompositions: TypeAlias = dict[Hashable, _Decomposition]
+
+
+def expand_node(
+    node: Node, keeps: Callable[[Node], bool] = lambda node: False, known: Decompositions | None = None
+) -> list[Node]:
+    """Nodes that define the same outputs, among which the only big operators are those that the caller `keeps`.
+
+    Calls that share `known` decompose equal nodes, such as those of repeated layers, only once.
+    """
     if not applies(node, CompositeOp) or keeps(node):
         return [node]
-    return [part for each in _decomposed(node) for part in expand_node(each, keeps)]
+    known = {} if known is None else known
+    return [part for each in _decomposed(node, known) for part in expand_node(each, keeps, known)]
 
 
-def _decomposed(node: Node[CompositeOp]) -> list[Node]:
-    return rebuilt(node, lambda: node.op.decompose(*map(Tensor, node.inputs)))
+def _decomposed(node: Node[CompositeOp], known: Decompositions) -> list[Node]:
+    # The positions tell which inputs are one and the same value.
+    key = node.op, tuple(value.type for value in node.inputs + node.outputs), tuple(map(node.inputs.index, node.inputs))
+    if key in known:
+        return known[key].copy_for(node)
+    parts = rebuilt(node, lambda: node.op.decompose(*map(Tensor, node.inputs)))
+    if not any(part.defines or part.blocks for part in parts):  # A copy would need symbols and blocks of its own.
+        known[key] = _Decomposition(node, parts)
+    return parts
 
 
 def rebuilt(node: Node, build: Callable[[], Outputs]) -> list[Node]:

@@ -7,8 +7,8 @@ from dynvm.ir.sizes import Shape, Size, broadcast, broadcastable
 @script
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """NumPy's rule. Two unknown sizes may be equal, or either may be 1."""
-    result: Shape = ()
-    for shape in shapes:
+    result: Shape = shapes[0] if shapes else ()
+    for shape in shapes[1:]:
         rank = max(len(result), len(shape))
         pairs = tuple(zip((1,) * (rank - len(result)) + result, (1,) * (rank - len(shape)) + shape))
         for a, b in pairs:

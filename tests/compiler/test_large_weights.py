@@ -13,7 +13,7 @@ from dynvm.frontend.onnx.files import embed_external_data, open_model
 from dynvm.frontend.onnx.in_place import without_weights
 from dynvm.system import mappings
 from tests.compiler.texts import parsed
-from tests.support import assert_same, model, noise
+from tests.support import assert_same, model, noise, oracle
 
 V, W = noise(130, 130), noise(130, 130, seed=1)
 
@@ -95,3 +95,11 @@ def test_equal_layers_share_an_entry_and_small_pieces_are_joined():
     assert list(entries) == ["st", "p", "q", "r"]
     assert entries["p"] == entries["q"]
     assert len(module.entries) == 3
+
+
+def test_equal_layers_keep_their_own_weights_and_norms():
+    layers = " ".join(f"n{n} = LayerNormalization(x{n}, g{n}) x{n + 1} = MatMul(n{n}, w{n})" for n in range(3))
+    weights = {f"w{n}": noise(130, 130, seed=n) for n in range(3)} | {f"g{n}": noise(130, seed=n) for n in range(3)}
+    proto = model(f"g (float[n, 130] x0) => (float[] x3) {{ {layers} }}", **weights)
+    feed = {"x0": noise(5, 130)}
+    assert_same(dynvm.VirtualMachine(dynvm.compile(proto)).run(feed), oracle(proto)(feed))
