@@ -20,6 +20,7 @@ from dynvm.errors import (
 )
 from dynvm.vm.device_arrays import DeviceArray
 from dynvm.vm.machine import VirtualMachine
+from dynvm.vm.streams import Stream
 from dynvm.vm.structures import Closure
 
 __version__ = "0.1.0"
@@ -37,6 +38,7 @@ __all__ = [
     "ScheduleError",
     "ScriptError",
     "ShapeError",
+    "Stream",
     "UnsupportedError",
     "VirtualMachine",
     "bench",

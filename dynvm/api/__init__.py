@@ -24,6 +24,7 @@ def compile(
     dims: Mapping[str, int | tuple[int, int]] | None = None,
     operators: Mapping[str, type] | None = None,
     checked: bool = True,
+    state: Mapping[str, str] | None = None,
 ) -> Executable:
     """Compile a model for inputs of any size.
 
@@ -32,16 +33,19 @@ def compile(
     `dims` pins or bounds the sizes of inputs by their names, as in {"batch": 1, "length": (1, 512)}.
     `operators` gives the custom operator for each "domain.OpType".
     `checked=False` trusts the indices in their kernels, where a wrong one can then corrupt memory.
+    `state` gives, for each input that a stream is to keep from call to call, the output that feeds it. A `*`
+    stands for the same text in both names, as in {"past_key_values.*": "present.*"}.
     """
     # The runtime is built beside the imports too, which take about as long.
     with shielded(), collecting_seldom(), runtime.built_meanwhile():
         from dynvm.compiler.pipeline import compile_module
         from dynvm.frontend.models import import_model
+        from dynvm.frontend.states import with_state
         from dynvm.targets.registry import target_named
 
         machine = target_named(target, cpu)
         module, records = import_model(model, dims, operators, checked)
-        return Executable(compile_module(module, machine), records)
+        return Executable(compile_module(with_state(module, state), machine), records)
 
 
 @shielded()

@@ -41,6 +41,11 @@ class Executable:
         return self._program.entries[0].outputs
 
     @property
+    def state(self) -> Mapping[str, str]:
+        """For each input that a stream keeps, the output that feeds it."""
+        return {each.input: each.output for each in self._program.entries[0].state}
+
+    @property
     def entries(self) -> Mapping[str, Entry]:
         """By name, the `inputs` and `outputs` of each function that can be called. The first is the default."""
         return {entry.name: entry for entry in self._program.entries if not entry.applies}

@@ -18,6 +18,7 @@ from dynvm.bytecode.verifier import verify_program
 from dynvm.errors import FileError, ResourceError
 from dynvm.ir.maps import MapLayout
 from dynvm.ir.objects import from_json, to_json
+from dynvm.ir.states import State
 from dynvm.system.files import save
 
 MAGIC = b"\x89DVM\r\n\x1a\n"
@@ -40,7 +41,8 @@ def _entry_fields(entry: Entry) -> dict[str, object]:
     def fields(specs: tuple[Spec, ...]) -> list[dict[str, object]]:
         return [attrs.asdict(spec) | {"type": to_json(spec.type)} for spec in specs]
 
-    return attrs.asdict(entry, recurse=False) | {"inputs": fields(entry.inputs), "outputs": fields(entry.outputs)}
+    sides = {"inputs": fields(entry.inputs), "outputs": fields(entry.outputs)}
+    return attrs.asdict(entry, recurse=False) | sides | {"state": list(map(attrs.asdict, entry.state))}
 
 
 def _spec(fields: dict[str, Any]) -> Spec:
@@ -50,7 +52,8 @@ def _spec(fields: dict[str, Any]) -> Spec:
 
 def _entry(fields: dict[str, Any]) -> Entry:
     inputs, outputs = (tuple(map(_spec, fields[side])) for side in ("inputs", "outputs"))
-    return attrs.evolve(Entry(**fields), inputs=inputs, outputs=outputs)
+    state = tuple(State(**each) for each in fields.get("state", ()))
+    return attrs.evolve(Entry(**fields), inputs=inputs, outputs=outputs, state=state)
 
 
 def _sections(program: Program) -> dict[str, bytes | memoryview]:

@@ -108,6 +108,17 @@ BRING = opcode(
     0x26, "bring", "s[out], r[at] = the r[size] bytes in s[source] at r[start], on the device or else on the host",
     out=StorageOut, at=IntOut, source=Storage, start=Int, size=Int, to_device=Number,
 )  # fmt: skip
+ROOM = opcode(
+    0x27, "room", "r[out] = the rows for which the stream has room in the state of this number, or else r[length]",
+    out=IntOut, state=Number, length=Int,
+)  # fmt: skip
+GROW = opcode(
+    0x28, "grow",
+    "s[out] = storage with the rows of s[tensor] and room for r[room] in each run: the stream's for this state, or else"
+    " a copy; r[sizes] are the runs, the bytes of a row, the rows held and wanted, and the first and the end of those"
+    " to be written",
+    out=StorageOut, room=IntOut, state=Number, tensor=Tensor, sizes=Ints,
+)  # fmt: skip
 
 MAKE_TENSOR = opcode(
     0x30, "make_tensor", "s[out] = the tensor of r[shape] in s[source] at r[at]",

@@ -7,6 +7,7 @@ import attrs
 from dynvm.ir import objects
 from dynvm.ir.maps import MapLayout
 from dynvm.ir.objects import BoxType, ListType, ObjectType, Records
+from dynvm.ir.states import State
 
 
 @attrs.frozen
@@ -67,6 +68,7 @@ class Entry:
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
     vocabulary: tuple[str, ...] = attrs.field(default=(), repr=False)  # the string that each code stands for
+    state: tuple[State, ...] = attrs.field(default=(), repr=False)
 
     @property
     def is_translated(self) -> bool:

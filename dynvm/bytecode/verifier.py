@@ -52,6 +52,21 @@ def _check_entry(entry: Entry, program: Program) -> None:
     _require(len(set(entry.vocabulary)) == len(entry.vocabulary), "a string has two codes")
     _require(all(_fits_its_map(spec, is_output=False) for spec in entry.inputs), "a map does not fit its tensor")
     _require(all(_fits_its_map(spec, is_output=True) for spec in entry.outputs), "a map does not fit its tensor")
+    _check_state(entry)
+
+
+def _check_state(entry: Entry) -> None:
+    inputs, outputs = ({spec.name: spec for spec in side} for side in (entry.inputs, entry.outputs))
+    counts = len({each.input for each in entry.state}), len({each.output for each in entry.state})
+    _require(counts == (len(entry.state),) * 2, "a state is listed twice")
+    for each in entry.state:
+        past, present = inputs.get(each.input), outputs.get(each.output)
+        if not past or not present or not all(isinstance(spec.type, objects.BoxType) for spec in (past, present)):
+            raise ValueError("a state is not a tensor that goes in and comes out")
+        _require(past.dtype == present.dtype, "a state changes its dtype")
+        _require(
+            each.axis is None or each.axis in range(len(past.shape or ())), "a state grows along no axis of its own"
+        )
 
 
 def _fits_its_map(spec: Spec, is_output: bool) -> bool:
@@ -111,6 +126,8 @@ def _counts_fit(instruction: Instruction, routine: Routine, program: Program) ->
             return (len(operands[1]), len(operands[2])) == (2 * kernel.buffers, kernel.sizes)
         case opcodes.MATMUL:
             return (len(operands[0]), len(operands[3])) == (2 * 3, 4)
+        case opcodes.GROW:
+            return len(operands[4]) == 6
         case opcodes.SETTING:
             return operands[1] in opcodes.SETTINGS
         case opcodes.CHECK:

@@ -15,25 +15,48 @@ from dynvm.explaining.contents import signature
 
 
 @command(
-    "compile", "model.onnx -o model.dvm", "model.onnx --dim batch=1 --dim length=1:512", "model.onnx --target cuda"
+    "compile",
+    "model.onnx -o model.dvm",
+    "model.onnx --dim batch=1 --dim length=1:512",
+    "model.onnx --target cuda",
+    "decoder.onnx --state 'past_key_values.*=present.*'",
 )
 @click.argument("model", type=PATH)
 @click.option("-o", "--output", type=PATH, help="The file to write. By default, MODEL with the suffix .dvm.")
 @TARGET
 @click.option("--cpu", metavar="NAME", help="Another machine's processor: x86-64, x86-64-v2, -v3, -v4 or aarch64.")
 @DIMS
+@click.option(
+    "--state",
+    multiple=True,
+    metavar="INPUT=OUTPUT",
+    help="An input that a stream keeps, and the output that feeds it. A * is the same text in both. May be repeated.",
+)
 @JSON
 def compile_(
-    model: Path, output: Path | None, target: str, cpu: str | None, dims: tuple[str, ...], as_json: bool
+    model: Path,
+    output: Path | None,
+    target: str,
+    cpu: str | None,
+    dims: tuple[str, ...],
+    state: tuple[str, ...],
+    as_json: bool,
 ) -> None:
     """Compile an ONNX MODEL into a .dvm file."""
     output = output_for(model, output, ".dvm")
     with compile_progress():
-        executable = api.compile(model, target, cpu=cpu, dims=read_limits(dims))
+        executable = api.compile(model, target, cpu=cpu, dims=read_limits(dims), state=dict(map(_read_state, state)))
         executable.save(output)
     if as_json:
         facts = {"file": str(output), "bytes": output.stat().st_size, "target": target}
         tell("", facts | signature(executable), as_json)
+
+
+def _read_state(given: str) -> tuple[str, str]:
+    past, _, present = given.partition("=")
+    if not past or not present:
+        raise InputError(f"cannot use {given!r}\n  hint: give INPUT=OUTPUT, such as past=present")
+    return past, present
 
 
 @command("graph", "model.onnx -o model.svg", "model.onnx --dim batch=1 -o model.png")

@@ -19,6 +19,7 @@ from dynvm.compiler.passes.counting import separate_counts
 from dynvm.compiler.passes.entry_checks import hoist_checks
 from dynvm.compiler.passes.expansion import expand_composites
 from dynvm.compiler.passes.fusion import fuse
+from dynvm.compiler.passes.growth import grow_state_in_place
 from dynvm.compiler.passes.hoisting import hoist_from_loops
 from dynvm.compiler.passes.layout import carry_layout
 from dynvm.compiler.passes.scales import fold_scales
@@ -48,6 +49,7 @@ _MOST_WORKERS = 7
 def passes(target: Target) -> list[Pass]:
     """All the passes up to and including fusion."""
     return [
+        grow_state_in_place,
         hoist_checks,
         remove_dead_code,
         sink_result_checks,

@@ -263,6 +263,12 @@ class _Walk:
                     least = _rounded(exactly(max(wanted.lo, 2 * room.lo))) if wanted.lo > room.hi else room.lo
                     most = max(most, room.hi)
                     put(target, AbstractObject((Interval(min(least, most), most),)), fresh=most)
+            case opcodes.ROOM, out, _, length:
+                r[out] = r[length]
+            case opcodes.GROW, out, room, _, _, (runs, row_bytes, _, wanted, _, _):
+                r[room] = r[wanted]
+                most = _rounded(functools.reduce(ARITHMETIC[opcodes.MULTIPLY], (r[runs], r[row_bytes], r[wanted])))
+                put(out, _BORROWED, fresh=most)
             case opcodes.BRING, out, at, source, _, size, _:  # it either shares or copies
                 r[at] = Interval(0, MOST)
                 put(out, _BORROWED, source, fresh=_rounded(r[size]))

@@ -20,6 +20,7 @@ from dynvm.ir.maps import MapLayout
 from dynvm.ir.messages import Message
 from dynvm.ir.objects import BoxType, ObjectType, Records
 from dynvm.ir.sizes import Shape, Size, SizeExpr, Symbol
+from dynvm.ir.states import State
 
 
 @attrs.frozen
@@ -129,6 +130,7 @@ class Function:
     `in_halves` has, by origin, the nodes that the model declares in a 16-bit float, though they compute in float32.
     `vocabulary` has the string of each code. Without one, a tensor of strings is fed and returned as its codes.
     `input_maps` and `output_maps` have, by name, the tensors that stand for maps.
+    `state` has the inputs that a stream feeds from outputs.
     """
 
     body: Block
@@ -138,6 +140,7 @@ class Function:
     vocabulary: tuple[str, ...] = ()
     input_maps: dict[str, MapLayout] = attrs.Factory(dict)
     output_maps: dict[str, MapLayout] = attrs.Factory(dict)
+    state: tuple[State, ...] = ()
 
 
 @attrs.frozen(eq=False)

@@ -64,12 +64,12 @@ def _has_shape(port: InputPort, shape: Pointer[int]) -> bool:
 
 
 @native
-def _takes_shape_of(port: InputPort, array: py.PyArray) -> bool:
+def takes_shape(port: InputPort, rank: int, shape: Pointer[int]) -> bool:
     if port.rank != ANY_RANK:
-        return port.rank == array.rank and _has_shape(port, array.shape)
+        return port.rank == rank and _has_shape(port, shape)
     fits = True
-    for axis in range(int(array.rank)):
-        fits = fits and array.shape[axis] <= MAX_DIM
+    for axis in range(rank):
+        fits = fits and shape[axis] <= MAX_DIM
     return fits
 
 
@@ -77,7 +77,7 @@ def _takes_shape_of(port: InputPort, array: py.PyArray) -> bool:
 def _fits(array: py.PyArray, port: InputPort) -> bool:
     descriptor, plain = array.descriptor, py.C_CONTIGUOUS | py.ALIGNED
     fits = descriptor.scalar_type == port.scalar_type and descriptor.byte_order != _FOREIGN_ORDER
-    return fits and array.flags & plain == plain and _takes_shape_of(port, array)
+    return fits and array.flags & plain == plain and takes_shape(port, array.rank, array.shape)
 
 
 @native
@@ -95,7 +95,7 @@ def _borrowed(call: Execution, on_device: bool, data: int, dtype: int, rank: int
 
 
 @native
-def _from_array(call: Execution, given: py.PyArray, dtype: int) -> Object:
+def from_array(call: Execution, given: py.PyArray, dtype: int) -> Object:
     on_device = given.type == call.machine.device_array
     if on_device:
         follow_array(call, given)
@@ -121,7 +121,7 @@ def _from_row(call: Execution, row: py.PyObject, earlier: List) -> Object:
     if kind == INTEGER_ROW:
         return new_integer(call, _number(row, 1))
     if kind != LIST_ROW:
-        return _from_array(call, py.PyTuple_GetItem(row, 1), kind)
+        return from_array(call, py.PyTuple_GetItem(row, 1), kind)
     length = py.PyTuple_Size(row) - 2
     items = new_list(call, _number(row, 1), length)
     if items:
@@ -137,7 +137,7 @@ def from_python(call: Execution, given: py.PyArray, port: InputPort) -> Object:
     made: Object = reinterpret(Object, 0)
     if port.rank >= 0:
         if _is_array(call, given):
-            return _from_array(call, given, port.dtype) if _fits(given, port) else made
+            return from_array(call, given, port.dtype) if _fits(given, port) else made
         return _from_foreign(call, given, port) if call.machine.device_array else made
     if given.type != call.machine.table:
         return made
@@ -175,7 +175,7 @@ def _new_array(call: Execution, tensor: TensorObject, data: int) -> py.PyArray:
 
 
 @native
-def _to_array(call: Execution, tensor: TensorObject) -> py.PyObject:
+def to_array(call: Execution, tensor: TensorObject) -> py.PyObject:
     """An array that belongs to the caller and shares memory with nothing else, or null with a Python error set."""
     storage, size = tensor.storage, 0
     for dtype in dtypes.IN_TENSORS:
@@ -238,7 +238,7 @@ def _enqueue(call: Execution, queue: Pointer[Pointer[Object]], length: Pointer[i
 @native
 def _to_row(call: Execution, queue: Pointer[Pointer[Object]], length: Pointer[int], thing: Object) -> py.PyObject:
     if thing.kind == TENSOR:
-        return _to_array(call, reinterpret(TensorObject, thing))
+        return to_array(call, reinterpret(TensorObject, thing))
     if thing.kind == INTEGER:
         return py.PyLong_FromLongLong(reinterpret(Integer, thing).value)
     items: List = reinterpret(List, thing)
@@ -267,7 +267,7 @@ def to_python(call: Execution, results: Pointer[Int32]) -> py.PyObject:
         return _to_table(call, results)
     arrays = py.PyList_New(count)
     for position in range(count if arrays else 0):
-        array = _to_array(call, reinterpret(TensorObject, call.s[results[position + 1]]))
+        array = to_array(call, reinterpret(TensorObject, call.s[results[position + 1]]))
         if not array:
             py.Py_DecRef(arrays)
             return array

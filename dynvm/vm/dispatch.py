@@ -4,7 +4,7 @@ from dynvm.bytecode.opcodes import INVOKE, MATMUL, OPCODES, Many, Opcode
 from dynvm.hybrid.native import native
 from dynvm.hybrid.script import script
 from dynvm.ir.structs import Int32, Pointer
-from dynvm.vm import object_handlers  # noqa: F401 (it registers handlers)
+from dynvm.vm import holding, object_handlers  # noqa: F401 (they register handlers)
 from dynvm.vm.handlers import HANDLERS, collect
 from dynvm.vm.state import RETURNED, RUNNING, Execution
 from dynvm.vm.stopping import now

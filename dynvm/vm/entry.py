@@ -3,127 +3,96 @@
 It accepts only a dict of exactly the inputs, each a plain contiguous array of the right type and shape, or a table
 for what is no tensor. For anything else it gives False, and `feeds` then mends or explains it. Otherwise it gives the
 list of outputs, their table if some are no tensors, or a `Failure` as bytes.
-"""
 
-from typing import Any
+A stream's entry takes the inputs that are state from the stream, and leaves the outputs that are state there.
+"""
 
 from dynvm.hybrid.native import native, reinterpret
 from dynvm.hybrid.script import script
-from dynvm.ir.structs import Pointer, size_of
-from dynvm.vm import libc, pool
+from dynvm.ir.structs import Int32, Pointer
 from dynvm.vm import python_api as py
+from dynvm.vm.calls import delivered, end_call, free_call, new_call
 from dynvm.vm.conversion import from_python, to_python
 from dynvm.vm.dispatch import execute
 from dynvm.vm.float_mode import restore_float_mode, use_default_float_mode
-from dynvm.vm.frames import drop_frame, new_frame, resume
-from dynvm.vm.host import offer_services
-from dynvm.vm.objects import borrow, release
-from dynvm.vm.state import (
-    INTERRUPTED,
-    NO_STREAM,
-    RETURNED,
-    RUNNING,
-    Execution,
-    Failure,
-    Frame,
-    NativeEntry,
-    Object,
-    Storage,
-)
-from dynvm.vm.stopping import interrupt, now
-
-
-@script
-def _carve(block: Any, sizes: tuple[int, ...]) -> Any:
-    """Consecutive pieces of `block`."""
-    pieces: Any = ()
-    for size in sizes:
-        pieces += (block,)
-        block += size
-    return pieces
+from dynvm.vm.frames import new_frame, resume
+from dynvm.vm.holding import choose_successors, put_rows_back
+from dynvm.vm.objects import borrow, shared
+from dynvm.vm.state import RETURNED, RUNNING, Execution, Frame, NativeEntry, Object
 
 
 @native
 def enter(bound: py.PyObject, feed: py.PyObject) -> py.PyObject:
     entry: NativeEntry = reinterpret(NativeEntry, py.PyLong_AsVoidPtr(bound))
-    machine, count = entry.machine, entry.routine.params
-    device = machine.device
-    if py.PyDict_Size(feed) != count:
+    count = entry.routine.params
+    if py.PyDict_Size(feed) != count - (entry.state.count if entry.state else 0):
         return py.PyBool_FromLong(0)
-    sizes = (size_of(Execution), size_of(Failure), 8 * machine.most_arguments, 8 * count)
-    block = libc.malloc(sum(sizes))
-    if not block:
+    call = new_call(entry)
+    if not call:
         return py.PyErr_NoMemory()
-    call: Execution = reinterpret(Execution, block)
-    _, call.outcome, call.arguments, room = _carve(block, sizes)
-    held: Pointer[py.PyArray] = reinterpret(Pointer[py.PyArray], room)
-    call.machine, call.bytes_used, call.outcome.status, call.outcome.pc = machine, 0, RUNNING, 0
-    call.outcome.member, call.unchecked_bytes, call.terminate = 0, 0, entry.terminate
-    call.jumps, call.last_polled, call.gives_device_arrays = 0, 0, 0
-    call.status, call.unheard = reinterpret(Storage, 0), 0
-    call.working, call.outputs, call.stream, call.must_wait, call.lane = device, device, NO_STREAM, 0, 0
-    call.deadline = now() + entry.timeout if entry.timeout else 0
-    offer_services(call)
-    frame = new_frame(call, entry.routine, reinterpret(Frame, 0))
-    if not frame:
-        libc.free(block)
-        return py.PyErr_NoMemory()
-    resume(call, frame, entry.routine.start)
-    call.s[0] = borrow(call, device, machine.weights)
-
-    taken = 0
-    while taken < count:
-        port = entry.inputs[taken]
-        given = py.PyDict_GetItem(feed, port.name)
-        call.s[taken + 1] = from_python(call, given, port) if given else reinterpret(Object, 0)
-        if not call.s[taken + 1]:
-            break
-        py.Py_IncRef(given)  # another thread may empty the feed meanwhile
-        held[taken] = given
-        taken += 1
-
-    if taken < count and call.outcome.status == RUNNING:
-        result = py.PyBool_FromLong(0)
-    else:
-        call.thread = py.PyEval_SaveThread()
-        use_default_float_mode(call)
-        if device.defers:
-            device.begin(call)
-        execute(call)
-        py.PyEval_RestoreThread(call.thread)
-        result = _result(call)
-        restore_float_mode(call)
-
-    while call.frame:
-        call.frame = drop_frame(call, call.frame)
-    if call.status:
-        release(call, call.status)
+    taken = _take_inputs(call, entry, feed) if call.outcome.status == RUNNING else 0
+    outputs = py.PyBool_FromLong(0)
+    if taken == count and call.outcome.status == RUNNING:
+        py.Py_DecRef(outputs)
+        outputs = _run(call, entry)
+    result = end_call(call, outputs)
     for position in range(taken):
-        py.Py_DecRef(held[position])
-    if device.defers:
-        device.end(call)
-    else:
-        pool.age(device)
-    if call.outcome.status == INTERRUPTED:
-        py.PyErr_Restore(call.exception[0], call.exception[1], call.exception[2])
-    libc.free(block)
+        py.Py_DecRef(call.fed[position])
+    free_call(call)
     return result
 
 
+@native
+def _take_inputs(call: Execution, entry: NativeEntry, feed: py.PyObject) -> int:
+    """Put them in the registers of a first frame. This gives how many there were before one that would not do."""
+    frame = new_frame(call, entry.routine, reinterpret(Frame, 0))
+    if not frame:
+        return 0
+    resume(call, frame, entry.routine.start)
+    call.s[0] = borrow(call, call.machine.device, call.machine.weights)
+    for position in range(entry.routine.params):
+        given: py.PyArray = reinterpret(py.PyArray, 0)
+        if call.state and call.state.inputs[position]:
+            call.s[position + 1] = shared(call.state.inputs[position].tensor)
+        else:
+            port = entry.inputs[position]
+            given = py.PyDict_GetItem(feed, port.name)
+            call.s[position + 1] = from_python(call, given, port) if given else reinterpret(Object, 0)
+            if not call.s[position + 1]:
+                return position
+            py.Py_IncRef(given)  # another thread may empty the feed meanwhile
+        call.fed[position] = given
+    return entry.routine.params
+
+
 @script
-def _result(call: Execution) -> py.PyObject:
-    if call.outcome.status == INTERRUPTED:
-        return reinterpret(py.PyObject, 0)
-    if call.outcome.status == RETURNED:
+def _run(call: Execution, entry: NativeEntry) -> py.PyObject:
+    """The outputs, or null if the call has failed."""
+    device = call.machine.device
+    call.thread = py.PyEval_SaveThread()
+    use_default_float_mode(call)
+    if device.defers:
+        device.begin(call)
+    if call.state and call.outcome.status == RUNNING:
+        put_rows_back(call, call.state)
+    execute(call)
+    has_returned = call.outcome.status == RETURNED
+    if has_returned:
         call.outcome.status = RUNNING  # copying from a device can still fail
-        outputs = to_python(call, call.results)
-        if not outputs:
-            interrupt(call)
-        if call.machine.device.defers:
-            call.thread = py.PyEval_SaveThread()
-            call.machine.device.finish(call)
-            py.PyEval_RestoreThread(call.thread)
-        if not outputs or call.outcome.status == RUNNING:
-            return outputs
-        py.Py_DecRef(outputs)
-    return py.PyBytes_FromStringAndSize(call.outcome, size_of(Failure))
+        if call.state:
+            choose_successors(call)
+    py.PyEval_RestoreThread(call.thread)
+    outputs: py.PyObject = reinterpret(py.PyObject, 0)
+    if has_returned:
+        outputs = delivered(call, to_python(call, _without_state(call, entry) if call.state else call.results))
+    restore_float_mode(call)
+    return outputs
+
+
+@script
+def _without_state(call: Execution, entry: NativeEntry) -> Pointer[Int32]:
+    count = entry.routine.results - call.state.count
+    call.returned[0] = count
+    for position in range(count):
+        call.returned[position + 1] = call.results[call.state.outputs[position] + 1]
+    return call.returned

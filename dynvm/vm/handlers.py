@@ -141,10 +141,14 @@ def check(call: Execution, condition: int, message: int, values: Operands) -> No
         fail(call, CHECK_FAILED, message, call.outcome.values, values[0])
 
 
+@script
+def pool_for_site(call: Execution) -> Pool:
+    return call.outputs if call.machine.escapes[call.outcome.pc] else call.working
+
+
 @handles(opcodes.ALLOCATE)
 def allocate_storage(call: Execution, out: int, size: int) -> None:
-    source = call.outputs if call.machine.escapes[call.outcome.pc] else call.working
-    put(call, out, new_storage(call, source, call.r[size]))
+    put(call, out, new_storage(call, pool_for_site(call), call.r[size]))
 
 
 @handles(opcodes.SHARE)

@@ -8,6 +8,7 @@ from dynvm.hybrid.script import script
 from dynvm.ir.structs import Byte, Pointer
 from dynvm.vm import libc, threads
 from dynvm.vm.objects import fail, new_storage, release
+from dynvm.vm.pages import open_pages
 from dynvm.vm.room import has_room_for_block
 from dynvm.vm.state import KERNEL_FAILED, Device, Execution, Storage
 from dynvm.vm.stopping import must_stop
@@ -46,6 +47,7 @@ def open_host(device: Device) -> None:
     device.allocate, device.free = address_of(host_allocate), address_of(host_free)
     device.copy, device.launch = address_of(host_copy), address_of(host_launch)
     device.synchronise, device.device, device.lock = address_of(host_synchronise), device, 0
+    open_pages(device)
 
 
 @native

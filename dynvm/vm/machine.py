@@ -7,8 +7,9 @@ import numbers
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, SupportsIndex
+from typing import Any, NoReturn, Self, SupportsIndex
 
+import attrs
 import numpy as np
 
 from dynvm.bytecode import opcodes
@@ -23,6 +24,7 @@ from dynvm.system.shielding import shielded
 from dynvm.vm import devices, dlpack, feeds, limits, state
 from dynvm.vm.device_arrays import OnDevice, exposed, unwrapped
 from dynvm.vm.runtime import runtime
+from dynvm.vm.streams import IN_USE, HeldState, Stream, read_state
 from dynvm.vm.structures import Structures, Table
 from dynvm.vm.translation import Unknown, translator_for
 
@@ -54,9 +56,11 @@ class VirtualMachine:
         self._program = program = program_of(executable)
         self._installed = installed = devices.install(program, device)
         self._kept: list[object] = []  # all that the native machine points at
+        self._lasting = self._kept  # the part of that which every VM made from this one needs
         self._memory_limit = 0 if memory_limit is None else _positive("memory_limit", memory_limit, _MOST_BYTES)
         self._timeout = 0 if timeout is None else _nanoseconds(timeout)
         self._terminate: ctypes.c_int64 | None = None
+        self._held: HeldState | None = None  # if this VM runs the steps of a stream
         runtime().read_memory_limit()
         bytecode = program.bytecode
         self._routines = list(map(self._routine, bytecode.routines))
@@ -81,7 +85,7 @@ class VirtualMachine:
         )
         driver = installed.driver
         self._structures = Structures(program, executable.records, lambda x, kind: feeds.as_array(x, kind, driver))
-        self._ports = {entry.name: self._table(list(map(self._port, entry.inputs))) for entry in program.entries}
+        self._ports = {entry.name: np.array(list(map(self._port, entry.inputs)), np.int64) for entry in program.entries}
         self._entries = {entry.name: (entry, self._native(entry), translator_for(entry)) for entry in program.entries}
         self._entry, self._enter, self._translator = self._entries[program.entries[0].name]
 
@@ -105,7 +109,8 @@ class VirtualMachine:
         result: Any = False
         if type(feed) is dict:
             result = self._enter(unwrapped(feed, driver) if driver else feed)
-        result = result or self._enter(feeds.normalise(feed, self._entry, self._structures, driver))
+        if result is False:
+            result = self._enter(self._normalised(feed))
         if type(result) is list:
             outputs = [exposed(array, driver) for array in result] if driver else result
         elif type(result) is tuple:
@@ -114,6 +119,21 @@ class VirtualMachine:
         else:
             raise self._explain(ctype(state.Failure).from_buffer_copy(result), feed)
         return translator.decode(outputs, unknown) if translator else outputs
+
+    def stream(self, first: Mapping[str, object]) -> Stream:
+        """A stream whose state starts as a copy of these arrays, which are given by the names of their inputs."""
+        if not self._entry.state:
+            raise InputError("the model has no state\n  hint: compile it with state={INPUT: OUTPUT, ...}")
+        runner, held = self._with_new_state()
+        names = [spec.name for spec in held.specs]
+        if isinstance(first, Mapping) and (strays := [name for name in first if name not in names]):
+            raise InputError(
+                f"the model has no state {strays[0]!r}\n  hint: its state is {', '.join(map(repr, names))}"
+            )
+        taking_state = attrs.evolve(self._entry, inputs=tuple(held.specs))
+        arrays = tuple(feeds.normalise(first, taking_state, self._structures, self._installed.driver).values())
+        runner._serve(ctype(state.Request)(state.SET_STATE, held.address, id(arrays)))
+        return Stream(runner, held)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         """`run` as a Python call. A single output comes bare, and several as a tuple."""
@@ -138,6 +158,33 @@ class VirtualMachine:
         other._terminate = terminate
         other._enter = other._native(self._entry)
         return other
+
+    def _with_new_state(self) -> tuple[Self, HeldState]:
+        """A VM like this one that runs the steps of a new stream, and that stream's state, which is yet to be set."""
+        whole = self._entries[self._entry.name][0]
+        pasts, presents = {each.input for each in whole.state}, {each.output for each in whole.state}
+        inputs = tuple(spec for spec in whole.inputs if spec.name not in pasts)
+        outputs = tuple(spec for spec in whole.outputs if spec.name not in presents)
+        other = copy.copy(self)
+        other._kept = [self._lasting]
+        other._held = held = HeldState(whole, self._ports[whole.name].tolist())
+        other._entry = attrs.evolve(whole, inputs=inputs, outputs=outputs)
+        other._translator = self._translator and translator_for(other._entry)
+        other._enter = other._native(whole)
+        return other, held
+
+    def _serve(self, request: ctypes.Structure) -> list[np.ndarray]:
+        """Do a `Request` on the state of this VM's stream. It is not timed, as a run may be."""
+        entry = self._native_entry(self._entry)
+        result = runtime().server(ctypes.addressof(entry))(ctypes.addressof(request))
+        if type(result) is not list:
+            raise self._explain(ctype(state.Failure).from_buffer_copy(result), {})
+        return result
+
+    def _normalised(self, feed: Mapping[str, object]) -> dict[str, np.ndarray | Table]:
+        if self._held and isinstance(feed, Mapping) and (kept := [s.name for s in self._held.specs if s.name in feed]):
+            raise InputError(f"input {kept[0]!r} is state, which the stream keeps\n  hint: leave it out of the feed")
+        return feeds.normalise(feed, self._entry, self._structures, self._installed.driver)
 
     def _tracing(self, trace: int, reads_counts: bool) -> "VirtualMachine":
         """A VM like this one that records into the `Trace` at this address, and counts its memory."""
@@ -175,10 +222,15 @@ class VirtualMachine:
         return self._struct(state.InputPort, id(spec.name), id(dtype.numpy.type), dtype.code, *layout)
 
     def _native(self, entry: Entry) -> Callable[[Mapping[str, object]], Any]:
+        native = self._native_entry(entry)
+        self._kept.append(native)
+        return runtime().entry(ctypes.addressof(native))
+
+    def _native_entry(self, entry: Entry) -> ctypes.Structure:
         machine, routine = ctypes.addressof(self._machine), self._routines[entry.routine]
         terminate = 0 if self._terminate is None else ctypes.addressof(self._terminate)
-        ports = self._ports[entry.name]
-        return runtime().entry(self._struct(state.NativeEntry, machine, routine, ports, self._timeout, terminate))
+        ports, held = self._ports[entry.name].ctypes.data, self._held.address if self._held else 0
+        return ctype(state.NativeEntry)(machine, routine, ports, self._timeout, terminate, held)
 
     def _explain(self, failure: ctypes.Structure, feed: Mapping[str, object]) -> DynvmError:
         program: Program = self._program
@@ -191,7 +243,7 @@ class VirtualMachine:
                     from dynvm.bytecode.requirements import hint  # only a failed run pays for it
 
                 problem = located(str(Message(program.bytecode.messages[failure.message], values)), place)
-                given = feeds.normalise(feed, self._entry, self._structures, self._installed.driver)
+                given = self._normalised(feed) | (read_state(self, self._held) if self._held else {})
                 return ShapeError(problem + hint(program, self._entry.name, failure.pc, given))
             case state.KERNEL_FAILED:
                 kernel = program.kernels[opcodes.decode(program.bytecode.code)[failure.pc].operands[0]]
@@ -209,6 +261,11 @@ class VirtualMachine:
                 return ResourceError(located(f"the run took over its timeout of {self._timeout / 1e9:g} s", place))
             case state.TERMINATED:
                 return ResourceError(located("the run was stopped, since its RunOptions have `terminate` set", place))
+            case state.STATE_MISFITS if self._held:
+                output, spec = self._entry.state[failure.message].output, self._held.specs[failure.message]
+                return ShapeError(f"the output {output!r} has shape {list(values)}, so it cannot feed the input {spec}")
+            case state.STATE_IN_USE:
+                return InputError(IN_USE)
             case state.MISCALLED:
                 return FileError("the executable is damaged: an instruction does not fit the object that it is given")
             case state.OVER_LIMIT:

@@ -9,7 +9,7 @@ from dynvm.hybrid.native import atomic_store, compare_and_swap, field_address, n
 from dynvm.hybrid.script import script
 from dynvm.ir.structs import Pointer, size_of
 from dynvm.vm import libc
-from dynvm.vm.state import POOLED, SIZE_CLASSES, Pool, Storage
+from dynvm.vm.state import POOLED, SIZE_CLASSES, Pool, Slot, Storage
 
 SMALLEST = 256
 LARGEST = 1 << 47
@@ -51,7 +51,7 @@ def take(pool: Pool, size: int) -> Storage:
     if not storage:
         storage = _fresh(pool, size_class, rounded)
     if storage:
-        storage.references = 1
+        storage.references, storage.holder = 1, reinterpret(Slot, 0)
     return storage
 
 
@@ -88,6 +88,8 @@ def give_back(storage: Storage) -> None:
     pool.idle_bytes += storage.size
     pool.busy_bytes -= storage.size
     unlock(field_address(pool, "lock"))
+    if pool.keeps_nothing:
+        trim(pool, 0)
 
 
 @script

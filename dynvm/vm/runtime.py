@@ -15,13 +15,15 @@ from dynvm.cpu.detection import host
 from dynvm.ir.structs import ctype
 from dynvm.system import cache
 from dynvm.vm import limits
-from dynvm.vm.state import Device
+from dynvm.vm.state import Device, Pool
 
 if TYPE_CHECKING:
     import subprocess
 
 _EXPORTS = (
     "dynvm_enter",
+    "dynvm_serve",
+    "dynvm_free_state",
     "dynvm_fill_codes",
     "dynvm_zip_rows",
     "dynvm_open_host",
@@ -45,7 +47,7 @@ def _build() -> bytes:
     from dynvm.hybrid.native import lower_natives
     from dynvm.ir.loop_verifier import verify_procedure
     from dynvm.ir.structs import size_of
-    from dynvm.vm import entry, threads
+    from dynvm.vm import entry, holding, requests, threads
     from dynvm.vm.cuda.adapter import open_cuda
     from dynvm.vm.host import open_host
     from dynvm.vm.opencl import open_opencl
@@ -53,7 +55,17 @@ def _build() -> bytes:
 
     assert size_of(threads.Workers) <= _WORKERS_BYTES
     procedures = lower_natives(
-        [entry.enter, fill_codes, zip_rows, open_host, open_cuda, open_opencl, threads.reset_workers]
+        [
+            entry.enter,
+            requests.serve,
+            holding.free_state,
+            fill_codes,
+            zip_rows,
+            open_host,
+            open_cuda,
+            open_opencl,
+            threads.reset_workers,
+        ]
     )
     for procedure in procedures:
         verify_procedure(procedure)
@@ -112,11 +124,14 @@ class Runtime:
         code = object_code()
         self._workers = ctypes.create_string_buffer(_WORKERS_BYTES + 128)
         self._devices: list[tuple[ctypes.Structure, object]] = []
-        self._host = ctype(Device)(usage_path=ctypes.addressof(_USAGE_PATH))
+        self._pages = ctype(Pool)()
+        self._host = ctype(Device)(usage_path=ctypes.addressof(_USAGE_PATH), pages=ctypes.addressof(self._pages))
         self.host = ctypes.addressof(self._host)
         imports = _numpy_symbols() | {"Workers": ctypes.addressof(self._workers) + 127 & -128}
         self._library = machine_code.Library([code], _EXPORTS, imports)
         self._method = _MethodDefinition(b"run", self._library["dynvm_enter"], _METH_O, None)
+        self._serve_method = _MethodDefinition(b"serve", self._library["dynvm_serve"], _METH_O, None)
+        self.free_state = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(self._library["dynvm_free_state"])
         self._fill_method = _MethodDefinition(b"fill_codes", self._library["dynvm_fill_codes"], _METH_O, None)
         self._zip_method = _MethodDefinition(b"zip_rows", self._library["dynvm_zip_rows"], _METH_O, None)
         self._reset()
@@ -142,6 +157,10 @@ class Runtime:
     def entry(self, entry: int) -> Callable[[Mapping[str, object]], Any]:
         """The builtin function that runs the `Entry` at this address."""
         return _builtin(self._method, entry)
+
+    def server(self, entry: int) -> Callable[[int], Any]:
+        """The builtin function `requests.serve`, for the stream whose `Entry` is at this address."""
+        return _builtin(self._serve_method, entry)
 
     def coder(self, codes: dict[str, int]) -> Callable[[object], object]:
         """The builtin function `translation_loops.fill_codes`, for a model whose strings have these codes."""

@@ -23,6 +23,10 @@ POOLED, BORROWED, TENSOR, LIST, INTEGER = range(5)
 # How a call stands
 RUNNING, RETURNED, CHECK_FAILED, KERNEL_FAILED, OVERFLOWED, OUT_OF_MEMORY, OVER_LIMIT = range(7)
 INTERRUPTED, DEVICE_FAILED, TOO_DEEP, MISCALLED, TIMED_OUT, TERMINATED, DEVICE_FULL = range(7, 14)
+STATE_MISFITS, STATE_IN_USE = range(14, 16)
+
+# The kinds of `Request`
+SET_STATE, COPY_STATE, READ_STATE = range(3)
 
 
 class Object(Struct):
@@ -39,6 +43,7 @@ class Storage(Object):
     device: Device
     pool: Pool
     site: int  # the position of the instruction that took it from the pool
+    holder: Slot  # the state that it belongs to, if any
     next: Storage  # among the idle blocks of its class
 
 
@@ -71,6 +76,7 @@ class Pool(Struct):
     free: Callable[[Pool, int], None]
     device: Device
     is_sorted: int  # whether idle blocks are kept in order, so that every call finds them as the last one did
+    keeps_nothing: int  # whether a block is freed as soon as it is given back
     lock: int
     idle_bytes: int
     busy_bytes: int
@@ -96,6 +102,7 @@ class Device(Pool):
     most_bytes: int  # that the machine and the cgroup allow this process
     usage_path: Pointer[Byte]  # of the file that tells how many pages it has
     main_thread: int  # the only one on which Python runs signal handlers
+    pages: Pool  # see `pages`
 
 
 class LoadedKernel(Struct):
@@ -192,12 +199,50 @@ class Machine(Struct):
     table: Any  # the type `structures.Table`
 
 
+class Slot(Struct):
+    """One state of a stream. `holding` explains the terms."""
+
+    port: InputPort
+    output: int  # its position among the results
+    axis: int  # along which it grows, or -1
+    itemsize: int
+    has_placeholder: int  # whether an empty result leaves it as it is
+    tensor: TensorObject
+    room: int
+    successor: TensorObject
+    next_room: int  # the successor's, or 0 until that is known
+    aside: Storage  # the rows that a step is writing over, or that a failed one has
+    first_aside: int
+    rows_aside: int
+
+
+class NativeState(Struct):
+    count: int
+    slots: Pointer[Slot]  # pointers to them
+    inputs: Pointer[Slot]  # for each input, a pointer to the slot that feeds it, or null
+    outputs: Pointer[int]  # the positions of the results that are not state
+    is_in_use: int
+    has_rows_aside: int
+
+
+class Request(Struct):
+    """What `requests.serve` is to do with a stream's state."""
+
+    kind: int
+    source: NativeState  # that is read or copied; or the stream's own
+    arrays: Any  # to set: a tuple with one for each slot
+    axes: Pointer[int]  # to copy: for each slot, the axis along which to take only the `picks`, or -1
+    picks: Pointer[int]
+    count: int
+
+
 class NativeEntry(Struct):
     machine: Machine
     routine: NativeRoutine
     inputs: Pointer[InputPort]  # pointers to them
     timeout: int  # in nanoseconds, or 0
     terminate: Pointer[int]  # a word that any thread may set to stop the call, or null
+    state: NativeState  # of the stream that it belongs to, or null
 
 
 class Failure(Struct):
@@ -217,6 +262,9 @@ class Execution(Context):
     arguments: Pointer[int]
     pc: int  # of the next instruction
     results: Pointer[Int32]  # the operand of `return`
+    fed: Pointer[Any]  # the caller's inputs, to each of which the call holds a reference; or null for a state
+    state: NativeState
+    returned: Pointer[Int32]  # in a stream: as `results`, but without the state
     bytes_used: int
     unchecked_bytes: int  # taken outside the pool since the host's memory was last looked at
     callers_float_mode: int

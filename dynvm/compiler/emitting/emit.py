@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dynvm.bytecode import analysis, opcodes
 from dynvm.bytecode.program import Program, register_kind
-from dynvm.compiler.emitting import control, objects, reading
+from dynvm.compiler.emitting import buffers, control, objects, reading
 from dynvm.compiler.emitting.launching import emit_launch
 from dynvm.compiler.emitting.linker import Linker
 from dynvm.compiler.emitting.notes import Notes
@@ -26,6 +26,8 @@ from dynvm.ir.graph import Block, Module, Node, Value, applies, symbols_captured
 from dynvm.ir.messages import Message
 from dynvm.ir.objects import ListType
 from dynvm.ir.sizes import Symbol
+from dynvm.ir.states import State
+from dynvm.ops.growing import CloseBuffer, GrowBuffer, OpenBuffer
 
 # A routine's first ref holds the weights, and its arguments follow. The first of a closure's is the closure itself.
 _WEIGHTS, _OWN_CLOSURE = 0, 1
@@ -45,7 +47,7 @@ def emit_program(module: Module, planned: dict[str, Block], kernels: KernelTable
     entries = []
     for name, function in module.entries.items():
         routine = _Routine(linker, kernels, notes[name])
-        routine.emit_entry(name, planned[name])
+        routine.emit_entry(name, planned[name], function.state)
         entries.append(describe_entry(name, routine.number, function, linker, notes[name].names))
     bytecode = linker.bytecode()  # This numbers the labels, which the notes need.
     analyses = analysis.encode({name: each.finish() for name, each in notes.items()})
@@ -86,8 +88,14 @@ class _Routine(Places):
 
     # Entries
 
-    def emit_entry(self, name: str, body: Block) -> None:
-        self._unbox_params(body, self._new_params(body), is_entry=True)
+    def emit_entry(self, name: str, body: Block, states: tuple[State, ...]) -> None:
+        boxes = self._new_params(body)
+        positions = {param.name: position for position, param in enumerate(body.params)}
+        growing = {number: positions[state.input] for number, state in enumerate(states) if state.axis is not None}
+        self.state_boxes = {number: boxes[position] for number, position in growing.items()}
+        self._unbox_params(body, boxes, is_entry=True)
+        # Only their boxes are used, so that a stream can free the old storage as soon as it has outgrown that.
+        self.release(body.params[position] for position in growing.values())
         staying_on_host = _read_only_by_host(body)
         for param in filter(is_tensor, body.params):
             # The host reads sizes from the caller's own copy, which spares it a wait for the device.
@@ -113,7 +121,8 @@ class _Routine(Places):
         for param, box in zip(body.params, boxes):
             if is_tensor(param):
                 self._check_axes(param, box, body.defines, is_entry)
-                self.emit(opcodes.RELEASE, box)
+                if box not in self.state_boxes.values():
+                    self.emit(opcodes.RELEASE, box)
 
     def _check_axes(self, param: Value, box: int, defines: tuple[Symbol, ...], is_entry: bool) -> None:
         """The first axis that has a symbol as its size defines it. Any other must be checked against its size."""
@@ -156,6 +165,12 @@ class _Routine(Places):
             self.places[node.outputs[0]] = Place(_WEIGHTS, self.linker.weights.offset_of(op.array))
         elif isinstance(op, graph.Fused | Group):
             emit_launch(self, node, plan, self.kernels)
+        elif applies(node, OpenBuffer):
+            buffers.emit_open(self, node)
+        elif applies(node, GrowBuffer):
+            buffers.emit_grow(self, node)
+        elif isinstance(op, CloseBuffer):
+            buffers.emit_close(self, node)
         # Sizes
         elif isinstance(op, graph.Check):
             self.check(op.condition, op.message)

@@ -49,6 +49,7 @@ class Places(Assembler):
         self.places: dict[Value, Place] = {}
         self.as_given: dict[Value, Place] = {}  # the inputs and their views, before they were brought to the device
         self.highs: dict[Symbol, Symbol] = {}  # for each count that has been left on the device, the most that it is
+        self.state_boxes: dict[int, int] = {}  # by its number, the register of each state that grows, as it came in
         self.input_axes: dict[Symbol, str] = {}  # what errors call the sizes of the parameters
 
     def new_object(self, value: Value) -> int:

@@ -12,6 +12,7 @@ from dynvm.compiler.passes.fusion import view_offset
 from dynvm.ir import sizes
 from dynvm.ir.graph import Block, Constant, Fused, Node, Value, values_used
 from dynvm.ir.objects import ListType
+from dynvm.ops.growing import GrowBuffer
 from dynvm.ops.primitive import Primitive
 
 
@@ -79,6 +80,8 @@ def _reuse_storage(block: Block, plan: StoragePlan, owners: dict[Value, Value], 
                     plan.reuses[output] = fitting[0]
             private.update(node.outputs)
             just_freed = plan.after[node] if recycle else []
+        elif isinstance(node.op, GrowBuffer):
+            private.update(node.outputs)
         elif node.outputs and not isinstance(node.op, Primitive | Constant):
             # The outputs of a branch, a loop or a list may refer to anything that it uses.
             private.difference_update(owners.get(value) for value in values_used(node))

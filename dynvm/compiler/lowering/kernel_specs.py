@@ -17,6 +17,7 @@ from dynvm.ir.exprs import Expr, Var, var_of
 from dynvm.ir.graph import Constant, Node, TensorType
 from dynvm.ir.sizes import Shape, Size, Symbol
 from dynvm.ops.formulas import output_of
+from dynvm.ops.growing import Overwrite
 from dynvm.ops.indexing import Gather
 from dynvm.ops.primitive import FormulaOp, LoweredOp, Primitive, ScriptOp
 from dynvm.ops.views import Concat, Window
@@ -72,6 +73,7 @@ def kernel_title(steps: Sequence[Step | Node]) -> str:
 
 def work_of(spec: KernelSpec, on_host: loops.Procedure | None, shown: Mapping[Symbol, Size]) -> Work:
     """Each buffer counts as moved once, but for the data of a gather, which counts as what is picked from it.
+    An overwrite counts as moving only its rows.
 
     `shown` gives the spec's sizes in terms of the kernel's arguments. Only the host's kernels allocate scratch.
     """
@@ -88,6 +90,8 @@ def work_of(spec: KernelSpec, on_host: loops.Procedure | None, shown: Mapping[Sy
             flops += step.op.flops(step.outputs[0], *(types[at] for at in step.inputs))
     picked = {step.inputs[0]: step.outputs[0] for step in spec.steps if isinstance(step.op, Gather | Window)}
     moved = sum(picked.get(at, kind).nbytes for at, kind in enumerate(spec.params)) + sum(k.nbytes for k in results)
+    if isinstance(spec.steps[-1].op, Overwrite):
+        moved = 2 * types[spec.steps[-1].inputs[1]].nbytes
     shapes = tuple(tuple(map(text, kind.shape)) for kind in buffers)
     dtypes = tuple(kind.dtype.name for kind in buffers)
     scratch = scratch_of(on_host, spec.sizes) if on_host else ()
@@ -119,6 +123,9 @@ def procedure_of(spec: KernelSpec, target: Target) -> loops.Procedure:
         # Each part gets loops of its own, which then need not ask whose turn it is.
         pairs = zip(parts, last.op.slots(outputs[0], parts))
         body = tuple(stmt for part, slot in pairs for stmt in target.lower_formula(part, slot))
+    elif irregular is None and isinstance(last.op, Overwrite):
+        rows = values[last.inputs[1]]
+        body = target.lower_formula(rows, last.op.slot(outputs[0], rows))
     elif irregular is None:
         body = target.lower_formula(values[-1], outputs[0])
     elif isinstance(irregular.op, LoweredOp):

@@ -1,0 +1,297 @@
+"""Lets state grow in place, and finds the state that a step may leave as it is.
+
+The *past* of a state is its input, and the *present* is its output. Where the present is the past with more rows,
+
+    present = Concat(past, new)
+
+becomes
+
+    buffer = Overwrite(GrowBuffer(), new)
+    present = Window(buffer)
+
+and the function gives `CloseBuffer(buffer)`. The window fuses into the kernels that read it, so nothing copies the
+past. If the present comes out of an `If`, each branch is treated by itself. One that gives anything else replaces the
+state, buffer and all.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import attrs
+
+from dynvm.compiler.passes.narrow_state import grow_narrow_state
+from dynvm.compiler.passes.simplify import remove_dead_code
+from dynvm.compiler.rewriting.def_use import DefUse
+from dynvm.compiler.rewriting.replacement import Replacement
+from dynvm.ir import sizes
+from dynvm.ir.facts import Facts
+from dynvm.ir.graph import Block, Check, Function, If, Node, Read, TensorType, Value, all_nodes, applies, values_used
+from dynvm.ir.sizes import Size, Symbol
+from dynvm.ir.states import State
+from dynvm.ops.caches import Append
+from dynvm.ops.growing import CloseBuffer, GrowBuffer, OpenBuffer, Overwrite
+from dynvm.ops.reductions import Reduce
+from dynvm.ops.sources import Reshape
+from dynvm.ops.views import Concat, Window
+from dynvm.shape_funcs.common import with_axis
+
+
+class _Ending(NamedTuple):
+    """One of the results that a present may be. Exactly one of a present's endings is reached in each run."""
+
+    blocks: tuple[Block, ...]  # from the function's body to the block whose result it is
+    position: int
+    is_private: bool  # whether nothing reads it once it has left that block
+
+    @property
+    def value(self) -> Value:
+        return self.blocks[-1].results[self.position]
+
+
+def grow_state_in_place(function: Function) -> Function:
+    if not function.state:
+        return function
+    function = remove_dead_code(grow_narrow_state(remove_dead_code(function)))
+    plan = _Plan(function)
+    states = tuple(plan.add(number, state) for number, state in enumerate(function.state))
+    function = remove_dead_code(attrs.evolve(function, body=plan.rewritten(function.body), state=states))
+    return _with_buffers_opened(function)
+
+
+def _uses(body: Block) -> Counter[Value]:
+    """How often each value is an input or a result, at any depth."""
+    uses = Counter(body.results)
+    for node in all_nodes(body):
+        uses.update(node.inputs)
+        uses.update(result for block in node.blocks for result in block.results)
+    return uses
+
+
+class _Plan:
+    """What is to change in a function."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.graph = DefUse(function)
+        self.uses = _uses(function.body)
+        self.params = {param.name: param for param in function.body.params}
+        self.appends: dict[Node, int] = {}  # the number of the state that each makes longer
+        # For a result that is to be a buffer: the append that gives it, or the number and axis of the state that it is.
+        self.closings: dict[Block, dict[int, Node | tuple[int, int]]] = {}
+        self._own_nodes = functools.cache(lambda block: frozenset(block.nodes))
+        self._checks = functools.cache(self._checks_within)
+
+    def add(self, number: int, state: State) -> State:
+        """Plan for one state, and give what was found out about it."""
+        past = self.params[state.input]
+        position = self.function.output_names.index(state.output)
+        endings = list(self._endings((self.function.body,), position, is_private=True))
+        unchanged = [ending for ending in endings if self._is_past(ending.value, past, ending)]
+        appends = {ending: node for ending in endings if (node := self._append_giving(ending, past))}
+        axes = {node.op.axis for node in appends.values()}
+        if len(axes) != 1 or not self._may_write(past, appends.values()):
+            return self._with_settling(state, past, endings, unchanged)
+
+        (axis,) = axes
+        for ending, node in appends.items():
+            self.appends[node] = number
+            self.closings.setdefault(ending.blocks[-1], {})[ending.position] = node
+        for ending in unchanged:
+            if ending.is_private:
+                self.closings.setdefault(ending.blocks[-1], {})[ending.position] = number, axis
+        return attrs.evolve(state, axis=axis)
+
+    # Finding
+
+    def _endings(self, blocks: tuple[Block, ...], position: int, is_private: bool) -> Iterator[_Ending]:
+        value = blocks[-1].results[position]
+        node = self.graph.producer(value)
+        if not applies(node, If) or node not in self._own_nodes(blocks[-1]):
+            yield _Ending(blocks, position, is_private)
+            return
+        for branch in node.blocks:
+            yield from self._endings((*blocks, branch), node.outputs.index(value), is_private and self.uses[value] == 1)
+
+    def _checks_within(self, blocks: tuple[Block, ...]) -> tuple[Facts, list[Size]]:
+        """What the checks in these blocks prove of the inputs' sizes, and apart, those that leave a choice."""
+        facts, choices = Facts(), []
+        of_inputs = frozenset(self.function.body.defines)
+        for node in (node for block in blocks for node in block.nodes):
+            if applies(node, Check) and sizes.symbols_of([condition := node.op.condition]) <= of_inputs:
+                for part in sizes.operands("min", condition):
+                    if len(sizes.operands("max", part)) > 1:
+                        choices.append(part)
+                    else:
+                        facts.assume(part)
+        return facts, choices
+
+    def _views_behind(self, value: Value) -> list[Value]:
+        """`value`, the tensor that it reshapes, and so on."""
+        chain = [value]
+        while applies(node := self.graph.producer(chain[-1]), Reshape):
+            chain.append(node.inputs[0])
+        return chain
+
+    def _is_past(self, value: Value, past: Value, ending: _Ending, axis: int | None = None) -> bool:
+        """Whether `value` is `past`, with at most other names for its sizes.
+
+        ONNX lets a concat take an empty input of any shape. So with an `axis`, it need only be so if that is not 0.
+        """
+        if value is past:
+            return True
+        if self._views_behind(value)[-1] is not past or value.ndim != past.ndim:
+            return False
+        proved, choices = self._checks(ending.blocks)
+        facts = Facts(proved)
+        if axis is not None:
+            if facts.simplify(value.shape[axis]) != facts.simplify(past.shape[axis]):
+                return False
+            facts.assume(1 - sizes.equal(past.shape[axis], 0))
+            for choice in choices:
+                if len(sizes.operands("max", facts.simplify(choice))) == 1:
+                    facts.assume(choice)
+        return facts.simplify_shape(value.shape) == facts.simplify_shape(past.shape)
+
+    def _append_giving(self, ending: _Ending, past: Value) -> Node[Concat] | Node[Append] | None:
+        node = self.graph.producer(ending.value)
+        if not ending.is_private or node not in self._own_nodes(ending.blocks[-1]):
+            return None
+        if not (applies(node, Concat) or applies(node, Append)) or not isinstance(past.type, TensorType):
+            return None
+        return node if self._is_past(node.inputs[0], past, ending, node.op.axis) else None
+
+    def _may_write(self, past: Value, appends: Collection[Node]) -> bool:
+        """An `Append` may change the rows of the past, which nothing else must then read."""
+        if not any(isinstance(node.op, Append) for node in appends):
+            return True
+        chain = {value for node in appends for value in self._views_behind(node.inputs[0])}
+        return sum(self.uses[value] for value in chain) == len(chain - {past}) + len(appends)
+
+    def _with_settling(self, state: State, past: Value, endings: list[_Ending], unchanged: list[_Ending]) -> State:
+        """A decoder's first step computes its cache of the encoder's keys, and the later ones only read that.
+
+        Their branch must still give some output. Exporters give the past itself, or a tensor that is always empty.
+        """
+        placeholders = [ending for ending in endings if ending not in unchanged and _is_placeholder(ending, past)]
+        fresh = [ending.value for ending in endings if ending not in unchanged + placeholders]
+        if not unchanged + placeholders or any(self._depends_on(value, past) for value in fresh):
+            return state
+        return attrs.evolve(state, is_settled=True, has_placeholder=bool(placeholders))
+
+    def _depends_on(self, value: Value, past: Value) -> bool:
+        seen, waiting = {value}, [value]
+        while waiting:
+            if node := self.graph.producer(waiting.pop()):
+                found = set(values_used(node)) - seen
+                seen |= found
+                waiting += found
+        return past in seen
+
+    # Rewriting
+
+    def rewritten(self, block: Block) -> Block:
+        """The block with its appends done in place, and with buffers for its results that are state."""
+        nodes: list[Node] = []
+        buffers: dict[Node, Value] = {}
+        extremes: dict[Value, tuple[Size, Size]] = {}
+        for node in block.nodes:
+            if node in self.appends:
+                replacement = Replacement(node)
+                buffers[node] = _append_in_place(replacement, self.appends[node], extremes)
+                nodes += replacement.finish(_first_rows(node.outputs[0].shape), buffers[node])
+            else:
+                nodes.append(attrs.evolve(node, blocks=tuple(map(self.rewritten, node.blocks))))
+
+        results = list(block.results)
+        for position, closing in self.closings.get(block, {}).items():
+            present = results[position]
+            if isinstance(closing, Node):
+                buffer = buffers[closing]
+            else:
+                number, axis = closing
+                length = present.shape[axis]
+                nodes.append(_buffer_node(GrowBuffer(number, axis, length, length, length, length), present))
+                (buffer,) = nodes[-1].outputs
+            results[position] = Value(present.type, present.name)
+            nodes.append(Node(CloseBuffer(), (buffer,), (results[position],)))
+        return attrs.evolve(block, nodes=tuple(nodes), results=tuple(results))
+
+
+def _is_placeholder(ending: _Ending, past: Value) -> bool:
+    """Whether a branch that reads the past gives a tensor with no elements, whatever its inputs."""
+    is_empty = isinstance(ending.value.type, TensorType) and ending.value.size == 0
+    in_branch = len(ending.blocks) > 1
+    return is_empty and in_branch and any(past in node.inputs for node in all_nodes(ending.blocks[-1]))
+
+
+def _buffer_node(op: OpenBuffer | GrowBuffer, like: Value, origin: str = "") -> Node:
+    room = Symbol("room", upper=sizes.MAX_VALUE)
+    buffer = Value(TensorType(like.dtype, with_axis(like.shape, op.axis, room)), "buffer")
+    return Node(op, (), (buffer,), (room,), origin=origin)
+
+
+def _first_rows(shape: sizes.Shape) -> Window:
+    return Window((0,) * len(shape), (1,) * len(shape), shape)
+
+
+def _append_in_place(nodes: Replacement, number: int, extremes: dict[Value, tuple[Size, Size]]) -> Value:
+    """Add the nodes that write the rows which the replaced one adds to the past, and give the buffer that has them."""
+    node = nodes.replaced
+    assert isinstance(node.op, Concat | Append)
+    axis = node.op.axis
+    past, *parts = node.inputs
+    (present,) = node.outputs
+    length, wanted = past.shape[axis], present.shape[axis]
+
+    def with_rows(count: Size) -> TensorType:
+        return TensorType(present.dtype, with_axis(present.shape, axis, count))
+
+    def add_buffer(op: OpenBuffer | GrowBuffer) -> Value:
+        nodes.made.append(_buffer_node(op, present, node.origin))
+        return nodes.made[-1].outputs[0]
+
+    if isinstance(node.op, Concat):
+        first = length
+        grown = add_buffer(GrowBuffer(number, axis, length, wanted, first, wanted))
+        rows = parts[0] if len(parts) == 1 else nodes.add(node.op, *parts, kind=with_rows(wanted - length))
+    else:
+        # The rows that may change are computed as before, from the old ones and the new.
+        new, starts = parts
+        if starts not in extremes:
+            extremes[starts] = _read_extreme(nodes, "min", starts), _read_extreme(nodes, "max", starts)
+        earliest, latest = extremes[starts]
+        first = sizes.minimum(sizes.maximum(earliest, 0), length)
+        last_end = sizes.minimum(sizes.maximum(latest + new.shape[axis], first), wanted)
+        end = sizes.select(sizes.less(length, wanted), wanted, last_end)
+        grown = add_buffer(GrowBuffer(number, axis, length, wanted, first, end))
+        old_type, changed_type = with_rows(length), with_rows(end - first)
+        old = nodes.add(_first_rows(old_type.shape), add_buffer(OpenBuffer(number, axis, length)), kind=old_type)
+        whole = nodes.add(node.op, old, new, starts, kind=present.tensor_type)
+        changed = Window(with_axis((0,) * past.ndim, axis, first), (1,) * past.ndim, changed_type.shape)
+        rows = nodes.add(changed, whole, kind=changed_type)
+    return nodes.add(Overwrite(axis, first), grown, rows, kind=grown.tensor_type)
+
+
+def _read_extreme(nodes: Replacement, combine: str, starts: Value) -> Symbol:
+    symbol = Symbol("start", -sizes.MAX_VALUE, sizes.MAX_VALUE)
+    extreme = nodes.add(Reduce(combine, (0,)), starts)
+    nodes.made.append(Node(Read(), (extreme,), (), (symbol,), origin=nodes.replaced.origin))
+    return symbol
+
+
+def _with_buffers_opened(function: Function) -> Function:
+    """The input of a state that grows is not laid out as its type says, so what still reads it gets a window."""
+    body = function.body
+    uses = _uses(body)
+    params = {param.name: param for param in body.params}
+    opening: list[Node] = []
+    for number, state in enumerate(function.state):
+        past = params[state.input]
+        if state.axis is not None and uses[past]:
+            opened = _buffer_node(OpenBuffer(number, state.axis, past.shape[state.axis]), past)
+            opening += [opened, Node(_first_rows(past.shape), opened.outputs, (past,))]
+            params[state.input] = Value(past.type, past.name)
+    body = attrs.evolve(body, params=tuple(params.values()), nodes=(*opening, *body.nodes))
+    return attrs.evolve(function, body=body)

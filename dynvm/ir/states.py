@@ -1,0 +1,14 @@
+"""State: an input that a stream feeds from one of the outputs of the call before."""
+
+import attrs
+
+
+@attrs.frozen
+class State:
+    """The names of the two. The compiler finds out the rest."""
+
+    input: str
+    output: str
+    axis: int | None = None  # along which it grows in place, if it does
+    is_settled: bool = False  # whether some steps compute it afresh, and the others leave it as it is
+    has_placeholder: bool = False  # whether those others give an empty output, which stands for "as it is"
