@@ -259,7 +259,8 @@ class Arithmetic(Writer):
             name = "sitofp" if signed else "uitofp"
         else:
             name = "trunc" if dtype.bits < source.bits else "sext" if signed else "zext"
-        result = self.pure(f"{name} {value} to {target}", dtype, value.lanes, value)
+        # LLVM has one type for all pointers, so an equal instruction may have been written for another dtype.
+        result = attrs.evolve(self.pure(f"{name} {value} to {target}", dtype, value.lanes, value), dtype=dtype)
         return attrs.evolve(result, is_flag=True) if source is bool_ else result
 
     def _saturate(self, value: Value, dtype: DType) -> Value:

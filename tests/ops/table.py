@@ -14,6 +14,7 @@ import numpy as np
 from dynvm import kernels as dk
 from dynvm import lang as dv
 from dynvm.frontend.onnx.converters.microsoft import matmul_n_bits
+from dynvm.frontend.onnx.converters.microsoft_quantised import gather_block_quantized
 from dynvm.ir.dtypes import float16, float32, int32, int64
 from dynvm.ops.attention import Attention
 from dynvm.ops.block_weights import BlockFormat, DequantiseBlocks
@@ -76,6 +77,11 @@ def tied_embedding(table, indices):
     return apply(MatMul(), apply(Take(0), table, indices), apply(Transpose((1, 0)), table))
 
 
+def tied_table(ids, levels, scales):
+    rows = gather_block_quantized(levels, ids, scales, block_size=16)
+    return matmul_n_bits(rows, levels, scales, K=32, N=5, block_size=16)
+
+
 TABLE = [
     # Sources
     Row(lambda x: apply(Sizes((*x.shape, x.size), (3,), int64)), "[m, n] -> int64[3]"),
@@ -124,6 +130,11 @@ TABLE = [
         lambda *inputs: matmul_n_bits(*inputs, K=32, N=5, block_size=16),
         "[m, 32], const uint8[5, 2, 8], const [10] -> [m, 5]",
     ),
+    Row(
+        lambda *inputs: matmul_n_bits(*inputs, K=32, N=5, block_size=16, accuracy_level=4),
+        "[m, 32]=2, const uint8[5, 2, 8], const [10]=0.5 -> [m, 5]",  # Equal elements lose nothing as bytes.
+    ),
+    Row(tied_table, "int64[m]<5, const uint8[5, 16], const [5, 2] -> [m, 5]"),
     Row(DequantiseBlocks(BlockFormat(7, 3, 2, float32)), "uint8[n, 2], [n, 3], uint8[n, 1] -> [n, 7]"),
     Row(tied_embedding, "const [1030, 16], int64[m]<9 -> [m, 1030]"),
     Row(ByteMatMul(), "uint8[m, k], int8[k, n] -> int32[m, n]"),

@@ -31,6 +31,7 @@ from dynvm.ops.sorting import TopK
 from dynvm.targets.attention import is_plain_attention
 from dynvm.targets.cpu.activations import is_exact_gelu, tune_gelu
 from dynvm.targets.cpu.attention import select_attention
+from dynvm.targets.cpu.block_products.choosing import select_block_products
 from dynvm.targets.cpu.convolution import tune_conv
 from dynvm.targets.cpu.integer_conv.choosing import fold_byte_conv_operands, has_byte_conv_kernel, select_byte_conv
 from dynvm.targets.cpu.integer_matmul import fold_byte_weights, recognise_small_weights, tune_byte_matmul
@@ -84,6 +85,7 @@ class CpuTarget(Target):
         return [
             merge_layers,
             remove_dead_code,
+            functools.partial(select_block_products, machine=self.machine),
             functools.partial(expand_composites, keeps=_has_kernel),
             eliminate_common_subexpressions,
             functools.partial(fold_filters, run=evaluate_on_host),

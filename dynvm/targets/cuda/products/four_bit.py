@@ -12,7 +12,8 @@ from dynvm.ir import exprs
 from dynvm.ir.dtypes import DType, HasDType, float32, int32, int64, uint16, uint32
 from dynvm.ir.exprs import Expr, Integer
 from dynvm.ir.graph import TensorType
-from dynvm.ir.sizes import Shape, Size, ceildiv, product
+from dynvm.ir.indexing import as_index
+from dynvm.ir.sizes import Shape, ceildiv, product
 from dynvm.ops.block_weights import BlockFormat
 from dynvm.ops.matmul import MatMul
 from dynvm.ops.packing import bit_field
@@ -43,9 +44,9 @@ class NibbleLoader(OperandLoader):
         self.runs_in_block = form.block // arithmetic.per_run
         self.span = CHUNK // arithmetic.per_run
 
-    def zero(self, column: Size, block: Size) -> Expr:
+    def zero(self, column: Integer, block: Integer) -> Expr:
         if self.zeros:
-            return bit_field(self.zeros[0][column], block, self.form.bits)
+            return bit_field(self.zeros[0][column], as_index(block, self.form.blocks), self.form.bits)
         return exprs.cast(self.form.middle, int32)
 
     @script

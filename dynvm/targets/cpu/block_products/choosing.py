@@ -1,0 +1,76 @@
+"""Chooses the kernel for each product with block-quantised weights, and lets gathers read the same panels."""
+
+from dynvm.compiler.passes.folding import constant_values
+from dynvm.compiler.rewriting.replacement import Replacement
+from dynvm.cpu import dot_product
+from dynvm.cpu.processor import Processor
+from dynvm.ir.dtypes import float32
+from dynvm.ir.graph import Function, Node, Value, all_nodes, applies, rewrite_nodes
+from dynvm.ops.block_weights import BlockFormat, BlockQuantisedMatMul, DequantiseBlocks
+from dynvm.targets.cpu.block_products.floats import FloatPanelProduct
+from dynvm.targets.cpu.block_products.integers import IntegerPanelProduct
+from dynvm.targets.cpu.block_products.panels import SHORTEST_RUN, BlockPanels, DequantisePanels, PackBlockPanels
+from dynvm.targets.cpu.blocking import product_block_rows
+from dynvm.targets.cpu.tile import Tile, tile_for
+
+
+def select_block_products(function: Function, machine: Processor) -> Function:
+    """Products whose weights are not constant, or are in blocks of an odd length, are left to their decomposition."""
+    products = [node for node in all_nodes(function.body) if applies(node, BlockQuantisedMatMul)]
+    if not products:
+        return function
+    constants = constant_values(function)
+    chosen = {node for node in products if constants.issuperset(node.inputs[1:]) and _fits_panels(node.op.format)}
+    in_panels = {(node.op.format, node.inputs[1:]) for node in chosen}
+    float_tile = tile_for(None, float32.bits, machine)
+
+    def select(node: Node) -> list[Node]:
+        nodes = Replacement(node)
+        if applies(node, BlockQuantisedMatMul) and node in chosen:
+            return _multiply(nodes, node, float_tile, machine)
+        if applies(node, DequantiseBlocks) and (node.op.format, node.inputs) in in_panels:
+            # The product's weights are packed by an equal node, and only one of the two is kept.
+            form, packed = _pack(nodes, node.op.format, node.inputs, float_tile.width)
+            return nodes.finish(DequantisePanels(form), packed)
+        return [node]
+
+    return rewrite_nodes(function, select)
+
+
+def _fits_panels(form: BlockFormat) -> bool:
+    return form.block % SHORTEST_RUN == 0 and form.scale.wide is float32
+
+
+def _columns(weights: tuple[Value, ...]) -> int:
+    columns = weights[0].shape[0]
+    assert isinstance(columns, int), "a constant has a fixed shape"
+    return columns
+
+
+def _pack(nodes: Replacement, form: BlockFormat, weights: tuple[Value, ...], width: int) -> tuple[BlockPanels, Value]:
+    panels = BlockPanels(form, weights[2].dtype if len(weights) > 2 else None, width, _columns(weights))
+    return panels, nodes.add(PackBlockPanels(panels), *weights)
+
+
+def _multiply(nodes: Replacement, node: Node[BlockQuantisedMatMul], float_tile: Tile, machine: Processor) -> list[Node]:
+    a, weights = node.inputs[0], node.inputs[1:]
+    form = node.op.format
+    panels, packed = _pack(nodes, form, weights, float_tile.width)
+    tile = _integer_tile(float_tile, form, machine) if node.op.may_quantise_rows else None
+    if tile is None:
+        block_rows = product_block_rows(float_tile, form.depth * float32.itemsize, machine.caches)
+        return nodes.finish(FloatPanelProduct(float_tile, panels, block_rows), a, packed)
+    block_rows = product_block_rows(tile, form.depth, machine.caches)
+    return nodes.finish(IntegerPanelProduct(tile, panels, block_rows), a, packed)
+
+
+def _integer_tile(float_tile: Tile, form: BlockFormat, machine: Processor) -> Tile | None:
+    """None if the processor has no dot product that is exact for these levels. Floats are then as fast."""
+    width, lanes = float_tile.width, float_tile.lanes
+    # Half of the registers hold the sums of a run. The others are for operands, and for scaling those sums.
+    height = machine.vector_registers // 2 // float_tile.vectors
+    if dot_product.has_instruction("dot4", lanes, machine):
+        return Tile(height, width, lanes, "dot4", float_tile.cache_line)
+    if form.bits <= 4 and dot_product.has_instruction("dot_halves", lanes, machine):
+        return Tile(height, width, lanes, "dot_halves", float_tile.cache_line)
+    return None
