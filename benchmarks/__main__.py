@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
-from benchmarks import compare, crowding, dynamism, start_up, tree_lstm
+from benchmarks import compare, crowding, dynamism, generation, start_up, tree_lstm, workloads
 
 compare.main([], Path(__file__).parent.parent / "docs" / "performance.svg")
-for measure in dynamism.main, start_up.main, crowding.main, tree_lstm.main:
+print()
+compare.main(list(workloads.FURTHER))
+for measure in generation.main, dynamism.main, start_up.main, crowding.main, tree_lstm.main:
     print()
     measure()

@@ -27,8 +27,10 @@ THREADS, TURNS, TURN_SECONDS, REST_SECONDS = 2, 5, 0.12, 0.08
 Run = Callable[[Any], Any]
 
 
-def open_onnxruntime(model: str | bytes) -> Run:
+def open_onnxruntime(model: str | bytes, exact: bool = False) -> Run:
+    """Unless it is `exact`, its 8-bit products saturate on processors that lack VNNI, which is faster but no oracle."""
     options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", str(int(exact)))
     options.intra_op_num_threads, options.log_severity_level = THREADS, 4
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     return lambda feed: session.run(None, feed)
@@ -68,13 +70,14 @@ def in_turns(runs: list[Run], feed: Any, turns: int = TURNS) -> list[float]:
 
 def compare(name: str) -> list[float]:
     """Print the rows of one workload, and give their ratios."""
-    path, feeds, tolerance = str(workloads.model_path(name)), workloads.feeds(name), workloads.WORKLOADS[name].tolerance
+    path, feeds, tolerance = str(workloads.model_path(name)), workloads.feeds(name), workloads.ALL[name].tolerance
     with tempfile.TemporaryDirectory() as os.environ["DYNVM_CACHE_DIR"]:
         start = time.perf_counter()
         executable = dynvm.compile(path)
         compiling = f"{time.perf_counter() - start:.1f}"
         runs = [dynvm.VirtualMachine(executable, threads=THREADS).run, open_onnxruntime(path)]
-    expected = list(map(runs[1], feeds))
+    oracle = open_onnxruntime(path, exact=True) if workloads.ALL[name].group == "quantised" else runs[1]
+    expected = list(map(oracle, feeds))
     for feed, outputs in zip(feeds, expected):
         check(runs[0](feed), outputs, tolerance)
     try:
@@ -96,13 +99,13 @@ def compare(name: str) -> list[float]:
 
 
 def main(names: list[str], picture: Path | None = None) -> None:
-    if unknown := set(names) - set(workloads.WORKLOADS):
-        sys.exit(f"no such workload: {', '.join(unknown)}; there are {', '.join(workloads.WORKLOADS)}")
+    if unknown := set(names) - set(workloads.ALL):
+        sys.exit(f"no such workload: {', '.join(unknown)}; there are {', '.join(workloads.ALL)}")
     print("| workload | compile, s | first input | dynvm, ms | ONNX Runtime, ms | OpenVINO, ms | ratio |")
     print("| --- | ---: | --- | ---: | ---: | ---: | ---: |")
     ratios = {name: compare(name) for name in names or workloads.WORKLOADS}
-    for group in dict.fromkeys(workloads.WORKLOADS[name].group for name in ratios):
-        own = [ratio for name in ratios if workloads.WORKLOADS[name].group == group for ratio in ratios[name]]
+    for group in dict.fromkeys(workloads.ALL[name].group for name in ratios):
+        own = [ratio for name in ratios if workloads.ALL[name].group == group for ratio in ratios[name]]
         print(f"\n{group}: geometric mean {statistics.geometric_mean(own):.2f}, worst {min(own):.2f}")
     if picture:
         picture.write_text(chart.draw(ratios), encoding="utf-8")

@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import types
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -25,7 +26,8 @@ Feeds = Callable[[np.random.Generator], Iterable[Feed]]
 
 
 # group: "dynamic" where data-dependent operators, control flow and dispatch take the time,
-#        "dense" where matrix products and convolutions do.
+#        "dense" where matrix products and convolutions do,
+#        "quantised" and "classic" for those of `FURTHER`.
 # tolerance: the largest error allowed, as a fraction of the output's largest magnitude.
 class Workload(NamedTuple):
     group: str
@@ -39,14 +41,14 @@ def model_path(name: str) -> Path:
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(".partial.onnx")
-        WORKLOADS[name].build(partial)
+        ALL[name].build(partial)
         partial.rename(path)
     return path
 
 
 def feeds(name: str) -> list[Feed]:
     # With this seed no TopK or threshold is near a tie, so results can be compared exactly.
-    return list(WORKLOADS[name].feeds(np.random.default_rng(0)))
+    return list(ALL[name].feeds(np.random.default_rng(0)))
 
 
 def normal(rng: np.random.Generator, *shape: int, scale: float = 1.0) -> np.ndarray:
@@ -369,6 +371,49 @@ def each(feed: Callable[..., Feed], *cases: tuple[Any, ...]) -> Feeds:
     return lambda rng: (feed(rng, *case) for case in cases)
 
 
+def quantise_resnet50(path: Path) -> None:
+    """ONNX Runtime's static quantiser puts QuantizeLinear and DequantizeLinear round each layer."""
+    from onnxruntime import quantization
+
+    samples = iter(feeds("resnet50"))
+    reader = types.SimpleNamespace(get_next=lambda: next(samples, None))
+    quantization.quantize_static(model_path("resnet50"), path, reader, quantization.QuantFormat.QDQ, per_channel=True)
+
+
+def random_forest(trees: int, depth: int, features: int) -> Build:
+    """Full trees with random splits, whose leaves are summed. The children of node `n` are `2n + 1` and `2n + 2`."""
+
+    def build(path: Path) -> None:
+        import onnx
+
+        rng = np.random.default_rng(1)
+        tree, node = np.indices((trees, 2 ** (depth + 1) - 1)).reshape(2, -1)
+        is_leaf = node >= 2**depth - 1
+        tables = {
+            "nodes_treeids": tree,
+            "nodes_nodeids": node,
+            "nodes_modes": np.where(is_leaf, "LEAF", "BRANCH_LEQ"),
+            "nodes_featureids": rng.integers(0, features, len(node)),
+            "nodes_values": normal(rng, len(node), scale=0.5),
+            "nodes_truenodeids": np.where(is_leaf, 0, 2 * node + 1),
+            "nodes_falsenodeids": np.where(is_leaf, 0, 2 * node + 2),
+            "target_treeids": tree[is_leaf],
+            "target_nodeids": node[is_leaf],
+            "target_ids": 0 * node[is_leaf],
+            "target_weights": normal(rng, trees * 2**depth),
+        }
+        model = onnx.parser.parse_model(
+            f"""<ir_version: 9, opset_import: ["": 17, "ai.onnx.ml": 3]>
+            forest (float[n, {features}] x) => (float[n, 1] y) {{
+                y = ai.onnx.ml.TreeEnsembleRegressor<n_targets = 1>(x)
+            }}"""
+        )
+        model.graph.node[0].attribute.extend(onnx.helper.make_attribute(k, v.tolist()) for k, v in tables.items())
+        onnx.save(model, path)
+
+    return build
+
+
 MINILM = "Xenova/all-MiniLM-L6-v2"
 PIPER = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
@@ -444,6 +489,16 @@ WORKLOADS = {
     ),
     "resnet50": Workload("dense", export_resnet50, images((1, 224, 224), (4, 224, 224), (2, 321, 427))),
 }
+# These are measured only when they are named, and are in none of the means of those above.
+FURTHER = {
+    "resnet50_qdq": Workload("quantised", quantise_resnet50, WORKLOADS["resnet50"].feeds, 0.15),
+    "forest": Workload(
+        "classic",
+        random_forest(trees=200, depth=8, features=30),
+        each(lambda rng, rows: {"x": normal(rng, rows, 30)}, (1,), (100,), (10000,)),
+    ),
+}
+ALL = WORKLOADS | FURTHER
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or WORKLOADS:
