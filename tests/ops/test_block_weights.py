@@ -86,7 +86,7 @@ def stored_bytes(proto, target="cpu"):
         Case(8, 64, "float", 100),
         Case(4, 32, None, 96, accuracy_level=4),
         Case(4, 128, "packed", 200, ml_dtypes.bfloat16, accuracy_level=4),
-        Case(2, 16, "float", 16_500, accuracy_level=4, columns=50),
+        Case(2, 16, "float", 16_500, accuracy_level=4, columns=3),  # This is long enough to be summed in k-blocks.
     ],
     ids=repr,
 )
@@ -123,10 +123,10 @@ def test_rows_may_be_grouped_in_any_way(is_constant):
 
 
 def test_a_group_must_exist():
+    proto, _, _ = Case(4, 16, None, 40).build(np.zeros(40, np.int32))
+    (groups,) = (each for each in proto.graph.initializer if each.name == "x4")
+    groups.CopyFrom(onnx.numpy_helper.from_array(np.arange(40, dtype=np.int32), "x4"))
     with pytest.raises(dynvm.ModelError, match="g_idx runs from 0 to 39, but must lie between 0 and 2"):
-        proto, _, _ = Case(4, 16, None, 40).build(np.zeros(40, np.int32))
-        (groups,) = (each for each in proto.graph.initializer if each.name == "x4")
-        groups.CopyFrom(onnx.numpy_helper.from_array(np.arange(40, dtype=np.int32), "x4"))
         dynvm.compile(proto)
 
 
@@ -171,6 +171,18 @@ def test_a_table_that_is_gathered_and_multiplied_is_stored_once():
         vm.run({"ids": np.int64([256])})
     for target in "cpu", "opencl":
         assert stored_bytes(proto, target) < 1.1 * 256 * (32 + 8)
+
+
+def test_a_dequantised_table_of_halves_is_stored_once():
+    graph = """g (int64[n] ids) => (float16[n, 64] rows, float16[n, 256] y) {
+        table = DequantizeLinear<block_size = 32>(levels, scales)
+        rows = Gather(table, ids)
+        y = Gemm<transB = 1>(rows, table) }"""
+    levels, scales = (noise(256, 64, dtype=np.int8) // 3).astype(ml_dtypes.int4), noise(256, 2, dtype=np.float16)
+    proto, ids = model(graph, 21, levels=levels, scales=scales), np.int64([255, 0, 17])
+    table = exact(levels) * scales.repeat(32, 1)
+    assert_same(list(map(exact, machine(proto)(ids))), [table[ids], table[ids] @ table.T], 2e-3)
+    assert stored_bytes(proto) < 1.05 * 256 * (32 + 4)
 
 
 def test_elementwise_work_on_both_sides_is_fused():
