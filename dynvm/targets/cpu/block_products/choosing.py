@@ -13,6 +13,10 @@ from dynvm.targets.cpu.block_products.panels import SHORTEST_RUN, BlockPanels, D
 from dynvm.targets.cpu.blocking import product_block_rows
 from dynvm.targets.cpu.tile import Tile, tile_for
 
+# Unpacking a panel to floats takes about as long as multiplying four rows by it. So a row block may have this many
+# tiles even if they overflow the cache, which costs less than unpacking more often.
+_TILES_PER_UNPACKING = 12
+
 
 def select_block_products(function: Function, machine: Processor) -> Function:
     """Products whose weights are not constant, or are in blocks of an odd length, are left to their decomposition."""
@@ -58,7 +62,8 @@ def _multiply(nodes: Replacement, node: Node[BlockQuantisedMatMul], float_tile: 
     panels, packed = _pack(nodes, form, weights, float_tile.width)
     tile = _integer_tile(float_tile, form, machine) if node.op.may_quantise_rows else None
     if tile is None:
-        block_rows = product_block_rows(float_tile, form.depth * float32.itemsize, machine.caches)
+        cached_rows = product_block_rows(float_tile, form.depth * float32.itemsize, machine.caches)
+        block_rows = max(cached_rows, _TILES_PER_UNPACKING * float_tile.height)
         return nodes.finish(FloatPanelProduct(float_tile, panels, block_rows), a, packed)
     block_rows = product_block_rows(tile, form.depth, machine.caches)
     return nodes.finish(IntegerPanelProduct(tile, panels, block_rows), a, packed)
