@@ -33,6 +33,7 @@ from dynvm.compiler.raising.levels import keep_levels
 from dynvm.compiler.raising.narrow_caches import read_caches_narrow
 from dynvm.compiler.raising.patterns import raise_composites
 from dynvm.compiler.raising.quantised import raise_integer_convolutions, raise_integer_products
+from dynvm.compiler.raising.shared_heads import share_heads
 from dynvm.compiler.target import Pass, Target
 from dynvm.ir.graph import Constant, Function, Module, all_nodes, applies
 from dynvm.ir.graph_verifier import verify_function
@@ -66,6 +67,8 @@ def passes(target: Target) -> list[Pass]:
         remove_dead_code,
         raise_composites,
         read_caches_narrow,
+        remove_dead_code,
+        share_heads,
         raise_integer_products,
         raise_block_products,
         eliminate_common_subexpressions,

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dynvm.ir.dtypes import float32, int32
 from dynvm.ir.exprs import Expr, bitcast, cast, op, select
 
+FADED = -87.0  # The exponential of anything less is nearly a denormal.
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which is left in the low bits
 _LN2_HIGH = 0.693359375  # short enough that its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -56,7 +57,7 @@ def exp(x: Expr) -> Expr:
 
 def fading_exp(x: Expr) -> Expr:
     """For arguments up to 0. What would be a denormal, which can be slow to compute with, is 0."""
-    return select(x < -87.0, 0.0, _moderate_exp(x))
+    return select(x < FADED, 0.0, _moderate_exp(x))
 
 
 def erf_plus_one(x: Expr, scale: float) -> Expr:

@@ -14,7 +14,7 @@ from dynvm.errors import ModelError
 from dynvm.hybrid.script import script
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, HasDType, int64
-from dynvm.ir.graph import TensorType
+from dynvm.ir.graph import TensorType, evolved
 from dynvm.ir.sizes import Shape, Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
@@ -45,6 +45,8 @@ class Attention(CompositeOp):
     formula, in which `RawScore` stands for a weight.
 
     A `sink` is one more score in each query's softmax, whose value is zero. It does not vary with the key.
+
+    With `skips_hidden`, a key whose score is minus infinity for a product of 0 is hidden: a kernel need not read it.
     """
 
     extents: Shape
@@ -53,6 +55,7 @@ class Attention(CompositeOp):
     sees: Term | None = None
     rounds_weights: DType | Term | None = None
     sink: Term | None = None
+    skips_hidden: bool = False
 
     def dtype(self, *inputs: HasDType) -> DType:
         return common_dtype("attention", *inputs[:3], kinds=ew.FLOATS)
@@ -65,10 +68,11 @@ class Attention(CompositeOp):
     def decompose(self, q: Tensor, k: Tensor, v: Tensor, *extras: Tensor) -> Tensor:
         if self.sees is not None:
             # This leaves an `Attention` that more kernels can take.
-            y = apply(attrs.evolve(self, sees=None), q, k, v, *extras)
+            y = apply(evolved(self, sees=None), q, k, v, *extras)
             return ew.where(sees_a_key(build_term(self.sees, None, extras)), y, 0)
         scores = build_term(self.score, matmul(q, k), extras)
-        weights = _weights(_stretched(scores, self.extents), self.sink and build_term(self.sink, None, extras))
+        sink = build_term(self.sink, None, extras) if self.sink else None
+        weights = _weights(_stretched(scores, self.extents), sink)
         if self.drops_nan:
             weights = ew.where(ew.is_nan(weights), 0, weights)
         if self.rounds_weights:
@@ -107,12 +111,14 @@ class Scoring:
 
     The default scale is one over the root of a head's depth. A `softcap` of 0 is none. Each bias has rank 4 and
     broadcasts to `[batch, heads, queries, keys]`. `sinks` are as `Attention` says, and are `[1, heads or 1, 1, 1]`.
+    A key that is not `reached`, in the form of a bias, is hidden whatever it holds.
     """
 
     scale: float | None = None
     softcap: float = 0
     biases: Sequence[Tensor] = ()
     sinks: Tensor | None = None
+    reached: Tensor | None = None
 
 
 class _ScoreTerms(NamedTuple):
@@ -151,7 +157,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, visible: Tensor | 
         extras = [*extras, scoring.sinks]
 
     q = groups.of_queries(q)
-    op = Attention((*q.shape[:-1], k.shape[2]), terms.biased, sees=sees, sink=sink)
+    op = Attention(
+        (*q.shape[:-1], k.shape[2]), terms.biased, sees=sees, sink=sink, skips_hidden=scoring.reached is not None
+    )
     y = apply(op, q, views.move_axis(groups.of_keys(k), -1, -2), groups.of_keys(v), *map(groups.of_bias, extras))
     return views.with_shape(y, (batch, heads, queries, v.shape[3]))
 
@@ -188,6 +196,9 @@ def _score_terms(scoring: Scoring, depth: Size, dtype: DType) -> _ScoreTerms:
     biased = capped
     for bias in scoring.biases:
         biased = mapped("add", biased, term_for(bias))
+    if scoring.reached:
+        inputs.append(scoring.reached)
+        biased = mapped("where", ScoreInput(len(inputs) - 1), biased, ScoreConstant(-math.inf, dtype))
     return _ScoreTerms(scaled_term, capped, biased, inputs)
 
 

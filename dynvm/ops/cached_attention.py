@@ -5,7 +5,6 @@ query can see, whose ends are sizes, and masks what differs among the queries.
 """
 
 import functools
-from typing import NamedTuple
 
 import attrs
 
@@ -15,7 +14,7 @@ from dynvm.ir.dtypes import int64
 from dynvm.ir.sizes import Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
-from dynvm.ops.attention import Scoring, attend, hiding
+from dynvm.ops.attention import Scoring, attend
 from dynvm.ops.builder import Tensor, apply, only_element, require, scalar
 from dynvm.ops.caches import append
 from dynvm.ops.conditions import between
@@ -26,7 +25,8 @@ from dynvm.ops.padding import pad
 from dynvm.ops.reductions import reduce
 
 
-class Step(NamedTuple):
+@attrs.frozen
+class Step:
     """Where a step's `count` tokens lie. For each sequence, the first is at `starts` and the keys end at `lengths`.
 
     No start is below `earliest` or above `latest`, and no length is above `longest`.
@@ -104,6 +104,5 @@ def attend_to_cache(
     if window is not None:
         seen.append(ew.less(ew.subtract(ew.minimum(places, last), window), key))
     biases = [views.narrow(bias, 3, first, count) for bias in scoring.biases]
-    biases.append(hiding(functools.reduce(ew.bit_and, seen), q.dtype))
     keys, values = (ew.cast(views.narrow(x, 2, first, count), q.dtype) for x in (keys, values))
-    return attend(q, keys, values, attrs.evolve(scoring, biases=biases))
+    return attend(q, keys, values, attrs.evolve(scoring, biases=biases, reached=functools.reduce(ew.bit_and, seen)))

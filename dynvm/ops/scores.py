@@ -14,6 +14,14 @@ from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor, apply, constant
 from dynvm.ops.primitive import operator
 
+# For some functions, the positions of the operands in which they are monotonic.
+_MONOTONIC_IN = dict.fromkeys(("add", "sub", "mul", "min", "max"), (0, 1)) | {
+    "div": (0,),
+    "neg": (0,),
+    "tanh": (0,),
+    "where": (1, 2),
+}
+
 
 class Term(Operator):
     """A node of a formula. It is an `Operator` only so that the text form can print and parse it."""
@@ -75,6 +83,19 @@ def subterms(term: Term) -> Iterator[Term]:
     yield term
     for operand in operands_of(term):
         yield from subterms(operand)
+
+
+def is_monotonic(term: Term) -> bool:
+    """Whether it only ever rises, or only ever falls, as the product rises and the further inputs stay as they are."""
+    reading = [position for position, operand in enumerate(operands_of(term)) if RawScore() in subterms(operand)]
+    if len(reading) != 1:
+        return not reading
+    match term:
+        case ScoreMap(function, operands):
+            return reading[0] in _MONOTONIC_IN.get(function, ()) and is_monotonic(operands[reading[0]])
+        case ScoreCast(to, operand):
+            return to.is_float and is_monotonic(operand)
+    return False
 
 
 def rewrite_term(term: Term, rule: Callable[[Term], Term]) -> Term:

@@ -114,9 +114,18 @@ def as_stored(value: Value, graph: DefUse, nodes: Replacement) -> Value:
 
 def is_plain_attention(node: Node) -> bool:
     """Whether it is an `Attention` in the form that kernels take. One with `sees` expands to such a one."""
-    if not applies(node, Attention):
-        return False
-    return node.op.sees is None and node.op.sink is None and node.outputs[0].dtype is float32
+    return applies(node, Attention) and node.op.sees is None and node.outputs[0].dtype is float32
+
+
+def _order_of_groups(shape: Shape, first: View, second: View) -> tuple[int, ...] | None:
+    """If `first` merges the groups of heads in `shape`, the transpose `second` as it would be with them kept apart."""
+    if len(shape) < 4 or not isinstance(second.op, Transpose) or not isinstance(first.op, Reshape):
+        return None
+    heads = len(shape) - 4
+    if first.outputs[0].shape != (*shape[:heads], shape[heads] * shape[heads + 1], *shape[-2:]):
+        return None
+    old_axes = [*([axis] for axis in range(heads)), [heads, heads + 1], [heads + 2], [heads + 3]]
+    return tuple(old for axis in second.op.order for old in old_axes[axis])
 
 
 def attention_site(last: Node, graph: DefUse) -> AttentionSite | None:
@@ -139,6 +148,10 @@ def attention_site(last: Node, graph: DefUse) -> AttentionSite | None:
         node = graph.source(node.inputs[0])
     if not applies(node, Attention):
         return None
+    if len(views) > 1 and (order := _order_of_groups(node.outputs[0].shape, *views[:2])):
+        merged = views[1].outputs[0]
+        stored = Value(TensorType(merged.dtype, reordered(node.outputs[0].shape, order)))
+        return AttentionSite(node, last, order, result, [Node(Reshape(merged.shape), (stored,), (merged,)), *views[2:]])
     if views and isinstance(transpose := views[0].op, Transpose):
         return AttentionSite(node, last, transpose.order, result, views[1:])
     return AttentionSite(node, last, tuple(range(node.outputs[0].ndim)), result, views)

@@ -12,7 +12,7 @@ from dynvm.compiler.raising.canonical import canonicalise
 from dynvm.compiler.raising.patterns import raise_composites
 from dynvm.cpu.detection import host
 from dynvm.targets.attention import is_plain_attention
-from dynvm.targets.cpu.attention import select_attention
+from dynvm.targets.cpu.attention.choosing import select_attention
 from tests.compiler.texts import parsed, rewrites
 
 

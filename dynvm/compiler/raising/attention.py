@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import attrs
-
 from dynvm.compiler.raising.masks import ScoreInputs, as_term
 from dynvm.compiler.raising.matching import Matcher
 from dynvm.compiler.raising.round_trips import round_trip
@@ -11,7 +9,7 @@ from dynvm.compiler.rewriting.def_use import DefUse
 from dynvm.compiler.rewriting.replacement import Replacement
 from dynvm.compiler.rewriting.views import behind_views
 from dynvm.ir.dtypes import DType, float32
-from dynvm.ir.graph import Node, Value, applies
+from dynvm.ir.graph import Node, Value, applies, evolved
 from dynvm.ops.attention import Attention
 from dynvm.ops.elementwise import Map
 from dynvm.ops.matmul import MatMul
@@ -80,7 +78,7 @@ def absorb_masks(node: Node, graph: DefUse) -> list[Node] | None:
     score = rewrite_term(node.op.score, absorbed)
     sees = node.op.sees and rewrite_term(node.op.sees, absorbed)
     sink = node.op.sink and rewrite_term(node.op.sink, absorbed)
-    return nodes.finish(attrs.evolve(node.op, score=score, sees=sees, sink=sink), q, k, v, *inputs.values)
+    return nodes.finish(evolved(node.op, score=score, sees=sees, sink=sink), q, k, v, *inputs.values)
 
 
 def match_weights(matcher: Matcher, weights: Value) -> Weights | None:

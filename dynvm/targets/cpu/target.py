@@ -30,7 +30,7 @@ from dynvm.ops.reductions import Reduce
 from dynvm.ops.sorting import TopK
 from dynvm.targets.attention import is_plain_attention
 from dynvm.targets.cpu.activations import is_exact_gelu, tune_gelu
-from dynvm.targets.cpu.attention import select_attention
+from dynvm.targets.cpu.attention.choosing import select_attention
 from dynvm.targets.cpu.block_products.choosing import select_block_products
 from dynvm.targets.cpu.convolution import tune_conv
 from dynvm.targets.cpu.integer_conv.choosing import fold_byte_conv_operands, has_byte_conv_kernel, select_byte_conv

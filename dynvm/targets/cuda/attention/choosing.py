@@ -9,7 +9,8 @@ from dynvm.compiler.rewriting.replacement import Replacement
 from dynvm.compiler.rewriting.views import View, view_giving
 from dynvm.gpu.machines import Gpu
 from dynvm.ir.dtypes import DType, bfloat16, float16, float32
-from dynvm.ir.graph import Node, TensorType, Value
+from dynvm.ir.graph import Node, TensorType, Value, applies
+from dynvm.ops.attention import Attention
 from dynvm.ops.elementwise import Map
 from dynvm.ops.narrow import Decode, Encode
 from dynvm.ops.primitive import operator
@@ -55,7 +56,9 @@ class _Operand(NamedTuple):
 
 
 def fits_kernel(node: Node) -> bool:
-    """Whether it is an attention whose heads are short enough, and of a length that is known."""
+    """Whether it is an attention whose heads are short enough, and of a length that is known. It has no sink."""
+    if not applies(node, Attention) or node.op.sink is not None:
+        return False
     if not is_plain_attention(node) or any(0 in x.shape for x in node.inputs):
         return False
     q, _, v = node.inputs[:3]

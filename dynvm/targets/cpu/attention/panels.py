@@ -1,0 +1,195 @@
+"""Attention for many queries, as in an encoder or a prompt.
+
+A task takes one panel's width of queries, a query in each lane. Keys and values are then the left operands of the two
+products and are read where they lie, and the softmax runs down the lanes with no reduction across them.
+
+Keys that a mask hides from a whole panel, at either end, are left out. A mask is only a formula, which may add a large
+number where it means minus infinity. So the span of keys is a guess, and a proof follows that the others would have had
+weights of exactly 0 and finite values. That takes a small part of the work that it saves. If it fails, the panel is
+computed again with all the keys.
+"""
+
+from dynvm.cpu import mathlib
+from dynvm.hybrid.intrinsics import allocate, bitcast, cast, parallel, vectorize
+from dynvm.hybrid.script import script
+from dynvm.hybrid.tensors import KernelTensor
+from dynvm.ir import exprs
+from dynvm.ir.dtypes import DType, float32, int32
+from dynvm.ir.exprs import Expr, Scalar
+from dynvm.ir.indexing import unravel
+from dynvm.ir.sizes import Size, ceildiv, product
+from dynvm.ops.scores import is_monotonic
+from dynvm.targets.cpu.attention.scoring import SOFTMAX_COST, Head, Scoring, clamped
+from dynvm.targets.cpu.operands import Rows
+from dynvm.targets.matrices import rows_from, transposed
+
+# A task widens 16-bit keys and values anew, at about half the cost of a panel, so this many panels share that work.
+_PANELS_PER_WIDENING = 8
+# A key is guessed to be hidden if a product of 0 gives it a score below this. The mildest usual mask adds -10000.
+_HIDING = -5000.0
+_MAGNITUDE_BITS = 0x7FFFFFFF  # of a float32
+
+
+@script
+def attend_in_panels(op: Scoring, tensors: tuple[KernelTensor, ...], out: KernelTensor) -> None:
+    """`tensors` are the inputs, stretched to one batch."""
+    q, k, v, *extras = tensors
+    *batch, rows, columns = op.extents
+    _, k_dtype, v_dtype = op.input_dtypes[:3]
+    panels_per_task = _PANELS_PER_WIDENING if k_dtype.is_narrow or v_dtype.is_narrow else 1
+    rows_per_task = panels_per_task * op.tile.width
+    parts = ceildiv(rows, rows_per_task)
+    work_per_query = v.shape[-2] * (q.shape[-1] + columns + SOFTMAX_COST)
+    for task in parallel(product(batch) * parts, cost=work_per_query * op.tile.vectors):
+        *at, part = unravel(task, (*batch, parts))
+        keys = _in_float32(op, transposed(k[*at]), k_dtype)
+        values = _in_float32(op, v[*at], v_dtype)
+        head = Head(q[*at], keys, values, tuple(x[*at] for x in extras), out[*at])
+        for panel in range(panels_per_task):
+            first_row = part * rows_per_task + panel * op.tile.width
+            if first_row < rows:
+                _attend_panel(op, head, first_row)
+
+
+@script
+def _in_float32(op: Scoring, matrix: KernelTensor, dtype: DType) -> KernelTensor:
+    """The tile reads its left operand an element at a time, so a narrow one is first widened by whole vectors."""
+    if not dtype.is_narrow:
+        return matrix
+    wide = allocate(matrix.shape, float32)
+    for row in range(matrix.shape[0]):
+        for column in vectorize(matrix.shape[1]):
+            wide[row, column] = op.widened(matrix[row, column], dtype)
+    return wide
+
+
+@script
+def _attend_panel(op: Scoring, head: Head, first_row: Size) -> None:
+    """Fill a panel's width of rows from `first_row` on. Spare lanes repeat the last query."""
+    rows, depth = head.q.shape
+    keys, columns = head.v.shape
+    height, width = op.tile.height, op.tile.width
+    queries = allocate((depth, width), float32)
+    scores = allocate((keys + height, width), float32)
+    peaks = allocate((width,), float32)
+    for j in range(width):
+        for d in range(depth):
+            queries[d, j] = op.widened(head.q[min(first_row + j, rows - 1), d], op.input_dtypes[0])
+    if head.extras and is_monotonic(op.score):
+        start, stop = _guess_span(op, head, first_row)
+        while True:
+            _score(op, head, first_row, queries, start, stop, scores, peaks)
+            if stop - start == keys or _rest_is_weightless(op, head, first_row, queries, start, stop, peaks):
+                break
+            start, stop = 0, keys
+    else:
+        start, stop = 0, keys
+        _score(op, head, first_row, queries, start, stop, scores, peaks)
+
+    count = clamped(stop - start, keys)
+    weights = rows_from(scores, 0, count)
+    factors = allocate((width,), float32)
+    for j in vectorize(width):
+        peak, total = peaks[j], cast(0, float32)
+        for key in range(count):
+            weights[key, j] = weight = mathlib.fading_exp(weights[key, j] - peak)
+            total += weight
+        if op.sink is not None:
+            total += mathlib.fading_exp(op.sink_of(head.extras, min(first_row + j, rows - 1)) - peak)
+        factor = 1 / total if keys else 0
+        if op.rounds_weights is not None:
+            for key in range(count):
+                weights[key, j] = op.rounded(weights[key, j] * factor, op.rounds_weights)
+        factors[j] = factor  # This comes last, since a loop that ends in an `if` with stores is not vectorized.
+
+    mixed = allocate((columns + height, width), float32)
+    values = Rows(transposed(rows_from(head.v, clamped(start, keys), count)))
+    for column in range(0, columns, height):
+        op.tile.compute_tile(values, weights, rows_from(mixed, column, height), column, columns)
+    for j in range(min(width, rows - first_row)):
+        for column in range(columns):
+            head.out[first_row + j, column] = op.finished(mixed[column, j], factors[j])
+
+
+@script
+def _score(
+    op: Scoring,
+    head: Head,
+    first_row: Size,
+    queries: KernelTensor,
+    start: Size,
+    stop: Size,
+    scores: KernelTensor,
+    peaks: KernelTensor,
+) -> None:
+    """Fill the first rows of `scores` for the keys from `start` to `stop`, and `peaks` with each query's highest."""
+    height = op.tile.height
+    for key in range(start, stop, height):
+        op.tile.compute_tile(Rows(head.k), queries, rows_from(scores, key - start, height), key, stop)
+    for j in vectorize(op.tile.width):
+        row = min(first_row + j, head.q.shape[0] - 1)
+        peak = op.sink_of(head.extras, row)
+        for key in range(start, stop):
+            scores[key - start, j] = score = op.adjusted(scores[key - start, j], head.extras, row, key)
+            peak = exprs.op("larger", peak, score)
+        peaks[j] = peak
+
+
+@script
+def _guess_span(op: Scoring, head: Head, first_row: Size) -> tuple[Size, Size]:
+    """From the first key that the panel's first query sees, to the last key that its last query sees."""
+    last_row = min(first_row + op.tile.width, head.q.shape[0]) - 1
+    zero = cast(0, float32)
+    start, stop = 0, head.v.shape[0]
+    while stop > 0 and op.adjusted(zero, head.extras, last_row, stop - 1) < _HIDING:
+        stop -= 1
+    while start < stop and op.adjusted(zero, head.extras, first_row, start) < _HIDING:
+        start += 1
+    if start == stop:  # A query that sees nothing may weigh every key alike.
+        start, stop = 0, head.v.shape[0]
+    return start, stop
+
+
+@script
+def _rest_is_weightless(
+    op: Scoring, head: Head, first_row: Size, queries: KernelTensor, start: Size, stop: Size, peaks: KernelTensor
+) -> Scalar:
+    """Whether the keys outside the span would change no result.
+
+    A product lies within a bound, and the formula is monotonic, so a score is highest at one end of that range.
+    """
+    largest_key = _largest_outside(head.k, start, stop)
+    doubts = cast(not _largest_outside(head.v, start, stop) < float("inf"), int32)
+    own_doubts = allocate((op.tile.width,), int32)
+    for j in vectorize(op.tile.width):
+        row = min(first_row + j, head.q.shape[0] - 1)
+        length, doubt = cast(0, float32), cast(0, int32)
+        for d in range(queries.shape[0]):
+            length += abs(queries[d, j])
+        bound = 2 * length * largest_key  # Doubling leaves room for rounding.
+        for other in range(head.v.shape[0] - (stop - start)):
+            key = other if other < start else other + stop - start
+            for raw in bound, -bound:
+                vanishes = op.adjusted(raw, head.extras, row, key) - peaks[j] < mathlib.FADED
+                doubt |= cast(not vanishes, int32)
+        own_doubts[j] = doubt | cast(not bound < float("inf"), int32)
+    for j in vectorize(op.tile.width):
+        doubts |= own_doubts[j]
+    return doubts == 0
+
+
+@script
+def _largest_outside(matrix: KernelTensor, start: Size, stop: Size) -> Expr:
+    """The largest magnitude in the rows outside the span. Floats are compared by their bits, so that NaN wins."""
+    rows, columns = matrix.shape
+    by_column = allocate((columns,), int32)
+    for column in vectorize(columns):
+        most = cast(0, int32)
+        for other in range(rows - (stop - start)):
+            row = other if other < start else other + stop - start
+            most = max(most, bitcast(matrix[row, column], int32) & _MAGNITUDE_BITS)
+        by_column[column] = most
+    largest = cast(0, int32)
+    for column in vectorize(columns):
+        largest = max(largest, by_column[column])
+    return bitcast(largest, float32)
