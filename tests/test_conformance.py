@@ -21,7 +21,6 @@ UNSUPPORTED = {
     r"string_(concat|split)|strnorm|regex_full_match|tfidf": "operators on text",
     r"adagrad|adam|momentum|flexattention(?!.*expanded)": "the domains for training and previews",
     r"image_decoder": "decoding images is no tensor computation",
-    r"test_not_\dd": "opset 1",
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "ONNX Runtime gives another answer",
 }
 # These run, but their values cannot be compared.
