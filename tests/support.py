@@ -61,8 +61,8 @@ def single_node(op, inputs, outputs=1, opset=18, domain="", fixed=(), **attribut
     return proto, lambda given: {name: x for name, x in zip(names, given) if name and name not in weights}
 
 
-def machine(proto, device=DEVICE, **settings):
-    executable = dynvm.compile(proto, target=device.removesuffix("-emulated"))
+def machine(proto, device=DEVICE, state=None, **settings):
+    executable = dynvm.compile(proto, target=device.removesuffix("-emulated"), state=state)
     for kernel in program_of(executable).kernels if device == "cuda-emulated" else ():
         for architecture in "sm_75", "sm_90":
             used = assemble(kernel.machine_code, architecture)

@@ -1,6 +1,7 @@
 """The examples, run as users run them. Those with a published model download it, and are compared with ONNX Runtime."""
 
 import importlib
+import itertools
 import os
 import runpy
 import subprocess
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 
 import dynvm
-from tests.support import assert_same, oracle
+from tests.support import assert_same, noise, oracle
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -115,7 +116,7 @@ def test_generated_tokens_are_those_of_onnx_runtime_and_of_transformers(example,
 
     generation = example("generate_text")
     tokenizer, path = generation.AutoTokenizer.from_pretrained(generation.MODEL), generation.exported(generation.MODEL)
-    executable, run, end = dynvm.compile(path), oracle(path), tokenizer.eos_token_id
+    executable, run, end = dynvm.compile(path, state=generation.STATE), oracle(path), tokenizer.eos_token_id
     original = generation.Step(generation.MODEL).model
 
     def greedy(tokens):
@@ -129,10 +130,25 @@ def test_generated_tokens_are_those_of_onnx_runtime_and_of_transformers(example,
     for question, ends in ("What is the capital of France?", True), ("What is a compiler?", False):
         chat = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
         prompt = chat["input_ids"]
-        tokens = list(generation.generate(executable, prompt, 60, end))
+        endless = generation.generate(executable, original.config, prompt, lambda logits: int(logits.argmax()))
+        tokens = list(itertools.takewhile(lambda token: token != end, itertools.islice(endless, 60)))
         whole = original.generate(torch.tensor([prompt]), max_new_tokens=60, do_sample=False)
         assert tokens + [end] * ends == greedy(prompt) == whole[0, len(prompt) :].tolist()
-    assert printed("generate_text", folder=tmp_path) == tokenizer.decode(tokens) + "\n"
+    assert printed("generate_text", "--top-k=1", "--tokens=60", folder=tmp_path) == tokenizer.decode(tokens) + "\n"
+    assert all(state.axis == 2 for state in executable.entries["main"].state)
+
+
+@heavy
+def test_tokens_are_drawn_from_the_nucleus_that_transformers_finds(example):
+    import torch
+    from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+    sample, logits, draws = example("generate_text").sample, noise(300) * 2, 2000
+    for k, p, temperature in (40, 0.9, 0.6), (5, 1.0, 2.0), (1000, 0.5, 1.0), (40, 0.01, 1.0):
+        scores = TopPLogitsWarper(p)(None, TopKLogitsWarper(k)(None, torch.tensor(logits[None] / temperature)))
+        drawn = [int(sample(logits, k, p, temperature, (at + 0.5) / draws)) for at in range(draws)]
+        shares = np.bincount(drawn, minlength=len(logits)) / draws
+        np.testing.assert_allclose(shares, scores.softmax(1)[0], rtol=0, atol=1.1 / draws)
 
 
 @heavy

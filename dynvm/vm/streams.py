@@ -124,9 +124,8 @@ class Stream:
             if not _is_integer(length) or not 0 <= operator.index(length) <= shortest:
                 raise InputError(f"the length must be an integer from 0 to the state's {shortest}, not {length!r}")
             for number, axis in growing:
-                if not isinstance(_extent(self._held, number, axis), int) or self._held.shape(number)[axis] == length:
-                    continue
-                raise ShapeError(f"the state {states[number].input!r} cannot be cut back, since its length is fixed")
+                if isinstance(fixed := _extent(self._held, number, axis), int) and fixed != length:
+                    raise ShapeError(f"the model fixes the length of the state {states[number].input!r} at {fixed}")
             for number, axis in growing:
                 self._held.shape(number)[axis] = operator.index(length)
 

@@ -29,6 +29,7 @@ from dynvm.ops.convolution import Conv, PhaseWeights
 from dynvm.ops.creation import Iota, Range
 from dynvm.ops.detection import NonMaxSuppression
 from dynvm.ops.elementwise import Cast, Map
+from dynvm.ops.growing import Overwrite
 from dynvm.ops.indexing import GatherND, Lookup, ScatterAlong, ScatterND, Take, TakeAlong
 from dynvm.ops.integer_conv import ByteConv
 from dynvm.ops.integer_matmul import ByteMatMul
@@ -118,6 +119,7 @@ TABLE = [
     Row(ScatterND(1), "[m, n], int64[k, 1]<m, [k, n] -> [m, n]"),
     Row(ScatterAlong(0, "add"), "[m, n], int64[k, n]<m, [k, n] -> [m, n]"),
     Row(lambda past, *_: Append(1, past.shape[1] + 2), "[k, m, 3], [k, n, 3], int64[k]<m -> [k, m+2, 3]"),
+    Row(Overwrite(1, 1), "[k, n+2, 3], [k, n, 3] -> [k, n+2, 3]"),
     # Reductions and products
     Row(Reduce("add", (0, 2)), "[k, m, n] -> [1, m, 1]"),
     Row(Reduce("max", (0,)), "[n] -> [1]"),

@@ -26,6 +26,8 @@ GRAPH = """g (float[n, 3] x, int64[m] at, float[3] shift) => (float[?, 4] y, flo
 PRODUCTS = """g (float[n, 3] x, bool[n] keep, float[?, 3] a, float[?, ?] b)
 => (float[?, 4] y, float[n, 3] p, float[?, 3] q, float[?, ?] z) {
     rows = Compress<axis = 0>(x, keep) y = MatMul(rows, w) p = Neg(x) q = Neg(a) z = MatMul(b, b) }"""
+STATEFUL = """g (float[b, n, 3] x, float[b, p, 3] past) => (float[b, p, 3] y, float[b, ?, 3] present) {
+    present = Concat<axis = 1>(past, x) y = Neg(past) }"""
 
 
 def write():
@@ -55,6 +57,7 @@ def write():
         ("1-onnx-for-opencl", onnx, {"target": "opencl"}),
         ("2-products-for-cuda", model(PRODUCTS, w=W), {"target": "cuda"}),
         ("2-any-rank", model("g (float[] x) => (float[] y) { y = Neg(x) }"), {"cpu": "x86-64"}),
+        ("2-state", model(STATEFUL), {"cpu": "x86-64", "state": {"past": "present"}}),
         ("1-python", [reverse, shifter], {"cpu": "x86-64"}),
     ]:
         if not (path := SAVED / f"{name}.dvm").exists():
@@ -87,6 +90,14 @@ def test_a_saved_model_that_takes_any_rank_runs():
     vm = dynvm.VirtualMachine(dynvm.load(SAVED / "2-any-rank.dvm"))
     for shape in (), (2, 3, 4):
         assert_same(vm(noise(*shape)), np.asarray(-noise(*shape)))
+
+
+def test_a_saved_model_with_state_runs():
+    vm, x = dynvm.VirtualMachine(dynvm.load(SAVED / "2-state.dvm")), noise(2, 9, 3)
+    stream = vm.stream({"past": x[:, :2]})
+    for seen, end in (2, 3), (3, 4), (4, 9):
+        assert_same(stream.run({"x": x[:, seen:end]}), [-x[:, :seen]])
+    assert_same(vm(x[:, 2:], x[:, :2]), [-x[:, :2], x])
 
 
 def test_a_saved_python_model_runs():

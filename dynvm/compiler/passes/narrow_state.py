@@ -1,12 +1,12 @@
 """Makes a cache of 16-bit floats grow as it is stored, and its readers widen it from there.
 
-Such floats stay in float32 from node to node, so the front end gives attention a wide cache of its own: the past is
-widened whole, and joined to the new rows before those are rounded. That would copy the cache at every step. After
-this pass the new rows are rounded first, as every later step will find them.
+`raising/narrow_caches.py` does that for attention in any model. State needs it sooner and for every reader, and also
+where the present is rounded only after it has been joined in float32, as it is when it comes out of a branch.
 """
 
 import attrs
 
+from dynvm.compiler.raising.narrow_caches import does_the_same
 from dynvm.compiler.rewriting.def_use import DefUse
 from dynvm.compiler.rewriting.replacement import Replacement
 from dynvm.ir.graph import Block, Function, If, Node, TensorType, Value, applies
@@ -43,7 +43,7 @@ def _rewritten(block: Block, presents: set[Value], graph: DefUse) -> Block:
             nodes += _rounding_in_branches(node, roundings, presents, graph)
         elif past and node.outputs[0] in roundings:
             nodes += _appending_rounded(node, past, roundings[node.outputs[0]].outputs[0])
-        elif past in appends and _is_wide_form(node.outputs[0], appends[past].outputs[0], graph):
+        elif past in appends and does_the_same(appends[past], node, graph):
             nodes.append(_widening(appends[past].outputs[0], node.outputs[0], node.origin))
         elif node not in moved:
             nodes.append(node)
@@ -62,18 +62,6 @@ def _narrow_past(node: Node, graph: DefUse, like: Value | None = None) -> Value 
         return None
     (past,) = decode.inputs
     return past if like is None or like.dtype is past.dtype else None
-
-
-def _is_wide_form(wide: Value, narrow: Value, graph: DefUse) -> bool:
-    """Whether the two differ only in that some of their elements were rounded on the way to `narrow`."""
-    widening, rounding = graph.producer(wide), graph.producer(narrow)
-    if wide is narrow or (applies(widening, Decode) and widening.inputs == (narrow,)):
-        return True
-    if applies(rounding, Encode):
-        return rounding.inputs == (wide,)
-    if not widening or not rounding or widening.op != rounding.op or len(widening.inputs) != len(rounding.inputs):
-        return False
-    return all(_is_wide_form(a, b, graph) for a, b in zip(widening.inputs, rounding.inputs))
 
 
 def _appending_rounded(node: Node, past: Value, present: Value) -> list[Node]:

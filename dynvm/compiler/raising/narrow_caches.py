@@ -37,7 +37,7 @@ def read_caches_narrow(function: Function) -> Function:
             narrow_joins[block_of[output], node.inputs[0]].append(node)
         elif output in attended and applies(past, Decode):
             for join in narrow_joins[block_of[output], past.inputs[0]]:
-                if _does_the_same(join, node, graph):
+                if does_the_same(join, node, graph):
                     return [Node(past.op, join.outputs, node.outputs, origin=node.origin)]
         return [node]
 
@@ -53,7 +53,7 @@ def _before_scaling(value: Value, graph: DefUse) -> Value:
     return source
 
 
-def _does_the_same(narrow: Node, wide: Node, graph: DefUse) -> bool:
+def does_the_same(narrow: Node, wide: Node, graph: DefUse) -> bool:
     """Whether two nodes that only move elements do so alike, and to the same ones but for rounding."""
     if narrow.op != wide.op or len(narrow.inputs) != len(wide.inputs):
         return False
@@ -70,4 +70,4 @@ def _is_same_rounded(narrow: Value, wide: Value, graph: DefUse) -> bool:
         return narrow_node.inputs == (wide,)
     if narrow_node is None or wide_node is None or not isinstance(narrow_node.op, Remap | Reshape):
         return False
-    return _does_the_same(narrow_node, wide_node, graph)
+    return does_the_same(narrow_node, wide_node, graph)
