@@ -32,6 +32,9 @@ class OpenBuffer(Operator):
 class GrowBuffer(Operator):
     """The buffer of a state of this `length`, with room for the `wanted` rows, to be written. This defines its room.
 
+    The state may have any shape with as many elements as those rows. A second output, if there is one, is the same
+    buffer, for the kernel that writes a row to read it first.
+
     The rows from `first` to `end` are about to change. A stream puts aside those that it has, in case the step fails.
     """
 

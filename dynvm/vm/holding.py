@@ -165,9 +165,9 @@ def _moved(call: Execution, tensor: TensorObject, growth: Growth, old_room: int,
 def _grown(call: Execution, slot: Slot, growth: Growth) -> Storage:
     """The storage in which a stream's state is to grow. Null if the call has failed."""
     tensor = slot.tensor
-    # A state with no rows may take new ones of any shape.
-    is_alike = growth.runs == elements(tensor, 0, slot.axis) and growth.row_bytes == row_bytes_of(slot, tensor)
-    if is_alike and growth.wanted <= slot.room:
+    if not _is_laid_out_as(slot, growth):
+        return _regridded(call, slot, growth)
+    if growth.wanted <= slot.room:
         slot.next_room = slot.room
         storage = shared(tensor.storage)
     else:
@@ -177,12 +177,31 @@ def _grown(call: Execution, slot: Slot, growth: Growth) -> Storage:
             return storage
         storage.holder = slot
         # On the host the copy is done, so the old storage can go before the next state grows.
-        if is_alike and call.machine.device == call.machine.host:
+        if call.machine.device == call.machine.host:
             release(call, tensor.storage)
             tensor.storage, slot.room = shared(storage), slot.next_room
     rows = min(growth.end, growth.length) - growth.first
     if rows > 0 and storage == tensor.storage:
         _put_aside(call, slot, growth, rows)
+    return storage
+
+
+@script
+def _is_laid_out_as(slot: Slot, growth: Growth) -> bool:
+    tensor = slot.tensor
+    has_runs = growth.runs == elements(tensor, 0, slot.axis)
+    return has_runs and growth.length == length_of(slot, tensor) and growth.row_bytes == row_bytes_of(slot, tensor)
+
+
+@native
+def _regridded(call: Execution, slot: Slot, growth: Growth) -> Storage:
+    """For a state that the step takes under another shape, as it may an empty one for a batch of another size."""
+    dense = copied(call, slot, slot.tensor, slot.room, length_of(slot, slot.tensor))
+    if not dense:
+        return reinterpret(Storage, 0)
+    slot.next_room = 2 * growth.wanted
+    storage = _moved(call, dense, growth, growth.length, slot.next_room)
+    release(call, dense)
     return storage
 
 

@@ -31,10 +31,11 @@ CACHE = """g (float[b, 2, n, 4] x, float[b, 2, p, 4] past, int64[k] at) => (floa
 DECODER = """g (float[b, 4, n, 16] q, float[b, 2, n, 16] k, float[b, 2, n, 16] v,
     float[b, 2, p, 16] past_k, float[b, 2, p, 16] past_v)
 => (float[b, 4, n, 16] y, float[b, 2, ?, 16] present_k, float[b, 2, ?, 16] present_v) {
-    turned = Tanh(k) present_k = Concat<axis = 2>(past_k, turned) present_v = Concat<axis = 2>(past_v, v)
-    batch = Shape<end = 1>(q) rest = Shape<start = 2>(present_k) merged = Concat<axis = 0>(batch, heads, rest)
-    k5 = Unsqueeze(present_k, two) k6 = Expand(k5, twice) keys = Reshape<allowzero = 1>(k6, merged)
-    v5 = Unsqueeze(present_v, two) v6 = Expand(v5, twice) values = Reshape<allowzero = 1>(v6, merged)
+    new_k = Neg(k) present_k = Concat<axis = 2>(past_k, new_k) new_v = Neg(v) present_v = Concat<axis = 2>(past_v, new_v)
+    k1 = Shape<end = 1>(present_k) k2 = Shape<start = 2>(present_k) k3 = Concat<axis = 0>(k1, heads, k2)
+    v1 = Shape<end = 1>(present_v) v2 = Shape<start = 2>(present_v) v3 = Concat<axis = 0>(v1, heads, v2)
+    k5 = Unsqueeze(present_k, two) k6 = Expand(k5, twice) keys = Reshape<allowzero = 1>(k6, k3)
+    v5 = Unsqueeze(present_v, two) v6 = Expand(v5, twice) values = Reshape<allowzero = 1>(v6, v3)
     columns = Transpose<perm = [0, 1, 3, 2]>(keys) scores = MatMul(q, columns) weights = Softmax(scores)
     y = MatMul(weights, values) }"""
 # The first step computes two caches of the encoder's output. Later ones give a placeholder for one, and pass the other on.
@@ -224,6 +225,15 @@ def test_other_state_is_replaced_and_shares_memory_with_nothing():
     pair.stream.reorder([1, 1, 0], {"past_a": 0})
     pair.state["past_a"] = pair.state["past_a"][[1, 1, 0]]
     pair.step(x=noise(1))
+
+
+@portable
+def test_a_cache_that_is_really_reshaped_before_it_grows():
+    graph = """g (float[?, ?, ?] past, int64[3] shape, float[?, ?, ?] x) => (float[?, ?, ?] present) {
+        other = Reshape(past, shape) present = Concat<axis = 1>(other, x) }"""
+    pair = Pair(graph, noise(2, 1, 6))
+    for shape in (2, 1, 6), (4, 2, 3), (4, 3, 3), (2, 12, 2):
+        pair.step(shape=shape, x=noise(shape[0], 1, shape[2]))
 
 
 @portable

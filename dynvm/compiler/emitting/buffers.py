@@ -3,7 +3,7 @@
 from dynvm.bytecode import opcodes
 from dynvm.compiler.emitting.places import Place, Places
 from dynvm.ir import sizes
-from dynvm.ir.graph import Node
+from dynvm.ir.graph import Node, Value
 from dynvm.ops.growing import GrowBuffer, OpenBuffer
 
 
@@ -20,16 +20,18 @@ def emit_open(out: Places, node: Node[OpenBuffer]) -> None:
 
 def emit_grow(out: Places, node: Node[GrowBuffer]) -> None:
     op = node.op
-    (buffer,) = node.outputs
+    buffer, *aliases = node.outputs
     runs = sizes.product(buffer.shape[: op.axis])
     row_bytes = sizes.product(buffer.shape[op.axis + 1 :]) * buffer.dtype.itemsize
     growth = out.registers([runs, row_bytes, op.length, op.wanted, op.first, op.end])
     out.places[buffer] = Place(out.new_ref())
     room = out.define(node.defines[0])
     out.emit(opcodes.GROW, out.places[buffer].register, room, op.state, out.state_boxes[op.state], growth)
+    for alias in aliases:
+        emit_alias(out, alias, buffer)
 
 
-def emit_close(out: Places, node: Node) -> None:
-    buffer = out.places[node.inputs[0]]
-    out.places[node.outputs[0]] = Place(out.new_ref(), buffer.offset)
-    out.emit(opcodes.SHARE, out.places[node.outputs[0]].register, buffer.register)
+def emit_alias(out: Places, alias: Value, buffer: Value) -> None:
+    place = out.places[buffer]
+    out.places[alias] = Place(out.new_ref(), place.offset)
+    out.emit(opcodes.SHARE, out.places[alias].register, place.register)

@@ -170,7 +170,7 @@ class _Routine(Places):
         elif applies(node, GrowBuffer):
             buffers.emit_grow(self, node)
         elif isinstance(op, CloseBuffer):
-            buffers.emit_close(self, node)
+            buffers.emit_alias(self, node.outputs[0], node.inputs[0])
         # Sizes
         elif isinstance(op, graph.Check):
             self.check(op.condition, op.message)

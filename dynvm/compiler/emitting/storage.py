@@ -81,7 +81,7 @@ def _reuse_storage(block: Block, plan: StoragePlan, owners: dict[Value, Value], 
             private.update(node.outputs)
             just_freed = plan.after[node] if recycle else []
         elif isinstance(node.op, GrowBuffer):
-            private.update(node.outputs)
+            private.add(node.outputs[0])
         elif node.outputs and not isinstance(node.op, Primitive | Constant):
             # The outputs of a branch, a loop or a list may refer to anything that it uses.
             private.difference_update(owners.get(value) for value in values_used(node))

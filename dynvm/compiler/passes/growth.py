@@ -26,8 +26,7 @@ from dynvm.compiler.passes.simplify import remove_dead_code
 from dynvm.compiler.rewriting.def_use import DefUse
 from dynvm.compiler.rewriting.replacement import Replacement
 from dynvm.ir import sizes
-from dynvm.ir.facts import Facts
-from dynvm.ir.graph import Block, Check, Function, If, Node, Read, TensorType, Value, all_nodes, applies, values_used
+from dynvm.ir.graph import Block, Function, If, Node, Read, TensorType, Value, all_nodes, applies, values_used
 from dynvm.ir.sizes import Size, Symbol
 from dynvm.ir.states import State
 from dynvm.ops.caches import Append
@@ -41,13 +40,13 @@ from dynvm.shape_funcs.common import with_axis
 class _Ending(NamedTuple):
     """One of the results that a present may be. Exactly one of a present's endings is reached in each run."""
 
-    blocks: tuple[Block, ...]  # from the function's body to the block whose result it is
+    block: Block
     position: int
     is_private: bool  # whether nothing reads it once it has left that block
 
     @property
     def value(self) -> Value:
-        return self.blocks[-1].results[self.position]
+        return self.block.results[self.position]
 
 
 def grow_state_in_place(function: Function) -> Function:
@@ -81,14 +80,13 @@ class _Plan:
         # For a result that is to be a buffer: the append that gives it, or the number and axis of the state that it is.
         self.closings: dict[Block, dict[int, Node | tuple[int, int]]] = {}
         self._own_nodes = functools.cache(lambda block: frozenset(block.nodes))
-        self._checks = functools.cache(self._checks_within)
 
     def add(self, number: int, state: State) -> State:
         """Plan for one state, and give what was found out about it."""
         past = self.params[state.input]
         position = self.function.output_names.index(state.output)
-        endings = list(self._endings((self.function.body,), position, is_private=True))
-        unchanged = [ending for ending in endings if self._is_past(ending.value, past, ending)]
+        endings = list(self._endings(self.function.body, position, is_private=True))
+        unchanged = [ending for ending in endings if self._is_past(ending.value, past)]
         appends = {ending: node for ending in endings if (node := self._append_giving(ending, past))}
         axes = {node.op.axis for node in appends.values()}
         if len(axes) != 1 or not self._may_write(past, appends.values()):
@@ -97,35 +95,22 @@ class _Plan:
         (axis,) = axes
         for ending, node in appends.items():
             self.appends[node] = number
-            self.closings.setdefault(ending.blocks[-1], {})[ending.position] = node
+            self.closings.setdefault(ending.block, {})[ending.position] = node
         for ending in unchanged:
             if ending.is_private:
-                self.closings.setdefault(ending.blocks[-1], {})[ending.position] = number, axis
+                self.closings.setdefault(ending.block, {})[ending.position] = number, axis
         return attrs.evolve(state, axis=axis)
 
     # Finding
 
-    def _endings(self, blocks: tuple[Block, ...], position: int, is_private: bool) -> Iterator[_Ending]:
-        value = blocks[-1].results[position]
+    def _endings(self, block: Block, position: int, is_private: bool) -> Iterator[_Ending]:
+        value = block.results[position]
         node = self.graph.producer(value)
-        if not applies(node, If) or node not in self._own_nodes(blocks[-1]):
-            yield _Ending(blocks, position, is_private)
+        if not applies(node, If) or node not in self._own_nodes(block):
+            yield _Ending(block, position, is_private)
             return
         for branch in node.blocks:
-            yield from self._endings((*blocks, branch), node.outputs.index(value), is_private and self.uses[value] == 1)
-
-    def _checks_within(self, blocks: tuple[Block, ...]) -> tuple[Facts, list[Size]]:
-        """What the checks in these blocks prove of the inputs' sizes, and apart, those that leave a choice."""
-        facts, choices = Facts(), []
-        of_inputs = frozenset(self.function.body.defines)
-        for node in (node for block in blocks for node in block.nodes):
-            if applies(node, Check) and sizes.symbols_of([condition := node.op.condition]) <= of_inputs:
-                for part in sizes.operands("min", condition):
-                    if len(sizes.operands("max", part)) > 1:
-                        choices.append(part)
-                    else:
-                        facts.assume(part)
-        return facts, choices
+            yield from self._endings(branch, node.outputs.index(value), is_private and self.uses[value] == 1)
 
     def _views_behind(self, value: Value) -> list[Value]:
         """`value`, the tensor that it reshapes, and so on."""
@@ -134,33 +119,17 @@ class _Plan:
             chain.append(node.inputs[0])
         return chain
 
-    def _is_past(self, value: Value, past: Value, ending: _Ending, axis: int | None = None) -> bool:
-        """Whether `value` is `past`, with at most other names for its sizes.
-
-        ONNX lets a concat take an empty input of any shape. So with an `axis`, it need only be so if that is not 0.
-        """
-        if value is past:
-            return True
-        if self._views_behind(value)[-1] is not past or value.ndim != past.ndim:
-            return False
-        proved, choices = self._checks(ending.blocks)
-        facts = Facts(proved)
-        if axis is not None:
-            if facts.simplify(value.shape[axis]) != facts.simplify(past.shape[axis]):
-                return False
-            facts.assume(1 - sizes.equal(past.shape[axis], 0))
-            for choice in choices:
-                if len(sizes.operands("max", facts.simplify(choice))) == 1:
-                    facts.assume(choice)
-        return facts.simplify_shape(value.shape) == facts.simplify_shape(past.shape)
+    def _is_past(self, value: Value, past: Value) -> bool:
+        """Front ends reshape the past to give its sizes other names. `GrowBuffer` is right for any reshape."""
+        return value is past or (self._views_behind(value)[-1] is past and value.ndim == past.ndim)
 
     def _append_giving(self, ending: _Ending, past: Value) -> Node[Concat] | Node[Append] | None:
         node = self.graph.producer(ending.value)
-        if not ending.is_private or node not in self._own_nodes(ending.blocks[-1]):
+        if not ending.is_private or node not in self._own_nodes(ending.block):
             return None
-        if not (applies(node, Concat) or applies(node, Append)) or not isinstance(past.type, TensorType):
+        if not (applies(node, Concat) or applies(node, Append)):
             return None
-        return node if self._is_past(node.inputs[0], past, ending, node.op.axis) else None
+        return node if self._is_past(node.inputs[0], past) else None
 
     def _may_write(self, past: Value, appends: Collection[Node]) -> bool:
         """An `Append` may change the rows of the past, which nothing else must then read."""
@@ -174,8 +143,9 @@ class _Plan:
 
         Their branch must still give some output. Exporters give the past itself, or a tensor that is always empty.
         """
-        placeholders = [ending for ending in endings if ending not in unchanged and _is_placeholder(ending, past)]
-        fresh = [ending.value for ending in endings if ending not in unchanged + placeholders]
+        others = [ending for ending in endings if ending not in unchanged]
+        placeholders = [ending for ending in others if len(endings) > 1 and _is_placeholder(ending, past)]
+        fresh = [ending.value for ending in others if ending not in placeholders]
         if not unchanged + placeholders or any(self._depends_on(value, past) for value in fresh):
             return state
         return attrs.evolve(state, is_settled=True, has_placeholder=bool(placeholders))
@@ -222,14 +192,14 @@ class _Plan:
 def _is_placeholder(ending: _Ending, past: Value) -> bool:
     """Whether a branch that reads the past gives a tensor with no elements, whatever its inputs."""
     is_empty = isinstance(ending.value.type, TensorType) and ending.value.size == 0
-    in_branch = len(ending.blocks) > 1
-    return is_empty and in_branch and any(past in node.inputs for node in all_nodes(ending.blocks[-1]))
+    return is_empty and any(past in node.inputs for node in all_nodes(ending.block))
 
 
-def _buffer_node(op: OpenBuffer | GrowBuffer, like: Value, origin: str = "") -> Node:
+def _buffer_node(op: OpenBuffer | GrowBuffer, like: Value, origin: str = "", count: int = 1) -> Node:
     room = Symbol("room", upper=sizes.MAX_VALUE)
-    buffer = Value(TensorType(like.dtype, with_axis(like.shape, op.axis, room)), "buffer")
-    return Node(op, (), (buffer,), (room,), origin=origin)
+    kind = TensorType(like.dtype, with_axis(like.shape, op.axis, room))
+    outputs = tuple(Value(kind, "buffer") for _ in range(count))
+    return Node(op, (), outputs, (room,), origin=origin)
 
 
 def _first_rows(shape: sizes.Shape) -> Window:
@@ -248,13 +218,13 @@ def _append_in_place(nodes: Replacement, number: int, extremes: dict[Value, tupl
     def with_rows(count: Size) -> TensorType:
         return TensorType(present.dtype, with_axis(present.shape, axis, count))
 
-    def add_buffer(op: OpenBuffer | GrowBuffer) -> Value:
-        nodes.made.append(_buffer_node(op, present, node.origin))
-        return nodes.made[-1].outputs[0]
+    def grow(first: Size, end: Size, count: int) -> tuple[Value, ...]:
+        nodes.made.append(_buffer_node(GrowBuffer(number, axis, length, wanted, first, end), present, node.origin, count))
+        return nodes.made[-1].outputs
 
     if isinstance(node.op, Concat):
         first = length
-        grown = add_buffer(GrowBuffer(number, axis, length, wanted, first, wanted))
+        (grown,) = grow(first, wanted, count=1)
         rows = parts[0] if len(parts) == 1 else nodes.add(node.op, *parts, kind=with_rows(wanted - length))
     else:
         # The rows that may change are computed as before, from the old ones and the new.
@@ -265,9 +235,9 @@ def _append_in_place(nodes: Replacement, number: int, extremes: dict[Value, tupl
         first = sizes.minimum(sizes.maximum(earliest, 0), length)
         last_end = sizes.minimum(sizes.maximum(latest + new.shape[axis], first), wanted)
         end = sizes.select(sizes.less(length, wanted), wanted, last_end)
-        grown = add_buffer(GrowBuffer(number, axis, length, wanted, first, end))
+        grown, to_read = grow(first, end, count=2)
         old_type, changed_type = with_rows(length), with_rows(end - first)
-        old = nodes.add(_first_rows(old_type.shape), add_buffer(OpenBuffer(number, axis, length)), kind=old_type)
+        old = nodes.add(_first_rows(old_type.shape), to_read, kind=old_type)
         whole = nodes.add(node.op, old, new, starts, kind=present.tensor_type)
         changed = Window(with_axis((0,) * past.ndim, axis, first), (1,) * past.ndim, changed_type.shape)
         rows = nodes.add(changed, whole, kind=changed_type)
