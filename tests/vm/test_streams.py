@@ -25,20 +25,23 @@ long = pytest.mark.skipif(not os.environ.get("DYNVM_TEST_LONG"), reason="`make s
 on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="it looks at the CPU's kernels or memory")
 
 # A step fails at its very end if `at` is out of range.
-CACHE = """g (float[b, 2, n, 4] x, float[b, 2, p, 4] past, int64[k] at) => (float[b, 2, k, 4] y, float[b, 2, ?, 4] present)
+CACHE = """g (float[b, 2, n, 4] x, float[b, 2, p, 4] past, int64[k] at)
+=> (float[b, 2, k, 4] y, float[b, 2, ?, 4] present)
 { new = Neg(x) present = Concat<axis = 2>(past, new) y = Gather<axis = 2>(present, at) }"""
 # Two heads of queries share each head of keys, as exporters spell that.
 DECODER = """g (float[b, 4, n, 16] q, float[b, 2, n, 16] k, float[b, 2, n, 16] v,
     float[b, 2, p, 16] past_k, float[b, 2, p, 16] past_v)
 => (float[b, 4, n, 16] y, float[b, 2, ?, 16] present_k, float[b, 2, ?, 16] present_v) {
-    new_k = Neg(k) present_k = Concat<axis = 2>(past_k, new_k) new_v = Neg(v) present_v = Concat<axis = 2>(past_v, new_v)
+    new_k = Neg(k) present_k = Concat<axis = 2>(past_k, new_k)
+    new_v = Neg(v) present_v = Concat<axis = 2>(past_v, new_v)
     k1 = Shape<end = 1>(present_k) k2 = Shape<start = 2>(present_k) k3 = Concat<axis = 0>(k1, heads, k2)
     v1 = Shape<end = 1>(present_v) v2 = Shape<start = 2>(present_v) v3 = Concat<axis = 0>(v1, heads, v2)
     k5 = Unsqueeze(present_k, two) k6 = Expand(k5, twice) keys = Reshape<allowzero = 1>(k6, k3)
     v5 = Unsqueeze(present_v, two) v6 = Expand(v5, twice) values = Reshape<allowzero = 1>(v6, v3)
     columns = Transpose<perm = [0, 1, 3, 2]>(keys) scores = MatMul(q, columns) weights = Softmax(scores)
     y = MatMul(weights, values) }"""
-# The first step computes two caches of the encoder's output. Later ones give a placeholder for one, and pass the other on.
+# The first step computes two caches of the encoder's output. Later ones give a placeholder for one,
+# and pass the other on.
 MERGED = """g (float[b, n, 4] x, float[b, m, 4] encoded, bool[1] cached,
     float[b, p, 4] past_own, float[b, ?, 4] past_k, float[b, ?, 4] past_v)
 => (float[b, ?, 4] y, float[b, ?, 4] present_own, float[?, ?, 4] present_k, float[b, ?, 4] present_v) {
@@ -220,7 +223,7 @@ def test_other_state_is_replaced_and_shares_memory_with_nothing():
         pair.agrees()
     with pytest.raises(dynvm.UnsupportedError, match="'past_a' cannot be cut back, since each step replaces it"):
         pair.stream.truncate(1)
-    with pytest.raises(dynvm.ShapeError, match="'past_f' .* fixes its size at 2, but there are 3 indices"):
+    with pytest.raises(dynvm.ShapeError, match=r"'past_f' .* fixes its size at 2, but there are 3 indices"):
         pair.stream.reorder([0, 0, 1], {"past_f": 0})
     pair.stream.reorder([1, 1, 0], {"past_a": 0})
     pair.state["past_a"] = pair.state["past_a"][[1, 1, 0]]
@@ -269,7 +272,7 @@ def test_threads_run_streams_of_their_own_and_take_turns_at_one():
 def test_a_step_that_is_stopped_leaves_the_state_as_it_was():
     pair = Pair(DECODER, noise(1, 2, 3, 16))
     huge = {name: np.ones((1, 4 if name == "q" else 2, 100_000, 16), np.float32) for name in "qkv"}
-    with pytest.raises(dynvm.ResourceError, match="took over its timeout of 0.01 s"):
+    with pytest.raises(dynvm.ResourceError, match=r"took over its timeout of 0\.01 s"):
         pair.stream.run(huge, timeout=0.01)
     with pytest.raises(dynvm.ResourceError, match="memory_limit"):
         dynvm.VirtualMachine(pair.executable, memory_limit=1 << 20).stream(pair.state).run(huge)

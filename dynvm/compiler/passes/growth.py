@@ -219,7 +219,9 @@ def _append_in_place(nodes: Replacement, number: int, extremes: dict[Value, tupl
         return TensorType(present.dtype, with_axis(present.shape, axis, count))
 
     def grow(first: Size, end: Size, count: int) -> tuple[Value, ...]:
-        nodes.made.append(_buffer_node(GrowBuffer(number, axis, length, wanted, first, end), present, node.origin, count))
+        nodes.made.append(
+            _buffer_node(GrowBuffer(number, axis, length, wanted, first, end), present, node.origin, count)
+        )
         return nodes.made[-1].outputs
 
     if isinstance(node.op, Concat):
