@@ -54,7 +54,7 @@ class CloseBuffer(Operator):
 
 @operator
 class Overwrite(FormulaOp):
-    """The first input, with the second in place of its rows from `start` along `axis`. They are known to fit.
+    """The first input, with the second in place of its rows from `start` along `axis`.
 
     Its kernel stores only those rows.
     """
@@ -66,6 +66,9 @@ class Overwrite(FormulaOp):
 
     @script
     def shape(self, buffer: Operand, rows: Operand) -> Shape:
+        for axis, (room, count) in enumerate(zip(buffer.shape, rows.shape)):
+            fits = self.start + count <= room if axis == self.axis else count == room
+            assert fits, f"the buffer is {buffer.shape}, so it cannot take rows of {rows.shape} from {self.start}"
         return buffer.shape
 
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
