@@ -82,6 +82,29 @@ def test_tables_that_differ_in_one_element_are_not_tied():
     assert_same(vm(np.array([[1000]])), [table[None, -1:], table[None, -1:] @ matrix])
 
 
+TIED = "g (int64[n] ids) => (float[] x, float[] y) { x = Gather(table, ids) y = MatMul(x, matrix) }"
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_float32_weights_that_are_exact_in_16_bits_are_stored_so(dtype):
+    narrow = noise(20001, 40).astype(dtype)
+    narrow[0, :2] = -0.0, ml_dtypes.finfo(dtype).smallest_subnormal
+    table = narrow.astype(np.float32)
+    vm = compiled_within(model(TIED, table=table, matrix=table.T.copy()), narrow)
+    for rows in 1, 4, 9:
+        x, y = vm(np.arange(rows))
+        assert x.tobytes() == table[:rows].tobytes()
+        assert_same(y, x @ table.T)
+
+
+@pytest.mark.parametrize("odd", [1 + 2**-23, 65537.0])
+def test_one_element_that_needs_float32_keeps_the_weight_wide(odd):
+    table = noise(20001, 40).astype(np.float16).astype(np.float32)
+    table[-1, -1] = odd
+    vm = compiled_within(model(TIED, table=table, matrix=table.T.copy()), table)
+    assert_same(vm(np.array([-1]))[0], table[-1:], 0)
+
+
 def test_decoding_sinks_below_the_moves_of_a_constant():
     rewrites(
         lambda function: remove_dead_code(keep_weights_narrow(function)),

@@ -33,6 +33,7 @@ from dynvm.targets.cpu.activations import is_exact_gelu, tune_gelu
 from dynvm.targets.cpu.attention.choosing import select_attention
 from dynvm.targets.cpu.block_products.choosing import select_block_products
 from dynvm.targets.cpu.convolution import tune_conv
+from dynvm.targets.cpu.exact_halves import narrow_exact_weights
 from dynvm.targets.cpu.integer_conv.choosing import fold_byte_conv_operands, has_byte_conv_kernel, select_byte_conv
 from dynvm.targets.cpu.integer_matmul import fold_byte_weights, recognise_small_weights, tune_byte_matmul
 from dynvm.targets.cpu.matmul import recognise_reshaped_product, tune_matmul
@@ -94,6 +95,7 @@ class CpuTarget(Target):
             functools.partial(select_patterns, patterns=PATTERNS, machine=self.machine),
             remove_dead_code,
             functools.partial(select_kernels, rules=RULES, machine=self.machine),
+            functools.partial(narrow_exact_weights, machine=self.machine),
             keep_weights_narrow,
             eliminate_common_subexpressions,
             remove_dead_code,
