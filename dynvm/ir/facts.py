@@ -18,12 +18,16 @@ class Facts:
         self._memo: dict[SizeExpr, Size] = {}
 
     def simplify(self, size: Size) -> Size:
-        if self._positive:
-            return sizes.substitute(size, self._values, self._memo, self._without_empty_case)
-        return sizes.substitute(size, self._values, self._memo) if self._values else size
+        if isinstance(size, int) or not (self._values or self._positive):
+            return size
+        # Every node asks about the same few sizes, so whole answers are kept with those for the atoms.
+        if size not in self._memo:
+            refine = self._without_empty_case if self._positive else None
+            self._memo[size] = sizes.substitute(size, self._values, self._memo, refine)
+        return self._memo[size]
 
     def simplify_shape(self, shape: Shape) -> Shape:
-        return tuple(map(self.simplify, shape))
+        return tuple([size if isinstance(size, int) else self.simplify(size) for size in shape])
 
     def assume(self, condition: Size) -> None:
         """Take `condition` as true from here on."""
