@@ -33,6 +33,8 @@ _DOT_PRODUCTS = (
     (DotProduct.UINT8_BY_INT8_IN_PAIRS, {"avx2"}, 256),
     (DotProduct.UINT8_BY_INT8_IN_PAIRS, {"avx512bw"}, 512),
 )
+# The first cache of these cores can wait for over a hundred lines at once. That of most others waits for 10 to 24.
+_DEEP_MISS_QUEUES = {"znver5"}
 
 
 @attrs.frozen
@@ -93,6 +95,11 @@ class Processor:
     def converts_float16(self) -> bool:
         """Whether an instruction widens a float16 to float32."""
         return self.is_arm or "f16c" in self._enabled
+
+    @property
+    def has_deep_miss_queue(self) -> bool:
+        """Whether prefetch instructions alone can keep memory busy. If not, that takes the hardware's prefetchers."""
+        return self.cpu in _DEEP_MISS_QUEUES
 
     @property
     def dot_products(self) -> dict[DotProduct, int]:

@@ -133,15 +133,15 @@ def test_a_group_must_exist():
 @pytest.mark.parametrize(
     ("dtype", "attributes", "shape"),
     [
-        (ml_dtypes.uint4, "axis = 0, block_size = 32", (8, 48)),
-        (ml_dtypes.int2, "axis = 0, block_size = 50", (5, 48)),
-        (ml_dtypes.int4, "axis = 1", (48,)),
+        (ml_dtypes.uint4, "axis = 0, block_size = 32", (8, 96)),
+        (ml_dtypes.int2, "axis = 0, block_size = 50", (5, 96)),
+        (ml_dtypes.int4, "axis = 1", (96,)),
     ],
 )
 def test_dequantised_weights_stay_narrow(dtype, attributes, shape):
     info, rng = ml_dtypes.iinfo(dtype), np.random.default_rng(0)
-    levels, zeros = (rng.integers(info.min, info.max + 1, each).astype(dtype) for each in ((250, 48), shape))
-    graph = f"""g (float[n, 250] x) => (float[n, 48] y) {{
+    levels, zeros = (rng.integers(info.min, info.max + 1, each).astype(dtype) for each in ((250, 96), shape))
+    graph = f"""g (float[n, 250] x) => (float[n, 96] y) {{
         w = DequantizeLinear<{attributes}>(levels, scales, zeros)  y = MatMul(x, w) }}"""
     proto = model(graph, 25, levels=levels, scales=noise(*shape), zeros=zeros)
     of_row = np.arange(250) // int(attributes.split()[-1]) if len(shape) == 2 else slice(None)

@@ -10,6 +10,7 @@ from dynvm.targets.attention import as_stored, attention_site
 from dynvm.targets.cpu.attention.chunks import attend_in_chunks, team_size
 from dynvm.targets.cpu.attention.panels import attend_in_panels
 from dynvm.targets.cpu.attention.scoring import Scoring
+from dynvm.targets.cpu.streaming import streaming_for
 from dynvm.targets.cpu.tile import tile_for
 
 # Fewer queries than this would leave most lanes of a panel idle. Chunks keep up for longer if heads share their keys.
@@ -45,4 +46,5 @@ def select_attention(node: Node, graph: DefUse, machine: Processor) -> list[Node
     inputs = [as_stored(x, graph, nodes) for x in site.attention.inputs]
     meaning = tuple(x.dtype for x in inputs), op.score, op.drops_nan, site.extents, site.order, site.result
     tile = tile_for(None, _PANEL_QUERIES, machine)
-    return site.finish(nodes, CpuAttention(*meaning, op.rounds_weights, op.sink, op.skips_hidden, tile), inputs)
+    kernel = CpuAttention(*meaning, op.rounds_weights, op.sink, op.skips_hidden, tile, streaming_for(machine))
+    return site.finish(nodes, kernel, inputs)

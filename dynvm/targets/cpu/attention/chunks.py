@@ -28,7 +28,6 @@ from dynvm.targets.matrices import columns_from, rows_from, transposed
 _KEYS_PER_PAIR = 512
 _FEWEST_KEYS_TO_CUT = 64  # Below this, a second chunk costs more than it can save.
 _LARGEST_TEAM = 8  # Each head of a team needs an accumulator of its own.
-_MOST_STREAMS = 4  # More do not read any faster.
 # The values are summed a few columns at a time, over so many keys as stay in the first cache from one pass to the next.
 _KEYS_PER_BLOCK = 32
 
@@ -169,8 +168,8 @@ def _multiply_keys(
 ) -> None:
     """Fill `products[head, key]`, and meanwhile fetch the values.
 
-    Memory is fastest when it is read in several *streams*, so a step takes a key from each of a few parts of the chunk.
-    The processor's own prefetcher follows those, and prefetching the keys here as well is slower.
+    A step takes a key from each stream, which is a part of the chunk. The hardware prefetches for several streams, and
+    prefetching the keys here as well is slower. A single stream needs it.
     """
     count, depth = keys.shape
     q_dtype, k_dtype = op.input_dtypes[:2]
@@ -181,10 +180,11 @@ def _multiply_keys(
     for member, head in enumerate(team):
         for d in vectorize(depth):
             queries[member, d] = op.widened(head.q[row, d], q_dtype)
-    streams = max(min(_accumulators(op) // 2 // len(team), _MOST_STREAMS), 1)
+    streams = max(min(_accumulators(op) // 2 // len(team), op.streaming.streams), 1)
     sums = allocate((streams, len(team), lanes), float32)
     registers = tuple((stream, member) for stream in const_range(streams) for member in const_range(len(team)))
     steps = ceildiv(count, streams)
+    keys_ahead = op.streaming.distance // k_dtype.itemsize // sizes.maximum(depth, 1)
     for step in range(steps):
         places = tuple(min(stream * steps + step, count - 1) for stream in const_range(streams))
         for lane in vectorize(lanes):
@@ -193,6 +193,8 @@ def _multiply_keys(
             for line in range(0, whole, stride):
                 for key in places:
                     prefetch(values, key, line)
+                    if op.streaming.streams == 1:
+                        prefetch(keys, key + keys_ahead, line)
                 for offset in const_range(0, stride, lanes):
                     for stream, member in registers:
                         at = line + offset + lane

@@ -12,6 +12,7 @@ from dynvm.ir.sizes import Size
 from dynvm.ops.primitive import operator
 from dynvm.ops.scores import Term, rounding_term, term_element
 from dynvm.targets.attention import AttentionKernel
+from dynvm.targets.cpu.streaming import Streaming
 from dynvm.targets.cpu.tile import Tile
 
 # A score's share of the softmax takes about as long as this many multiply-adds.
@@ -42,6 +43,7 @@ class Scoring(AttentionKernel):
     sink: Term | None
     skips_hidden: bool
     tile: Tile
+    streaming: Streaming
 
     def sink_of(self, extras: Sequence[KernelTensor], row: Integer) -> Expr:
         """A query's further score, or minus infinity, which has no weight."""

@@ -11,6 +11,7 @@ from dynvm.targets.cpu.block_products.floats import FloatPanelProduct
 from dynvm.targets.cpu.block_products.integers import IntegerPanelProduct
 from dynvm.targets.cpu.block_products.panels import SHORTEST_RUN, BlockPanels, DequantisePanels, PackBlockPanels
 from dynvm.targets.cpu.blocking import product_block_rows
+from dynvm.targets.cpu.streaming import streaming_for
 from dynvm.targets.cpu.tile import Tile, tile_for
 
 # Unpacking a panel to floats takes about as long as multiplying four rows by it. So a row block may have this many
@@ -34,7 +35,7 @@ def select_block_products(function: Function, machine: Processor) -> Function:
             return _multiply(nodes, node, float_tile, machine)
         if applies(node, DequantiseBlocks) and (node.op.format, node.inputs) in in_panels:
             # The product's weights are packed by an equal node, and only one of the two is kept.
-            form, packed = _pack(nodes, node.op.format, node.inputs, float_tile.width)
+            form, packed = _pack(nodes, node.op.format, node.inputs, float_tile.width, machine)
             return nodes.finish(DequantisePanels(form), packed)
         return [node]
 
@@ -51,15 +52,18 @@ def _columns(weights: tuple[Value, ...]) -> int:
     return columns
 
 
-def _pack(nodes: Replacement, form: BlockFormat, weights: tuple[Value, ...], width: int) -> tuple[BlockPanels, Value]:
-    panels = BlockPanels(form, weights[2].dtype if len(weights) > 2 else None, width, _columns(weights))
+def _pack(
+    nodes: Replacement, form: BlockFormat, weights: tuple[Value, ...], width: int, machine: Processor
+) -> tuple[BlockPanels, Value]:
+    zero = weights[2].dtype if len(weights) > 2 else None
+    panels = BlockPanels(form, zero, width, _columns(weights), streaming_for(machine))
     return panels, nodes.add(PackBlockPanels(panels), *weights)
 
 
 def _multiply(nodes: Replacement, node: Node[BlockQuantisedMatMul], float_tile: Tile, machine: Processor) -> list[Node]:
     a, weights = node.inputs[0], node.inputs[1:]
     form = node.op.format
-    panels, packed = _pack(nodes, form, weights, float_tile.width)
+    panels, packed = _pack(nodes, form, weights, float_tile.width, machine)
     tile = _integer_tile(float_tile, form, machine) if node.op.may_quantise_rows else None
     if tile is None:
         cached_rows = product_block_rows(float_tile, form.depth * float32.itemsize, machine.caches)

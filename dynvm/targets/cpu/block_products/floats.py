@@ -11,7 +11,7 @@ from dynvm.ir.dtypes import float32, uint8, uint32
 from dynvm.ir.exprs import Expr
 from dynvm.ir.sizes import Size
 from dynvm.ops.primitive import operator
-from dynvm.targets.cpu.block_products.kernel import PREFETCH_DISTANCE, PanelProduct
+from dynvm.targets.cpu.block_products.kernel import PanelProduct
 from dynvm.targets.cpu.block_products.panels import Panel
 from dynvm.targets.cpu.operands import Rows
 
@@ -81,7 +81,7 @@ class FloatPanelProduct(PanelProduct):
             for column in columns:
                 sums[0, column + lane] = 0
             for run in range(first, stop):
-                form.prefetch_run(packed, number, run, PREFETCH_DISTANCE, self.tile.cache_line)
+                form.prefetch_run(packed, number, run, form.streaming.distance, self.tile.cache_line)
                 for chain in const_range(_CHAINS):
                     for column in columns:
                         partial[chain, column + lane] = 0

@@ -11,11 +11,11 @@ from dynvm.hybrid.intrinsics import allocate, bitcast, cast, const_range, fma, p
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor, buffer
 from dynvm.ir import exprs
-from dynvm.ir.dtypes import float32, int8, int32, pointer_to
+from dynvm.ir.dtypes import DType, float32, int8, int32, pointer_to
 from dynvm.ir.exprs import Expr
 from dynvm.ir.sizes import Size
 from dynvm.ops.primitive import operator
-from dynvm.targets.cpu.block_products.kernel import PREFETCH_DISTANCE, PanelProduct
+from dynvm.targets.cpu.block_products.kernel import PanelProduct
 from dynvm.targets.cpu.block_products.panels import BYTES_IN_WORD, Panel
 from dynvm.targets.cpu.k_blocks import add_block, allocate_totals, block_range, k_blocks
 from dynvm.targets.cpu.operands import address_of
@@ -33,6 +33,8 @@ _LEAST_PEAK = 2.0**-120
 class QuantisedRows:
     """`words[row, run, step]` hold four bytes each. The others are `[row, run]`.
 
+    All that belongs to one run lies together, so a kernel needs only one pointer for each row.
+
     An offset is what takes the zero point off a run's sum. If that is the middle level, it is an int32 to add. If not,
     it is a float32 to multiply the zero point by.
     """
@@ -42,10 +44,16 @@ class QuantisedRows:
     offsets: KernelTensor
 
 
-def _as_words(each_byte: KernelTensor) -> KernelTensor:
-    *outer, length = each_byte.shape
-    pointer = exprs.cast(address_of(each_byte[(0,) * each_byte.ndim]), pointer_to(int32))
-    return buffer(pointer, (*outer, length // BYTES_IN_WORD), writable=False)
+def _seen_as(words: KernelTensor, dtype: DType) -> KernelTensor:
+    """The same memory, with elements of another dtype along the last axis."""
+    *outer, length = words.shape
+    pointer = exprs.cast(address_of(words[(0,) * words.ndim]), pointer_to(dtype))
+    return buffer(pointer, (*outer, length * BYTES_IN_WORD // dtype.itemsize))
+
+
+def _field(records: KernelTensor, position: int, dtype: DType) -> KernelTensor:
+    """The word at this position in each record."""
+    return _seen_as(records, dtype).view(records.shape[:-1], lambda at: (*at, position))
 
 
 @operator
@@ -66,9 +74,10 @@ class IntegerPanelProduct(PanelProduct):
         form = self.format
         count, depth = matrix.shape
         block_length = form.weights.block
-        each_byte = allocate((count, form.runs, form.run), int8)
-        scales = allocate((count, form.runs), float32)
-        offsets = allocate((count, form.runs), int32 if form.zero is None else float32)
+        records = allocate((count, form.runs, self.steps + 2), int32)
+        each_byte = _seen_as(records, int8)
+        scales = _field(records, self.steps, float32)
+        offsets = _field(records, self.steps + 1, int32 if form.zero is None else float32)
         for i in parallel(count):
             row = allocate((form.runs * form.run,), float32)
             peaks = allocate((form.weights.blocks,), float32)
@@ -92,7 +101,7 @@ class IntegerPanelProduct(PanelProduct):
                     total += level
                 scales[i, run] = peak / int8.highest
                 offsets[i, run] = -form.weights.middle * total if form.zero is None else cast(-total, float32)
-        return QuantisedRows(_as_words(each_byte), scales, offsets)
+        return QuantisedRows(records, scales, offsets)
 
     def in_bytes(self, panel: Panel) -> Panel:
         """The same panel, with a word for each step, whose bytes are its four levels."""
@@ -106,13 +115,17 @@ class IntegerPanelProduct(PanelProduct):
 
         return attrs.evolve(panel, words=KernelTensor((self.format.runs, self.steps, self.format.width), int32, step))
 
+    def first_sum(self, offset: Expr, panel: Panel) -> Expr:
+        """What a run's dot products are added to. An offset costs nothing there, but does not fit in halves."""
+        return offset if panel.zeros is None and self.tile.instruction == "dot4" else exprs.cast(0, int32)
+
     def exact_sum(self, products: Expr, offset: Expr, panel: Panel, run: Size, j: Size) -> Expr:
         """The sum of a run as float32, given what the dot products have left."""
-        start = offset if panel.zeros is None else exprs.cast(0, int32)
         if self.tile.instruction == "dot_halves":
+            start = offset if panel.zeros is None else exprs.cast(0, int32)
             total = exprs.cast(exprs.op("dot2", products, _ONE_IN_EACH_HALF, start), float32)
         else:
-            total = exprs.cast(products + start, float32)
+            total = exprs.cast(products, float32)
         return total if panel.zeros is None else exprs.op("fma", panel.zeros[run, j], offset, total)
 
     @script
@@ -130,7 +143,8 @@ class IntegerPanelProduct(PanelProduct):
         registers = tuple((i, column + lane) for i in const_range(len(numbers)) for column in self.tile.vector_columns)
         words = tuple(rows.words[number, run] for number in numbers)
         for i, j in registers:
-            products[i, j] = self.tile.multiply_add(panel.words[run, 0, j], words[i][0], cast(0, int32))
+            first = self.first_sum(rows.offsets[numbers[i], run], panel)
+            products[i, j] = self.tile.multiply_add(panel.words[run, 0, j], words[i][0], first)
         # Unrolled, the steps of several rows would be reordered until they spilled.
         for step in const_range(1, self.steps) if len(numbers) == 1 else range(1, self.steps):
             for i, j in registers:
@@ -156,7 +170,7 @@ class IntegerPanelProduct(PanelProduct):
             for column in self.tile.vector_columns:
                 sums[0, column + lane] = 0
             for run in range(first, stop):
-                self.format.prefetch_run(packed, number, run, PREFETCH_DISTANCE, self.tile.cache_line)
+                self.format.prefetch_run(packed, number, run, self.format.streaming.distance, self.tile.cache_line)
                 self.add_run(rows, (row,), panel, run, lane, products, sums)
 
     @script

@@ -27,8 +27,6 @@ from dynvm.targets.cpu.tile import Tile
 
 # Up to this many rows, widening each weight again for every row costs less than unpacking and a whole tile.
 _FEW_ROWS = 3
-# How many bytes ahead the panels are prefetched. It is an estimate of what hides the latency of memory.
-PREFETCH_DISTANCE = 2048
 
 
 @attrs.frozen

@@ -9,7 +9,7 @@ A panel is a series of *records*, one for each block:
 Levels go round the four bytes of a word, so one shift and one mask give four in a row, as a dot product takes them.
 Kernels go through a block in *runs* of 16 or 32 levels, one at a time.
 
-The records of all the panels, in order, are dealt out in turn to a few *streams*, each of which is contiguous.
+The records of all the panels, in order, are dealt out in turn to the streams that `streaming` asks for.
 """
 
 import math
@@ -32,12 +32,11 @@ from dynvm.ops.primitive import Access, ElementAt, FormulaOp, ScriptOp, operator
 from dynvm.shape_funcs.symbolic import Operand
 from dynvm.targets.cpu.operands import address_of
 from dynvm.targets.cpu.panel_formats import PanelFormat, widened
+from dynvm.targets.cpu.streaming import Streaming
 
 SHORTEST_RUN = 16  # A word holds this many levels of 2 bits.
 # Each half of a word then sums 16 products of a byte and a level of 4 bits, which is the most that fits in 16 bits.
 _LONGEST_RUN = 32
-# A core reads memory much faster from a few places at once than from one, since it prefetches for each.
-_STREAMS = 4
 BYTES_IN_WORD = int32.itemsize
 
 
@@ -67,19 +66,24 @@ class BlockPanels(PanelFormat):
     zero: DType | None
     width: int
     columns: int
+    streaming: Streaming
 
     @property
     def count(self) -> int:
         return ceildiv(self.columns, self.width)
 
     @property
+    def streams(self) -> int:
+        return self.streaming.streams
+
+    @property
     def shape(self) -> tuple[int, int, int]:
-        return _STREAMS, ceildiv(self.count * self.weights.blocks, _STREAMS), self.record_bytes
+        return self.streams, ceildiv(self.count * self.weights.blocks, self.streams), self.record_bytes
 
     def locate(self, panel: Size, block: Size) -> tuple[Size, Size]:
         """The stream that a record is in, and its place there."""
         number = panel * self.weights.blocks + block
-        return number % _STREAMS, number // _STREAMS
+        return number % self.streams, number // self.streams
 
     @property
     def run(self) -> int:
@@ -178,7 +182,7 @@ class BlockPanels(PanelFormat):
         share = ceildiv(self.record_bytes, self.runs_in_block)
         stream, place = self.locate(panel, run // self.runs_in_block)
         for offset in const_range(0, share, cache_line):
-            prefetch(packed, stream, place, run % self.runs_in_block * share + offset + distance // _STREAMS)
+            prefetch(packed, stream, place, run % self.runs_in_block * share + offset + distance // self.streams)
 
 
 @operator

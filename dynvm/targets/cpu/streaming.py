@@ -1,0 +1,24 @@
+"""How a kernel that is bound by memory reads it. This never changes a result."""
+
+from dynvm.cpu.processor import Processor
+from dynvm.ir.graph import Operator
+from dynvm.ops.primitive import operator
+
+
+@operator
+class Streaming(Operator):
+    """A thread reads so many contiguous *streams* in turn, and prefetches `distance` bytes ahead, over all of them.
+
+    It is an `Operator` only so that IR text can hold it.
+    """
+
+    streams: int
+    distance: int
+
+
+def streaming_for(machine: Processor) -> Streaming:
+    """Most cores read much faster from a few places at once than from one, since the hardware prefetches for each.
+
+    One that can wait for many lines is fastest on a single stream, with enough prefetches under way to fill its queue.
+    """
+    return Streaming(streams=1, distance=4096) if machine.has_deep_miss_queue else Streaming(streams=4, distance=2048)
