@@ -17,6 +17,8 @@ from dynvm.targets.cpu.tile import Tile, tile_for
 # Unpacking a panel to floats takes about as long as multiplying four rows by it. So a row block may have this many
 # tiles even if they overflow the cache, which costs less than unpacking more often.
 _TILES_PER_UNPACKING = 12
+# These keep the dot products busy, and in 32 registers they leave room for as many totals in float32.
+_MOST_INTEGER_SUMS = 12
 
 
 def select_block_products(function: Function, machine: Processor) -> Function:
@@ -27,15 +29,14 @@ def select_block_products(function: Function, machine: Processor) -> Function:
     constants = constant_values(function)
     chosen = {node for node in products if constants.issuperset(node.inputs[1:]) and _fits_panels(node.op.format)}
     in_panels = {(node.op.format, node.inputs[1:]) for node in chosen}
-    float_tile = tile_for(None, float32.bits, machine)
 
     def select(node: Node) -> list[Node]:
         nodes = Replacement(node)
         if applies(node, BlockQuantisedMatMul) and node in chosen:
-            return _multiply(nodes, node, float_tile, machine)
+            return _multiply(nodes, node, machine)
         if applies(node, DequantiseBlocks) and (node.op.format, node.inputs) in in_panels:
             # The product's weights are packed by an equal node, and only one of the two is kept.
-            form, packed = _pack(nodes, node.op.format, node.inputs, float_tile.width, machine)
+            form, packed = _pack(nodes, node.op.format, node.inputs, machine)
             return nodes.finish(DequantisePanels(form), packed)
         return [node]
 
@@ -52,18 +53,24 @@ def _columns(weights: tuple[Value, ...]) -> int:
     return columns
 
 
+def _float_tile(weights: tuple[Value, ...], machine: Processor) -> Tile:
+    """The dot products need whole vectors, so even a few columns get a panel of those."""
+    return tile_for(max(_columns(weights), machine.lanes + 1), float32.bits, machine)
+
+
 def _pack(
-    nodes: Replacement, form: BlockFormat, weights: tuple[Value, ...], width: int, machine: Processor
+    nodes: Replacement, form: BlockFormat, weights: tuple[Value, ...], machine: Processor
 ) -> tuple[BlockPanels, Value]:
     zero = weights[2].dtype if len(weights) > 2 else None
-    panels = BlockPanels(form, zero, width, _columns(weights), streaming_for(machine))
+    panels = BlockPanels(form, zero, _float_tile(weights, machine).width, _columns(weights), streaming_for(machine))
     return panels, nodes.add(PackBlockPanels(panels), *weights)
 
 
-def _multiply(nodes: Replacement, node: Node[BlockQuantisedMatMul], float_tile: Tile, machine: Processor) -> list[Node]:
+def _multiply(nodes: Replacement, node: Node[BlockQuantisedMatMul], machine: Processor) -> list[Node]:
     a, weights = node.inputs[0], node.inputs[1:]
     form = node.op.format
-    panels, packed = _pack(nodes, form, weights, float_tile.width, machine)
+    panels, packed = _pack(nodes, form, weights, machine)
+    float_tile = _float_tile(weights, machine)
     tile = _integer_tile(float_tile, form, machine) if node.op.may_quantise_rows else None
     if tile is None:
         cached_rows = product_block_rows(float_tile, form.depth * float32.itemsize, machine.caches)
@@ -76,8 +83,8 @@ def _multiply(nodes: Replacement, node: Node[BlockQuantisedMatMul], float_tile: 
 def _integer_tile(float_tile: Tile, form: BlockFormat, machine: Processor) -> Tile | None:
     """None if the processor has no dot product that is exact for these levels. Floats are then as fast."""
     width, lanes = float_tile.width, float_tile.lanes
-    # Half of the registers hold the sums of a run. The others are for operands, and for scaling those sums.
-    height = machine.vector_registers // 2 // float_tile.vectors
+    # Up to half of the registers hold the sums of a run. The others are for operands, and for scaling those sums.
+    height = min(machine.vector_registers // 2, _MOST_INTEGER_SUMS) // float_tile.vectors
     if dot_product.has_instruction("dot4", lanes, machine):
         return Tile(height, width, lanes, "dot4", float_tile.cache_line)
     if form.bits <= 4 and dot_product.has_instruction("dot_halves", lanes, machine):
