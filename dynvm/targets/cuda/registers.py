@@ -175,9 +175,9 @@ class Stages:
         return total
 
     def store(self, value: Expr, output: KernelTensor, index: Shape) -> None:
-        """The runs of `output` are aligned vectors, since the VM allocates it."""
+        """The VM aligns the storage of `output`. But that may be a part of a cache, whose runs need not be vectors."""
         place = output[index]
-        if self.elements.run == 1:
+        if self.elements.step(place) != 1:
             self.body.extend(self._stage([value], lambda element: output.store(index, element)))
             return
         result = self._local(value)
