@@ -57,7 +57,7 @@ conformance: .venv/.ready .venv-old-onnx/.fetched
 		tests/frontend/test_grouped_attention.py
 
 soak: .venv/.ready
-	DYNVM_TEST_LONG=1 .venv/bin/python -m pytest -q tests/reliability
+	DYNVM_TEST_LONG=1 .venv/bin/python -m pytest -q tests/reliability tests/vm/test_streams.py
 
 fuzz: .venv/.ready
 	.venv/bin/python -m tests.fuzz.running --count $(COUNT) --first $(FIRST) --gpu-every $(GPU_EVERY)
