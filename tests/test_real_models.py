@@ -8,7 +8,7 @@ import pytest
 
 import dynvm
 from benchmarks import workloads
-from tests.support import assert_same, launches, oracle
+from tests.support import assert_same, launches, noise, oracle
 
 
 def model_path(name):
@@ -20,7 +20,7 @@ def model_path(name):
 
 @functools.cache
 def compiled(name):
-    return dynvm.compile(model_path(name))
+    return dynvm.compile(model_path(name), state={"state": "stateN"} if name == "silero" else None)
 
 
 @functools.cache
@@ -35,6 +35,18 @@ def test_one_compile_serves_every_feed(name):
     vm, expected = opened(name)
     for feed in workloads.feeds(name):
         assert_same(vm.run(feed), expected(feed), workloads.WORKLOADS[name].tolerance)
+
+
+def test_a_stream_keeps_the_state_of_silero():
+    _, expected = opened("silero")
+    state = np.zeros((2, 3, 128), np.float32)
+    stream = dynvm.VirtualMachine(compiled("silero")).stream({"state": state})
+    for seed in range(4):
+        feed = {"input": noise(3, 576, seed=seed) / 10, "sr": np.array(16000)}
+        speech, state = expected(feed | {"state": state})
+        assert_same([*stream.run(feed), stream.read()["state"]], [speech, state], 1e-3)
+        stream.reorder([2, 0, 1], axis=1)
+        state = state[:, [2, 0, 1]].copy()
 
 
 # How many launches have each tuned operator. Winograd's share of the convolutions depends on the processor.

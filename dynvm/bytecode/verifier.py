@@ -67,6 +67,9 @@ def _check_state(entry: Entry) -> None:
         _require(
             each.axis is None or each.axis in range(len(past.shape or ())), "a state grows along no axis of its own"
         )
+        if each.placeholder is not None:
+            has_sizes = all(size is None or (type(size) is int and 0 <= size < 1 << 63) for size in each.placeholder)
+            _require(has_sizes and len(each.placeholder) == len(past.shape or ()), "a placeholder has the wrong shape")
 
 
 def _fits_its_map(spec: Spec, is_output: bool) -> bool:

@@ -11,4 +11,5 @@ class State:
     output: str
     axis: int | None = None  # along which it grows in place, if it does
     is_settled: bool = False  # whether some steps compute it afresh, and the others leave it as it is
-    has_placeholder: bool = False  # whether those others give an empty output, which stands for "as it is"
+    # The shape of the empty output, if any, by which those others say "as it is". It has None where a size may vary.
+    placeholder: tuple[int | None, ...] | None = attrs.field(default=None, converter=attrs.converters.optional(tuple))

@@ -260,7 +260,7 @@ def choose_successors(call: Execution) -> None:
         if call.outcome.status != RUNNING or not holds(call, register, TENSOR):
             return
         result = tensor_in(call, register)
-        if slot.has_placeholder and elements(result, 0, result.rank) == 0:
+        if slot.placeholder and _is_placeholder(slot, result):
             continue
         if not takes_shape(slot.port, result.rank, result.shape):
             fail(call, STATE_MISFITS, number, result.shape, min(result.rank, MAX_VALUES))
@@ -272,6 +272,17 @@ def choose_successors(call: Execution) -> None:
                 call.machine.escapes[result.storage.site] = 1
         else:
             slot.successor = copied(call, slot, result, slot.next_room, slot.next_room)
+
+
+@native
+def _is_placeholder(slot: Slot, result: TensorObject) -> bool:
+    """A state that is computed afresh may be empty too, so the whole shape must match."""
+    if result.rank != slot.tensor.rank or elements(result, 0, result.rank) != 0:
+        return False
+    for axis in range(result.rank):
+        if slot.placeholder[axis] >= 0 and slot.placeholder[axis] != result.shape[axis]:
+            return False
+    return True
 
 
 @script

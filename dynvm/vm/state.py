@@ -206,7 +206,9 @@ class Slot(Struct):
     output: int  # its position among the results
     axis: int  # along which it grows, or -1
     itemsize: int
-    has_placeholder: int  # whether an empty result leaves it as it is
+    placeholder: Pointer[
+        int
+    ]  # the shape of an empty result that leaves it as it is, -1 where any size will do; or null
     tensor: TensorObject
     room: int
     successor: TensorObject

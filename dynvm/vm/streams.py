@@ -28,15 +28,19 @@ class HeldState:
         self.entry = entry
         inputs, outputs = ([spec.name for spec in side] for side in (entry.inputs, entry.outputs))
         self.specs = [entry.inputs[inputs.index(each.input)] for each in entry.state]
+        placeholders = [
+            np.array([-1 if size is None else size for size in each.placeholder or ()], np.int64)
+            for each in entry.state
+        ]
         self.slots = [
             ctype(state.Slot)(
                 port=ports[inputs.index(each.input)],
                 output=outputs.index(each.output),
                 axis=_NO_AXIS if each.axis is None else each.axis,
                 itemsize=BY_NAME[str(spec.dtype)].itemsize,
-                has_placeholder=each.has_placeholder,
+                placeholder=placeholder.ctypes.data if each.placeholder else 0,
             )
-            for each, spec in zip(entry.state, self.specs)
+            for each, spec, placeholder in zip(entry.state, self.specs, placeholders)
         ]
         by_input = {spec.name: ctypes.addressof(slot) for spec, slot in zip(self.specs, self.slots)}
         kept = {slot.output for slot in self.slots}
@@ -45,7 +49,7 @@ class HeldState:
         tables.append(np.array(returned, np.int64))
         self.native = ctype(state.NativeState)(len(self.slots), *(table.ctypes.data for table in tables))
         self.address = ctypes.addressof(self.native)
-        weakref.finalize(self, _free, runtime(), self.native, (self.slots, tables)).atexit = False
+        weakref.finalize(self, _free, runtime(), self.native, (self.slots, tables, placeholders)).atexit = False
 
     def shape(self, number: int) -> "ctypes.Array[ctypes.c_int64]":
         """The sizes themselves, and not a copy."""

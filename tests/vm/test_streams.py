@@ -141,6 +141,16 @@ def test_a_cache_grows_and_is_cut_back_reordered_and_copied(device):
     assert_same(other.read()["past"], whole)
 
 
+@pytest.mark.parametrize("device", [DEVICE, GPU])
+def test_a_cache_grows_along_its_last_axis_and_feeds_itself(device):
+    """Its new rows are then neither aligned nor next to each other, so a GPU cannot store them as vectors."""
+    graph = """g (float[b, p] past, float[b, n] x) => (float[b, ?] present, float[b, ?] y) {
+        largest = ReduceMax(past) new = Add(x, largest) present = Concat<axis = 1>(past, new) y = Neg(past) }"""
+    pair = Pair(graph, noise(3, 1), device=device)
+    for count in 3, 4, 1, 30:
+        pair.step(x=noise(3, count))
+
+
 @portable
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_attention_reads_a_cache_that_nothing_copies(dtype):
@@ -174,6 +184,18 @@ def test_a_step_writes_only_its_own_rows():
     assert before == stream._held.slots[0].room == 10_000
 
 
+def test_state_stays_on_the_gpu():
+    _, _, vm = built(CACHE, np.float32, GPU)
+
+    def moves_after(length):
+        stream = vm.stream({"past": empty(1, 2, 0, 4)})
+        stream.run(rows(1, length))
+        seen = Observer(stream._runner, [opcodes.COPY, opcodes.BRING, opcodes.ALLOCATE]).run(rows(1, 1))
+        return [event.ints[-1] for event in seen.events], seen.peak_bytes, seen.launches
+
+    assert moves_after(3) == moves_after(300)
+
+
 @portable
 @pytest.mark.parametrize("room", [0, 12], ids=["growing", "shared"])
 def test_grouped_attention_writes_at_each_sequence_s_own_position(room):
@@ -201,9 +223,9 @@ def test_grouped_attention_writes_at_each_sequence_s_own_position(room):
 @pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float16, marks=long)])
 def test_a_merged_decoder_keeps_what_its_first_step_computes(dtype):
     pair = Pair(MERGED, empty(2, 0, 4, dtype=dtype), dtype)
-    found = [(state.axis, state.is_settled, state.has_placeholder) for state in pair.executable.entries["main"].state]
-    assert found == [(1, False, False), (None, True, True), (None, True, False)]
-    for length in 3, 5:
+    found = [(state.axis, state.is_settled, state.placeholder) for state in pair.executable.entries["main"].state]
+    assert found == [(1, False, None), (None, True, (0, 1, 4)), (None, True, None)]
+    for length in 3, 5, 0:
         encoded = noise(2, length, 4, dtype=dtype)
         pair.step(x=noise(2, 2, 4, dtype=dtype), encoded=encoded, cached=[False])
         for count in 1, 1, 7:

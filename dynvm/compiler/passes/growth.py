@@ -148,7 +148,8 @@ class _Plan:
         fresh = [ending.value for ending in others if ending not in placeholders]
         if not unchanged + placeholders or any(self._depends_on(value, past) for value in fresh):
             return state
-        return attrs.evolve(state, is_settled=True, has_placeholder=bool(placeholders))
+        shape = _common_shape([ending.value for ending in placeholders]) if placeholders else None
+        return attrs.evolve(state, is_settled=True, placeholder=shape)
 
     def _depends_on(self, value: Value, past: Value) -> bool:
         seen, waiting = {value}, [value]
@@ -191,8 +192,16 @@ class _Plan:
 
 def _is_placeholder(ending: _Ending, past: Value) -> bool:
     """Whether a branch that reads the past gives a tensor with no elements, whatever its inputs."""
-    is_empty = isinstance(ending.value.type, TensorType) and ending.value.size == 0
+    if not isinstance(ending.value.type, TensorType) or not isinstance(past.type, TensorType):
+        return False
+    is_empty = ending.value.size == 0 and ending.value.ndim == past.ndim
     return is_empty and any(past in node.inputs for node in all_nodes(ending.block))
+
+
+def _common_shape(values: list[Value]) -> tuple[int | None, ...]:
+    """On each axis, the size that all the values are known to have, or None."""
+    by_axis = zip(*(value.shape for value in values))
+    return tuple(first if isinstance(first, int) and set(rest) <= {first} else None for first, *rest in by_axis)
 
 
 def _buffer_node(op: OpenBuffer | GrowBuffer, like: Value, origin: str = "", count: int = 1) -> Node:
