@@ -79,6 +79,14 @@ def test_two_classes_follow_the_rules_of_onnx_runtime(votes):
     agrees(nodes, HALVES)
 
 
+def test_only_a_lone_target_ignores_a_leafs_later_weights():
+    votes = [(2, 0, 5.0), (1, 0, -3.0), (2, 0, 1.0), (1, 0, 7.0)]
+    regressors = [regressor(targets, **stump(votes, "target")) for targets in (1, 2)]
+    classifiers = [node("TreeEnsembleClassifier", "x", classlabels_int64s=c, **stump(votes)) for c in ([0], [0, 1])]
+    vm = agrees(regressors + classifiers, HALVES)
+    assert vm.run(HALVES)[0].tolist() == [[-3], [5]]
+
+
 def test_sets():
     ensemble = node(
         "TreeEnsemble",

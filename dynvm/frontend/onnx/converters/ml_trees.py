@@ -108,8 +108,13 @@ def _forest(nodes: _Nodes, voters: Sequence[Sequence[int]], weights: np.ndarray,
     voting_trees, voting_nodes, targets = map(integers, voters)
     _need_one_length("weights", voting_trees, voting_nodes, targets, weights)
     voting = references[numbering.places(voting_trees, voting_nodes)]
-    at_leaf = voting < 0  # Old exporters gave weights to splits too.
-    votes = Votes(~voting[at_leaf], targets[at_leaf], weights[at_leaf])
+    counted = np.flatnonzero(voting < 0)  # Old exporters gave weights to splits too.
+    if target_count == 1:
+        # ONNX Runtime takes only a leaf's first weight here. skl2onnx relies on that: to report which leaf a classifier
+        # reached, it lists the leaf's number once for each class.
+        check_range(targets[counted], target_count, "target")
+        counted = counted[np.unique(voting[counted], return_index=True)[1]]
+    votes = Votes(~voting[counted], targets[counted], weights[counted])
     return Forest(roots, splits, votes, int((~is_split).sum()), target_count)
 
 
