@@ -55,6 +55,7 @@ def compare(proto, x, tolerance=1e-5):
         (svm.OneClassSVM(), X, TWO),
         (make_pipeline(preprocessing.StandardScaler(), linear_model.LogisticRegression()), X, THREE),
         (make_pipeline(preprocessing.OneHotEncoder(sparse_output=False), linear_model.Ridge()), X[:, 5:], VALUES),
+        (preprocessing.OneHotEncoder(handle_unknown="ignore"), np.r_[X[:TRAINED, 5:], GAPS[TRAINED:, 5:]], VALUES),
         (make_pipeline(preprocessing.OrdinalEncoder(), linear_model.Ridge()), THREE[:, None].astype(object), VALUES),
         (neighbors.KNeighborsClassifier(3), X, THREE),
     ],
@@ -64,6 +65,12 @@ def test_scikit_learn(estimator, x, y):
     estimator.fit(x[:TRAINED], y[:TRAINED])
     example = x[:1].astype(str) if x.dtype == object else x[:1]
     compare(skl2onnx.to_onnx(estimator, example, target_opset={"": 18, "ai.onnx.ml": 3}), x, 1e-4)
+
+
+@pytest.mark.parametrize("option", ["decision_leaf", "decision_path"])
+def test_the_way_that_a_sample_takes_through_a_forest(option):
+    forest = ensemble.RandomForestClassifier(3, max_depth=4).fit(X[:TRAINED], THREE[:TRAINED])
+    compare(skl2onnx.to_onnx(forest, X[:1], options={option: True, "zipmap": False}), X)
 
 
 def test_distances_of_a_gaussian_process():

@@ -105,6 +105,20 @@ def test_the_first_label_encoder_maps_both_ways():
     agrees(nodes, {"a": WORDS, "b": np.int64([1, 2, 0, -1])}, version=1)
 
 
+def test_a_missing_value_is_not_the_category_zero():
+    """ONNX Runtime agrees only on x86, whose cast of NaN gives the lowest integer."""
+    feed = {"x": np.float32([np.nan, 0, 1])}
+    nodes = [
+        node("OneHotEncoder", "x", cats_int64s=[0, 1]),
+        node("Cast", "x", outputs=["whole"], domain="", to=7),
+        node("OneHotEncoder", "whole", cats_int64s=[0, 1]),
+        node("LabelEncoder", "whole", keys_int64s=[0, 1], values_int64s=[5, 6]),
+    ]
+    direct, _, after_a_cast, labels = machine(side_by_side(nodes, feed)).run(feed)
+    assert direct.tolist() == after_a_cast.tolist() == [[0, 0], [1, 0], [0, 1]]
+    assert labels.tolist() == [-1, 5, 6]
+
+
 def test_an_unknown_category_is_an_error_unless_zeros_are_asked_for():
     vm = agrees([node("OneHotEncoder", "x", cats_int64s=[3, 1], zeros=0)], {"x": np.int64([1, 3])})
     with pytest.raises(dynvm.DataError, match="none of the encoder's categories"):

@@ -111,7 +111,18 @@ class KnownCategories(FormulaOp):
 
 
 def place_among(x: Tensor, keys: np.ndarray, last: bool = False) -> Tensor:
-    """For each element, the place of the first or `last` key that equals it, or else `len(keys)`. NaN equals NaN."""
+    """For each element, the place of the first or `last` key that equals it, or else `len(keys)`. NaN equals NaN.
+
+    Exporters cast a column of floats to integers to look it up. A NaN there is a missing value, so it matches no key,
+    although the cast makes 0 of it.
+    """
+    places = _search(x, keys, last)
+    if isinstance(x.op, ew.Cast) and x.dtype.is_integer and x.inputs[0].dtype.is_float:
+        return ew.where(ew.is_nan(x.inputs[0]), keys.size, places)
+    return places
+
+
+def _search(x: Tensor, keys: np.ndarray, last: bool) -> Tensor:
     if keys.dtype != x.dtype.numpy:
         raise ModelError(f"the input is {x.dtype}, but the keys are {constant(keys).dtype}")
     if x.dtype is string:
