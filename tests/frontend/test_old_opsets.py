@@ -40,6 +40,17 @@ def test_broadcasting_from_an_axis():
     give(expected, 6, v=V, m=noise(2, 3), two=np.float32([[2]]), w=noise(3, 27))
 
 
+def test_a_file_from_before_opsets_has_the_first():
+    proto = old_model(["Concat(x, x)"], 1)
+    del proto.opset_import[:]
+    proto.ir_version = 2
+    assert_same(machine(proto)(X), np.concatenate([X, X], 1))
+    assert not proto.opset_import
+    proto.ir_version = 3
+    with pytest.raises(dynvm.ModelError, match="lacks a graph or an opset"):
+        import_onnx(proto)
+
+
 def test_first_versions():
     expected = {
         "Relu<consumed_inputs = [0]>(x)": np.maximum(X, 0),

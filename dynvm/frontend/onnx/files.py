@@ -1,5 +1,6 @@
 """Reads ONNX files and the tensors in them."""
 
+import copy
 import math
 import os
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ from dynvm.ir.graph import Array
 from dynvm.ir.vocabulary import coded, text_of
 from dynvm.system import mappings
 from dynvm.system.files import file_beside
+
+_OPSETS_FROM = 3  # A file of an earlier IR version names no opset, and means the first.
 
 
 def open_model(source: object, weights_in_place: bool = False) -> tuple[onnx.ModelProto, Path | None]:
@@ -44,6 +47,9 @@ def open_model(source: object, weights_in_place: bool = False) -> tuple[onnx.Mod
             raise ModelError(f"{label} is not an ONNX model, or is truncated") from None
     if not isinstance(source, onnx.ModelProto):
         raise InputError(f"a model must be a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
+    if 0 < source.ir_version < _OPSETS_FROM and not source.opset_import:
+        source = copy.deepcopy(source)  # It may be the caller's.
+        source.opset_import.add(version=1)
     if not source.HasField("graph") or not source.opset_import:
         raise ModelError(f"{label} is not an ONNX model, or is truncated: it lacks a graph or an opset")
     return source, path
