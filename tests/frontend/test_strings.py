@@ -278,6 +278,12 @@ def test_the_values_of_a_map_may_be_strings():
     assert machine(proto)({2: "two", 9: "nine"}).tolist() == [["", "two"]]
 
 
+def test_doubles_cannot_be_zipped():
+    scores = onnx.helper.make_tensor_value_info("p", onnx.TensorProto.DOUBLE, [1])
+    with pytest.raises(ModelError, match=r"only float32, not float64(?s:.*)zipmap=False"):
+        import_onnx(ml_model([node("ZipMap", "p", "y", classlabels_int64s=[1])], [scores], [tensor("y")]))
+
+
 def test_no_other_node_takes_a_map():
     nodes = [node("ZipMap", "p", "zipped", classlabels_int64s=[1]), node("Neg", "zipped", "y")]
     with pytest.raises(UnsupportedError, match="this node cannot take a map"):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dynvm.errors import ShapeError, UnsupportedError
+from dynvm.errors import ModelError, ShapeError, UnsupportedError
 from dynvm.frontend.onnx.registry import ML_DOMAIN, converts, one_of
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import float32, int64, string
@@ -10,7 +10,6 @@ from dynvm.ir.maps import MapLayout
 from dynvm.ops import elementwise as ew
 from dynvm.ops import indexing, views
 from dynvm.ops.builder import Tensor, constant, require
-from dynvm.ops.primitive import common_dtype
 
 _CAST_TO = {"TO_FLOAT": float32, "TO_INT64": int64, "TO_STRING": string}
 
@@ -38,7 +37,8 @@ def zip_map(
     layout: MapLayout | None = None,
 ) -> Tensor:
     _found(layout)
-    common_dtype("ZipMap", x, constant(0, float32))
+    if x.dtype is not float32:
+        raise ModelError(f"ZipMap takes only float32, not {x.dtype}\n  hint: export the model with zipmap=False")
     if x.ndim not in (1, 2):
         raise ShapeError(f"ZipMap needs a vector or a matrix, but the shape is {list(x.shape)}")
     count = len(classlabels_int64s or classlabels_strings)
