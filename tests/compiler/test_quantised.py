@@ -218,6 +218,24 @@ def test_convolutions_are_exact(op, groups):
     assert_same(machine(proto).run(feed), oracle(proto)(feed), 0)
 
 
+def test_a_first_convolution_is_requantised_within_a_step():
+    s, z, u = F(0.02), np.int8(-9), F(0.37)
+    w, t, bias = levels(5, 3, 1, 1, dtype="int8"), np.abs(noise(5)) / 10 + F(0.01), noise(5)
+    proto = model(
+        """g (float[n, 3, h, w] x) => (int8[] y) {
+            q = QuantizeLinear(x, s, z) a = DequantizeLinear(q, s, z) f = DequantizeLinear<axis = 0>(filters, t)
+            sums = Conv(a, f, bias) y = QuantizeLinear(sums, u, z) }""",
+        **{"s": s, "z": z, "u": u, "filters": w, "t": t, "bias": bias},
+    )
+    *before_fusion, _, _ = passes(CpuTarget())
+    chosen = {type(node.op).__name__ for node in optimise(import_onnx(proto), before_fusion).body.nodes}
+    assert {"InterleavePlanes", "MultiplyAdd"} <= chosen
+    vm, filters = machine(proto), floats_of(w[..., 0, 0], t[:, None], 0)
+    for x in noise(2, 3, 70, 61), noise(0, 3, 2, 2):
+        sums = np.einsum("nchw,fc->nfhw", floats_of(levels_of(x, s, z), s, z), filters)
+        assert_within_a_step(vm(x), levels_of(sums + bias[:, None, None], u, z))
+
+
 def test_a_gathered_table_stays_in_bytes_in_the_file(tmp_path):
     graph = "g (int64[k] ids) => (float[] y) { floats = DequantizeLinear(table, s) y = Gather(floats, ids) }"
     table = levels(1000, 64)

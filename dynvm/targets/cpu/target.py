@@ -35,6 +35,7 @@ from dynvm.targets.cpu.block_products.choosing import select_block_products
 from dynvm.targets.cpu.convolution import tune_conv
 from dynvm.targets.cpu.exact_halves import narrow_exact_weights
 from dynvm.targets.cpu.integer_conv.choosing import fold_byte_conv_operands, has_byte_conv_kernel, select_byte_conv
+from dynvm.targets.cpu.integer_conv.requantising import recognise_requantising
 from dynvm.targets.cpu.integer_matmul import fold_byte_weights, recognise_small_weights, tune_byte_matmul
 from dynvm.targets.cpu.matmul import recognise_reshaped_product, tune_matmul
 from dynvm.targets.cpu.narrow_weights import keep_weights_narrow
@@ -49,6 +50,7 @@ from dynvm.te.lower import Job, lower, whole_job
 
 PATTERNS: tuple[Pattern[Processor], ...] = (
     select_attention,
+    recognise_requantising,
     recognise_reshaped_product,
     recognise_small_weights,
     recognise_winograd,

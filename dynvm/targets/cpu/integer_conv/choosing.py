@@ -20,6 +20,8 @@ from dynvm.targets.cpu.blocking import panels_stay_in_cache, product_block_rows
 from dynvm.targets.cpu.depthwise import WIDEST_WINDOW, depthwise_lanes
 from dynvm.targets.cpu.integer_conv.depthwise import DepthwiseByteConv
 from dynvm.targets.cpu.integer_conv.direct import DirectByteConv
+from dynvm.targets.cpu.integer_conv.indirect import IndirectByteConv
+from dynvm.targets.cpu.integer_conv.planes import InterleavePlanes
 from dynvm.targets.cpu.integer_conv.transforms import TAPS, ExactAxis
 from dynvm.targets.cpu.integer_conv.winograd import WinogradByteConv
 from dynvm.targets.cpu.integer_matmul import bundled_panels, byte_tile, columns_as_words
@@ -39,6 +41,13 @@ _FILTER_COST = 2
 _TILES_PER_BLOCK = 6
 # The model leaves out what bundles save the direct kernel, and the patches that overhang an image of unknown size.
 _LEAST_SPEEDUP = 1.4
+# Networks shrink their images as they add channels. A layer with so many weights for each tap is taken to have few
+# patches, if only the run knows its image.
+_DEEP_LAYER = 384 * 384
+# With fewer words in a pixel, loading the addresses of each tap is estimated to cost more than copying the windows.
+_FEWEST_WORDS_IN_PLACE = 8
+# Up to so many channels are moved last one by one, and not as a vector.
+_MOST_PLANES = 4
 
 
 def has_byte_conv_kernel(node: Node) -> bool:
@@ -72,7 +81,15 @@ def select_byte_conv(node: Node, graph: DefUse, machine: Processor) -> list[Node
         tile = tile_for(group_filters, int32.bits, machine, "dot2")
     if axis := _fastest_axis(node, graph, machine, tile):
         return _winograd(nodes, node.op.conv, weights, axis, machine)
-    return _direct(nodes, node.op.conv, weights, _centred_array(node, graph), tile, machine)
+    return _direct(nodes, node.op.conv, _image(nodes, graph), weights, _centred_array(node, graph), tile, machine)
+
+
+def _image(nodes: Replacement, graph: DefUse) -> Value:
+    """The first operand, by a kernel of its own if it is a few planes that are transposed."""
+    x = nodes.replaced.inputs[0]
+    source = graph.operands(x, Transpose((0, *range(2, x.ndim), 1)))
+    has_few_channels = x.shape[-1] in range(2, _MOST_PLANES + 1)
+    return nodes.add(InterleavePlanes(), *source) if source and has_few_channels else x
 
 
 def _fixed_shape(weights: Value) -> list[int]:
@@ -101,6 +118,9 @@ def _fastest_axis(node: Node[ByteConv], graph: DefUse, machine: Processor, direc
     """The transforms for a convolution, if any are exact, and faster than the `direct` kernel's tile."""
     *_, channels, filters = _fixed_shape(node.inputs[1])
     if not _has_patches(node) or channels < 2 * machine.lanes:
+        return None
+    is_image_known = isinstance(product(node.outputs[0].shape[1:-1]), int)
+    if direct.instruction == "dot4" and not is_image_known and channels * filters >= _DEEP_LAYER:
         return None
     largest = _largest_output(node, graph)
     # An instruction that multiplies bytes does twice as many products as the one for halves, which the transforms need.
@@ -160,10 +180,10 @@ def _winograd(nodes: Replacement, conv: Conv, weights: Value, axis: ExactAxis, m
 
 
 def _direct(
-    nodes: Replacement, conv: Conv, weights: Value, values: np.ndarray | None, tile: Tile, machine: Processor
+    nodes: Replacement, conv: Conv, x: Value, weights: Value, values: np.ndarray | None, tile: Tile, machine: Processor
 ) -> list[Node]:
     """`tile` suits any weights. If their `values` are known and small, bundles take its place."""
-    x, _, x_zero, _ = nodes.replaced.inputs
+    _, _, x_zero, _ = nodes.replaced.inputs
     *window, group_channels, filters = _fixed_shape(weights)
     depth = math.prod(window) * group_channels
     by_group = (depth, conv.groups, filters // conv.groups)
@@ -177,7 +197,11 @@ def _direct(
         panels = nodes.add(PackPanels(tile.width), columns_as_words(nodes, grouped, tile))
     block_rows = product_block_rows(tile, depth * int32.itemsize // tile.terms_per_step, machine.caches)
     prefetches = not panels_stay_in_cache(depth * filters * weights.dtype.itemsize, machine.caches)
-    op = DirectByteConv(conv, tuple(window), group_channels, filters, tile, block_rows, prefetches)
+    words, spare_bytes = divmod(group_channels, int32.itemsize)
+    has_words = tile.instruction == "dot4" and x.dtype is uint8 and spare_bytes == 0
+    is_in_place = has_words and (words >= _FEWEST_WORDS_IN_PLACE or math.prod(window) == 1)
+    kernel = IndirectByteConv if is_in_place else DirectByteConv
+    op = kernel(conv, tuple(window), group_channels, filters, tile, block_rows, prefetches)
     if not op.multiplies_bytes:
         return nodes.finish(op, x, panels, x_zero)
     sums = nodes.add(op, x, panels, x_zero, kind=nodes.replaced.outputs[0].tensor_type)

@@ -1,6 +1,6 @@
 """The integer convolution of any rank, stride, dilation and groups, as a product of windows and filters.
 
-Unlike floats, bytes cannot be multiplied where they lie in the image: they may have to be widened or made unsigned, and
+Bytes cannot always be multiplied where they lie in the image: they may have to be widened or made unsigned, and
 a window's lines need not be whole words. So a task copies its block of windows into rows of scratch. That is little
 work beside multiplying each by all the filters.
 """
@@ -21,13 +21,15 @@ from dynvm.ops.primitive import Access, ElementAt, ScriptOp, operator
 from dynvm.shape_funcs.symbolic import Operand
 from dynvm.targets.cpu.blocking import panels_per_task, row_blocks
 from dynvm.targets.cpu.integer_conv.views import reinterpreted
-from dynvm.targets.cpu.operands import Rows
+from dynvm.targets.cpu.operands import LeftOperand, Rows
 from dynvm.targets.cpu.panel_formats import BytePairs
 from dynvm.targets.cpu.tile import Tile
 from dynvm.targets.matrices import columns_from, rows_from
 
 # An estimate of what keeps the threads busy. To reach it, several tasks may copy the same windows.
 _FEWEST_TASKS = 8
+# Each line of a window that is copied with no test has code of its own.
+_MOST_UNROLLED_LINES = 8
 
 
 @operator
@@ -68,6 +70,15 @@ class DirectByteConv(ScriptOp):
     def multiplies_bytes(self) -> bool:
         return self.tile.terms_per_step == int32.itemsize
 
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether the taps of a window's line lie side by side in the image."""
+        return self.conv.groups == 1 and self.conv.dilations[-1] == 1 and self.window[-1] > 1
+
+    @property
+    def has_few_lines(self) -> bool:
+        return self.is_contiguous and math.prod(self.window[:-1]) <= _MOST_UNROLLED_LINES
+
     def term(self, level: Expr, zero: Expr) -> Expr:
         """An element of the image as the tile multiplies it."""
         if self.multiplies_bytes:
@@ -91,11 +102,7 @@ class DirectByteConv(ScriptOp):
             group, block, part = unravel(task, (groups, blocks, tasks_per_block))
             start = block * block_height
             stop = min(start + block_height, rows)
-            windows = allocate(
-                (self.block_rows, words * self.tile.terms_per_step), uint8 if self.multiplies_bytes else int16
-            )
-            self.copy_windows(x, x_zero[()], out.shape[:-1], group, start, stop, windows)
-            left = Rows(reinterpreted(windows, int32, self.block_rows, words))
+            left = self.windows(x, x_zero[()], out.shape[:-1], group, start, stop)
             sums = allocate((self.block_rows, width), int32)
             result = columns_from(out.reshape(rows, self.filters), group * group_filters, group_filters)
             for panel in range(part * own_panels, min((part + 1) * own_panels, panel_count)):
@@ -106,7 +113,7 @@ class DirectByteConv(ScriptOp):
 
     @script
     def multiply_block(
-        self, left: Rows, panel: KernelTensor, sums: KernelTensor, rows: Size, next_panel: KernelTensor | None
+        self, left: LeftOperand, panel: KernelTensor, sums: KernelTensor, rows: Size, next_panel: KernelTensor | None
     ) -> None:
         """Fill `rows` of `sums`. Windows are often so short that storing tile by tile would take much of the time."""
         for start in range(0, rows, self.tile.height):
@@ -125,17 +132,41 @@ class DirectByteConv(ScriptOp):
         return wide
 
     @script
-    def copy_windows(
-        self, x: KernelTensor, zero: Expr, places: Shape, group: Size, start: Size, stop: Size, windows: KernelTensor
-    ) -> None:
-        """Fill a row of `windows` for each of the output's `places` from `start` to `stop`, in row-major order."""
+    def windows(self, x: KernelTensor, zero: Expr, places: Shape, group: Size, start: Size, stop: Size) -> LeftOperand:
+        """A row of words for each of the output's `places` from `start` to `stop`, in row-major order."""
+        words = ceildiv(self.depth, self.tile.terms_per_step)
+        terms = words * self.tile.terms_per_step
+        windows = allocate((self.block_rows, terms), uint8 if self.multiplies_bytes else int16)
         # Going line by line saves a division for each window.
         line_length = places[-1]
         for line in range(start // line_length, ceildiv(stop, line_length)):
             batch, *outer = unravel(line, places[:-1])
             for row in range(max(start, line * line_length), min(stop, (line + 1) * line_length)):
                 place = (*outer, row - line * line_length)
-                self.copy_window(x[batch], zero, place, group, windows[row - start])
+                if self.has_few_lines and self.is_inside(x[batch], place):
+                    self.copy_lines(x[batch], zero, place, windows[row - start])
+                else:
+                    self.copy_window(x[batch], zero, place, group, windows[row - start])
+                for k in const_range(self.depth, terms):
+                    windows[row - start, k] = 0
+        return Rows(reinterpreted(windows, int32, self.block_rows, words))
+
+    @script
+    def is_inside(self, image: KernelTensor, place: Shape) -> bool:
+        """Whether the window at `place` takes in no padding."""
+        first = self.conv.source(place, tuple(0 for _ in self.window))
+        last = self.conv.source(place, tuple(taps - 1 for taps in self.window))
+        return all(low >= 0 and high < size for low, high, size in zip(first, last, image.shape))
+
+    @script
+    def copy_lines(self, image: KernelTensor, zero: Expr, place: Shape, row: KernelTensor) -> None:
+        """Copy a window that is inside the image, and whose lines are contiguous."""
+        *lines, width, channels = image.shape
+        by_line = image.reshape(*lines, width * channels)
+        length = self.window[-1] * channels
+        for line in const_range(math.prod(self.window[:-1])):
+            *outer, left = self.conv.source(place, (*unravel(line, self.window[:-1]), 0))
+            self.copy_run(by_line[*outer,], left * channels, zero, row, line * length, length)
 
     @script
     def copy_window(self, image: KernelTensor, zero: Expr, place: Shape, group: Size, row: KernelTensor) -> None:
@@ -143,13 +174,12 @@ class DirectByteConv(ScriptOp):
         *lines, width, channels = image.shape
         taps = self.window[-1]
         each = self.group_channels
-        is_contiguous = self.conv.groups == 1 and self.conv.dilations[-1] == 1 and taps > 1
         by_line = image.reshape(*lines, width * channels)
         padding = KernelTensor((each,), image.dtype, _always(zero))
         for line in range(product(self.window[:-1])):
             *outer, left = self.conv.source(place, (*unravel(line, self.window[:-1]), 0))
             is_inside = all(0 <= at < size for at, size in zip(outer, lines))
-            if is_contiguous and is_inside and 0 <= left <= width - taps:
+            if self.is_contiguous and is_inside and 0 <= left <= width - taps:
                 self.copy_run(by_line[*outer,], left * channels, zero, row, line * taps * each, taps * each)
             else:
                 for tap in range(taps):
@@ -159,8 +189,6 @@ class DirectByteConv(ScriptOp):
                         self.copy_run(image[*outer, column], group * each, zero, row, start, each)
                     else:
                         self.copy_run(padding, 0, zero, row, start, each)
-        for k in const_range(-self.depth % self.tile.terms_per_step):
-            row[self.depth + k] = 0
 
     @script
     def copy_run(
