@@ -16,9 +16,10 @@ from dynvm import lang as dv
 from dynvm.frontend.onnx.converters.microsoft import matmul_n_bits
 from dynvm.frontend.onnx.converters.microsoft_quantised import gather_block_quantized
 from dynvm.ir.dtypes import float16, float32, int32, int64
+from dynvm.ops import elementwise as ew
 from dynvm.ops.attention import Attention
 from dynvm.ops.block_weights import BlockFormat, DequantiseBlocks
-from dynvm.ops.builder import apply
+from dynvm.ops.builder import apply, constant
 from dynvm.ops.caches import Append
 from dynvm.ops.classic.categories import FindInRange, FindInSorted, Indicators, KnownCategories
 from dynvm.ops.classic.forests import Forest, Splits, Votes
@@ -72,6 +73,15 @@ def same_conv(groups):
 
 def same_byte_conv(groups):
     return lambda x, weights, *zeros: ByteConv(same_conv(groups)(x, weights))
+
+
+def first_layer(planes, weights):
+    """Its scales are powers of two, so that every order of rounding gives the same levels."""
+    x = apply(Transpose((0, 2, 3, 1)), planes)
+    zero = constant(7, x.dtype)
+    sums = apply(ByteConv(same_conv(1)(x, weights)), x, weights, zero, constant(np.zeros(8, np.int8)))
+    floats = ew.add(ew.multiply(ew.cast(sums, float32), 0.25), 3.0)
+    return apply(Quantise(), floats, constant(2, float32), zero)
 
 
 def tied_embedding(table, indices):
@@ -161,6 +171,10 @@ TABLE = [
     Row(same_byte_conv(1), "int8[b, h, w, 3], const int8[3, 3, 3, 8], int8[], const int8[8] -> int32[b, h, w, 8]"),
     Row(same_byte_conv(4), "uint8[b, h, w, 4], const int8[3, 3, 1, 4], uint8[], int8[4] -> int32[b, h, w, 4]"),
     Row(same_byte_conv(1), "int8[b, h, w, 32], const int8[3, 3, 32, 8], int8[], const int8[8] -> int32[b, h, w, 8]"),
+    Row(
+        same_byte_conv(1), "uint8[b, h, w, 32], const int8[3, 3, 32, 2], uint8[], const int8[2]=0 -> int32[b, h, w, 2]"
+    ),
+    Row(first_layer, "uint8[b, 3, h, w], const int8[3, 3, 3, 8] -> uint8[b, h, w, 8]"),
     Row(PhaseWeights((2,), (2,), (0,), (2,), 1), "[c, f, 4] -> [2, c, 1, 2, f]"),
     Row(MAX_POOL, "[b, c, n+1] -> [b, c, n//2+1]"),
     Row(Pool("mean", (1, 3), (1, 2), (1, 1), (0, 0), (0, 0), lenient=True), "[c, n+2] -> [c, max(n-1, 0)//2+1]"),

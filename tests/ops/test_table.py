@@ -4,12 +4,14 @@ import importlib
 import itertools
 import pkgutil
 
+import attrs
 import pytest
 
 import dynvm
 from dynvm import DataError, ShapeError
 from dynvm.compiler import pipeline
 from dynvm.compiler.passes.counting import separate_counts
+from dynvm.cpu.detection import named
 from dynvm.hybrid.intrinsics import AtMost
 from dynvm.ir.graph import OPERATORS, all_nodes
 from dynvm.ops.primitive import Primitive, TwoPhaseOp
@@ -113,7 +115,14 @@ def test_every_operator_has_a_row():
 
 def test_every_tuned_operator_is_reached_by_a_row():
     reached = set()
-    for row, target in itertools.product(TABLE, (CpuTarget(), CudaTarget())):
+    # Which integer convolutions are chosen depends on whether the processor has VNNI.
+    avx2 = named("x86-64-v3")
+    vnni = attrs.evolve(avx2, features=avx2.features + ",+avxvnni")
+    integer_rows = [row for row in TABLE if "ByteConv" in operators_in(row.function())]
+    for row, target in itertools.chain(
+        itertools.product(TABLE, (CpuTarget(), CudaTarget())),
+        itertools.product(integer_rows, (CpuTarget(avx2), CpuTarget(vnni))),
+    ):
         function = row.function()
         for step in pipeline.passes(target):
             reached |= operators_in(function := step(function))

@@ -121,6 +121,7 @@ KERNELS = {
     "three axes": (Layer(6, 4, (2, 3, 2), dilation=2, groups=2, w_dtype="uint8", w_zero=128), AVX2, "Direct dot2"),
     "bytes": (Layer(5, 17, (3,), stride=2, x_dtype="int8"), VNNI, "Direct dot4"),
     "pixels in place": (Layer(64, 34, (3, 2), stride=2, dilation=2, groups=2), VNNI, "Indirect"),
+    "one tap after a ReLU": (Layer(12, 50, (1, 1), x_zero=0), VNNI, "Indirect"),
     "bundles": (Layer(14, 40, stride=2, groups=2, x_dtype="int8", shrink=6), AVX2, "Direct dot_halves"),
     "six points": (Layer(34, 40, w_dtype="uint8", w_zero=None), AVX2, "Winograd 6"),
     "six points at their limit": (Layer(MOST_CHANNELS, 16, x_zero=0, fill=-128), AVX2, "Winograd 6"),
@@ -129,6 +130,7 @@ KERNELS = {
         AVX2,
         "Winograd 4",
     ),
+    "depthwise after a ReLU": (Layer(5, 5, (3,), groups=5, x_zero=0), AVX2, "Depthwise"),
     "depthwise": (Layer(19, 19, groups=19, stride=2, w_dtype="uint8", w_zero=None), AVX2, "Depthwise"),
 }
 

@@ -73,7 +73,7 @@ def select_byte_conv(node: Node, graph: DefUse, machine: Processor) -> list[Node
     weights = centred_weights(nodes, graph)
     *window, group_channels, filters = _fixed_shape(weights)
     if group_channels == 1 and filters == node.op.conv.groups > 1 and window[-1] <= WIDEST_WINDOW:
-        return _depthwise(nodes, node.op.conv, weights, machine)
+        return _depthwise(nodes, node.op.conv, weights, graph, machine)
     group_filters = filters // node.op.conv.groups
     if weights.dtype is int8:
         tile = byte_tile(group_filters, machine)
@@ -81,15 +81,17 @@ def select_byte_conv(node: Node, graph: DefUse, machine: Processor) -> list[Node
         tile = tile_for(group_filters, int32.bits, machine, "dot2")
     if axis := _fastest_axis(node, graph, machine, tile):
         return _winograd(nodes, node.op.conv, weights, axis, machine)
-    return _direct(nodes, node.op.conv, _image(nodes, graph), weights, _centred_array(node, graph), tile, machine)
+    return _direct(nodes, node.op.conv, weights, graph, tile, machine)
 
 
 def _image(nodes: Replacement, graph: DefUse) -> Value:
     """The first operand, by a kernel of its own if it is a few planes that are transposed."""
     x = nodes.replaced.inputs[0]
     source = graph.operands(x, Transpose((0, *range(2, x.ndim), 1)))
-    has_few_channels = x.shape[-1] in range(2, _MOST_PLANES + 1)
-    return nodes.add(InterleavePlanes(), *source) if source and has_few_channels else x
+    channels = x.shape[-1]
+    if source and isinstance(channels, int) and 1 < channels <= _MOST_PLANES:
+        return nodes.add(InterleavePlanes(channels), *source, kind=x.tensor_type)
+    return x
 
 
 def _fixed_shape(weights: Value) -> list[int]:
@@ -161,10 +163,11 @@ def _speedup(node: Node[ByteConv], axis: ExactAxis, channels: int, filters: int)
 # The nodes for each kernel
 
 
-def _depthwise(nodes: Replacement, conv: Conv, weights: Value, machine: Processor) -> list[Node]:
+def _depthwise(nodes: Replacement, conv: Conv, weights: Value, graph: DefUse, machine: Processor) -> list[Node]:
     x, _, x_zero, _ = nodes.replaced.inputs
     low_halves = nodes.add(Cast(int32), nodes.add(Cast(uint16), weights))
-    op = DepthwiseByteConv(conv, FEWEST_ACCUMULATORS, depthwise_lanes(conv, int32, machine))
+    lanes = depthwise_lanes(conv, int32, machine)
+    op = DepthwiseByteConv(conv, FEWEST_ACCUMULATORS, lanes, is_centred=graph.number(x_zero) == 0)
     return nodes.finish(op, x, low_halves, x_zero)
 
 
@@ -180,10 +183,12 @@ def _winograd(nodes: Replacement, conv: Conv, weights: Value, axis: ExactAxis, m
 
 
 def _direct(
-    nodes: Replacement, conv: Conv, x: Value, weights: Value, values: np.ndarray | None, tile: Tile, machine: Processor
+    nodes: Replacement, conv: Conv, weights: Value, graph: DefUse, tile: Tile, machine: Processor
 ) -> list[Node]:
-    """`tile` suits any weights. If their `values` are known and small, bundles take its place."""
+    """`tile` suits any weights. If their values are known and small, bundles take its place."""
     _, _, x_zero, _ = nodes.replaced.inputs
+    x = _image(nodes, graph)
+    values = _centred_array(nodes.replaced, graph)
     *window, group_channels, filters = _fixed_shape(weights)
     depth = math.prod(window) * group_channels
     by_group = (depth, conv.groups, filters // conv.groups)
@@ -202,7 +207,8 @@ def _direct(
     is_in_place = has_words and (words >= _FEWEST_WORDS_IN_PLACE or math.prod(window) == 1)
     kernel = IndirectByteConv if is_in_place else DirectByteConv
     op = kernel(conv, tuple(window), group_channels, filters, tile, block_rows, prefetches)
-    if not op.multiplies_bytes:
+    # After a ReLU the zero point is the lowest level, and the sums need no correction.
+    if not op.multiplies_bytes or graph.number(x_zero) == x.dtype.lowest:
         return nodes.finish(op, x, panels, x_zero)
     sums = nodes.add(op, x, panels, x_zero, kind=nodes.replaced.outputs[0].tensor_type)
     return finish_unsigned_sums(nodes, sums, weights)

@@ -19,6 +19,8 @@ class DepthwiseByteConv(Depthwise):
     A dot product of halves then multiplies it by a pixel, which is faster than a product of whole words.
     """
 
+    is_centred: bool  # whether the zero point is known to be 0, as it is after a ReLU
+
     def dtype(self, *inputs: HasDType) -> DType:
         return int32
 
@@ -31,5 +33,5 @@ class DepthwiseByteConv(Depthwise):
 
     @script
     def kernel(self, x: KernelTensor, weights: KernelTensor, x_zero: KernelTensor, out: KernelTensor) -> None:
-        zero = x_zero[()]
+        zero = exprs.cast(0, x.dtype) if self.is_centred else x_zero[()]
         self.convolve(centred(x, zero, int32), weights, out)

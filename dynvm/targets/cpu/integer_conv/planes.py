@@ -18,7 +18,9 @@ _CHUNK = 4096
 
 @operator
 class InterleavePlanes(ScriptOp):
-    """`x[batch, channels, *image]` with its channels last. Their number is fixed."""
+    """`x[batch, channels, *image]` with its channels last."""
+
+    channels: int
 
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
         return Access.STORED
@@ -29,7 +31,8 @@ class InterleavePlanes(ScriptOp):
 
     @script
     def kernel(self, x: KernelTensor, out: KernelTensor) -> None:
-        images, channels, *extents = x.shape
+        images, _, *extents = x.shape
+        channels = self.channels
         pixels = product(extents)
         planes = x.reshape(images, channels, pixels)
         interleaved = out.reshape(images, pixels, channels)
