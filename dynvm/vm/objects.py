@@ -59,7 +59,8 @@ def new_storage(call: Execution, source: Pool, size: int) -> Storage:
                 return storage
             if machine.trace:
                 machine.trace.peak = max(machine.trace.peak, total)
-        storage = pool.take(source, size)
+        # What counts towards a limit, and the addresses in a GPU's graphs, must not depend on earlier calls.
+        storage = pool.take(source, size, machine.memory_limit == 0 and source.device == machine.host)
     if storage:
         storage.site = call.outcome.pc
     else:

@@ -14,6 +14,8 @@ from dynvm.vm.state import POOLED, SIZE_CLASSES, Pool, Slot, Storage
 SMALLEST = 256
 LARGEST = 1 << 47
 _ALWAYS_KEPT = 16 << 20
+# A request of this size takes an idle block of one of the next few classes, if it may, before it takes more memory.
+_LARGE, _SPARE_CLASSES = 1 << 20, 2
 _MOST_SORTED = 256  # blocks of one class, so that releasing a long list stays linear
 
 
@@ -37,13 +39,18 @@ def classify(size: int) -> tuple[int, int]:
 
 
 @native
-def take(pool: Pool, size: int) -> Storage:
-    """Storage for at least `size` bytes, with one reference, or null."""
+def take(pool: Pool, size: int, may_be_larger: bool) -> Storage:
+    """Storage for at least `size` bytes, with one reference, or null. Its class is theirs, unless `may_be_larger`."""
     size_class, rounded = classify(size)
     lock(field_address(pool, "lock"))
     storage = pool.idle[size_class]
+    if may_be_larger and size >= _LARGE:
+        for spare in range(1, _SPARE_CLASSES + 1):
+            if not storage:
+                storage = pool.idle[size_class + spare]
     if storage:
-        pool.idle[size_class] = storage.next
+        rounded = storage.size
+        pool.idle[storage.size_class] = storage.next
         pool.idle_bytes -= rounded
     pool.busy_bytes += rounded
     pool.recent_peak = max(pool.recent_peak, pool.busy_bytes)

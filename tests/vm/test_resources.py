@@ -31,6 +31,17 @@ def in_new_process(proto, folder, code):
     return subprocess.run(command, cwd=root, check=True, stdout=subprocess.PIPE, text=True, timeout=120).stdout
 
 
+def test_a_large_result_takes_an_idle_block_that_is_a_little_larger(tmp_path):
+    code = """
+    from dynvm.vm.runtime import runtime
+    host = runtime()._host
+    for rows in 24, 18, 12:
+        assert (vm(np.ones(1, "f"), np.array([rows << 10, 256])) == 1 / 256).all()
+        print(host.busy_bytes + host.idle_bytes >> 20)
+    """
+    assert in_new_process(FILL, tmp_path, code).split() == ["24", "24", "36"]
+
+
 @given(st.integers(0, 5000) | st.integers(0, pool.LARGEST) | st.integers(8, 47).map(lambda bits: 1 << bits))
 def test_a_size_class_holds_its_size_and_wastes_at_most_a_quarter(size):
     size_class, rounded = pool.classify(size)
