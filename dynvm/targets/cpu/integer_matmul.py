@@ -113,7 +113,9 @@ def bundled_panels(
     if bundles is None:
         return None
     height = bundled_height(vectors, machine)
-    tile = BundledTile(height, width, plain.lanes, "dot_halves", plain.cache_line, Ragged(bundles.shape), bundles.size)
+    tile = BundledTile(
+        height, width, plain.lanes, "dot_halves", plain.cache_line, Ragged(bundles.shape), bundle=bundles.size
+    )
     return tile, nodes.constant(bundles.words)
 
 

@@ -22,6 +22,7 @@ class PanelFormat(Operator):
 
     # Whether unpacking costs enough that a task with many rows does it once for its panel, and not in every tile.
     unpacks_once: ClassVar[bool] = False
+    widening: ClassVar[int] = 1  # how many times as large an element is once it is unpacked
 
     def unpack(self, packed: KernelTensor) -> KernelTensor:
         """The panels `[..., panel, depth, width]`, in the dtype of the tile's accumulators."""
@@ -37,6 +38,7 @@ class HalfFloats(PanelFormat):
 
     source: DType
     unpacks_once = True
+    widening = 2
 
     def unpack(self, packed: KernelTensor) -> KernelTensor:
         return KernelTensor(packed.shape, float32, lambda *index: widened(packed[index], self.source))
@@ -52,6 +54,8 @@ def widened(bits: Expr, source: DType) -> Expr:
 @operator
 class BytePairs(PanelFormat):
     """An element is two signed bytes, which are widened to the halves of a word."""
+
+    widening = 2
 
     def unpack(self, packed: KernelTensor) -> KernelTensor:
         def element(*index: Size) -> Expr:

@@ -16,9 +16,12 @@ class Streaming(Operator):
     distance: int
 
 
+SEVERAL_STREAMS = Streaming(streams=4, distance=2048)
+
+
 def streaming_for(machine: Processor) -> Streaming:
     """Most cores read much faster from a few places at once than from one, since the hardware prefetches for each.
 
     One that can wait for many lines is fastest on a single stream, with enough prefetches under way to fill its queue.
     """
-    return Streaming(streams=1, distance=4096) if machine.has_deep_miss_queue else Streaming(streams=4, distance=2048)
+    return Streaming(streams=1, distance=4096) if machine.has_deep_miss_queue else SEVERAL_STREAMS

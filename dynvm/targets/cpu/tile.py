@@ -45,6 +45,7 @@ from dynvm.ops.primitive import operator
 from dynvm.targets.cpu.k_blocks import add_block, allocate_totals, block_range, k_blocks
 from dynvm.targets.cpu.operands import LeftOperand
 from dynvm.targets.cpu.panel_formats import AS_STORED, PanelFormat
+from dynvm.targets.cpu.streaming import SEVERAL_STREAMS, Streaming, streaming_for
 
 # The loop IR's operation for one step. For the dot products, an operand's element is a word of 2 or 4 integers.
 Instruction: TypeAlias = Literal["fma", "dot2", "dot4", "dot_halves"]
@@ -52,7 +53,7 @@ _TERMS_PER_STEP = {"fma": 1, "dot2": 2, "dot4": 4, "dot_halves": 4}
 
 # A core typically starts two multiply-adds in a cycle, and each takes four. Fewer independent sums would leave it idle.
 FEWEST_ACCUMULATORS = 8
-# How many rows of its panel ahead a single row prefetches. It is an estimate of what hides the latency of memory.
+# How many rows ahead each of several streams prefetches. It is an estimate of what hides the latency of memory.
 _PREFETCH_DISTANCE = 8
 
 
@@ -76,6 +77,7 @@ class Tile(Operator):
     instruction: Instruction = "fma"
     cache_line: int = 64  # in bytes, which is what one prefetch brings
     format: PanelFormat = AS_STORED  # A kernel unpacks its panels with this, before it gives them to the tile.
+    streaming: Streaming = SEVERAL_STREAMS
 
     @property
     def vector_columns(self) -> tuple[int, ...]:
@@ -255,8 +257,8 @@ class Tile(Operator):
     def compute_row(self, row: KernelTensor, panel: KernelTensor, sums: KernelTensor) -> None:
         """Fill the first row of `sums` with the product of `row` and `panel`.
 
-        Each weight is used once, so memory sets the pace, and it is fastest when read in several *streams*. The panel
-        is cut along k into `short_height` of those, and each takes the accumulators that a row would have.
+        Each weight is used once, so memory sets the pace. The terms are dealt out to `short_height` *streams*, and each
+        takes the accumulators that a row would have. They lie apart, unless the processor prefers to read in one place.
         """
         blocks = k_blocks(panel.shape[0] // self.short_height, panel.dtype)
         totals = allocate_totals((1, self.width), panel.dtype, blocks.count)
@@ -273,6 +275,9 @@ class Tile(Operator):
         streams = self.short_height
         stream_length = depth // streams
         first_leftover = stream_length * streams
+        interleaved = self.streaming.streams == 1
+        stored_bytes = panel.dtype.itemsize // self.format.widening
+        ahead = self.streaming.distance // (self.width * stored_bytes) if interleaved else _PREFETCH_DISTANCE
         accumulators = allocate((streams, self.width), panel.dtype)
         registers = tuple((stream, column) for stream in const_range(streams) for column in self.vector_columns)
         for lane in vectorize(self.lanes):
@@ -280,10 +285,10 @@ class Tile(Operator):
                 accumulators[stream, column + lane] = 0
             for step in range(start, stop):
                 for stream, column in registers:
-                    k = stream * stream_length + step
+                    k = step * streams + stream if interleaved else stream * stream_length + step
                     j = column + lane
                     if column * panel.dtype.itemsize % self.cache_line == 0:
-                        prefetch(panel, k + _PREFETCH_DISTANCE, column)
+                        prefetch(panel, k + ahead, column)
                     accumulators[stream, j] = self.multiply_add(row[k], panel[k, j], accumulators[stream, j])
             # The last few terms belong to no stream. They go with the first k-block.
             for k in range(first_leftover, depth if start == 0 else first_leftover):
@@ -320,7 +325,7 @@ def tile_for(
         vectors = min(heights, key=lambda vectors: _padding_share(columns, vectors * lanes))
     else:
         vectors = 2  # The narrowest panel wastes the least if the columns turn out to be few.
-    return Tile(heights[vectors], vectors * lanes, lanes, instruction, cache_line, format)
+    return Tile(heights[vectors], vectors * lanes, lanes, instruction, cache_line, format, streaming_for(machine))
 
 
 def _heights_by_vectors(machine: Processor, instruction: Instruction) -> dict[int, int]:
