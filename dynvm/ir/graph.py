@@ -8,6 +8,7 @@ in `dynvm.ops`.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeAlias, TypeGuard, TypeVar, overload
 
@@ -108,6 +109,15 @@ class Node(Generic[Op]):
     defines: tuple[Symbol, ...] = ()
     blocks: tuple[Block, ...] = ()
     origin: str = ""  # the place in the user's model, for errors
+
+    @functools.cached_property
+    def _symbols(self) -> frozenset[Symbol]:
+        """Many passes ask this of every node, and most nodes go through most passes unchanged."""
+        used = list(sizes_in(self.op))
+        for value in self.inputs + self.outputs:
+            if isinstance(value.type, TensorType):
+                used += [size for size in value.type.shape if not isinstance(size, int)]
+        return sizes.symbols_of(used)
 
 
 def applies(node: Node | None, kind: type[SomeOp]) -> TypeGuard[Node[SomeOp]]:
@@ -386,11 +396,7 @@ def sizes_in(item: object) -> Iterator[SizeExpr]:
 
 def symbols_used(node: Node) -> frozenset[Symbol]:
     """The symbols in the attributes and types of `node`, leaving out its blocks."""
-    used = list(sizes_in(node.op))
-    for value in node.inputs + node.outputs:
-        if isinstance(value.type, TensorType):  # Every pass asks this of every node, so it takes the short way.
-            used += [size for size in value.type.shape if not isinstance(size, int)]
-    return sizes.symbols_of(used)
+    return node._symbols
 
 
 def all_nodes(block: Block) -> Iterator[Node]:

@@ -32,7 +32,8 @@ def eliminate_common_subexpressions(function: Function) -> Function:
                 replacements.update(zip(node.outputs, seen[key].outputs))
             else:
                 seen[key] = node
-                nodes.append(attrs.evolve(node, inputs=inputs, blocks=blocks))
+                is_unchanged = inputs == node.inputs and not blocks
+                nodes.append(node if is_unchanged else attrs.evolve(node, inputs=inputs, blocks=blocks))
         return attrs.evolve(block, nodes=tuple(nodes), results=replaced(block.results))
 
     return attrs.evolve(function, body=rewrite(function.body, ChainMap()))
@@ -57,8 +58,9 @@ def _live_part(block: Block, live: set[Value | Symbol]) -> tuple[Block, bool]:
         runs_an_effect = any(effect for _, effect in parts) and not isinstance(node.op, MakeClosure)
         has_effect = node.op.has_effect or runs_an_effect
         if has_effect or not live.isdisjoint(node.outputs + node.defines):
-            in_bounds = sizes.symbols_of(symbol.upper for symbol in node.defines)
-            live.update(needed_inside, node.inputs, symbols_used(node), in_bounds)
+            live.update(needed_inside, node.inputs, symbols_used(node))
+            if node.defines:
+                live.update(sizes.symbols_of(symbol.upper for symbol in node.defines))
             kept.append(attrs.evolve(node, blocks=tuple(inner for inner, _ in parts)) if parts else node)
             block_has_effect |= has_effect
     return attrs.evolve(block, nodes=tuple(reversed(kept))), block_has_effect
