@@ -29,7 +29,7 @@ def test_products_agree_with_numpy_on_the_widened_weights(dtype):
         v = Cast<to = 1>(small) y = MatMul(a, v)
         w = Cast<to = 1>(large) t = Transpose(w) z = MatMul(b, t) }"""
     vm = compiled_within(model(graph, small=small, large=large), small, large)
-    for rows in 0, 1, 2, 4, 5, 7, 9, 130:
+    for rows in 0, 1, 2, 4, 5, 7, 9, 24, 25, 130:
         a, b = noise(rows, 37), noise(rows, 601)
         assert_same(vm(a, b), [a @ small.astype(np.float32), b @ large.astype(np.float32).T])
 

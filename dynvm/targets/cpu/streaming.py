@@ -1,4 +1,4 @@
-"""How a kernel that is bound by memory reads it. This never changes a result."""
+"""How a kernel that is bound by memory reads it. That may change the order of a single row's sum."""
 
 from dynvm.cpu.processor import Processor
 from dynvm.ir.graph import Operator

@@ -55,6 +55,8 @@ _TERMS_PER_STEP = {"fma": 1, "dot2": 2, "dot4": 4, "dot_halves": 4}
 FEWEST_ACCUMULATORS = 8
 # How many rows ahead each of several streams prefetches. It is an estimate of what hides the latency of memory.
 _PREFETCH_DISTANCE = 8
+# Up to this many tiles, unpacking a panel in the registers of each costs less than a pass of its own into scratch.
+_FEW_TILES = 3
 
 
 @attrs.frozen
@@ -135,17 +137,17 @@ class Tile(Operator):
                 for i in range(start, stop):
                     for j in const_range(0, self.width, self.cache_line // panel.dtype.itemsize):
                         prepare_store(out, out_row + i, out_column + j)
-                if self.format.unpacks_once and rows <= self.short_height:
-                    self.compute_tile(left, panel, sums, start, stop, next_panel, may_be_tall=False)
+                if self.format.unpacks_once and rows <= _FEW_TILES * self.height:
+                    self.compute_tile(left, panel, sums, start, stop, next_panel)
                 else:
                     self.compute_tile(left, unpacked, sums, start, stop, next_panel)
             self.store(sums, out, out_row + start, stop - start, out_column)
 
     @script
     def unpack_once(self, panel: KernelTensor, rows: Size) -> KernelTensor:
-        """The panel in scratch. That is left unfilled for rows that fit in a short tile, which unpacks as it goes."""
+        """The panel in scratch. That is left unfilled for the rows of a few tiles, which unpack as they go."""
         unpacked = allocate(panel.shape, panel.dtype)
-        for k in range(panel.shape[0] if rows > self.short_height else 0):
+        for k in range(panel.shape[0] if rows > _FEW_TILES * self.height else 0):
             for j in vectorize(self.width):
                 unpacked[k, j] = panel[k, j]
         return unpacked
@@ -189,7 +191,6 @@ class Tile(Operator):
         start: Size,
         stop: Size,
         next_panel: KernelTensor | None = None,
-        may_be_tall: bool = True,
     ) -> None:
         """Fill `sums` with the products of one tile of rows: those from `start` on, but none from `stop` on.
 
@@ -201,7 +202,7 @@ class Tile(Operator):
         parts = k_blocks(segment_length, panel.dtype)
         blocks = groups.count * parts.count
         totals = allocate_totals((self.height, self.width), panel.dtype, blocks)
-        is_tall = may_be_tall and (self.short_height == self.height or stop - start > self.short_height)
+        is_tall = self.short_height == self.height or stop - start > self.short_height
         for block in block_range(blocks):
             group = 0 if groups.count == 1 else block // parts.count
             part = block if groups.count == 1 else block % parts.count
@@ -233,9 +234,10 @@ class Tile(Operator):
         segment_length = depth // left.segments
         accumulators = allocate((height, self.width), panel.dtype)
         registers = tuple((i, column) for i in const_range(height) for column in self.vector_columns)
-        # Each step prefetches one vector of the next panel, so it takes a block's first few tiles to fetch it all.
+        # Each step prefetches a vector's bytes of the next panel, so a block's first few tiles fetch it all.
+        fetched_in_step = self.lanes * self.format.widening
         tiles_before = ceildiv(first_row, self.height)
-        vectors_fetched = min(tiles_before, self.vectors - 1) * depth
+        steps_before = min(tiles_before, ceildiv(self.width, fetched_in_step) - 1) * depth
         for lane in vectorize(self.lanes):
             for i, column in registers:
                 accumulators[i, column + lane] = 0
@@ -244,7 +246,7 @@ class Tile(Operator):
                 for element in range(terms.first_element, terms.first_element + terms.elements):
                     k = segment * segment_length + element
                     if next_panel is not None:
-                        prefetch(next_panel, (vectors_fetched + k) * self.lanes)
+                        prefetch(next_panel, (steps_before + k) * fetched_in_step)
                     for i, column in registers:
                         j = column + lane
                         accumulators[i, j] = self.multiply_add(rows[i][element], panel[k, j], accumulators[i, j])
@@ -287,7 +289,7 @@ class Tile(Operator):
                 for stream, column in registers:
                     k = step * streams + stream if interleaved else stream * stream_length + step
                     j = column + lane
-                    if column * panel.dtype.itemsize % self.cache_line == 0:
+                    if column * stored_bytes % self.cache_line == 0:
                         prefetch(panel, k + ahead, column)
                     accumulators[stream, j] = self.multiply_add(row[k], panel[k, j], accumulators[stream, j])
             # The last few terms belong to no stream. They go with the first k-block.
