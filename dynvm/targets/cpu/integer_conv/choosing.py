@@ -73,7 +73,7 @@ def select_byte_conv(node: Node, graph: DefUse, machine: Processor) -> list[Node
     weights = centred_weights(nodes, graph)
     *window, group_channels, filters = _fixed_shape(weights)
     if group_channels == 1 and filters == node.op.conv.groups > 1 and window[-1] <= WIDEST_WINDOW:
-        return _depthwise(nodes, node.op.conv, weights, graph, machine)
+        return _depthwise(nodes, node.op.conv, weights, machine)
     group_filters = filters // node.op.conv.groups
     if weights.dtype is int8:
         tile = byte_tile(group_filters, machine)
@@ -163,11 +163,10 @@ def _speedup(node: Node[ByteConv], axis: ExactAxis, channels: int, filters: int)
 # The nodes for each kernel
 
 
-def _depthwise(nodes: Replacement, conv: Conv, weights: Value, graph: DefUse, machine: Processor) -> list[Node]:
+def _depthwise(nodes: Replacement, conv: Conv, weights: Value, machine: Processor) -> list[Node]:
     x, _, x_zero, _ = nodes.replaced.inputs
     low_halves = nodes.add(Cast(int32), nodes.add(Cast(uint16), weights))
-    lanes = depthwise_lanes(conv, int32, machine)
-    op = DepthwiseByteConv(conv, FEWEST_ACCUMULATORS, lanes, is_centred=graph.number(x_zero) == 0)
+    op = DepthwiseByteConv(conv, FEWEST_ACCUMULATORS, depthwise_lanes(conv, int32, machine))
     return nodes.finish(op, x, low_halves, x_zero)
 
 

@@ -5,8 +5,9 @@ from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs
 from dynvm.ir.dtypes import DType, HasDType, int32
 from dynvm.ir.exprs import Expr, Scalar
+from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import Shape
-from dynvm.ops.primitive import operator
+from dynvm.ops.primitive import Access, ScriptOp, operator
 from dynvm.shape_funcs.symbolic import Operand
 from dynvm.targets.cpu.depthwise import Depthwise
 from dynvm.targets.cpu.integer_conv.views import centred
@@ -19,7 +20,10 @@ class DepthwiseByteConv(Depthwise):
     A dot product of halves then multiplies it by a pixel, which is faster than a product of whole words.
     """
 
-    is_centred: bool  # whether the zero point is known to be 0, as it is after a ReLU
+    def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
+        """A constant zero point is inlined. After a ReLU it is 0, and nothing need then be subtracted."""
+        is_zero_point = position == 2
+        return ScriptOp.access(self, position, out, *inputs) if is_zero_point else Access.STORED
 
     def dtype(self, *inputs: HasDType) -> DType:
         return int32
@@ -33,5 +37,5 @@ class DepthwiseByteConv(Depthwise):
 
     @script
     def kernel(self, x: KernelTensor, weights: KernelTensor, x_zero: KernelTensor, out: KernelTensor) -> None:
-        zero = exprs.cast(0, x.dtype) if self.is_centred else x_zero[()]
+        zero = x_zero[()]
         self.convolve(centred(x, zero, int32), weights, out)
