@@ -5,9 +5,8 @@ from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs
 from dynvm.ir.dtypes import DType, HasDType, int32
 from dynvm.ir.exprs import Expr, Scalar
-from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import Shape
-from dynvm.ops.primitive import Access, ScriptOp, operator
+from dynvm.ops.primitive import operator
 from dynvm.shape_funcs.symbolic import Operand
 from dynvm.targets.cpu.depthwise import Depthwise
 from dynvm.targets.cpu.integer_conv.views import centred
@@ -19,11 +18,6 @@ class DepthwiseByteConv(Depthwise):
 
     A dot product of halves then multiplies it by a pixel, which is faster than a product of whole words.
     """
-
-    def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
-        """A constant zero point is inlined. After a ReLU it is 0, and nothing need then be subtracted."""
-        is_zero_point = position == 2
-        return ScriptOp.access(self, position, out, *inputs) if is_zero_point else Access.STORED
 
     def dtype(self, *inputs: HasDType) -> DType:
         return int32
@@ -37,5 +31,6 @@ class DepthwiseByteConv(Depthwise):
 
     @script
     def kernel(self, x: KernelTensor, weights: KernelTensor, x_zero: KernelTensor, out: KernelTensor) -> None:
+        # The zero point is loaded even if it is constant. Without the subtraction LLVM misses the dot product.
         zero = x_zero[()]
         self.convolve(centred(x, zero, int32), weights, out)
