@@ -40,6 +40,17 @@ DECODER = """g (float[b, 4, n, 16] q, float[b, 2, n, 16] k, float[b, 2, n, 16] v
     v5 = Unsqueeze(present_v, two) v6 = Expand(v5, twice) values = Reshape<allowzero = 1>(v6, v3)
     columns = Transpose<perm = [0, 1, 3, 2]>(keys) scores = MatMul(q, columns) weights = Softmax(scores)
     y = MatMul(weights, values) }"""
+AS_LONG_AS_KEYS = """g (float[b, 4, n, 16] q, float[b, 2, n, 16] k, float[b, 2, n, 16] v,
+    float[b, 2, ?, 16] past_k, float[b, 2, ?, 16] past_v)
+=> (float[b, 4, n, 16] y, float[b, 2, ?, 16] present_k, float[b, 2, ?, 16] present_v)
+<int64[1] heads = {4}, int64[1] two = {2}> {
+    present_k = Concat<axis = 2>(past_k, k) present_v = Concat<axis = 2>(past_v, v)
+    batch = Shape<end = 1>(present_k) rest = Shape<start = 2>(present_k)
+    grouped = Concat<axis = 0>(batch, two, two, rest) merged = Concat<axis = 0>(batch, heads, rest)
+    k5 = Unsqueeze(present_k, two) k6 = Expand(k5, grouped) keys = Reshape<allowzero = 1>(k6, merged)
+    v5 = Unsqueeze(present_v, two) v6 = Expand(v5, grouped) values = Reshape<allowzero = 1>(v6, merged)
+    columns = Transpose<perm = [0, 1, 3, 2]>(keys) scores = MatMul(q, columns) weights = Softmax(scores)
+    y = MatMul(weights, values) }"""
 # The first step computes two caches of the encoder's output. Later ones give a placeholder for one,
 # and pass the other on.
 MERGED = """g (float[b, n, 4] x, float[b, m, 4] encoded, bool[1] cached,
@@ -171,6 +182,22 @@ def test_attention_reads_a_cache_that_nothing_copies(dtype):
         assert bytes_taken() < one_cache / 2
         *writes, attention = launches(pair.executable)
         assert [title.split("+")[-1] for title in writes] == ["overwrite"] * 2 and "attention" in attention
+
+
+@portable
+def test_values_that_are_expanded_to_the_length_of_the_keys_are_not_copied():
+    """PyTorch's exporter knows that the two lengths are equal, and so reads only one of them."""
+    pair = Pair(AS_LONG_AS_KEYS, empty(2, 2, 0, 16))
+    for count in 1, 5, 1:
+        pair.step(**{name: noise(2, 4 if name == "q" else 2, count, 16, seed=ord(name)) for name in "qkv"})
+    if DEVICE == "cpu":
+        *writes, attention = launches(pair.executable)
+        assert [title.split("+")[-1] for title in writes] == ["overwrite"] * 2 and "attention" in attention
+
+    # A lone value is broadcast to every key.
+    feed = {name: noise(2, 4 if name == "q" else 2, 1, 16, seed=ord(name)) for name in "qkv"}
+    feed |= {"past_k": noise(2, 2, 6, 16), "past_v": empty(2, 2, 0, 16)}
+    assert_same(pair.vm.run(feed), pair.reference(feed))
 
 
 @on_cpu

@@ -42,9 +42,13 @@ class _Operand(NamedTuple):
 
 
 class _Repetition(NamedTuple):
-    """Each head of `original`, when that is seen in this `shape`, so many `times` in a row."""
+    """Each head of `original`, when that is broadcast to `extents` and seen in this `shape`, so many `times` in a row.
+
+    An exporter may expand the values to the length of the keys, and only the run can tell that this changes nothing.
+    """
 
     original: Value
+    extents: Shape
     shape: Shape
     times: int
 
@@ -82,7 +86,10 @@ def _shared(node: Node[Attention], graph: DefUse) -> list[Node]:
         return (*shape[:-3], *split, *shape[-2:])
 
     def once_for_each_group(operand: _Operand, repeats: _Repetition) -> Tensor:
-        return views.unsqueeze(operand.after_steps(views.with_shape(Tensor(repeats.original), repeats.shape)), [-3])
+        x = views.expand(Tensor(repeats.original), repeats.extents)
+        if x.shape != repeats.extents:  # They are equal or empty, as the model's own reshape has checked.
+            x = views.window(x, {axis: (0, 1, size) for axis, size in enumerate(repeats.extents)})
+        return views.unsqueeze(operand.after_steps(views.with_shape(x, repeats.shape)), [-3])
 
     def grouped() -> Tensor:
         q, *extras = (views.with_shape(x, by_group(x.shape)) for x in (queries(), *map(Tensor, node.inputs[3:])))
@@ -127,13 +134,24 @@ def _repetition(operand: _Operand, graph: DefUse) -> _Repetition | None:
         return None
     (original,), expanded = node.inputs, node.outputs[0].shape
     own = (1,) * (len(expanded) - original.ndim) + original.shape
-    stretched = [axis for axis, size in enumerate(own) if size != expanded[axis]]
-    if len(stretched) != 1 or own[stretched[0]] != 1:
+    stretched = [axis for axis, size in enumerate(own) if size == 1 and sizes.bounds(expanded[axis])[0] > 1]
+    if len(stretched) != 1:
         return None
     axis, head_axis = stretched[0], operand.head_axis
     times, heads = expanded[axis], shape[head_axis]
     if not isinstance(times, int) or not isinstance(heads, int) or times < 2 or heads % times:
         return None
-    if product(expanded[axis + 1 :]) != product(shape[head_axis + 1 :]):
+    wanted = (*shape[:head_axis], heads // times, times, *shape[head_axis + 1 :])
+    if axis == head_axis + 1 and _is_broadcast_of(expanded, wanted):
+        expanded = wanted
+    elif product(expanded[axis + 1 :]) != product(shape[head_axis + 1 :]):
         return None
-    return _Repetition(original, with_axis(shape, head_axis, heads // times), times)
+    return _Repetition(original, with_axis(expanded, axis, 1), with_axis(shape, head_axis, heads // times), times)
+
+
+def _is_broadcast_of(shape: Shape, other: Shape) -> bool:
+    """If so, and the two have the same number of elements, they are equal or empty."""
+    return len(shape) == len(other) and all(
+        set(sizes.operands("broadcast", part)) <= set(sizes.operands("broadcast", size))
+        for size, part in zip(shape, other)
+    )
