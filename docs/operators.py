@@ -44,7 +44,7 @@ REFUSED = {
         " `state_channels_last`, `state_length`, `state_update_capacity`"
     ),
     "com.microsoft.GatedAdd": "`gate_weight`",
-    "com.microsoft.GroupQueryAttention": "quantised caches, `sliding_window_cache`, `qk_output`, `q_norm_weight`",
+    "com.microsoft.GroupQueryAttention": "quantised caches, `sliding_window_cache`, `qk_output`",
     "com.microsoft.LinearAttention": "`state_window`",
     "com.microsoft.QAttention": "`do_rotary`, `past_present_share_buffer`",
     "com.microsoft.GatherBlockQuantized": "tables of floats",

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.portable
 long = pytest.mark.skipif(not os.environ.get("DYNVM_TEST_LONG"), reason="`make conformance` runs it")
 
 HEADS, KEY_HEADS, DEPTH, POSITIONS = 4, 2, 32, 800
-INPUTS = "q k v past_k past_v seqlens total cos sin places bias sinks - - - - counts".split()
+INPUTS = "q k v past_k past_v seqlens total cos sin places bias sinks - - q_norm k_norm counts".split()
 SHAPES = {
     "q": ["b", "s", HEADS * DEPTH],
     "packed": ["b", "s", (HEADS + 2 * KEY_HEADS) * DEPTH],
@@ -30,6 +30,8 @@ SHAPES = {
     "places": ["b", "s"],
     "bias": ["b", 1, "s", "t"],
     "sinks": [HEADS],
+    "q_norm": [DEPTH],
+    "k_norm": [DEPTH],
     "counts": ["b"],
 }
 INTEGERS = {"seqlens": np.int32, "total": np.int32, "places": np.int64, "counts": np.int32}
@@ -101,6 +103,19 @@ def test_packed_input_with_rotary():
 def test_every_option_of_the_scores():
     options = {"local_window_size": 4, "softcap": 2.0, "scale": 0.3, "do_rotary": 1, "rotary_interleaved": 1}
     Form("q k v past_k past_v cos sin places bias sinks", **options).agrees(STEPS)
+
+
+@long
+def test_each_head_is_normalised_before_it_is_rotated():
+    """ONNX Runtime's CPU lacks these inputs, so it is given heads that NumPy has normalised."""
+    form = Form("q k v past_k past_v cos sin q_norm k_norm", do_rotary=1, k_norm_epsilon=0.5)
+    feed = form.feed(3, 9, [12], 12)
+    actual = form.vm.run(feed)
+    for name, epsilon in ("q", 1e-6), ("k", 0.5):
+        heads = feed[name].reshape(1, 3, -1, DEPTH)
+        heads = heads / np.sqrt(np.mean(heads**2, 3, keepdims=True) + epsilon) * feed.pop(f"{name}_norm")
+        feed[name] = heads.reshape(1, 3, -1)
+    assert_same(actual, oracle(Form("q k v past_k past_v cos sin", do_rotary=1).proto)(feed), 1e-5)
 
 
 @long

@@ -11,6 +11,7 @@ from dynvm.ops.attention import Scoring, heads_of, join_heads, split_heads
 from dynvm.ops.builder import Tensor, constant, only_element, require, scalar
 from dynvm.ops.cached_attention import Step, attend_to_cache, step_of, token_positions, written
 from dynvm.ops.creation import positions
+from dynvm.ops.normalisation import rms_normalise
 from dynvm.ops.operands import checked_count, positive, ranked, refuse_inputs, shaped, stretchable
 from dynvm.ops.padding import crop
 from dynvm.ops.primitive import common_dtype
@@ -29,6 +30,10 @@ def _by_head(query: Tensor, key: Tensor | None, value: Tensor | None, heads: int
         raise ModelError("the key and the value must be given together")
     packed = heads_of(query, "the packed query, key and value", heads + 2 * key_heads)
     return [views.move_axis(part, 2, 1) for part in views.split(packed, 2, [heads, key_heads, key_heads])]
+
+
+def _normalised(heads: Tensor, weight: Tensor, what: str, epsilon: float) -> Tensor:
+    return ew.multiply(rms_normalise(heads, [3], epsilon), shaped(weight, what, heads.shape[3]))
 
 
 def _counts(x: Tensor, what: str, batch: Size) -> Tensor:
@@ -87,10 +92,12 @@ def group_query_attention(
     k_quant_type: str = "NONE",
     v_quant_type: str = "NONE",
     kv_cache_bit_width: int = 0,
-    qk_norm_epsilon: float = 0,
+    qk_norm_epsilon: float = 1e-6,
+    q_norm_epsilon: float | None = None,
+    k_norm_epsilon: float | None = None,
 ) -> list[Tensor]:
     """The present state is as long as the past or as `total_sequence_length`, whichever is more."""
-    refuse_inputs(k_scale=k_scale, v_scale=v_scale, q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight)
+    refuse_inputs(k_scale=k_scale, v_scale=v_scale)
     one_of(qk_output, "qk_output", 0)
     one_of(sliding_window_cache, "sliding_window_cache", 0)
     one_of(k_quant_type, "k_quant_type", "NONE")
@@ -99,6 +106,8 @@ def group_query_attention(
         raise ModelError("seqlens_k and total_sequence_length must be given")
     if bool(past_key) != bool(past_value):
         raise ModelError("past_key and past_value must be given together")
+    if bool(q_norm_weight) != bool(k_norm_weight):
+        raise ModelError("q_norm_weight and k_norm_weight must be given together")
     window = None if local_window_size < 0 else positive(local_window_size, "local_window_size")
     if window and not causal:
         raise ModelError("local_window_size needs causal attention")
@@ -115,6 +124,9 @@ def group_query_attention(
     is_prompt = 0 if query_seqlens else sizes.equal(count, total)
     step = _step(q, seqlens_k, query_seqlens, is_prompt, room)
 
+    if q_norm_weight and k_norm_weight:
+        q = _normalised(q, q_norm_weight, "q_norm_weight", q_norm_epsilon or qk_norm_epsilon)
+        k = _normalised(k, k_norm_weight, "k_norm_weight", k_norm_epsilon or qk_norm_epsilon)
     if do_rotary:
         if not cos or not sin:
             raise ModelError("do_rotary needs cos_cache and sin_cache")
