@@ -93,7 +93,7 @@ class Form:
                 assert_same(actual[1:], expected[1:], tolerance)
 
 
-PACKED = Form("packed past_k past_v cos sin", do_rotary=1)
+PACKED = Form("packed past_k past_v cos sin", do_rotary=1, smooth_softmax=-1)
 
 
 def test_packed_input_with_rotary():

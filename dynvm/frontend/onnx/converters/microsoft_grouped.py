@@ -86,7 +86,7 @@ def group_query_attention(
     local_window_size: int = -1,
     do_rotary: int = 0,
     rotary_interleaved: int = 0,
-    smooth_softmax: int = 0,
+    smooth_softmax: int = -1,
     qk_output: int = 0,
     sliding_window_cache: int = 0,
     k_quant_type: str = "NONE",
@@ -142,7 +142,7 @@ def group_query_attention(
     if attention_bias:
         bias = crop(shaped(attention_bias, "attention_bias", None, None, count, None), {3: (0, step.longest)})
         biases.append(stretchable(bias, "attention_bias", batch, num_heads, count, step.longest))
-    sinks = constant([[[[0]]]], dtype.wide) if smooth_softmax else None
+    sinks = constant([[[[0]]]], dtype.wide) if smooth_softmax == 1 else None
     if head_sink:
         sinks = views.unsqueeze(ew.cast(shaped(head_sink, "head_sink", num_heads), dtype.wide), [0, 2, 3])
     scoring = Scoring(scale or None, max(softcap, 0), biases, sinks)
