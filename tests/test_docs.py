@@ -9,7 +9,9 @@ from docs import opcodes, operators
 DOCS = Path(__file__).parent.parent / "docs"
 
 
-@pytest.mark.parametrize("name", ["tutorial", "schedules", "custom-operators", "hybrid-script", "testing", "stateful"])
+@pytest.mark.parametrize(
+    "name", ["tutorial", "schedules", "custom-operators", "hybrid-script", "testing", "stateful", "pytorch"]
+)
 def test_the_examples_in_the_manual_run(name, tmp_path, monkeypatch):
     """The blocks of a page run as one file, in which each line has the number that it has on the page."""
     pieces = re.split(r"(?<=```python\n)(.*?)(?=```)", (DOCS / f"{name}.md").read_text(encoding="utf-8"), flags=re.S)

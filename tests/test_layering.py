@@ -89,6 +89,6 @@ def test_no_modules_import_each_other(graph):
 
 def test_no_converter_imports_another(graph):
     """What two converters share is an operator's meaning, which belongs in `ops`."""
-    converters = {module for module in graph if module.startswith("dynvm.frontend.onnx.converters.")}
+    converters = {module for module in graph if ".converters." in module}
     assert converters
     assert not [f"{module} imports {imported}" for module in converters for imported in graph[module] & converters]

@@ -28,7 +28,8 @@ def compile(
 ) -> Executable:
     """Compile a model for inputs of any size.
 
-    It is ONNX, as a path, bytes or an `onnx.ModelProto`; or a `dynvm.lang.function`, or a list or dict of those.
+    It is ONNX, as a path, bytes or an `onnx.ModelProto`; a `torch.export.ExportedProgram`, or the path of a `.pt2`;
+    or a `dynvm.lang.function`, or a list or dict of those.
     `cpu` names the processor to tune for, such as "x86-64-v3", if that is not this one.
     `dims` pins or bounds the sizes of inputs by their names, as in {"batch": 1, "length": (1, 512)}.
     `operators` gives the custom operator for each "domain.OpType".

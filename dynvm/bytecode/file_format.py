@@ -17,6 +17,7 @@ from dynvm.bytecode.program import Bytecode, Entry, Kernel, Program, Routine, Sp
 from dynvm.bytecode.verifier import verify_program
 from dynvm.errors import FileError, ResourceError
 from dynvm.ir.maps import MapLayout
+from dynvm.ir.nesting import CallNesting, Nesting
 from dynvm.ir.objects import from_json, to_json
 from dynvm.ir.states import State
 from dynvm.system.files import save
@@ -42,7 +43,10 @@ def _entry_fields(entry: Entry) -> dict[str, object]:
         return [attrs.asdict(spec) | {"type": to_json(spec.type)} for spec in specs]
 
     sides = {"inputs": fields(entry.inputs), "outputs": fields(entry.outputs)}
-    return attrs.asdict(entry, recurse=False) | sides | {"state": list(map(attrs.asdict, entry.state))}
+    nesting = entry.nesting and attrs.asdict(entry.nesting)
+    return (
+        attrs.asdict(entry, recurse=False) | sides | {"state": list(map(attrs.asdict, entry.state)), "nesting": nesting}
+    )
 
 
 def _spec(fields: dict[str, Any]) -> Spec:
@@ -53,7 +57,9 @@ def _spec(fields: dict[str, Any]) -> Spec:
 def _entry(fields: dict[str, Any]) -> Entry:
     inputs, outputs = (tuple(map(_spec, fields[side])) for side in ("inputs", "outputs"))
     state = tuple(State(**each) for each in fields.get("state", ()))
-    return attrs.evolve(Entry(**fields), inputs=inputs, outputs=outputs, state=state)
+    trees = fields.get("nesting")
+    nesting = CallNesting(Nesting.from_json(trees["arguments"]), Nesting.from_json(trees["result"])) if trees else None
+    return attrs.evolve(Entry(**fields), inputs=inputs, outputs=outputs, state=state, nesting=nesting)
 
 
 def _sections(program: Program) -> dict[str, bytes | memoryview]:

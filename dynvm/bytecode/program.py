@@ -6,6 +6,7 @@ import attrs
 
 from dynvm.ir import objects
 from dynvm.ir.maps import MapLayout
+from dynvm.ir.nesting import CallNesting
 from dynvm.ir.objects import BoxType, ListType, ObjectType, Records
 from dynvm.ir.states import State
 
@@ -69,6 +70,7 @@ class Entry:
     outputs: tuple[Spec, ...]
     vocabulary: tuple[str, ...] = attrs.field(default=(), repr=False)  # the string that each code stands for
     state: tuple[State, ...] = attrs.field(default=(), repr=False)
+    nesting: CallNesting | None = attrs.field(default=None, repr=False)
 
     @property
     def is_translated(self) -> bool:

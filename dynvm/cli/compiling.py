@@ -18,7 +18,7 @@ from dynvm.explaining.contents import signature
     "compile",
     "model.onnx -o model.dvm",
     "model.onnx --dim batch=1 --dim length=1:512",
-    "model.onnx --target cuda",
+    "model.pt2 --target cuda",
     "decoder.onnx --state 'past_key_values.*=present.*'",
 )
 @click.argument("model", type=PATH)
@@ -42,7 +42,7 @@ def compile_(
     state: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    """Compile an ONNX MODEL into a .dvm file."""
+    """Compile a MODEL, which is ONNX or PyTorch's .pt2, into a .dvm file."""
     output = output_for(model, output, ".dvm")
     with compile_progress():
         executable = api.compile(model, target, cpu=cpu, dims=read_limits(dims), state=dict(map(_read_state, state)))

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import warnings
 from collections.abc import Collection, Mapping
 
 import attrs
@@ -16,21 +17,37 @@ _MOST_LISTED = 8  # names in a hint
 
 
 def with_state(module: Module, state: object) -> Module:
-    """State belongs to the first entry."""
-    if state is None:
-        return module
+    """State belongs to the first entry. It adds to any that the model has of its own."""
+    state = {} if state is None else state
     if not isinstance(state, Mapping) or not all(isinstance(name, str) for pair in state.items() for name in pair):
         raise InputError("state must be a dict from the names of inputs to the names of the outputs that feed them")
     name, function = next(iter(module.entries.items()))
     names = [param.name for param in function.body.params]
-    pairs = dict(pair for past, present in state.items() for pair in _expanded(past, present, names))
+    pairs = {each.input: each.output for each in function.state}
+    pairs.update(pair for past, present in state.items() for pair in _expanded(past, present, names))
     fed_by: dict[str, str] = {}
     for past, present in pairs.items():
         _check_pair(function, past, present)
         if fed_by.setdefault(present, past) != past:
             raise InputError(f"state: the output {present!r} cannot feed both {fed_by[present]!r} and {past!r}")
     marked = attrs.evolve(function, state=tuple(State(*pair) for pair in pairs.items()))
-    return attrs.evolve(module, entries=module.entries | {name: marked})
+    return attrs.evolve(module, entries=module.entries | {name: _without_unkept_updates(marked)})
+
+
+def _without_unkept_updates(function: Function) -> Function:
+    """A run never writes to its inputs, so a change to one lasts only if that input is state."""
+    kept = {each.output for each in function.state}
+    dropped = {name: output for name, output in function.updates.items() if output not in kept}
+    if not dropped:
+        return function
+    warnings.warn(
+        f"the model changes its input {', '.join(map(repr, dropped))} in place, but dynvm leaves the caller's arrays"
+        f" as they are\n  hint: to get the new values, compile with state={dropped}",
+        stacklevel=4,
+    )
+    results = {name: x for name, x in zip(function.output_names, function.body.results) if name not in dropped.values()}
+    body = attrs.evolve(function.body, results=tuple(results.values()))
+    return attrs.evolve(function, body=body, output_names=tuple(results))
 
 
 def _expanded(past: str, present: str, inputs: list[str]) -> list[tuple[str, str]]:

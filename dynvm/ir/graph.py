@@ -19,6 +19,7 @@ from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, dtype_held_by
 from dynvm.ir.maps import MapLayout
 from dynvm.ir.messages import Message
+from dynvm.ir.nesting import CallNesting
 from dynvm.ir.objects import BoxType, ObjectType, Records
 from dynvm.ir.sizes import Shape, Size, SizeExpr, Symbol
 from dynvm.ir.states import State
@@ -141,6 +142,8 @@ class Function:
     `vocabulary` has the string of each code. Without one, a tensor of strings is fed and returned as its codes.
     `input_maps` and `output_maps` have, by name, the tensors that stand for maps.
     `state` has the inputs that a stream feeds from outputs.
+    `updates` has, for each input that the model changes in place, the output that is its new value.
+    `nesting` is for a model whose Python call takes or gives containers.
     """
 
     body: Block
@@ -151,6 +154,8 @@ class Function:
     input_maps: dict[str, MapLayout] = attrs.Factory(dict)
     output_maps: dict[str, MapLayout] = attrs.Factory(dict)
     state: tuple[State, ...] = ()
+    updates: dict[str, str] = attrs.Factory(dict)
+    nesting: CallNesting | None = None
 
 
 @attrs.frozen(eq=False)

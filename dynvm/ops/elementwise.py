@@ -44,7 +44,8 @@ class _Formula:
 
 
 _FORMULAS: dict[str, _Formula] = {}
-_CHECKED = ("div", "rem", "mod", "floordiv", "pow", "wrapping_pow")  # for integers, these check their last operand
+# For integers, these check their last operand.
+_CHECKED = ("div", "rem", "mod", "floordiv", "pow", "wrapping_pow", "non_negative")
 
 
 @operator
@@ -237,6 +238,7 @@ remainder = _define("rem", NUMBERS, _dividing("rem"))  # with the sign of the di
 modulo = _define("mod", NUMBERS, _dividing("mod"))  # with the sign of the divisor
 floor_divide = _define("floordiv", NUMBERS, _dividing("floordiv"))
 wrapping_power = _define("wrapping_pow", "int uint", _wrapping_power)
+non_negative = _define("non_negative", "int", lambda x: checked(x >= 0, x, "index ", x, " cannot be negative"))
 minimum = _define("min", ANY)
 maximum = _define("max", ANY)
 negative = _define("neg", NUMBERS)

@@ -7,13 +7,14 @@ from dynvm.ir.dtypes import float64
 from dynvm.ir.sizes import Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import indexing, reductions, views
-from dynvm.ops.builder import Tensor, apply, require, scalar
+from dynvm.ops.builder import Tensor, apply, current, require, scalar
 from dynvm.ops.compaction import argwhere
-from dynvm.ops.conditions import broadcastable
+from dynvm.ops.conditions import all_at_least, broadcastable
 from dynvm.ops.creation import eye, full, positions
 from dynvm.ops.looping import Step, loop
 from dynvm.ops.matmul import matmul
 from dynvm.ops.operands import bounded, plus, ranked, shaped, widened
+from dynvm.ops.padding import pad
 from dynvm.ops.primitive import common_dtype
 
 
@@ -65,6 +66,26 @@ def grouped_matmul(
 
     (y,) = loop(groups, [full((tokens * picks, width), 0, wide.dtype)], one_group).state
     return ew.cast(views.with_shape(y, (tokens, picks, width)), x.dtype)
+
+
+def segmented_matmul(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """Each run of rows of `x[rows, depth]` times its own matrix of `weights[groups, depth, width]`.
+
+    `ends[groups]` has the row before which each run ends. The rows after the last run give zeros.
+    """
+    rows, depth = ranked(x, "the input", 2)
+    groups, _, width = shaped(weights, "the weights", None, depth, None).shape
+    limits = pad(shaped(ends, "the offsets", groups), [1], [0])
+
+    def one_group(group: Size, state: list[Tensor]) -> Step:
+        start, end = current().elements(views.narrow(limits, 0, group, 2))
+        is_run = all_at_least(0, [start, end - start, rows - end])
+        require(is_run, "the offsets ", start, " and ", end, " must rise, within the ", rows, " rows")
+        run = views.narrow(x, 0, start, sizes.minimum(sizes.maximum(end - start, 0), rows))
+        return Step([], [matmul(run, views.pick(weights, 0, group))])
+
+    (products,) = loop(groups, [], one_group).parts
+    return views.with_shape(pad(products, [0, 0], [rows - products.shape[0], 0]), (rows, width))
 
 
 def _stack_of_squares(x: Tensor, what: str) -> Tensor:

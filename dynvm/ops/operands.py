@@ -9,8 +9,8 @@ from dynvm.ir.dtypes import bfloat16, float16, float32, float64, int64
 from dynvm.ir.sizes import Shape, Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
-from dynvm.ops.builder import Tensor, constant, only_element, require
-from dynvm.ops.conditions import between, broadcasts_to, same_shape
+from dynvm.ops.builder import Tensor, constant, current, only_element, require
+from dynvm.ops.conditions import between, broadcastable, broadcasts_to, same_shape
 from dynvm.ops.primitive import axis_of, common_dtype
 from dynvm.ops.reductions import reduce
 
@@ -43,6 +43,11 @@ def stretchable(x: Tensor, what: str, *shape: Size) -> Tensor:
     """`x` in the rank of `shape`, checked to broadcast to it."""
     require(broadcasts_to(x.shape, shape), f"{what} ", x.shape, " does not broadcast to ", shape)
     return views.with_shape(x, (1,) * (len(shape) - x.ndim) + x.shape)
+
+
+def stretched(x: Tensor, shape: Shape) -> Tensor:
+    """`x` broadcast to exactly `shape`."""
+    return views.with_shape(views.expand(broadcastable(x, shape), current().facts.simplify_shape(shape)), shape)
 
 
 def bounded(x: Tensor, what: str, highest: Size) -> Tensor:

@@ -1,4 +1,4 @@
-"""The distinct entries of a tensor, found by sorting. All NaNs count as one value, the largest."""
+"""The distinct entries of a tensor, found by sorting. NaN counts as the largest."""
 
 from typing import NamedTuple
 
@@ -81,11 +81,11 @@ def _placed(values: Tensor, places: Tensor) -> Tensor:
     return apply(ScatterAlong(0), full(places.shape, 0, int64), places, values)
 
 
-def _opens_run(rows: Tensor) -> Tensor:
+def opens_run(rows: Tensor, equal_nan: bool = True) -> Tensor:
     """For each row, whether it is the first or differs from the one before."""
     previous = pad(rows, (1, 0), (-1, 0))
     same = ew.equal(rows, previous)
-    if rows.dtype.is_float:
+    if rows.dtype.is_float and equal_nan:
         same = ew.bit_or(same, ew.bit_and(ew.is_nan(rows), ew.is_nan(previous)))
     return ew.bit_or(reduce("max", ew.bit_not(same), [1], keep=False), ew.equal(positions(rows.shape[:1], 0), 0))
 
@@ -99,14 +99,17 @@ def _sortable(x: Tensor, ascending: bool) -> Tensor:
     return ew.cast(x, uint8) if x.dtype is bool_ else x
 
 
-def unique(x: Tensor, axis: int | None = None, ascending: bool = True) -> Distinct:
-    """The distinct slices along `axis`, or else elements; if not `ascending`, in the order that they first occur."""
+def unique(x: Tensor, axis: int | None = None, ascending: bool = True, equal_nan: bool = True) -> Distinct:
+    """The distinct slices along `axis`, or else elements; if not `ascending`, in the order that they first occur.
+
+    Unless `equal_nan`, each NaN is a value of its own.
+    """
     x, axis = (views.flat(x), 0) if axis is None else (x, axis_of(axis, x.ndim))
     moved = views.move_axis(_sortable(x, ascending), axis, 0)
     count = x.shape[axis]
     rows = views.with_shape(moved, (count, product(moved.shape[1:])))
     order = sort(moved)[1] if x.ndim == 1 else apply(OrderRows(), rows)
-    opens = _opens_run(take(rows, order, 0))
+    opens = opens_run(take(rows, order, 0), equal_nan)
     found = argwhere(opens)
     starts = views.with_shape(found, found.shape[:1])
     firsts, counts = take(order, starts, 0), ew.subtract(pad(starts, [-1], [1], value=scalar(count)), starts)

@@ -21,7 +21,7 @@ from dynvm.ir.messages import Message
 from dynvm.ir.objects import BoxType, reachable
 from dynvm.ir.structs import ctype
 from dynvm.system.shielding import shielded
-from dynvm.vm import devices, dlpack, feeds, limits, state
+from dynvm.vm import devices, dlpack, feeds, limits, nested_calls, state
 from dynvm.vm.device_arrays import OnDevice, exposed, unwrapped
 from dynvm.vm.runtime import runtime
 from dynvm.vm.streams import IN_USE, HeldState, Stream, read_state
@@ -136,7 +136,15 @@ class VirtualMachine:
         return Stream(runner, held)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        """`run` as a Python call. A single output comes bare, and several as a tuple."""
+        """`run` as a Python call. A single output comes bare, and several as a tuple.
+
+        A PyTorch program takes and gives the containers that its module did.
+        """
+        if nesting := self._entry.nesting:
+            outputs = self.run(nested_calls.flatten(args, kwargs, nesting.arguments))
+            return nested_calls.unflatten(
+                {spec.name: x for spec, x in zip(self._entry.outputs, outputs)}, nesting.result
+            )
         outputs = self.run(feeds.by_name(args, kwargs, self._entry))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 

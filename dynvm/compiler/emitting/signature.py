@@ -34,7 +34,7 @@ def describe_entry(name: str, routine: int, function: Function, linker: Linker, 
     )
     layouts = map(function.output_maps.get, function.output_names)
     outputs = tuple(map(spec, function.output_names, function.body.results, layouts))
-    return Entry(name, routine, inputs, outputs, function.vocabulary, function.state)
+    return Entry(name, routine, inputs, outputs, function.vocabulary, function.state, function.nesting)
 
 
 def _shape_of(value: Value) -> tuple[Size | None, ...] | None:

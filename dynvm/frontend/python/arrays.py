@@ -29,9 +29,7 @@ from dynvm.ir.sizes import MAX_VALUE, Shape
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
 from dynvm.ops.builder import Tensor, active_builder, current, require, scalar
-from dynvm.ops.conditions import (
-    broadcastable,
-)
+from dynvm.ops.operands import stretched
 from dynvm.ops.primitive import axis_of
 
 ArrayLike: TypeAlias = "Array | Int | np.ndarray | np.generic | float | list[Any] | tuple[Any, ...]"
@@ -313,8 +311,3 @@ def floating(x: object) -> Tensor:
     """`x` as floats: its own, or float64 for integers."""
     tensor = as_tensor(x)
     return tensor if tensor.dtype.is_float else ew.cast(tensor, float64)
-
-
-def stretched(x: Tensor, shape: Shape) -> Tensor:
-    """`x` broadcast to exactly `shape`."""
-    return views.with_shape(views.expand(broadcastable(x, shape), current().facts.simplify_shape(shape)), shape)

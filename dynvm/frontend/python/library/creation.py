@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dynvm.errors import ModelError
-from dynvm.frontend.python.arrays import Array, ArrayLike, DTypeLike, ShapeLike, as_tensor, stretched
+from dynvm.frontend.python.arrays import Array, ArrayLike, DTypeLike, ShapeLike, as_tensor
 from dynvm.frontend.python.dtypes import as_dtype
 from dynvm.frontend.python.integers import as_extents, as_size
 from dynvm.frontend.python.tracing import library
@@ -11,6 +11,7 @@ from dynvm.ir.dtypes import float64, int64
 from dynvm.ops import creation
 from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import scalar
+from dynvm.ops.operands import stretched
 
 
 @library

@@ -12,40 +12,18 @@ import attrs
 import numpy as np
 
 from dynvm.errors import ModelError, ShapeError
-from dynvm.frontend.python.arrays import Array, ArrayLike, as_tensor, promoted, stretched
+from dynvm.frontend.python.arrays import Array, ArrayLike, as_tensor, promoted
 from dynvm.frontend.python.integers import Int, as_size, described
 from dynvm.frontend.python.tracing import LIBRARY, refusal, traced
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import bool_, int64
-from dynvm.ir.sizes import MAX_VALUE, Shape, Size
-from dynvm.ops import compaction, creation, views
+from dynvm.ir.sizes import MAX_VALUE, Size
+from dynvm.ops import compaction, views
 from dynvm.ops import elementwise as ew
-from dynvm.ops.builder import Tensor, apply, current, require, scalar
-from dynvm.ops.conditions import (
-    checked_position,
-    same_shape,
-)
-from dynvm.ops.indexing import GatherND, ScatterND, take
+from dynvm.ops.builder import Tensor, current
+from dynvm.ops.conditions import checked_position
+from dynvm.ops.subscripts import COMBINE, Subscript, check_mask
 from dynvm.shape_funcs.common import broadcast_shapes, slice_span
-
-_COMBINE = {"set": lambda old, new: new, "add": ew.add, "mul": ew.multiply, "min": ew.minimum, "max": ew.maximum}
-
-
-@attrs.frozen
-class _Index:
-    """Each axis of `base` is in one of `spans`, `points` and `picks`."""
-
-    base: Tensor
-    spans: dict[int, tuple[Size, Size, Size]]  # start, step and count
-    points: dict[int, Size]
-    picks: dict[int, Tensor]
-    block: Shape  # what the picks broadcast to
-    place: int  # of the block, among the spans' axes in the result
-
-    @property
-    def shape(self) -> Shape:
-        counts = tuple(count for *_, count in self.spans.values())
-        return current().facts.simplify_shape(counts[: self.place] + self.block + counts[self.place :])
 
 
 def _part(item: Any) -> Any:
@@ -101,12 +79,7 @@ def _parts(x: Tensor, index: Any) -> list[Any]:
     return [*parts[:at], *[slice(None)] * spare, *parts[at:]]
 
 
-def _check_mask(mask: Tensor, covered: Shape) -> None:
-    same = same_shape(mask.shape, covered)
-    require(same, "a mask of shape ", mask.shape, " cannot select from axes of sizes ", covered)
-
-
-def _resolve(x: Tensor, parts: list[Any]) -> _Index:
+def _resolve(x: Tensor, parts: list[Any]) -> Subscript:
     shape: list[Size] = []
     spans, points, picks, used = {}, {}, {}, 0
     for part in (part for part in parts if part is not ...):
@@ -116,7 +89,7 @@ def _resolve(x: Tensor, parts: list[Any]) -> _Index:
         if part is None or isinstance(part, slice):
             spans[axis] = _span(size, part or slice(None))
         elif _is_mask(part):
-            _check_mask(part, covered)
+            check_mask(part, covered)
             picks[axis] = views.flat(compaction.argwhere(views.flat(part)))
         elif not isinstance(part, Tensor):
             points[axis] = checked_position(part, size)
@@ -132,53 +105,13 @@ def _resolve(x: Tensor, parts: list[Any]) -> _Index:
         if pick.data is not None and sizes.provably_le(1, sizes.product(block)):  # these need not wait for a kernel
             for extreme in pick.data.min(), pick.data.max():
                 checked_position(as_size(extreme, "an index"), shape[axis])
-    return _Index(views.with_shape(x, shape), spans, points, picks, block, min([*points, *picks]) if together else 0)
-
-
-def _addresses(coordinates: list[Tensor], shape: Shape) -> Tensor:
-    """The coordinates, broadcast to `shape` and stacked along a last axis."""
-    columns = [views.with_shape(views.expand(ew.cast(each, int64), shape), (*shape, 1)) for each in coordinates]
-    return views.concat(columns, -1)
+    return Subscript(views.with_shape(x, shape), spans, points, picks, block, min([*points, *picks]) if together else 0)
 
 
 @traced
 def index(x: Array, given: Any) -> Array:
     tensor = as_tensor(x)
-    found = _resolve(tensor, _parts(tensor, given))
-    cut = views.window(found.base, found.spans | {axis: (at, 1, 1) for axis, at in found.points.items()})
-    kept = [axis for axis in range(cut.ndim) if axis not in found.points]
-    cut = views.with_shape(cut, [cut.shape[axis] for axis in kept])
-    picked, others = ([kept.index(axis) for axis in axes] for axes in (found.picks, found.spans))
-    if len(picked) == 1:
-        (pick,) = found.picks.values()
-        return Array(take(views.move_axis(cut, picked[0], found.place), pick, found.place))
-    if picked:
-        addresses = _addresses(list(found.picks.values()), found.block)
-        cut = apply(GatherND(len(picked)), views.transpose(cut, picked + others), addresses)
-        block, rest = range(len(found.block)), range(len(found.block), cut.ndim)
-        cut = views.transpose(cut, [*rest[: found.place], *block, *rest[found.place :]])
-    return Array(cut)
-
-
-def _scatter(combine: str, found: _Index, value: Tensor) -> Tensor:
-    base, shape = found.base, found.shape
-    while value.ndim > len(shape):
-        require(sizes.equal(value.shape[0], 1), "cannot broadcast ", value.shape, " to ", shape)
-        value = views.squeeze(value, [0])
-    value, depth = stretched(value, shape), base.ndim
-    while depth and found.spans.get(depth - 1) == (0, 1, base.shape[depth - 1]):  # whole rows need no addresses
-        depth -= 1
-    if depth == 0:
-        return _COMBINE[combine](base, value)
-    lead, after = shape[: len(shape) - (base.ndim - depth)], found.place + len(found.block)
-    coordinates = {axis: scalar(at) for axis, at in found.points.items()}
-    for axis, pick in found.picks.items():
-        coordinates[axis] = views.with_shape(pick, pick.shape + (1,) * (len(lead) - after))
-    for at, (axis, (start, step, _)) in enumerate(found.spans.items()):
-        if axis < depth:
-            counting = creation.positions(lead, at if at < found.place else at + len(found.block))
-            coordinates[axis] = ew.add(ew.multiply(counting, scalar(step)), scalar(start))
-    return apply(ScatterND(depth, combine), base, _addresses([coordinates[at] for at in range(depth)], lead), value)
+    return Array(_resolve(tensor, _parts(tensor, given)).read())
 
 
 def _update(combine: str, x: Array, given: Any, value: Any) -> Array:
@@ -191,10 +124,10 @@ def _update(combine: str, x: Array, given: Any, value: Any) -> Array:
     first, *rest = parts = _parts(old, given) or [...]
     if _is_mask(first) and new.ndim == 0 and all(isinstance(part, slice) and part == slice(None) for part in rest):
         # One number under a mask is elementwise, and so it fuses.
-        _check_mask(first, old.shape[: first.ndim])
-        updated = ew.where(views.with_shape(first, first.shape + (1,) * len(rest)), _COMBINE[combine](old, new), old)
+        check_mask(first, old.shape[: first.ndim])
+        updated = ew.where(views.with_shape(first, first.shape + (1,) * len(rest)), COMBINE[combine](old, new), old)
     else:
-        updated = views.with_shape(_scatter(combine, _resolve(old, parts), new), old.shape)
+        updated = views.with_shape(_resolve(old, parts).write(new, combine), old.shape)
     return Array(ew.cast(updated, dtype))
 
 

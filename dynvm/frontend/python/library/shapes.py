@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from dynvm.errors import ModelError, ShapeError, UnsupportedError
-from dynvm.frontend.python.arrays import Array, ArrayLike, Axes, ShapeLike, as_tensor, promoted, stretched
+from dynvm.frontend.python.arrays import Array, ArrayLike, Axes, ShapeLike, as_tensor, promoted
 from dynvm.frontend.python.integers import as_axes, as_extents, as_shape, described, fixed
 from dynvm.frontend.python.tracing import library
 from dynvm.ir import sizes
@@ -16,6 +16,7 @@ from dynvm.ops.builder import Tensor, current, require
 from dynvm.ops.conditions import (
     same_shape,
 )
+from dynvm.ops.operands import stretched
 from dynvm.ops.primitive import axis_of
 
 _PAD_MODES = ("constant", "edge", "reflect", "wrap")

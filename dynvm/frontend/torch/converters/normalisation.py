@@ -1,0 +1,111 @@
+"""Converters for normalisations. Each computes in at least float32, and its weights may have another dtype."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dynvm.errors import ModelError
+from dynvm.frontend.torch.registry import converts
+from dynvm.ir.sizes import Size
+from dynvm.ops import elementwise as ew
+from dynvm.ops import normalisation, views
+from dynvm.ops.builder import Tensor, constant
+from dynvm.ops.operands import shaped
+
+
+def _wide(x: Tensor) -> Tensor:
+    return ew.cast(x, x.dtype.wide)
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else ew.multiply(x, ew.cast(weight, x.dtype))
+    return x if bias is None else ew.add(x, ew.cast(bias, x.dtype))
+
+
+def _last_axes(x: Tensor, normalized_shape: Sequence[Size]) -> range:
+    first = x.ndim - len(normalized_shape)
+    shaped(x, "the input", *[None] * first, *normalized_shape)
+    return range(first, x.ndim)
+
+
+def _by_channel(values: Tensor | None, x: Tensor) -> Tensor | None:
+    """A vector in a shape that broadcasts along axis 1 of `x`."""
+    if values is None:
+        return None
+    channels = ew.cast(shaped(values, "a vector for the channels", x.shape[1]), x.dtype.wide)
+    return views.unsqueeze(channels, range(1, x.ndim - 1))
+
+
+@converts("layer_norm")
+def layer_norm(
+    x: Tensor, shape: Sequence[Size], weight: Tensor | None, bias: Tensor | None, eps: float, cudnn_enable: bool = True
+) -> Tensor:
+    return ew.cast(_affine(normalisation.standardise(_wide(x), _last_axes(x, shape), eps), weight, bias), x.dtype)
+
+
+@converts("native_layer_norm")
+def native_layer_norm(
+    x: Tensor, shape: Sequence[Size], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, ...]:
+    return layer_norm(x, shape, weight, bias, eps), *normalisation.statistics(x, _last_axes(x, shape), eps)
+
+
+@converts("rms_norm")
+def rms_norm(x: Tensor, shape: Sequence[Size], weight: Tensor | None, eps: float | None) -> Tensor:
+    epsilon = float(np.finfo(x.dtype.wide.numpy).eps) if eps is None else eps
+    return ew.cast(_affine(normalisation.rms_normalise(_wide(x), _last_axes(x, shape), epsilon), weight, None), x.dtype)
+
+
+@converts("group_norm")
+def group_norm(
+    x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, cudnn_enabled: bool = True
+) -> Tensor:
+    y = views.with_shape(normalisation.standardise(normalisation.in_groups(_wide(x), groups), [2], eps), x.shape)
+    return ew.cast(_affine(y, _by_channel(weight, x), _by_channel(bias, x)), x.dtype)
+
+
+@converts("native_group_norm")
+def native_group_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    batch: Size,
+    channels: Size,
+    area: Size,
+    groups: int,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    statistics = normalisation.statistics(normalisation.in_groups(x, groups), [2], eps)
+    return group_norm(x, groups, weight, bias, eps), *(views.squeeze(each, [2]) for each in statistics)
+
+
+@converts("batch_norm")
+def batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool = True,
+) -> Tensor:
+    """A node that updates its running statistics is functionalised, and so never comes here."""
+    scale, shift, centre, variance = (_by_channel(each, x) for each in (weight, bias, running_mean, running_var))
+    if training:
+        y = normalisation.standardise(_wide(x), [0, *range(2, x.ndim)], eps)
+        return ew.cast(_affine(y, scale, shift), x.dtype)
+    if centre is None or variance is None:
+        raise ModelError("outside training, batch normalisation needs running statistics")
+    scale, shift = scale or constant(1, x.dtype.wide), shift or constant(0, x.dtype.wide)
+    return ew.cast(normalisation.batch_normalise(_wide(x), scale, shift, centre, variance, eps), x.dtype)
+
+
+@converts("_native_batch_norm_legit_no_training")
+def batch_norm_no_training(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, momentum: float, eps: float
+) -> tuple[Tensor, ...]:
+    """The statistics that it saves for a backward pass are empty."""
+    nothing = constant([], x.dtype)
+    return batch_norm(x, weight, bias, mean, variance, False, momentum, eps), nothing, nothing

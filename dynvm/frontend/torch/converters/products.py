@@ -1,0 +1,43 @@
+"""Converters for matrix products."""
+
+from collections.abc import Sequence
+
+from dynvm.errors import UnsupportedError
+from dynvm.frontend.torch.registry import converts
+from dynvm.frontend.torch.scalars import Scalar, fixed
+from dynvm.ops import einsum, linear_algebra, views
+from dynvm.ops import elementwise as ew
+from dynvm.ops.builder import Tensor
+from dynvm.ops.matmul import matmul
+
+
+@converts("matmul", "mm", "bmm", "mv", "dot")
+def product(a: Tensor, b: Tensor) -> Tensor:
+    return matmul(a, b)
+
+
+@converts("linear")
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    y = matmul(x, views.transpose(weight, range(weight.ndim)[::-1]))
+    return y if bias is None else ew.add(y, bias)
+
+
+@converts("addmm", "baddbmm", "addmv")
+def addmm(x: Tensor, a: Tensor, b: Tensor, *, beta: Scalar, alpha: Scalar) -> Tensor:
+    return linear_algebra.gemm(a, b, x, fixed(alpha, "alpha"), fixed(beta, "beta"))
+
+
+@converts("einsum")
+def einsum_(equation: str, tensors: Sequence[Tensor], *, path: Sequence[int] | None) -> Tensor:
+    return einsum.einsum(equation, tensors)
+
+
+@converts("_grouped_mm")
+@converts("grouped_mm_fallback", namespace="transformers")
+def grouped_mm(
+    x: Tensor, weight: Tensor, offs: Tensor | None, bias: Tensor | None = None, out_dtype: object = None
+) -> Tensor:
+    """The product of a mixture of experts, whose rows are sorted by expert."""
+    if bias is not None or weight.ndim != 3 or (offs is None) != (x.ndim == 3):
+        raise UnsupportedError("a grouped product needs a matrix for each group, and cannot have a bias")
+    return matmul(x, weight) if offs is None else linear_algebra.segmented_matmul(x, weight, offs)
