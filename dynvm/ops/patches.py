@@ -12,6 +12,7 @@ from dynvm.ops.creation import positions
 from dynvm.ops.indexing import Lookup, take
 from dynvm.ops.matmul import matmul
 from dynvm.ops.operands import positive, shaped
+from dynvm.ops.padding import pad
 from dynvm.ops.primitive import axis_of, common_dtype
 from dynvm.ops.sampling import counting, precise, reduce_taps, sample
 
@@ -69,6 +70,19 @@ def unfold(x: Tensor, axis: int, size: int, step: int) -> Tensor:
     runs = (sizes.maximum(spare, 0) // positive(step, "step") + 1, size)
     places = ew.add(ew.multiply(positions(runs, 0), step), positions(runs, 1))
     return views.move_axis(take(x, places, axis), axis + 1, -1)
+
+
+def im2col(x: Tensor, block: Shape, geometry: Geometry) -> Tensor:
+    """The blocks of `x[batch, channels, *image]`, as `[batch, channels * prod(block), places]`."""
+    counts = _window_counts(x.shape[2:], block, geometry)
+    rank = x.ndim + len(block)
+    # The indices have the axes [batch, channel, *tap, *place].
+    indices = [counting(size, axis, rank) for axis, size in enumerate(x.shape[:2])]
+    for axis, (taps, count) in enumerate(zip(block, counts)):
+        tap = ew.multiply(counting(taps, 2 + axis, rank), geometry.dilations[axis])
+        indices.append(ew.add(ew.multiply(counting(count, x.ndim + axis, rank), geometry.strides[axis]), tap))
+    blocks = apply(Lookup(), pad(x, (0, 0, *geometry.before), (0, 0, *geometry.after)), *indices)
+    return views.with_shape(blocks, (x.shape[0], x.shape[1] * sizes.product(block), sizes.product(counts)))
 
 
 def col2im(x: Tensor, image: Shape, block: Shape, geometry: Geometry) -> Tensor:

@@ -105,7 +105,8 @@ class LstmCell:
     """Long short-term memory, whose state is its output and its memory. `order` says how its gates are laid out.
 
     `peepholes` has, for a gate's name, the vector by which that gate also sees the memory. If `coupled`, the cell
-    forgets as much as it admits, and the forget gate's own weights are unused.
+    forgets as much as it admits, and the forget gate's own weights are unused. A `projection` maps the output to
+    another width than the memory's.
     """
 
     recurrent: Product
@@ -115,10 +116,11 @@ class LstmCell:
     output_activation: Activation = ew.tanh
     peepholes: dict[str, Tensor] = attrs.Factory(dict)
     coupled: bool = False
+    projection: Product | None = None
 
     def step(self, projected: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
         h, memory = state
-        gates = _by_gate(ew.add(self.recurrent(h), projected), self.order, h.shape[1])
+        gates = _by_gate(ew.add(self.recurrent(h), projected), self.order, memory.shape[1])
 
         def gate(name: str, seen: Tensor) -> Tensor:
             if name not in self.peepholes:
@@ -129,7 +131,8 @@ class LstmCell:
         keep = ew.subtract(1, admit) if self.coupled else gate("forget", memory)
         kept = ew.multiply(keep, memory)
         memory = ew.add(kept, ew.multiply(admit, self.candidate_activation(gates["candidate"])))
-        return [ew.multiply(gate("output", memory), self.output_activation(memory)), memory]
+        output = ew.multiply(gate("output", memory), self.output_activation(memory))
+        return [self.projection(output) if self.projection else output, memory]
 
 
 @attrs.frozen

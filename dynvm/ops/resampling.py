@@ -169,39 +169,40 @@ def resize_smoothly(
     for each in sorted(stretches, key=lambda each: -each.axis):
         if each.factor == 1 and not each.region:
             continue
-        starts, weights = _blend_tables(each, transform, cubic, exclude_outside, antialias)
-        x = apply(Blend(each.axis), x, ew.cast(starts, int64), ew.cast(weights, x.dtype))
+        sharpness = ew.where(ew.equal(scalar(each.count), 0), 1, ew.minimum(each.scale, 1)) if antialias else None
+        x = interpolate(x, each.axis, each.coordinates(transform), cubic, sharpness, exclude_outside)
     return x
 
 
-def _blend_tables(
-    stretch: Stretch, transform: str, cubic: float | None, exclude_outside: bool, antialias: bool
-) -> tuple[Tensor, Tensor]:
-    """For each output, its first neighbour in the input, and the weights of its neighbours from that one on."""
+def interpolate(
+    x: Tensor, axis: int, places: Tensor, cubic: float | None, sharpness: Tensor | None, exclude_outside: bool
+) -> Tensor:
+    """`x` at the vector of `places` along `axis`. To antialias, the kernel is widened by one over `sharpness`."""
+    antialias = sharpness is not None
     reach: Size = 1 if cubic is None else 2  # neighbours on each side
-    sharpness = constant(1, float32)
-    if antialias:
-        sharpness = ew.where(ew.equal(scalar(stretch.count), 0), 1, ew.minimum(stretch.scale, 1))
+    if sharpness is not None:
         widened = only_element(ew.cast(ew.MATH["ceil"](ew.divide(1 if cubic is None else 2, sharpness)), int64))
         require(sizes.less_equal(widened, sizes.MAX_DIM), "the scale is too small for antialiasing")
         reach = sizes.maximum(widened, 1)
-    places = stretch.coordinates(transform)
-    starts = ew.subtract(ew.floor(places), as_float(reach - 1))
-    neighbours = ew.add(starts, positions([2 * reach, 1], 0, float32))
-    distance = ew.multiply(ew.absolute(ew.subtract(neighbours, places)), sharpness)
+    # Each output has its first neighbour in the input, and the weights of its neighbours from that one on.
+    starts = ew.subtract(ew.floor(places), ew.cast(as_float(reach - 1), places.dtype))
+    neighbours = ew.add(starts, positions([2 * reach, 1], 0, places.dtype))
+    distance = ew.absolute(ew.subtract(neighbours, places))
+    if sharpness is not None:
+        distance = ew.multiply(distance, sharpness)
     weights = ew.maximum(ew.subtract(1, distance), 0) if cubic is None else cubic_weight(distance, cubic)
     # With only two neighbours, repeating an end already gives the same as leaving out what lies beyond it.
     excludes = exclude_outside and (antialias or cubic is not None)
     if excludes:
-        weights = ew.where(_is_inside(neighbours, stretch.size), weights, 0)
+        weights = ew.where(_is_inside(neighbours, x.shape[axis]), weights, 0)
     if excludes or antialias:
         total = reduce("add", weights, [0])
         weights = ew.divide(weights, ew.where(ew.equal(total, 0), 1, total))
-    return starts, weights
+    return apply(Blend(axis), x, ew.cast(starts, int64), ew.cast(weights, x.dtype))
 
 
 def _is_inside(places: Tensor, size: Size) -> Tensor:
-    return ew.bit_and(ew.less_equal(0, places), ew.less_equal(places, as_float(size - 1)))
+    return ew.bit_and(ew.less_equal(0, places), ew.less_equal(places, ew.cast(as_float(size - 1), places.dtype)))
 
 
 def extrapolate(resized: Tensor, stretches: Sequence[Stretch], value: float) -> Tensor:

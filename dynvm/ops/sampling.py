@@ -61,6 +61,14 @@ def _mirrored(index: Tensor, size: Size, repeats_ends: bool) -> Tensor:
     return ew.minimum(phase, ew.subtract(scalar(period - 1 if repeats_ends else period), phase))
 
 
+def _reflected(place: Tensor, size: Size, align_corners: bool) -> Tensor:
+    """A place brought into the image by mirrors at the centres of the outer pixels, or else at their edges."""
+    margin = 0 if align_corners else 0.5
+    period = number(sizes.maximum(2 * size - 2, 1) if align_corners else 2 * size, place)
+    phase = ew.remainder(ew.absolute(ew.add(place, margin)), period)
+    return ew.subtract(ew.minimum(phase, ew.subtract(period, phase)), margin)
+
+
 def sample(x: Tensor, places: Sequence[Tensor], mode: str, outside: str, images: Tensor | None = None) -> Tensor:
     """`x[n, c, ...]` at `places[axis][n, ...]`, in pixels, by the "nearest", "linear" or "cubic" neighbours.
 
@@ -116,12 +124,18 @@ def affine_grid(theta: Tensor, batch: Size, image: Shape, align_corners: bool = 
 
 
 def grid_sample(
-    x: Tensor, grid: Tensor, mode: str = "linear", padding: str = "zeros", align_corners: bool = False
+    x: Tensor,
+    grid: Tensor,
+    mode: str = "linear",
+    padding: str = "zeros",
+    align_corners: bool = False,
+    reflects_places: bool = False,
 ) -> Tensor:
     """`x[batch, channels, *image]` at the places `grid[batch, *points, rank]`, which run from -1 to 1 over the image.
 
     Those ends are the centres of the outer pixels if `align_corners`, and else their edges. `mode` is that of `sample`,
-    and `padding` is "zeros", "border" or "reflection".
+    and `padding` is "zeros", "border" or "reflection". That reflects the neighbours of a place, or if `reflects_places`
+    the place itself, which rounds a half the other way.
     """
     rank = spatial_rank(x)
     outside = {"zeros": "zeros", "border": "edge", "reflection": "reflect" if align_corners else "symmetric"}[padding]
@@ -143,5 +157,9 @@ def grid_sample(
             return ew.multiply(ew.divide(shifted, 2), number(x.shape[axis] - 1, grid))
         return ew.divide(ew.subtract(ew.multiply(shifted, number(x.shape[axis], grid)), 1), 2)
 
-    y = sample(images, [in_pixels(axis) for axis in range(2, x.ndim)], mode, outside)
+    places = [in_pixels(axis) for axis in range(2, x.ndim)]
+    if reflects_places and padding == "reflection":
+        places = [_reflected(place, size, align_corners) for place, size in zip(places, x.shape[2:])]
+        outside = "edge"
+    y = sample(images, places, mode, outside)
     return with_shape(ew.cast(y, x.dtype), x.shape[:2] + points)

@@ -6,6 +6,7 @@ from typing import Concatenate, ParamSpec, TypeVar, cast
 
 import torch
 
+from dynvm.errors import UnsupportedError
 from dynvm.frontend.torch.scalars import Operand, as_tensor, own_dtype
 from dynvm.frontend.torch.tensors import dtype_for, torch_dtype
 from dynvm.ir.dtypes import DType, bool_, float32, uint8
@@ -53,6 +54,12 @@ def reduced_axes(x: Tensor, dim: int | Sequence[int] | None) -> tuple[int, ...]:
     """No dims means all."""
     dims = [dim] if isinstance(dim, int) else dim
     return axes_of(dims or range(x.ndim), x.ndim)
+
+
+def only_first_result(node: torch.fx.Node) -> None:
+    """For an operator whose other results serve only its gradient."""
+    if any(user.args[1] != 0 and user.users for user in node.users):
+        raise UnsupportedError(f"only the first result of {node.target} is supported")
 
 
 def takes_rank_0(converter: Callable[Concatenate[Tensor, Rest], Result]) -> Callable[Concatenate[Tensor, Rest], Result]:

@@ -8,7 +8,7 @@ from dynvm.errors import ModelError
 from dynvm.frontend.torch.registry import converts
 from dynvm.ir.sizes import Size
 from dynvm.ops import elementwise as ew
-from dynvm.ops import normalisation, views
+from dynvm.ops import normalisation, reductions, statistics, views
 from dynvm.ops.builder import Tensor, constant
 from dynvm.ops.operands import shaped
 
@@ -75,8 +75,8 @@ def native_group_norm(
     groups: int,
     eps: float,
 ) -> tuple[Tensor, ...]:
-    statistics = normalisation.statistics(normalisation.in_groups(x, groups), [2], eps)
-    return group_norm(x, groups, weight, bias, eps), *(views.squeeze(each, [2]) for each in statistics)
+    saved = normalisation.statistics(normalisation.in_groups(x, groups), [2], eps)
+    return group_norm(x, groups, weight, bias, eps), *(views.squeeze(each, [2]) for each in saved)
 
 
 @converts("batch_norm")
@@ -92,6 +92,8 @@ def batch_norm(
     cudnn_enabled: bool = True,
 ) -> Tensor:
     """A node that updates its running statistics is functionalised, and so never comes here."""
+    if x.shape == (0,):  # PyTorch lets an empty input lack the channels.
+        return x
     scale, shift, centre, variance = (_by_channel(each, x) for each in (weight, bias, running_mean, running_var))
     if training:
         y = normalisation.standardise(_wide(x), [0, *range(2, x.ndim)], eps)
@@ -102,10 +104,76 @@ def batch_norm(
     return ew.cast(normalisation.batch_normalise(_wide(x), scale, shift, centre, variance, eps), x.dtype)
 
 
+@converts("native_batch_norm")
+def native_batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    """It also gives the batch's mean and inverse deviation, which outside training are empty."""
+    y = batch_norm(x, weight, bias, mean, variance, training, momentum, eps)
+    if not training:
+        return y, constant([], x.dtype), constant([], x.dtype)
+    return y, *map(views.flat, normalisation.statistics(x, [0, *range(2, x.ndim)], eps))
+
+
+@converts("_native_batch_norm_legit.no_stats")
+def batch_norm_without_statistics(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, training: bool, momentum: float, eps: float
+) -> tuple[Tensor, ...]:
+    return native_batch_norm(x, weight, bias, None, None, training, momentum, eps)
+
+
 @converts("_native_batch_norm_legit_no_training")
 def batch_norm_no_training(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, momentum: float, eps: float
 ) -> tuple[Tensor, ...]:
-    """The statistics that it saves for a backward pass are empty."""
-    nothing = constant([], x.dtype)
-    return batch_norm(x, weight, bias, mean, variance, False, momentum, eps), nothing, nothing
+    return native_batch_norm(x, weight, bias, mean, variance, False, momentum, eps)
+
+
+@converts("_native_batch_norm_legit_functional")
+def batch_norm_functional(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    """The results of `native_batch_norm`, and then the new running statistics. The running variance is unbiased."""
+    results = native_batch_norm(x, weight, bias, mean, variance, training, momentum, eps)
+    if not training:
+        return *results, mean, variance
+
+    def updated(running: Tensor, own: Tensor) -> Tensor:
+        own = ew.cast(views.flat(own), running.dtype)
+        return ew.add(ew.multiply(running, 1 - momentum), ew.multiply(own, momentum))
+
+    axes = [0, *range(2, x.ndim)]
+    own_variance = statistics.variance(_wide(x), axes, correction=1)
+    return *results, updated(mean, reductions.mean(_wide(x), axes)), updated(variance, own_variance)
+
+
+@converts("instance_norm")
+def instance_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
+) -> Tensor:
+    if not use_input_stats:
+        return batch_norm(x, weight, bias, running_mean, running_var, False, momentum, eps)
+    y = normalisation.standardise(_wide(x), range(2, x.ndim), eps)
+    return ew.cast(_affine(y, _by_channel(weight, x), _by_channel(bias, x)), x.dtype)
