@@ -118,7 +118,8 @@ def check_onnx(graph, gpu=False):
         half_vm = dynvm.VirtualMachine(dynvm.compile(half.model()), threads=2)
         made |= check_harsh("float16 with float64", half, half_vm, HARSH_SIZES)
     if graph.seed % 10 == 3 and not {"attention", "recurrence", "sequence", "linear"} & set(graph.steps):
-        small = [free for free in LONG_SIZES if 1 << 21 <= max(count(x, free) for x in graph.values) <= 1 << 23]
+        tensors = graph.inputs + graph.values
+        small = [free for free in LONG_SIZES if 1 << 21 <= max(count(x, free) for x in tensors) <= 1 << 23]
         made |= check_harsh("a long axis with float64", graph, vm, small[:1], ["level"])
     return made
 
