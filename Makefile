@@ -7,7 +7,7 @@ EMULATED = DYNVM_TEST_DEVICE=cuda-emulated .venv/bin/python -m pytest -q -n auto
 OPENCL = DYNVM_TEST_DEVICE=opencl DYNVM_TEST_ITEMS=$(ITEMS) .venv/bin/python -m pytest -q -n auto -rs -m portable
 CORE := .venv-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
 
-.PHONY: demo test test-core test-install test-clients test-classic test-examples test-triton test-assembly test-emulated test-opencl soak conformance fuzz lint docs benchmark benchmark-gpu clean
+.PHONY: demo test test-core test-install test-clients test-classic test-examples test-torch test-triton test-assembly test-emulated test-opencl soak conformance fuzz lint docs benchmark benchmark-gpu clean
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/python examples/expert_gate.py
@@ -35,6 +35,9 @@ test-classic: .venv-classic/.ready
 
 test-examples: .venv-examples/.ready
 	DYNVM_TEST_LONG=1 .venv-examples/bin/python -m pytest -q -rs tests/test_examples.py
+
+test-torch: .venv/.ready
+	DYNVM_TEST_LONG=1 .venv/bin/python -m pytest -q -n auto tests/frontend/torch
 
 test-triton: .venv-triton/.ready
 	DYNVM_TEST_LONG=1 .venv-triton/bin/python -m pytest -q tests/gpu/test_emulator_triton.py

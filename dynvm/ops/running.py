@@ -1,4 +1,4 @@
-"""Running sums and products."""
+"""Running sums, products and extremes."""
 
 import math
 from typing import ClassVar
@@ -9,7 +9,7 @@ from dynvm.hybrid.intrinsics import cast, parallel, vectorize
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import sizes
-from dynvm.ir.dtypes import DType, HasDType
+from dynvm.ir.dtypes import DType, HasDType, int64
 from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import Shape, Size, product
 from dynvm.ir.summing import BLOCK, carry
@@ -94,6 +94,42 @@ class CumSum(Running):
 @operator
 class CumProd(Running):
     combine = "mul"
+
+
+@operator
+class RunningPeak(ScriptOp):
+    """Where along `axis` the largest or smallest element so far is. The later of equals wins, as does NaN."""
+
+    axis: int
+    largest: bool = True
+
+    def dtype(self, *inputs: HasDType) -> DType:
+        common_dtype(self.title, *inputs, kinds=ew.NUMBERS)
+        return int64
+
+    @script
+    def shape(self, x: Operand) -> Shape:
+        return x.shape
+
+    @script
+    def kernel(self, x: KernelTensor, out: KernelTensor) -> None:
+        if out.size == 0:
+            return
+        outer = product(x.shape[: self.axis])
+        length = x.shape[self.axis]
+        inner = product(x.shape[self.axis + 1 :])
+        values = x.reshape(outer, length, inner)
+        places = out.reshape(outer, length, inner)
+        for line in parallel(outer * inner, cost=3 * length):
+            i, j = line // inner, line % inner
+            peak = values[i, 0, j]
+            place = 0
+            for at in range(length):
+                value = values[i, at, j]
+                wins = (value != value) | (value >= peak if self.largest else value <= peak)
+                peak = value if wins else peak
+                place = at if wins else place
+                places[i, at, j] = place
 
 
 def running_total(scan: type[Running], x: Tensor, axis: Size, exclusive: bool = False, reverse: bool = False) -> Tensor:

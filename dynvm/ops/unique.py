@@ -90,6 +90,19 @@ def opens_run(rows: Tensor, equal_nan: bool = True) -> Tensor:
     return ew.bit_or(reduce("max", ew.bit_not(same), [1], keep=False), ew.equal(positions(rows.shape[:1], 0), 0))
 
 
+def _slices_as_rows(x: Tensor, axis: int) -> Tensor:
+    moved = views.move_axis(x, axis, 0)
+    return views.with_shape(moved, (moved.shape[0], product(moved.shape[1:])))
+
+
+def _runs_of(rows: Tensor, equal_nan: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Where each run of equal rows starts, which run each row is in, and how long each run is."""
+    opens = opens_run(rows, equal_nan)
+    starts = views.flat(argwhere(opens))
+    ends = pad(starts, [-1], [1], value=scalar(rows.shape[0]))
+    return starts, ew.subtract(apply(CumSum(0), ew.cast(opens, int64)), 1), ew.subtract(ends, starts)
+
+
 def _sortable(x: Tensor, ascending: bool) -> Tensor:
     """Numbers that are equal where the elements of `x` are, and if `ascending` also in their order."""
     if x.dtype is string and ascending:
@@ -105,16 +118,17 @@ def unique(x: Tensor, axis: int | None = None, ascending: bool = True, equal_nan
     Unless `equal_nan`, each NaN is a value of its own.
     """
     x, axis = (views.flat(x), 0) if axis is None else (x, axis_of(axis, x.ndim))
-    moved = views.move_axis(_sortable(x, ascending), axis, 0)
-    count = x.shape[axis]
-    rows = views.with_shape(moved, (count, product(moved.shape[1:])))
-    order = sort(moved)[1] if x.ndim == 1 else apply(OrderRows(), rows)
-    opens = opens_run(take(rows, order, 0), equal_nan)
-    found = argwhere(opens)
-    starts = views.with_shape(found, found.shape[:1])
-    firsts, counts = take(order, starts, 0), ew.subtract(pad(starts, [-1], [1], value=scalar(count)), starts)
-    runs = ew.subtract(apply(CumSum(0), ew.cast(opens, int64)), 1)
+    rows = _slices_as_rows(_sortable(x, ascending), axis)
+    order = sort(views.flat(rows))[1] if x.ndim == 1 else apply(OrderRows(), rows)
+    starts, runs, counts = _runs_of(take(rows, order, 0), equal_nan)
+    firsts = take(order, starts, 0)
     if not ascending:
         firsts, by_first = sort(firsts)
         counts, runs = take(counts, by_first, 0), take(_placed(positions(starts.shape, 0), by_first), runs, 0)
     return Distinct(take(x, firsts, axis), firsts, _placed(runs, order), counts)
+
+
+def unique_consecutive(x: Tensor, axis: int) -> Distinct:
+    """One slice along `axis` for each run of equal ones. Each NaN is a value of its own."""
+    starts, runs, counts = _runs_of(_slices_as_rows(x, axis), equal_nan=False)
+    return Distinct(take(x, starts, axis), starts, runs, counts)

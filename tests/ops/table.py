@@ -44,9 +44,10 @@ from dynvm.ops.randomness import Uniform
 from dynvm.ops.reductions import Reduce
 from dynvm.ops.resampling import Blend, Magnify, Pick
 from dynvm.ops.rotary import Rotate
-from dynvm.ops.running import CumProd, CumSum
+from dynvm.ops.running import CumProd, CumSum, RunningPeak
 from dynvm.ops.sampling import ReduceTaps
 from dynvm.ops.scores import RawScore
+from dynvm.ops.searching import SearchSorted
 from dynvm.ops.sorting import TopK
 from dynvm.ops.sources import Reshape, Sizes
 from dynvm.ops.strings import Codes
@@ -136,6 +137,7 @@ TABLE = [
     Row(ReduceTaps("add", (1, 2)), "[m, 2, k, n] -> [m, 1, 1, n]"),
     Row(CumSum(1), "[m, n] -> [m, n]"),
     Row(CumProd(1), "[m, n] -> [m, n]"),
+    Row(RunningPeak(0), "[m, n] -> int64[m, n]"),
     Row(MatMul(), "[b, m, k], [k, n] -> [b, m, n]"),
     Row(MatMul(), "[m, 5], const [5, 19] -> [m, 19]"),
     Row(
@@ -186,6 +188,7 @@ TABLE = [
     Row(lambda x: TopK(x.shape[1] // 2), "[m, n] -> [m, n//2], int64[m, n//2]"),
     Row(TopK(2), "[m, n] -> [m, 2], int64[m, 2]"),
     Row(OrderRows(), "[m, n] -> int64[m]"),
+    Row(SearchSorted(), "[m, k], [m, n] -> int64[m, n]"),
     Row(ArgWhere(), "[m, n] -> int64[at_most(m*n), 2]"),
     Row(NonMaxSuppression(2, True), "[b, n, 4], [b, c, n], []=0.5, []=0 -> int64[at_most(b*c*min(n, 2)), 3]"),
     # Classic machine learning

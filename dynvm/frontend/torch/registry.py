@@ -2,8 +2,9 @@
 
 A converter has the parameters of its operator's schema, in order, and is given every one of them: those before the
 schema's `*` by position, and the others by name. It does not get those that say only where and how a tensor is stored,
-nor a `dtype`. It may instead ask by keyword for `result`, the dtype that PyTorch declares for its first output, which
-settles type promotion; and for the FX `node`.
+nor a `dtype` or a `generator`.
+It may instead ask by keyword for `result`, the dtype that PyTorch declares for its first output, which settles type
+promotion; and for the FX `node`.
 
 A tensor is a `Tensor`, a `SymInt` is a `Size`, and any other number is a `Scalar`.
 """
@@ -22,7 +23,7 @@ Built: TypeAlias = "Operand | Subgraph | Sequence[Built] | None"
 Subgraph: TypeAlias = Callable[[Sequence[Operand]], list[Operand]]
 Function = TypeVar("Function", bound=Callable[..., Built])
 
-_UNSEEN = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "copy"}
+_UNSEEN = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "copy", "generator"}
 
 
 @attrs.frozen

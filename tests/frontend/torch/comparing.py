@@ -1,9 +1,15 @@
 """Exports a function or a module, and compares dynvm with eager PyTorch."""
 
+import os
+
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
 from tests.support import assert_same, machine, noise
+
+LONG = bool(os.environ.get("DYNVM_TEST_LONG"))
+long = pytest.mark.skipif(not LONG, reason="`make test-torch` runs it")
 
 
 class Call(torch.nn.Module):

@@ -8,9 +8,10 @@ torch = pytest.importorskip("torch")
 from torch._higher_order_ops import map as map_rows  # noqa: E402
 from torch._higher_order_ops import scan  # noqa: E402
 
-from tests.frontend.torch.comparing import Call, agrees, exported, tensor  # noqa: E402
+from tests.frontend.torch.comparing import Call, agrees, exported, long, tensor  # noqa: E402
 
 
+@long
 def test_scan_and_map():
     def function(x):
         return scan(lambda total, row: (total + row, total * row), x.new_zeros(3), x), map_rows(torch.sin, x)

@@ -4,12 +4,15 @@ import functools
 import math
 from collections.abc import Callable
 
-from dynvm.frontend.torch.arguments import common_type, promoted
+import numpy as np
+
+from dynvm.frontend.torch.arguments import common_type, ordered, promoted
 from dynvm.frontend.torch.registry import converts
 from dynvm.frontend.torch.scalars import Operand, Scalar, as_tensor
-from dynvm.ir.dtypes import DType, bool_
+from dynvm.ir.dtypes import DType, bool_, float64, int32, int64
 from dynvm.ops import elementwise as ew
-from dynvm.ops.builder import Tensor
+from dynvm.ops.builder import Tensor, apply
+from dynvm.ops.narrow import Reinterpret
 
 
 def _elementwise(function: Callable[..., Tensor], *overloads: str) -> None:
@@ -66,7 +69,12 @@ def pow_(x: Operand, exponent: Operand, *, result: DType) -> Tensor:
             return ew.divide(1, pow_(base, -exponent, result=result))
         if exponent in (0.5, -0.5):
             return ew.sqrt(base) if exponent > 0 else _rsqrt(base)
-    return ew.power(base, as_tensor(exponent, result))
+    power = as_tensor(exponent, result)
+    if result.is_float:
+        return ew.power(base, power)
+    # An integer wraps if it overflows, and a negative power of it is rounded toward zero.
+    wrapped = ew.wrapping_power(base, ew.maximum(power, 0))
+    return ew.where(ew.less(power, 0), ew.power(base, ew.minimum(power, 0)), wrapped)
 
 
 @converts("clamp", "clamp.Tensor", "clip", "clip.Tensor", "hardtanh")
@@ -97,6 +105,62 @@ def lerp(x: Tensor, end: Tensor, weight: Operand) -> Tensor:
     return ew.where(ew.less(ew.absolute(share), 0.5), from_start, from_end)
 
 
+@converts("round.decimals")
+def round_to_decimals(x: Tensor, *, decimals: int) -> Tensor:
+    scale = 10.0 ** abs(decimals)
+    there, back = (ew.multiply, ew.divide) if decimals >= 0 else (ew.divide, ew.multiply)
+    return back(ew.whole("round", there(x, scale)), scale) if decimals else ew.whole("round", x)
+
+
+def _bits(x: Tensor) -> Tensor:
+    """Those of a float of at least 32 bits, as a signed integer."""
+    return apply(Reinterpret(int64 if x.dtype is float64 else int32), ew.cast(x, x.dtype.wide))
+
+
+@converts("signbit")
+def signbit(x: Tensor) -> Tensor:
+    return ew.less(_bits(x) if x.dtype.is_float else ordered(x), 0)
+
+
+def _copysign(magnitude: Tensor, signed: Tensor) -> Tensor:
+    size = ew.absolute(magnitude)
+    return ew.where(signbit(signed), ew.negative(size), size)
+
+
+def _atan2(y: Tensor, x: Tensor) -> Tensor:
+    rise, run = ew.absolute(y), ew.absolute(x)
+    # Two zeros have the slope 0, and two infinities the slope 1.
+    slope = ew.where(ew.equal(rise, run), ew.sign(rise), ew.divide(rise, run))
+    angle = ew.MATH["atan"](slope)
+    return _copysign(ew.where(signbit(x), ew.subtract(math.pi, angle), angle), y)
+
+
+def _hypot(a: Tensor, b: Tensor) -> Tensor:
+    """The longer side is factored out, so that no square overflows."""
+    sides = ew.absolute(a), ew.absolute(b)
+    longer, shorter = ew.maximum(*sides), ew.minimum(*sides)
+    ratio = ew.where(ew.equal(longer, 0), 0, ew.divide(shorter, longer))
+    length = ew.multiply(longer, ew.sqrt(ew.add(ew.multiply(ratio, ratio), 1)))
+    return ew.where(ew.bit_or(*map(ew.is_infinite, sides)), math.inf, length)
+
+
+def _log2(x: Tensor) -> Tensor:
+    """It is exact for a power of two, since programs round it down to find a level or a width."""
+    estimate = ew.divide(ew.log(x), math.log(2))
+    fraction = ew.bit_and(_bits(x), (1 << np.finfo(x.dtype.wide.numpy).nmant) - 1)
+    return ew.where(ew.equal(fraction, 0), ew.whole("round", estimate), estimate)
+
+
+def _log10(x: Tensor) -> Tensor:
+    """It is exact for a power of ten."""
+    estimate = ew.divide(ew.log(x), math.log(10))
+    nearest = ew.whole("round", estimate)
+    return ew.where(ew.equal(ew.power(as_tensor(10, x.dtype), nearest), x), nearest, estimate)
+
+
+_elementwise(_atan2, "atan2", "arctan2")
+_elementwise(_copysign, "copysign.Tensor", "copysign.Scalar")
+_elementwise(_hypot, "hypot")
 _elementwise(_times, "mul.Tensor", "mul.Scalar")
 _elementwise(ew.floor_divide, "floor_divide", "floor_divide.Scalar")
 _elementwise(ew.modulo, "remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor")
@@ -109,8 +173,8 @@ _elementwise(ew.truncate, "trunc")
 _elementwise(_rsqrt, "rsqrt")
 _elementwise(lambda x: ew.multiply(x, x), "square")
 _elementwise(lambda x: ew.divide(1, x), "reciprocal")
-_elementwise(lambda x: ew.divide(ew.log(x), math.log(2)), "log2")
-_elementwise(lambda x: ew.divide(ew.log(x), math.log(10)), "log10")
+_elementwise(_log2, "log2")
+_elementwise(_log10, "log10")
 _elementwise(lambda x: ew.power(as_tensor(2, x.dtype), x), "exp2")
 _elementwise(ew.sigmoid, "sigmoid")
 for _name, _function in ew.MATH.items():

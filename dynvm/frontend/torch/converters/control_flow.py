@@ -6,7 +6,7 @@ from dynvm.frontend.torch.registry import Subgraph, converts
 from dynvm.frontend.torch.scalars import Operand, as_condition, as_tensor
 from dynvm.ir import sizes
 from dynvm.ir.sizes import Size
-from dynvm.ops import looping
+from dynvm.ops import looping, padding, views
 from dynvm.ops.branching import join
 from dynvm.ops.builder import Tensor, current
 from dynvm.ops.looping import FOREVER, Step
@@ -54,6 +54,20 @@ def scan(
 ) -> list[Tensor]:
     last = looping.scan(first, series, lambda given: _tensors(body([*given, *operands])))
     return [*last.state, *last.parts]
+
+
+@converts("associative_scan", namespace="higher_order")
+def associative_scan(combine: Subgraph, series: Sequence[Tensor], operands: Sequence[Operand]) -> list[Tensor]:
+    """The entries are combined one after another."""
+    heads = [padding.crop(x, {0: (0, 1)}) for x in series]
+    tails = [views.narrow(x, 0, 1, x.shape[0] - 1) for x in series]
+
+    def step(given: list[Tensor]) -> list[Tensor]:
+        totals = _tensors(combine([*given, *operands]))
+        return [*totals, *totals]
+
+    later = looping.scan([views.squeeze(head, [0]) for head in heads], tails, step).parts
+    return [views.concat(pair, 0) for pair in zip(heads, later)]
 
 
 @converts("map_impl", namespace="higher_order")

@@ -16,6 +16,7 @@ from dynvm.ops.compaction import argwhere
 from dynvm.ops.creation import full
 from dynvm.ops.operands import stretched
 from dynvm.ops.primitive import axis_of
+from dynvm.ops.running import CumSum, running_total
 from dynvm.ops.subscripts import Subscript, check_mask
 from dynvm.shape_funcs.common import broadcast_shapes
 
@@ -78,6 +79,17 @@ def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accum
 def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     shape = current().infer(broadcast_shapes, x.shape, mask.shape)
     return index(stretched(x, shape), [stretched(mask, shape)])
+
+
+@converts("masked_scatter")
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """The places under the mask take the elements of `source` in turn."""
+    shape = current().infer(broadcast_shapes, x.shape, mask.shape)
+    mask = stretched(as_tensor(mask, bool_), shape)
+    turns = views.with_shape(running_total(CumSum, ew.cast(views.flat(mask), int64), 0), shape)
+    # The turns count from 1, and the places before the first read the padding.
+    taken = indexing.take(padding.pad(views.flat(source), [1], [0]), turns, 0)
+    return ew.where(mask, taken, x)
 
 
 @converts("embedding")

@@ -24,7 +24,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @converts("addmm", "baddbmm", "addmv")
 def addmm(x: Tensor, a: Tensor, b: Tensor, *, beta: Scalar, alpha: Scalar) -> Tensor:
-    return linear_algebra.gemm(a, b, x, fixed(alpha, "alpha"), fixed(beta, "beta"))
+    """For integers, the factors are truncated first."""
+    factors = fixed(alpha, "alpha"), fixed(beta, "beta")
+    return linear_algebra.gemm(a, b, x, *(factors if x.dtype.is_float else map(int, factors)))
 
 
 @converts("einsum")

@@ -1,17 +1,18 @@
 """Converters that fold axes, or run along one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from dynvm.frontend.torch.arguments import reduced_axes, takes_rank_0
-from dynvm.frontend.torch.registry import converts
+from dynvm.frontend.torch.arguments import ordered, reduced_axes, takes_rank_0
+from dynvm.frontend.torch.registry import Built, converts
 from dynvm.frontend.torch.scalars import Scalar, as_tensor
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, bool_
 from dynvm.ops import elementwise as ew
-from dynvm.ops import reductions, statistics, views
-from dynvm.ops.builder import Tensor, require
-from dynvm.ops.running import CumProd, CumSum, running_total
+from dynvm.ops import indexing, reductions, statistics, views
+from dynvm.ops.builder import Tensor, apply, require
+from dynvm.ops.primitive import axis_of
+from dynvm.ops.running import CumProd, CumSum, RunningPeak, log_cum_sum_exp, running_total
 
 Dims: TypeAlias = int | Sequence[int] | None
 
@@ -34,18 +35,33 @@ def mean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, result: DType) -
     return reductions.mean(as_tensor(x, result), reduced_axes(x, dim), keepdim)
 
 
-@converts("var.correction")
 @takes_rank_0
-def var(x: Tensor, dim: Dims, *, correction: Scalar | None, keepdim: bool) -> Tensor:
+def _variance(x: Tensor, dim: Dims, correction: Scalar, keepdim: bool) -> Tensor:
     axes = reduced_axes(x, dim)
     count = as_tensor(sizes.product(x.shape[axis] for axis in axes), x.dtype)
-    freedom = ew.maximum(ew.subtract(count, as_tensor(1 if correction is None else correction, x.dtype)), 0)
+    freedom = ew.maximum(ew.subtract(count, as_tensor(correction, x.dtype)), 0)
     return ew.divide(statistics.sum_of_squares(ew.subtract(x, reductions.mean(x, axes)), axes, keepdim), freedom)
 
 
-@converts("std.correction")
-def std(x: Tensor, dim: Dims, *, correction: Scalar | None, keepdim: bool) -> Tensor:
-    return ew.sqrt(var(x, dim, correction=correction, keepdim=keepdim))
+def _spread(name: str, from_variance: Callable[[Tensor], Tensor], with_mean: bool) -> None:
+    @converts(f"{name}.correction")
+    def corrected(x: Tensor, dim: Dims, *, correction: Scalar | None, keepdim: bool) -> Built:
+        spread = from_variance(_variance(x, dim, 1 if correction is None else correction, keepdim))
+        return (spread, mean(x, dim, keepdim, result=x.dtype)) if with_mean else spread
+
+    @converts(f"{name}.dim")
+    def along(x: Tensor, dim: Dims, unbiased: bool, keepdim: bool) -> Built:
+        return corrected(x, dim, correction=int(unbiased), keepdim=keepdim)
+
+    @converts(name)
+    def of_all(x: Tensor, unbiased: bool) -> Built:
+        return along(x, None, unbiased, keepdim=False)
+
+
+_spread("var", lambda variance: variance, with_mean=False)
+_spread("var_mean", lambda variance: variance, with_mean=True)
+_spread("std", ew.sqrt, with_mean=False)
+_spread("std_mean", ew.sqrt, with_mean=True)
 
 
 @converts("logsumexp")
@@ -83,6 +99,12 @@ def _extreme(combine: str) -> None:
     def both(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
         return value(x, dim, keepdim), place(x, dim, keepdim)
 
+    @converts(f"cum{combine}")
+    @takes_rank_0
+    def running(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+        places = apply(RunningPeak(axis_of(dim, x.ndim), largest=combine == "max"), ordered(x))
+        return indexing.take_along(x, places, dim), places
+
 
 _quantifier("any", "max")
 _quantifier("all", "min")
@@ -100,3 +122,6 @@ def cumsum(x: Tensor, dim: int, *, result: DType) -> Tensor:
 @takes_rank_0
 def cumprod(x: Tensor, dim: int, *, result: DType) -> Tensor:
     return running_total(CumProd, as_tensor(x, result), dim)
+
+
+converts("logcumsumexp", "_logcumsumexp")(takes_rank_0(log_cum_sum_exp))

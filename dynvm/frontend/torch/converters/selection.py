@@ -1,17 +1,19 @@
-"""Converters that search, sort and count. Many give a size that only the data knows."""
+"""Converters that select and count. Many give a size that only the data knows."""
 
-from dynvm.frontend.torch.arguments import ordered, takes_rank_0
 from dynvm.frontend.torch.registry import converts
 from dynvm.frontend.torch.scalars import Scalar, as_tensor, fixed
-from dynvm.ir.dtypes import float64, int64
+from dynvm.ir import sizes
+from dynvm.ir.dtypes import DType, float64, int64
 from dynvm.ir.sizes import Size
 from dynvm.ops import elementwise as ew
-from dynvm.ops import indexing, sorting, views
-from dynvm.ops.builder import Tensor, constant
+from dynvm.ops import indexing, padding, searching, views
+from dynvm.ops.builder import Tensor, constant, require
 from dynvm.ops.compaction import argwhere
 from dynvm.ops.creation import full
+from dynvm.ops.operands import checked_count, shaped, stretched
+from dynvm.ops.primitive import axis_of
 from dynvm.ops.reductions import reduce
-from dynvm.ops.unique import unique
+from dynvm.ops.unique import unique, unique_consecutive
 
 
 @converts("nonzero", "argwhere")
@@ -26,23 +28,11 @@ def nonzero_by_axis(x: Tensor) -> list[Tensor]:
     return [views.pick(found, 0, axis) for axis in range(x.ndim)]
 
 
-@converts("topk")
-@takes_rank_0
-def topk(x: Tensor, k: Size, dim: int, largest: bool, is_sorted: bool = True) -> tuple[Tensor, Tensor]:
-    """PyTorch leaves the order of ties open. Here they go to the lower index."""
-    values, places = sorting.top_k(ordered(x), k, dim, largest)
-    return ew.cast(values, x.dtype), places
-
-
-@converts("sort", "sort.stable")
-@takes_rank_0
-def sort(x: Tensor, dim: int, descending: bool, *, stable: bool | None = None) -> tuple[Tensor, Tensor]:
-    return topk(x, x.shape[dim], dim, descending)
-
-
-@converts("argsort", "argsort.stable")
-def argsort(x: Tensor, dim: int, descending: bool, *, stable: bool | None = None) -> Tensor:
-    return sort(x, dim, descending)[1]
+@converts("nonzero_static")
+def nonzero_static(x: Tensor, *, size: Size, fill_value: int) -> Tensor:
+    found = argwhere(x)
+    rows = checked_count(size, "the size")
+    return padding.pad(found, [0, 0], [rows - found.shape[0], 0], value=constant(fill_value, int64))
 
 
 @converts("_unique2")
@@ -54,10 +44,54 @@ def unique_elements(x: Tensor, is_sorted: bool, return_inverse: bool, return_cou
     return found.values, inverse, found.counts if return_counts else nothing
 
 
+@converts("_unique")
+def unique_without_counts(x: Tensor, is_sorted: bool, return_inverse: bool) -> tuple[Tensor, ...]:
+    return unique_elements(x, is_sorted, return_inverse, return_counts=False)[:2]
+
+
 @converts("unique_dim")
 def unique_dim(x: Tensor, dim: int, is_sorted: bool, return_inverse: bool, return_counts: bool) -> tuple[Tensor, ...]:
     found = unique(x, dim, equal_nan=False)
     return found.values, found.inverse, found.counts
+
+
+@converts("unique_dim_consecutive")
+def runs_along(x: Tensor, dim: int, return_inverse: bool, return_counts: bool) -> tuple[Tensor, ...]:
+    found = unique_consecutive(x, dim)
+    return found.values, found.inverse, found.counts
+
+
+@converts("unique_consecutive")
+def runs(x: Tensor, return_inverse: bool, return_counts: bool, dim: int | None) -> tuple[Tensor, ...]:
+    if dim is not None and x.ndim > 1:
+        return runs_along(x, dim, return_inverse, return_counts)
+    found = unique_consecutive(views.flat(x), 0)
+    nothing = constant([], int64)
+    inverse = views.with_shape(found.inverse, x.shape) if return_inverse else nothing
+    return found.values, inverse, found.counts if return_counts else nothing
+
+
+@converts("repeat_interleave.Tensor")
+def repeated_positions(repeats: Tensor, *, output_size: Size | None, result: DType) -> Tensor:
+    places = searching.repeated_positions(repeats)
+    if output_size is not None:
+        problem = "output_size is ", output_size, ", but the repeats add up to ", places.size
+        require(sizes.equal(places.size, output_size), *problem)
+        places = views.with_shape(places, [output_size])
+    return ew.cast(places, result)
+
+
+@converts("repeat_interleave.self_Tensor")
+def repeat_interleave(x: Tensor, repeats: Tensor, dim: int | None, *, output_size: Size | None) -> Tensor:
+    x, axis = (views.flat(x), 0) if dim is None else (x, axis_of(dim, x.ndim))
+    counts = stretched(repeats, (x.shape[axis],))
+    return indexing.take(x, repeated_positions(counts, output_size=output_size, result=int64), axis)
+
+
+@converts("bincount")
+def bincount(x: Tensor, weights: Tensor | None, minlength: Size, *, result: DType) -> Tensor:
+    weights = full(x.shape, 1, result) if weights is None else shaped(weights, "the weights", *x.shape)
+    return searching.bin_count(x, ew.cast(weights, result), minlength)
 
 
 @converts("histc")

@@ -11,9 +11,10 @@ from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, bool_
 from dynvm.ir.sizes import MAX_DIM, Size
 from dynvm.ops import elementwise as ew
-from dynvm.ops import padding, views
+from dynvm.ops import indexing, padding, views
 from dynvm.ops.builder import Tensor, current, require
 from dynvm.ops.conditions import checked_position, from_start
+from dynvm.ops.creation import positions
 from dynvm.ops.primitive import axis_of
 from dynvm.ops.subscripts import Subscript
 
@@ -47,10 +48,21 @@ def select(x: Tensor, dim: int, index: Size) -> Tensor:
     return views.pick(x, axis, checked_position(index, x.shape[axis]))
 
 
-@converts("narrow")
+@converts("narrow", "narrow_copy")
 def narrow(x: Tensor, dim: int, start: Size, length: Size) -> Tensor:
     axis = axis_of(dim, x.ndim)
     return padding.crop(x, {axis: (from_start(start, x.shape[axis]), length)})
+
+
+@converts("unfold", "unfold_copy")
+def unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    if not x.ndim:
+        return narrow(views.flat(x), 0, 0, size)
+    axis = axis_of(dimension, x.ndim)
+    require(sizes.less_equal(size, x.shape[axis]), f"a window of {size} does not fit axis {axis} of ", x.shape)
+    grid = sizes.maximum(x.shape[axis] - size, 0) // step + 1, size
+    places = ew.add(ew.multiply(positions(grid, 0), step), positions(grid, 1))
+    return views.move_axis(indexing.take(x, places, axis), axis + 1, -1)
 
 
 @converts("slice_scatter")
