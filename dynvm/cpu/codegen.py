@@ -230,7 +230,8 @@ class _Function(Expressions):
     def vector_loop(self, loop: loops.For, plan: VectorPlan) -> None:
         extent, width = self.value(loop.extent), self.module.target.lanes
         if extent.known_int is not None:
-            if extent.known_int <= 1 or (extent.known_int == 3 and not plan.reductions):  # masks would cost more
+            masks_cost_more = extent.known_int == 3 and not plan.reductions and not _has_loop(loop.body)
+            if extent.known_int <= 1 or masks_cost_more:
                 return self.serial_loop(loop, constant(0), extent)
             # Two registers' worth at once interleaves two chains of dependent operations.
             doubled = extent.known_int == 2 * width and not plan.reductions and not plan.serial

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 
 from dynvm.cpu.arithmetic import Arithmetic
-from dynvm.cpu.writer import Value, constant, type_of
-from dynvm.ir.dtypes import bool_, stored_as
+from dynvm.cpu.writer import Value, constant, shuffle_mask, type_of
+from dynvm.ir.dtypes import DType, bool_, stored_as
+
+_LONGEST_STRIDE = 4  # that is loaded in whole vectors. It covers points, boxes and pixels.
 
 
 class Memory(Arithmetic):
@@ -45,6 +47,8 @@ class Memory(Arithmetic):
         stride = index.stride
         if index.is_uniform:
             value = single()
+        elif stride and stride.known_int and 1 < stride.known_int <= _LONGEST_STRIDE and self.mask is None:
+            value = self._load_every_nth(self.address(pointer, index), stride.known_int, dtype)
         elif stride is None or stride.known is not None:
             value = contiguous() if stride and stride.known == 1 else scattered()
         else:
@@ -54,6 +58,21 @@ class Memory(Arithmetic):
             self.branch(unit, lambda: self.set(slot, contiguous()), lambda: self.set(slot, otherwise()))
             value = self.get(slot)
         return self.cast(value, pointer.dtype.target)
+
+    def _load_every_nth(self, address: Value, stride: int, dtype: DType) -> Value:
+        """Load all from the first lane's element to the last's, and pick from that, which is quicker than a gather."""
+        width = self.width
+        kind = type_of(dtype, width)
+        span = (width - 1) * stride + 1
+        picked = Value("poison", dtype, width)
+        for start in range(0, span, width):
+            first = min(start, span - width)  # The last vector overlaps the one before, so as to end with the span.
+            place = self.address(address, constant(first))
+            part = self.effect(f"load {kind}, {place}, align {dtype.itemsize}", dtype, width)
+            offsets = (lane * stride - first for lane in range(width))
+            sources = [width + at if 0 <= at < width else lane for lane, at in enumerate(offsets)]
+            picked = self.pure(f"shufflevector {picked}, {part}, {shuffle_mask(sources)}", dtype, width, picked, part)
+        return picked
 
     def store(self, pointer: Value, index: Value, value: Value) -> None:
         value = self.widen(self.cast(value, stored_as(value.dtype)))

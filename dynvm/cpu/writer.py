@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
@@ -22,7 +22,7 @@ def type_of(dtype: DType, lanes: int = 1) -> str:
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 
-def shuffle_mask(lanes: range) -> str:
+def shuffle_mask(lanes: Sequence[int]) -> str:
     """The last operand of a `shufflevector` that picks these lanes."""
     return f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
 

@@ -17,8 +17,8 @@ from dynvm.shape_funcs.symbolic import Operand
 
 # Up to this many keys, comparing every pair in vectors beats a radix sort.
 _MOST_RANKED_BY_PAIRS = 192
-_DIGIT_BITS = 8
-_DIGITS = 1 << _DIGIT_BITS
+DIGIT_BITS = 8
+_DIGITS = 1 << DIGIT_BITS
 
 
 def key_type(dtype: DType) -> DType:
@@ -75,7 +75,7 @@ def _radix_sort(keys: KernelTensor, order: KernelTensor, count: Size) -> int:
     # With all but the sign flipped, rising unsigned digits are falling signed keys.
     flip = dtype_of(keys.dtype).highest
     places = allocate((_DIGITS,), int64)
-    for shift in range(0, dtype_of(keys.dtype).bits, _DIGIT_BITS):
+    for shift in range(0, dtype_of(keys.dtype).bits, DIGIT_BITS):
         # A digit on which all the keys agree would move nothing.
         if (differing_bits >> shift) & (_DIGITS - 1):
             for digit in vectorize(_DIGITS):

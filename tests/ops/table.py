@@ -16,10 +16,11 @@ from dynvm import lang as dv
 from dynvm.frontend.onnx.converters.microsoft import matmul_n_bits
 from dynvm.frontend.onnx.converters.microsoft_quantised import gather_block_quantized
 from dynvm.ir.dtypes import float16, float32, int32, int64
+from dynvm.ir.sizes import maximum
 from dynvm.ops import elementwise as ew
 from dynvm.ops.attention import Attention
 from dynvm.ops.block_weights import BlockFormat, DequantiseBlocks
-from dynvm.ops.builder import apply, constant
+from dynvm.ops.builder import apply, constant, only_element
 from dynvm.ops.caches import Append
 from dynvm.ops.classic.categories import FindInRange, FindInSorted, Indicators, KnownCategories
 from dynvm.ops.classic.forests import Forest, Splits, Votes
@@ -34,6 +35,7 @@ from dynvm.ops.growing import Overwrite
 from dynvm.ops.indexing import GatherND, Lookup, ScatterAlong, ScatterND, Take, TakeAlong
 from dynvm.ops.integer_conv import ByteConv
 from dynvm.ops.integer_matmul import ByteMatMul
+from dynvm.ops.looping import Step, loop
 from dynvm.ops.matmul import MatMul
 from dynvm.ops.narrow import Decode, Encode, Reinterpret
 from dynvm.ops.normalisation import Normalise
@@ -52,7 +54,7 @@ from dynvm.ops.sorting import TopK
 from dynvm.ops.sources import Reshape, Sizes
 from dynvm.ops.strings import Codes
 from dynvm.ops.unique import OrderRows
-from dynvm.ops.views import Concat, Expand, Transpose, Window
+from dynvm.ops.views import Concat, Expand, Transpose, Window, narrow, slice_axes
 from tests.custom.operators import Partition, Repeat, Smooth
 from tests.ops.rows import Row
 
@@ -94,6 +96,15 @@ def tied_table(ids, levels, scales):
     return matmul_n_bits(rows, levels, scales, K=32, N=5, block_size=16)
 
 
+def bags(table, ids, offsets):
+    def bag(counter, state):
+        start, stop = (only_element(narrow(offsets, 0, counter + at, 1)) for at in (0, 1))
+        rows = apply(Take(0), table, slice_axes(ids, {0: (start, stop, 1)}))
+        return Step([], [apply(Reduce("add", (0,)), rows)])
+
+    return loop(maximum(offsets.size - 1, 0), [], bag).parts[0]
+
+
 TABLE = [
     # Sources
     Row(lambda x: apply(Sizes((*x.shape, x.size), (3,), int64)), "[m, n] -> int64[3]"),
@@ -128,6 +139,8 @@ TABLE = [
     Row(GatherND(1, batch=1), "[m, n, 3], int64[m, k, 1]<n -> [m, k, 3]"),
     Row(Lookup(), "[m, n], int64[k, 1]<m, int64[2]<n -> [k, 2]"),
     Row(ScatterND(1), "[m, n], int64[k, 1]<m, [k, n] -> [m, n]"),
+    Row(ScatterND(1, "max"), "[m, n], int64[k, 1]<m, [k, n] -> [m, n]"),
+    Row(bags, "[m, 3], int64[k]<m, int64[n+1]<k -> [n, 3]"),
     Row(ScatterAlong(0, "add"), "[m, n], int64[k, n]<m, [k, n] -> [m, n]"),
     Row(lambda past, *_: Append(1, past.shape[1] + 2), "[k, m, 3], [k, n, 3], int64[k]<m -> [k, m+2, 3]"),
     Row(Overwrite(1, 1), "[k, n+2, 3], [k, n, 3] -> [k, n+2, 3]"),

@@ -12,6 +12,7 @@ from dynvm.compiler.passes.folding import fold_constants
 from dynvm.compiler.passes.layers import merge_layers
 from dynvm.compiler.passes.selection import Pattern, Rule, select_kernels, select_patterns
 from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, remove_dead_code
+from dynvm.compiler.passes.view_chains import cancel_transposes
 from dynvm.compiler.target import PLACEHOLDER, Pass, Target, kernel_for, kernel_symbol
 from dynvm.cpu import machine_code
 from dynvm.cpu.codegen import kernel_module
@@ -41,6 +42,9 @@ from dynvm.targets.cpu.matmul import recognise_reshaped_product, tune_matmul
 from dynvm.targets.cpu.narrow_weights import keep_weights_narrow
 from dynvm.targets.cpu.ranges import fits_float32, tune_fit_bytes
 from dynvm.targets.cpu.schedules import default_schedule
+from dynvm.targets.cpu.segments.bags import reduce_bags_at_once
+from dynvm.targets.cpu.segments.choosing import select_segments
+from dynvm.targets.cpu.segments.scheduling import lower_segments
 from dynvm.targets.cpu.tied_tables import gather_from_panels
 from dynvm.targets.cpu.top_k import tune_top_k
 from dynvm.targets.cpu.trees.choosing import select_trees
@@ -91,6 +95,10 @@ class CpuTarget(Target):
             functools.partial(select_block_products, machine=self.machine),
             functools.partial(expand_composites, keeps=_has_kernel),
             eliminate_common_subexpressions,
+            cancel_transposes,
+            reduce_bags_at_once,
+            select_segments,
+            remove_dead_code,
             functools.partial(fold_filters, run=evaluate_on_host),
             functools.partial(fold_byte_weights, run=evaluate_on_host),
             functools.partial(fold_byte_conv_operands, run=evaluate_on_host),
@@ -107,6 +115,10 @@ class CpuTarget(Target):
 
     def default_job(self, tensor: KernelTensor, output: KernelTensor) -> tuple[Job, int | None]:
         return whole_job(tensor, output, default_schedule(tensor, output)), None
+
+    def lower_formula(self, tensor: KernelTensor, output: KernelTensor) -> loops.Body:
+        body = lower_segments(tensor, output, self.machine)
+        return super().lower_formula(tensor, output) if body is None else self.with_accurate_sums(body)
 
     def place_loops(self, job: Job, threads: int | None) -> loops.Body:
         return lower(job)

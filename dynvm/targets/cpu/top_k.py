@@ -1,7 +1,8 @@
 """The CPU's top-k, which sorts only a few more elements than it keeps.
 
 A short row has its maximum extracted `k` times. A long one is first filtered by a threshold that about `k` elements
-reach. Both give just what `ops.sorting.TopK` gives.
+reach. If much of a very long row is kept, the threads sort all of it together. All give just what
+`ops.sorting.TopK` gives.
 """
 
 from dynvm.cpu.processor import Processor
@@ -13,7 +14,8 @@ from dynvm.ir.exprs import Expr
 from dynvm.ir.graph import Node
 from dynvm.ir.sizes import Size, ceildiv, product
 from dynvm.ops.primitive import operator
-from dynvm.ops.sorting import TopK, key_type, sort_descending, sort_key
+from dynvm.ops.sorting import DIGIT_BITS, TopK, key_type, sort_descending, sort_key
+from dynvm.targets.cpu.partitioning import CHUNK, partition
 
 # Extraction reads the row `k` times, and each pass has an overhead worth some more elements. Beyond this many reads in
 # all, filtering is quicker. Both numbers are estimates.
@@ -23,6 +25,8 @@ _MOST_READS = 2048
 _INDEX_MASK = (1 << 31) - 1
 # The number of groups is a multiple of this, so that a stretch is whole vectors of any width.
 _GROUP_MULTIPLE = 64
+# Filtering is serial within a row, so a row that is at most this many times `k` is better sorted whole by the threads.
+_MOST_PER_KEPT = 4
 
 
 @operator
@@ -40,6 +44,9 @@ class FilteredTopK(TopK):
         if key_type(x.dtype) is int32 and self.k * (length + _PASS_OVERHEAD) <= _MOST_READS:
             for i in parallel(count, cost=self.k * (length // 4 + 30)):
                 self.extract(rows[i], best[i], places[i])
+        elif self.k >= CHUNK and length >= 2 * CHUNK and length <= _MOST_PER_KEPT * self.k and count * CHUNK < length:
+            for i in range(count):
+                self.sort_with_threads(rows[i], best[i], places[i])
         else:
             for i in parallel(count, cost=length // 2 + 50 * self.k + 500):
                 self.filter_and_sort(rows[i], best[i], places[i])
@@ -61,6 +68,38 @@ class FilteredTopK(TopK):
             best[rank], places[rank] = row[index], index
 
     @script
+    def sort_with_threads(self, row: KernelTensor, best: KernelTensor, places: KernelTensor) -> None:
+        """A radix sort of the whole row, in which each pass is parallel."""
+        dtype = key_type(row.dtype)
+        keys = allocate((2, row.size), dtype)
+        order = allocate((2, row.size), int64)
+        chunks = ceildiv(row.size, CHUNK)
+        differences = allocate((chunks,), dtype)
+        first_key = sort_key(row[0], self.largest)
+        for chunk in parallel(chunks, cost=CHUNK):
+            difference = cast(0, dtype)
+            for j in vectorize(min(CHUNK, row.size - chunk * CHUNK)):
+                index = chunk * CHUNK + j
+                key = sort_key(row[index], self.largest)
+                keys[0, index], order[0, index] = key, index
+                difference |= key ^ first_key
+            differences[chunk] = difference
+        differing_bits = cast(0, dtype)
+        for chunk in range(chunks):
+            differing_bits |= differences[chunk]
+
+        side = 0
+        starts = allocate((1 << DIGIT_BITS,), int64)
+        for shift in range(0, dtype.bits, DIGIT_BITS):
+            if (differing_bits >> shift) & (starts.size - 1):
+                # With all but the sign flipped, rising unsigned digits are falling signed keys.
+                partition((keys[side], order[side]), (keys[1 - side], order[1 - side]), starts, shift, dtype.highest)
+                side = 1 - side
+        for chunk in parallel(ceildiv(self.k, CHUNK), cost=2 * CHUNK):
+            for rank in range(chunk * CHUNK, min((chunk + 1) * CHUNK, self.k)):
+                best[rank], places[rank] = row[order[side, rank]], order[side, rank]
+
+    @script
     def filter_and_sort(self, row: KernelTensor, best: KernelTensor, places: KernelTensor) -> None:
         dtype = key_type(row.dtype)
         # With twice as many groups as are wanted, few of the best elements share a group.
@@ -74,10 +113,13 @@ class FilteredTopK(TopK):
         for stretch in range(stretch_peaks.size):
             # Most stretches of a long row hold nothing that passes, and are not read again.
             if not is_long or stretch_peaks[stretch] >= threshold:
+                # Once `k` elements have passed, one that only ties with the threshold loses to them all.
+                takes_ties = count < self.k
                 for j in vectorize(min(groups, row.size - stretch * groups)):
                     index = stretch * groups + j
-                    if sort_key(row[index], self.largest) >= threshold:
-                        keys[0, count], order[0, count] = sort_key(row[index], self.largest), index
+                    key = sort_key(row[index], self.largest)
+                    if (key > threshold) | (takes_ties & (key == threshold)):
+                        keys[0, count], order[0, count] = key, index
                         count += 1
         side = sort_descending(keys, order, count)
         for rank in range(self.k):

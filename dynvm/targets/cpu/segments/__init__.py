@@ -1,0 +1,6 @@
+"""Scatters that combine, turned round so that each destination gathers its own updates.
+
+The updates that go to one destination are its *segment*. `grouping` lists the segments, `reducing` folds them, and
+`choosing` finds the scatters that gain from this. `bags` is for segments that come as offsets, and `scheduling` gives
+both kinds their loops.
+"""
