@@ -22,6 +22,7 @@ from dynvm.compiler.passes.fusion import fuse
 from dynvm.compiler.passes.growth import grow_state_in_place
 from dynvm.compiler.passes.hoisting import hoist_from_loops
 from dynvm.compiler.passes.layout import carry_layout
+from dynvm.compiler.passes.positions import simplify_positions
 from dynvm.compiler.passes.scales import fold_scales
 from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, remove_dead_code
 from dynvm.compiler.passes.slices import push_slices_up
@@ -53,6 +54,7 @@ def passes(target: Target) -> list[Pass]:
         grow_state_in_place,
         hoist_checks,
         remove_dead_code,
+        *target.routing_passes(),
         sink_result_checks,
         separate_counts,
         hoist_from_loops,
@@ -62,6 +64,7 @@ def passes(target: Target) -> list[Pass]:
         eliminate_common_subexpressions,
         remove_dead_code,
         fold_scales,
+        simplify_positions,
         canonicalise,
         eliminate_common_subexpressions,
         remove_dead_code,

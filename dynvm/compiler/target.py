@@ -7,6 +7,7 @@ from typing import ClassVar, TypeAlias
 import attrs
 
 from dynvm.bytecode.program import Kernel
+from dynvm.compiler.passes.expansion import expand_grouped_products
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import loops
 from dynvm.ir.graph import Function
@@ -43,6 +44,10 @@ class Target(abc.ABC):
         """The triple, model and features that a saved file records as its machine."""
 
     # Passes
+
+    def routing_passes(self) -> list[Pass]:
+        """The passes that settle how a mixture of experts runs. They come before counts are separated."""
+        return [expand_grouped_products]
 
     @abc.abstractmethod
     def passes(self) -> list[Pass]:

@@ -23,6 +23,7 @@ class CompositeOp(Primitive):
 
     The shape function makes every check that the inputs need. The checks of the decomposition are left out.
     It is expanded after counts are separated and a GPU has mapped scripts, so its parts must be formulas or big.
+    `GroupedMatMul` alone is expanded earlier.
     """
 
     if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from dynvm.ops import elementwise as ew
 from dynvm.ops import views
 from dynvm.ops.activations import Activation, swish
 from dynvm.ops.builder import Tensor
-from dynvm.ops.linear_algebra import grouped_matmul
+from dynvm.ops.grouped_products import grouped_matmul
 from dynvm.ops.operands import ranked, shaped
 from dynvm.ops.reductions import reduce, softmax
 from dynvm.ops.sorting import top_k

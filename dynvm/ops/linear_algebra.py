@@ -1,4 +1,4 @@
-"""What is composed of matrix products or of row operations: scaled and grouped products, determinants, inverses."""
+"""What is composed of matrix products or of row operations: scaled products, determinants, inverses."""
 
 import functools
 
@@ -7,14 +7,11 @@ from dynvm.ir.dtypes import float64
 from dynvm.ir.sizes import Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import indexing, reductions, views
-from dynvm.ops.builder import Tensor, apply, current, require, scalar
-from dynvm.ops.compaction import argwhere
-from dynvm.ops.conditions import all_at_least, broadcastable
+from dynvm.ops.builder import Tensor, apply, require, scalar
+from dynvm.ops.conditions import broadcastable
 from dynvm.ops.creation import eye, full, positions
 from dynvm.ops.looping import Step, loop
 from dynvm.ops.matmul import matmul
-from dynvm.ops.operands import bounded, plus, ranked, shaped, widened
-from dynvm.ops.padding import pad
 from dynvm.ops.primitive import common_dtype
 
 
@@ -33,59 +30,6 @@ def gemm(a: Tensor, b: Tensor, c: Tensor | None = None, alpha: float = 1, beta: 
         terms = [(ew.cast(x, float64), factor) for x, factor in terms]
     scaled = [x if factor == 1 else ew.multiply(x, factor) for x, factor in terms]
     return ew.cast(functools.reduce(ew.add, scaled), dtype)
-
-
-def grouped_matmul(
-    x: Tensor, weights: Tensor, chosen: Tensor, bias: Tensor | None = None, transposed: bool = False
-) -> Tensor:
-    """Each row of `x[tokens, depth]` times its matrices, `chosen[tokens, picks]`, as in a mixture of experts.
-
-    `weights` is `[groups, depth, width]`, or if `transposed` `[groups, width, depth]`, and the result is
-    `[tokens, picks, width]`. There is one product for each group, of the rows that chose it.
-    """
-    wide, weights, bias = widened(x, weights, bias)
-    tokens, depth = ranked(x, "the input", 2)
-    groups = ranked(weights, "the weights", 3)[0]
-    if transposed:
-        width = shaped(weights, "the weights", groups, None, depth).shape[1]
-    else:
-        width = shaped(weights, "the weights", groups, depth, None).shape[2]
-    picks = shaped(chosen, "group_indices", tokens, None).shape[1]
-    if bias is not None:
-        bias = shaped(bias, "the bias", groups, width)
-    choices = views.with_shape(bounded(chosen, "group_indices", groups - 1), (tokens * picks,))
-
-    def one_group(group: Size, state: list[Tensor]) -> Step:
-        (results,) = state
-        places = argwhere(ew.equal(choices, scalar(group)))
-        rows = indexing.take(wide, ew.divide(views.squeeze(places, [1]), scalar(sizes.maximum(picks, 1))), 0)
-        matrix = views.pick(weights, 0, group)
-        product = matmul(rows, views.transpose(matrix, (1, 0)) if transposed else matrix)
-        product = plus(product, None if bias is None else views.pick(bias, 0, group))
-        return Step([indexing.scatter_nd(results, places, product)])
-
-    (y,) = loop(groups, [full((tokens * picks, width), 0, wide.dtype)], one_group).state
-    return ew.cast(views.with_shape(y, (tokens, picks, width)), x.dtype)
-
-
-def segmented_matmul(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """Each run of rows of `x[rows, depth]` times its own matrix of `weights[groups, depth, width]`.
-
-    `ends[groups]` has the row before which each run ends. The rows after the last run give zeros.
-    """
-    rows, depth = ranked(x, "the input", 2)
-    groups, _, width = shaped(weights, "the weights", None, depth, None).shape
-    limits = pad(shaped(ends, "the offsets", groups), [1], [0])
-
-    def one_group(group: Size, state: list[Tensor]) -> Step:
-        start, end = current().elements(views.narrow(limits, 0, group, 2))
-        is_run = all_at_least(0, [start, end - start, rows - end])
-        require(is_run, "the offsets ", start, " and ", end, " must rise, within the ", rows, " rows")
-        run = views.narrow(x, 0, start, sizes.minimum(sizes.maximum(end - start, 0), rows))
-        return Step([], [matmul(run, views.pick(weights, 0, group))])
-
-    (products,) = loop(groups, [], one_group).parts
-    return views.with_shape(pad(products, [0, 0], [rows - products.shape[0], 0]), (rows, width))
 
 
 def _stack_of_squares(x: Tensor, what: str) -> Tensor:

@@ -31,6 +31,7 @@ from dynvm.ops.convolution import Conv, PhaseWeights
 from dynvm.ops.creation import Iota, Range
 from dynvm.ops.detection import NonMaxSuppression
 from dynvm.ops.elementwise import Cast, Map
+from dynvm.ops.grouped_products import GroupedMatMul
 from dynvm.ops.growing import Overwrite
 from dynvm.ops.indexing import GatherND, Lookup, ScatterAlong, ScatterND, Take, TakeAlong
 from dynvm.ops.integer_conv import ByteConv
@@ -163,6 +164,7 @@ TABLE = [
     ),
     Row(tied_table, "int64[m]<5, const uint8[5, 16], const [5, 2] -> [m, 5]"),
     Row(DequantiseBlocks(BlockFormat(7, 3, 2, float32)), "uint8[n, 2], [n, 3], uint8[n, 1] -> [n, 7]"),
+    Row(GroupedMatMul(), "[m, 5], const [3, 5, 19], int64[m]<4 -> [m, 19]"),
     Row(tied_embedding, "const [1030, 16], int64[m]<9 -> [m, 1030]"),
     Row(ByteMatMul(), "uint8[m, k], int8[k, n] -> int32[m, n]"),
     Row(lambda q, k, v: dv.softmax(q @ k) @ v, "[2, m, 3], [2, 3, n], [2, n, 4] -> [2, m, 4]", in_python=True),

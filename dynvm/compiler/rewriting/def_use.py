@@ -32,6 +32,10 @@ class DefUse:
         """The node that gives `value`, whatever else reads that."""
         return self._producers.get(value)
 
+    def readers(self, value: Value) -> int:
+        """How many times `value` is read."""
+        return self._readers[value]
+
     def source(self, value: Value | None) -> Node | None:
         """The node that gives `value`, if that has only one reader."""
         return self._producers.get(value) if value and self._readers[value] == 1 else None

@@ -18,6 +18,7 @@ from dynvm.ops.narrow import Conversion, Decode
 from dynvm.ops.primitive import Primitive
 from dynvm.system import mappings
 from dynvm.targets.cpu.blocking import panels_stay_in_cache
+from dynvm.targets.cpu.grouped_matmul import PackedGroupedMatMul
 from dynvm.targets.cpu.matmul import PackedMatMul
 
 # So many elements are converted at a time. They stay in the cache, and most weights are turned down by their first.
@@ -57,7 +58,7 @@ def _streamed_weights(function: Function, caches: Caches) -> set[Value]:
     """
     streamed = set()
     for node in all_nodes(function.body):
-        if applies(node, PackedMatMul) and node.op.block_rows is not None:
+        if applies(node, PackedGroupedMatMul) or (applies(node, PackedMatMul) and node.op.block_rows is not None):
             streamed.add(node.inputs[1])
         elif applies(node, Take):
             table = node.inputs[0]

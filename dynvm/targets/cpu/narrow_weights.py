@@ -15,6 +15,7 @@ from dynvm.ops.indexing import Gather
 from dynvm.ops.narrow import Conversion, Decode
 from dynvm.ops.primitive import ElementAt, Primitive, operator
 from dynvm.targets.cpu.convolution import PackedConv
+from dynvm.targets.cpu.grouped_matmul import PackedGroupedMatMul
 from dynvm.targets.cpu.matmul import PackedMatMul
 from dynvm.targets.cpu.panel_formats import AS_STORED, HalfFloats, widened
 
@@ -43,7 +44,7 @@ def keep_weights_narrow(function: Function) -> Function:
             return [attrs.evolve(node, op=WidenHalf(float16))] if node.op.source is float16 else [node]
         if not applies(node, Primitive) or narrow.keys().isdisjoint(node.inputs):
             return [node]
-        if isinstance(node.op, PackedMatMul | PackedConv):
+        if isinstance(node.op, PackedMatMul | PackedGroupedMatMul | PackedConv):
             x, panels, *others = node.inputs
             if panels not in narrow or node.op.tile.format != AS_STORED:
                 return [node]

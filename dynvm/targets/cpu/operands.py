@@ -37,6 +37,21 @@ class Rows:
 
 
 @attrs.frozen(eq=False)
+class ListedRows:
+    """The rows of `matrix` whose numbers `order` has from `start` on."""
+
+    matrix: KernelTensor
+    order: KernelTensor
+    start: Size
+    segments = 1
+
+    @script
+    def segment(self, row: Size, number: Size) -> KernelTensor:
+        listed = self.order[self.start + row]  # Naming it keeps the load out of the loop along the row.
+        return self.matrix[listed]
+
+
+@attrs.frozen(eq=False)
 class IndirectRows:
     """Rows whose segments, each of `length` elements, lie at `addresses[row, segment]`: an indirection buffer."""
 
@@ -54,7 +69,7 @@ class IndirectRows:
         return at_address(address, self.dtype, self.length)
 
 
-LeftOperand: TypeAlias = Rows | IndirectRows
+LeftOperand: TypeAlias = Rows | ListedRows | IndirectRows
 
 
 def address_of(element: Expr) -> Expr:

@@ -7,12 +7,13 @@ import numpy as np
 
 from dynvm.bytecode.program import Kernel
 from dynvm.compiler import pipeline
-from dynvm.compiler.passes.expansion import expand_composites
+from dynvm.compiler.passes.expansion import expand_composites, expand_grouped_products
 from dynvm.compiler.passes.folding import fold_constants
 from dynvm.compiler.passes.layers import merge_layers
 from dynvm.compiler.passes.selection import Pattern, Rule, select_kernels, select_patterns
 from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, remove_dead_code
 from dynvm.compiler.passes.view_chains import cancel_transposes
+from dynvm.compiler.raising.experts import raise_experts
 from dynvm.compiler.target import PLACEHOLDER, Pass, Target, kernel_for, kernel_symbol
 from dynvm.cpu import machine_code
 from dynvm.cpu.codegen import kernel_module
@@ -24,6 +25,7 @@ from dynvm.ir.graph import Function, Node, Operator
 from dynvm.ir.summing import sum_in_blocks
 from dynvm.ops.convolution import Conv
 from dynvm.ops.gelu import Gelu
+from dynvm.ops.grouped_products import GroupedMatMul
 from dynvm.ops.integer_matmul import ByteMatMul
 from dynvm.ops.matmul import MatMul
 from dynvm.ops.quantisation import FitBytes
@@ -35,6 +37,7 @@ from dynvm.targets.cpu.attention.choosing import select_attention
 from dynvm.targets.cpu.block_products.choosing import select_block_products
 from dynvm.targets.cpu.convolution import tune_conv
 from dynvm.targets.cpu.exact_halves import narrow_exact_weights
+from dynvm.targets.cpu.grouped_matmul import has_grouped_kernel, split_gated_products, tune_grouped_matmul
 from dynvm.targets.cpu.integer_conv.choosing import fold_byte_conv_operands, has_byte_conv_kernel, select_byte_conv
 from dynvm.targets.cpu.integer_conv.requantising import recognise_requantising
 from dynvm.targets.cpu.integer_matmul import fold_byte_weights, recognise_small_weights, tune_byte_matmul
@@ -67,6 +70,7 @@ RULES: dict[type[Operator], Rule[Processor]] = {
     Conv: tune_conv,
     FitBytes: tune_fit_bytes,
     Gelu: tune_gelu,
+    GroupedMatMul: tune_grouped_matmul,
     Reduce: tune_reduce,
     TopK: tune_top_k,
 }
@@ -74,7 +78,8 @@ RULES: dict[type[Operator], Rule[Processor]] = {
 
 def _has_kernel(node: Node) -> bool:
     """Whether a pattern or a rule takes this big operator."""
-    return is_plain_attention(node) or is_exact_gelu(node) or has_byte_conv_kernel(node) or fits_float32(node)
+    tests = is_plain_attention, is_exact_gelu, has_byte_conv_kernel, has_grouped_kernel, fits_float32
+    return any(takes(node) for takes in tests)
 
 
 @attrs.frozen
@@ -87,10 +92,14 @@ class CpuTarget(Target):
     def identity(self) -> tuple[str, str, str]:
         return self.machine.triple, self.machine.cpu, self.machine.features
 
+    def routing_passes(self) -> list[Pass]:
+        return [raise_experts, functools.partial(expand_grouped_products, keeps=has_grouped_kernel)]
+
     def passes(self) -> list[Pass]:
         """Constants are folded last, so that folding also packs the weights for the kernels that were chosen."""
         return [
             merge_layers,
+            split_gated_products,
             remove_dead_code,
             functools.partial(select_block_products, machine=self.machine),
             functools.partial(expand_composites, keeps=_has_kernel),

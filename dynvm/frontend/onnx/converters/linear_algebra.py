@@ -3,7 +3,7 @@
 from dynvm.errors import ShapeError
 from dynvm.frontend.onnx.fused_activations import fused_activation
 from dynvm.frontend.onnx.registry import converts, converts_extension, dtype_for
-from dynvm.ops import creation, linear_algebra, views
+from dynvm.ops import creation, grouped_products, linear_algebra, views
 from dynvm.ops.builder import Tensor
 from dynvm.ops.einsum import einsum
 from dynvm.ops.matmul import matmul
@@ -58,7 +58,7 @@ def fused_gemm(
 def grouped_matmul(
     x: Tensor, weights: Tensor, chosen: Tensor, bias: Tensor | None = None, *, transB: int = 0
 ) -> Tensor:
-    return linear_algebra.grouped_matmul(x, weights, chosen, bias, bool(transB))
+    return grouped_products.grouped_matmul(x, weights, chosen, bias, bool(transB))
 
 
 @converts("EyeLike")

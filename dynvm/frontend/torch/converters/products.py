@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dynvm.errors import UnsupportedError
 from dynvm.frontend.torch.registry import converts
 from dynvm.frontend.torch.scalars import Scalar, fixed
-from dynvm.ops import einsum, linear_algebra, views
+from dynvm.ops import einsum, grouped_products, linear_algebra, views
 from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor
 from dynvm.ops.matmul import matmul
@@ -42,4 +42,4 @@ def grouped_mm(
     """The product of a mixture of experts, whose rows are sorted by expert."""
     if bias is not None or weight.ndim != 3 or (offs is None) != (x.ndim == 3):
         raise UnsupportedError("a grouped product needs a matrix for each group, and cannot have a bias")
-    return matmul(x, weight) if offs is None else linear_algebra.segmented_matmul(x, weight, offs)
+    return matmul(x, weight) if offs is None else grouped_products.segmented_matmul(x, weight, offs)
