@@ -32,7 +32,7 @@ RANKS = [
     ["profiling"],
     ["api"],
     [""],
-    ["lang", "kernels", "script", "backend", "ort"],
+    ["lang", "kernels", "script", "backend", "ort", "dynamo"],
     ["testing"],
     ["cli"],
     ["__main__"],

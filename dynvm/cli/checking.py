@@ -17,10 +17,8 @@ from dynvm.cli.terminal import progress_line, tell
 @click.argument("model", type=PATH)
 @click.option(
     "--against",
-    type=click.Choice(["onnxruntime", "reference"]),
-    default="onnxruntime",
-    show_default=True,
-    help="The other engine.",
+    type=click.Choice(["onnxruntime", "reference", "eager"]),
+    help="The other engine. By default, onnxruntime for ONNX, and eager PyTorch for a .pt2.",
 )
 @click.option("--target", help="cpu, cuda or opencl. By default, what --device runs, or cpu.")
 @click.option("--device", help="One that `dynvm devices` lists. By default, the target.")
@@ -42,7 +40,7 @@ def check(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Compare an ONNX MODEL with another engine, at many sizes.
+    """Compare an ONNX or .pt2 MODEL with another engine, at many sizes.
 
     The inputs that are not given are drawn. If the engines differ, it saves the smallest input found, and exits with 1.
     """

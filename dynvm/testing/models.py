@@ -1,4 +1,4 @@
-"""`check`, which compares a compiled ONNX model with a peer on drawn inputs."""
+"""`check`, which compares a compiled model with a peer on drawn inputs."""
 
 import contextlib
 import math
@@ -7,18 +7,20 @@ import textwrap
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
+import attrs
 import onnx
 
 from dynvm import api
 from dynvm.bytecode.executable import Executable
 from dynvm.errors import DataError, DynvmError, InputError, ResourceError, ShapeError, UnsupportedError
+from dynvm.frontend.models import is_pytorch
 from dynvm.frontend.onnx.files import embed_external_data, open_model
 from dynvm.testing import costs, graphs
 from dynvm.testing.audit import Audit
 from dynvm.testing.coverage import Sighting, summary
-from dynvm.testing.divergence import Engines, Judge
+from dynvm.testing.divergence import Engines, Judge, Verdict
 from dynvm.testing.limits import Limit
 from dynvm.testing.peers import Peer, PeerError
 from dynvm.testing.searching import Fault, admit_budget, search
@@ -36,6 +38,7 @@ _OUTCOMES = {
     "peer": "differ at a node where onnx.reference agrees with dynvm",
     "undefined": "differ where ONNX leaves the result open, as when NaN is ranked or made an integer",
     "both": "are refused by both",
+    "assumed": "break what torch.export assumed, and are refused",
     "theirs": "are refused by {peer} alone, or crash it",
     "large": "need too much memory",
 }
@@ -43,7 +46,7 @@ _OUTCOMES = {
 
 def check(
     model: object,
-    against: str = "onnxruntime",
+    against: str | None = None,
     *,
     target: str | None = None,
     device: str | None = None,
@@ -56,18 +59,33 @@ def check(
     tolerance: float = 1e-3,
     progress: Callable[[float], None] | None = None,
 ) -> str:
-    """Compare an ONNX model with "onnxruntime" or "reference". Raise a `Fault`, or return a report of what was reached.
+    """Compare a model with a peer. Raise a `Fault`, or return a report of what was reached.
 
+    An ONNX model's peer is "onnxruntime", or else "reference". That of a PyTorch program or a `.pt2` is "eager".
     It ends after `examples` or `seconds`, of which compiling may use two thirds, and calls `progress` with the share
     done. `inputs`, `sizes` and `values` are as for `feeds`. `tolerance` is relative to an output's largest element.
-    Then come a quarter as many harsh inputs, whose results are judged element by element against a run in float64.
+    For ONNX, a quarter as many harsh inputs follow, which are judged element by element against a run in float64.
     """
     admit_budget(seconds, examples, seed, tolerance)
     end = time.monotonic() + seconds
+    target = target or target_of(device or "cpu")
+    tell = progress or (lambda share: None)
+    if is_pytorch(model):
+        if against not in (None, "eager"):
+            raise InputError(f"the peer of a PyTorch program is 'eager', not {against!r}")
+        executable = api.compile(model, target)
+        from dynvm.testing.eager import Eager  # Compiling has said if PyTorch is missing.
+
+        trial = _Trial(Space(executable, inputs, sizes, values, None, device), Eager(model, executable, tolerance))
+        left = max(end - time.monotonic(), seconds / 3)
+        if fault := search(trial.space.strategy(stray=True), trial.test, left, examples, seed, tell):
+            raise fault
+        return trial.report(0)
+
+    against = against or "onnxruntime"
     with contextlib.ExitStack() as stack:
         peer = stack.enter_context(contextlib.closing(Peer(against)))
         second = stack.enter_context(contextlib.closing(Peer("reference"))) if against != "reference" else None
-        target = target or target_of(device or "cpu")
         proto, source, executable, fixed = _prepare(model, target)
 
         def build(part: onnx.ModelProto) -> VirtualMachine:
@@ -79,15 +97,15 @@ def check(
             peer.run(source, None)
         except PeerError as error:
             raise UnsupportedError(f"{peer.title} cannot open the model: {error}\n  hint: try the other peer") from None
-        trial = _Trial(space, Judge(proto, Engines(build, peer, second, tolerance)), source)
+        judge = Judge(proto, Engines(build, peer, second, tolerance))
+        trial = _Trial(space, _OnnxOracle(peer.title, judge, source))
         left = max(end - time.monotonic(), seconds / 3)
-        tell = progress or (lambda share: None)
         mild = 1 - _HARSH_SHARE
         strategy = space.strategy(stray=True)
         if fault := search(strategy, trial.test, left * mild, examples, seed, lambda share: tell(share * mild)):
-            raise Fault(fault.args[0], fault.feed, fault.node or trial.judge.locate(fault.feed))
+            raise Fault(fault.args[0], fault.feed, fault.node or judge.locate(fault.feed))
         report = trial.report(fixed)
-        ordeal = _Ordeal(space, trial.judge)
+        ordeal = _Ordeal(space, judge)
         ordeal.run(left * _HARSH_SHARE, examples, seed, lambda share: tell(mild + share * _HARSH_SHARE))
     return f"{report}\n{ordeal.report()}"
 
@@ -95,7 +113,7 @@ def check(
 def _prepare(model: Any, target: str) -> tuple[onnx.ModelProto, bytes | str, Executable, int]:
     """The model with all its data, what the peer opens, the executable, and how many random nodes were replaced."""
     if callable(model) or isinstance(model, Executable) or _is_compiled(model):
-        raise InputError("a peer needs the ONNX model\n  hint: test any other with dynvm.testing.feeds")
+        raise InputError("a peer needs the ONNX model or the PyTorch program\n  hint: test any other with dynvm.testing.feeds")
     executable = api.compile(model, target)  # first, since it says best what is wrong with a model
     proto, file = open_model(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model)
     embed_external_data(proto, file)
@@ -104,9 +122,37 @@ def _prepare(model: Any, target: str) -> tuple[onnx.ModelProto, bytes | str, Exe
     return proto, os.fspath(model) if file and not fixed else proto.SerializeToString(), executable, fixed
 
 
+class _Oracle(Protocol):
+    title: str
+
+    def run(self, feed: Feed) -> list[Any]:
+        """The peer's outputs. It raises a `PeerError` if it refuses."""
+
+    def refuses_rightly(self, error: DynvmError) -> bool:
+        """Whether dynvm may give this error for an input that the peer runs."""
+
+    def verdict(self, feed: Feed, ours: list[Any], theirs: list[Any]) -> Verdict: ...
+
+
+@attrs.define
+class _OnnxOracle:
+    title: str
+    judge: Judge
+    source: bytes | str
+
+    def run(self, feed: Feed) -> list[Any]:
+        return self.judge.engines.peer.run(self.source, feed)
+
+    def refuses_rightly(self, error: DynvmError) -> bool:
+        return False
+
+    def verdict(self, feed: Feed, ours: list[Any], theirs: list[Any]) -> Verdict:
+        return self.judge.verdict(feed, ours, theirs)
+
+
 class _Trial:
-    def __init__(self, space: Space, judge: Judge, source: bytes | str) -> None:
-        self.space, self.judge, self.source, self.peer = space, judge, source, judge.engines.peer
+    def __init__(self, space: Space, peer: _Oracle) -> None:
+        self.space, self.peer = space, peer
         self.outcomes: Counter[str] = Counter()
         self.sightings: set[Sighting] = set()
         self.largest: dict[str, int] = {}
@@ -120,8 +166,11 @@ class _Trial:
             return
         if seen.error and not isinstance(seen.error, ShapeError | DataError):
             raise seen.error
+        if seen.error and self.peer.refuses_rightly(seen.error):
+            self.outcomes["assumed"] += 1
+            return
         try:
-            theirs = self.peer.run(self.source, feed)
+            theirs = self.peer.run(feed)
         except PeerError as error:
             self.outcomes[outcome := "both" if seen.error else "theirs"] += 1
             self.refusals.setdefault(outcome, str(seen.error or error).partition("\n")[0])
@@ -131,7 +180,7 @@ class _Trial:
             problem, _, rest = str(seen.error).partition("\n")
             node = next((line[5:] for line in rest.split("\n") if line.startswith("  at ")), "")
             raise Fault(f"dynvm refuses an input that {self.peer.title} runs: {problem}", feed, node)
-        verdict = self.judge.verdict(feed, seen.outputs, theirs)
+        verdict = self.peer.verdict(feed, seen.outputs, theirs)
         if verdict.kind == "fault":
             raise Fault(f"dynvm and {self.peer.title} differ: {verdict.problem}", feed, verdict.node)
         self.outcomes[verdict.kind] += 1

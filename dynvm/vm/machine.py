@@ -290,6 +290,17 @@ def terminable(vm: VirtualMachine, terminate: ctypes.c_int64) -> VirtualMachine:
     return vm._stopping(vm._timeout, terminate)
 
 
+def on_openmp(vm: VirtualMachine, library: ctypes.CDLL) -> VirtualMachine:
+    """A VM like `vm` whose parallel loops run on the threads of the OpenMP runtime that `library` is linked with."""
+    other = copy.copy(vm)
+    other._kept = other._lasting = [vm._kept, vm._machine]
+    other._machine = type(vm._machine).from_buffer_copy(vm._machine)
+    other._machine.openmp_parallel = ctypes.cast(library.GOMP_parallel, ctypes.c_void_p).value
+    other._machine.openmp_thread_number = ctypes.cast(library.omp_get_thread_num, ctypes.c_void_p).value
+    other._enter = other._native(vm._entry)
+    return other
+
+
 def _descriptors(program: Program) -> list[np.dtype | None]:
     """NumPy's dtypes by their codes. The narrow ones take an import, so they are left out unless an output has them."""
     kinds = reachable((spec.type for entry in program.entries for spec in entry.outputs), program.records)

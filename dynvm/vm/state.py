@@ -197,6 +197,9 @@ class Machine(Struct):
     keys_drawn: int
     descriptors: Pointer[Any]  # NumPy's dtypes, by our dtypes' codes
     table: Any  # the type `structures.Table`
+    # If parallel loops run on OpenMP's threads, `GOMP_parallel(function, argument, threads, flags)`; or else null.
+    openmp_parallel: Callable[[Callable[[Execution], None], Execution, Int32, Int32], None]
+    openmp_thread_number: Callable[[], Int32]
 
 
 class Slot(Struct):

@@ -9,6 +9,9 @@ is left, so claims are few and yet the threads end together.
 A cache line can take 0.3 µs to go from one core to another, and that is nearly all that a short loop costs. So one line
 tells a worker of its share, and tells the caller that the share is done.
 
+OpenMP's idle threads spin for milliseconds without yielding, and would starve the workers. So a machine that is called
+between another library's OpenMP regions has that library's threads take the shares instead.
+
 While one call uses the workers, other calls run their loops alone.
 A long loop is cut into short tasks even for one thread, since a call can be stopped between them.
 """
@@ -27,12 +30,14 @@ from dynvm.hybrid.native import (
     atomic_store,
     compare_and_swap,
     field_address,
+    float_mode,
     global_struct,
     native,
     pause,
     pointer_into,
     prefetch_address,
     reinterpret,
+    set_float_mode,
 )
 from dynvm.hybrid.script import script
 from dynvm.ir.dtypes import int64
@@ -43,6 +48,7 @@ from dynvm.vm.state import Execution
 from dynvm.vm.stopping import must_stop, now
 
 _PARALLEL_CYCLES = 8000  # less work than this is not worth telling another thread of
+_OPENMP_CYCLES = 24_000  # or of starting an OpenMP region for
 _TASK_CYCLES = 2000  # nor is less than this worth a claim
 _SHORT_CYCLES = 100_000  # In a loop with less, a worker touches nothing but its own share.
 _WAKE_CYCLES = 100_000  # Less than this is not worth waking a worker for, unless such loops keep coming.
@@ -230,12 +236,23 @@ def _await(call: Execution, share: Share) -> None:
 
 
 @native
+def _join(call: Execution) -> None:
+    """What each thread of an OpenMP region does. The first is the caller."""
+    workers, number = global_struct(Workers), int(call.machine.openmp_thread_number())
+    threads, mode = workers.threads, float_mode()
+    set_float_mode(0)
+    for step in range(threads if number < threads else 0):
+        _take_from(_share(workers, (number + step) % threads), step == 0, number == 0)
+    set_float_mode(mode)
+
+
+@native
 def parallel_for(call: Execution, task: Task, closure: Pointer[int], count: int, cost: int) -> int:
     workers, threads = global_struct(Workers), min(call.machine.threads, _MOST_THREADS)
     cycles = min(count, 1 << 30) * min(cost, 1 << 30)
     fewest = min(count, cycles // _LONGEST_TASK_CYCLES, _MOST_TASKS)
     tasks = max(fewest, min(count, cycles // _TASK_CYCLES, threads * _TASKS_PER_THREAD))
-    threads = min(threads, tasks, 2 * cycles // _PARALLEL_CYCLES)
+    threads = min(threads, tasks, 2 * cycles // (_OPENMP_CYCLES if call.machine.openmp_parallel else _PARALLEL_CYCLES))
     if threads < 2 or not compare_and_swap(field_address(workers, "in_use"), 0, 1):
         return task(call, closure, 0, count) if fewest < 2 else _run_alone(call, task, closure, count, fewest)
     if workers.threads != threads:
@@ -248,9 +265,13 @@ def parallel_for(call: Execution, task: Task, closure: Pointer[int], count: int,
         share.task, share.call, share.closure = task, call, closure
         share.count, share.tasks, share.cycles, share.unfinished = count, tasks, cycles, end - first
         atomic_store(field_address(share, "unclaimed"), first * _FRONT + end)
-    _summon(workers, threads - 1, cycles)
-    for number in range(threads):
-        _take_from(_share(workers, number), number == 0, True)
+    if call.machine.openmp_parallel:
+        # It gets its usual number of threads, since it would end those that a smaller region left out.
+        call.machine.openmp_parallel(address_of(_join), call, 0, 0)
+    else:
+        _summon(workers, threads - 1, cycles)
+        for number in range(threads):
+            _take_from(_share(workers, number), number == 0, True)
     for number in range(threads):
         _await(call, _share(workers, number))
     failed = workers.failed

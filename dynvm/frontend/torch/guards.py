@@ -24,7 +24,7 @@ from dynvm.ir.sizes import Size
 from dynvm.ops.builder import Tensor, require
 
 _ASSUMED_LEAST = 2
-_HINT = "\n  hint: torch.export assumed this; export again with dynamic_shapes that allow these sizes"
+ASSUMPTION_HINT = "\n  hint: torch.export assumed this; export again with dynamic_shapes that allow these sizes"
 _OPERATORS: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
     **{ast.Pow: "pow", ast.LShift: "lshift", ast.RShift: "rshift", ast.USub: "neg", ast.Not: "not"},
@@ -60,14 +60,20 @@ def check_symbols(program: ExportedProgram, inputs: Mapping[str, Tensor]) -> Non
     for label, size, expr in terms:
         if is_known(expr):
             fits = sizes.equal(size, as_size(evaluate(expr)))
-            require(fits, f"{label} is ", size, f", but must be {expr}", *sources(expr), _HINT)
+            require(fits, f"{label} is ", size, f", but must be {expr}", *sources(expr), ASSUMPTION_HINT)
         if expr in program.range_constraints:
             _check_range(label, size, program.range_constraints[expr].lower, program.range_constraints[expr].upper)
-    if environment := _shape_environment(program):
-        for expr in dict.fromkeys(environment.replace(guard.expr) for guard in environment.guards):
-            if expr.free_symbols and is_known(expr):
-                problem = f"the inputs must satisfy {PythonPrinter().doprint(expr)}"
-                require(as_condition(evaluate(expr)), problem, *sources(expr), _HINT)
+    for expr in filter(is_known, assumptions(program)):
+        problem = f"the inputs must satisfy {PythonPrinter().doprint(expr)}"
+        require(as_condition(evaluate(expr)), problem, *sources(expr), ASSUMPTION_HINT)
+
+
+def assumptions(program: ExportedProgram) -> list[sympy.Basic]:
+    """The conditions on its symbols that tracing the program has relied on."""
+    if not (environment := _shape_environment(program)):
+        return []
+    conditions = dict.fromkeys(environment.replace(guard.expr) for guard in environment.guards)
+    return [condition for condition in conditions if condition.free_symbols]
 
 
 def _terms(program: ExportedProgram, inputs: Mapping[str, Tensor]) -> Iterator[_Term]:
@@ -97,9 +103,9 @@ def _solve(terms: list[_Term]) -> dict[str, _Term]:
 def _check_range(label: str, size: Size, lower: sympy.Expr, upper: sympy.Expr) -> None:
     if lower.is_Integer:
         least = int(lower) if lower > _ASSUMED_LEAST else min(int(lower), 0)
-        require(sizes.less_equal(least, size), f"{label} is ", size, f", but must be at least {least}", _HINT)
+        require(sizes.less_equal(least, size), f"{label} is ", size, f", but must be at least {least}", ASSUMPTION_HINT)
     if upper.is_Integer and upper < sizes.MAX_VALUE:
-        require(sizes.less_equal(size, int(upper)), f"{label} is ", size, f", but must be at most {upper}", _HINT)
+        require(sizes.less_equal(size, int(upper)), f"{label} is ", size, f", but must be at most {upper}", ASSUMPTION_HINT)
 
 
 def _shape_environment(program: ExportedProgram) -> ShapeEnv | None:
@@ -150,7 +156,7 @@ def check_saved_guards(guards: list[str], parameters: Nesting, inputs: Mapping[s
 
     for text in guards:
         holds = as_condition(_evaluate(ast.parse(text, mode="eval").body, look_up))
-        require(holds, f"the inputs must satisfy {text}", _HINT)
+        require(holds, f"the inputs must satisfy {text}", ASSUMPTION_HINT)
 
 
 def _path_of(tree: ast.expr) -> tuple[Key, ...]:

@@ -5,7 +5,7 @@ and then the new value of each of those buffers and of each input that it change
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -36,8 +36,12 @@ _STATE = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 _NUMBERS = {torch.SymInt: int64, torch.SymFloat: float64, torch.SymBool: bool_}
 
 
-def import_torch(source: object, dims: object = None) -> Function:
-    """The graph IR for an `ExportedProgram` or the path of a `.pt2`. The arguments come from the user."""
+def import_torch(source: object, dims: object = None, constants: Mapping[str, torch.Tensor] | None = None) -> Function:
+    """The graph IR for an `ExportedProgram` or the path of a `.pt2`. `source` and `dims` come from the user.
+
+    `constants` fixes the values of some of the program's inputs, by name.
+    """
+    constants = constants or {}
     limits = Limits(dims)
     exported = open_archive(Path(source)) if isinstance(source, str | os.PathLike) else source
     if not isinstance(exported, ExportedProgram):
@@ -47,7 +51,7 @@ def import_torch(source: object, dims: object = None) -> Function:
     outputs = program.graph_signature.output_specs
     weights = Weights()
     first_state = {spec.target: _weight(program, spec.target, weights) for spec in outputs if spec.kind in _STATE}
-    user_types = dict(_user_types(program))
+    user_types = {name: kind for name, kind in _user_types(program) if name not in constants}
     state_names = {target: _unused(target, user_types) for target in first_state}
     defaults = {state_names[target]: array for target, array in first_state.items()}
 
@@ -57,6 +61,7 @@ def import_torch(source: object, dims: object = None) -> Function:
         params, symbols = limits.inputs(types, builder)
         limits.need_all_used()
         inputs = {param.name: Tensor(param) for param in params}
+        inputs |= {name: builder.constant(weights.array(tensor)) for name, tensor in constants.items()}
         parameters = _parameters(program)
         guards.check_symbols(program, {name: inputs[name] for name in user_types})
         guards.check_saved_guards(saved_guards, parameters, inputs)

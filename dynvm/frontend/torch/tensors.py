@@ -1,5 +1,6 @@
 """PyTorch's dtypes and tensors as dynvm's."""
 
+import numpy as np
 import torch
 
 from dynvm.errors import ModelError, UnsupportedError
@@ -26,6 +27,11 @@ def dtype_of(tensor: torch.Tensor) -> DType:
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise UnsupportedError("sparse and nested tensors are not supported")
     return dtype_for(tensor.dtype)
+
+
+def tensor_from(array: np.ndarray) -> torch.Tensor:
+    """A tensor that shares the array's memory. PyTorch takes no narrow floats from NumPy, so they cross as integers."""
+    return torch.from_numpy(array.view(f"u{array.itemsize}")).view(getattr(torch, array.dtype.name))
 
 
 class Weights:
