@@ -16,8 +16,11 @@ from torch.utils import _pytree as pytree
 
 from dynvm.errors import UnsupportedError, located
 from dynvm.frontend.torch.origins import origin_of
+from dynvm.frontend.torch.registry import name_of
 
 AUTOCAST_DEVICES = ("cpu", "cuda")
+# The last argument of each has the values of its subgraphs' last parameters.
+_CONTROL_FLOW = {f"higher_order.{name}" for name in ("cond", "while_loop", "scan", "map_impl")}
 _GRADIENT_MODES = (
     torch._C._set_grad_enabled,
     torch.autograd.grad_mode._enter_inference_mode,
@@ -43,6 +46,8 @@ def example_of(node: Node) -> object:
 
 
 def split(module: GraphModule) -> Parts:
+    for inner in _graph_modules(module):
+        _inline_fixed_sizes(inner)
     graph = module.graph
     attributes = {node: operator.attrgetter(node.target)(module) for node in graph.find_nodes(op="get_attr")}
     held = {node: value for node, value in attributes.items() if isinstance(value, torch.Tensor)}
@@ -59,6 +64,34 @@ def split(module: GraphModule) -> Parts:
     steps = [*views, *modes[-1:]]
     epilogue = _epilogue([*sources, *results], steps, outputs) if steps or results != outputs else None
     return Parts(sources, tuple(held.values()), core, inputs, results, epilogue)
+
+
+def _graph_modules(module: GraphModule) -> list[GraphModule]:
+    return [inner for inner in module.modules() if isinstance(inner, GraphModule)]
+
+
+def _inline_fixed_sizes(module: GraphModule) -> None:
+    """Dynamo passes sizes to the subgraphs of control flow. Export cannot, if a size has turned out to be fixed."""
+    for node in module.graph.nodes:
+        if node.op != "call_function" or name_of(node.target) not in _CONTROL_FLOW:
+            continue
+        operands = list(node.args[-1])
+        subgraphs = [getattr(module, arg.target) for arg in node.args if isinstance(arg, Node) and arg.op == "get_attr"]
+        for at in reversed(range(len(operands))):
+            size = example_of(operands[at]) if isinstance(operands[at], Node) else None
+            if isinstance(size, int) or (isinstance(size, torch.SymInt) and size.node.expr.is_number):
+                for subgraph in subgraphs:
+                    parameter = subgraph.graph.find_nodes(op="placeholder")[at - len(operands)]
+                    _replace_by_number(parameter, int(size))
+                    subgraph.recompile()
+                del operands[at]
+        node.update_arg(len(node.args) - 1, tuple(operands))
+
+
+def _replace_by_number(node: Node, number: int) -> None:
+    for user in list(node.users):
+        user.args, user.kwargs = torch.fx.map_arg((user.args, user.kwargs), lambda x: number if x is node else x)
+    node.graph.erase_node(node)
 
 
 def _has_new_history(source: Node) -> bool:
@@ -155,8 +188,8 @@ def _core(module: GraphModule, sources: list[Node], results: list[Node]) -> tupl
 
 def _keep_only_origins(module: GraphModule) -> None:
     """The rest of a node's metadata is about Dynamo's symbols, and export makes its own."""
-    for inner in module.modules():
-        for node in inner.graph.nodes if isinstance(inner, GraphModule) else ():
+    for inner in _graph_modules(module):
+        for node in inner.graph.nodes:
             stack = node.meta.get("nn_module_stack", {})
             modules = {key: (_module_name(path), kind) for key, (path, kind) in stack.items()}
             node.meta = {"stack_trace": node.meta.get("stack_trace"), "nn_module_stack": modules}

@@ -168,6 +168,18 @@ def test_integers_layouts_and_modes():
 
 
 @long
+def test_control_flow_on_a_size_that_turns_out_to_be_fixed():
+    layer = Layer(7)
+
+    def function(x):
+        (y,) = torch.while_loop(lambda y: y.abs().sum() < 99, lambda y: (y * 2 + x,), (layer(x),))
+        return torch.cond(y.sum() > 0, layer, torch.sin, (y,))
+
+    for rows in 1, 3:
+        same(fast(function)(tensor(rows, 7)), function(tensor(rows, 7)))
+
+
+@long
 def test_narrow_floats_and_autocast():
     module, x = Layer(8), tensor(3, 8)
     with torch.autocast("cpu"):
