@@ -46,7 +46,9 @@ class Voxels(nn.Module):
         cells, slot, count = torch.unique(place[:, 0] * 256 + place[:, 1], return_inverse=True, return_counts=True)
         centre = points.new_zeros(cells.shape[0], 3).index_add(0, slot, points[:, :3]) / count[:, None]
         features = self.embed(torch.cat([points, points[:, :3] - centre[slot]], 1)).relu()
-        pooled = features.new_zeros(cells.shape[0], 64).scatter_reduce(0, slot[:, None].expand(-1, 64), features, "amax")
+        pooled = features.new_zeros(cells.shape[0], 64).scatter_reduce(
+            0, slot[:, None].expand(-1, 64), features, "amax"
+        )
         return cells, pooled
 
 

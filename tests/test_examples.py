@@ -61,6 +61,11 @@ def test_the_tree_lstm_agrees_with_numpy_on_every_tree(capsys):
     assert capsys.readouterr().out.count("as with NumPy") == 4
 
 
+@heavy
+def test_the_pytorch_module_agrees_with_eager_both_ways(tmp_path):
+    assert printed("torch_voxels", folder=tmp_path).count("as PyTorch finds") == 3
+
+
 def test_dask_workers_embed_with_one_vm_each_and_listen_only_on_loopback(example):
     import psutil
     from distributed import Client

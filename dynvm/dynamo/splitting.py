@@ -158,13 +158,14 @@ def _core(module: GraphModule, sources: list[Node], results: list[Node]) -> tupl
         for axis, size in enumerate(getattr(example_of(source), "shape", ()))
         if isinstance(size, torch.SymInt)
     }
+    used = {source for source in sources if any(user.op != "output" for user in source.users)}
     sizes = {
         source: axes[example.node.expr]
         for source in sources
-        if source.users and isinstance(example := example_of(source), torch.SymInt) and example.node.expr in axes
+        if source in used and isinstance(example := example_of(source), torch.SymInt) and example.node.expr in axes
     }
     measured = {tensor for tensor, _ in sizes.values()}
-    inputs = [at for at, node in enumerate(sources) if node in measured or (node.users and node not in sizes)]
+    inputs = [at for at, node in enumerate(sources) if node in measured or (node in used and node not in sizes)]
 
     core = Graph()
     copies = {sources[at]: core.placeholder(sources[at].name) for at in inputs}

@@ -101,7 +101,11 @@ def _topk(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: 
     return [each.narrow(dim, 0, k) if x.ndim else each for each in _sort(x, dim, largest)]
 
 
-_STABLE = {aten.sort.default: _sort, aten.argsort.default: _argsort, aten.topk.default: _topk}
+_STABLE: dict[object, Callable[..., object]] = {
+    aten.sort.default: _sort,
+    aten.argsort.default: _argsort,
+    aten.topk.default: _topk,
+}
 
 
 class _Interpreter(torch.fx.Interpreter):
@@ -116,7 +120,9 @@ class _Interpreter(torch.fx.Interpreter):
             return lambda *inputs: _Interpreter(held, self._noise).run(*inputs)
         return held
 
-    def call_function(self, target: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    def call_function(
+        self, target: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
         result = _STABLE.get(target, target)(*args, **kwargs)
         if self._noise and isinstance(result, torch.Tensor) and result.is_floating_point():
             operands = (x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor))

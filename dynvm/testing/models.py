@@ -113,7 +113,9 @@ def check(
 def _prepare(model: Any, target: str) -> tuple[onnx.ModelProto, bytes | str, Executable, int]:
     """The model with all its data, what the peer opens, the executable, and how many random nodes were replaced."""
     if callable(model) or isinstance(model, Executable) or _is_compiled(model):
-        raise InputError("a peer needs the ONNX model or the PyTorch program\n  hint: test any other with dynvm.testing.feeds")
+        raise InputError(
+            "a peer needs the ONNX model or the PyTorch program\n  hint: test any other with dynvm.testing.feeds"
+        )
     executable = api.compile(model, target)  # first, since it says best what is wrong with a model
     proto, file = open_model(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model)
     embed_external_data(proto, file)

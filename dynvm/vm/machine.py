@@ -295,6 +295,7 @@ def on_openmp(vm: VirtualMachine, library: ctypes.CDLL) -> VirtualMachine:
     other = copy.copy(vm)
     other._kept = other._lasting = [vm._kept, vm._machine]
     other._machine = type(vm._machine).from_buffer_copy(vm._machine)
+    other._machine.uses_openmp = 1
     other._machine.openmp_parallel = ctypes.cast(library.GOMP_parallel, ctypes.c_void_p).value
     other._machine.openmp_thread_number = ctypes.cast(library.omp_get_thread_num, ctypes.c_void_p).value
     other._enter = other._native(vm._entry)

@@ -197,7 +197,8 @@ class Machine(Struct):
     keys_drawn: int
     descriptors: Pointer[Any]  # NumPy's dtypes, by our dtypes' codes
     table: Any  # the type `structures.Table`
-    # If parallel loops run on OpenMP's threads, `GOMP_parallel(function, argument, threads, flags)`; or else null.
+    uses_openmp: int  # for its parallel loops. Only then does it have the two functions that follow.
+    # `GOMP_parallel(function, argument, threads, flags)`
     openmp_parallel: Callable[[Callable[[Execution], None], Execution, Int32, Int32], None]
     openmp_thread_number: Callable[[], Int32]
 

@@ -252,7 +252,7 @@ def parallel_for(call: Execution, task: Task, closure: Pointer[int], count: int,
     cycles = min(count, 1 << 30) * min(cost, 1 << 30)
     fewest = min(count, cycles // _LONGEST_TASK_CYCLES, _MOST_TASKS)
     tasks = max(fewest, min(count, cycles // _TASK_CYCLES, threads * _TASKS_PER_THREAD))
-    threads = min(threads, tasks, 2 * cycles // (_OPENMP_CYCLES if call.machine.openmp_parallel else _PARALLEL_CYCLES))
+    threads = min(threads, tasks, 2 * cycles // (_OPENMP_CYCLES if call.machine.uses_openmp else _PARALLEL_CYCLES))
     if threads < 2 or not compare_and_swap(field_address(workers, "in_use"), 0, 1):
         return task(call, closure, 0, count) if fewest < 2 else _run_alone(call, task, closure, count, fewest)
     if workers.threads != threads:
@@ -265,7 +265,7 @@ def parallel_for(call: Execution, task: Task, closure: Pointer[int], count: int,
         share.task, share.call, share.closure = task, call, closure
         share.count, share.tasks, share.cycles, share.unfinished = count, tasks, cycles, end - first
         atomic_store(field_address(share, "unclaimed"), first * _FRONT + end)
-    if call.machine.openmp_parallel:
+    if call.machine.uses_openmp:
         # It gets its usual number of threads, since it would end those that a smaller region left out.
         call.machine.openmp_parallel(address_of(_join), call, 0, 0)
     else:

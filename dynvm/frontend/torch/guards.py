@@ -105,7 +105,9 @@ def _check_range(label: str, size: Size, lower: sympy.Expr, upper: sympy.Expr) -
         least = int(lower) if lower > _ASSUMED_LEAST else min(int(lower), 0)
         require(sizes.less_equal(least, size), f"{label} is ", size, f", but must be at least {least}", ASSUMPTION_HINT)
     if upper.is_Integer and upper < sizes.MAX_VALUE:
-        require(sizes.less_equal(size, int(upper)), f"{label} is ", size, f", but must be at most {upper}", ASSUMPTION_HINT)
+        require(
+            sizes.less_equal(size, int(upper)), f"{label} is ", size, f", but must be at most {upper}", ASSUMPTION_HINT
+        )
 
 
 def _shape_environment(program: ExportedProgram) -> ShapeEnv | None:

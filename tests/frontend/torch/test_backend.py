@@ -1,7 +1,6 @@
 """`torch.compile(backend="dynvm")`, beside eager PyTorch."""
 
 import copy
-import os
 
 import numpy as np
 import pytest
@@ -13,9 +12,7 @@ torch = pytest.importorskip("torch")
 from torch._dynamo.utils import counters  # noqa: E402
 
 from dynvm.dynamo import calling  # noqa: E402
-from tests.frontend.torch.comparing import tensor  # noqa: E402
-
-long = pytest.mark.skipif(not os.environ.get("DYNVM_TEST_LONG"), reason="`make test-torch` runs it")
+from tests.frontend.torch.comparing import long, tensor  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -124,6 +121,7 @@ def test_weights_in_memory_that_is_not_pytorchs_are_read_afresh():
     same(fast(module)(x), module(x))
 
 
+@long
 def test_writes_and_views_reach_the_callers_tensors():
     def function(x, y):
         x.add_(y)

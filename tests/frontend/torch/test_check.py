@@ -9,7 +9,7 @@ from dynvm.cli import main
 torch = pytest.importorskip("torch")
 
 from dynvm.frontend.torch import registry  # noqa: E402
-from tests.frontend.torch.comparing import exported, tensor  # noqa: E402
+from tests.frontend.torch.comparing import exported, long, tensor  # noqa: E402
 
 
 class Ranking(torch.nn.Module):
@@ -22,6 +22,7 @@ class Ranking(torch.nn.Module):
         return x[x > 0].argsort(), None, x.reshape(-1, 2).topk(1).indices * self.calls
 
 
+@long
 def test_the_command_checks_a_file(tmp_path):
     program = torch.export.export(Ranking(), (tensor(8),), dynamic_shapes=({0: torch.export.Dim.AUTO},))
     torch.export.save(program, tmp_path / "ranking.pt2")
