@@ -12,7 +12,7 @@ from dynvm.ops import activations, views
 from dynvm.ops import elementwise as ew
 from dynvm.ops.activations import Activation
 from dynvm.ops.builder import Tensor
-from dynvm.ops.operands import shaped
+from dynvm.ops.operands import as_rows, shaped
 from dynvm.ops.recurrent import Direction, GruCell, LstmCell, Product, RnnCell, linear, recurrent_layer
 
 State: TypeAlias = Tensor | Sequence[Tensor]
@@ -86,13 +86,13 @@ def _kind(name: str, make_direction: Callable[[_Weights], Direction]) -> None:
         ways = 2 if bidirectional else 1
         weights = _grouped(params, num_layers * ways, has_biases)
         x = views.move_axis(x, 1, 0) if batch_first else x
-        steps, batch, _ = x.shape
+        batch = x.shape[1]
         initial = [shaped(item, "an initial state", len(weights), batch, None) for item in _items(hx)]
         last_states = []
         for first in range(0, len(weights), ways):
             directions = [attrs.evolve(make_direction(weights[first + way]), reverse=way == 1) for way in range(ways)]
             outputs, last = recurrent_layer(x, directions, [views.narrow(item, 0, first, ways) for item in initial])
-            x = views.with_shape(views.move_axis(outputs, 1, 2), (steps, batch, ways * outputs.shape[3]))
+            x = as_rows(views.move_axis(outputs, 1, 2), 2) if bidirectional else views.squeeze(outputs, [1])
             last_states.append(last)
         return [views.move_axis(x, 0, 1) if batch_first else x, *(views.concat(each, 0) for each in zip(*last_states))]
 
