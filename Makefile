@@ -36,8 +36,9 @@ test-classic: .venv-classic/.ready
 test-examples: .venv-examples/.ready
 	DYNVM_TEST_LONG=1 .venv-examples/bin/python -m pytest -q -rs tests/test_examples.py
 
-test-torch: .venv/.ready
+test-torch: .venv/.ready .venv-vision/.ready
 	DYNVM_TEST_LONG=1 .venv/bin/python -m pytest -q -n auto tests/frontend/torch
+	.venv-vision/bin/python -m pytest -q tests/frontend/torch/test_vision.py
 
 test-triton: .venv-triton/.ready
 	DYNVM_TEST_LONG=1 .venv-triton/bin/python -m pytest -q tests/gpu/test_emulator_triton.py
@@ -89,6 +90,7 @@ $(CORE)/.ready: PACKAGE = .[dev-core]
 .venv-classic/.ready: PACKAGE = .[dev-classic]
 .venv-examples/.ready: PACKAGE = .[dev-core,examples]
 .venv-triton/.ready: PACKAGE = .[dev-triton]
+.venv-vision/.ready: PACKAGE = .[dev-vision]
 .venv-bench/.ready: PACKAGE = .[bench]
 %/.ready: pyproject.toml
 	$(PYTHON) -m venv $*

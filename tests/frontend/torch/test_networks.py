@@ -15,7 +15,7 @@ from torch.export._patches import (  # noqa: E402
 )
 from torch.nn import functional as F  # noqa: E402
 
-from tests.frontend.torch.comparing import agrees, exported, tensor  # noqa: E402
+from tests.frontend.torch.comparing import agrees, exported, long, tensor  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +30,7 @@ def spoiled(x):
     return x.round().masked_fill(x > 1.2, math.nan).masked_fill(x < -0.7, -math.inf)
 
 
+@long
 def test_the_place_of_a_peak_is_the_last_nan_or_the_first_tie():
     def function(x):
         return F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True), F.adaptive_max_pool2d(x, (3, 4), True)
@@ -43,6 +44,7 @@ def test_adaptive_bins_follow_the_size():
     )
 
 
+@long
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
 def test_interpolation_at_any_size(mode):
     def function(x):
@@ -52,6 +54,7 @@ def test_interpolation_at_any_size(mode):
     agrees(function, *((tensor(2, 2, *image),) for image in images), tolerance=1e-4)
 
 
+@long
 def test_antialiasing_in_float64():
     def function(x):
         return F.interpolate(x, (5, 9), mode="bicubic", antialias=True)
@@ -66,6 +69,7 @@ def test_a_negative_pad_still_feeds_the_other_end():
     agrees(function, (tensor(2, 3, 5),))
 
 
+@long
 def test_a_place_is_reflected_before_it_is_rounded():
     def function(x, grid):
         return [F.grid_sample(x, grid, "nearest", "reflection", corners) for corners in (False, True)]
@@ -73,6 +77,7 @@ def test_a_place_is_reflected_before_it_is_rounded():
     agrees(function, (tensor(2, 2, 4, 5), (tensor(2, 6, 6, 2) * 8).round() / 4))
 
 
+@long
 @pytest.mark.parametrize("mode", ["mean", "max"])
 def test_bags_that_are_empty_or_hold_only_padding(mode):
     def function(indices, weight, offsets):
@@ -82,6 +87,7 @@ def test_bags_that_are_empty_or_hold_only_padding(mode):
     agrees(function, (indices, spoiled(tensor(6, 9)), torch.tensor([0, 0, 3, 5, 8, 8])))
 
 
+@long
 @pytest.mark.parametrize(
     ("kind", "options"),
     [(nn.LSTM, {}), (nn.GRU, {"batch_first": True})],
@@ -96,6 +102,7 @@ def test_recurrent_layers_at_any_length(kind, options):
         assert_same(vm.run({program.graph_signature.user_inputs[0]: x}), [each.numpy() for each in expected])
 
 
+@long
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize(
     "make",
@@ -110,6 +117,7 @@ def test_other_recurrent_modules(make):
     agrees(make().eval(), (tensor(3, 4),))
 
 
+@long
 def test_fused_attention_and_encoder():
     layer = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True).eval()
     attention = layer.self_attn

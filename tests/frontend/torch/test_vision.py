@@ -43,6 +43,8 @@ def test_regions(pool):
 
 def test_deformable_convolution():
     def function(x, offset, weight, mask):
+        """The views fix the channels, from which the numbers of groups follow."""
+        x, offset, weight = x.view(2, 4, 7, 6), offset.view(2, 24, 4, 5), weight.view(6, 2, 3, 2)
         return ops.deform_conv2d(x, offset, weight, stride=(2, 1), padding=(1, 0), mask=mask)
 
     agrees(function, (tensor(2, 4, 7, 6), tensor(2, 24, 4, 5), tensor(6, 2, 3, 2), tensor(2, 12, 4, 5)))

@@ -61,6 +61,8 @@ def log_softmax(x: Tensor, dim: int, half_to_float: bool = False, *, result: DTy
 
 @converts("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 def dropout(x: Tensor, p: float, train: bool) -> Tensor:
-    if train and p:
+    if train and p == 1:  # Dropping everything draws no random numbers.
+        return ew.multiply(x, 0)
+    if train and p and x.size != 0:
         raise UnsupportedError("dropout is in training mode\n  hint: call eval() on the module before exporting it")
     return x

@@ -1,7 +1,11 @@
 """Converters that take numbers out of tensors, and for what a program asserts of them."""
 
+import operator
+
+from torch.fx import Node
+
 from dynvm.frontend.torch import scalars
-from dynvm.frontend.torch.registry import converts
+from dynvm.frontend.torch.registry import converts, name_of
 from dynvm.frontend.torch.scalars import Operand, as_condition
 from dynvm.ir import sizes
 from dynvm.ir.sizes import MAX_VALUE, Size
@@ -10,9 +14,18 @@ from dynvm.ops.builder import Tensor, require
 converts("item", "_local_scalar_dense")(scalars.item)
 
 
+def _says_two_boxes_are_kept(condition: object) -> bool:
+    """torchvision declares that `nms` keeps at least 2 boxes, which is untrue, and export asserts what is declared."""
+    match condition:
+        case Node(target=operator.ge, args=(Node(args=(Node() as measured, 0)), 2)):
+            return name_of(measured.target) == "torchvision.nms.default"
+    return False
+
+
 @converts("_assert_scalar", "_assert_async", "_assert_async.msg")
-def assert_(condition: Operand, message: str = "an assertion failed") -> None:
-    require(as_condition(condition), message)
+def assert_(condition: Operand, message: str = "an assertion failed", *, node: Node) -> None:
+    if not _says_two_boxes_are_kept(node.args[0]):
+        require(as_condition(condition), message)
 
 
 @converts("sym_constrain_range")

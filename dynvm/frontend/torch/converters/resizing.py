@@ -5,8 +5,8 @@ neighbour is the nearest. A scale factor, where there is one, gives the step; ot
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
+import attrs
 import numpy as np
 
 from dynvm.errors import UnsupportedError
@@ -29,7 +29,8 @@ Sizes = Sequence[Size] | None
 Scales = Sequence[float] | float | None  # The "vec" overloads have one list, and the others an argument for each axis.
 
 
-class _Axis(NamedTuple):
+@attrs.frozen
+class _Axis:
     """How axis `number` goes from `size` to `count`."""
 
     number: int
