@@ -10,7 +10,6 @@ from tests.support import assert_same, machine, noise
 
 LONG = bool(os.environ.get("DYNVM_TEST_LONG"))
 long = pytest.mark.skipif(not LONG, reason="`make test-torch` runs it")
-long = pytest.mark.skipif(not os.environ.get("DYNVM_TEST_LONG"), reason="`make test-torch` runs it")
 
 
 class Call(torch.nn.Module):
