@@ -48,7 +48,7 @@ class SearchSorted(ScriptOp):
         for position in parallel(out.size, cost=100):
             at = unravel(position, out.shape)
             value = values[at]
-            low = 0
+            low: Size = 0
             high = keys.shape[-1]
             while low < high:
                 middle = (low + high) >> 1

@@ -111,6 +111,8 @@ class TiledMatMul(ScriptOp):
 
     @script
     def kernel(self, a: KernelTensor, b: KernelTensor, out: KernelTensor) -> None:
+        if out.size == 0:
+            return
         *batch, rows, columns = out.shape
         depth = a.shape[-1]
         matrices = product(batch)

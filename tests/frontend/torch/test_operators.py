@@ -121,3 +121,7 @@ def test_random_numbers_have_their_distributions():
         assert ours.dtype == theirs.dtype and not np.array_equal(ours, again)
         np.testing.assert_allclose([ours.mean(), ours.std()], [theirs.mean(), theirs.std()], atol=0.06 * theirs.std())
     assert sorted(first[-1]) == list(range(50_000))
+
+
+def test_a_product_that_is_known_to_be_empty():
+    agrees(lambda a, b: (a @ b, b.t() @ a.t()), (tensor(0, 5), tensor(5, 10)))

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Sequence
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from dynvm.errors import UnsupportedError
 from dynvm.frontend.torch.registry import argument, converts
@@ -62,8 +62,20 @@ def sym_stride(x: Tensor, dim: int, *, node: torch.fx.Node) -> Size:
     return sizes.product(sizes.maximum(x.shape[axis], 1) for axis in inner)
 
 
+def _is_only_asserted(node: torch.fx.Node) -> bool:
+    is_assertion = node.target is torch.ops.aten._assert_scalar.default
+    is_number = isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool)
+    return is_assertion or (is_number and all(map(_is_only_asserted, node.users)))
+
+
 @converts("sym_storage_offset", "storage_offset")
 def sym_storage_offset(x: Tensor, *, node: torch.fx.Node) -> int:
+    """Export names the offset of a slice whose start is data, only to assert that it is not negative."""
+    is_from_data = bool(free_unbacked_symbols(node.meta["val"]))
+    return 0 if is_from_data and _is_only_asserted(node) else _fixed_offset(node)
+
+
+def _fixed_offset(node: torch.fx.Node) -> int:
     offset = node.args[0].meta["val"].storage_offset()
     if isinstance(offset, torch.SymInt) and not offset.node.expr.is_number:
         raise UnsupportedError(f"the view starts at a place in its storage that is not fixed{_HINT}")
@@ -74,7 +86,7 @@ def _addresses(
     x: Tensor, size: Sequence[Size], stride: Sequence[Size], offset: Size | None, node: torch.fx.Node
 ) -> Tensor:
     """Where in the storage of `x` each element of a strided view lies."""
-    first = 0 if offset is None else offset - sym_storage_offset(x, node=node)
+    first = 0 if offset is None else offset - _fixed_offset(node)
     last = first + sum((count - 1) * step for count, step in zip(size, stride))
     require(all_at_least(0, [*size, *stride]), "the sizes ", size, " and strides ", stride, " cannot be negative")
     is_inside = sizes.maximum(all_at_least(0, [first, x.size - 1 - last]), 1 - all_at_least(1, size))
