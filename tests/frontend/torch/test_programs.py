@@ -55,3 +55,19 @@ def test_narrow_weights_stay_narrow(tmp_path):
     executable.save(tmp_path / "narrow.dvm")
     assert (tmp_path / "narrow.dvm").stat().st_size < 256 * 256 * 4
     assert_same(dynvm.VirtualMachine(executable)(x).astype("float32"), module(x).detach().float().numpy(), 1e-2)
+
+
+def test_a_buffer_with_two_names_is_one_state():
+    class Shared(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.ones(2), persistent=False)
+            self.inner = torch.nn.Module()
+            self.inner.register_buffer("same", self.total)
+
+        def forward(self, x):
+            self.inner.same.add_(x)
+            return self.total * 2
+
+    stream = machine(torch.export.export(Shared(), (torch.ones(2),))).stream({})
+    assert [stream.run({"x": torch.ones(2)})[0].tolist() for _ in range(2)] == [[4, 4], [6, 6]]
