@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from dynvm.frontend.torch.converters.slicing import constant_pad_nd
 from dynvm.frontend.torch.registry import converts
-from dynvm.frontend.torch.scalars import Scalar
+from dynvm.frontend.torch.scalars import Scalar, as_tensor
 from dynvm.frontend.torch.windows import batched, fixed_per_axis, per_axis
 from dynvm.ir import sizes
 from dynvm.ir.sizes import Size
@@ -42,6 +41,14 @@ def replication_pad(x: Tensor, pad: Sequence[Size]) -> Tensor:
 @converts("_pad_circular")
 def circular_pad(x: Tensor, pad: Sequence[Size]) -> Tensor:
     return padding.pad(x, *_margins(x, pad), "wrap")
+
+
+@converts("constant_pad_nd")
+def constant_pad_nd(x: Tensor, pad: Sequence[Size], value: Scalar) -> Tensor:
+    """`pad` has a pair for each of the last axes, from the last one backward."""
+    unpadded = [0] * (x.ndim - len(pad) // 2)
+    before, after = ([*unpadded, *reversed(pad[side::2])] for side in (0, 1))
+    return padding.pad(x, before, after, value=as_tensor(value, x.dtype))
 
 
 @converts("pad")

@@ -5,27 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from dynvm.errors import ModelError
+from dynvm.frontend.torch.layers import affine, last_axes, layer_norm, widened
 from dynvm.frontend.torch.registry import converts
 from dynvm.ir.sizes import Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops import normalisation, reductions, statistics, views
 from dynvm.ops.builder import Tensor, constant
 from dynvm.ops.operands import shaped
-
-
-def _wide(x: Tensor) -> Tensor:
-    return ew.cast(x, x.dtype.wide)
-
-
-def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    x = x if weight is None else ew.multiply(x, ew.cast(weight, x.dtype))
-    return x if bias is None else ew.add(x, ew.cast(bias, x.dtype))
-
-
-def _last_axes(x: Tensor, normalized_shape: Sequence[Size]) -> range:
-    first = x.ndim - len(normalized_shape)
-    shaped(x, "the input", *[None] * first, *normalized_shape)
-    return range(first, x.ndim)
 
 
 def _by_channel(values: Tensor | None, x: Tensor) -> Tensor | None:
@@ -36,32 +22,28 @@ def _by_channel(values: Tensor | None, x: Tensor) -> Tensor | None:
     return views.unsqueeze(channels, range(1, x.ndim - 1))
 
 
-@converts("layer_norm")
-def layer_norm(
-    x: Tensor, shape: Sequence[Size], weight: Tensor | None, bias: Tensor | None, eps: float, cudnn_enable: bool = True
-) -> Tensor:
-    return ew.cast(_affine(normalisation.standardise(_wide(x), _last_axes(x, shape), eps), weight, bias), x.dtype)
+converts("layer_norm")(layer_norm)
 
 
 @converts("native_layer_norm")
 def native_layer_norm(
     x: Tensor, shape: Sequence[Size], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, ...]:
-    return layer_norm(x, shape, weight, bias, eps), *normalisation.statistics(x, _last_axes(x, shape), eps)
+    return layer_norm(x, shape, weight, bias, eps), *normalisation.statistics(x, last_axes(x, shape), eps)
 
 
 @converts("rms_norm")
 def rms_norm(x: Tensor, shape: Sequence[Size], weight: Tensor | None, eps: float | None) -> Tensor:
     epsilon = float(np.finfo(x.dtype.wide.numpy).eps) if eps is None else eps
-    return ew.cast(_affine(normalisation.rms_normalise(_wide(x), _last_axes(x, shape), epsilon), weight, None), x.dtype)
+    return ew.cast(affine(normalisation.rms_normalise(widened(x), last_axes(x, shape), epsilon), weight, None), x.dtype)
 
 
 @converts("group_norm")
 def group_norm(
     x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, cudnn_enabled: bool = True
 ) -> Tensor:
-    y = views.with_shape(normalisation.standardise(normalisation.in_groups(_wide(x), groups), [2], eps), x.shape)
-    return ew.cast(_affine(y, _by_channel(weight, x), _by_channel(bias, x)), x.dtype)
+    y = views.with_shape(normalisation.standardise(normalisation.in_groups(widened(x), groups), [2], eps), x.shape)
+    return ew.cast(affine(y, _by_channel(weight, x), _by_channel(bias, x)), x.dtype)
 
 
 @converts("native_group_norm")
@@ -96,12 +78,12 @@ def batch_norm(
         return x
     scale, shift, centre, variance = (_by_channel(each, x) for each in (weight, bias, running_mean, running_var))
     if training:
-        y = normalisation.standardise(_wide(x), [0, *range(2, x.ndim)], eps)
-        return ew.cast(_affine(y, scale, shift), x.dtype)
+        y = normalisation.standardise(widened(x), [0, *range(2, x.ndim)], eps)
+        return ew.cast(affine(y, scale, shift), x.dtype)
     if centre is None or variance is None:
         raise ModelError("outside training, batch normalisation needs running statistics")
     scale, shift = scale or constant(1, x.dtype.wide), shift or constant(0, x.dtype.wide)
-    return ew.cast(normalisation.batch_normalise(_wide(x), scale, shift, centre, variance, eps), x.dtype)
+    return ew.cast(normalisation.batch_normalise(widened(x), scale, shift, centre, variance, eps), x.dtype)
 
 
 @converts("native_batch_norm")
@@ -157,8 +139,8 @@ def batch_norm_functional(
         return ew.add(ew.multiply(running, 1 - momentum), ew.multiply(own, momentum))
 
     axes = [0, *range(2, x.ndim)]
-    own_variance = statistics.variance(_wide(x), axes, correction=1)
-    return *results, updated(mean, reductions.mean(_wide(x), axes)), updated(variance, own_variance)
+    own_variance = statistics.variance(widened(x), axes, correction=1)
+    return *results, updated(mean, reductions.mean(widened(x), axes)), updated(variance, own_variance)
 
 
 @converts("instance_norm")
@@ -175,5 +157,5 @@ def instance_norm(
 ) -> Tensor:
     if not use_input_stats:
         return batch_norm(x, weight, bias, running_mean, running_var, False, momentum, eps)
-    y = normalisation.standardise(_wide(x), range(2, x.ndim), eps)
-    return ew.cast(_affine(y, _by_channel(weight, x), _by_channel(bias, x)), x.dtype)
+    y = normalisation.standardise(widened(x), range(2, x.ndim), eps)
+    return ew.cast(affine(y, _by_channel(weight, x), _by_channel(bias, x)), x.dtype)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from dynvm.errors import UnsupportedError
+from dynvm.frontend.torch.layers import linear
 from dynvm.frontend.torch.registry import converts
 from dynvm.frontend.torch.scalars import Scalar, fixed
-from dynvm.ops import einsum, grouped_products, linear_algebra, views
-from dynvm.ops import elementwise as ew
+from dynvm.ops import einsum, grouped_products, linear_algebra
 from dynvm.ops.builder import Tensor
 from dynvm.ops.matmul import matmul
 
@@ -16,10 +16,7 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return matmul(a, b)
 
 
-@converts("linear")
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    y = matmul(x, views.transpose(weight, range(weight.ndim)[::-1]))
-    return y if bias is None else ew.add(y, bias)
+converts("linear")(linear)
 
 
 @converts("addmm", "baddbmm", "addmv")

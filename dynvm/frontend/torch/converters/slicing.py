@@ -6,7 +6,7 @@ import torch
 
 from dynvm.frontend.torch.arguments import promoted
 from dynvm.frontend.torch.registry import converts
-from dynvm.frontend.torch.scalars import Scalar, as_tensor
+from dynvm.frontend.torch.scalars import as_tensor
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, bool_
 from dynvm.ir.sizes import MAX_DIM, Size
@@ -129,14 +129,6 @@ def cat(tensors: Sequence[Tensor], dim: int, *, result: DType) -> Tensor:
 @converts("stack")
 def stack(tensors: Sequence[Tensor], dim: int, *, result: DType) -> Tensor:
     return views.concat([views.unsqueeze(x, [dim]) for x in promoted(*tensors, to=result)], dim)
-
-
-@converts("constant_pad_nd")
-def constant_pad_nd(x: Tensor, pad: Sequence[Size], value: Scalar) -> Tensor:
-    """`pad` has a pair for each of the last axes, from the last one backward."""
-    unpadded = [0] * (x.ndim - len(pad) // 2)
-    before, after = ([*unpadded, *reversed(pad[side::2])] for side in (0, 1))
-    return padding.pad(x, before, after, value=as_tensor(value, x.dtype))
 
 
 @converts("diff")

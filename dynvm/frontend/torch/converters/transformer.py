@@ -1,7 +1,6 @@
 """Converters for the fused operators of `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`."""
 
-from dynvm.frontend.torch.converters.normalisation import layer_norm
-from dynvm.frontend.torch.converters.products import linear
+from dynvm.frontend.torch.layers import layer_norm, linear
 from dynvm.frontend.torch.registry import converts
 from dynvm.ir.dtypes import bool_
 from dynvm.ir.sizes import Shape
