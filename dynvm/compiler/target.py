@@ -79,6 +79,10 @@ class Target(abc.ABC):
         """The statements that store each element of `tensor` in `output`."""
         return self.lower_job(*self.default_job(tensor, output))
 
+    def lower_ragged(self, tensor: KernelTensor, output: KernelTensor, flops: Size) -> loops.Body:
+        """`lower_formula` for a kernel that `has_ragged_loops`, whose work of about `flops` they do not show."""
+        return self.lower_formula(tensor, output)
+
     # Code generation
 
     def grid_size(self, procedure: loops.Procedure) -> Size:

@@ -39,7 +39,7 @@ class Primitive(Operator):
 
     takes_epilogue: ClassVar[bool] = False  # whether its kernel stores each element once, and never reads it back
     updates_first: ClassVar[bool] = False  # whether its kernel's output starts as a copy of its first input
-    is_ragged: ClassVar[bool] = False  # whether its formula has a loop whose length the data gives for each row
+    has_ragged_loops: ClassVar[bool] = False  # whether the data gives the length of its reduction, row by row
     always_folds: ClassVar[bool] = False  # whether constant inputs are folded however much larger the output is
     never_folds: ClassVar[bool] = False  # whether it widens weights that are to stay narrow
 

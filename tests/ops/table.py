@@ -28,7 +28,7 @@ from dynvm.ops.classic.svm import CouplePairs
 from dynvm.ops.classic.trees import combine_votes
 from dynvm.ops.compaction import ArgWhere
 from dynvm.ops.convolution import Conv, PhaseWeights
-from dynvm.ops.creation import Iota, Range
+from dynvm.ops.creation import Iota, Range, full
 from dynvm.ops.detection import NonMaxSuppression
 from dynvm.ops.elementwise import Cast, Map
 from dynvm.ops.grouped_products import GroupedMatMul
@@ -106,6 +106,17 @@ def bags(table, ids, offsets):
     return loop(maximum(offsets.size - 1, 0), [], bag).parts[0]
 
 
+def pooled_voxels(x, voxels, weights):
+    points = ew.cast(voxels, float32)
+    return apply(ScatterND(1, "max"), x, voxels, apply(MatMul(), points, weights))
+
+
+def sparse_image(places, weights):
+    pixels = apply(Expand((1, 2)), ew.cast(places, float32))
+    image = apply(Reshape((1, 4, 5, 2)), apply(ScatterND(1), full((20, 2), 0, float32), places, pixels))
+    return apply(Conv((1, 1), (1, 1), (0, 0), (3, 4)), image, weights)
+
+
 TABLE = [
     # Sources
     Row(lambda x: apply(Sizes((*x.shape, x.size), (3,), int64)), "[m, n] -> int64[3]"),
@@ -141,6 +152,8 @@ TABLE = [
     Row(Lookup(), "[m, n], int64[k, 1]<m, int64[2]<n -> [k, 2]"),
     Row(ScatterND(1), "[m, n], int64[k, 1]<m, [k, n] -> [m, n]"),
     Row(ScatterND(1, "max"), "[m, n], int64[k, 1]<m, [k, n] -> [m, n]"),
+    Row(pooled_voxels, "[m, 8], int64[k, 1]<m, [1, 8] -> [m, 8]"),
+    Row(sparse_image, "int64[k, 1]<20, const [2, 2, 2, 3] -> [1, 3, 4, 3]"),
     Row(bags, "[m, 3], int64[k]<m, int64[n+1]<k -> [n, 3]"),
     Row(ScatterAlong(0, "add"), "[m, n], int64[k, n]<m, [k, n] -> [m, n]"),
     Row(lambda past, *_: Append(1, past.shape[1] + 2), "[k, m, 3], [k, n, 3], int64[k]<m -> [k, m+2, 3]"),

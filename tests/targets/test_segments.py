@@ -159,7 +159,53 @@ def test_a_long_sort_is_stable(kind, largest):
         ),
         threads=2,
     )
-    x = np.round(noise(2, 40_001) * 3000).astype(np.float32 if kind == "float" else np.int64)
+    x = np.round(noise(2, 70_001) * 3000).astype(np.float32 if kind == "float" else np.int64)
     order = np.argsort(-x if largest else x, kind="stable")
-    for k in 40_001, 12_345:
+    for k in 70_001, 23_456:
         assert_same(list(vm(x, np.array([k]))), [np.take_along_axis(x, order[:, :k], 1), order[:, :k]], 0)
+
+
+def test_a_small_linear_layer_is_computed_inside_its_pooling():
+    text = """g (float[n, 32] x, float[e, 7] points, int64[e, 1] voxels) => (float[] y) {
+        p = MatMul(points, w) q = Add(p, bias) r = Relu(q) y = ScatterND<reduction = "max">(x, voxels, r) }"""
+    proto = model(text, w=noise(7, 32), bias=noise(32))
+    vm = machine_for(proto, TARGETS["host"])
+    assert len(vm._program.kernels) == 2 and "short_product" in vm._program.kernels[-1].title
+    feed = {"x": noise(9, 32), "points": noise(50, 7), "voxels": indices(50, 9)[:, None]}
+    assert_same(vm.run(feed), oracle(proto)(feed))
+
+
+def pillars(weights):
+    text = """g (float[p, 4] pixels, int64[p, 3] places) => (float[] y) <int64[4] shape = {2, 9, 12, 4}> {
+        zeros = ConstantOfShape(shape) canvas = ScatterND(zeros, places, pixels)
+        image = Transpose<perm = [0, 3, 1, 2]>(canvas)
+        y = Conv<strides = [2, 1], dilations = [1, 2], pads = [1, 2, 0, 1]>(image, w) }"""
+    return model(text, w=weights)
+
+
+def test_a_sparse_image_is_convolved_by_its_pixels():
+    proto = pillars(noise(5, 4, 3, 2))
+    vm = machine_for(proto, TARGETS["host"])
+    assert any("sum_taps" in kernel.title for kernel in vm._program.kernels)
+    for count in 0, 1, 30, 200:  # The last is dense. Some places are given twice, and then the later pixel counts.
+        places = np.stack([indices(count, limit, seed=limit) for limit in (2, 9, 12)], 1)
+        feed = {"pixels": noise(count, 4), "places": places}
+        assert_same(vm.run(feed), oracle(proto)(feed))
+    with pytest.raises(DataError, match="index 9 is out of range for an axis of size 9"):
+        vm(noise(1, 4), np.array([[0, 9, 0]]))
+
+
+def test_an_infinite_weight_meets_the_zeros_of_a_sparse_image():
+    weights = noise(5, 4, 3, 2)
+    weights[0, 0, 1, 1] = np.inf
+    y = machine_for(pillars(weights), TARGETS["host"])(noise(0, 4), np.zeros((0, 3), np.int64))
+    assert np.isnan(y[:, 0, :, :-1]).all() and not y[:, 1:].any()
+
+
+@pytest.mark.parametrize(("order", "kernels"), [("2, 3, 0, 1", 0), ("3, 2, 0, 1", 1)])
+def test_only_a_transpose_that_undoes_another_is_cancelled(order, kernels):
+    proto = model(f"""g (float[16, 6] x) => (float[] y) <int64[4] split = {{2, 3, 4, 4}}> {{
+        t = Transpose(x) r = Reshape(t, split) y = Transpose<perm = [{order}]>(r) }}""")
+    executable = dynvm.compile(proto)
+    assert sum("transpose" in title for title in launches(executable)) == kernels
+    assert_same(dynvm.VirtualMachine(executable).run({"x": noise(16, 6)}), oracle(proto)({"x": noise(16, 6)}))

@@ -84,10 +84,6 @@ def work_of(spec: KernelSpec, on_host: loops.Procedure | None, shown: Mapping[Sy
     types = [*spec.params, *(kind for step in spec.steps for kind in step.outputs)]
     results = spec.steps[-1].outputs
     buffers = (*spec.params, *results)
-    flops: Size = 0
-    for step in spec.steps:
-        if isinstance(step.op, Primitive):
-            flops += step.op.flops(step.outputs[0], *(types[at] for at in step.inputs))
     picked = {step.inputs[0]: step.outputs[0] for step in spec.steps if isinstance(step.op, Gather | Window)}
     moved = sum(picked.get(at, kind).nbytes for at, kind in enumerate(spec.params)) + sum(k.nbytes for k in results)
     if isinstance(spec.steps[-1].op, Overwrite):
@@ -95,7 +91,16 @@ def work_of(spec: KernelSpec, on_host: loops.Procedure | None, shown: Mapping[Sy
     shapes = tuple(tuple(map(text, kind.shape)) for kind in buffers)
     dtypes = tuple(kind.dtype.name for kind in buffers)
     scratch = scratch_of(on_host, spec.sizes) if on_host else ()
-    return Work(shapes, dtypes, len(results), text(flops), text(moved), scratch)
+    return Work(shapes, dtypes, len(results), text(_flops(spec)), text(moved), scratch)
+
+
+def _flops(spec: KernelSpec) -> Size:
+    types = [*spec.params, *(kind for step in spec.steps for kind in step.outputs)]
+    flops: Size = 0
+    for step in spec.steps:
+        if isinstance(step.op, Primitive):
+            flops += step.op.flops(step.outputs[0], *(types[at] for at in step.inputs))
+    return flops
 
 
 def _as_stored(spec: KernelSpec) -> KernelSpec:
@@ -118,6 +123,7 @@ def procedure_of(spec: KernelSpec, target: Target) -> loops.Procedure:
     irregular = next((step for step in spec.steps if not isinstance(step.op, Constant | FormulaOp)), None)
     values = _values(spec, inputs)
     last = spec.steps[-1]
+    is_ragged = any(isinstance(step.op, Primitive) and step.op.has_ragged_loops for step in spec.steps)
     if irregular is None and isinstance(last.op, Concat) and target.is_host:
         parts = [values[position] for position in last.inputs]
         # Each part gets loops of its own, which then need not ask whose turn it is.
@@ -126,6 +132,8 @@ def procedure_of(spec: KernelSpec, target: Target) -> loops.Procedure:
     elif irregular is None and isinstance(last.op, Overwrite):
         rows = values[last.inputs[1]]
         body = target.lower_formula(rows, last.op.slot(outputs[0], rows))
+    elif irregular is None and is_ragged:
+        body = target.lower_ragged(values[-1], outputs[0], _flops(spec))
     elif irregular is None:
         body = target.lower_formula(values[-1], outputs[0])
     elif isinstance(irregular.op, LoweredOp):

@@ -75,7 +75,7 @@ class _Kernel:
     # Whether a member is written in hybrid script. Its loads are plain expressions, so no reduction can replace one.
     has_script: bool = False
     has_loops: bool = False  # whether a member's formula reduces
-    is_ragged: bool = False  # whether a member is
+    has_ragged_loops: bool = False  # whether a member has
     awaited: Node | None = None  # the scripted kernel whose results a member quantises, which is yet to join
 
 
@@ -228,7 +228,7 @@ class _Grouping:
         kernel.members.append(node)
         kernel.has_script |= not isinstance(node.op, FormulaOp)
         kernel.has_loops |= node.op.has_loops
-        kernel.is_ragged |= node.op.is_ragged
+        kernel.has_ragged_loops |= node.op.has_ragged_loops
 
         in_several_loops = len({use.row_loop for use in uses}) > 1
         is_recomputed = in_several_loops and _varies_along_rows(node.outputs[0])
@@ -262,7 +262,8 @@ def _can_inline(node: Node[Primitive], uses: set[_Use]) -> bool:
         return False
     if node.op.has_loops:
         # A ragged loop is quick only with vectors across the stored row, and any other reduction would take them.
-        if kernel.is_ragged or (node.op.is_ragged and (kernel.has_loops or indexing is not _Known.ROOT)):
+        is_stored_directly = indexing is _Known.ROOT and not kernel.has_loops
+        if kernel.has_ragged_loops or (node.op.has_ragged_loops and not is_stored_directly):
             return False
         return not kernel.has_script and not any(use.may_broadcast for use in uses)
     return True

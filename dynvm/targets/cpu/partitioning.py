@@ -13,6 +13,8 @@ from dynvm.ir.sizes import ceildiv
 
 # The items of one task. With this many, the run that it writes for a digit is several cache lines long.
 CHUNK = 8192
+# Each pass moves the items from one core's cache to another's, and with fewer than this the threads do not repay that.
+FEWEST_PARTITIONED = 8 * CHUNK
 
 
 @script

@@ -22,6 +22,7 @@ from dynvm.cpu.processor import Processor
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import loops
 from dynvm.ir.graph import Function, Node, Operator
+from dynvm.ir.sizes import Size
 from dynvm.ir.summing import sum_in_blocks
 from dynvm.ops.convolution import Conv
 from dynvm.ops.gelu import Gelu
@@ -48,6 +49,8 @@ from dynvm.targets.cpu.schedules import default_schedule
 from dynvm.targets.cpu.segments.bags import reduce_bags_at_once
 from dynvm.targets.cpu.segments.choosing import select_segments
 from dynvm.targets.cpu.segments.scheduling import lower_segments
+from dynvm.targets.cpu.segments.short_products import inline_short_products
+from dynvm.targets.cpu.sparse_images import convolve_sparse_images
 from dynvm.targets.cpu.tied_tables import gather_from_panels
 from dynvm.targets.cpu.top_k import tune_top_k
 from dynvm.targets.cpu.trees.choosing import select_trees
@@ -105,9 +108,12 @@ class CpuTarget(Target):
             functools.partial(expand_composites, keeps=_has_kernel),
             eliminate_common_subexpressions,
             cancel_transposes,
+            remove_dead_code,
+            functools.partial(convolve_sparse_images, run=evaluate_on_host),
             reduce_bags_at_once,
             select_segments,
             remove_dead_code,
+            inline_short_products,
             functools.partial(fold_filters, run=evaluate_on_host),
             functools.partial(fold_byte_weights, run=evaluate_on_host),
             functools.partial(fold_byte_conv_operands, run=evaluate_on_host),
@@ -125,9 +131,8 @@ class CpuTarget(Target):
     def default_job(self, tensor: KernelTensor, output: KernelTensor) -> tuple[Job, int | None]:
         return whole_job(tensor, output, default_schedule(tensor, output)), None
 
-    def lower_formula(self, tensor: KernelTensor, output: KernelTensor) -> loops.Body:
-        body = lower_segments(tensor, output, self.machine)
-        return super().lower_formula(tensor, output) if body is None else self.with_accurate_sums(body)
+    def lower_ragged(self, tensor: KernelTensor, output: KernelTensor, flops: Size) -> loops.Body:
+        return self.with_accurate_sums(lower_segments(tensor, output, flops, self.machine))
 
     def place_loops(self, job: Job, threads: int | None) -> loops.Body:
         return lower(job)

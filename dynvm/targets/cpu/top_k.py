@@ -15,7 +15,7 @@ from dynvm.ir.graph import Node
 from dynvm.ir.sizes import Size, ceildiv, product
 from dynvm.ops.primitive import operator
 from dynvm.ops.sorting import DIGIT_BITS, TopK, key_type, sort_descending, sort_key
-from dynvm.targets.cpu.partitioning import CHUNK, partition
+from dynvm.targets.cpu.partitioning import CHUNK, FEWEST_PARTITIONED, partition
 
 # Extraction reads the row `k` times, and each pass has an overhead worth some more elements. Beyond this many reads in
 # all, filtering is quicker. Both numbers are estimates.
@@ -40,11 +40,12 @@ class FilteredTopK(TopK):
         rows = x.reshape(count, length)
         best = values.reshape(count, self.k)
         places = indices.reshape(count, self.k)
+        has_few_long_rows = length >= max(FEWEST_PARTITIONED, count * CHUNK)
         # The costs are estimates of a row's cycles.
         if key_type(x.dtype) is int32 and self.k * (length + _PASS_OVERHEAD) <= _MOST_READS:
             for i in parallel(count, cost=self.k * (length // 4 + 30)):
                 self.extract(rows[i], best[i], places[i])
-        elif self.k >= CHUNK and length >= 2 * CHUNK and length <= _MOST_PER_KEPT * self.k and count * CHUNK < length:
+        elif self.k >= CHUNK and has_few_long_rows and length <= _MOST_PER_KEPT * self.k:
             for i in range(count):
                 self.sort_with_threads(rows[i], best[i], places[i])
         else:
@@ -112,16 +113,23 @@ class FilteredTopK(TopK):
         count = 0
         for stretch in range(stretch_peaks.size):
             # Most stretches of a long row hold nothing that passes, and are not read again.
-            if not is_long or stretch_peaks[stretch] >= threshold:
-                # Once `k` elements have passed, one that only ties with the threshold loses to them all.
-                takes_ties = count < self.k
+            if not is_long or stretch_peaks[stretch] > threshold:
                 for j in vectorize(min(groups, row.size - stretch * groups)):
                     index = stretch * groups + j
-                    key = sort_key(row[index], self.largest)
-                    if (key > threshold) | (takes_ties & (key == threshold)):
-                        keys[0, count], order[0, count] = key, index
+                    if sort_key(row[index], self.largest) > threshold:
+                        keys[0, count], order[0, count] = sort_key(row[index], self.largest), index
                         count += 1
         side = sort_descending(keys, order, count)
+        # Any others tie with the threshold, so they need no sorting, however many there are.
+        for stretch in range(stretch_peaks.size):
+            if count >= self.k:
+                break
+            if not is_long or stretch_peaks[stretch] >= threshold:
+                for j in vectorize(min(groups, row.size - stretch * groups)):
+                    index = stretch * groups + j
+                    if sort_key(row[index], self.largest) == threshold:
+                        order[side, count] = index
+                        count += 1
         for rank in range(self.k):
             best[rank], places[rank] = row[order[side, rank]], order[side, rank]
 

@@ -8,7 +8,19 @@ the counter and with loads for the offsets.
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs, sizes
 from dynvm.ir.dtypes import int64, uint64
-from dynvm.ir.graph import Define, Function, Iterate, Loop, Node, Read, applies, map_sizes, rewrite_nodes, values_used
+from dynvm.ir.graph import (
+    Define,
+    Function,
+    Iterate,
+    Loop,
+    Node,
+    Read,
+    TensorType,
+    applies,
+    map_sizes,
+    rewrite_nodes,
+    values_used,
+)
 from dynvm.ir.indexing import as_index
 from dynvm.ir.sizes import MAX_VALUE, Size, Symbol
 from dynvm.ops.elementwise import Cast, Map
@@ -25,7 +37,12 @@ _LONGEST_BODY = 24  # Formulas nest as deeply as the body is long, and lowering 
 
 @operator
 class ReduceBags(Compute):
-    is_ragged = True
+    has_ragged_loops = True
+
+    def flops(self, out: TensorType, *inputs: TensorType) -> Size:
+        """The bags are taken to share out the longest tensor of integers, which holds their indices."""
+        terms = sizes.maximum(out.shape[0], *(x.size for x in inputs if x.dtype.is_integer))
+        return terms * sizes.product(out.shape[1:])
 
 
 def reduce_bags_at_once(function: Function) -> Function:

@@ -47,22 +47,22 @@ class _Index(NamedTuple):
 class _Rows(NamedTuple):
     """A scatter of rows. The updates have the leading axes `listed`, and the data those of `extents`.
 
-    `index` has an entry for each row, or else for each element. If there is an `axis`, an entry gives the position on
+    `entries` has one for each row, or else for each element. If there is an `axis`, an entry gives the position on
     only that one, as for `ScatterAlong`. Scatters for which all this is equal have the same segments.
     """
 
-    index: _Index
+    entries: _Index
     listed: Shape
     extents: Shape
     axis: int | None = None
-    repeated: Shape = ()  # the axes along which `index` repeats each entry
+    repeated: Shape = ()  # the axes along which each entry is repeated
     has_elements: Size = 1  # It is 0 if the rows are empty, and then the scatter has no index to check.
 
     def addresses(self) -> Tensor:
         """The indices of the equivalent `ScatterND`."""
         if self.axis is None:
-            return self.index.converted((*self.listed, len(self.extents)))
-        index = self.index.converted(self.listed + self.repeated)
+            return self.entries.converted((*self.listed, len(self.extents)))
+        index = self.entries.converted(self.listed + self.repeated)
         for repeated in range(len(self.listed), index.ndim):
             index = views.narrow(index, repeated, 0, 1)
         column = (*self.listed, 1)
@@ -155,7 +155,7 @@ def _rows_of(node: Node[Scatter], graph: DefUse) -> _Rows | None:
     spellings = _spellings(indices, graph)
     if applies(node, ScatterND):
         depth, listed = node.op.depth, indices.shape[:-1]
-        index = next(each.index for each in spellings if each.is_in_order(indices.shape))
+        index = next(each.entries for each in spellings if each.is_in_order(indices.shape))
         return _Rows(index, listed, x.shape[:depth], 0 if depth == len(listed) == 1 else None) if depth else None
     assert applies(node, ScatterAlong)
     depth = max(node.op.axis + 1, min(each.varying_axes() for each in spellings))
@@ -165,16 +165,16 @@ def _rows_of(node: Node[Scatter], graph: DefUse) -> _Rows | None:
     has_elements = sizes.minimum(1, *row)
     for each in spellings:
         if each.is_in_order(listed):
-            return _Rows(each.index, listed, x.shape[:depth], node.op.axis, has_elements=has_elements)
+            return _Rows(each.entries, listed, x.shape[:depth], node.op.axis, has_elements=has_elements)
     if has_elements != 1:
         return None
     return _Rows(_Index(indices, ()), listed, x.shape[:depth], node.op.axis, indices.shape[depth:])
 
 
 class _Spelling(NamedTuple):
-    """The indices of a scatter, as views and conversions of `index.source`: `position` there gives their `at`."""
+    """The indices of a scatter, as views and conversions of `entries.source`: `position` there gives their `at`."""
 
-    index: _Index
+    entries: _Index
     at: Shape
     position: Size
 
@@ -186,7 +186,7 @@ class _Spelling(NamedTuple):
     def is_in_order(self, leading: Shape) -> bool:
         """Whether the source holds just one entry for each index of the `leading` axes, in order."""
         expected = ravel(self.at[: len(leading)], leading)
-        return self.position == expected and self.index.source.size == product(leading)
+        return self.position == expected and self.entries.source.size == product(leading)
 
 
 def _spellings(indices: Value, graph: DefUse) -> list[_Spelling]:

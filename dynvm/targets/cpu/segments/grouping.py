@@ -4,7 +4,7 @@ Many updates are first partitioned into *buckets* of neighbouring destinations. 
 which writes only its own part of the result.
 """
 
-from dynvm.hybrid.intrinsics import allocate, const_range, leading_zeros, parallel, vectorize
+from dynvm.hybrid.intrinsics import allocate, cast, const_range, leading_zeros, parallel, vectorize
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir.dtypes import DType, HasDType, int64
@@ -14,12 +14,10 @@ from dynvm.ir.indexing import ravel
 from dynvm.ir.sizes import Shape, ceildiv, product
 from dynvm.ops.primitive import Access, ScriptOp, operator
 from dynvm.shape_funcs.symbolic import Operand
-from dynvm.targets.cpu.partitioning import CHUNK, partition
+from dynvm.targets.cpu.partitioning import CHUNK, FEWEST_PARTITIONED, partition
 from dynvm.te.compute import checked_index
 
 _BUCKET_BITS = 6
-# Partitioning doubles the work, so it takes this many updates for the threads to make up for it.
-_FEWEST_PARTITIONED = 8 * CHUNK
 
 
 def _counting(like: KernelTensor) -> KernelTensor:
@@ -60,7 +58,7 @@ class GroupByDestination(ScriptOp):
 
         destinations = product(self.extents)
         starts[destinations] = count
-        if count < _FEWEST_PARTITIONED:
+        if count < FEWEST_PARTITIONED:
             _sort_bucket(keys, _counting(keys), (0, count), (0, destinations), starts, order)
         else:
             _sort_by_buckets(keys, starts, order)
@@ -100,13 +98,13 @@ def _sort_bucket(
     for at in range(first, last):
         starts[keys[at]] += 1
     # Each count becomes the end of its segment, and moves back to the start as the segment is filled from behind.
-    total = first
+    total = cast(first, int64)
     for destination in range(low, high):
         total += starts[destination]
         starts[destination] = total
     for step in range(last - first):
-        at = last - 1 - step
-        key = keys[at]
+        back = last - 1 - step
+        key = keys[back]
         place = starts[key] - 1
         starts[key] = place
-        order[place] = updates[at]
+        order[place] = updates[back]

@@ -22,7 +22,7 @@ class ReduceSegments(FormulaOp):
     depth: int
     combine: str
     has_loops = True
-    is_ragged = True
+    has_ragged_loops = True
 
     @property
     def title(self) -> str:
