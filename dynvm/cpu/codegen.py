@@ -234,7 +234,7 @@ class _Function(Expressions):
             if extent.known_int <= 1 or masks_cost_more:
                 return self.serial_loop(loop, constant(0), extent)
             # Two registers' worth at once interleaves two chains of dependent operations.
-            doubled = extent.known_int == 2 * width and not plan.reductions and not plan.serial
+            doubled = extent.known_int in (2 * width, 3 * width) and not plan.reductions and not plan.serial
             width = 2 * width if doubled else min(width, 1 << (extent.known_int - 1).bit_length())
         accumulators = {var: self.slot(var.dtype, width) for var in plan.reductions}
         with self.lanes(width, None):
