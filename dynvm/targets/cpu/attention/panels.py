@@ -10,7 +10,7 @@ computed again with all the keys.
 """
 
 from dynvm.cpu import mathlib
-from dynvm.hybrid.intrinsics import allocate, bitcast, cast, parallel, vectorize
+from dynvm.hybrid.intrinsics import allocate, bitcast, cast, parallel, prefetch, prepare_store, vectorize
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs
@@ -25,6 +25,8 @@ from dynvm.targets.matrices import rows_from, transposed
 
 # A task widens 16-bit keys and values anew, at about half the cost of a panel, so this many panels share that work.
 _PANELS_PER_WIDENING = 8
+# A head with more keys has enough work that waiting for them once matters little.
+_MOST_PREFETCHED_ROWS = 256
 # A key is guessed to be hidden if a product of 0 gives it a score below this. The mildest usual mask adds -10000.
 _HIDING = -5000.0
 _MAGNITUDE_BITS = 0x7FFFFFFF  # of a float32
@@ -45,10 +47,22 @@ def attend_in_panels(op: Scoring, tensors: tuple[KernelTensor, ...], out: Kernel
         keys = _in_float32(op, transposed(k[*at]), k_dtype)
         values = _in_float32(op, v[*at], v_dtype)
         head = Head(q[*at], keys, values, tuple(x[*at] for x in extras), out[*at])
+        if part == 0:
+            _prefetch_rows(op, head.k)
+            _prefetch_rows(op, head.v)
         for panel in range(panels_per_task):
             first_row = part * rows_per_task + panel * op.tile.width
             if first_row < rows:
                 _attend_panel(op, head, first_row)
+
+
+@script
+def _prefetch_rows(op: Scoring, matrix: KernelTensor) -> None:
+    """A head's rows usually lie too far apart for the processor's own prefetcher."""
+    rows, columns = matrix.shape
+    for row in range(min(rows, _MOST_PREFETCHED_ROWS)):
+        for column in range(0, columns, op.tile.cache_line // float32.itemsize):
+            prefetch(matrix, row, column)
 
 
 @script
@@ -72,6 +86,10 @@ def _attend_panel(op: Scoring, head: Head, first_row: Size) -> None:
     queries = allocate((depth, width), float32)
     scores = allocate((keys + height, width), float32)
     peaks = allocate((width,), float32)
+    for row in range(first_row, min(first_row + width, rows)):
+        for column in range(0, columns, op.tile.cache_line // float32.itemsize):
+            prepare_store(head.out, row, column)
+    _prefetch_rows(op, rows_from(head.q, first_row, 2 * width))
     for j in range(width):
         for d in range(depth):
             queries[d, j] = op.widened(head.q[min(first_row + j, rows - 1), d], op.input_dtypes[0])
