@@ -1,7 +1,7 @@
 """Attention for many queries, as in an encoder or a prompt.
 
-A task takes one panel's width of queries, a query in each lane. Keys and values are then the left operands of the two
-products and are read where they lie, and the softmax runs down the lanes with no reduction across them.
+A task takes one panel's width of queries, a query in each lane. Keys and values are read where they lie, and the
+softmax runs down the lanes with no reduction across them.
 
 Keys that a mask hides from a whole panel, at either end, are left out. A mask is only a formula, which may add a large
 number where it means minus infinity. So the span of keys is a guess, and a proof follows that the others would have had
@@ -15,13 +15,13 @@ from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs
 from dynvm.ir.dtypes import DType, float32, int32
-from dynvm.ir.exprs import Expr, Scalar
+from dynvm.ir.exprs import Expr, Load, Scalar
 from dynvm.ir.indexing import unravel
-from dynvm.ir.sizes import Size, ceildiv, product
+from dynvm.ir.sizes import Size, Symbol, ceildiv, product
 from dynvm.ops.scores import is_monotonic
 from dynvm.targets.cpu.attention.scoring import SOFTMAX_COST, Head, Scoring, clamped
 from dynvm.targets.cpu.operands import Rows
-from dynvm.targets.matrices import rows_from, transposed
+from dynvm.targets.matrices import columns_from, rows_from, transposed
 
 # A task widens 16-bit keys and values anew, at about half the cost of a panel, so this many panels share that work.
 _PANELS_PER_WIDENING = 8
@@ -120,13 +120,57 @@ def _attend_panel(op: Scoring, head: Head, first_row: Size) -> None:
                 weights[key, j] = op.rounded(weights[key, j] * factor, op.rounds_weights)
         factors[j] = factor  # This comes last, since a loop that ends in an `if` with stores is not vectorized.
 
+    values = rows_from(head.v, clamped(start, keys), count)
+    out = rows_from(head.out, first_row, min(width, rows - first_row))
+    if _has_whole_panels(head.v, width):
+        _mix_by_rows(op, weights, values, factors, out)
+    else:
+        _mix_by_columns(op, weights, values, factors, out)
+
+
+def _has_whole_panels(matrix: KernelTensor, width: int) -> bool:
+    """Whether the tile can take the matrix as its right operand where it lies."""
+    rows, columns = matrix.shape
+    if not isinstance(columns, int) or columns == 0 or columns % width:
+        return False
+    row = Symbol("row", upper=rows - 1)
+    places = [
+        exprs.size_of(element.args[1]) if isinstance(element, Load) else None
+        for element in (matrix[row, 0], matrix[row, 1])
+    ]
+    return places[0] is not None and places[1] == places[0] + 1
+
+
+@script
+def _mix_by_rows(
+    op: Scoring, weights: KernelTensor, values: KernelTensor, factors: KernelTensor, out: KernelTensor
+) -> None:
+    """Fill `out` with the weighted sums of `values`, which are the panels. Spare lanes of `weights` cost nothing."""
+    rows, columns = out.shape
+    height, width = op.tile.height, op.tile.width
+    mixed = allocate((height, width), float32)
+    for column in range(0, columns, width):
+        for start in range(0, rows, height):
+            op.tile.compute_tile(Rows(transposed(weights)), columns_from(values, column, width), mixed, start, rows)
+            for i in range(min(height, rows - start)):
+                factor = factors[start + i]
+                for j in vectorize(width):
+                    out[start + i, column + j] = op.finished(mixed[i, j], factor)
+
+
+@script
+def _mix_by_columns(
+    op: Scoring, weights: KernelTensor, values: KernelTensor, factors: KernelTensor, out: KernelTensor
+) -> None:
+    """The same sums for values in any layout. The weights are the panel, so the result has to be transposed."""
+    rows, columns = out.shape
+    height, width = op.tile.height, op.tile.width
     mixed = allocate((columns + height, width), float32)
-    values = Rows(transposed(rows_from(head.v, clamped(start, keys), count)))
     for column in range(0, columns, height):
-        op.tile.compute_tile(values, weights, rows_from(mixed, column, height), column, columns)
-    for j in range(min(width, rows - first_row)):
+        op.tile.compute_tile(Rows(transposed(values)), weights, rows_from(mixed, column, height), column, columns)
+    for row in range(rows):
         for column in range(columns):
-            head.out[first_row + j, column] = op.finished(mixed[column, j], factors[j])
+            out[row, column] = op.finished(mixed[column, row], factors[row])
 
 
 @script
