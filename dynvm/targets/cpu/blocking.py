@@ -44,6 +44,19 @@ def row_blocks(tile: Tile, rows: Size, most_rows: int) -> tuple[Size, Size]:
     return blocks, tiles_per_block * tile.height
 
 
+def block_parts(tile: Tile, block_height: Size, tasks: Size, fewest_tasks: int) -> tuple[Size, Size]:
+    """How many parts to cut each block into, and their height, where whole blocks would give too few `tasks`.
+
+    The parts that share a panel are consecutive tasks, so a few threads still read each panel once. A part has at least
+    4 tiles, and a panel that is unpacked for each task is not shared out.
+    """
+    if tile.format.unpacks_once:
+        return 1, block_height
+    tiles = block_height // tile.height
+    parts = sizes.maximum(sizes.minimum(fewest_tasks // sizes.maximum(tasks, 1), tiles // 4), 1)
+    return parts, ceildiv(tiles, parts) * tile.height
+
+
 def panels_per_task(panels: Size, blocks: Size, fewest_tasks: int) -> Size:
     """For a kernel whose tasks must first prepare their block: all the panels, unless that leaves too few tasks."""
     return sizes.maximum(sizes.minimum(panels * blocks // fewest_tasks, panels), 1)

@@ -9,13 +9,14 @@ from dynvm.hybrid.intrinsics import allocate, parallel, vectorize
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir.graph import Node, TensorType, Value
+from dynvm.ir.indexing import unravel
 from dynvm.ir.sizes import Shape, Size, ceildiv, product
 from dynvm.ops.matmul import MatMul
 from dynvm.ops.primitive import ScriptOp, operator
 from dynvm.ops.sources import Reshape
 from dynvm.shape_funcs.common import matmul_shape
 from dynvm.shape_funcs.symbolic import Operand
-from dynvm.targets.cpu.blocking import panels_stay_in_cache, product_block_rows, row_blocks
+from dynvm.targets.cpu.blocking import block_parts, panels_stay_in_cache, product_block_rows, row_blocks
 from dynvm.targets.cpu.operands import PackPanels, Rows
 from dynvm.targets.cpu.tile import Tile, tile_for
 from dynvm.te.compute import broadcast_to
@@ -60,16 +61,17 @@ class PackedMatMul(ScriptOp):
 
     @script
     def stream_panels(self, left: KernelTensor, panels: KernelTensor, out: KernelTensor, most_rows: int) -> None:
-        """A block of rows stays in the cache, and each task takes it through one panel."""
+        """A block of rows stays in the cache, and each task takes it, or a part of it, through one panel."""
         panel_count, depth, width = panels.shape
         rows = left.shape[0]
         flat_panels = panels.reshape(panel_count, depth * width)
         blocks, block_height = row_blocks(self.tile, rows, most_rows)
-        for task in parallel(blocks * panel_count, cost=self.tile.cycles(min(rows, block_height), depth)):
-            start = task // panel_count * block_height
-            panel = task % panel_count
+        parts, part_height = block_parts(self.tile, block_height, blocks * panel_count, _FEWEST_TASKS)
+        for task in parallel(blocks * panel_count * parts, cost=self.tile.cycles(min(rows, part_height), depth)):
+            block, panel, part = unravel(task, (blocks, panel_count, parts))
+            start = block * block_height + part * part_height
             next_panel = flat_panels[min(panel + 1, panel_count - 1)]
-            own_rows = min(block_height, rows - start)
+            own_rows = min(part_height, block_height - part * part_height, rows - start)
             self.tile.multiply_panel(Rows(left, start), panels[panel], out, start, own_rows, panel * width, next_panel)
 
     @script
