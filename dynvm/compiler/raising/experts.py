@@ -19,6 +19,7 @@ from dynvm.compiler.passes.folding import constant_values
 from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, remove_dead_code
 from dynvm.compiler.rewriting.def_use import DefUse
 from dynvm.compiler.rewriting.replacement import Replacement
+from dynvm.compiler.rewriting.views import behind_views
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import int64
 from dynvm.ir.graph import Function, Node, TensorType, Value, all_nodes, applies, map_sizes, rewrite_nodes
@@ -29,20 +30,21 @@ from dynvm.ops.grouped_products import GroupedMatMul
 from dynvm.ops.indexing import GatherND, Scatter, ScatterAlong, ScatterND, Take
 from dynvm.ops.matmul import MatMul
 from dynvm.ops.primitive import Access, Primitive
+from dynvm.ops.quantisation import Dequantise
 from dynvm.ops.reductions import Reduce
 from dynvm.ops.sources import Reshape
 from dynvm.ops.views import Concat, Transpose, Window
 
 
 class _Branch(NamedTuple):
-    """`steps` are the nodes between the other two, in order. Each has one axis of the size `count`."""
+    """`steps` are the nodes between the other two, in order. Each has one axis of the size `rows`."""
 
     search: Node[ArgWhere]
     steps: list[Node]
     scatter: Node
 
     @property
-    def count(self) -> Symbol:
+    def rows(self) -> Symbol:
         return self.search.defines[0]
 
     @property
@@ -99,8 +101,11 @@ def _branch_into(scatter: Node, graph: DefUse, constants: set[Value]) -> _Branch
     steps = [node for node in nodes if node not in searches]
     if len(searches) != 1 or searches[0].defines != (count,) or not graph.is_private(nodes, scatter):
         return None
-    has_layer = any(applies(node, MatMul) and node.inputs[1] in constants for node in steps)
-    return _Branch(searches[0], steps, scatter) if has_layer else None
+    matrices = [node.inputs[1] for node in steps if applies(node, MatMul)]
+    # Quantised weights are left to the products that keep them narrow.
+    is_quantised = any(applies(graph.producer(behind_views(matrix, graph)[0]), Dequantise) for matrix in matrices)
+    has_layer = not constants.isdisjoint(matrices)
+    return _Branch(searches[0], steps, scatter) if has_layer and not is_quantised else None
 
 
 def _row_axis(value: Value, count: Symbol) -> int | None:
@@ -148,11 +153,11 @@ def _are_alike(first: _Branch, other: _Branch, constants: set[Value]) -> bool:
     """Whether they differ only in their masks, their totals and their weights."""
     if len(first.steps) != len(other.steps) or first.search.op != other.search.op:
         return False
-    if first.count is other.count or first.search.inputs[0].type != other.search.inputs[0].type:
+    if first.rows is other.rows or first.search.inputs[0].type != other.search.inputs[0].type:
         return False
 
     def renamed(size: Size) -> Size:
-        return sizes.substitute(size, {other.count: first.count})
+        return sizes.substitute(size, {other.rows: first.rows})
 
     twins = {other.search.outputs[0]: first.search.outputs[0], other.scatter.inputs[0]: first.scatter.inputs[0]}
     for model, node in zip(first.nodes[1:], other.nodes[1:]):
@@ -162,9 +167,9 @@ def _are_alike(first: _Branch, other: _Branch, constants: set[Value]) -> bool:
             return False
         for position, (expected, given) in enumerate(zip(model.inputs, node.inputs)):
             is_total = node is other.scatter and position == 0
-            is_same = twins.get(given) is expected if _depends_on(given, other.count) else given is expected
+            is_same = twins.get(given) is expected if _depends_on(given, other.rows) else given is expected
             are_weights = {expected, given} <= constants and expected.type == given.type
-            if not (is_total or is_same or (are_weights and _takes_weights(model, position, first.count))):
+            if not (is_total or is_same or (are_weights and _takes_weights(model, position, first.rows))):
                 return False
         twins[node.outputs[0]] = model.outputs[0]
     return True
@@ -187,7 +192,7 @@ def _merged(chain: list[_Branch]) -> list[Node]:
     count, experts, places = _search_all(nodes, chain)
 
     def renamed(size: Size) -> Size:
-        return sizes.substitute(size, {first.count: count})
+        return sizes.substitute(size, {first.rows: count})
 
     copies = {first.search.outputs[0]: places}
     for alike in zip(*(branch.steps for branch in chain)):

@@ -130,7 +130,7 @@ def split_gated_products(function: Function) -> Function:
         if applies(node, Window) and applies(product := graph.producer(node.inputs[0]), GroupedMatMul):
             slices[product].append(node)
     constants = constant_values(function) if slices else set()
-    replacements = {
+    replacements: dict[Node, list[Node]] = {
         window: _product_of_slice(product, window)
         for product, windows in slices.items()
         if product.inputs[1] in constants and _shares_out_columns(product, windows, graph)
