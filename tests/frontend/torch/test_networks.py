@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from dynvm.errors import ShapeError
 from tests.support import assert_same, machine
 
 torch = pytest.importorskip("torch")
@@ -129,3 +130,15 @@ def test_fused_attention_and_encoder():
         return encoded, torch._native_multi_head_attention(x, x, x, *heads, hidden, True, True, 1)
 
     agrees(function, (tensor(3, 5, 8), torch.arange(5) >= torch.tensor([[5], [2], [1]])))
+
+
+def test_a_grouped_product_by_offsets():
+    weights, x = torch.randint(-3, 4, (3, 16, 24)).bfloat16(), torch.randint(-3, 4, (9, 16)).float()
+    ends = torch.tensor([2, 2, 9]).int()
+    program = exported(lambda x, ends: torch._grouped_mm(x.bfloat16(), weights, ends).float(), x, ends)
+    vm = machine(program)
+    # The second group is empty, and the last two rows belong to none.
+    expected = torch.cat([x[:2] @ weights[0].float(), x[2:7] @ weights[2].float(), torch.zeros(2, 24)])
+    assert_same(vm(x.numpy(), torch.tensor([2, 2, 7]).int().numpy()), expected.numpy())
+    with pytest.raises(ShapeError, match="the offsets must rise"):
+        vm(x.numpy(), torch.tensor([3, 2, 7]).int().numpy())
