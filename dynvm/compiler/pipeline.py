@@ -15,6 +15,7 @@ from dynvm.compiler.emitting.emit import emit_program
 from dynvm.compiler.emitting.weights import Weights
 from dynvm.compiler.lowering.table import KernelTable
 from dynvm.compiler.lowering.workers import Workers
+from dynvm.compiler.passes.broadcasts import decide_broadcasts
 from dynvm.compiler.passes.counting import separate_counts
 from dynvm.compiler.passes.entry_checks import hoist_checks
 from dynvm.compiler.passes.expansion import expand_composites
@@ -27,6 +28,7 @@ from dynvm.compiler.passes.scales import fold_scales
 from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, remove_dead_code
 from dynvm.compiler.passes.slices import push_slices_up
 from dynvm.compiler.passes.tails import sink_result_checks
+from dynvm.compiler.passes.view_chains import transpose_without_merging
 from dynvm.compiler.pieces import cut_into_pieces
 from dynvm.compiler.raising.block_weights import raise_block_products
 from dynvm.compiler.raising.canonical import canonicalise
@@ -53,6 +55,7 @@ def passes(target: Target) -> list[Pass]:
     return [
         grow_state_in_place,
         hoist_checks,
+        decide_broadcasts,
         remove_dead_code,
         *target.routing_passes(),
         sink_result_checks,
@@ -65,6 +68,7 @@ def passes(target: Target) -> list[Pass]:
         remove_dead_code,
         fold_scales,
         simplify_positions,
+        transpose_without_merging,
         canonicalise,
         eliminate_common_subexpressions,
         remove_dead_code,

@@ -79,6 +79,13 @@ def same_byte_conv(groups):
     return lambda x, weights, *zeros: ByteConv(same_conv(groups)(x, weights))
 
 
+def pooled_attention(x):
+    """The tokens whose first feature is not positive are padding."""
+    mask = x[:, :, :1] > 0
+    scores = dv.where(dv.transpose(mask, (0, 2, 1)), x @ dv.transpose(x, (0, 2, 1)), -1e30)
+    return dv.sum(dv.where(mask, dv.softmax(scores) @ x, 0.0), axis=1)
+
+
 def first_layer(planes, weights):
     """Its scales are powers of two, so that every order of rounding gives the same levels."""
     x = apply(Transpose((0, 2, 3, 1)), planes)
@@ -191,6 +198,7 @@ TABLE = [
         lambda q, k, v: Attention((*q.shape[:2], k.shape[2]), RawScore()),
         "[2, m, 3], [2, 3, n], [2, n, 4] -> [2, m, 4]",
     ),
+    Row(pooled_attention, "[b, n, 4] -> [b, 4]", in_python=True),
     Row(Normalise((1,), 1e-3, centres=True), "[m, n] -> [m, n]"),
     Row(Rotate(2, interleaved=False), "[m, 6], [2], [2] -> [m, 6]"),
     Row(dv.gelu, "[n] -> [n]", in_python=True),

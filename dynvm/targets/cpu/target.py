@@ -7,6 +7,7 @@ import numpy as np
 
 from dynvm.bytecode.program import Kernel
 from dynvm.compiler import pipeline
+from dynvm.compiler.padding.packing import skip_padding
 from dynvm.compiler.passes.expansion import expand_composites, expand_grouped_products
 from dynvm.compiler.passes.folding import fold_constants
 from dynvm.compiler.passes.layers import merge_layers
@@ -101,6 +102,7 @@ class CpuTarget(Target):
     def passes(self) -> list[Pass]:
         """Constants are folded last, so that folding also packs the weights for the kernels that were chosen."""
         return [
+            skip_padding,
             merge_layers,
             split_gated_products,
             remove_dead_code,

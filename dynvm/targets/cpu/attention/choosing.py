@@ -1,5 +1,6 @@
 """The CPU's kernel for attention, and the rule that puts it in the graph."""
 
+from dynvm.compiler.padding.operators import PackedAttention
 from dynvm.compiler.rewriting.def_use import DefUse
 from dynvm.cpu.processor import Processor
 from dynvm.hybrid.script import script
@@ -8,6 +9,7 @@ from dynvm.ir.graph import Node
 from dynvm.ops.primitive import operator
 from dynvm.targets.attention import as_stored, attention_site
 from dynvm.targets.cpu.attention.chunks import attend_in_chunks, team_size
+from dynvm.targets.cpu.attention.packed import CpuPackedAttention
 from dynvm.targets.cpu.attention.panels import attend_in_panels
 from dynvm.targets.cpu.attention.scoring import Scoring
 from dynvm.targets.cpu.streaming import streaming_for
@@ -43,8 +45,13 @@ def select_attention(node: Node, graph: DefUse, machine: Processor) -> list[Node
         return None
     op = site.attention.op
     nodes = site.replacement()
-    inputs = [as_stored(x, graph, nodes) for x in site.attention.inputs]
+    is_packed = isinstance(op, PackedAttention)
+    operands = site.attention.inputs[:-2] if is_packed else site.attention.inputs
+    inputs = [as_stored(x, graph, nodes) for x in operands]
     meaning = tuple(x.dtype for x in inputs), op.score, op.drops_nan, site.extents, site.order, site.result
     tile = tile_for(None, _PANEL_QUERIES, machine)
-    kernel = CpuAttention(*meaning, op.rounds_weights, op.sink, op.skips_hidden, tile, streaming_for(machine))
-    return site.finish(nodes, kernel, inputs)
+    scoring = *meaning, op.rounds_weights, op.sink, op.skips_hidden, tile, streaming_for(machine)
+    if is_packed:
+        spans = site.attention.inputs[-2]
+        return site.finish(nodes, CpuPackedAttention(*scoring, op.extents), [*inputs, spans])
+    return site.finish(nodes, CpuAttention(*scoring), inputs)

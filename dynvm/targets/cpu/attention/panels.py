@@ -37,23 +37,32 @@ def attend_in_panels(op: Scoring, tensors: tuple[KernelTensor, ...], out: Kernel
     """`tensors` are the inputs, stretched to one batch."""
     q, k, v, *extras = tensors
     *batch, rows, columns = op.extents
-    _, k_dtype, v_dtype = op.input_dtypes[:3]
-    panels_per_task = _PANELS_PER_WIDENING if k_dtype.is_narrow or v_dtype.is_narrow else 1
-    rows_per_task = panels_per_task * op.tile.width
-    parts = ceildiv(rows, rows_per_task)
+    parts = ceildiv(rows, rows_per_part(op))
     work_per_query = v.shape[-2] * (q.shape[-1] + columns + SOFTMAX_COST)
     for task in parallel(product(batch) * parts, cost=work_per_query * op.tile.vectors):
         *at, part = unravel(task, (*batch, parts))
-        keys = _in_float32(op, transposed(k[*at]), k_dtype)
-        values = _in_float32(op, v[*at], v_dtype)
-        head = Head(q[*at], keys, values, tuple(x[*at] for x in extras), out[*at])
-        if part == 0:
-            _prefetch_rows(op, head.k)
-            _prefetch_rows(op, head.v)
-        for panel in range(panels_per_task):
-            first_row = part * rows_per_task + panel * op.tile.width
-            if first_row < rows:
-                _attend_panel(op, head, first_row)
+        attend_part(op, Head(q[*at], transposed(k[*at]), v[*at], tuple(x[*at] for x in extras), out[*at]), part)
+
+
+def rows_per_part(op: Scoring) -> int:
+    """How many of a head's queries one task takes."""
+    widens = any(dtype.is_narrow for dtype in op.input_dtypes[1:3])
+    return op.tile.width * (_PANELS_PER_WIDENING if widens else 1)
+
+
+@script
+def attend_part(op: Scoring, stored: Head, part: Size) -> None:
+    """One task's work, for a head whose keys and values are as they are `stored`."""
+    keys = _in_float32(op, stored.k, op.input_dtypes[1])
+    values = _in_float32(op, stored.v, op.input_dtypes[2])
+    head = Head(stored.q, keys, values, stored.extras, stored.out)
+    if part == 0:
+        _prefetch_rows(op, head.k)
+        _prefetch_rows(op, head.v)
+    for panel in range(rows_per_part(op) // op.tile.width):
+        first_row = part * rows_per_part(op) + panel * op.tile.width
+        if first_row < head.q.shape[0]:
+            _attend_panel(op, head, first_row)
 
 
 @script
