@@ -51,7 +51,7 @@ class FindSpans(ScriptOp):
             spans[sequence, COUNT] = stop - first
             for token in range(stop - first):
                 sources[start + token] = sequence * length + first + token
-            start += stop - first
+            start += int(stop - first)
         total[()] = start
 
 

@@ -25,7 +25,18 @@ from dynvm.compiler.passes.counting import separate_counts
 from dynvm.compiler.passes.expansion import expand_composites
 from dynvm.compiler.rewriting.def_use import DefUse
 from dynvm.compiler.rewriting.rows import with_output_shape
-from dynvm.ir.graph import Block, Function, Node, TensorType, Value, applies, attributes_of, values_used
+from dynvm.ir.graph import (
+    Block,
+    Function,
+    Node,
+    Operator,
+    TensorType,
+    Value,
+    applies,
+    attributes_of,
+    evolved,
+    values_used,
+)
 from dynvm.ir.sizes import Shape, Size
 from dynvm.ops import views
 from dynvm.ops.attention import Attention
@@ -111,7 +122,7 @@ class _Packer:
         shape = _with_batch(output.shape, member.output, 1, self.sources.size)
         if applies(node, Attention):
             extents = (self.region.batch.sequences, *node.op.extents[1:])
-            op = PackedAttention(**attributes_of(node.op) | {"extents": extents})
+            op: Operator = PackedAttention(**attributes_of(evolved(node.op, extents=extents)))
             inputs += [self.spans, self.sources]
         else:
             op = with_output_shape(node.op, shape)
