@@ -27,6 +27,14 @@ def test_a_profile_counts_each_kernels_calls_and_work(tmp_path):
     assert found.seconds == pytest.approx(kernel.seconds + found.allocation_seconds + found.overhead)
 
 
+def test_a_profile_tells_serial_work_from_shared_work_even_on_one_thread():
+    vm = dynvm.VirtualMachine(dynvm.compile(LAYERS), threads=1)
+    small, large = (dynvm.profile(vm, {"x": noise(rows, 32)}, seconds=0) for rows in (2, 4000))
+    assert small.kernels[0].most_threads == 1 and small.serial_seconds == pytest.approx(small.seconds)
+    assert large.kernels[0].most_threads >= 16 and 0 <= large.kernels[0].serial_seconds < large.kernels[0].seconds
+    assert large.serial_seconds < large.seconds and "of that is serial" in large.table()
+
+
 def test_the_commands_print_figures_and_write_a_trace(tmp_path):
     onnx.save(LAYERS, path := str(tmp_path / "layers.onnx"))
     np.savez(feed := str(tmp_path / "feed.npz"), x=noise(3, 32))

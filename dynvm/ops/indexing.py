@@ -132,6 +132,11 @@ class GatherND(Gather):
         return element
 
 
+def in_range(at: exprs.Expr, size: Size) -> exprs.Expr:
+    """An index that comes from data and may not be negative, with its check."""
+    return checked((at >= 0) & (at < size), at, "index ", at, " is out of range for an axis of size ", size)
+
+
 @operator
 class Lookup(FormulaOp):
     """NumPy's `x[i, j, ...]`, with indices for every axis that broadcast against each other. None may be negative."""
@@ -149,11 +154,7 @@ class Lookup(FormulaOp):
 
     def compute(self, out: TensorType, x: KernelTensor, *indices: KernelTensor) -> ElementAt:
         stretched = [broadcast_to(each, out.shape) for each in indices]
-
-        def inside(at: exprs.Expr, size: Size) -> exprs.Expr:
-            return checked((at >= 0) & (at < size), at, "index ", at, " is out of range for an axis of size ", size)
-
-        return lambda *index: x[tuple(inside(each[index], size) for each, size in zip(stretched, x.shape))]
+        return lambda *index: x[tuple(in_range(each[index], size) for each, size in zip(stretched, x.shape))]
 
 
 class Scatter(Indexed, ScriptOp):

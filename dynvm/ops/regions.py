@@ -8,23 +8,71 @@ import functools
 from collections.abc import Sequence
 
 from dynvm.errors import ModelError
-from dynvm.ir import sizes
+from dynvm.hybrid.script import script
+from dynvm.hybrid.tensors import KernelTensor
+from dynvm.ir import exprs, sizes
 from dynvm.ir.dtypes import int64
+from dynvm.ir.exprs import Scalar
+from dynvm.ir.graph import TensorType
 from dynvm.ir.sizes import Shape, Size
 from dynvm.ops import elementwise as ew
 from dynvm.ops.builder import Tensor, apply, only_element, require, scalar
 from dynvm.ops.conditions import all_at_least
-from dynvm.ops.indexing import Lookup
+from dynvm.ops.indexing import Lookup, in_range
 from dynvm.ops.operands import bounded, shaped, spatial_rank
-from dynvm.ops.primitive import common_dtype
+from dynvm.ops.primitive import ElementAt, FormulaOp, common_dtype, operator
 from dynvm.ops.reductions import reduce
 from dynvm.ops.sampling import clamped, counting, number, precise, reduce_taps, sample
-from dynvm.ops.views import narrow, unsqueeze, with_shape
+from dynvm.ops.views import flat, move_axis, narrow, unsqueeze, with_shape
+from dynvm.shape_funcs.symbolic import Operand
+from dynvm.te import compute as te
 
 _RANK = 6  # of the tables
 _IMAGE_AXES = (2, 3)  # which are also those of the places in a bin
 # Along one side of a bin. No real image is near this, and a wild box must fail rather than run for ever.
 _MOST_SAMPLES = 1 << 20
+
+
+@operator
+class WeighBins(FormulaOp):
+    """`[region, bin's row, bin's column, channel]`: a weighted sum of pixels of `x[batch, row, column, channel]`.
+
+    `images[region]` is the entry of the batch. Each of the image's two axes has a table of indices and one of weights,
+    both `[region, tap, bin]`. What weighs nothing counts for nothing, even if it is infinite.
+    """
+
+    has_loops = True
+
+    @script
+    def shape(
+        self, x: Operand, images: Operand, rows: Operand, row_weights: Operand, columns: Operand, weights: Operand
+    ) -> Shape:
+        return images.size, rows.shape[2], columns.shape[2], x.shape[3]
+
+    def flops(self, out: TensorType, *inputs: TensorType) -> Size:
+        return 2 * out.size * inputs[2].shape[1] * inputs[4].shape[1]
+
+    def compute(
+        self,
+        out: TensorType,
+        x: KernelTensor,
+        images: KernelTensor,
+        rows: KernelTensor,
+        row_weights: KernelTensor,
+        columns: KernelTensor,
+        column_weights: KernelTensor,
+    ) -> ElementAt:
+        def element(region: Size, bin_row: Size, bin_column: Size, channel: Size) -> Scalar:
+            def term(row_tap: Size, column_tap: Size) -> Scalar:
+                down = region, row_tap, bin_row
+                across = region, column_tap, bin_column
+                pixel = map(in_range, (images[region], rows[down], columns[across]), x.shape)
+                weight = row_weights[down] * column_weights[across]
+                return exprs.select(weight == 0, 0, weight * x[*pixel, channel])
+
+            return te.reduce("add", (rows.shape[1], columns.shape[1]), term)
+
+        return element
 
 
 def _by_region(vector: Tensor) -> Tensor:
@@ -73,6 +121,7 @@ def roi_align(
     require(all_at_least(1, bins), "the output's height and width must be positive, but is ", bins)
     if samples < 0:
         raise ModelError(f"sampling_ratio is {samples}, but cannot be negative")
+    common_dtype("indexing", images, kinds="int")
     dtype = common_dtype("aligning regions", x, boxes, kinds=ew.FLOATS)
     x, boxes = precise(x, shaped(boxes, "rois", images.size, 4))
     boxes = ew.subtract(ew.multiply(boxes, scale), 0.5 if half_pixel else 0)
@@ -98,8 +147,16 @@ def roi_align(
         weight = ew.where(ew.equal(is_upper, 1), fraction, ew.subtract(1, fraction))
         indices.append(clamped(ew.add(ew.cast(place, int64), is_upper), size))
         weights.append(ew.where(is_counted, weight if peaks else ew.divide(weight, own_samples), 0))
-    terms = functools.reduce(_weighed, weights, _in_regions(x, images, indices))
-    return ew.cast(reduce_taps("max" if peaks else "add", terms, _IMAGE_AXES), dtype)
+    if peaks:
+        terms = functools.reduce(_weighed, weights, _in_regions(x, images, indices))
+        return ew.cast(reduce_taps("max", terms, _IMAGE_AXES), dtype)
+    tables = (
+        with_shape(table, (images.size, table.shape[axis], count))
+        for axis, count, *pair in zip(_IMAGE_AXES, bins, indices, weights)
+        for table in pair
+    )
+    means = apply(WeighBins(), move_axis(x, 1, -1), flat(images), *tables)
+    return ew.cast(move_axis(means, -1, 1), dtype)
 
 
 def roi_pool(x: Tensor, regions: Tensor, bins: Sequence[int], scale: float = 1) -> Tensor:

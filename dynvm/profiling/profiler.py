@@ -31,8 +31,10 @@ def profile_runs(vm: VirtualMachine, feed: Mapping[str, object], seconds: float)
     launches, waits = _driver_calls(vm, feed)
     kernels = recorder.kernel_times(typical)
     events = recorder.last.events
+    total = max(sum(typical.values()), 1e-9)
     return Profile(
-        seconds=max(sum(typical.values()), 1e-9),
+        seconds=total,
+        serial_seconds=total - sum(kernel.seconds - kernel.serial_seconds for kernel in kernels.values()),
         kernels=tuple(sorted(kernels.values(), key=lambda kernel: -kernel.seconds)),
         allocations=sum(recorder.activity(event) == "allocate" for event in events),
         allocation_seconds=typical.get("allocate", 0.0),
@@ -83,10 +85,13 @@ class _Recorder:
             if launch := launch_of(self.observer.instructions[event.pc], event):
                 groups[launch].append(event)
         costs = emulated_costs(self.vm, self.observer, self.feed)
+        on_host = self.vm._program.target == "cpu"
         kernels: dict[Activity, KernelTime] = {}
         for launch, events in groups.items():
             work = launch.work(self.vm._program)
             nodes = dict.fromkeys(node for event in events for node in self.origins.get(event.pc, ()) if node)
+            shared = sum(event.shared for event in events)
+            shared_part = shared / max(sum(event.end - event.start for event in events), 1)
             kernels[launch] = KernelTime(
                 title=work.title,
                 nodes=tuple(nodes),
@@ -95,6 +100,8 @@ class _Recorder:
                 seconds=typical[launch],
                 flops=len(events) * work.flops,
                 bytes=len(events) * work.bytes,
+                serial_seconds=typical[launch] * (1 - shared_part) if on_host else 0.0,
+                most_threads=max(1, *(event.tasks for event in events)) if on_host else None,
                 costs=costs.get(launch),
             )
         return kernels

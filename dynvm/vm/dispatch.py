@@ -6,7 +6,7 @@ from dynvm.hybrid.script import script
 from dynvm.ir.structs import Int32, Pointer
 from dynvm.vm import holding, object_handlers  # noqa: F401 (they register handlers)
 from dynvm.vm.handlers import HANDLERS, collect
-from dynvm.vm.state import RETURNED, RUNNING, Execution
+from dynvm.vm.state import EVENT_WORDS, RETURNED, RUNNING, Execution
 from dynvm.vm.stopping import now
 
 assert set(HANDLERS) == set(OPCODES.values()), "every opcode needs a handler"
@@ -44,12 +44,13 @@ def _record(call: Execution, pc: int, start: int, registers: Pointer[Int32]) -> 
     if call.machine.code[pc] in (INVOKE.number, MATMUL.number) and call.outcome.status == RUNNING:
         call.machine.device.synchronise(call)
     row = trace.log + trace.length
-    if trace.length + 4 + registers[0] <= trace.capacity:
+    if trace.length + EVENT_WORDS + registers[0] <= trace.capacity:
         row[0], row[1], row[2], row[3] = pc, start, now(), call.bytes_used
-        collect(call, registers, row + 4)
+        row[4], row[5] = trace.shared_time, trace.shared_tasks // max(trace.shared_time, 1)
+        collect(call, registers, row + EVENT_WORDS)
     elif trace.length < trace.capacity:
         row[0] = -1
-    trace.length += 4 + registers[0]
+    trace.length += EVENT_WORDS + registers[0]
 
 
 @native
@@ -62,6 +63,7 @@ def execute(call: Execution) -> None:
         outcome.pc = pc = call.pc
         watched = trace.watch[pc] if trace else 0
         if watched:
+            trace.shared_time, trace.shared_tasks = 0, 0
             start = now()
         _switch(call, code, pc, code[pc], tuple(OPCODES.values()))
         if watched:

@@ -21,6 +21,8 @@ class Event(NamedTuple):
     start: int  # in nanoseconds
     end: int
     bytes_used: int  # afterwards, as `memory_limit` counts them
+    shared: int  # the nanoseconds spent in loops that several threads could share, however many the VM has
+    tasks: int  # how many threads those loops could use, as a mean weighted by time
     ints: list[int]  # its integer operands afterwards, in order
 
 
@@ -66,9 +68,10 @@ class Observer:
         events = []
         at = 0
         while at < len(words) and words[at] >= 0:
-            pc, start, end, bytes_used = words[at : at + 4]
-            following = at + 4 + self._counts[pc]
-            events.append(Event(pc, start, end, bytes_used, words[at + 4 : following]))
+            operands = at + state.EVENT_WORDS
+            pc, start, end, bytes_used, shared, tasks = words[at:operands]
+            following = operands + self._counts[pc]
+            events.append(Event(pc, start, end, bytes_used, shared, tasks, words[operands:following]))
             at = following
         figures = trace.peak, trace.start, trace.end, trace.launches, trace.waits
         return Observation(outputs, error, events, trace.length <= trace.capacity, *figures)

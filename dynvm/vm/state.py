@@ -163,6 +163,9 @@ class Frame(Struct):
     s: Annotated[Pointer[Object], 0]  # the `r` registers follow
 
 
+EVENT_WORDS = 6  # of an entry in a trace's log, before the instruction's integer operands
+
+
 class Trace(Struct):
     """What an `Observer` asks for, and where the VM records it."""
 
@@ -176,6 +179,8 @@ class Trace(Struct):
     end: int
     launches: int  # that a GPU's driver was asked for
     waits: int
+    shared_time: int  # that the present instruction has spent in loops that several threads could share
+    shared_tasks: int  # The most threads that each of those loops could use, times its time, in total.
 
 
 class Machine(Struct):

@@ -235,6 +235,12 @@ def _await(call: Execution, share: Share) -> None:
             libc.sched_yield()
 
 
+@script
+def _most_threads(count: int, cycles: int) -> int:
+    """How many threads a loop has enough work for."""
+    return min(count, 2 * cycles // _PARALLEL_CYCLES, _MOST_THREADS)
+
+
 @native
 def _join(call: Execution) -> None:
     """What each thread of an OpenMP region does. The first is the caller."""
@@ -248,8 +254,19 @@ def _join(call: Execution) -> None:
 
 @native
 def parallel_for(call: Execution, task: Task, closure: Pointer[int], count: int, cost: int) -> int:
+    trace, cycles = call.machine.trace, min(count, 1 << 30) * min(cost, 1 << 30)
+    start = now() if trace else 0
+    failed = _share_out(call, task, closure, count, cycles)
+    if trace and _most_threads(count, cycles) > 1:
+        took = now() - start
+        trace.shared_time += took
+        trace.shared_tasks += took * _most_threads(count, cycles)
+    return failed
+
+
+@native
+def _share_out(call: Execution, task: Task, closure: Pointer[int], count: int, cycles: int) -> int:
     workers, threads = global_struct(Workers), min(call.machine.threads, _MOST_THREADS)
-    cycles = min(count, 1 << 30) * min(cost, 1 << 30)
     fewest = min(count, cycles // _LONGEST_TASK_CYCLES, _MOST_TASKS)
     tasks = max(fewest, min(count, cycles // _TASK_CYCLES, threads * _TASKS_PER_THREAD))
     threads = min(threads, tasks, 2 * cycles // (_OPENMP_CYCLES if call.machine.uses_openmp else _PARALLEL_CYCLES))

@@ -45,6 +45,7 @@ from dynvm.ops.pooling import LocatePeaks, Pool
 from dynvm.ops.quantisation import Dequantise, FitBytes, FlipSign, Quantise
 from dynvm.ops.randomness import Uniform
 from dynvm.ops.reductions import Reduce
+from dynvm.ops.regions import WeighBins
 from dynvm.ops.resampling import Blend, Magnify, Pick
 from dynvm.ops.rotary import Rotate
 from dynvm.ops.running import CumProd, CumSum, RunningPeak
@@ -219,6 +220,10 @@ TABLE = [
     Row(LocatePeaks(MAX_POOL, False), "[b, c, n+1]=1, [b, c, n//2+1]=1 -> int64[b, c, n//2+1]"),
     Row(Magnify((2, 3)), "[m, n] -> [2*m, 3*n]"),
     Row(Pick((1,)), "[m, n+1], int64[k]<1 -> [m, k]"),
+    Row(
+        WeighBins(),
+        "[b+1, h+1, 3, 19], int64[r]<1, int64[r, k, 2]<1, [r, k, 2], int64[r, 4, 3]<3, [r, 4, 3] -> [r, 2, 3, 19]",
+    ),
     Row(Blend(1), "[m, n+2], int64[k]<1, [2, k] -> [m, k]"),
     # Sorting, and sizes that depend on data
     Row(lambda x: TopK(x.shape[1] // 2), "[m, n] -> [m, n//2], int64[m, n//2]"),

@@ -44,6 +44,17 @@ def test_roi_align(opset, settings):
         compiled(graph, opset)(noise(2, 3, 4, 4), [[0, 0, np.inf, 1]], [0])
 
 
+@pytest.mark.parametrize("samples", [0, 2])
+def test_roi_align_of_many_channels(samples):
+    graph = f"""g (float[n, 37, h, w] x, float[r, 4] rois, int64[s] images) => (float[] y) {{
+        y = RoiAlign<output_height = 2, output_width = 3, sampling_ratio = {samples}>(x, rois, images) }}"""
+    feeds = [{"x": noise(2, 37, h, 9), "rois": boxes(r), "images": np.arange(r) % 2} for h, r in [(7, 30), (1, 0)]]
+    whole = {"x": noise(1, 37, 70, 90), "rois": np.float32([[0, 0, 90, 70]]), "images": np.array([0])}
+    compare(graph, [*feeds, whole], 16)
+    with pytest.raises(DataError, match="index 2 is out of range for an axis of size 2"):
+        compiled(graph, 16)(noise(2, 37, 4, 4), boxes(1), [2])
+
+
 def test_neighbours_are_summed_without_being_stored():
     graph = """g (float[n, c, h, w] x, float[r, 4] rois, int64[s] images) => (float[] y) {
         y = RoiAlign(x, rois, images) }"""

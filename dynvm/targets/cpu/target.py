@@ -32,6 +32,7 @@ from dynvm.ops.integer_matmul import ByteMatMul
 from dynvm.ops.matmul import MatMul
 from dynvm.ops.quantisation import FitBytes
 from dynvm.ops.reductions import Reduce
+from dynvm.ops.regions import WeighBins
 from dynvm.ops.sorting import TopK
 from dynvm.targets.attention import is_plain_attention
 from dynvm.targets.cpu.activations import is_exact_gelu, tune_gelu
@@ -46,6 +47,7 @@ from dynvm.targets.cpu.integer_matmul import fold_byte_weights, recognise_small_
 from dynvm.targets.cpu.matmul import recognise_reshaped_product, tune_matmul
 from dynvm.targets.cpu.narrow_weights import keep_weights_narrow
 from dynvm.targets.cpu.ranges import fits_float32, tune_fit_bytes
+from dynvm.targets.cpu.regions import tune_bins
 from dynvm.targets.cpu.schedules import default_schedule
 from dynvm.targets.cpu.segments.bags import reduce_bags_at_once
 from dynvm.targets.cpu.segments.choosing import select_segments
@@ -77,6 +79,7 @@ RULES: dict[type[Operator], Rule[Processor]] = {
     GroupedMatMul: tune_grouped_matmul,
     Reduce: tune_reduce,
     TopK: tune_top_k,
+    WeighBins: tune_bins,
 }
 
 
