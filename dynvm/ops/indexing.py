@@ -225,6 +225,10 @@ class ScatterAlong(Scatter):
     def inverse(self) -> Gather:
         return TakeAlong(self.axis)
 
+    def permuted(self, order: tuple[int, ...]) -> Primitive | None:
+        """Updates that meet differ only in their position along `axis`, so they keep their order."""
+        return ScatterAlong(order.index(self.axis), self.combine)
+
     @script
     def shape(self, x: Operand, indices: Operand, updates: Operand) -> Shape:
         _along_axis(x, indices, self.axis)

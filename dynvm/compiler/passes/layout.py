@@ -1,13 +1,18 @@
 """Layout propagation: carries channels-last from one convolution to the next, through the operators between them.
 
 A convolution is built with channels last, between two transposes. This pass sinks each transpose back to channels
-first below its readers, until it meets its inverse or a reader that has no form for another layout.
+first below its readers, until it meets its inverse or a reader that has no form for another layout. A product with
+constant weights can take flattened images in either layout, since the rows of its weights can be reordered.
 """
 
+from dynvm.compiler.rewriting.def_use import DefUse
 from dynvm.compiler.rewriting.replacement import Replacement
+from dynvm.compiler.rewriting.views import behind_views
 from dynvm.ir.graph import Function, Node, TensorType, Value, all_nodes, applies, rewrite_nodes
+from dynvm.ir.sizes import product
 from dynvm.ops.convolution import Conv
 from dynvm.ops.integer_conv import ByteConv
+from dynvm.ops.matmul import MatMul
 from dynvm.ops.primitive import Access, Primitive, reordered
 from dynvm.ops.sources import Reshape
 from dynvm.ops.views import Transpose
@@ -16,7 +21,7 @@ from dynvm.ops.views import Transpose
 def carry_layout(function: Function) -> Function:
     if not any(isinstance(node.op, Conv | ByteConv) for node in all_nodes(function.body)):
         return function
-    return rewrite_nodes(function, _Propagation().rewrite)
+    return rewrite_nodes(function, _Propagation(DefUse(function)).rewrite)
 
 
 def _to_channels_first(rank: int) -> tuple[int, ...]:
@@ -30,12 +35,15 @@ def _to_channels_last(rank: int) -> tuple[int, ...]:
 class _Propagation:
     """Each tensor is still defined with channels first as well. Where nothing reads that, it is dead code."""
 
-    def __init__(self) -> None:
+    def __init__(self, graph: DefUse) -> None:
+        self.graph = graph
         self.channels_last: dict[Value, Value] = {}  # for a tensor with channels first, the same with channels last
 
     def rewrite(self, node: Node) -> list[Node]:
         if applies(node, Transpose):
             return self._merge_transposes(node)
+        if applies(node, MatMul):
+            return self._reorder_weights(node)
         if applies(node, Primitive) and len(node.outputs) == 1:
             return self._sink_transpose(node)
         return [node]
@@ -50,6 +58,21 @@ class _Propagation:
             self.channels_last[output] = source
         is_identity = order == tuple(range(rank))
         return Replacement(node).finish(Reshape(output.shape) if is_identity else Transpose(order), source)
+
+    def _reorder_weights(self, node: Node[MatMul]) -> list[Node]:
+        rows, weights = node.inputs
+        flattening = self.graph.source(rows)
+        if not applies(flattening, Reshape) or flattening.inputs[0] not in self.channels_last:
+            return [node]
+        (images,) = flattening.inputs
+        channels, pixels = images.shape[1], product(images.shape[2:])
+        is_constant = weights.ndim == 2 and self.graph.is_constant(behind_views(weights, self.graph)[0])
+        if not is_constant or pixels == 1 or not weights.shape[0] == rows.shape[-1] == channels * pixels:
+            return [node]
+        nodes = Replacement(node)
+        by_channel = nodes.add(Reshape((channels, pixels, weights.shape[1])), weights)
+        by_pixel = nodes.add(Reshape(weights.shape), nodes.add(Transpose((1, 0, 2)), by_channel))
+        return nodes.finish(node.op, nodes.add(Reshape(rows.shape), self.channels_last[images]), by_pixel)
 
     def _sink_transpose(self, node: Node[Primitive]) -> list[Node]:
         (output,) = node.outputs

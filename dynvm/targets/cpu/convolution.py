@@ -103,10 +103,30 @@ class PackedConv(ScriptOp):
         line_length = places[-1]
         for line in range(start // line_length, ceildiv(stop, line_length)):
             batch, *outer = unravel(line, places[:-1])
-            for row in range(max(start, line * line_length), min(stop, (line + 1) * line_length)):
-                place = (*outer, row - line * line_length)
-                self.locate_window(x[batch], place, group, addresses[row - start], zeros, copies[row - start])
+            offset = line * line_length - start  # from a place in this line to its row of the tables
+            first, last = max(-offset, 0), min(stop - start - offset, line_length)
+            inner_first, inner_last = self.inner_places(x.shape[-2], first, last)
+            for segment in range(segments):
+                tap = unravel(segment * self.taps_per_segment, self.window)
+                *source, left = self.conv.source((*outer, inner_first), tap)
+                is_inside = all(0 <= at < size for at, size in zip(source, x.shape[1:]))
+                channel = group * (x.shape[-1] // self.conv.groups)
+                address = address_of(x[batch, *source, left, channel]) if is_inside else address_of(zeros[0])
+                step = self.conv.strides[-1] * x.shape[-1] * x.dtype.itemsize if is_inside else 0
+                for at in range(inner_last - inner_first):
+                    addresses[offset + inner_first + at, segment] = address + at * step
+            for edge in range(last - first - (inner_last - inner_first)):
+                at = first + edge if first + edge < inner_first else first + edge + inner_last - inner_first
+                self.locate_window(x[batch], (*outer, at), group, addresses[offset + at], zeros, copies[offset + at])
         return IndirectRows(addresses, length, x.dtype)
+
+    @script
+    def inner_places(self, width: Size, first: Size, last: Size) -> tuple[Size, Size]:
+        """Of a line's places from `first` up to `last`, the range of those whose windows do not overhang its ends."""
+        stride, before = self.conv.strides[-1], self.conv.before[-1]
+        reach = (self.window[-1] - 1) * self.conv.dilations[-1]
+        inner_first = min(max(ceildiv(before, stride), first), last)
+        return inner_first, max(min(ceildiv(width + before - reach, stride), last), inner_first)
 
     @script
     def locate_window(

@@ -46,6 +46,7 @@ from dynvm.targets.cpu.integer_conv.requantising import recognise_requantising
 from dynvm.targets.cpu.integer_matmul import fold_byte_weights, recognise_small_weights, tune_byte_matmul
 from dynvm.targets.cpu.matmul import recognise_reshaped_product, tune_matmul
 from dynvm.targets.cpu.narrow_weights import keep_weights_narrow
+from dynvm.targets.cpu.planar_conv import recognise_planar_conv
 from dynvm.targets.cpu.ranges import fits_float32, tune_fit_bytes
 from dynvm.targets.cpu.regions import tune_bins
 from dynvm.targets.cpu.schedules import default_schedule
@@ -66,6 +67,7 @@ PATTERNS: tuple[Pattern[Processor], ...] = (
     recognise_requantising,
     recognise_reshaped_product,
     recognise_small_weights,
+    recognise_planar_conv,
     recognise_winograd,
     select_byte_conv,
     select_trees,
