@@ -20,6 +20,7 @@ from dynvm.ops.builder import Tensor, apply, current, require
 from dynvm.ops.conditions import all_at_least, same_shape
 from dynvm.ops.padding import all_of, within
 from dynvm.ops.primitive import ElementAt, FormulaOp, common_dtype, operator
+from dynvm.shape_funcs.common import with_axis
 from dynvm.shape_funcs.symbolic import Operand
 from dynvm.shape_funcs.windows import window_count
 from dynvm.te import compute as te
@@ -181,6 +182,11 @@ def conv(x: Tensor, weights: Tensor, bias: Tensor | None, geometry: Geometry) ->
     """Of `x[batch, channels, *image]` with `weights[filters, channels // groups, *window]`."""
     op = conv_for(x, weights, geometry)
     arranged = filters_last(weights)
+    channels = weights.shape[1] * geometry.groups
+    if isinstance(channels, int) and not isinstance(x.value.shape[1], int):
+        # The weights fix the number of channels, which the tuned kernels need to know.
+        current().infer(op.shape, views.move_axis(x, 1, -1).value.tensor_type, arranged.value.tensor_type)
+        x = views.with_shape(x, with_axis(x.shape, 1, channels))
     y = apply(op, views.move_axis(x, 1, -1), arranged)
     if bias is not None:
         y = ew.add(y, checked_bias(bias, y.shape[-1]))

@@ -76,6 +76,11 @@ def same_conv(groups):
     return lambda x, weights: Conv((1, 1), (1, 1), (1, 1), x.shape[1:3], groups)
 
 
+def planar_conv(x, weights):
+    image = apply(Transpose((0, 2, 3, 1)), x)
+    return apply(same_conv(1)(image, weights), image, weights)
+
+
 def same_byte_conv(groups):
     return lambda x, weights, *zeros: ByteConv(same_conv(groups)(x, weights))
 
@@ -205,6 +210,7 @@ TABLE = [
     Row(dv.gelu, "[n] -> [n]", in_python=True),
     # Images, whose channels are last in a convolution
     Row(same_conv(groups=1), "[b, h, w, 3], const [3, 3, 3, 8] -> [b, h, w, 8]"),
+    Row(planar_conv, "[b, 3, h, w], const [3, 3, 3, 8] -> [b, h, w, 8]"),
     Row(same_conv(groups=4), "[b, h, w, 4], const [3, 3, 1, 4] -> [b, h, w, 4]"),
     Row(same_conv(groups=1), "[b, h, w, 24], const [3, 3, 24, 24]~1 -> [b, h, w, 24]"),
     Row(same_byte_conv(1), "int8[b, h, w, 3], const int8[3, 3, 3, 8], int8[], const int8[8] -> int32[b, h, w, 8]"),

@@ -127,6 +127,32 @@ def test_weights_of_unknown_shape(op, channels, filters, window, size):
     assert_same(compiled(graph).run(feed), oracle(model(graph))(feed))
 
 
+def test_the_weights_fix_an_unknown_number_of_channels():
+    proto = model("g (float[n, c, h, w] x) => (float[] y) { y = Conv<strides = [2, 2]>(x, k) }", k=noise(20, 3, 3, 3))
+    executable = dynvm.compile(proto)
+    vm, feed = dynvm.VirtualMachine(executable), {"x": noise(2, 3, 5, 150)}
+    assert launches(executable) == ["planar_conv", "transpose"]
+    assert_same(vm.run(feed), oracle(proto)(feed))
+    with pytest.raises(dynvm.ShapeError, match="the input has 4 channels, but the weights are for 3"):
+        vm(noise(1, 4, 5, 5))
+
+
+def test_pooled_regions_keep_channels_last_through_a_scatter_and_into_a_dense_layer():
+    graph = """g (float[1, 16, h, w] x, float[r, 4] rois, int64[r] images, int64[r, 16, 2, 3] at) => (float[] y) {
+        pooled = RoiAlign<output_height = 2, output_width = 3>(x, rois, images)
+        merged = ScatterElements(blank, at, pooled)
+        rows = Flatten(merged)
+        y = MatMul(rows, k)
+    }"""
+    proto = model(graph, blank=noise(3, 16, 2, 3), k=noise(96, 5))
+    at = np.random.default_rng(0).integers(0, 3, (2, 16, 2, 3))
+    rois = np.float32([[0, 1, 4, 5], [2, 0, 6, 3]])
+    feed = {"x": noise(1, 16, 6, 7), "rois": rois, "images": np.zeros(2, np.int64), "at": at}
+    executable = dynvm.compile(proto)
+    assert launches(executable)[-1] == "packed_mat_mul" and "transpose" not in launches(executable)[-3:]
+    assert_same(dynvm.VirtualMachine(executable).run(feed), oracle(proto)(feed))
+
+
 def test_float64():
     w, x = noise(3, 9, 3, dtype=np.float64), noise(2, 3, 21, dtype=np.float64)
     vm = machine(convolution("ConvTranspose", 1, w, strides=[2]))
@@ -192,8 +218,8 @@ def test_a_residual_network_keeps_one_layout_and_folds_its_batch_norm():
     )
     executable = dynvm.compile(proto)
     titles = launches(executable)
-    assert titles[:2] == ["transpose", "packed_conv+add+add+max"]
-    assert not any("transpose" in title for title in titles[1:])
+    assert titles[0] == "planar_conv+add+add+max"
+    assert not any("transpose" in title for title in titles)
     for shape in (1, 3, 2, 2), (2, 3, 37, 20):
         feed = {"x": noise(*shape)}
         assert_same(dynvm.VirtualMachine(executable).run(feed), oracle(proto)(feed))

@@ -101,3 +101,13 @@ def test_the_bias_of_gemm_cannot_enlarge_the_result():
     vm = compiled("g (float[m, k] a, float[?, ?] c) => (float[] y) { y = Gemm<transB = 1>(a, a, c) }")
     with pytest.raises(ShapeError, match=r"cannot broadcast \[2, 2\] to \[1, 1\]"):
         vm(noise(1, 3), noise(2, 2))
+
+
+def test_weights_too_deep_for_the_cache():
+    weights = noise(20_001, 70)
+    vm = machine(model("g (float[n, 20001] x) => (float[] y) { p = MatMul(x, w) y = Relu(p) }", w=weights))
+    x = noise(300, 20_001, seed=1)
+    expected = np.maximum(x.astype(np.float64) @ weights, 0)
+    for rows in 0, 1, 3, 13, 300:
+        np.testing.assert_allclose(vm(x[:rows]), expected[:rows], atol=1e-3)
+    np.testing.assert_array_equal(vm(x[:3]), vm(x)[:3])

@@ -11,6 +11,9 @@ from dynvm.ir import sizes
 from dynvm.ir.sizes import Size, ceildiv
 from dynvm.targets.cpu.tile import Tile
 
+# A kernel that gains from long tasks still makes this many, where it has the work for them.
+FEWEST_TASKS = 16
+
 
 def panels_stay_in_cache(panel_bytes: int, caches: Caches) -> bool:
     """Whether all the panels fit at once. Nearly half of the cache is left for the rows and results that go by."""

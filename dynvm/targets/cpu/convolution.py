@@ -20,15 +20,12 @@ from dynvm.ops.primitive import Access, ScriptOp, operator
 from dynvm.ops.sources import Reshape
 from dynvm.ops.views import Transpose
 from dynvm.shape_funcs.symbolic import Operand
-from dynvm.targets.cpu.blocking import panels_per_task, product_block_rows, row_blocks
+from dynvm.targets.cpu.blocking import FEWEST_TASKS, panels_per_task, product_block_rows, row_blocks
 from dynvm.targets.cpu.depthwise import WIDEST_WINDOW, depthwise_for
 from dynvm.targets.cpu.matmul import multiply_tiled
 from dynvm.targets.cpu.operands import IndirectRows, PackPanels, address_of
 from dynvm.targets.cpu.tile import Tile, tile_for
 from dynvm.targets.matrices import columns_from
-
-# An estimate of what keeps the threads busy. To reach it, several tasks may locate the same windows.
-_FEWEST_TASKS = 8
 
 
 @operator
@@ -72,7 +69,7 @@ class PackedConv(ScriptOp):
         group_filters = self.filters // groups
         flat_panels = panels.reshape(groups, panel_count, depth * width)
         blocks, block_height = row_blocks(self.tile, rows, self.block_rows)
-        own_panels = panels_per_task(panel_count, blocks * groups, _FEWEST_TASKS)
+        own_panels = panels_per_task(panel_count, blocks * groups, FEWEST_TASKS)
         tasks_per_block = ceildiv(panel_count, own_panels)
         cost = self.tile.cycles(block_height, depth) * own_panels
         for task in parallel(groups * blocks * tasks_per_block, cost=cost):

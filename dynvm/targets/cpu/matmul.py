@@ -17,6 +17,7 @@ from dynvm.ops.sources import Reshape
 from dynvm.shape_funcs.common import matmul_shape
 from dynvm.shape_funcs.symbolic import Operand
 from dynvm.targets.cpu.blocking import block_parts, panels_stay_in_cache, product_block_rows, row_blocks
+from dynvm.targets.cpu.deep_matmul import multiply_by_slabs, slab_rows
 from dynvm.targets.cpu.operands import PackPanels, Rows
 from dynvm.targets.cpu.tile import Tile, tile_for
 from dynvm.te.compute import broadcast_to
@@ -34,11 +35,13 @@ class PackedMatMul(ScriptOp):
     """Rows times a matrix of so many `columns` that is packed into panels, in the tile's format.
 
     `block_rows` is the most rows in a row block, or None if the panels are so few that they all stay in the cache.
+    `slab_rows` is the same for `deep_matmul`, or None if that is not needed.
     """
 
     tile: Tile
     columns: int
     block_rows: int | None = None
+    slab_rows: int | None = None
     takes_epilogue = True
 
     def flops(self, out: TensorType, *inputs: TensorType) -> Size:
@@ -56,6 +59,8 @@ class PackedMatMul(ScriptOp):
         result = out.reshape(rows, self.columns)
         if self.block_rows is None:
             self.stream_rows(left, panels, result)
+        elif self.slab_rows is not None and not self.tile.format.unpacks_once and rows > self.tile.height:
+            multiply_by_slabs(self.tile, left, panels, result, self.slab_rows)
         else:
             self.stream_panels(left, panels, result, self.block_rows)
 
@@ -149,7 +154,8 @@ def multiply_tiled(nodes: Replacement, tile: Tile, a: Value, b: Value, pack_firs
     if panels_stay_in_cache(padded_columns * depth * panels.dtype.itemsize, caches):
         return nodes.finish(PackedMatMul(tile, columns), a, panels)
     row_bytes = depth * a.dtype.itemsize
-    return nodes.finish(PackedMatMul(tile, columns, product_block_rows(tile, row_bytes, caches)), a, panels)
+    by_slabs = slab_rows(tile, depth, a.dtype.itemsize, caches) if a.dtype.is_float else None
+    return nodes.finish(PackedMatMul(tile, columns, product_block_rows(tile, row_bytes, caches), by_slabs), a, panels)
 
 
 def tune_matmul(node: Node[MatMul], constant: list[bool], machine: Processor) -> list[Node]:

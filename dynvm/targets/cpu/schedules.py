@@ -3,6 +3,7 @@
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import sizes
 from dynvm.ir.indexing import is_divided
+from dynvm.targets.cpu.blocking import FEWEST_TASKS
 from dynvm.te.lower import is_contiguous, own_sweeps
 from dynvm.te.nest import Nest
 
@@ -29,13 +30,22 @@ def default_schedule(tensor: KernelTensor, output: KernelTensor | None = None) -
             return nest.vectorize(0)
         return nest.split(0, _CHUNK).parallel(0).vectorize(1)
 
+    spans_axes = sum(size != 1 for size in tensor.shape[innermost:]) > 1
     nest = _fuse_contiguous(accessed, nest, innermost - 1)
     innermost = len(nest.axes) - 1
+    if spans_axes and _may_lack_tasks(nest):
+        return nest.split(innermost, _CHUNK).fuse(0, innermost).parallel(0).vectorize(1)
     # Each iteration of a fused loop divides to find its place. Rows may be too short to be worth that, so the loop
     # just outside the innermost stays serial if there are several others.
     last_parallel = innermost - 2 if innermost > 2 else innermost - 1
     nest = nest.fuse(0, last_parallel)
     return nest.parallel(0).vectorize(len(nest.axes) - 1)
+
+
+def _may_lack_tasks(nest: Nest) -> bool:
+    """Whether the innermost loop may be long while the others are few, as for the planes of an image."""
+    *outer, inner = (axis.extent for axis in nest.axes)
+    return not sizes.provably_le(inner, 8 * _CHUNK) and not sizes.provably_le(FEWEST_TASKS, sizes.product(outer))
 
 
 def _fuse_contiguous(tensors: list[KernelTensor], nest: Nest, last: int) -> Nest:
