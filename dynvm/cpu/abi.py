@@ -23,6 +23,8 @@ class Context(Struct):
     fail: Callable[[Context, int, Pointer[int], int], None]
     # not 0 if the run has been stopped, and the kernel is to fail with no message
     must_stop: Callable[[Context], int]
+    # how many threads may share a loop. It may decide how work is cut into tasks, but never a result.
+    threads: int
 
 
 Task = Callable[[Context, Pointer[int], int, int], int]

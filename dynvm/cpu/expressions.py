@@ -47,9 +47,13 @@ class Expressions(Memory):
         return self.effect(f"call {type_of(result)} {callee}({', '.join(map(str, args))})", result)
 
     def call_runtime(self, name: str, *args: Value) -> Value:
+        service = self._context_field(name)
+        return self.call(service.ref, service.dtype.target.result, CONTEXT, *args)
+
+    def _context_field(self, name: str) -> Value:
         field = layout(Context)[name]
         place = attrs.evolve(self.address(CONTEXT, constant(field.offset)), dtype=pointer_to(field.dtype))
-        return self.call(self.effect(f"load ptr, {place}", field.dtype).ref, field.dtype.target.result, CONTEXT, *args)
+        return self.effect(f"load {type_of(field.dtype)}, {place}", field.dtype)
 
     def pack(self, values: list[Value]) -> Value:
         """`values` on the stack, a word each."""
@@ -165,6 +169,8 @@ class Expressions(Memory):
 
     def _primitive(self, name: str, args: list[Value]) -> Value:
         match name:
+            case "thread_count":
+                return self._context_field("threads")
             case "atomic_load":
                 return self.effect(f"load atomic i64, {args[0]} seq_cst, align 8", int64)
             case "atomic_store":

@@ -96,6 +96,11 @@ def prepare_store(tensor: KernelTensor, *index: Integer) -> None:
     """Hint that an element will be stored soon: fetch its place, and what an epilogue reads for it."""
 
 
+def thread_count() -> Any:
+    """How many threads may share a CPU kernel's loop. It may decide how work is cut into tasks, but never a result."""
+    return 1
+
+
 @attrs.frozen(eq=False)
 class AtMost:
     """One count. Axes have the same length only if they share the object, whatever their bounds."""

@@ -58,6 +58,7 @@ class Lowering(Evaluator):
         self.final_statements: set[ast.stmt] = set()  # of vectorized loops
         self.special |= {intrinsics.allocate: self.allocate, intrinsics.prefetch: self.prefetch}
         self.special[intrinsics.prepare_store] = self.prepare_store
+        self.special[intrinsics.thread_count] = self.thread_count
         self.special[gpu.shared] = functools.partial(self.allocate, shared=True)
         for function in gpu.CALLS:
             self.special[function] = lambda *args, function=function: self.let("got", function.lowered(*args))
@@ -156,6 +157,9 @@ class Lowering(Evaluator):
         if isinstance(store := tensor.store(index, 0), loops.Store):
             places = [(store.pointer, store.index), *(node.args for node in walk([store.value]) if type(node) is Load)]
             self.body += [loops.Prefetch(pointer + at) for pointer, at in places if at.size is not None]
+
+    def thread_count(self) -> sizes.Size:
+        return self.size(exprs.ExternCall("primitive.thread_count", int64, ()), "threads", lo=1)
 
     def on_sizes(self, function: Callable[..., sizes.Size], *args: Integer) -> sizes.Size:
         """Shape functions that scan data give these functions integers that they have read."""

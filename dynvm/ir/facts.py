@@ -49,6 +49,8 @@ class Facts:
             self._solve(negated)
             if isinstance(negated, Apply) and negated.function == "eq" and 0 in negated.args:
                 self._note_positive(*_factors(sum(negated.args)))
+            elif isinstance(condition, Apply) and condition.function == "le" and condition.args[0] == 1:
+                self._note_positive(*_factors(condition.args[1]))
 
     # Sizes that are not zero. Exporters' reshapes treat 0 apart, and their broadcasts could go either way. Unless those
     # cases are ruled out, each layer of a model wraps the sizes of the layer before in more of them.

@@ -301,7 +301,15 @@ class Builder:
             self.add(Read(), [fixed], (), symbols)
             return symbols
 
-        return self.facts.simplify_shape(self.once((Read, x.value), read))
+        elements = list(self.once((Read, x.value), read))
+        if x.ndim == 1 and isinstance(x.op, Primitive) and x.op.joins_inputs:
+            # What is known of a part stays known, as are the batch and the channels among the sizes of a resize.
+            start: Size = 0
+            for part in x.inputs:
+                if isinstance(start, int) and part.known is not None:
+                    elements[start : start + len(part.known)] = self.elements(part)
+                start += part.size
+        return self.facts.simplify_shape(tuple(elements))
 
     def infer(self, function: Callable[..., T], *args: Hashable) -> T:
         """What a script gives for sizes and shapes. Its assertions become checks. Equal layers ask only once."""

@@ -38,8 +38,11 @@ class Primitive(Operator):
     """
 
     takes_epilogue: ClassVar[bool] = False  # whether its kernel stores each element once, and never reads it back
+    # Whether its epilogue may overwrite an operand. A kernel that stores some elements twice would read its own result.
+    reads_before_storing: ClassVar[bool] = False
     updates_first: ClassVar[bool] = False  # whether its kernel's output starts as a copy of its first input
     has_ragged_loops: ClassVar[bool] = False  # whether the data gives the length of its reduction, row by row
+    joins_inputs: ClassVar[bool] = False  # whether a vector that it gives is its inputs, one after another
     always_folds: ClassVar[bool] = False  # whether constant inputs are folded however much larger the output is
     never_folds: ClassVar[bool] = False  # whether it widens weights that are to stay narrow
 

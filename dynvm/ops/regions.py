@@ -47,6 +47,8 @@ class WeighBins(FormulaOp):
     def shape(
         self, x: Operand, images: Operand, rows: Operand, row_weights: Operand, columns: Operand, weights: Operand
     ) -> Shape:
+        assert rows.shape == row_weights.shape and columns.shape == weights.shape, "each tap needs a weight"
+        assert rows.shape[0] == images.size and columns.shape[0] == images.size, "each region needs its taps"
         return images.size, rows.shape[2], columns.shape[2], x.shape[3]
 
     def flops(self, out: TensorType, *inputs: TensorType) -> Size:

@@ -105,6 +105,7 @@ class Expand(Remap):
 @operator
 class Concat(FormulaOp):
     axis: int
+    joins_inputs = True
     takes_narrow = True
 
     def dtype(self, *inputs: HasDType) -> DType:

@@ -53,6 +53,7 @@ def new_call(entry: NativeEntry) -> Execution:
     call.status, call.unheard, call.frame = reinterpret(Storage, 0), 0, reinterpret(Frame, 0)
     call.working, call.outputs, call.stream, call.must_wait, call.lane = device, device, NO_STREAM, 0, 0
     call.deadline = now() + entry.timeout if entry.timeout else 0
+    call.threads = machine.threads
     offer_services(call)
 
     call.state = entry.state

@@ -260,6 +260,21 @@ def test_storage_of_the_same_symbolic_size_is_taken_over():
         """) == {"bi": "ai", "c": "a"}
 
 
+def test_a_kernel_overwrites_only_an_operand_that_it_reads_in_place():
+    text = """
+        def main(x: float32[4, 4]):
+            a: float32[4, 4] = CumSum(x, axis=0)
+            b: float32[%s] = %s
+            c: float32[4, 4] = Map(a, b, function='sub')
+            return {'c': c%s}
+        """
+    assert reuses(text % ("4, 4", "Map(a, function='neg')", "")) == {"c": "a"}
+    assert reuses(text % ("4, 1", "Reduce(a, combine='max', axes=(1,))", "")) == {"c": "a"}
+    assert reuses(text % ("4, 4", "Map(a, function='neg')", ", 'a': a")) == {}
+    assert reuses(text % ("4, 4", "Transpose(a, order=(1, 0))", "")) == {}
+    assert reuses(text % ("1, 4", "Window(a, starts=(0, 0), steps=(1, 1), extents=(1, 4))", "")) == {}
+
+
 def test_a_scatter_updates_in_place_only_what_nothing_else_needs():
     text = """
         def main(x: float32[9], at: int64[2], new: float32[2]):

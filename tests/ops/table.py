@@ -9,6 +9,8 @@ function that builds the result. In its signature:
     [at_most(m)]     an output whose size depends on the data
 """
 
+import functools
+
 import numpy as np
 
 from dynvm import kernels as dk
@@ -74,6 +76,10 @@ def comb(depth):
 
 def same_conv(groups):
     return lambda x, weights: Conv((1, 1), (1, 1), (1, 1), x.shape[1:3], groups)
+
+
+def sum_of_columns(x):
+    return functools.reduce(ew.add, (narrow(x, 1, column, 1) for column in range(1, 9)))
 
 
 def planar_conv(x, weights):
@@ -211,6 +217,7 @@ TABLE = [
     # Images, whose channels are last in a convolution
     Row(same_conv(groups=1), "[b, h, w, 3], const [3, 3, 3, 8] -> [b, h, w, 8]"),
     Row(planar_conv, "[b, 3, h, w], const [3, 3, 3, 8] -> [b, h, w, 8]"),
+    Row(sum_of_columns, "[m, 9] -> [m, 1]"),
     Row(same_conv(groups=4), "[b, h, w, 4], const [3, 3, 1, 4] -> [b, h, w, 4]"),
     Row(same_conv(groups=1), "[b, h, w, 24], const [3, 3, 24, 24]~1 -> [b, h, w, 24]"),
     Row(same_byte_conv(1), "int8[b, h, w, 3], const int8[3, 3, 3, 8], int8[], const int8[8] -> int32[b, h, w, 8]"),

@@ -153,6 +153,42 @@ def test_pooled_regions_keep_channels_last_through_a_scatter_and_into_a_dense_la
     assert_same(dynvm.VirtualMachine(executable).run(feed), oracle(proto)(feed))
 
 
+def test_a_detectors_head_needs_no_transpose():
+    graph = """g (float[1, 8, h, w] x) => (float[] y) <int64[3] lead = {1, -1, 4}> {
+        a = Conv(x, k)
+        image = Shape<start = 2>(a)
+        by_anchor = Concat<axis = 0>(lead, image)
+        b = Reshape(a, by_anchor)
+        c = Transpose<perm = [0, 3, 4, 1, 2]>(b)
+        y = Reshape(c, lead)
+    }"""
+    proto, feed = model(graph, k=noise(12, 8, 1, 1)), {"x": noise(1, 8, 5, 3)}
+    executable = dynvm.compile(proto)
+    assert len(launches(executable)) == 1
+    assert_same(dynvm.VirtualMachine(executable).run(feed), oracle(proto)(feed))
+
+
+@pytest.mark.parametrize(("window", "groups"), [(1, 1), (3, 1), (3, 40)])
+def test_a_residual_may_be_overwritten_and_threads_change_nothing(window, groups):
+    pads = [window // 2] * 4
+    graph = f"""g (float[n, 3, h, w] x) => (float[] y) {{
+        a = Conv(x, first)
+        b = Conv(x, second)
+        c = Conv<pads = {pads}, group = {groups}>(b, k)
+        d = Add(c, a)
+        e = Transpose<perm = [0, 2, 3, 1]>(d)
+        y = Softmax(e)
+    }}"""
+    weights = {"first": noise(40, 3, 1, 1), "second": noise(40, 3, 1, 1, seed=1)}
+    proto = model(graph, **weights, k=noise(40, 40 // groups, window, window) / 9)
+    executable = dynvm.compile(proto)
+    for shape in (1, 3, 5, 7), (2, 3, 37, 30):
+        feed = {"x": noise(*shape)}
+        alone, *shared = (dynvm.VirtualMachine(executable, threads=count).run(feed) for count in (1, 2, 7))
+        assert_same(alone, oracle(proto)(feed))
+        np.testing.assert_array_equal(shared, [alone, alone])
+
+
 def test_float64():
     w, x = noise(3, 9, 3, dtype=np.float64), noise(2, 3, 21, dtype=np.float64)
     vm = machine(convolution("ConvTranspose", 1, w, strides=[2]))

@@ -7,6 +7,7 @@ from collections import defaultdict
 
 import attrs
 
+from dynvm.compiler.emitting.overwriting import overwritable_params
 from dynvm.compiler.launch_nodes import Group
 from dynvm.compiler.passes.fusion import view_offset
 from dynvm.ir import sizes
@@ -73,6 +74,9 @@ def _reuse_storage(block: Block, plan: StoragePlan, owners: dict[Value, Value], 
                 assert owner is not None
                 plan.after[node].remove(owner)
                 plan.reuses[node.outputs[0]] = owner
+            elif recycle and (owner := _overwritten(node, owners, private.intersection(plan.after[node]))):
+                plan.after[node].remove(owner)
+                plan.reuses[node.outputs[0]] = owner
             for output in node.outputs:
                 fitting = [old for old in just_freed if old in private and old.nbytes == output.nbytes]
                 if fitting and output not in plan.reuses:
@@ -86,6 +90,18 @@ def _reuse_storage(block: Block, plan: StoragePlan, owners: dict[Value, Value], 
             # The outputs of a branch, a loop or a list may refer to anything that it uses.
             private.difference_update(owners.get(value) for value in values_used(node))
             just_freed = []
+
+
+def _overwritten(node: Node, owners: dict[Value, Value], dying: set[Value]) -> Value | None:
+    """One of the `dying` owners that a kernel can store its output over. That saves memory, and traffic to it."""
+    if not dying or not isinstance(node.op, Fused):
+        return None
+    stored_in = [owners.get(value) for value in node.inputs]
+    for position in overwritable_params(node.blocks[0]):
+        owner = stored_in[position]
+        if owner in dying and stored_in.count(owner) == 1 and owner.nbytes == node.outputs[0].nbytes:
+            return owner
+    return None
 
 
 def _updated_in_place(node: Node, owners: dict[Value, Value]) -> Value | None:

@@ -51,13 +51,36 @@ class _Propagation:
     def _merge_transposes(self, node: Node[Transpose]) -> list[Node]:
         (source,), (output,) = node.inputs, node.outputs
         order, rank = node.op.order, output.ndim
-        if source in self.channels_last:
+        nodes = Replacement(node)
+        if regrouped := self._regrouped(nodes, source):
+            source, to_channels_first = regrouped
+            order = reordered(to_channels_first, order)
+        elif source in self.channels_last:
             source = self.channels_last[source]
             order = reordered(_to_channels_first(rank), order)
         if rank > 2 and order == _to_channels_first(rank):
             self.channels_last[output] = source
         is_identity = order == tuple(range(rank))
-        return Replacement(node).finish(Reshape(output.shape) if is_identity else Transpose(order), source)
+        return nodes.finish(Reshape(output.shape) if is_identity else Transpose(order), source)
+
+    def _regrouped(self, nodes: Replacement, value: Value) -> tuple[Value, tuple[int, ...]] | None:
+        """`value` with channels last, and the order that moves them back, if it is such a reshape as a head makes.
+
+        That splits an image's channels, say into anchors and classes, or joins its pixels, but does not mix the two.
+        """
+        reshaping = self.graph.producer(value)
+        if value in self.channels_last or not applies(reshaping, Reshape):
+            return None
+        (images,) = reshaping.inputs
+        if images not in self.channels_last or value.shape[:1] != images.shape[:1]:
+            return None
+        for cut in range(2, value.ndim):
+            channels, pixels = value.shape[1:cut], value.shape[cut:]
+            if product(channels) == images.shape[1] or product(pixels) == product(images.shape[2:]):
+                moved = nodes.add(Reshape((value.shape[0], *pixels, *channels)), self.channels_last[images])
+                first_channel = 1 + len(pixels)
+                return moved, (0, *range(first_channel, value.ndim), *range(1, first_channel))
+        return None
 
     def _reorder_weights(self, node: Node[MatMul]) -> list[Node]:
         rows, weights = node.inputs

@@ -6,13 +6,15 @@ cache while the panels stream by. None of this changes the order of any sum, so 
 The shares of the cache were chosen on a core with 512 KiB. For other sizes they are estimates.
 """
 
+import attrs
+
 from dynvm.cpu.processor import Caches
 from dynvm.ir import sizes
 from dynvm.ir.sizes import Size, ceildiv
 from dynvm.targets.cpu.tile import Tile
 
-# A kernel that gains from long tasks still makes this many, where it has the work for them.
-FEWEST_TASKS = 16
+# Where short tasks cost little, each thread gets this many, so that all of them end at about the same time.
+TASKS_PER_THREAD = 4
 
 
 def panels_stay_in_cache(panel_bytes: int, caches: Caches) -> bool:
@@ -58,6 +60,43 @@ def block_parts(tile: Tile, block_height: Size, tasks: Size, fewest_tasks: int) 
     tiles = block_height // tile.height
     parts = sizes.maximum(sizes.minimum(fewest_tasks // sizes.maximum(tasks, 1), tiles // 4), 1)
     return parts, ceildiv(tiles, parts) * tile.height
+
+
+@attrs.frozen
+class Parts:
+    """`range(extent)` in `count` parts of whole `units`, whose lengths differ by one unit at most."""
+
+    extent: Size
+    count: Size
+    unit: int = 1
+
+    def start(self, part: Size) -> Size:
+        return ceildiv(self.extent, self.unit) * part // sizes.maximum(self.count, 1) * self.unit
+
+    def stop(self, part: Size) -> Size:
+        return sizes.minimum(self.start(part + 1), self.extent)
+
+    @property
+    def longest(self) -> Size:
+        return sizes.minimum(ceildiv(self.extent, self.unit * sizes.maximum(self.count, 1)) * self.unit, self.extent)
+
+
+def blocks_for_tasks(tile: Tile, rows: Size, most_rows: int, panels: Size, tasks: Size) -> Parts:
+    """Blocks that give so many `tasks` if each is taken through each panel, unless they would be less than a tile."""
+    wanted = sizes.maximum(ceildiv(rows, most_rows), ceildiv(tasks, sizes.maximum(panels, 1)))
+    return Parts(rows, sizes.minimum(wanted, ceildiv(rows, tile.height)), tile.height)
+
+
+def share_prepared_blocks(tile: Tile, rows: Size, most_rows: int, panels: Size, threads: Size) -> tuple[Parts, Parts]:
+    """Blocks and groups of panels, for a kernel whose tasks spend much of their time on preparing their block.
+
+    Tasks share a block only if there are fewer blocks than threads. Otherwise each thread gets equally many blocks.
+    """
+    fewest = blocks_for_tasks(tile, rows, most_rows, panels, threads).count
+    even = sizes.minimum(ceildiv(fewest, threads) * threads, ceildiv(rows, tile.height))
+    blocks = sizes.select(sizes.less(fewest, threads), fewest, even)
+    groups = sizes.minimum(ceildiv(threads, sizes.maximum(blocks, 1)), panels)
+    return Parts(rows, blocks, tile.height), Parts(panels, groups)
 
 
 def panels_per_task(panels: Size, blocks: Size, fewest_tasks: int) -> Size:

@@ -9,7 +9,7 @@ import math
 
 from dynvm.compiler.rewriting.replacement import Replacement
 from dynvm.cpu.processor import Processor
-from dynvm.hybrid.intrinsics import allocate, parallel, vectorize
+from dynvm.hybrid.intrinsics import allocate, parallel, thread_count, vectorize
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir.graph import Node, TensorType, Value
@@ -20,7 +20,7 @@ from dynvm.ops.primitive import Access, ScriptOp, operator
 from dynvm.ops.sources import Reshape
 from dynvm.ops.views import Transpose
 from dynvm.shape_funcs.symbolic import Operand
-from dynvm.targets.cpu.blocking import FEWEST_TASKS, panels_per_task, product_block_rows, row_blocks
+from dynvm.targets.cpu.blocking import TASKS_PER_THREAD, Parts, blocks_for_tasks, product_block_rows
 from dynvm.targets.cpu.depthwise import WIDEST_WINDOW, depthwise_for
 from dynvm.targets.cpu.matmul import multiply_tiled
 from dynvm.targets.cpu.operands import IndirectRows, PackPanels, address_of
@@ -38,6 +38,7 @@ class PackedConv(ScriptOp):
     tile: Tile
     block_rows: int
     takes_epilogue = True
+    reads_before_storing = True
 
     def access(self, position: int, out: TensorType, *inputs: TensorType) -> Access:
         return Access.STORED
@@ -68,17 +69,16 @@ class PackedConv(ScriptOp):
             return
         group_filters = self.filters // groups
         flat_panels = panels.reshape(groups, panel_count, depth * width)
-        blocks, block_height = row_blocks(self.tile, rows, self.block_rows)
-        own_panels = panels_per_task(panel_count, blocks * groups, FEWEST_TASKS)
-        tasks_per_block = ceildiv(panel_count, own_panels)
-        cost = self.tile.cycles(block_height, depth) * own_panels
-        for task in parallel(groups * blocks * tasks_per_block, cost=cost):
-            group, block, part = unravel(task, (groups, blocks, tasks_per_block))
-            start = block * block_height
-            stop = min(start + block_height, rows)
+        fewest_tasks = TASKS_PER_THREAD * thread_count()
+        blocks = blocks_for_tasks(self.tile, rows, self.block_rows, groups * panel_count, fewest_tasks)
+        parts = Parts(panel_count, min(ceildiv(fewest_tasks, max(blocks.count * groups, 1)), panel_count))
+        cost = self.tile.cycles(blocks.longest, depth) * parts.longest
+        for task in parallel(groups * blocks.count * parts.count, cost=cost):
+            group, block, part = unravel(task, (groups, blocks.count, parts.count))
+            start, stop = blocks.start(block), blocks.stop(block)
             left = self.locate_windows(x, out.shape[:-1], depth, group, start, stop)
             result = columns_from(out.reshape(rows, self.filters), group * group_filters, group_filters)
-            for panel in range(part * own_panels, min((part + 1) * own_panels, panel_count)):
+            for panel in range(parts.start(part), parts.stop(part)):
                 next_panel = flat_panels[group, min(panel + 1, panel_count - 1)]
                 column = panel * width
                 self.tile.multiply_panel(left, panels[group, panel], result, start, stop - start, column, next_panel)

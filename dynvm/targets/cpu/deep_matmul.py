@@ -6,12 +6,12 @@ plain product, and so are the results.
 """
 
 from dynvm.cpu.processor import Caches
-from dynvm.hybrid.intrinsics import allocate, parallel
+from dynvm.hybrid.intrinsics import allocate, parallel, thread_count
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir.sizes import Size, ceildiv
 from dynvm.ir.summing import PRODUCT_BLOCK
-from dynvm.targets.cpu.blocking import FEWEST_TASKS, panels_per_task, row_blocks
+from dynvm.targets.cpu.blocking import TASKS_PER_THREAD, panels_per_task, row_blocks
 from dynvm.targets.cpu.k_blocks import add_block, k_blocks
 from dynvm.targets.cpu.operands import Rows
 from dynvm.targets.cpu.tile import Tile
@@ -35,7 +35,7 @@ def multiply_by_slabs(tile: Tile, left: KernelTensor, panels: KernelTensor, out:
     flat = panels.reshape(panels.size)
     slabs = k_blocks(depth, panels.dtype)
     blocks, block_height = row_blocks(tile, rows, most_rows)
-    own_panels = min(panels_per_task(panel_count, blocks, FEWEST_TASKS), _MOST_PANELS)
+    own_panels = min(panels_per_task(panel_count, blocks, TASKS_PER_THREAD * thread_count()), _MOST_PANELS)
     tasks_per_block = ceildiv(panel_count, own_panels)
     for task in parallel(blocks * tasks_per_block, cost=tile.cycles(block_height, depth) * own_panels):
         start = task // tasks_per_block * block_height

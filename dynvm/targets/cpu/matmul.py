@@ -43,6 +43,7 @@ class PackedMatMul(ScriptOp):
     block_rows: int | None = None
     slab_rows: int | None = None
     takes_epilogue = True
+    reads_before_storing = True
 
     def flops(self, out: TensorType, *inputs: TensorType) -> Size:
         return MatMul().flops(out, *inputs) * self.tile.terms_per_step

@@ -3,13 +3,14 @@
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import sizes
 from dynvm.ir.indexing import is_divided
-from dynvm.targets.cpu.blocking import FEWEST_TASKS
 from dynvm.te.lower import is_contiguous, own_sweeps
 from dynvm.te.nest import Nest
 
 # A lone loop is cut into chunks of so many elements for the threads. That is whole vectors of any width, and enough
 # to hide the cost of starting a chunk.
 _CHUNK = 1024
+# Outer loops that are known to have this many iterations keep the threads busy by themselves.
+_FEWEST_TASKS = 64
 
 
 def default_schedule(tensor: KernelTensor, output: KernelTensor | None = None) -> Nest:
@@ -45,7 +46,7 @@ def default_schedule(tensor: KernelTensor, output: KernelTensor | None = None) -
 def _may_lack_tasks(nest: Nest) -> bool:
     """Whether the innermost loop may be long while the others are few, as for the planes of an image."""
     *outer, inner = (axis.extent for axis in nest.axes)
-    return not sizes.provably_le(inner, 8 * _CHUNK) and not sizes.provably_le(FEWEST_TASKS, sizes.product(outer))
+    return not sizes.provably_le(inner, 8 * _CHUNK) and not sizes.provably_le(_FEWEST_TASKS, sizes.product(outer))
 
 
 def _fuse_contiguous(tensors: list[KernelTensor], nest: Nest, last: int) -> Nest:

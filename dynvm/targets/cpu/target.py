@@ -38,6 +38,7 @@ from dynvm.targets.attention import is_plain_attention
 from dynvm.targets.cpu.activations import is_exact_gelu, tune_gelu
 from dynvm.targets.cpu.attention.choosing import select_attention
 from dynvm.targets.cpu.block_products.choosing import select_block_products
+from dynvm.targets.cpu.columns import transpose_sliced_columns
 from dynvm.targets.cpu.convolution import tune_conv
 from dynvm.targets.cpu.exact_halves import narrow_exact_weights
 from dynvm.targets.cpu.grouped_matmul import has_grouped_kernel, split_gated_products, tune_grouped_matmul
@@ -119,6 +120,7 @@ class CpuTarget(Target):
             functools.partial(convolve_sparse_images, run=evaluate_on_host),
             reduce_bags_at_once,
             select_segments,
+            transpose_sliced_columns,
             remove_dead_code,
             inline_short_products,
             functools.partial(fold_filters, run=evaluate_on_host),

@@ -6,15 +6,15 @@ panel by panel, it multiplies those matrices by the transformed filters, and tra
 
 import math
 
-from dynvm.hybrid.intrinsics import allocate, const_range, parallel, vectorize
+from dynvm.hybrid.intrinsics import allocate, const_range, parallel, prepare_store, thread_count, vectorize
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir.indexing import unravel
-from dynvm.ir.sizes import Shape, Size, ceildiv, product
+from dynvm.ir.sizes import Shape, Size, product
 from dynvm.ops.convolution import Conv
 from dynvm.ops.primitive import operator
 from dynvm.shape_funcs.symbolic import Operand
-from dynvm.targets.cpu.blocking import panels_per_task, row_blocks
+from dynvm.targets.cpu.blocking import share_prepared_blocks
 from dynvm.targets.cpu.operands import IndirectRows, Rows
 from dynvm.targets.cpu.tile import Tile
 from dynvm.targets.cpu.winograd.evenness import is_even
@@ -22,8 +22,6 @@ from dynvm.targets.cpu.winograd.patches import PatchedConv, pixels_at, rows_as_g
 from dynvm.targets.cpu.winograd.transforms import Axis
 from dynvm.targets.matrices import as_matrix, rows_from
 
-# An estimate of what keeps the threads busy. It is low, since tasks that share a block each transform its patches.
-_FEWEST_TASKS = 4
 # In place of its row among the transformed patches, for a patch that must be multiplied directly.
 _UNEVEN = -1
 
@@ -41,6 +39,7 @@ class WinogradConv(PatchedConv):
     filters: int
     tile: Tile
     block_rows: int
+    reads_before_storing = True
 
     @script
     def shape(self, x: Operand, panels: Operand, plain_panels: Operand, measures: Operand) -> Shape:
@@ -68,17 +67,16 @@ class WinogradConv(PatchedConv):
         patches = product(grid)
         if patches == 0:
             return
-        blocks, block_height = row_blocks(self.tile, patches, self.block_rows)
-        own_panels = panels_per_task(panel_count, blocks, _FEWEST_TASKS)
-        tasks_per_block = ceildiv(panel_count, own_panels)
-        cost = self.tile.cycles(block_height, channels) * points * own_panels
+        blocks, groups = share_prepared_blocks(self.tile, patches, self.block_rows, panel_count, thread_count())
+        cost = self.tile.cycles(blocks.longest, channels) * points * groups.longest
         # Without this padding, the matrices of all the points would often fall in the same sets of the cache.
         padding = self.tile.cache_line // x.dtype.itemsize
         transforms_back = tuple(axis.transform_products for axis in self.axes)
-        for task in parallel(blocks * tasks_per_block, cost=cost):
-            start = task // tasks_per_block * block_height
-            first_panel = task % tasks_per_block * own_panels
-            own_patches = min(block_height, patches - start)
+        for task in parallel(blocks.count * groups.count, cost=cost):
+            block, group = unravel(task, (blocks.count, groups.count))
+            start = blocks.start(block)
+            own_patches = blocks.stop(block) - start
+            first_panel = groups.start(group)
 
             corners = allocate((self.block_rows, len(grid)), int)
             transformed = allocate((points, self.block_rows * channels + padding), x.dtype)
@@ -97,6 +95,7 @@ class WinogradConv(PatchedConv):
                 for axis, at in enumerate((batch, *corner)):
                     corners[i, axis] = at
                 self.locate_patch(x[batch], corner, zeros, addresses[i])
+                self.prepare_patch(out, corners[i], first_panel * width)
                 row_of_patch[i] = _UNEVEN
                 patch = pixels_at(addresses[i], x.dtype, 0, channels)
                 if is_even(patch, self.window, self.outputs_inside(out, corner), measures, self.tile.lanes):
@@ -104,7 +103,7 @@ class WinogradConv(PatchedConv):
                     row_of_patch[i] = even_patches
                     even_patches += 1
 
-            for panel in range(first_panel, min(first_panel + own_panels, panel_count)):
+            for panel in range(first_panel, groups.stop(group)):
                 self.multiply_points(transformed, even_patches, panels, panel, products)
                 for i in range(own_patches):
                     # Multiplying directly writes whole tiles, which may reach beyond the patch's outputs.
@@ -114,6 +113,18 @@ class WinogradConv(PatchedConv):
                     else:
                         self.multiply_directly(addresses[i], plain_panels[panel], results)
                     self.store_patch(results, out, corners[i], panel * width)
+                    if panel + 1 < groups.stop(group):
+                        self.prepare_patch(out, corners[i], (panel + 1) * width)
+
+    @script
+    def prepare_patch(self, out: KernelTensor, corner: KernelTensor, column: Size) -> None:
+        """Fetch the places of one panel of a patch's outputs, which lie too far apart for the processor to foresee."""
+        batch, *place = (corner[axis] for axis in const_range(len(self.points) + 1))
+        for output in range(math.prod(self.outputs)):
+            along = zip(place, unravel(output, self.outputs), self.conv.dilations)
+            pixel = tuple(at + step * dilation for at, step, dilation in along)
+            for j in const_range(0, self.tile.width, self.tile.cache_line // out.dtype.itemsize):
+                prepare_store(out, batch, *pixel, column + j)
 
     @script
     def transform_patch(self, addresses: KernelTensor, channels: Size, transformed: KernelTensor, start: Size) -> None:
