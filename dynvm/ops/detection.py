@@ -1,16 +1,22 @@
 """Non-maximum suppression."""
 
-from dynvm.hybrid.intrinsics import allocate, at_most, const_range, vectorize
+from dynvm.hybrid.intrinsics import allocate, at_most, const_range, parallel, vectorize
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir.dtypes import DType, HasDType, int64
 from dynvm.ir.exprs import Expr
+from dynvm.ir.indexing import unravel
 from dynvm.ir.sizes import Shape, Size
 from dynvm.ops.builder import Tensor, apply, constant
 from dynvm.ops.primitive import ScriptOp, common_dtype, operator
 from dynvm.ops.sorting import key_type, sort_descending, sort_key
 from dynvm.ops.views import reshape
 from dynvm.shape_funcs.symbolic import Operand
+
+# Even if none of so many boxes is dropped, comparing them all takes only some hundredths of a second.
+_MOST_IN_A_TASK = 1 << 15
+# An estimate, for a list in which most scores are under the floor.
+_CYCLES_PER_BOX = 8
 
 
 @operator
@@ -59,41 +65,66 @@ class NonMaxSuppression(ScriptOp):
         assert 0 <= overlap[()] <= 1, "the threshold on intersection over union must lie between 0 and 1"
         batches, classes, n = scores.shape
         limit = min(max(self.limit, 0), n)
+        groups = batches * classes if limit else 0
+        counts = allocate((groups,), int64)
+        # A task cannot be stopped halfway, so long lists are left to the calling thread.
+        if batches * classes > 1 and n <= _MOST_IN_A_TASK:
+            for group in parallel(groups, cost=n * _CYCLES_PER_BOX):
+                counts[group] = self.suppress(boxes, scores, overlap, floor, group, limit, out)
+        else:
+            for group in range(groups):
+                counts[group] = self.suppress(boxes, scores, overlap, floor, group, limit, out)
         rows = 0
+        for group in range(groups):
+            for i in range(counts[group]):
+                box = out[group * limit + i, 2]
+                out[rows, 0], out[rows, 1], out[rows, 2] = group // max(classes, 1), group % max(classes, 1), box
+                rows += 1
+        total[()] = rows
+
+    @script
+    def suppress(
+        self,
+        boxes: KernelTensor,
+        scores: KernelTensor,
+        overlap: KernelTensor,
+        floor: KernelTensor,
+        group: Size,
+        limit: Size,
+        out: KernelTensor,
+    ) -> Size:
+        """List the boxes that one class of one batch keeps in its own `limit` rows of `out`, and say how many."""
+        batch, label = unravel(group, scores.shape[:2])
+        n = scores.shape[2]
         # Sorting passes the candidates back and forth between two rows, and says in which they end up.
         keys = allocate((2, n), key_type(scores.dtype))
         order = allocate((2, n), int64)
         chosen = allocate((5, limit), boxes.dtype)  # the corners and area of the boxes kept
-        for batch in range(batches if limit else 0):
-            for label in range(classes):
-                count, kept = 0, 0
-                for j in vectorize(n):
-                    score = scores[batch, label, j]
-                    if not self.filtered or score > floor[()]:
-                        keys[0, count], order[0, count] = sort_key(score), j
-                        count += 1
-                side = sort_descending(keys, order, count)
-                for rank in range(count):
-                    box = order[side, rank]
-                    top, left, bottom, right = self.corners(boxes[batch, box])
-                    area = (bottom - top) * (right - left)
-                    suppressed = False
-                    for j in vectorize(kept):
-                        height = min(bottom, chosen[2, j]) - max(top, chosen[0, j])
-                        width = min(right, chosen[3, j]) - max(left, chosen[1, j])
-                        shared = height * width
-                        suppressed |= (
-                            (height > 0) & (width > 0) & (shared / (area + chosen[4, j] - shared) > overlap[()])
-                        )
-                    if not suppressed:
-                        for field, value in enumerate((top, left, bottom, right, area)):
-                            chosen[field, kept] = value
-                        out[rows, 0], out[rows, 1], out[rows, 2] = batch, label, box
-                        rows += 1
-                        kept += 1
-                        if kept == limit:
-                            break
-        total[()] = rows
+        count, kept = 0, 0
+        for j in vectorize(n):
+            score = scores[batch, label, j]
+            if not self.filtered or score > floor[()]:
+                keys[0, count], order[0, count] = sort_key(score), j
+                count += 1
+        side = sort_descending(keys, order, count)
+        for rank in range(count):
+            box = order[side, rank]
+            top, left, bottom, right = self.corners(boxes[batch, box])
+            area = (bottom - top) * (right - left)
+            suppressed = False
+            for j in vectorize(kept):
+                height = min(bottom, chosen[2, j]) - max(top, chosen[0, j])
+                width = min(right, chosen[3, j]) - max(left, chosen[1, j])
+                shared = height * width
+                suppressed |= (height > 0) & (width > 0) & (shared / (area + chosen[4, j] - shared) > overlap[()])
+            if not suppressed:
+                for field, value in enumerate((top, left, bottom, right, area)):
+                    chosen[field, kept] = value
+                out[group * limit + kept, 2] = box
+                kept += 1
+                if kept == limit:
+                    break
+        return kept
 
 
 def non_max_suppression(
