@@ -5,7 +5,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import attrs
 import numpy as np
 import onnx
 import pytest
@@ -105,7 +104,7 @@ def test_external_data_counts(graph, tmp_path, compiles):
 
 @pytest.mark.parametrize(
     ("name", "other"),
-    [("_own_code", lambda: "newer"), ("TOOLCHAIN", "newer"), ("host", lambda: attrs.evolve(host(), cpu="other"))],
+    [("_own_code", lambda: "newer"), ("TOOLCHAIN", "newer"), ("host", lambda: host().replace(cpu="other"))],
 )
 def test_another_dynvm_or_processor_compiles_again(name, other, compiles, monkeypatch):
     assert_adds(adding(1), 1)

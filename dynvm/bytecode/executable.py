@@ -1,6 +1,5 @@
 """The compiled model as users hold it."""
 
-import dataclasses
 import itertools
 import os
 import pickle
@@ -28,7 +27,7 @@ class Executable:
             known = ", ".join(variants) or "none"
             raise InputError(f"the model has no record named {unknown[0]}\n  hint: its records are {known}")
         for name in variants.keys() - self._records.keys():
-            self._records[name] = dataclasses.make_dataclass(name, variants[name].fields, frozen=True)
+            self._records[name] = _record_class(name, variants[name].fields)
 
     @property
     def inputs(self) -> tuple[Spec, ...]:
@@ -101,6 +100,12 @@ def program_of(executable: Executable) -> Program:
 def _unpickle(data: bytes, records: Iterable[type]) -> Executable:
     """Stored pickles refer to this function by its module and name, so both must stay."""
     return Executable(file_format.from_bytes(data, "the pickled executable"), records)
+
+
+def _record_class(name: str, fields: Iterable[str]) -> type:
+    import dataclasses  # Most models have no records, and start sooner without this.
+
+    return dataclasses.make_dataclass(name, fields, frozen=True)
 
 
 def _pickles(cls: type) -> bool:

@@ -1,12 +1,13 @@
 """Checks what was read from a file against the annotations of the classes that hold it."""
 
 import functools
+import inspect
 import types
 import typing
 from collections.abc import Callable
 from typing import Any
 
-import attrs
+from dynvm.ir.frozen import Frozen
 
 
 def fits(value: object, annotation: object) -> bool:
@@ -20,13 +21,21 @@ def _test(annotation: object) -> Callable[[Any], bool]:
         return lambda value: any(fits(value, choice) for choice in args)
     if origin is dict:
         return lambda value: all(fits(key, args[0]) and fits(item, args[1]) for key, item in value.items())
-    if origin is tuple and args == (int, ...):
-        return lambda value: type(value) is tuple and set(map(type, value)) <= {int}
+    if origin is tuple and args in ((int, ...), (str, ...)):
+        return lambda value: type(value) is tuple and set(map(type, value)) <= {args[0]}
     if origin is tuple and args[-1] is ...:
         return lambda value: type(value) is tuple and all(map(_test(args[0]), value))
     if origin is tuple:
         return lambda value: type(value) is tuple and len(value) == len(args) and all(map(fits, value, args))
-    if isinstance(annotation, type) and attrs.has(annotation) and annotation.__eq__ is not object.__eq__:
-        fields = typing.get_type_hints(annotation)
-        return lambda value: type(value) is annotation and all(fits(getattr(value, n), t) for n, t in fields.items())
+    if isinstance(annotation, type) and issubclass(annotation, Frozen) and annotation.__eq__ is not object.__eq__:
+        return lambda value: (
+            type(value) is annotation
+            and all(test(getattr(value, name)) for name, test in _field_tests(annotation).items())
+        )
     return lambda value: type(value) is annotation
+
+
+@functools.cache
+def _field_tests(cls: type[Frozen]) -> dict[str, Callable[[Any], bool]]:
+    annotations = inspect.get_annotations(cls, eval_str=True)
+    return {name: _test(annotation) for name, annotation in annotations.items()}

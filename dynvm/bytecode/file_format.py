@@ -8,7 +8,6 @@ import struct
 from pathlib import Path
 from typing import Any
 
-import attrs
 import numpy as np
 import xxhash
 
@@ -16,6 +15,7 @@ from dynvm.bytecode.field_types import fits
 from dynvm.bytecode.program import Bytecode, Entry, Kernel, Program, Routine, Spec, Work
 from dynvm.bytecode.verifier import verify_program
 from dynvm.errors import FileError, ResourceError
+from dynvm.ir.frozen import Frozen
 from dynvm.ir.maps import MapLayout
 from dynvm.ir.nesting import CallNesting, Nesting
 from dynvm.ir.objects import from_json, to_json
@@ -35,23 +35,19 @@ def _padding(length: int) -> bytes:
 
 
 def _json(item: object) -> bytes:
-    return json.dumps(item, separators=(",", ":")).encode()
+    return json.dumps(item, separators=(",", ":"), default=Frozen.as_dict).encode()
 
 
 def _entry_fields(entry: Entry) -> dict[str, object]:
     def fields(specs: tuple[Spec, ...]) -> list[dict[str, object]]:
-        return [attrs.asdict(spec) | {"type": to_json(spec.type)} for spec in specs]
+        return [spec.as_dict() | {"type": to_json(spec.type)} for spec in specs]
 
-    sides = {"inputs": fields(entry.inputs), "outputs": fields(entry.outputs)}
-    nesting = entry.nesting and attrs.asdict(entry.nesting)
-    return (
-        attrs.asdict(entry, recurse=False) | sides | {"state": list(map(attrs.asdict, entry.state)), "nesting": nesting}
-    )
+    return entry.as_dict() | {"inputs": fields(entry.inputs), "outputs": fields(entry.outputs)}
 
 
 def _spec(fields: dict[str, Any]) -> Spec:
     spec = Spec(**fields | {"type": from_json(fields["type"])})
-    return attrs.evolve(spec, map=MapLayout(**fields["map"])) if spec.map else spec
+    return spec.replace(map=MapLayout(**fields["map"])) if spec.map else spec
 
 
 def _entry(fields: dict[str, Any]) -> Entry:
@@ -59,14 +55,14 @@ def _entry(fields: dict[str, Any]) -> Entry:
     state = tuple(State(**each) for each in fields.get("state", ()))
     trees = fields.get("nesting")
     nesting = CallNesting(Nesting.from_json(trees["arguments"]), Nesting.from_json(trees["result"])) if trees else None
-    return attrs.evolve(Entry(**fields), inputs=inputs, outputs=outputs, state=state, nesting=nesting)
+    return Entry(**fields).replace(inputs=inputs, outputs=outputs, state=state, nesting=nesting)
 
 
 def _sections(program: Program) -> dict[str, bytes | memoryview]:
-    bytecode = attrs.asdict(program.bytecode)
+    bytecode = program.bytecode.as_dict()
     code, origins = bytecode.pop("code"), bytecode.pop("origins")
     kernels = [
-        attrs.asdict(kernel) | {"machine_code": len(kernel.machine_code), "bitcode": len(kernel.bitcode)}
+        kernel.as_dict() | {"machine_code": len(kernel.machine_code), "bitcode": len(kernel.bitcode)}
         for kernel in program.kernels
     ]
     records = {name: to_json(variants) for name, variants in program.records.items()}
@@ -148,9 +144,8 @@ def _verified(data: memoryview, source: str) -> Program:
 
 
 def _check_fields(program: Program) -> None:
-    declared = attrs.fields_dict(Program)
     for name in "entries", "records", "bytecode", "kernels", "machine":
-        if not fits(getattr(program, name), declared[name].type):
+        if not fits(getattr(program, name), Program.__annotations__[name]):
             raise ValueError(f"a field among its {name} is malformed")
     for variant in (variant for family in program.records.values() for variant in family):
         named = all(name.isidentifier() and not keyword.iskeyword(name) for name in variant.fields)
@@ -189,7 +184,9 @@ def _split(data: memoryview, source: str) -> dict[str, memoryview]:
 def _frozen(item: Any) -> Any:
     if isinstance(item, dict):
         return {key: _frozen(value) for key, value in item.items()}
-    return tuple(map(_frozen, item)) if isinstance(item, list) else item
+    if isinstance(item, list):
+        return tuple([_frozen(each) if isinstance(each, (list, dict)) else each for each in item])
+    return item
 
 
 def _program(sections: dict[str, memoryview]) -> Program:

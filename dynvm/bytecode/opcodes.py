@@ -7,17 +7,16 @@ An instruction is its opcode and its operands, an int32 each; a list is its leng
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-import attrs
+from dynvm.ir.frozen import Frozen
 
 OBJECTS = ("tensor", "integer", "closure", "list")
 # The VM's settings: whether it can run `matmul`, and the bytes that a run may spend so as not to wait for a count.
 SETTINGS = HAS_BLAS, SPARE_BYTES = range(2)
 
 
-@attrs.frozen
-class OperandKind:
+class OperandKind(Frozen):
     """What one operand may be. The encoder, verifier, disassembler and VM know these, never particular opcodes."""
 
     space: Literal["int", "ref", "label", "routine", "kernel", "message", "dtype", "number"]
@@ -25,8 +24,7 @@ class OperandKind:
     holds: tuple[str, ...] = ("storage", *OBJECTS)
 
 
-@attrs.frozen
-class Many:
+class Many(Frozen):
     """A list whose items are groups of operands."""
 
     group: tuple[OperandKind, ...]
@@ -46,8 +44,7 @@ Message, DType, Number = OperandKind("message"), OperandKind("dtype"), OperandKi
 Ints, Items, ItemsOut, Buffers = Many((Int,)), Many((Item,)), Many((ItemOut,)), Many((Storage, Int))
 
 
-@attrs.frozen(eq=False)
-class Opcode:
+class Opcode(Frozen, eq=False):
     number: int
     name: str
     meaning: str
@@ -149,8 +146,7 @@ WRAP = opcode(0x58, "wrap", "s[out] = r[a], as an object", out=IntegerOut, a=Int
 UNWRAP = opcode(0x59, "unwrap", "r[out] = the value of s[integer]", out=IntOut, integer=Integer)
 
 
-@attrs.frozen
-class Instruction:
+class Instruction(NamedTuple):
     """`operands` follow the opcode's row. A list is a flat tuple of its groups."""
 
     opcode: Opcode

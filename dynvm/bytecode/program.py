@@ -2,17 +2,15 @@
 
 import json
 
-import attrs
-
 from dynvm.ir import objects
+from dynvm.ir.frozen import Frozen
 from dynvm.ir.maps import MapLayout
 from dynvm.ir.nesting import CallNesting
 from dynvm.ir.objects import BoxType, ListType, ObjectType, Records
 from dynvm.ir.states import State
 
 
-@attrs.frozen
-class Spec:
+class Spec(Frozen, hidden=("default", "map")):
     """An input or output. `shape` is that of its tensor, or of those in its lists; a size that is not fixed is text.
 
     For a `map`, the `type`, `dtype` and `shape` are those of the tensor that holds its values.
@@ -21,8 +19,8 @@ class Spec:
     name: str
     type: ObjectType
     shape: tuple[int | str, ...] | None = None  # None also if the rank varies
-    default: tuple[int, tuple[int, ...]] | None = attrs.field(default=None, repr=False)  # its offset and shape
-    map: MapLayout | None = attrs.field(default=None, repr=False)
+    default: tuple[int, tuple[int, ...]] | None = None  # its offset and shape
+    map: MapLayout | None = None
 
     @property
     def is_translated(self) -> bool:
@@ -60,17 +58,16 @@ def register_kind(kind: object) -> str:
     return named or ("list" if isinstance(kind, ListType | objects.TupleType | objects.RecordType) else "tensor")
 
 
-@attrs.frozen
-class Entry:
+class Entry(Frozen, hidden=("vocabulary", "state", "nesting")):
     """A function that Python can call. One that `applies` closures is named after their type, and takes one first."""
 
     name: str
     routine: int
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
-    vocabulary: tuple[str, ...] = attrs.field(default=(), repr=False)  # the string that each code stands for
-    state: tuple[State, ...] = attrs.field(default=(), repr=False)
-    nesting: CallNesting | None = attrs.field(default=None, repr=False)
+    vocabulary: tuple[str, ...] = ()  # the string that each code stands for
+    state: tuple[State, ...] = ()
+    nesting: CallNesting | None = None
 
     @property
     def is_translated(self) -> bool:
@@ -85,8 +82,7 @@ class Entry:
         return "({}) -> ({})".format(*(", ".join(map(str, side)) for side in (self.inputs, self.outputs)))
 
 
-@attrs.frozen
-class Work:
+class Work(Frozen):
     """For a profile: what a kernel does, as the text of sizes over its own `n0`, `n1` and so on."""
 
     shapes: tuple[tuple[str, ...], ...] = ()  # of its buffers
@@ -97,16 +93,15 @@ class Work:
     scratch: tuple[tuple[str, str], ...] = ()  # at most: each allocation's bytes, and how many tasks may each make it
 
 
-@attrs.frozen
-class Kernel:
+class Kernel(Frozen, hidden=("machine_code", "bitcode")):
     symbol: str
     title: str  # the operators that it computes
     buffers: int
     sizes: int
     messages: tuple[tuple[tuple[str, ...], int | None], ...]  # each one's text, and which of its operators gives it
     loops: str  # its loop IR, only ever shown
-    machine_code: bytes = attrs.field(repr=False)
-    bitcode: bytes = attrs.field(repr=False)
+    machine_code: bytes
+    bitcode: bytes
     source: str = ""  # for CUDA: the Numba-CUDA source, only ever shown, of the PTX that is its `machine_code`
     threads: int = 0  # for a GPU: in a block. The last of its sizes is then the number of blocks.
     work: Work = Work()
@@ -118,8 +113,7 @@ class Kernel:
         return origins[member * each + (each - 1 if culprit is None else culprit)] if each else ""
 
 
-@attrs.frozen
-class Routine:
+class Routine(Frozen):
     """The code from `start` to the next routine's. Each call of it has registers of its own.
 
     At first `s[0]` holds the weights, and the next `params` registers the inputs, or a closure and its arguments.
@@ -134,8 +128,7 @@ class Routine:
     ref_kinds: tuple[str, ...]  # what each `s` register may hold
 
 
-@attrs.frozen
-class Bytecode:
+class Bytecode(Frozen):
     code: tuple[int, ...]
     routines: tuple[Routine, ...]
     messages: tuple[tuple[str, ...], ...]
@@ -147,8 +140,7 @@ class Bytecode:
         return list(map(range, starts, [*starts[1:], len(self.code)]))
 
 
-@attrs.frozen(eq=False)
-class Program:
+class Program(Frozen, eq=False, hidden=("analysis",)):
     entries: tuple[Entry, ...]  # the first is the default
     records: Records
     bytecode: Bytecode
@@ -156,4 +148,4 @@ class Program:
     machine: tuple[str, str, str]  # the triple, processor and features that `machine_code` is for
     weights: memoryview  # aligned to 64 bytes
     target: str = "cpu"
-    analysis: bytes | memoryview = attrs.field(default=b"{}", repr=False)  # see `analysis.analysis_of`
+    analysis: bytes | memoryview = b"{}"  # see `analysis.analysis_of`

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 
-import attrs
 import numpy as np
 
 from dynvm.bytecode.executable import Executable
@@ -137,7 +136,7 @@ def _name_of(step: Pass) -> str:
 def _compile(module: Module, steps: list[Pass], target: Target, workers: Workers) -> Program:
     # The graphs are gone before the weights are joined, so that each folded weight is freed as it is copied.
     program, weights = _emit(module, steps, target, workers)
-    program = attrs.evolve(program, weights=weights.drain())
+    program = program.replace(weights=weights.drain())
     try:
         verify_program(program)
     except ValueError as fault:

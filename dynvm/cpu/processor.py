@@ -8,7 +8,7 @@ from __future__ import annotations
 import enum
 import functools
 
-import attrs
+from dynvm.ir.frozen import Frozen
 
 
 class DotProduct(enum.Enum):
@@ -37,8 +37,7 @@ _DOT_PRODUCTS = (
 _DEEP_MISS_QUEUES = {"znver5"}
 
 
-@attrs.frozen
-class Caches:
+class Caches(Frozen):
     """The data caches of one core, in bytes. They may decide how work is blocked, but never a result.
 
     The defaults are conservative, since a block that is too small costs much less than one that does not fit.
@@ -49,15 +48,14 @@ class Caches:
     level2: int = 256 << 10
 
 
-@attrs.frozen
-class Processor:
+class Processor(Frozen, hidden=("caches",)):
     """The first three fields decide which machine code it can run. They are all that a saved file records."""
 
     triple: str
     cpu: str
     features: str  # as LLVM lists them: "+avx2,-avx512f"
     # The `repr` is the key under which machine code is cached, and the same bitcode gives the same code for any caches.
-    caches: Caches = attrs.field(default=Caches(), repr=False)
+    caches: Caches = Caches()
 
     @functools.cached_property
     def _enabled(self) -> frozenset[str]:

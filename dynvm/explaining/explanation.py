@@ -100,7 +100,7 @@ def _place(variable: Variable) -> str:
 
 
 def _port(spec: Spec, shape: tuple[int | str, ...] | None) -> Port:
-    spec = attrs.evolve(spec, shape=shape) if isinstance(spec.type, BoxType) else spec
+    spec = spec.replace(shape=shape) if isinstance(spec.type, BoxType) else spec
     return Port(spec.name, spec.dtype, spec.shape, str(spec))
 
 

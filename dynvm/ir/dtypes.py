@@ -8,12 +8,12 @@ import functools
 import math
 from typing import Any, Protocol, TypeAlias
 
-import attrs
 import numpy as np
 
+from dynvm.ir.frozen import Frozen
 
-@attrs.frozen(eq=False, repr=False)
-class DType:
+
+class DType(Frozen, eq=False):
     """There is one instance per type, so `is` compares them."""
 
     name: str

@@ -17,6 +17,7 @@ import numpy as np
 
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import DType, dtype_held_by
+from dynvm.ir.frozen import Frozen
 from dynvm.ir.maps import MapLayout
 from dynvm.ir.messages import Message
 from dynvm.ir.nesting import CallNesting
@@ -378,6 +379,8 @@ def map_sizes(item: object, change: Callable[[Size], Size]) -> object:
 
 def attributes_of(item: Any) -> dict[str, Any]:
     """The fields of an operator or a type, by name."""
+    if isinstance(item, Frozen):
+        return item.as_dict()
     return {field.name: getattr(item, field.name) for field in item.__attrs_attrs__}
 
 

@@ -15,6 +15,7 @@ import attrs
 import numpy as np
 
 from dynvm.ir import dtypes, objects, sizes
+from dynvm.ir.frozen import Frozen
 from dynvm.ir.graph import OPERATORS, Array, Block, Function, Node, Operator, TensorType, Value, attributes_of
 from dynvm.ir.messages import Message
 from dynvm.ir.names import Names
@@ -108,7 +109,7 @@ class _Printer:
                 return f"{type(item).__name__}({', '.join(self.attributes(item))})"
             case Array():
                 return f"array({self.item(item.type)}{self.data(item.data)})"
-        if attrs.has(type(item)) and not isinstance(item, dtypes.DType):
+        if (attrs.has(type(item)) or isinstance(item, Frozen)) and not isinstance(item, dtypes.DType):
             return f"{type(item).__name__}({', '.join(self.attributes(item))})"
         return repr(item)
 

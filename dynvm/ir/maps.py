@@ -1,10 +1,9 @@
 """Maps, which exist only among a model's inputs and outputs. Inside the model, each is the tensor of its values."""
 
-import attrs
+from dynvm.ir.frozen import Frozen
 
 
-@attrs.frozen
-class MapLayout:
+class MapLayout(Frozen):
     """How the elements of a tensor stand for a map, or its rows for a sequence of maps.
 
     Position `i` of the last axis holds the value for `keys[i]`. A map that is fed may lack a key, whose value is then

@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import attrs
-
 from dynvm.ir.dtypes import DType
+from dynvm.ir.frozen import Frozen
 
 MAX_VALUES = 24  # how many run-time numbers one message can show
 
 
-@attrs.frozen
-class Message:
+class Message(Frozen):
     """Text with holes: `pieces[0]`, `values[0]`, `pieces[1]`, and so on. Text is never read as a format."""
 
     pieces: tuple[str, ...]

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-import attrs
+from dynvm.ir.frozen import Frozen
 
 Key: TypeAlias = str | int
 
 
-@attrs.frozen
-class Nesting:
+class Nesting(Frozen):
     """A tree. A "leaf" stands for the input or output that `value` names, and a "constant" for `value` itself.
 
     A "tuple", "list" or "dict" has `items`. A dict has `keys` too, as does a tuple whose fields have names.
@@ -34,7 +33,6 @@ class Nesting:
         return Nesting(fields["kind"], fields["value"], fields["keys"], tuple(map(Nesting.from_json, fields["items"])))
 
 
-@attrs.frozen
-class CallNesting:
+class CallNesting(Frozen):
     arguments: Nesting  # a dict, with the parameters in order
     result: Nesting

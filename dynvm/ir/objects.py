@@ -8,17 +8,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-import attrs
-
 from dynvm.errors import ModelError
 from dynvm.ir.dtypes import BY_NAME, DType
+from dynvm.ir.frozen import Frozen
 
 # A loop may raise a rank with every iteration, so the ranks that are provided for must end somewhere.
 MOST_GROWN_AXES = 16
 
 
-@attrs.frozen
-class BoxType:
+class BoxType(Frozen, hidden=("ranks",)):
     """A tensor. `extents` has None on each axis that is not fixed, and is None itself if even the rank is not.
 
     `ranks` then has those that are possible, if they are known. Any that it leaves out are above all that it has.
@@ -26,23 +24,21 @@ class BoxType:
 
     dtype: DType
     extents: tuple[int | None, ...] | None = None
-    ranks: tuple[int, ...] | None = attrs.field(default=None, repr=False)
+    ranks: tuple[int, ...] | None = None
 
     def __str__(self) -> str:
         sizes = ["..."] if self.extents is None else ["?" if size is None else str(size) for size in self.extents]
         return f"{self.dtype}[{', '.join(sizes)}]"
 
 
-@attrs.frozen
-class IntType:
+class IntType(Frozen):
     boolean: bool = False
 
     def __str__(self) -> str:
         return "bool" if self.boolean else "int"
 
 
-@attrs.frozen
-class Nothing:
+class Nothing(Frozen):
     """The items of a list that is always empty. ONNX knows their dtype even so."""
 
     dtype: DType | None = None
@@ -51,8 +47,7 @@ class Nothing:
         return "nothing" if self.dtype is None else f"{self.dtype}[...]"
 
 
-@attrs.frozen
-class ListType:
+class ListType(Frozen):
     """An `optional` holds one item or none."""
 
     item: ObjectType
@@ -62,16 +57,14 @@ class ListType:
         return f"{'optional' if self.optional else 'sequence'} of {self.item}"
 
 
-@attrs.frozen
-class TupleType:
+class TupleType(Frozen):
     items: tuple[ObjectType, ...]
 
     def __str__(self) -> str:
         return f"({', '.join(map(str, self.items))})"
 
 
-@attrs.frozen
-class RecordType:
+class RecordType(Frozen):
     """One of the `Variant`s that the program lists under this name. Its tag is the position of that."""
 
     name: str
@@ -80,8 +73,7 @@ class RecordType:
         return self.name
 
 
-@attrs.frozen
-class FunctionType:
+class FunctionType(Frozen):
     params: tuple[ObjectType, ...]
     result: ObjectType
 
@@ -89,8 +81,7 @@ class FunctionType:
         return f"{TupleType(self.params)} -> {self.result}"
 
 
-@attrs.frozen
-class Variant:
+class Variant(Frozen):
     name: str
     fields: tuple[str, ...]
     types: tuple[ObjectType, ...]
@@ -157,8 +148,8 @@ def reachable(roots: Iterable[ObjectType], records: Records) -> Iterator[ObjectT
 def to_json(item: object) -> object:
     if isinstance(item, DType):
         return {"DType": item.name}
-    if attrs.has(kind := type(item)):
-        return {kind.__name__: to_json(tuple(getattr(item, field.name) for field in attrs.fields(kind)))}
+    if isinstance(item, Frozen):
+        return {type(item).__name__: to_json(tuple(item.as_dict().values()))}
     return list(map(to_json, item)) if isinstance(item, tuple) else item
 
 

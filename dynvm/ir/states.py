@@ -1,17 +1,9 @@
 """State: an input that a stream feeds from one of the outputs of the call before."""
 
-from collections.abc import Iterable
-
-import attrs
+from dynvm.ir.frozen import Frozen
 
 
-def _as_shape(sizes: Iterable[int | None] | None) -> tuple[int | None, ...] | None:
-    """A saved file has a list."""
-    return None if sizes is None else tuple(sizes)
-
-
-@attrs.frozen
-class State:
+class State(Frozen):
     """The names of the two. The compiler finds out the rest."""
 
     input: str
@@ -19,4 +11,4 @@ class State:
     axis: int | None = None  # along which it grows in place, if it does
     is_settled: bool = False  # whether some steps compute it afresh, and the others leave it as it is
     # The shape of the empty output, if any, by which those others say "as it is". It has None where a size may vary.
-    placeholder: tuple[int | None, ...] | None = attrs.field(default=None, converter=_as_shape)
+    placeholder: tuple[int | None, ...] | None = None

@@ -12,16 +12,22 @@ import functools
 import typing
 from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeAlias, TypeVar
 
-import attrs
-import numpy as np
-
 from dynvm.ir.dtypes import DType, bool_, float32, float64, int32, int64, pointer_to, uint8
+from dynvm.ir.frozen import Frozen
 
 T = TypeVar("T")
 Int32: TypeAlias = Annotated[int, int32]
 Byte: TypeAlias = Annotated[int, uint8]
 Float32: TypeAlias = Annotated[float, float32]
 Float64: TypeAlias = Annotated[float, float64]
+_C_TYPES: dict[DType, type[ctypes._SimpleCData[Any]]] = {
+    bool_: ctypes.c_bool,
+    uint8: ctypes.c_uint8,
+    int32: ctypes.c_int32,
+    int64: ctypes.c_int64,
+    float32: ctypes.c_float,
+    float64: ctypes.c_double,
+}
 
 
 class Struct:
@@ -36,14 +42,12 @@ class Pointer(Generic[T]):
         def __add__(self, count: int) -> Pointer[T]: ...
 
 
-@attrs.frozen
-class Signature:
+class Signature(Frozen):
     params: tuple[DType, ...]
     result: DType
 
 
-@attrs.frozen
-class Field:
+class Field(Frozen):
     offset: int
     dtype: DType
     count: int | None  # of elements held in place
@@ -85,9 +89,7 @@ def ctype(struct: type) -> Any:
     """The same struct for ctypes, with every pointer as a plain address."""
 
     def member(field: Field) -> Any:
-        element: Any = (
-            ctypes.c_uint64 if field.dtype.kind == "pointer" else np.ctypeslib.as_ctypes_type(field.dtype.numpy)
-        )
+        element = ctypes.c_uint64 if field.dtype.kind == "pointer" else _C_TYPES[field.dtype]
         return element if field.count is None else element * field.count
 
     members = [(name, member(field)) for name, field in layout(struct).items()]

@@ -1,16 +1,20 @@
 """Arrays in a CUDA GPU's memory, which go in and come out without a copy."""
 
+from __future__ import annotations
+
 import contextlib
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dynvm.errors import DynvmError, InputError
-from dynvm.gpu.cuda.driver import Driver
 from dynvm.vm import dlpack
 from dynvm.vm.dlpack import LEGACY_STREAM
 from dynvm.vm.state import NO_STREAM
+
+if TYPE_CHECKING:
+    from dynvm.gpu.cuda.driver import Driver
 
 _UNORDERED = -1  # the stream by which a consumer says that it will see to the order itself
 

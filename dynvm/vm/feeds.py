@@ -1,14 +1,15 @@
 """Brings a feed to the form that the native entry takes, or says what is wrong with it."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dynvm.bytecode.program import Entry, Spec
 from dynvm.errors import DynvmError, InputError, ShapeError
-from dynvm.gpu.cuda.driver import Driver
 from dynvm.ir.dtypes import BY_NAME
 from dynvm.ir.objects import BoxType
 from dynvm.ir.sizes import MAX_DIM
@@ -16,6 +17,9 @@ from dynvm.system.shielding import default_float_mode
 from dynvm.vm.device_arrays import OnDevice, is_on_device, on_device
 from dynvm.vm.dlpack import in_host_memory, readable
 from dynvm.vm.structures import Structures, Table
+
+if TYPE_CHECKING:
+    from dynvm.gpu.cuda.driver import Driver
 
 
 def _listed(names: Iterable[object]) -> str:

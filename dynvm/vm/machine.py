@@ -9,7 +9,6 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Self, SupportsIndex
 
-import attrs
 import numpy as np
 
 from dynvm.bytecode import opcodes
@@ -130,7 +129,7 @@ class VirtualMachine:
             raise InputError(
                 f"the model has no state {strays[0]!r}\n  hint: its state is {', '.join(map(repr, names))}"
             )
-        taking_state = attrs.evolve(self._entry, inputs=tuple(held.specs))
+        taking_state = self._entry.replace(inputs=tuple(held.specs))
         arrays = tuple(feeds.normalise(first, taking_state, self._structures, self._installed.driver).values())
         runner._serve(ctype(state.Request)(state.SET_STATE, held.address, id(arrays)))
         return Stream(runner, held)
@@ -176,7 +175,7 @@ class VirtualMachine:
         other = copy.copy(self)
         other._kept = [self._lasting]
         other._held = held = HeldState(whole, self._ports[whole.name].tolist())
-        other._entry = attrs.evolve(whole, inputs=inputs, outputs=outputs)
+        other._entry = whole.replace(inputs=inputs, outputs=outputs)
         other._translator = self._translator and translator_for(other._entry)
         other._enter = other._native(whole)
         return other, held

@@ -73,10 +73,18 @@ def _build() -> bytes:
     return machine_code.to_object(bitcode, host(), optimise=True)
 
 
+def _sources_in(folder: Path) -> Iterator[bytes]:
+    """Every start reads these, and `pathlib` and buffering would take twice as long."""
+    for name in sorted(os.listdir(folder)):
+        if name.endswith(".py"):
+            with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                yield file.readall()
+
+
 @functools.cache
 def _key() -> str:
     root = Path(__file__).parent.parent
-    sources = (path.read_bytes() for package in _PACKAGES for path in sorted((root / package).glob("*.py")))
+    sources = (source for package in _PACKAGES for source in _sources_in(root / package))
     return cache.digest("runtime", machine_code.TOOLCHAIN, repr(host()), *sources)
 
 

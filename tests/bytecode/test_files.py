@@ -1,11 +1,11 @@
 import errno
 import os
+import platform
 import struct
 import subprocess
 import sys
 from pathlib import Path
 
-import attrs
 import numpy as np
 import pytest
 
@@ -70,6 +70,28 @@ def test_a_new_process_runs_a_file_without_the_compiler(saved, tmp_path):
     assert not imported & {"dynvm.ops", "dynvm.targets", "dynvm.compiler", "dynvm.frontend", "onnx", "numba"}
     with np.load(tmp_path / "out.npz") as outputs:
         assert_same(list(outputs.values()), oracle(MODEL)(FEED))
+
+
+def test_running_a_file_on_the_cpu_imports_only_light_modules(saved):
+    """Imports are most of a small model's time to its first result, so think twice before adding to these."""
+    dynvm.VirtualMachine(dynvm.load(saved))  # This puts the runtime in the cache, whatever ran before.
+    feed = {name: (array.tolist(), array.dtype.name) for name, array in FEED.items()}
+    code = f"""if True:
+        import sys, numpy
+        import collections.abc, contextvars, copy, ctypes, gc, inspect, json, keyword, logging, math, mmap, numbers
+        import __future__, pathlib, pickle, struct, sysconfig, threading, weakref
+        import llvmlite, platformdirs, xxhash
+        before = set(sys.modules)
+        import dynvm
+        feed = {{name: numpy.array(*given) for name, given in {feed}.items()}}
+        dynvm.VirtualMachine(dynvm.load(sys.argv[1])).run(feed)
+        print(*sys.modules.keys() - before)"""
+    imported = python(code, saved).decode().split()
+    if platform.machine() == "x86_64" and sys.platform == "linux":  # Elsewhere LLVM does the linking.
+        assert not [name for name in imported if not name.startswith(("dynvm", "_sysconfigdata"))]
+    ours = [name.split(".")[1:] for name in imported if name.startswith("dynvm.")]
+    assert {parts[0] for parts in ours} == {"api", "bytecode", "cpu", "errors", "ir", "system", "vm"}
+    assert not [parts for parts in ours if parts[-1] in ("graph", "exprs", "loops", "codegen", "cuda", "opencl")]
 
 
 def test_compiling_again_gives_the_same_bytes(saved, tmp_path):
@@ -152,5 +174,5 @@ def test_saving_over_a_loaded_file_does_not_disturb_it(saved, tmp_path):
     path.write_bytes(saved.read_bytes())
     loaded = dynvm.load(path)
     program = program_of(loaded)
-    dynvm.Executable(attrs.evolve(program, weights=memoryview(bytes(len(program.weights))))).save(path)
+    dynvm.Executable(program.replace(weights=memoryview(bytes(len(program.weights))))).save(path)
     assert_same(dynvm.VirtualMachine(loaded).run(FEED), oracle(MODEL)(FEED))

@@ -2,7 +2,6 @@
 
 import functools
 
-import attrs
 import pytest
 
 import dynvm
@@ -29,9 +28,9 @@ def negation():
 
 def program_with(code):
     registers = {"constants": (0,), "int_count": 2, "ref_kinds": KINDS}
-    routine = attrs.evolve(negation().bytecode.routines[0], **registers)
+    routine = negation().bytecode.routines[0].replace(**registers)
     bytecode = Bytecode(tuple(code), (routine,), messages=(("is ", ""),), origins=())
-    return attrs.evolve(negation(), bytecode=bytecode)
+    return negation().replace(bytecode=bytecode)
 
 
 RETURN = words(op.RETURN, (INPUT,))

@@ -1,6 +1,5 @@
 """Each way of multiplying 8-bit matrices agrees exactly with NumPy, on the operands that are hardest for it."""
 
-import attrs
 import numpy as np
 import pytest
 
@@ -15,8 +14,8 @@ from dynvm.targets.cpu.target import CpuTarget
 from tests.support import model
 
 SSE2, SSSE3, AVX2, AVX512 = map(named, ["x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4"])
-AVX_VNNI = attrs.evolve(AVX2, features=AVX2.features + ",+avxvnni")
-AVX512_VNNI = attrs.evolve(AVX512, features=AVX512.features + ",+avx512vnni")
+AVX_VNNI = AVX2.replace(features=AVX2.features + ",+avxvnni")
+AVX512_VNNI = AVX512.replace(features=AVX512.features + ",+avx512vnni")
 DEPTH = 203
 
 
@@ -93,8 +92,8 @@ def test_bundles_are_exact_without_their_instruction():
     weights = with_outliers(bell(10, DEPTH, 29))
     program = program_of(compile_function(products(weights), CpuTarget(SSSE3)))
     plain = SSE2 if host().is_x86 else host()
-    kernels = tuple(attrs.evolve(each, machine_code=llvm.to_object(each.bitcode, plain)) for each in program.kernels)
-    moved = attrs.evolve(program, kernels=kernels, machine=(plain.triple, plain.cpu, plain.features))
+    kernels = tuple(each.replace(machine_code=llvm.to_object(each.bitcode, plain)) for each in program.kernels)
+    moved = program.replace(kernels=kernels, machine=(plain.triple, plain.cpu, plain.features))
     assert_exact(dynvm.Executable(moved), [weights])
 
 

@@ -1,6 +1,5 @@
 """The machine description of each family, and the caches as Linux lists them."""
 
-import attrs
 import pytest
 
 from dynvm.cpu.detection import named, read_caches
@@ -23,7 +22,7 @@ def test_a_family_is_described_by_its_features(family, bits, registers, masks_ta
 
 
 def test_arm_has_the_dot_products_of_its_extensions():
-    machine = attrs.evolve(named("aarch64"), features="+dotprod,-i8mm")
+    machine = named("aarch64").replace(features="+dotprod,-i8mm")
     assert machine.dot_products == {DotProduct.INT8_BY_INT8: 128}
 
 

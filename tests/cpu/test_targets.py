@@ -1,4 +1,3 @@
-import attrs
 import numpy as np
 import pytest
 from hypothesis import given
@@ -48,9 +47,9 @@ def test_every_target_gives_the_same_results(target):
 )
 def test_code_for_another_machine_is_regenerated_from_bitcode(tmp_path, foreign):
     program = program_of(dynvm.compile(model("g (float[n] x) => (float[n] y) { y = Tanh(x) }")))
-    kernels = tuple(attrs.evolve(kernel, machine_code=b"unusable") for kernel in program.kernels)
-    other = attrs.evolve(host(), **foreign)
-    moved = attrs.evolve(program, kernels=kernels, machine=(other.triple, other.cpu, other.features))
+    kernels = tuple(kernel.replace(machine_code=b"unusable") for kernel in program.kernels)
+    other = host().replace(**foreign)
+    moved = program.replace(kernels=kernels, machine=(other.triple, other.cpu, other.features))
     dynvm.Executable(moved).save(tmp_path / "moved.dvm")
     assert_same(dynvm.VirtualMachine(dynvm.load(tmp_path / "moved.dvm"))(noise(50)), np.tanh(noise(50)))
 

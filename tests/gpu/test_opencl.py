@@ -11,7 +11,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import attrs
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -25,7 +24,7 @@ from dynvm.bytecode.executable import program_of
 from dynvm.cli import main
 from dynvm.gpu.opencl import driver
 from dynvm.script import ballot, bind, shuffle
-from dynvm.vm import devices
+from dynvm.vm import gpu_devices
 from tests.custom.running import machine_of
 from tests.gpu.opencl import pretending
 from tests.support import assert_same, machine, model, noise, oracle, single_node
@@ -100,15 +99,15 @@ def test_warps_may_part_ways(items):
 def test_a_kernel_that_allows_fewer_items_than_its_device_is_built_again(monkeypatch):
     ask, created = driver.ask_number, []
     monkeypatch.setattr(driver, "ask_number", lambda *a: 100 if a[1] == "CL_KERNEL_WORK_GROUP_SIZE" else ask(*a))
-    launch = devices._launch
-    monkeypatch.setattr(devices, "_launch", lambda *a: created.append(a[2]) or launch(*a))
+    launch = gpu_devices._launch
+    monkeypatch.setattr(gpu_devices, "_launch", lambda *a: created.append(a[2]) or launch(*a))
     with pretending(most_items=256):
         assert_same(machine(model(NEGATE), "opencl")(noise(3000)), -noise(3000))
     assert created == [86]
 
 
 def test_a_large_grid_is_launched_in_parts(monkeypatch):
-    monkeypatch.setattr(devices, "_MOST_ITEMS", 2)
+    monkeypatch.setattr(gpu_devices, "_MOST_ITEMS", 2)
     with pretending(name="narrow", most_items=1):
         assert_same(machine(model(NEGATE), "opencl")(noise(5000)), -noise(5000))
 
@@ -144,11 +143,9 @@ def test_a_saved_file_holds_its_source_and_runs_without_the_compiler(tmp_path):
 
 def test_source_that_does_not_build_is_refused_when_the_machine_is_made():
     program = program_of(for_opencl(NEGATE))
-    broken = attrs.evolve(
-        program.kernels[0], machine_code=program.kernels[0].machine_code.replace(b"first +", b"oops +")
-    )
+    broken = program.kernels[0].replace(machine_code=program.kernels[0].machine_code.replace(b"first +", b"oops +"))
     with pytest.raises(DeviceError, match=r"(?s)building the kernels.*oops"):
-        dynvm.VirtualMachine(dynvm.Executable(attrs.evolve(program, kernels=(broken,))))
+        dynvm.VirtualMachine(dynvm.Executable(program.replace(kernels=(broken,))))
 
 
 @pytest.mark.parametrize(

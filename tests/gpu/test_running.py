@@ -6,7 +6,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import attrs
 import numpy as np
 import pytest
 
@@ -130,9 +129,9 @@ def test_an_unfit_driver_or_device_is_explained(name, behaviour, message, monkey
 def test_ptx_that_is_newer_than_the_driver_is_explained():
     program = program_of(dynvm.compile(model(DOUBLE), "cuda"))
     newer = (re.sub(rb"\.version .*", b".version 9.9", kernel.machine_code) for kernel in program.kernels)
-    kernels = tuple(attrs.evolve(kernel, machine_code=code) for kernel, code in zip(program.kernels, newer))
+    kernels = tuple(kernel.replace(machine_code=code) for kernel, code in zip(program.kernels, newer))
     with pytest.raises(dynvm.DeviceError, match=r"supports CUDA 13\.\d, but 13\.9 is needed for this file's PTX 9\.9"):
-        dynvm.VirtualMachine(dynvm.Executable(attrs.evolve(program, kernels=kernels)), device=CUDA)
+        dynvm.VirtualMachine(dynvm.Executable(program.replace(kernels=kernels)), device=CUDA)
 
 
 def test_only_a_lack_of_memory_is_reported_as_one(monkeypatch):

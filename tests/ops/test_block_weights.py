@@ -200,7 +200,7 @@ def test_elementwise_work_on_both_sides_is_fused():
 def test_code_for_vnni_uses_it_and_gives_the_same_without_it():
     """The file's bitcode is portable, so this processor can run what was chosen for another."""
     wide = named("x86-64-v4")
-    target = attrs.evolve(wide, features=wide.features + ",+avx512vnni")
+    target = wide.replace(features=wide.features + ",+avx512vnni")
     case = Case(8, 32, "packed", 64, accuracy_level=4)
     proto, inputs, weights = case.build()
     executable = compile_function(import_onnx(proto), CpuTarget(target))

@@ -4,7 +4,6 @@ import importlib
 import itertools
 import pkgutil
 
-import attrs
 import pytest
 
 import dynvm
@@ -117,7 +116,7 @@ def test_every_tuned_operator_is_reached_by_a_row():
     reached = set()
     # Which integer convolutions are chosen depends on whether the processor has VNNI.
     avx2 = named("x86-64-v3")
-    vnni = attrs.evolve(avx2, features=avx2.features + ",+avxvnni")
+    vnni = avx2.replace(features=avx2.features + ",+avxvnni")
     integer_rows = [row for row in TABLE if "ByteConv" in operators_in(row.function())]
     for row, target in itertools.chain(
         itertools.product(TABLE, (CpuTarget(), CudaTarget())),

@@ -16,7 +16,7 @@ from tests.compiler.texts import parsed, rewrites
 from tests.targets.selecting import names, one_node, operators
 
 SSE2, AVX2, AVX512, NEON = map(named, ["x86-64", "x86-64-v3", "x86-64-v4", "aarch64"])
-VNNI = attrs.evolve(AVX2, features=AVX2.features + ",+avxvnni")
+VNNI = AVX2.replace(features=AVX2.features + ",+avxvnni")
 
 
 def selected(function, machine=AVX2):
@@ -77,7 +77,7 @@ def test_the_tile_fits_the_registers_and_the_columns(machine, dtype, columns, ex
 @pytest.mark.parametrize(("kibibytes", "block_rows"), [(256, 30), (512, 60), (1024, 96), (2048, None)])
 def test_a_product_is_blocked_by_the_second_level_cache(kibibytes, block_rows):
     """A row takes 4 KiB and the weights 1 MiB. Rows get half of the cache, in whole tiles of 6, and 16 at most."""
-    machine = attrs.evolve(AVX2, caches=Caches(level2=kibibytes << 10))
+    machine = AVX2.replace(caches=Caches(level2=kibibytes << 10))
     assert operators(selected(product(1024, 256), machine))[-1].block_rows == block_rows
 
 

@@ -15,7 +15,7 @@ from dynvm.targets.gpu.matmul import ImplicitConv
 from tests.support import assert_same, machine, model
 
 SSE2, AVX2, AVX512, NEON = map(named, ["x86-64", "x86-64-v3", "x86-64-v4", "aarch64"])
-VNNI = attrs.evolve(AVX2, features=AVX2.features + ",+avxvnni")
+VNNI = AVX2.replace(features=AVX2.features + ",+avxvnni")
 
 
 @attrs.frozen

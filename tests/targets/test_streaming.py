@@ -1,6 +1,5 @@
 """The kernels that are bound by memory read it in one stream or in several, as the processor prefers."""
 
-import attrs
 import numpy as np
 import onnx
 import pytest
@@ -28,7 +27,7 @@ g (float[1, 1, 96] x, float[1, 1, T, 16] k, float[1, 1, T, 16] v) => (float[1, 1
 @pytest.mark.skipif(not host().is_x86, reason="names processors of x86")
 def test_the_way_that_this_processor_does_not_prefer():
     """All other tests take the way that it prefers."""
-    other = attrs.evolve(host(), cpu="x86-64" if host().has_deep_miss_queue else "znver5")
+    other = host().replace(cpu="x86-64" if host().has_deep_miss_queue else "znver5")
     assert other.has_deep_miss_queue != host().has_deep_miss_queue
     levels = np.random.default_rng(0).integers(0, 256, (112, 3, 16), np.uint8)
     proto = model(STEP, 23, levels=levels, scales=noise(336) / 40, weights=noise(112, 43))

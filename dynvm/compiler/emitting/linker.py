@@ -67,7 +67,7 @@ class Linker:
         origins: list[tuple[int, tuple[str, ...]]] = []
         for number in range(self._routine_count):
             routine, code = self._routines[number]
-            routines.append(attrs.evolve(routine, start=len(words)))
+            routines.append(routine.replace(start=len(words)))
             for item in code:
                 if isinstance(item, Pending):
                     item.number = len(words)

@@ -28,7 +28,7 @@ def compile_launch(spec: LaunchSpec, target: Target) -> tuple[Kernel, Size]:
     verify_procedure(procedure)
     kernel = target.build_kernel(procedure, kernel_title(spec.kernel.steps))
     work = work_of(spec.kernel, procedure if target.is_host else None, _shown_sizes(spec))
-    return attrs.evolve(kernel, work=work, members=spec.members), blocks
+    return kernel.replace(work=work, members=spec.members), blocks
 
 
 def _shown_sizes(spec: LaunchSpec) -> dict[Symbol, Size]:

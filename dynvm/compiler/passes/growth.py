@@ -99,7 +99,7 @@ class _Plan:
         for ending in unchanged:
             if ending.is_private:
                 self.closings.setdefault(ending.block, {})[ending.position] = number, axis
-        return attrs.evolve(state, axis=axis)
+        return state.replace(axis=axis)
 
     # Finding
 
@@ -149,7 +149,7 @@ class _Plan:
         if not unchanged + placeholders or any(self._depends_on(value, past) for value in fresh):
             return state
         shape = _common_shape([ending.value for ending in placeholders]) if placeholders else None
-        return attrs.evolve(state, is_settled=True, placeholder=shape)
+        return state.replace(is_settled=True, placeholder=shape)
 
     def _depends_on(self, value: Value, past: Value) -> bool:
         seen, waiting = {value}, [value]

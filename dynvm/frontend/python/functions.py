@@ -117,7 +117,7 @@ class Declaration:
         try:
             with inner.active(self.place), blamed(self.place):
                 result = pack(self.run(dict(zip(self.params, map(unpack, params)))), declared_result)
-                kind = attrs.evolve(kind, result=declared_result or objects.held(result))
+                kind = kind.replace(result=declared_result or objects.held(result))
                 results = _taken_apart(result)
         finally:
             state.open = before

@@ -154,7 +154,7 @@ class CpuTarget(Target):
         symbol = kernel_symbol(module)
         bitcode = machine_code.to_bitcode(module.replace(PLACEHOLDER, symbol))
         code = machine_code.cached_object(bitcode, self.machine)
-        return attrs.evolve(kernel_for(procedure, title, symbol, messages, code), bitcode=bitcode)
+        return kernel_for(procedure, title, symbol, messages, code).replace(bitcode=bitcode)
 
 
 def evaluate_on_host(function: Function) -> list[np.ndarray]:

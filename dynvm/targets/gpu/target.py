@@ -112,7 +112,7 @@ class GpuTarget(Target):
         symbol = kernel_symbol(source.text + repr(params))
         text = source.text.replace(PLACEHOLDER, symbol)
         kernel = kernel_for(procedure, title, symbol, source.messages, text.encode())
-        kernel = attrs.evolve(kernel, sizes=kernel.sizes + 1, threads=launch_of(procedure).threads)
+        kernel = kernel.replace(sizes=kernel.sizes + 1, threads=launch_of(procedure).threads)
         return self.compile_source(kernel, procedure, params)
 
     @abc.abstractmethod
