@@ -75,6 +75,4 @@ class CudaTarget(GpuTarget):
         check_shared_memory(procedure, kernel.title, self.machine)
         source = kernel.machine_code.decode()
         ptx = to_ptx(source, kernel.symbol, params, self.machine)
-        return attrs.evolve(
-            kernel, machine_code=with_directives(ptx, launch_bounds(launch_of(procedure))), source=source
-        )
+        return kernel.replace(machine_code=with_directives(ptx, launch_bounds(launch_of(procedure))), source=source)
