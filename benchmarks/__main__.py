@@ -2,11 +2,9 @@
 
 from pathlib import Path
 
-from benchmarks import compare, crowding, dynamism, generation, start_up, tree_lstm, workloads
+from benchmarks import compare, crowding, dynamism, generation, start_up, tree_lstm
 
 compare.main([], Path(__file__).parent.parent / "docs" / "performance.svg")
-print()
-compare.main(list(workloads.FURTHER))
 for measure in generation.main, dynamism.main, start_up.main, crowding.main, tree_lstm.main:
     print()
     measure()

@@ -3,7 +3,7 @@
 import math
 
 _LEFT, _WIDTH, _ROW, _TOP = 110, 520, 27, 46
-_TICKS = (0.5, 1, 2, 4, 8, 16)
+_TICKS = (0.5, 1, 2, 4, 8, 16, 32, 64)
 
 
 def draw(ratios: dict[str, list[float]]) -> str:

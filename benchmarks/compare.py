@@ -103,7 +103,7 @@ def main(names: list[str], picture: Path | None = None) -> None:
         sys.exit(f"no such workload: {', '.join(unknown)}; there are {', '.join(workloads.ALL)}")
     print("| workload | compile, s | first input | dynvm, ms | ONNX Runtime, ms | OpenVINO, ms | ratio |")
     print("| --- | ---: | --- | ---: | ---: | ---: | ---: |")
-    ratios = {name: compare(name) for name in names or workloads.WORKLOADS}
+    ratios = {name: compare(name) for name in names or workloads.ALL}
     for group in dict.fromkeys(workloads.ALL[name].group for name in ratios):
         own = [ratio for name in ratios if workloads.ALL[name].group == group for ratio in ratios[name]]
         print(f"\n{group}: geometric mean {statistics.geometric_mean(own):.2f}, worst {min(own):.2f}")

@@ -8,6 +8,8 @@ compiler, and is left out where it fails or disagrees.
 
 import argparse
 import statistics
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,12 +21,12 @@ from benchmarks.torch_workloads import WORKLOADS
 TOLERANCE = 2e-4
 
 
-def check_against(module, run, feeds):
+def check_against(module: torch.nn.Module, run: Callable[..., Any], feeds: list[tuple[torch.Tensor, ...]]) -> None:
     for inputs in feeds:
         check(map(np.asarray, run(*inputs)), map(np.asarray, module(*inputs)), TOLERANCE)
 
 
-def open_inductor(module, feeds):
+def open_inductor(module: torch.nn.Module, feeds: list[tuple[torch.Tensor, ...]]) -> Callable[..., Any] | None:
     """With the settings that suit it best, or None."""
     compiled = torch.compile(module, dynamic=True, options={"freezing": True})
     try:
@@ -35,7 +37,7 @@ def open_inductor(module, feeds):
     return compiled
 
 
-def race(name, with_inductor):
+def race(name: str, with_inductor: bool) -> list[list[float]]:
     """Print the rows of one workload, and give the two ratios of each."""
     torch.manual_seed(0)
     torch.compiler.reset()
@@ -46,7 +48,7 @@ def race(name, with_inductor):
     vm = dynvm.VirtualMachine(dynvm.compile(program), threads=THREADS)
     names = program.graph_signature.user_inputs
 
-    def exported(*inputs):
+    def exported(*inputs: torch.Tensor) -> list[object]:
         return vm.run({name: x.numpy() for name, x in zip(names, inputs)})
 
     runs = [exported, torch.compile(module, backend="dynvm", dynamic=True)]
@@ -66,7 +68,7 @@ def race(name, with_inductor):
 
 
 @torch.no_grad()
-def main(names, with_inductor):
+def main(names: list[str], with_inductor: bool) -> None:
     torch.set_num_threads(THREADS)
     print("| workload | first input | exported, ms | back end, ms | eager, ms | Inductor, ms | exported | back end |")
     print("| --- | --- | ---: | ---: | ---: | ---: | ---: | ---: |")

@@ -10,16 +10,16 @@ from torch import nn
 class Text(nn.Module):
     """A Hugging Face model, unmodified."""
 
-    def __init__(self, model):
+    def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, ids):
+    def forward(self, ids: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return (self.model(input_ids=ids, use_cache=False)[0],)
 
 
 class Detect(nn.Module):
-    def forward(self, boxes, logits, floor):
+    def forward(self, boxes: torch.Tensor, logits: torch.Tensor, floor: torch.Tensor) -> tuple[torch.Tensor, ...]:
         peak, label = logits.max(1)
         (likely,) = torch.where(peak > floor)
         best, order = peak[likely].topk(torch.sym_min(likely.shape[0], 100))
@@ -28,7 +28,7 @@ class Detect(nn.Module):
 
 
 class Nucleus(nn.Module):
-    def forward(self, logits):
+    def forward(self, logits: torch.Tensor) -> tuple[torch.Tensor, ...]:
         share, token = logits.softmax(0).sort(descending=True, stable=True)
         keep = share.cumsum(0) - share < 0.8
         kept = share[keep]
@@ -36,11 +36,11 @@ class Nucleus(nn.Module):
 
 
 class Voxels(nn.Module):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.embed = nn.Linear(7, 64)
 
-    def forward(self, points):
+    def forward(self, points: torch.Tensor) -> tuple[torch.Tensor, ...]:
         points = points[(points[:, :2].abs() < 40).all(1)]
         place = ((points[:, :2] + 40) * 2).floor().long()
         cells, slot, count = torch.unique(place[:, 0] * 256 + place[:, 1], return_inverse=True, return_counts=True)
@@ -55,15 +55,15 @@ class Voxels(nn.Module):
 class Settle(nn.Module):
     """Iterates to a fixed point, then takes a cheap or a dear exit."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.step, self.cheap, self.dear = nn.Linear(64, 64), nn.Linear(64, 8), nn.Linear(64, 8)
 
-    def forward(self, x):
-        def moving(z, change):
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        def moving(z: torch.Tensor, change: torch.Tensor) -> torch.Tensor:
             return change > 1e-5
 
-        def advance(z, change):
+        def advance(z: torch.Tensor, change: torch.Tensor) -> tuple[torch.Tensor, ...]:
             new = torch.tanh(self.step(z) + x)
             return new, (new - z).abs().max()
 
@@ -71,14 +71,14 @@ class Settle(nn.Module):
         return (torch.cond(z.sum() > 0, lambda z: self.cheap(z), lambda z: self.dear(z.sin()), (z,)),)
 
 
-def mixtral():
+def mixtral() -> nn.Module:
     from transformers import MixtralConfig, MixtralForCausalLM
 
     sizes = {"vocab_size": 1000, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
     return Text(MixtralForCausalLM(MixtralConfig(**sizes, num_attention_heads=8, num_key_value_heads=4)))
 
 
-def minilm():
+def minilm() -> nn.Module:
     from transformers import AutoModel
 
     module = Text(AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2"))
@@ -87,21 +87,21 @@ def minilm():
     return module
 
 
-def tokens(*shape):
+def tokens(*shape: int) -> tuple[torch.Tensor, ...]:
     return (torch.randint(1000, shape),)
 
 
-def candidates(count):
+def candidates(count: int) -> tuple[torch.Tensor, ...]:
     return torch.rand(count, 4), torch.randn(count, 80), torch.tensor(3.2)
 
 
-def peaked_logits(count):
+def peaked_logits(count: int) -> tuple[torch.Tensor, ...]:
     logits = torch.randn(count)
     logits[torch.randperm(count)[:20]] += torch.linspace(9, 14, 20)
     return (logits,)
 
 
-def cloud(count):
+def cloud(count: int) -> tuple[torch.Tensor, ...]:
     return (torch.randn(count, 4) * torch.tensor([15, 15, 1, 1]),)
 
 

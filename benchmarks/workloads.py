@@ -5,6 +5,7 @@
 Files are kept under $DYNVM_ZOO, by default dynvm-zoo in the user's cache folder.
 """
 
+import functools
 import os
 import shutil
 import subprocess
@@ -18,6 +19,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from benchmarks.exports import run_recipe, saved_feeds
+
 CACHE = Path(os.environ.get("DYNVM_ZOO", Path.home() / ".cache" / "dynvm-zoo"))
 
 Feed = dict[str, np.ndarray]
@@ -27,7 +30,7 @@ Feeds = Callable[[np.random.Generator], Iterable[Feed]]
 
 # group: "dynamic" where data-dependent operators, control flow and dispatch take the time,
 #        "dense" where matrix products and convolutions do,
-#        "quantised" and "classic" for those of `FURTHER`.
+#        and the kind of model for those of `FURTHER`.
 # tolerance: the largest error allowed, as a fraction of the output's largest magnitude.
 class Workload(NamedTuple):
     group: str
@@ -90,6 +93,11 @@ def from_text(graph: str, **weight_shapes: tuple[int, ...]) -> Build:
         onnx.save(model, path)
 
     return build
+
+
+def from_recipe(name: str, group: str, packages: tuple[str, ...] = (), tolerance: float = 2e-4) -> Workload:
+    build = functools.partial(run_recipe, name, packages, CACHE)
+    return Workload(group, build, lambda rng: saved_feeds(model_path(name).with_suffix("")), tolerance)
 
 
 def export(
@@ -489,8 +497,14 @@ WORKLOADS = {
     ),
     "resnet50": Workload("dense", export_resnet50, images((1, 224, 224), (4, 224, 224), (2, 321, 427))),
 }
-# These are measured only when they are named, and are in none of the means of those above.
+VISION = "torch==2.14.1", "torchvision==0.29.1", "scikit-image==0.26.0"
+GEOMETRIC = ("torch_geometric==2.8.1",)
+# Only `benchmarks.compare` measures these.
 FURTHER = {
+    **{name: from_recipe(name, "padded") for name in ("embedder", "reranker")},
+    **{name: from_recipe(name, "graph") for name in ("dlrm", "pillars", "pointnet2")},
+    **{name: from_recipe(name, "graph", GEOMETRIC) for name in ("pyg_gat", "topkpool")},
+    **{name: from_recipe(name, "detection", VISION, 1e-3) for name in ("fasterrcnn", "maskrcnn", "ssdlite")},
     "resnet50_qdq": Workload("quantised", quantise_resnet50, WORKLOADS["resnet50"].feeds, 0.15),
     "forest": Workload(
         "classic",
