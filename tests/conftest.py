@@ -61,6 +61,13 @@ def work_items():
 
 
 @pytest.fixture(autouse=True)
+def lowered_afresh(request):
+    """A test that patches the compiler must neither find kernels cached by their specs, nor leave them so."""
+    if "monkeypatch" in request.fixturenames:
+        request.getfixturevalue("monkeypatch").setattr("dynvm.compiler.lowering.caching._key_of", lambda *_: None)
+
+
+@pytest.fixture(autouse=True)
 def guarded(request):
     if not re.match(GUARDED, request.node.nodeid):
         yield

@@ -104,7 +104,7 @@ def test_external_data_counts(graph, tmp_path, compiles):
 
 @pytest.mark.parametrize(
     ("name", "other"),
-    [("_own_code", lambda: "newer"), ("TOOLCHAIN", "newer"), ("host", lambda: host().replace(cpu="other"))],
+    [("own_code", lambda: "newer"), ("TOOLCHAIN", "newer"), ("host", lambda: host().replace(cpu="other"))],
 )
 def test_another_dynvm_or_processor_compiles_again(name, other, compiles, monkeypatch):
     assert_adds(adding(1), 1)

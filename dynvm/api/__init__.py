@@ -37,8 +37,10 @@ def compile(
     `state` gives, for each input that a stream is to keep from call to call, the output that feeds it. A `*`
     stands for the same text in both names, as in {"past_key_values.*": "present.*"}.
     """
+    from dynvm.compiler.lowering.head_start import worker_started_for
+
     # The runtime is built beside the imports too, which take about as long.
-    with shielded(), collecting_seldom(), runtime.built_meanwhile():
+    with shielded(), collecting_seldom(), runtime.built_meanwhile(), worker_started_for(model):
         from dynvm.compiler.pipeline import compile_module
         from dynvm.frontend.models import import_model
         from dynvm.frontend.states import with_state

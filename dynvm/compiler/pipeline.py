@@ -1,6 +1,5 @@
 """The compiler, from graph IR to an executable."""
 
-import contextlib
 import functools
 import os
 
@@ -13,7 +12,7 @@ from dynvm.compiler import progress
 from dynvm.compiler.emitting.emit import emit_program
 from dynvm.compiler.emitting.weights import Weights
 from dynvm.compiler.lowering.table import KernelTable
-from dynvm.compiler.lowering.workers import Workers
+from dynvm.compiler.lowering.workers import working
 from dynvm.compiler.passes.broadcasts import decide_broadcasts
 from dynvm.compiler.passes.counting import separate_counts
 from dynvm.compiler.passes.entry_checks import hoist_checks
@@ -93,7 +92,8 @@ def compile_module(module: Module, target: Target) -> Program:
     available = min(processors() - 1, _MOST_WORKERS)
     early = min(available, nodes // _NODES_PER_WORKER)
     late = available - early if target.compiles_slowly else 0
-    return _compile(module, passes(target), target, Workers(target, early, late))
+    with working(target, early, late):
+        return _compile(module, passes(target), target)
 
 
 def compile_function(function: Function, target: Target) -> Executable:
@@ -108,7 +108,7 @@ def evaluate(function: Function, host: Target) -> list[np.ndarray]:
     module, pieces = cut_into_pieces(function)
     if pieces:
         with progress.reported_to(None):  # This is one step of another compile.
-            vm = VirtualMachine(Executable(_compile(module, steps, host, Workers(host))))
+            vm = VirtualMachine(Executable(_compile(module, steps, host, runs_once=True)))
         for piece in pieces:
             # The outputs are the pool's, which would keep their memory once they were dropped.
             known.update(zip(piece.results, map(mappings.mapped_copy, vm[piece.entry].run(piece.feed))))
@@ -133,9 +133,9 @@ def _name_of(step: Pass) -> str:
     return (step.func if isinstance(step, functools.partial) else step).__name__
 
 
-def _compile(module: Module, steps: list[Pass], target: Target, workers: Workers) -> Program:
+def _compile(module: Module, steps: list[Pass], target: Target, runs_once: bool = False) -> Program:
     # The graphs are gone before the weights are joined, so that each folded weight is freed as it is copied.
-    program, weights = _emit(module, steps, target, workers)
+    program, weights = _emit(module, steps, target, runs_once)
     program = program.replace(weights=weights.drain())
     try:
         verify_program(program)
@@ -144,11 +144,10 @@ def _compile(module: Module, steps: list[Pass], target: Target, workers: Workers
     return program
 
 
-def _emit(module: Module, steps: list[Pass], target: Target, workers: Workers) -> tuple[Program, Weights]:
-    with contextlib.closing(workers):
-        entries = {name: optimise(function, steps) for name, function in module.entries.items()}
-        with progress.reported_to(None):
-            planned = {name: optimise(function, target.launch_passes()).body for name, function in entries.items()}
-        table = KernelTable(list(planned.values()), target, workers)
+def _emit(module: Module, steps: list[Pass], target: Target, runs_once: bool) -> tuple[Program, Weights]:
+    entries = {name: optimise(function, steps) for name, function in module.entries.items()}
+    with progress.reported_to(None):
+        planned = {name: optimise(function, target.launch_passes()).body for name, function in entries.items()}
+    table = KernelTable(list(planned.values()), target, runs_once)
     progress.report("writing bytecode")
     return emit_program(Module(entries, module.records), planned, table)

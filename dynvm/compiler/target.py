@@ -38,6 +38,8 @@ class Target(abc.ABC):
     is_host: ClassVar[bool]
     # Whether the code generator is so slow that even a small model gains from worker processes.
     compiles_slowly: ClassVar[bool] = False
+    # Whether `assemble` has work to do, which another process could take.
+    assembles_apart: ClassVar[bool] = False
 
     @abc.abstractmethod
     def identity(self) -> tuple[str, str, str]:
@@ -91,7 +93,15 @@ class Target(abc.ABC):
 
     @abc.abstractmethod
     def build_kernel(self, procedure: loops.Procedure, title: str) -> Kernel:
-        """Compile a procedure that is named `PLACEHOLDER`."""
+        """Compile a procedure that is named `PLACEHOLDER`, but for what `assemble` does."""
+
+    def assemble(self, kernel: Kernel, is_cold: bool) -> Kernel:
+        """Finish what `build_kernel` gave. If it `is_cold`, time to compile matters more than time to run."""
+        return kernel
+
+    def toolchain(self) -> str:
+        """The versions of what decides a kernel's code, other than dynvm."""
+        return ""
 
 
 def kernel_for(

@@ -27,6 +27,12 @@ def to_object(bitcode: bytes, target: Processor, optimise: bool = False) -> byte
     return llvm.to_object(bitcode, target, optimise)
 
 
+def to_cold_object(bitcode: bytes, target: Processor) -> bytes:
+    from dynvm.cpu import llvm
+
+    return llvm.to_cold_object(bitcode, target)
+
+
 def cached_object(bitcode: bytes, target: Processor) -> bytes:
     return cache.cached(cache.digest("kernel", TOOLCHAIN, repr(target), bitcode), lambda: to_object(bitcode, target))
 

@@ -17,6 +17,7 @@ from dynvm.cpu.machine_code import TOOLCHAIN
 from dynvm.errors import ModelError
 from dynvm.ort.descriptions import Description
 from dynvm.system import cache
+from dynvm.system.cache import own_code
 from dynvm.system.files import file_beside
 
 _Result = TypeVar("_Result")
@@ -39,7 +40,7 @@ def compiled(source: Path | bytes, target: str, dims: Mapping[str, int]) -> tupl
 
         return unchanged(describe(source, executable).to_bytes())
 
-    key = cache.digest("model", content, _own_code(), TOOLCHAIN, target, repr(host()), repr(sorted(dims.items())))
+    key = cache.digest("model", content, own_code(), TOOLCHAIN, target, repr(host()), repr(sorted(dims.items())))
     # The cache replaces its files and never writes into them, so processes can share one mapping.
     executable = cache.cached_model(key, compile, functools.partial(load, shared=True), Executable.save)
     return executable, Description.from_bytes(cache.cached(cache.digest("description", key), describe))
@@ -59,7 +60,7 @@ def _content(source: Path | bytes) -> str:
         _need_unchanged(source, cache.file_digest(source) == own)
         return json.dumps(names).encode()
 
-    names = json.loads(cache.cached(cache.digest("external files", own, _own_code()), list_files))
+    names = json.loads(cache.cached(cache.digest("external files", own, own_code()), list_files))
     paths = (file_beside(source, name) for name in names)
     return cache.digest(own, *(cache.file_digest(path) if path else "" for path in paths))
 
@@ -68,8 +69,3 @@ def _need_unchanged(source: Path | bytes, unchanged: bool) -> None:
     """Or else what was made from the new file would be kept under the old one's key."""
     if not unchanged:
         raise ModelError(f"{source!s} changed while it was being read\n  hint: try again")
-
-
-@functools.cache
-def _own_code() -> str:
-    return cache.digest(*(path.read_bytes() for path in sorted(Path(api.__file__).parents[1].rglob("*.py"))))

@@ -56,26 +56,43 @@ def file_digest(path: Path) -> str:
     return ""
 
 
+@functools.cache
+def own_code() -> str:
+    """A key that changes with any of dynvm's source."""
+    return digest(*(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"), key=str)))
+
+
 def path_of(key: str) -> Path:
     return folder() / key[:2] / key[2:]
 
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """The entry under `key`, made by `build` if there is none."""
+    data = read(key)
+    if data is None:
+        data = build()
+        write(key, data)
+    return data
+
+
+def read(key: str) -> bytes | None:
     path = path_of(key)
-    is_private = _prepare(path.parent)
+    _prepare(path.parent)
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
         if entry[:_DIGEST_BYTES] == xxhash.xxh3_128_digest(entry[_DIGEST_BYTES:]):
             with contextlib.suppress(OSError):
                 os.utime(path)
             return entry[_DIGEST_BYTES:]
-    data = build()
-    if is_private:
+    return None
+
+
+def write(key: str, data: bytes) -> None:
+    path = path_of(key)
+    if _prepare(path.parent):
         with contextlib.suppress(OSError):
             write_atomically(path, [xxhash.xxh3_128_digest(data), data], durable=False)
             _trim(path.parent, MOST_BYTES // 256)
-    return data
 
 
 def cached_model(

@@ -1,7 +1,5 @@
 """Users' operators and built-in ones take one way through the compiler, so each can do what the other does."""
 
-import threading
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -10,7 +8,6 @@ import dynvm
 from dynvm import lang as dv
 from dynvm.bytecode.executable import program_of
 from dynvm.compiler import pipeline
-from dynvm.compiler.lowering import workers
 from dynvm.hybrid.intrinsics import at_most, parallel
 from dynvm.hybrid.script import script
 from dynvm.ir.dtypes import float32
@@ -20,6 +17,7 @@ from dynvm.ops.builder import Builder, Tensor, apply
 from dynvm.ops.primitive import ScriptOp, operator
 from dynvm.targets.registry import target_named
 from dynvm.vm.devices import target_of
+from tests.compiler.leaving import leave_to_a_worker
 from tests.custom.operators import Partition, Pick, Repeat, Smooth
 from tests.custom.running import INTEGERS, MATRIX, VECTOR, executable_of, machine_of
 from tests.support import GPU, assert_same, model, noise
@@ -124,14 +122,9 @@ def test_users_operators_compile_in_another_process(monkeypatch, device):
         return program_of(executable_of(function, VECTOR, MATRIX, INTEGERS, device=device)).kernels
 
     alone = kernels()
-    caller, taken = threading.current_thread(), workers.Workers._taken
-    monkeypatch.setattr(pipeline, "_NODES_PER_WORKER", 1)
-    monkeypatch.setattr(pipeline, "processors", lambda: 2)
-    monkeypatch.setattr(workers, "compile_launch", lambda *job: pytest.fail("the worker left a kernel uncompiled"))
-    monkeypatch.setattr(  # This process leaves the queue to the other.
-        workers.Workers, "_taken", lambda self: () if threading.current_thread() is caller else taken(self)
-    )
+    here = leave_to_a_worker(monkeypatch)
     assert kernels() == alone
+    assert not here
 
 
 @operator

@@ -6,7 +6,6 @@ Even seeds are graphs in the IR, and odd ones ONNX. They run in a worker, so tha
 import argparse
 import collections
 import faulthandler
-import functools
 import gc
 import multiprocessing
 import os
@@ -15,7 +14,6 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
-from dynvm.compiler.lowering import workers
 from tests.fuzz.comparisons import KINDS
 
 _PATIENCE = 120  # seconds for one graph
@@ -55,9 +53,7 @@ def report(seed, gpu, failure, attempt=attempt):
 
 
 def _start_worker():
-    """Small graphs have many kernels in common, and writing those out is most of the time."""
     faulthandler.enable()
-    workers.compile_launch = functools.cache(workers.compile_launch)
     gc.freeze()
     gc.set_threshold(50_000)
 

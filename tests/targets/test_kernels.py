@@ -1,15 +1,14 @@
 """The CPU's tuned kernels are chosen where they should be, and agree with ONNX Runtime for each vector width."""
 
 import math
-import threading
 
 import numpy as np
 import pytest
 
 import dynvm
 from dynvm.bytecode.executable import program_of
-from dynvm.compiler import pipeline
-from dynvm.compiler.lowering import workers
+from dynvm.compiler.lowering import head_start
+from tests.compiler.leaving import leave_to_a_worker
 from tests.cpu.targets import TARGETS, every_target, machine_for
 from tests.ops.test_convolution import convolution
 from tests.support import assert_same, launches, model, noise, oracle
@@ -120,18 +119,15 @@ def test_a_chain_fuses_into_an_operand_that_may_be_broadcast():
         assert_same(vm.run(feed := {"x": noise(n), "z": noise(m, seed=1)}), oracle(proto)(feed))
 
 
-@pytest.mark.parametrize("start", [workers._START, "pass"], ids=["working", "failing"])
-def test_other_processes_make_the_same_kernels(monkeypatch, start):
-    proto, compile_here = ATTENTIONS["masked"], workers.compile_launch
-    alone, here = program_of(dynvm.compile(proto)).kernels, []
-    monkeypatch.setattr(pipeline, "_NODES_PER_WORKER", 1)
-    monkeypatch.setattr(pipeline, "processors", lambda: 2)
-    monkeypatch.setattr(workers, "_START", start)
-    monkeypatch.setattr(workers, "compile_launch", lambda *job: here.append(job) or compile_here(*job))
-    taken = workers.Workers._taken
-    monkeypatch.setattr(  # so that this process leaves the queue to the other
-        workers.Workers, "_taken", lambda self: () if threading.current_thread() is caller else taken(self)
-    )
-    caller = threading.current_thread()
+@pytest.mark.parametrize(
+    ("start", "only_assembly"),
+    [(head_start._START, False), (head_start._START, True), ("pass", False)],
+    ids=["working", "assembling", "failing"],
+)
+def test_other_processes_make_the_same_kernels(monkeypatch, start, only_assembly):
+    proto = ATTENTIONS["masked"]
+    alone = program_of(dynvm.compile(proto)).kernels
+    monkeypatch.setattr(head_start, "_START", start)
+    here = leave_to_a_worker(monkeypatch, only_assembly)
     assert program_of(dynvm.compile(proto)).kernels == alone
     assert len(here) == (len(alone) if start == "pass" else 0)

@@ -23,6 +23,10 @@ from dynvm.ops.primitive import FormulaOp, LoweredOp, Primitive, ScriptOp
 from dynvm.ops.views import Concat, Window
 from dynvm.te.compute import compute
 
+_BRIEF_WORK = 1 << 22  # operations and elements
+# A script takes much longer to compile than a formula's step does, and the more operands it has the longer it is.
+_STEPS_PER_OPERAND = 20
+
 
 @attrs.frozen
 class Step:
@@ -101,6 +105,18 @@ def _flops(spec: KernelSpec) -> Size:
         if isinstance(step.op, Primitive):
             flops += step.op.flops(step.outputs[0], *(types[at] for at in step.inputs))
     return flops
+
+
+def is_brief(spec: KernelSpec) -> bool:
+    """Whether even unoptimised code does its work in a few milliseconds."""
+    work = _flops(spec) + sum(kind.size for kind in (*spec.params, *spec.steps[-1].outputs))
+    return sizes.provably_le(work, _BRIEF_WORK)
+
+
+def lowering_cost(spec: KernelSpec) -> int:
+    """A rough measure of the time to compile it, by which kernels are ranked."""
+    operands = max(len(step.inputs) if isinstance(step.op, ScriptOp | LoweredOp) else 0 for step in spec.steps)
+    return _STEPS_PER_OPERAND * operands + len(spec.steps)
 
 
 def _as_stored(spec: KernelSpec) -> KernelSpec:

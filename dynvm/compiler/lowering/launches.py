@@ -41,6 +41,7 @@ class LaunchSpec:
     # For a group: how many members it has, and for each buffer and then each size whether they differ on it.
     members: int = 1
     varying: tuple[bool, ...] = ()
+    is_cold: bool = False  # whether it will run for less time than good code would take to generate
 
 
 class Buffer(NamedTuple):

@@ -1,4 +1,4 @@
-"""Pickles the IR, for the processes that compile kernels.
+"""Pickles the IR, for the processes that compile kernels and for their cache.
 
 Dtypes, sizes and the expressions of sizes are compared by identity, so the other process must find or build its own.
 Anything else, the loop IR inside an operator included, is pickled as usual.
@@ -7,7 +7,7 @@ Anything else, the loop IR inside an operator included, is pickled as usual.
 import io
 import pickle
 from collections.abc import Callable
-from types import NotImplementedType
+from types import FunctionType, NotImplementedType
 from typing import TypeAlias
 
 import numpy as np
@@ -16,18 +16,23 @@ from dynvm.compiler.lowering.kernel_specs import SizeParameter, parameter
 from dynvm.ir import dtypes, sizes
 from dynvm.ir.dtypes import DType
 from dynvm.ir.exprs import DataIndex, Expr, as_expr
+from dynvm.ir.frozen import Frozen
 from dynvm.ir.graph import Array
 from dynvm.ir.sizes import Apply, Polynomial, Size, SizeExpr, Symbol
 
 Rebuilding: TypeAlias = tuple[Callable[..., object], tuple[object, ...]]  # a function, and its arguments
+_OWN_PACKAGES = ("dynvm", "builtins", "copyreg", "numpy")  # and those whose plain data it holds
 
 
-def dumps(item: object) -> bytes:
-    """`item` for `loads`. It raises a `PicklingError` if some part cannot be sent."""
-    pickled, symbols = _pickled([], item)
+def dumps(item: object, own_code_only: bool = False) -> bytes:
+    """`item` for `loads`. It raises a `PicklingError` if some part cannot be sent.
+
+    Classes and functions are pickled by name. With `own_code_only`, any that is not dynvm's raises that error too.
+    """
+    pickled, symbols = _pickled([], item, own_code_only)
     if symbols:
         # The age of symbols decides the order of terms, and so the code. They must be made again in the same order.
-        pickled, _ = _pickled(sorted(symbols, key=sizes.order), item)
+        pickled, _ = _pickled(sorted(symbols, key=sizes.order), item, own_code_only)
     return pickled
 
 
@@ -36,10 +41,10 @@ def loads(pickled: bytes) -> object:
     return item
 
 
-def _pickled(first: list[Symbol], item: object) -> tuple[bytes, list[Symbol]]:
+def _pickled(first: list[Symbol], item: object, own_code_only: bool) -> tuple[bytes, list[Symbol]]:
     """The pickle of both, and the symbols that loading it makes."""
     file = io.BytesIO()
-    pickler = _Pickler(file)
+    pickler = _Pickler(file, own_code_only)
     try:
         pickler.dump((first, item))
     except (AttributeError, TypeError, RecursionError) as fault:  # These come of local classes, and of deep formulas.
@@ -48,8 +53,9 @@ def _pickled(first: list[Symbol], item: object) -> tuple[bytes, list[Symbol]]:
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, own_code_only: bool) -> None:
         super().__init__(file)
+        self._own_code_only = own_code_only
         self.symbols: list[Symbol] = []
 
     def reducer_override(self, item: object) -> Rebuilding | NotImplementedType:
@@ -72,8 +78,12 @@ class _Pickler(pickle.Pickler):
                 return dtypes.pointer_to, (item.target,)
             case DType():
                 return _dtype_named, (item.name,)
+            case Frozen():  # without its cached properties, which would make equal ones differ
+                return type(item), tuple(item.as_dict().values())
             case Array():
                 return _array, (item.type.dtype, item.data.shape, item.data.tobytes())
+            case type() | FunctionType() if self._own_code_only and item.__module__.split(".")[0] not in _OWN_PACKAGES:
+                raise pickle.PicklingError(f"{item.__qualname__} is not part of dynvm")
         return NotImplemented
 
 

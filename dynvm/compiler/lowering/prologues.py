@@ -1,6 +1,7 @@
 """Compiles a `LaunchSpec`: the kernel, after a prologue that finds its buffers and sizes."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import attrs
 
@@ -17,8 +18,21 @@ from dynvm.ir.sizes import Size, Symbol
 from dynvm.ir.spans import Span, Spans
 
 
-def compile_launch(spec: LaunchSpec, target: Target) -> tuple[Kernel, Size]:
-    """The kernel, and for a GPU the number of blocks that one member needs, in terms of the kernel spec's sizes."""
+class Compiled(NamedTuple):
+    kernel: Kernel
+    blocks: Size  # that one member needs on a GPU, in terms of the kernel spec's sizes
+
+
+def compile_launch(spec: LaunchSpec, target: Target) -> Compiled:
+    return assemble_launch(draft_launch(spec, target), target, spec.is_cold)
+
+
+def assemble_launch(draft: Compiled, target: Target, is_cold: bool) -> Compiled:
+    return Compiled(target.assemble(draft.kernel, is_cold), draft.blocks)
+
+
+def draft_launch(spec: LaunchSpec, target: Target) -> Compiled:
+    """All of compiling but for `Target.assemble`."""
     procedure = procedure_of(spec.kernel, target)
     blocks = target.grid_size(procedure)
     if spec.loaded:
@@ -28,7 +42,7 @@ def compile_launch(spec: LaunchSpec, target: Target) -> tuple[Kernel, Size]:
     verify_procedure(procedure)
     kernel = target.build_kernel(procedure, kernel_title(spec.kernel.steps))
     work = work_of(spec.kernel, procedure if target.is_host else None, _shown_sizes(spec))
-    return kernel.replace(work=work, members=spec.members), blocks
+    return Compiled(kernel.replace(work=work, members=spec.members), blocks)
 
 
 def _shown_sizes(spec: LaunchSpec) -> dict[Symbol, Size]:

@@ -3,10 +3,13 @@
 import itertools
 from collections.abc import Iterator
 
+import attrs
+
 from dynvm.bytecode.program import Kernel
 from dynvm.compiler.launch_nodes import Group, library_product_in, spans_of
+from dynvm.compiler.lowering.caching import compile_cached
+from dynvm.compiler.lowering.kernel_specs import is_brief
 from dynvm.compiler.lowering.launches import Buffer, LaunchSpec, plan_launch
-from dynvm.compiler.lowering.workers import Workers
 from dynvm.compiler.target import Target
 from dynvm.ir import sizes
 from dynvm.ir.graph import Block, Fused, Node
@@ -25,13 +28,14 @@ def _launches(block: Block) -> Iterator[Node]:
 class KernelTable:
     """All are compiled before any bytecode is written, since a launch on a GPU needs sizes that only that tells."""
 
-    def __init__(self, bodies: list[Block], target: Target, workers: Workers) -> None:
+    def __init__(self, bodies: list[Block], target: Target, runs_once: bool = False) -> None:
         self.target = target
         self._launches = {node: plan_launch(node) for body in bodies for node in _launches(body)}
         self._numbers: dict[LaunchSpec, int] = {}
         for launch in self._launches.values():
             self._numbers.setdefault(launch.spec, len(self._numbers))
-        self._compiled = workers.compile_all(list(self._numbers))
+        specs = [attrs.evolve(spec, is_cold=runs_once and is_brief(spec.kernel)) for spec in self._numbers]
+        self._compiled = compile_cached(specs, target)
         self.kernels: tuple[Kernel, ...] = tuple(kernel for kernel, _ in self._compiled)
 
     def arguments(self, node: Node) -> tuple[int, tuple[Buffer, ...], Shape]:

@@ -1,113 +1,186 @@
-"""Compiles kernels in other processes, beside this one. They only ever save time: what they fail at is done here."""
+"""Compiles kernels in other processes, beside this one. They only ever save time: what they fail at is done here.
+
+A kernel is first *drafted*, in Python, and then *assembled*, by LLVM. All processes take specs from one queue, the
+costliest first. This one only drafts, and leaves assembling to the workers, which spares it LLVM's time and memory.
+"""
 
 import collections
 import contextlib
 import pickle
 import subprocess
-import sys
 import threading
 import time
-from collections.abc import Iterator
-from typing import IO
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from typing import NamedTuple
 
-from dynvm.bytecode.program import Kernel
 from dynvm.compiler import progress
-from dynvm.compiler.lowering import pickling
+from dynvm.compiler.lowering import head_start, pickling
+from dynvm.compiler.lowering.kernel_specs import lowering_cost
 from dynvm.compiler.lowering.launches import LaunchSpec
-from dynvm.compiler.lowering.prologues import compile_launch
+from dynvm.compiler.lowering.prologues import Compiled, assemble_launch, compile_launch, draft_launch
+from dynvm.compiler.lowering.serving import receive, send
 from dynvm.compiler.target import Target
-from dynvm.ir.sizes import Size, SizeExpr
 from dynvm.system import processes
 
-# A worker imports its target, and so all the kernels, while the parent is still busy with its passes.
-_START = "import {}; from dynvm.compiler.lowering.workers import serve; serve()"
 _SLOW = 0.15  # seconds, which a kernel takes only if it was not in the cache
 _KERNELS_PER_LATE_WORKER = 6  # It takes about as long to start as to compile that many for CUDA.
+# A feeder waits for Python's lock before it can answer its worker, so it sends ahead.
+_MOST_SENT = 8
 
-Compiled = tuple[Kernel, Size]
+
+class _Job:
+    """One kernel on its way."""
+
+    def __init__(self, spec: LaunchSpec, target: Target) -> None:
+        self.spec = spec
+        self.target = target
+        self.draft: Compiled | None = None
+        self.result: Compiled | None = None
+
+    def request(self) -> bytes:
+        if self.draft:
+            return pickling.dumps((self.draft, self.target, self.spec.is_cold))
+        return pickling.dumps((self.spec, self.target))
+
+    def finish_here(self) -> Compiled:
+        if self.draft:
+            return assemble_launch(self.draft, self.target, self.spec.is_cold)
+        return compile_launch(self.spec, self.target)
+
+
+class _Worker(NamedTuple):
+    process: subprocess.Popen[bytes]
+    sent: collections.deque[_Job]  # the jobs that it has yet to answer
 
 
 class Workers:
-    """`early` processes start at once, and get ready during the passes. Up to `late` start if kernels prove slow."""
-
-    def __init__(self, target: Target, early: int = 0, late: int = 0) -> None:
-        self._target = target
-        self._waiting: collections.deque[tuple[int, LaunchSpec]] = collections.deque()
-        self._done: dict[int, Compiled] = {}
-        self._late = late
+    def __init__(
+        self, target: Target, started: Iterable[subprocess.Popen[bytes]] = (), early: int = 0, late: int = 0
+    ) -> None:
+        self._target_module = type(target).__module__
+        self._changed = threading.Condition()  # It guards all that follows, and each worker's jobs.
+        self._waiting: collections.deque[_Job] = collections.deque()
+        self._drafted: collections.deque[_Job] = collections.deque()
+        self._ready: list[_Worker] = []
+        self._is_closed = False
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._feeders: list[threading.Thread] = []
-        self._start(early)
+        for process in started:
+            self._adopt(process)
+        self._start(early - len(self._processes))
+        self._late = max(early + late - len(self._processes), 0)
 
     def _start(self, count: int) -> None:
-        code = _START.format(type(self._target).__module__)
-        self._processes += [process for _ in range(count) if (process := processes.start(code))]
+        for _ in range(count):
+            if process := head_start.start_worker(self._target_module):
+                self._adopt(process)
 
-    def _feed_all(self) -> None:
-        for process in self._processes[len(self._feeders) :]:
-            self._feeders.append(threading.Thread(target=self._feed, args=(process,), daemon=True))
-            self._feeders[-1].start()
+    def _adopt(self, process: subprocess.Popen[bytes]) -> None:
+        self._processes.append(process)
+        threading.Thread(target=self._feed, args=(_Worker(process, collections.deque()),), daemon=True).start()
 
-    def compile_all(self, specs: list[LaunchSpec]) -> list[Compiled]:
-        self._waiting.extend(enumerate(specs))
-        self._feed_all()
-        for number, spec in self._taken():
-            progress.report("compiling kernels", len(self._done), len(specs))
+    def compile_all(self, specs: list[LaunchSpec], target: Target) -> list[Compiled]:
+        jobs = [_Job(spec, target) for spec in specs]
+        with self._changed:
+            self._waiting.extend(sorted(jobs, key=lambda job: -lowering_cost(job.spec.kernel)))
+            self._changed.notify_all()
+        while job := self._take():
+            progress.report("compiling kernels", sum(job.result is not None for job in jobs), len(jobs))
             began = time.perf_counter()
-            self._done[number] = compile_launch(spec, self._target)
+            self._work_on(job)
             if self._late and time.perf_counter() - began > _SLOW:
                 self._start(min(self._late, len(self._waiting) // _KERNELS_PER_LATE_WORKER))
                 self._late = 0
-                self._feed_all()
-        if len(self._done) < len(specs):
-            for feeder in self._feeders:
-                feeder.join()
-        return [self._done.get(number) or compile_launch(spec, self._target) for number, spec in enumerate(specs)]
+        with self._changed:
+            self._changed.wait_for(self._are_idle)
+            self._drafted.clear()
+        return [job.result or job.finish_here() for job in jobs]
 
-    def _taken(self) -> Iterator[tuple[int, LaunchSpec]]:
-        with contextlib.suppress(IndexError):
-            while True:
-                yield self._waiting.popleft()
+    def _take(self) -> _Job | None:
+        with self._changed:
+            return self._waiting.popleft() if self._waiting else None
 
-    def _feed(self, process: subprocess.Popen[bytes]) -> None:
-        """Keep one worker busy, until nothing is waiting or it has stopped."""
-        assert process.stdin and process.stdout
+    def _work_on(self, job: _Job) -> None:
+        if not self._processes or not job.target.assembles_apart:
+            job.result = job.finish_here()
+            return
+        job.draft = draft_launch(job.spec, job.target)
+        with self._changed:
+            self._drafted.append(job)
+            self._changed.notify_all()
+
+    def _are_idle(self) -> bool:
+        """Whether the workers have done all that they will. One that is still starting is not waited for."""
+        return not self._ready or not (self._drafted or any(worker.sent for worker in self._ready))
+
+    def _feed(self, worker: _Worker) -> None:
+        """Keep one worker busy, until it stops."""
+        stdin, stdout = worker.process.stdin, worker.process.stdout
+        assert stdin and stdout
         with contextlib.suppress(OSError, EOFError, ValueError, pickle.UnpicklingError):
-            _receive(process.stdout)  # Its first message says that it is ready.
-            for number, spec in self._taken():
+            receive(stdout)
+            with self._changed:
+                self._ready.append(worker)
+            try:
+                while not self._is_closed:
+                    for request in self._requests_for(worker):
+                        send(request, stdin)
+                    if worker.sent:
+                        self._record(worker, pickling.loads(receive(stdout)))
+            finally:
+                with self._changed:
+                    self._ready.remove(worker)
+                    self._changed.notify_all()
+
+    def _requests_for(self, worker: _Worker) -> list[bytes]:
+        """Give it the drafts, and then one spec if it has none. This waits if it would have nothing at all."""
+        with self._changed:
+            self._changed.wait_for(lambda: worker.sent or self._drafted or self._waiting or self._is_closed)
+            jobs: list[_Job] = []
+            while self._drafted and len(worker.sent) + len(jobs) < _MOST_SENT:
+                jobs.append(self._drafted.popleft())
+            if self._waiting and not self._drafted and all(job.draft for job in worker.sent):
+                jobs.append(self._waiting.popleft())
+            requests = []
+            for job in jobs:
                 with contextlib.suppress(pickle.PicklingError):
-                    _send((spec, self._target), process.stdin)
-                    match _receive(process.stdout):
-                        case Kernel() as kernel, int() | SizeExpr() as blocks:
-                            self._done[number] = kernel, blocks
+                    requests.append(job.request())
+                    worker.sent.append(job)
+            self._changed.notify_all()
+        return requests
+
+    def _record(self, worker: _Worker, answer: object) -> None:
+        with self._changed:
+            job = worker.sent.popleft()
+            job.result = answer if isinstance(answer, Compiled) else None
+            self._changed.notify_all()
 
     def close(self) -> None:
-        self._waiting.clear()
+        with self._changed:
+            self._is_closed = True
+            self._waiting.clear()
+            self._drafted.clear()
+            self._changed.notify_all()
         for process in self._processes:
             processes.stop(process)
 
 
-def _send(item: object, pipe: IO[bytes]) -> None:
-    """The pickle goes inside another, so that one which cannot be loaded is still taken off the pipe whole."""
-    pickle.dump(pickling.dumps(item), pipe)
-    pipe.flush()
+_current: ContextVar[Workers | None] = ContextVar("workers", default=None)
 
 
-def _receive(pipe: IO[bytes]) -> object:
-    """The next message, or None if it names a class that this process cannot import."""
-    pickled = pickle.load(pipe)
-    try:
-        return pickling.loads(pickled)
-    except (ImportError, AttributeError):
-        return None
+@contextlib.contextmanager
+def working(target: Target, early: int, late: int) -> Iterator[None]:
+    """Give workers to every `compile_all` in this block, so that they serve constant folding too.
+
+    `early` processes start at once, and get ready during the passes. Up to `late` start if kernels prove slow.
+    """
+    with contextlib.closing(Workers(target, head_start.take_started_workers(), early, late)) as workers:
+        token = _current.set(workers)
+        try:
+            yield
+        finally:
+            _current.reset(token)
 
 
-def serve() -> None:
-    """Compile what the parent sends, until it stops. The reply is None for what cannot be loaded here."""
-    _send(None, sys.stdout.buffer)
-    while True:
-        match _receive(sys.stdin.buffer):
-            case LaunchSpec() as spec, Target() as target:
-                _send(compile_launch(spec, target), sys.stdout.buffer)
-            case _:
-                _send(None, sys.stdout.buffer)
+def compile_all(specs: list[LaunchSpec], target: Target) -> list[Compiled]:
+    return (_current.get() or Workers(target)).compile_all(specs, target)

@@ -52,12 +52,12 @@ _signatures: dict[Hashable, Signature] = {}  # what Numba has found for a functi
 
 def to_ptx(source: str, name: str, params: Sequence[DType], gpu: CudaGpu) -> bytes:
     """The PTX for the function `name` that `source` defines. It is the same in every process."""
-    key = cache.digest("ptx", _toolchain(), repr(gpu), source, repr(list(params)))
+    key = cache.digest("ptx", toolchain(), repr(gpu), source, repr(list(params)))
     return cache.cached(key, lambda: _compile(source, name, params, gpu).encode())
 
 
 @functools.cache
-def _toolchain() -> str:
+def toolchain() -> str:
     try:
         versions = [*map(importlib.metadata.version, ("numba", "numba-cuda")), _nvvm_version()]
     except importlib.metadata.PackageNotFoundError as error:

@@ -98,6 +98,7 @@ class CpuTarget(Target):
 
     name = "cpu"
     is_host = True
+    assembles_apart = True
 
     def identity(self) -> tuple[str, str, str]:
         return self.machine.triple, self.machine.cpu, self.machine.features
@@ -150,11 +151,18 @@ class CpuTarget(Target):
         return sum_in_blocks(body, self.machine.lanes)
 
     def build_kernel(self, procedure: loops.Procedure, title: str) -> Kernel:
+        """Until it is assembled, the kernel has LLVM IR as its machine code."""
         module, messages = kernel_module(procedure, self.machine)
         symbol = kernel_symbol(module)
-        bitcode = machine_code.to_bitcode(module.replace(PLACEHOLDER, symbol))
-        code = machine_code.cached_object(bitcode, self.machine)
-        return kernel_for(procedure, title, symbol, messages, code).replace(bitcode=bitcode)
+        return kernel_for(procedure, title, symbol, messages, module.replace(PLACEHOLDER, symbol).encode())
+
+    def assemble(self, kernel: Kernel, is_cold: bool) -> Kernel:
+        bitcode = machine_code.to_bitcode(kernel.machine_code.decode())
+        generate = machine_code.to_cold_object if is_cold else machine_code.cached_object
+        return kernel.replace(machine_code=generate(bitcode, self.machine), bitcode=bitcode)
+
+    def toolchain(self) -> str:
+        return machine_code.TOOLCHAIN
 
 
 def evaluate_on_host(function: Function) -> list[np.ndarray]:

@@ -9,7 +9,7 @@ from dynvm.compiler.passes.expansion import expand_composites
 from dynvm.compiler.passes.selection import select_patterns
 from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, remove_dead_code
 from dynvm.compiler.target import Pass
-from dynvm.gpu.cuda.numba_cuda import to_ptx, with_directives
+from dynvm.gpu.cuda.numba_cuda import to_ptx, toolchain, with_directives
 from dynvm.gpu.cuda.source import check_shared_memory, cuda_source, launch_bounds
 from dynvm.gpu.machines import CudaGpu
 from dynvm.gpu.writer import Source, launch_of
@@ -67,6 +67,9 @@ class CudaTarget(GpuTarget):
     def lower_formula(self, tensor: KernelTensor, output: KernelTensor) -> loops.Body:
         """The default schedule is for the formulas that suit neither of the kernels with wide accesses."""
         return lower_rows(tensor, output) or lower_streaming(tensor, output) or super().lower_formula(tensor, output)
+
+    def toolchain(self) -> str:
+        return toolchain()
 
     def write_source(self, procedure: loops.Procedure) -> Source:
         return cuda_source(procedure)
