@@ -14,6 +14,7 @@ from dynvm.compiler.emitting.weights import Weights
 from dynvm.compiler.lowering.table import KernelTable
 from dynvm.compiler.lowering.workers import working
 from dynvm.compiler.passes.broadcasts import decide_broadcasts
+from dynvm.compiler.passes.channels import pick_channels_early
 from dynvm.compiler.passes.counting import separate_counts
 from dynvm.compiler.passes.entry_checks import hoist_checks
 from dynvm.compiler.passes.expansion import expand_composites
@@ -65,6 +66,7 @@ def passes(target: Target) -> list[Pass]:
         eliminate_common_subexpressions,
         remove_dead_code,
         fold_scales,
+        pick_channels_early,
         simplify_positions,
         transpose_without_merging,
         canonicalise,

@@ -66,6 +66,11 @@ class Conv(FormulaOp):
     def flops(self, out: TensorType, *inputs: TensorType) -> Size:
         return 2 * out.size * product(inputs[1].shape[:-1])
 
+    def is_pointwise(self, x: Shape, weights: Shape) -> bool:
+        """Whether, for inputs of these shapes, each place of the output reads all channels of just the same place."""
+        is_unpadded = set(self.before) == {0} and self.extents == x[1:-1]
+        return self.groups == 1 and set(weights[:-2]) == {1} and set(self.strides) == {1} and is_unpadded
+
     def source(self, place: Sequence[Size], tap: Sequence[Size]) -> Shape:
         """Where in the image a tap of the window is, at one place of the output."""
         axes = zip(place, tap, self.strides, self.dilations, self.before)

@@ -201,15 +201,22 @@ class ScatterND(Scatter):
 
     @script
     def kernel(self, x: KernelTensor, indices: KernelTensor, updates: KernelTensor, out: KernelTensor) -> None:
+        self.update_columns(indices, updates, out, 0, product(x.shape[self.depth :]))
+
+    @script
+    def update_columns(
+        self, indices: KernelTensor, updates: KernelTensor, out: KernelTensor, first: Size, columns: Size
+    ) -> None:
+        """Apply each update to so many `columns` of its row, from `first` on."""
         count = product(indices.shape[:-1])
-        width = product(x.shape[self.depth :])
+        width = product(out.shape[self.depth :])
         addresses = indices.reshape(count, self.depth)
         rows = updates.reshape(count, width)
-        targets = out.reshape(*x.shape[: self.depth], width)
+        targets = out.reshape(*out.shape[: self.depth], width)
         for i in range(count):
-            at = tuple(checked_index(addresses[i, d], x.shape[d]) for d in const_range(self.depth))
-            for j in vectorize(width):
-                targets[*at, j] = _combined(self.combine, targets[*at, j], rows[i, j])
+            at = tuple(checked_index(addresses[i, d], out.shape[d]) for d in const_range(self.depth))
+            for j in vectorize(columns):
+                targets[*at, first + j] = _combined(self.combine, targets[*at, first + j], rows[i, first + j])
 
 
 @operator

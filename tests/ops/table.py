@@ -217,6 +217,7 @@ TABLE = [
     # Images, whose channels are last in a convolution
     Row(same_conv(groups=1), "[b, h, w, 3], const [3, 3, 3, 8] -> [b, h, w, 8]"),
     Row(planar_conv, "[b, 3, h, w], const [3, 3, 3, 8] -> [b, h, w, 8]"),
+    Row(ScatterND(1), "[m, 2100], int64[2, 1]<m, [2, 2100] -> [m, 2100]"),
     Row(sum_of_columns, "[m, 9] -> [m, 1]"),
     Row(same_conv(groups=4), "[b, h, w, 4], const [3, 3, 1, 4] -> [b, h, w, 4]"),
     Row(same_conv(groups=1), "[b, h, w, 24], const [3, 3, 24, 24]~1 -> [b, h, w, 24]"),

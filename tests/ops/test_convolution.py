@@ -189,6 +189,37 @@ def test_a_residual_may_be_overwritten_and_threads_change_nothing(window, groups
         np.testing.assert_array_equal(shared, [alone, alone])
 
 
+def test_only_the_picked_channel_of_each_image_is_computed():
+    graph = """g (float[n, 8, 3, 5] x) => (float[] y) <int64[2] rows = {-1, 15}> {
+        a = Conv(x, k, b)
+        masks = Sigmoid(a)
+        planes = Reshape(masks, rows)
+        corner = ReduceMax<axes = [1, 2, 3], keepdims = 0>(x)
+        at = Cast<to = 7>(corner)
+        y = Gather(planes, at)
+    }"""
+    proto = model(graph, 17, k=noise(20, 8, 1, 1) / 50, b=noise(20))
+    executable = dynvm.compile(proto)
+    assert not any("mat_mul" in title or "conv" in title for title in launches(executable))
+    vm = dynvm.VirtualMachine(executable)
+    x = np.float32([41, -3, 7]).reshape(3, 1, 1, 1) - np.abs(noise(3, 8, 3, 5))
+    assert_same(vm.run({"x": x}), oracle(proto)({"x": x}))
+    assert vm(x[:0]).shape == (0, 15)
+    with pytest.raises(dynvm.DataError, match="index 40 is out of range for an axis of size 40"):
+        vm(x[:2])
+
+
+def test_branches_are_summed_as_they_are_computed():
+    graph = """g (float[n, 64] x) => (float[n, 64] y) {
+        p = MatMul(x, u) a = Add(p, x)
+        q = MatMul(x, v) b = Add(q, x) ab = Add(a, b)
+        r = MatMul(x, w) c = Add(r, x) y = Add(ab, c)
+    }"""
+    proto = model(graph, **{name: noise(64, 64, seed=seed) for seed, name in enumerate("uvw")})
+    vm, feed = dynvm.VirtualMachine(dynvm.compile(proto), memory_limit=400_000), {"x": noise(1000, 64)}
+    assert_same(vm.run(feed), oracle(proto)(feed))
+
+
 def test_float64():
     w, x = noise(3, 9, 3, dtype=np.float64), noise(2, 3, 21, dtype=np.float64)
     vm = machine(convolution("ConvTranspose", 1, w, strides=[2]))

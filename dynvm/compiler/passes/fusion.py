@@ -23,13 +23,15 @@ Three kinds of producer are treated apart:
   blocks.
 - A scripted kernel that stores each element once, such as a matrix product, joins the elementwise kernel that follows
   it. That kernel's work becomes its *epilogue*. If that kernel cannot take it, and its results are quantised on the
-  way, the quantising is its epilogue instead, so that what is stored is bytes.
+  way, the quantising is its epilogue instead, so that what is stored is bytes. A sum of several such
+  kernels' results is accumulated in their epilogues, one term after another, so that the terms are not all kept.
 """
 
 from __future__ import annotations
 
 import enum
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import TypeAlias
 
 import attrs
@@ -124,6 +126,7 @@ def fuse(function: Function, stage: bool = True) -> Function:
 def fuse_block(block: Block, outer_leaves: Leaves, stage: bool) -> Block:
     leaves = outer_leaves | {node.outputs[0]: node for node in block.nodes if _is_leaf(node)}
     grouping = _Grouping(leaves, must_store=set(block.results), scripts=_scripts_behind(block))
+    grouping.must_store.update(_partial_sums(block, grouping.scripts))
     backwards: list[Node | _Kernel] = []
     for node in reversed(block.nodes):
         if not applies(node, Primitive):
@@ -185,6 +188,29 @@ def _scripts_behind(block: Block) -> dict[Value, Node[Primitive]]:
         if scripts:
             behind[output] = max(scripts, key=positions.__getitem__)
     return behind
+
+
+def _partial_sums(block: Block, scripts: dict[Value, Node[Primitive]]) -> Iterator[Value]:
+    """The sums of two tensors that one scripted kernel could store, and that are only added to a later one's result."""
+    readers: defaultdict[Value, list[Node]] = defaultdict(list)
+    for node in block.nodes:
+        for value in values_used(node):
+            readers[value].append(node)
+    # A script and the sums after it, as long as nothing else needs their results. The value counts their tensor terms.
+    terms: dict[Value, int] = {}
+    for node in block.nodes:
+        if len(node.outputs) != 1 or (script := scripts.get(node.outputs[0])) is None:
+            continue
+        (output,) = node.outputs
+        if len(readers[output]) != 1 or output in block.results:
+            continue
+        if node is script:
+            terms[output] = 1
+        elif node.op == Map("add") and (own := [x for x in node.inputs if x in terms and scripts[x] is script]):
+            terms[output] = terms[own[0]] + all(x.shape == output.shape for x in node.inputs)
+            (reader,) = readers[output]
+            if terms[output] > 1 and reader.op == Map("add") and scripts.get(reader.outputs[0], script) is not script:
+                yield output
 
 
 def _varies_along_rows(value: Value) -> bool:

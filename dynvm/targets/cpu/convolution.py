@@ -2,7 +2,7 @@
 
 Each place of the output is a row of the product, which holds its window. Windows are multiplied where they lie in the
 image, through a table of the addresses of their segments. Padding points at zeros. A window of one tap is a plain
-matrix product; `depthwise` and `winograd` have kernels of their own.
+matrix product; `depthwise`, `planar_conv` and `winograd` have kernels of their own.
 """
 
 import math
@@ -12,7 +12,7 @@ from dynvm.cpu.processor import Processor
 from dynvm.hybrid.intrinsics import allocate, parallel, thread_count, vectorize
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
-from dynvm.ir.graph import Node, TensorType, Value
+from dynvm.ir.graph import Node, TensorType
 from dynvm.ir.indexing import unravel
 from dynvm.ir.sizes import Shape, Size, ceildiv, product
 from dynvm.ops.convolution import Conv
@@ -103,6 +103,7 @@ class PackedConv(ScriptOp):
             offset = line * line_length - start  # from a place in this line to its row of the tables
             first, last = max(-offset, 0), min(stop - start - offset, line_length)
             inner_first, inner_last = self.inner_places(x.shape[-2], first, last)
+            # Away from the line's ends, a segment moves by a fixed step from one window to the next.
             for segment in range(segments):
                 tap = unravel(segment * self.taps_per_segment, self.window)
                 *source, left = self.conv.source((*outer, inner_first), tap)
@@ -110,8 +111,8 @@ class PackedConv(ScriptOp):
                 channel = group * (x.shape[-1] // self.conv.groups)
                 address = address_of(x[batch, *source, left, channel]) if is_inside else address_of(zeros[0])
                 step = self.conv.strides[-1] * x.shape[-1] * x.dtype.itemsize if is_inside else 0
-                for at in range(inner_last - inner_first):
-                    addresses[offset + inner_first + at, segment] = address + at * step
+                for i in range(inner_last - inner_first):
+                    addresses[offset + inner_first + i, segment] = address + i * step
             for edge in range(last - first - (inner_last - inner_first)):
                 at = first + edge if first + edge < inner_first else first + edge + inner_last - inner_first
                 self.locate_window(x[batch], (*outer, at), group, addresses[offset + at], zeros, copies[offset + at])
@@ -161,12 +162,6 @@ def fixed_weight_shape(node: Node[Conv]) -> tuple[int, ...] | None:
     return fixed if x.dtype.is_float and has_fixed_channels and len(fixed) == weights.ndim else None
 
 
-def _is_pointwise(conv: Conv, window: list[int], x: Value) -> bool:
-    """Whether each place of the output reads just the same place of the image, and all of its channels."""
-    is_unpadded = set(conv.before) == {0} and conv.extents == x.shape[1:-1]
-    return conv.groups == 1 and set(window) == {1} and set(conv.strides) == {1} and is_unpadded
-
-
 def tune_conv(node: Node[Conv], constant: list[bool], machine: Processor) -> list[Node]:
     weight_shape = fixed_weight_shape(node)
     if weight_shape is None:
@@ -182,7 +177,7 @@ def tune_conv(node: Node[Conv], constant: list[bool], machine: Processor) -> lis
 
     group_filters = filters // conv.groups
     tile = tile_for(group_filters, x.dtype.bits, machine)
-    if _is_pointwise(conv, window, x):
+    if conv.is_pointwise(x.shape, weights.shape):
         matrix = nodes.add(Reshape((group_channels, filters)), weights)
         # Weights that vary are packed too, by a kernel of their own, as they are for any other window.
         return multiply_tiled(nodes, tile, x, matrix, pack_first=True, caches=machine.caches)

@@ -28,6 +28,7 @@ from dynvm.ir.summing import sum_in_blocks
 from dynvm.ops.convolution import Conv
 from dynvm.ops.gelu import Gelu
 from dynvm.ops.grouped_products import GroupedMatMul
+from dynvm.ops.indexing import ScatterND
 from dynvm.ops.integer_matmul import ByteMatMul
 from dynvm.ops.matmul import MatMul
 from dynvm.ops.quantisation import FitBytes
@@ -59,6 +60,7 @@ from dynvm.targets.cpu.sparse_images import convolve_sparse_images
 from dynvm.targets.cpu.tied_tables import gather_from_panels
 from dynvm.targets.cpu.top_k import tune_top_k
 from dynvm.targets.cpu.trees.choosing import select_trees
+from dynvm.targets.cpu.wide_scatter import tune_scatter
 from dynvm.targets.cpu.winograd.choosing import fold_filters, recognise_winograd
 from dynvm.targets.reductions import tune_reduce
 from dynvm.te.lower import Job, lower, whole_job
@@ -81,6 +83,7 @@ RULES: dict[type[Operator], Rule[Processor]] = {
     Gelu: tune_gelu,
     GroupedMatMul: tune_grouped_matmul,
     Reduce: tune_reduce,
+    ScatterND: tune_scatter,
     TopK: tune_top_k,
     WeighBins: tune_bins,
 }
