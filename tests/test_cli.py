@@ -1,10 +1,12 @@
 import contextlib
 import importlib.metadata
+import itertools
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -12,7 +14,9 @@ import pytest
 from click.testing import CliRunner
 
 import dynvm
-from dynvm.cli import main, terminal
+from dynvm import ort
+from dynvm.cli import main
+from dynvm.system import cache, progress_line
 from tests.support import assert_same, model, noise
 
 X, AT = noise(5), np.array([3, 0])
@@ -224,18 +228,41 @@ def test_a_closed_pipe_ends_it_without_a_word():
     assert (result.returncode, result.stderr) == (1, b"")
 
 
-def test_progress_is_shown_only_on_a_terminal_and_is_wiped(monkeypatch):
-    monkeypatch.setattr(terminal, "_PATIENCE", 0)
-    assert command("compile model.onnx").output == ""
+def on_a_terminal(monkeypatch, work, seconds_per_step):
+    """What `work` writes to stderr, if that is a terminal and the clock moves on by so much whenever it is read."""
+    monkeypatch.setattr(progress_line, "time", SimpleNamespace(monotonic=itertools.count(0, seconds_per_step).__next__))
     screen, tty = os.openpty()
     with open(tty, "w") as stream, contextlib.redirect_stderr(stream):
-        main(["compile", "model.onnx"], standalone_mode=False)
+        work()
     shown = b""
     with open(screen, "rb", buffering=0) as stream, contextlib.suppress(OSError):
         while piece := stream.read(4096):
             shown += piece
+    return shown
+
+
+@pytest.mark.parametrize(
+    "compile_model",
+    [
+        lambda: main(["compile", "model.onnx"], standalone_mode=False),
+        lambda: dynvm.compile("model.onnx"),
+        lambda: ort.InferenceSession("model.onnx"),
+    ],
+    ids=["command", "function", "ort"],
+)
+def test_progress_is_shown_only_on_a_terminal_and_is_wiped(compile_model, monkeypatch, capsys):
+    monkeypatch.setattr(cache, "cached_model", lambda key, build, load, save: build())
+    assert on_a_terminal(monkeypatch, compile_model, seconds_per_step=0) == b""
+    shown = on_a_terminal(monkeypatch, compile_model, seconds_per_step=1)
     assert b"optimising [" in shown and b"compiling kernels [##########----------] 1/2" in shown
     assert shown.endswith(b"\r\x1b[K") and b"\n" not in shown
+    compile_model()
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_compile_needs_no_proper_stderr():
+    with contextlib.redirect_stderr(SimpleNamespace(write=len)):
+        assert dynvm.compile("model.onnx").outputs
 
 
 @pytest.mark.parametrize("name", main.commands)

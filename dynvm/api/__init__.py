@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from dynvm.profiling.timing import Timing
     from dynvm.vm.machine import VirtualMachine
 
+_PATIENCE = 2.0  # seconds before a compile shows its progress
+
 
 def compile(
     model: object,
@@ -37,10 +39,17 @@ def compile(
     `state` gives, for each input that a stream is to keep from call to call, the output that feeds it. A `*`
     stands for the same text in both names, as in {"past_key_values.*": "present.*"}.
     """
+    from dynvm.compiler import progress
     from dynvm.compiler.lowering.head_start import worker_started_for
 
     # The runtime is built beside the imports too, which take about as long.
-    with shielded(), collecting_seldom(), runtime.built_meanwhile(), worker_started_for(model):
+    with (
+        shielded(),
+        progress.shown(_PATIENCE),
+        collecting_seldom(),
+        runtime.built_meanwhile(),
+        worker_started_for(model),
+    ):
         from dynvm.compiler.pipeline import compile_module
         from dynvm.frontend.models import import_model
         from dynvm.frontend.states import with_state

@@ -10,7 +10,8 @@ from dynvm.cli.arrays import flattened, is_onnx_data, read_inputs, write_arrays
 from dynvm.cli.files import open_executable
 from dynvm.cli.options import INPUTS, JSON, PATH, command, read_limits
 from dynvm.cli.outputs import fault_file
-from dynvm.cli.terminal import progress_line, tell
+from dynvm.cli.terminal import tell
+from dynvm.system.progress_line import progress_line
 
 
 @command("check", "model.onnx", "model.onnx --size length=1:128 --values input_ids=0:999 --seconds 60")

@@ -9,7 +9,8 @@ from dynvm.cli import graphviz
 from dynvm.cli.files import is_compiled, write
 from dynvm.cli.options import DIMS, JSON, PATH, TARGET, command, read_limits
 from dynvm.cli.outputs import output_for
-from dynvm.cli.terminal import compile_progress, tell
+from dynvm.cli.terminal import tell
+from dynvm.compiler import progress
 from dynvm.errors import InputError
 from dynvm.explaining.contents import signature
 
@@ -44,7 +45,7 @@ def compile_(
 ) -> None:
     """Compile a MODEL, which is ONNX or PyTorch's .pt2, into a .dvm file."""
     output = output_for(model, output, ".dvm")
-    with compile_progress():
+    with progress.shown():
         executable = api.compile(model, target, cpu=cpu, dims=read_limits(dims), state=dict(map(_read_state, state)))
         executable.save(output)
     if as_json:
@@ -79,7 +80,7 @@ def graph(model: Path, output: Path | None, target: str, dims: tuple[str, ...]) 
         raise InputError(f"{model} is compiled, and no longer holds the graph\n  hint: give the ONNX model")
     output = output_for(model, output, ".svg")
     render, steps = graphviz.renderer_for(output), passes(target_named(target))
-    with compile_progress() as update:
+    with progress.shown():
         function = optimise(source := import_onnx(model, dims=read_limits(dims)), steps)
-        update("laying out the picture", 0, 0)
+        progress.report("laying out the picture")
         write(output, render(draw(source, function, f"{model.name}, compiled for {target}")))

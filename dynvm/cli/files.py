@@ -5,7 +5,7 @@ from pathlib import Path
 from dynvm import api
 from dynvm.bytecode.executable import Executable, load
 from dynvm.bytecode.file_format import MAGIC
-from dynvm.cli.terminal import compile_progress
+from dynvm.compiler import progress
 from dynvm.errors import FileError
 from dynvm.system.files import save
 
@@ -21,7 +21,7 @@ def is_compiled(path: Path) -> bool:
 def open_executable(path: Path, target: str = "cpu") -> Executable:
     if is_compiled(path):
         return load(path)
-    with compile_progress():
+    with progress.shown():
         return api.compile(path, target)
 
 
