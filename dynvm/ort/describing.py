@@ -3,10 +3,9 @@
 import os
 from collections.abc import Mapping
 
-import onnx
-
 from dynvm.bytecode.executable import Executable
 from dynvm.bytecode.program import Spec
+from dynvm.frontend.onnx import protos
 from dynvm.frontend.onnx.files import open_model
 from dynvm.ir import dtypes
 from dynvm.ort.descriptions import Description, ModelMetadata, NodeArg
@@ -48,7 +47,7 @@ def describe(source: object, executable: Executable) -> Description:
     )
 
 
-def _declared(kind: onnx.TypeProto) -> _Shape | None:
+def _declared(kind: protos.TypeProto) -> _Shape | None:
     tensor = (kind.optional_type.elem_type if kind.HasField("optional_type") else kind).tensor_type
     if not tensor.HasField("shape"):
         return None
@@ -72,14 +71,14 @@ def _merged(declared: _Shape | None, spec: Spec, names: Mapping[int | str, int |
 
 def _type(spec: Spec) -> str:
     assert spec.dtype
-    text = f"tensor({onnx.TensorProto.DataType.Name(dtypes.BY_NAME[spec.dtype].code).lower()})"
+    text = f"tensor({protos.TensorProto.DataType.Name(dtypes.BY_NAME[spec.dtype].code).lower()})"
     for container in reversed(spec.containers):
         layout = spec.map if container == "map" else None
         text = f"map({layout.key_dtype},{text})" if layout else f"{_CONTAINERS[container]}({text})"
     return text
 
 
-def _metadata(model: onnx.ModelProto) -> ModelMetadata:
+def _metadata(model: protos.ModelProto) -> ModelMetadata:
     return ModelMetadata(
         producer_name=_text(model.producer_name),
         graph_name=_text(model.graph.name),

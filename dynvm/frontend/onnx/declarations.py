@@ -1,8 +1,7 @@
 """Declared types. Only those of a model's inputs are relied on, since the VM checks each input against them."""
 
-import onnx
-
 from dynvm.errors import ModelError, UnsupportedError, located
+from dynvm.frontend.onnx import protos
 from dynvm.frontend.onnx.records import Name
 from dynvm.frontend.onnx.registry import dtype_for
 from dynvm.ir import sizes
@@ -13,7 +12,7 @@ from dynvm.ir.sizes import Size, Symbol
 _NESTINGS = (("sequence",), ("optional",), ("optional", "sequence"))
 
 
-def list_type(declared: onnx.TypeProto, containers: tuple[str, ...] = (), empty: bool = False) -> ListType:
+def list_type(declared: protos.TypeProto, containers: tuple[str, ...] = (), empty: bool = False) -> ListType:
     """The type of a declared list. Sizes inside are not fixed, whatever is declared: files often give the first's."""
     while (which := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
         containers = (*containers, which.removesuffix("_type"))
@@ -48,7 +47,7 @@ def input_type(name: Name, rank: int | None = None) -> TensorType | BoxType | Li
         raise UnsupportedError(located(str(error), f"input {name.text!r}")) from None
 
 
-def _tensor_type(name: Name, declared: onnx.TypeProto.Tensor, rank: int | None) -> TensorType | BoxType:
+def _tensor_type(name: Name, declared: protos.TypeProto.Tensor, rank: int | None) -> TensorType | BoxType:
     dtype = dtype_for(declared.elem_type)
     if not declared.HasField("shape"):
         if name.array:
@@ -57,7 +56,7 @@ def _tensor_type(name: Name, declared: onnx.TypeProto.Tensor, rank: int | None) 
             return BoxType(dtype)
         return TensorType(dtype, tuple(Symbol(f"{name.text}_{axis}") for axis in range(rank)))
 
-    def size(axis: int, dim: onnx.TensorShapeProto.Dimension) -> Size:
+    def size(axis: int, dim: protos.TensorShapeProto.Dimension) -> Size:
         if dim.HasField("dim_value") and dim.dim_value > sizes.MAX_DIM:
             raise ModelError(f"axis {axis} of input {name.text!r} is too long: {dim.dim_value}")
         if dim.HasField("dim_value") and dim.dim_value >= 0:

@@ -7,23 +7,24 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError, Message
 
 from dynvm.errors import InputError, ModelError, UnsupportedError
+from dynvm.frontend.onnx import protos
 from dynvm.frontend.onnx.in_place import without_weights
 from dynvm.frontend.onnx.registry import dtype_for
 from dynvm.frontend.onnx.resaving import ORT_FORMAT_HINT, is_ort_format
-from dynvm.ir.dtypes import string
+from dynvm.ir.dtypes import DType, string
 from dynvm.ir.graph import Array
 from dynvm.ir.vocabulary import coded, text_of
 from dynvm.system import mappings
 from dynvm.system.files import file_beside
 
 _OPSETS_FROM = 3  # A file of an earlier IR version names no opset, and means the first.
+_TYPED_FIELDS = {"float32": "float_data", "float64": "double_data", "int32": "int32_data", "int64": "int64_data"}
 
 
-def open_model(source: object, weights_in_place: bool = False) -> tuple[onnx.ModelProto, Path | None]:
+def open_model(source: object, weights_in_place: bool = False) -> tuple[protos.ModelProto, Path | None]:
     """The model, and the path of its file, which is the `owner` of any external data.
 
     `source` is what the user gave: anything but a path, bytes or a `ModelProto` is refused.
@@ -42,10 +43,10 @@ def open_model(source: object, weights_in_place: bool = False) -> tuple[onnx.Mod
         if is_ort_format(source):
             raise UnsupportedError(f"{label} is in ONNX Runtime's own .ort format\n  hint: {ORT_FORMAT_HINT}")
         try:
-            source = onnx.ModelProto.FromString(bytes(source))
+            source = protos.ModelProto.FromString(bytes(source))
         except DecodeError:
             raise ModelError(f"{label} is not an ONNX model, or is truncated") from None
-    if not isinstance(source, onnx.ModelProto):
+    if not isinstance(source, protos.ModelProto):
         raise InputError(f"a model must be a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     if 0 < source.ir_version < _OPSETS_FROM and not source.opset_import:
         source = copy.deepcopy(source)  # It may be the caller's.
@@ -63,11 +64,11 @@ def _contents(path: Path, weights_in_place: bool) -> bytes:
         return without_weights(file, path.name)
 
 
-def read_tensor(tensor: onnx.TensorProto | onnx.SparseTensorProto, owner: Path | None) -> Array:
-    return Array(_dense(tensor, owner) if isinstance(tensor, onnx.TensorProto) else _sparse(tensor, owner))
+def read_tensor(tensor: protos.TensorProto | protos.SparseTensorProto, owner: Path | None) -> Array:
+    return Array(_dense(tensor, owner) if isinstance(tensor, protos.TensorProto) else _sparse(tensor, owner))
 
 
-def _sparse(tensor: onnx.SparseTensorProto, owner: Path | None) -> np.ndarray:
+def _sparse(tensor: protos.SparseTensorProto, owner: Path | None) -> np.ndarray:
     """With its zeros filled in. The indices are positions in row-major order, or rows of coordinates."""
     values = _dense(tensor.values, owner)
     try:
@@ -88,18 +89,18 @@ def _sparse(tensor: onnx.SparseTensorProto, owner: Path | None) -> np.ndarray:
     return data
 
 
-def _dense(tensor: onnx.TensorProto, owner: Path | None) -> np.ndarray:
+def _dense(tensor: protos.TensorProto, owner: Path | None) -> np.ndarray:
     dtype = dtype_for(tensor.data_type)
     try:
         if any(size < 0 for size in tensor.dims):
             raise ValueError("a size is negative")
         if dtype is string:
             data = coded(np.array([text_of(each) for each in tensor.string_data], object).reshape(tensor.dims))
-        elif tensor.data_location != onnx.TensorProto.EXTERNAL:
-            data = onnx.numpy_helper.to_array(tensor)
+        elif tensor.data_location != protos.TensorProto.EXTERNAL:
+            data = _embedded(tensor, dtype)
         elif dtype.is_narrow and dtype.bits < 8:  # a file packs these
             raw = _external_bytes(tensor, owner, dtype.bits).tobytes()
-            data = onnx.numpy_helper.to_array(onnx.TensorProto(dims=tensor.dims, data_type=dtype.code, raw_data=raw))
+            data = _embedded(protos.TensorProto(dims=tensor.dims, data_type=dtype.code, raw_data=raw), dtype)
         else:
             stored = _external_bytes(tensor, owner, 8 * np.dtype(dtype.numpy).itemsize)
             data = stored.view(dtype.numpy).reshape(tensor.dims)
@@ -110,7 +111,19 @@ def _dense(tensor: onnx.TensorProto, owner: Path | None) -> np.ndarray:
     return data
 
 
-def _external_bytes(tensor: onnx.TensorProto, owner: Path | None, bits: int) -> np.ndarray:
+def _embedded(tensor: protos.TensorProto, dtype: DType) -> np.ndarray:
+    """The usual encodings are read here, since `onnx` is slow to import. It reads those that pack or reinterpret."""
+    if not tensor.HasField("segment"):
+        if tensor.HasField("raw_data") and (not dtype.is_narrow or dtype.bits >= 8):
+            return np.frombuffer(tensor.raw_data, dtype.numpy).reshape(tuple(tensor.dims))
+        if not tensor.HasField("raw_data") and dtype.name in _TYPED_FIELDS:
+            return np.array(getattr(tensor, _TYPED_FIELDS[dtype.name]), dtype.numpy).reshape(tuple(tensor.dims))
+    from onnx.numpy_helper import to_array
+
+    return to_array(tensor)
+
+
+def _external_bytes(tensor: protos.TensorProto, owner: Path | None, bits: int) -> np.ndarray:
     """Without a `length`, as many as the shape needs at `bits` for each element. Many are mapped, and not read."""
     fields = _external_fields(tensor)
     name = fields.get("location", "")
@@ -132,20 +145,20 @@ def _external_bytes(tensor: onnx.TensorProto, owner: Path | None, bits: int) -> 
         raise ModelError(f"cannot read {path}, which holds tensor {tensor.name!r}: {error.strerror}") from None
 
 
-def _external_fields(tensor: onnx.TensorProto) -> dict[str, str]:
+def _external_fields(tensor: protos.TensorProto) -> dict[str, str]:
     """Protobuf gives bytes for a string that is not UTF-8."""
     return {entry.key: os.fsdecode(entry.value) for entry in tensor.external_data}
 
 
-def _external_tensors(whole: Message) -> Iterator[onnx.TensorProto]:
+def _external_tensors(whole: Message) -> Iterator[protos.TensorProto]:
     pending = [whole]
     while pending:
         message = pending.pop()
-        if not isinstance(message, onnx.TensorProto):
+        if not isinstance(message, protos.TensorProto):
             for field, value in message.ListFields():
                 if field.message_type:
                     pending += [value] if isinstance(value, Message) else value
-        elif message.data_location == onnx.TensorProto.EXTERNAL:
+        elif message.data_location == protos.TensorProto.EXTERNAL:
             yield message
 
 
@@ -154,10 +167,12 @@ def external_files(whole: Message) -> list[str]:
     return sorted({_external_fields(tensor).get("location", "") for tensor in _external_tensors(whole)})
 
 
-def embed_external_data(model: onnx.ModelProto, owner: Path | None) -> None:
+def embed_external_data(model: protos.ModelProto, owner: Path | None) -> None:
+    from onnx.numpy_helper import from_array
+
     for tensor in _external_tensors(model):
         if tensor.data_type == string.code:  # ONNX keeps strings in the model, whatever their tensor says.
             continue
-        tensor.raw_data = onnx.numpy_helper.from_array(_dense(tensor, owner)).raw_data
+        tensor.raw_data = from_array(_dense(tensor, owner)).raw_data
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")

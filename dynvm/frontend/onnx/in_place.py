@@ -8,9 +8,9 @@ import os
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-import onnx
 from google.protobuf.descriptor import Descriptor
 
+from dynvm.frontend.onnx import protos
 from dynvm.system.mappings import FEWEST_BYTES
 
 _VARINT, _DELIMITED = 0, 2  # two of the wire types
@@ -24,7 +24,7 @@ _LEADS = {
     "NodeProto": ("attribute",),
     "AttributeProto": ("t", "g"),
 }
-_TENSOR = onnx.TensorProto
+_TENSOR = protos.TensorProto
 _SAY_WHERE = (_TENSOR.SEGMENT_FIELD_NUMBER, _TENSOR.EXTERNAL_DATA_FIELD_NUMBER)
 
 
@@ -45,7 +45,7 @@ def without_weights(file: BinaryIO, name: str) -> bytes:
     """The serialised model in `file`, whose large tensors refer to their bytes in the file called `name`."""
     size = file.seek(0, os.SEEK_END)
     try:
-        return _restated(file, name, onnx.ModelProto.DESCRIPTOR, 0, size, depth=0)
+        return _restated(file, name, protos.ModelProto.DESCRIPTOR, 0, size, depth=0)
     except ValueError:
         return _read(file, 0, size)
 
@@ -78,7 +78,7 @@ def _restated_tensor(file: BinaryIO, name: str, start: int, end: int) -> bytes:
         return _read(file, start, end)
     (data,) = raw
     place = {"location": name, "offset": str(data.contents), "length": str(data.end - data.contents)}
-    entries = [onnx.StringStringEntryProto(key=key, value=value) for key, value in place.items()]
+    entries = [protos.StringStringEntryProto(key=key, value=value) for key, value in place.items()]
     # Fields that come later are merged into the message, and take the place of earlier ones.
     reference = _TENSOR(data_location=_TENSOR.EXTERNAL, external_data=entries).SerializeToString()
     return _read(file, start, data.start) + _read(file, data.end, end) + reference

@@ -8,9 +8,9 @@ from collections import defaultdict
 from typing import NamedTuple
 
 import attrs
-import onnx
 
 from dynvm.errors import ModelError, UnsupportedError, located
+from dynvm.frontend.onnx import protos
 from dynvm.frontend.onnx.records import Graph, Name, OnnxNode
 from dynvm.frontend.onnx.registry import CONVERTERS, ML_DOMAIN
 from dynvm.ir.dtypes import int64, string
@@ -56,7 +56,7 @@ def restate_maps(graph: Graph) -> Restated:
     for name, declared in fed.items():
         layouts[name] = layout = _input_layout(name, declared, readers[name])
         length = None if layout.keys is None else len(layout.keys)
-        name.declared = onnx.helper.make_tensor_type_proto(declared.value_type.tensor_type.elem_type, [length])
+        name.declared = _vector_type(declared.value_type.tensor_type.elem_type, length)
 
     def with_layout(call: OnnxNode) -> OnnxNode:
         held = [source_of[name] for name in (*call.inputs, *call.outputs) if name in source_of]
@@ -96,7 +96,14 @@ def _keys_read_by(call: OnnxNode) -> tuple[str, tuple[int | str, ...] | None]:
     return "int64", tuple(range(count))
 
 
-def _input_layout(name: Name, declared: onnx.TypeProto.Map, readers: list[OnnxNode]) -> MapLayout:
+def _vector_type(dtype_code: int, length: int | None) -> protos.TypeProto:
+    vector = protos.TypeProto()
+    vector.tensor_type.elem_type = dtype_code
+    vector.tensor_type.shape.dim.add(dim_value=length)
+    return vector
+
+
+def _input_layout(name: Name, declared: protos.TypeProto.Map, readers: list[OnnxNode]) -> MapLayout:
     if declared.key_type not in _KEY_DTYPES or not declared.value_type.HasField("tensor_type"):
         raise UnsupportedError(f"input {name.text!r} must map int64 or strings to numbers or strings")
     key_dtype = _KEY_DTYPES[declared.key_type]

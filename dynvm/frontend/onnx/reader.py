@@ -11,14 +11,15 @@ from collections.abc import Container, Iterable
 from pathlib import Path
 
 import attrs
-import onnx
 
 from dynvm.errors import ModelError, UnsupportedError, located
+from dynvm.frontend.onnx import protos
 from dynvm.frontend.onnx.custom import converter_for, node_type
 from dynvm.frontend.onnx.files import read_tensor
 from dynvm.frontend.onnx.records import Converter, Graph, Name, OnnxNode
 from dynvm.frontend.onnx.registry import ML_DOMAIN, converter_named
 from dynvm.frontend.onnx.resaving import LAYOUT_HINT, is_for_one_processor
+from dynvm.frontend.onnx.schemas import schema_for
 from dynvm.ir.vocabulary import text_of
 from dynvm.ops.builder import ONLY_LABELS
 
@@ -27,12 +28,12 @@ NEWEST_OPSET = 29  # that the converters were written for: a newer `onnx` knows 
 NEWEST_ML_OPSET = 5
 _MOST_NESTING = 32  # Graphs are read and built recursively, and Python's stack has a limit.
 _ON_TEXT = ("RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit", "com.microsoft.Tokenizer")
-_Kind = onnx.AttributeProto
+_Kind = protos.AttributeProto
 _INLINE = Converter(lambda *inputs, body: body, frozenset())
 _LEFT_OUT = Name("")  # stands for an input that a node, or the call of a local function, is not given
 
 
-def read_model(model: onnx.ModelProto, file: Path | None, operators: dict[tuple[str, str], type]) -> Graph:
+def read_model(model: protos.ModelProto, file: Path | None, operators: dict[tuple[str, str], type]) -> Graph:
     """`operators` are the user's, by domain and op_type. They take the place of any other meaning of a node."""
     versions = {"": NEWEST_OPSET} | _versions(model.opset_import, "the model")
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
@@ -48,7 +49,7 @@ def read_model(model: onnx.ModelProto, file: Path | None, operators: dict[tuple[
     return graph
 
 
-def _versions(imports: Iterable[onnx.OperatorSetIdProto], owner: str) -> dict[str, int]:
+def _versions(imports: Iterable[protos.OperatorSetIdProto], owner: str) -> dict[str, int]:
     """The version of each domain: the last, if it is imported twice. "ai.onnx" is the empty domain."""
     found = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in imports}
     if "" in found and not OLDEST_OPSET <= found[""] <= NEWEST_OPSET:
@@ -62,7 +63,7 @@ def _listed(nodes: list[str]) -> str:
     return ", ".join(nodes[:8]) + (f", and {len(nodes) - 8} more" if len(nodes) > 8 else "")
 
 
-def label(node: onnx.NodeProto) -> str:
+def label(node: protos.NodeProto) -> str:
     name = node.name or next(iter(node.output), "")
     return f"{'node' if node.name else 'the node that gives'} {json.dumps(str(name), ensure_ascii=False)}"
 
@@ -70,18 +71,18 @@ def label(node: onnx.NodeProto) -> str:
 @attrs.define
 class _Reader:
     file: Path | None
-    functions: dict[tuple[str, str, str], onnx.FunctionProto]
+    functions: dict[tuple[str, str, str], protos.FunctionProto]
     operators: dict[tuple[str, str], type]
     versions: dict[str, int]  # of each domain
-    callers: tuple[onnx.NodeProto, ...] = ()  # the calls of local functions that are being read, the outermost first
-    arguments: dict[str, onnx.AttributeProto] = attrs.Factory(dict)  # the attributes of the innermost
+    callers: tuple[protos.NodeProto, ...] = ()  # the calls of local functions that are being read, the outermost first
+    arguments: dict[str, protos.AttributeProto] = attrs.Factory(dict)  # the attributes of the innermost
     unsupported: defaultdict[str, list[str]] = attrs.Factory(lambda: defaultdict(list))
 
     @property
     def opset(self) -> int:
         return self.versions[""]
 
-    def graph(self, proto: onnx.GraphProto, outer: ChainMap[str, Name]) -> Graph:
+    def graph(self, proto: protos.GraphProto, outer: ChainMap[str, Name]) -> Graph:
         if len(outer.maps) > _MOST_NESTING:
             raise UnsupportedError(f"graphs are nested more than {_MOST_NESTING} deep")
         scope = outer.new_child()
@@ -103,7 +104,7 @@ class _Reader:
         own = frozenset(scope.maps[0].values()).union(*(call.outputs for call in calls))
         return Graph(inputs, calls, outputs, own, tuple(info.type for info in proto.output))
 
-    def call(self, node: onnx.NodeProto, scope: ChainMap[str, Name]) -> OnnxNode | None:
+    def call(self, node: protos.NodeProto, scope: ChainMap[str, Name]) -> OnnxNode | None:
         """None for an operator that is not supported. Reading goes on, so that one error can list them all."""
         origin = " in ".join(f"{label(each)} ({each.op_type})" for each in (node, *reversed(self.callers)))
         node = self.with_arguments(node)
@@ -139,7 +140,7 @@ class _Reader:
         )
 
     def function(
-        self, proto: onnx.FunctionProto, call: onnx.NodeProto, inputs: list[Name | None], origin: str
+        self, proto: protos.FunctionProto, call: protos.NodeProto, inputs: list[Name | None], origin: str
     ) -> Graph:
         """The body of a local function, as a graph that captures the call's inputs."""
         if len(self.callers) == _MOST_NESTING:
@@ -149,16 +150,16 @@ class _Reader:
         versions = self.versions | _versions(proto.opset_import, f"the function {proto.name}")
         arguments = {attribute.name: attribute for attribute in (*proto.attribute_proto, *call.attribute)}
         inner = attrs.evolve(self, versions=versions, callers=(*self.callers, call), arguments=arguments)
-        outputs = [onnx.ValueInfoProto(name=name) for name in proto.output]
+        outputs = [protos.ValueInfoProto(name=name) for name in proto.output]
         padded = inputs + [None] * (len(proto.input) - len(inputs))
         given = {text: name or _LEFT_OUT for text, name in zip(proto.input, padded)}
-        return inner.graph(onnx.GraphProto(node=proto.node, output=outputs), ChainMap(given))
+        return inner.graph(protos.GraphProto(node=proto.node, output=outputs), ChainMap(given))
 
-    def with_arguments(self, node: onnx.NodeProto) -> onnx.NodeProto:
+    def with_arguments(self, node: protos.NodeProto) -> protos.NodeProto:
         """`node`, with its references to the attributes of a function replaced, or dropped if they are not given."""
         if not any(attribute.ref_attr_name for attribute in node.attribute):
             return node
-        bound = onnx.NodeProto()
+        bound = protos.NodeProto()
         bound.CopyFrom(node)
         del bound.attribute[:]
         for attribute in node.attribute:
@@ -167,7 +168,7 @@ class _Reader:
                 bound.attribute[-1].name = attribute.name
         return bound
 
-    def converter(self, node: onnx.NodeProto, inputs: list[Name | None], origin: str) -> Converter | None:
+    def converter(self, node: protos.NodeProto, inputs: list[Name | None], origin: str) -> Converter | None:
         """The node's converter, once the node has been checked against ONNX's schema for it."""
         standard = node.domain in ("", "ai.onnx")
         title = node.op_type if standard else f"{node.domain}.{node.op_type}"
@@ -183,29 +184,29 @@ class _Reader:
         # ONNX Runtime's optimiser wrote LayerNormalization before ONNX had it, and still does so in older opsets.
         if title == "LayerNormalization":
             opset = max(opset, 17)
-        if not converter.schema and not onnx.defs.has(node.op_type, opset, domain):
+        schema = converter.schema or schema_for(node.op_type, opset, domain)
+        if schema is None:
             raise ModelError(located(f"opset {opset} has no {title}", origin))
-        schema = converter.schema or onnx.defs.get_schema(node.op_type, opset, domain)
-        optional = onnx.defs.OpSchema.FormalParameterOption.Optional
-        padded = inputs + [None] * (schema.min_input - len(inputs))
+        optional = schema.optional_inputs
+        padded = inputs + [None] * (schema.min_inputs - len(inputs))
         absent = [position for position, name in enumerate(padded) if name is None]
         if (
-            not schema.min_input <= len(node.input)
-            or len(inputs) > schema.max_input
-            or any(schema.inputs[min(position, len(schema.inputs) - 1)].option != optional for position in absent)
+            not schema.min_inputs <= len(node.input)
+            or len(inputs) > schema.max_inputs
+            or not all(optional[min(position, len(optional) - 1)] for position in absent)
         ):
             raise ModelError(located("an input is missing, or there are too many", origin))
         given, known = {attribute.name: attribute.type for attribute in node.attribute}, schema.attributes
         for name, kind in given.items():
             if name not in known or name not in converter.parameters:
                 self.unsupported[f"attribute {name} of {title}"].append(label(node))
-            elif kind != getattr(_Kind, str(known[name].type).rpartition(".")[2]):
+            elif kind != known[name]:
                 raise ModelError(located(f"attribute {name} has the wrong type", origin))
-        if missing := [name for name, attribute in known.items() if attribute.required and name not in given]:
+        if missing := [name for name in schema.required if name not in given]:
             raise ModelError(located(f"attribute {missing[0]} is missing", origin))
         return converter
 
-    def attributes(self, node: onnx.NodeProto, scope: ChainMap[str, Name]) -> dict[str, object]:
+    def attributes(self, node: protos.NodeProto, scope: ChainMap[str, Name]) -> dict[str, object]:
         values = {}
         for attribute in node.attribute:
             try:
@@ -214,20 +215,32 @@ class _Reader:
                 self.unsupported[str(error)].append(label(node))
         return values
 
-    def attribute(self, attribute: onnx.AttributeProto, scope: ChainMap[str, Name]) -> object:
+    def attribute(self, attribute: protos.AttributeProto, scope: ChainMap[str, Name]) -> object:
         match attribute.type:
             case _Kind.GRAPH:
                 return self.graph(attribute.g, scope)
-            case _Kind.TENSOR | _Kind.SPARSE_TENSOR:
-                return read_tensor(onnx.helper.get_attribute_value(attribute), self.file)
+            case _Kind.INT:
+                return attribute.i
+            case _Kind.INTS:
+                return list(attribute.ints)
+            case _Kind.FLOAT:
+                return attribute.f
+            case _Kind.FLOATS:
+                return list(attribute.floats)
+            case _Kind.TENSOR:
+                return read_tensor(attribute.t, self.file)
+            case _Kind.SPARSE_TENSOR:
+                return read_tensor(attribute.sparse_tensor, self.file)
             case _Kind.STRING:
                 return text_of(attribute.s)
             case _Kind.STRINGS:
                 return list(map(text_of, attribute.strings))
-        return onnx.helper.get_attribute_value(attribute)
+        from onnx.helper import get_attribute_value  # The other kinds are rare, and this is slow to import.
+
+        return get_attribute_value(attribute)
 
 
-def _define_outputs(node: onnx.NodeProto, scope: ChainMap[str, Name], origin: str) -> tuple[Name, ...]:
+def _define_outputs(node: protos.NodeProto, scope: ChainMap[str, Name], origin: str) -> tuple[Name, ...]:
     outputs = tuple(map(Name, node.output))
     for output in outputs:
         if output.text and scope.maps[0].setdefault(output.text, output) is not output:
@@ -241,7 +254,7 @@ def _without_unnamed_tail(outputs: tuple[Name, ...]) -> tuple[Name, ...]:
     return outputs
 
 
-def _initializers(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:
+def _initializers(graph: protos.GraphProto) -> dict[str, protos.TensorProto | protos.SparseTensorProto]:
     dense = {tensor.name: tensor for tensor in graph.initializer}
     return dense | {tensor.values.name: tensor for tensor in graph.sparse_initializer}
 
@@ -252,7 +265,7 @@ def _resolve(name: str, scope: ChainMap[str, Name], origin: str) -> Name:
     return scope[name]
 
 
-def names_read(node: onnx.NodeProto) -> set[str]:
+def names_read(node: protos.NodeProto) -> set[str]:
     """Including, in subgraphs, those that the subgraphs do not define."""
     names = set(node.input)
     for graph in (attribute.g for attribute in node.attribute if attribute.type == _Kind.GRAPH):
@@ -261,7 +274,7 @@ def names_read(node: onnx.NodeProto) -> set[str]:
     return names - {""}
 
 
-def in_order(graph: onnx.GraphProto, scope: Container[str]) -> list[onnx.NodeProto]:
+def in_order(graph: protos.GraphProto, scope: Container[str]) -> list[protos.NodeProto]:
     """The nodes as listed, but for those that some exporters list before what they read."""
     nodes = list(graph.node)
     undefined = {name for node in nodes for name in node.output if name not in scope}

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import attrs
-import onnx
 
+from dynvm.frontend.onnx import protos
+from dynvm.frontend.onnx.schemas import Schema
 from dynvm.ir.graph import Array
 from dynvm.ops.builder import Tensor
 
@@ -20,7 +21,7 @@ ConverterFunction: TypeAlias = Callable[..., Converted]
 class Converter:
     function: ConverterFunction
     parameters: frozenset[str]
-    schema: onnx.defs.OpSchema | None = None  # for an operator that ONNX does not define
+    schema: Schema | None = None  # for an operator that ONNX does not define
 
 
 @attrs.define(eq=False)
@@ -29,7 +30,7 @@ class Name:
 
     text: str
     array: Array | None = None
-    declared: onnx.TypeProto | None = None
+    declared: protos.TypeProto | None = None
 
 
 @attrs.frozen(eq=False)
@@ -49,7 +50,7 @@ class Graph:
     calls: tuple[OnnxNode, ...]
     outputs: tuple[Name, ...]
     own: frozenset[Name]  # all that it defines
-    declared: tuple[onnx.TypeProto, ...] = ()  # the types of its outputs, for a body that never runs
+    declared: tuple[protos.TypeProto, ...] = ()  # the types of its outputs, for a body that never runs
 
     @property
     def captures(self) -> set[Name]:

@@ -6,13 +6,14 @@ and for the `path` that it is on.
 """
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-import onnx
-
 from dynvm.errors import UnsupportedError
+from dynvm.frontend.onnx import protos
 from dynvm.frontend.onnx.records import Converter, ConverterFunction
+from dynvm.frontend.onnx.schemas import Schema, schema_for
 from dynvm.ir import dtypes
 from dynvm.ir.dtypes import DType
 from dynvm.ops.builder import Tensor
@@ -24,14 +25,13 @@ ML_DOMAIN = "ai.onnx.ml"
 CONVERTERS: dict[str, Converter] = {}  # those that ONNX has a schema for, as in "Add" and "ai.onnx.ml.Scaler"
 EXTENSIONS: dict[str, Converter] = {}  # by domain and op_type, as in "com.microsoft.Gelu"
 OLD_CONVERTERS: dict[str, tuple[int, Converter]] = {}  # each with the opset that replaced it
-_Schema = onnx.defs.OpSchema
-_ATTRIBUTE_TYPES = {
-    int: _Schema.AttrType.INT,
-    float: _Schema.AttrType.FLOAT,
-    str: _Schema.AttrType.STRING,
-    float | None: _Schema.AttrType.FLOAT,
-    Sequence[int]: _Schema.AttrType.INTS,
-    Sequence[float]: _Schema.AttrType.FLOATS,
+_ATTRIBUTE_TYPES: dict[object, int] = {
+    int: protos.AttributeProto.INT,
+    float: protos.AttributeProto.FLOAT,
+    str: protos.AttributeProto.STRING,
+    float | None: protos.AttributeProto.FLOAT,
+    Sequence[int]: protos.AttributeProto.INTS,
+    Sequence[float]: protos.AttributeProto.FLOATS,
 }
 
 
@@ -52,7 +52,7 @@ def converts_before(opset: int, op_type: str, also: Iterable[str] = ()) -> Calla
 
     def register(function: Function) -> Function:
         assert op_type not in OLD_CONVERTERS, op_type
-        schema = None if onnx.defs.has(op_type, opset - 1) else _schema_of(function, op_type)
+        schema = None if schema_for(op_type, opset - 1) else _schema_of(function)
         parameters = frozenset([*inspect.signature(function).parameters, *also])
         OLD_CONVERTERS[op_type] = opset, Converter(function, parameters, schema)
         return function
@@ -68,7 +68,7 @@ def converts_extension(name: str, like: str | None = None) -> Callable[[Function
 
     def register(function: Function) -> Function:
         assert name not in EXTENSIONS, name
-        schema = _schema_of(function, name, like)
+        schema = _schema_of(function, like)
         parameters = frozenset([*inspect.signature(function).parameters, *schema.attributes])
         EXTENSIONS[name] = Converter(function, parameters, schema)
         return function
@@ -76,29 +76,23 @@ def converts_extension(name: str, like: str | None = None) -> Callable[[Function
     return register
 
 
-def _schema_of(function: ConverterFunction, name: str, like: str | None = None) -> onnx.defs.OpSchema:
+def _schema_of(function: ConverterFunction, like: str | None = None) -> Schema:
     parameters = inspect.signature(function).parameters.values()
-    options = _Schema.FormalParameterOption
-    inputs = [
-        _Schema.FormalParameter(
-            p.name, "T", param_option=options.Single if p.annotation is Tensor else options.Optional
-        )
-        for p in parameters
-        if p.kind is p.POSITIONAL_OR_KEYWORD
-    ]
-    inputs += [
-        _Schema.FormalParameter(p.name, "T", param_option=options.Variadic)
-        for p in parameters
-        if p.kind is p.VAR_POSITIONAL
-    ]
-    attributes = [
-        _Schema.Attribute(p.name, _ATTRIBUTE_TYPES[p.annotation], required=p.default is p.empty)
-        for p in parameters
-        if p.kind is p.KEYWORD_ONLY and p.name != "outputs"
-    ]
+    optional = [p.annotation is not Tensor for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    most = len(optional)
+    if any(p.kind is p.VAR_POSITIONAL for p in parameters):
+        optional.append(False)
+        most = sys.maxsize
+    fewest = max((position + 1 for position, is_optional in enumerate(optional) if not is_optional), default=0)
+    keywords = [p for p in parameters if p.kind is p.KEYWORD_ONLY and p.name != "outputs"]
+    attributes = {p.name: _ATTRIBUTE_TYPES[p.annotation] for p in keywords}
+    required = [p.name for p in keywords if p.default is p.empty]
     if like:
-        attributes += onnx.defs.get_schema(like).attributes.values()
-    return _Schema(name, "", 1, inputs=inputs, attributes=attributes, type_constraints=[("T", [], "")])
+        standard = schema_for(like, sys.maxsize)
+        assert standard, like
+        attributes = standard.attributes | attributes
+        required += standard.required
+    return Schema(fewest, most, optional, attributes, required)
 
 
 def converter_named(name: str, opset: int) -> Converter | None:
@@ -109,9 +103,9 @@ def converter_named(name: str, opset: int) -> Converter | None:
 
 def dtype_for(code: int) -> DType:
     if code not in dtypes.BY_CODE:
-        known = code in onnx.TensorProto.DataType.values()
+        known = code in protos.TensorProto.DataType.values()
         raise UnsupportedError(
-            f"the dtype {onnx.TensorProto.DataType.Name(code).lower() if known else code} is not supported"
+            f"the dtype {protos.TensorProto.DataType.Name(code).lower() if known else code} is not supported"
         )
     return dtypes.BY_CODE[code]
 

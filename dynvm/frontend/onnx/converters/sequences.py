@@ -2,9 +2,8 @@
 
 import contextlib
 
-import onnx
-
 from dynvm.errors import ModelError, ShapeError
+from dynvm.frontend.onnx import protos
 from dynvm.frontend.onnx.declarations import list_type
 from dynvm.frontend.onnx.records import Graph
 from dynvm.frontend.onnx.registry import converts, dtype_for
@@ -75,7 +74,7 @@ def sequence_map(first: Tensor, *others: Tensor, body: Graph, path: Path) -> lis
 
 
 @converts("Optional")
-def optional(x: Tensor | None = None, *, type: onnx.TypeProto | None = None) -> Tensor:
+def optional(x: Tensor | None = None, *, type: protos.TypeProto | None = None) -> Tensor:
     if x is not None:
         return lists.as_optional(x)
     if type is None:

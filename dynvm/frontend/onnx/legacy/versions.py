@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Unpack
 
 import numpy as np
-import onnx
 
 from dynvm.errors import ModelError, ShapeError, UnsupportedError
+from dynvm.frontend.onnx import protos
 from dynvm.frontend.onnx.converters import (
     casts,
     concatenation,
@@ -161,9 +161,9 @@ def _integers(x: Tensor) -> Tensor:
 
 @converts_before(6, "Cast")
 def cast(x: Tensor, *, opset: int, to: str) -> Tensor:
-    if to.upper() not in onnx.TensorProto.DataType.keys():
+    if to.upper() not in protos.TensorProto.DataType.keys():
         raise ModelError(f"to is {to!r}, which names no dtype")
-    return casts.cast(x, opset=opset, to=onnx.TensorProto.DataType.Value(to.upper()))
+    return casts.cast(x, opset=opset, to=protos.TensorProto.DataType.Value(to.upper()))
 
 
 @converts_before(6, "Clip")
