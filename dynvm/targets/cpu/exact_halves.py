@@ -74,9 +74,12 @@ def _streamed_weights(function: Function, caches: Caches) -> set[Value]:
 def _convert_exactly(wide: np.ndarray, dtype: DType) -> np.ndarray | None:
     """The array as `dtype`, or None if widening that would not give back the same bits."""
     elements = wide.reshape(-1)
+    parts = [slice(start, start + _ELEMENTS_AT_ONCE) for start in range(0, len(elements), _ELEMENTS_AT_ONCE)]
+    # A bfloat16 is the upper half of a float32. Looking at the other half first saves a slow import of its dtype.
+    if dtype is bfloat16 and any(elements[part].view(np.uint16)[::2].any() for part in parts):
+        return None
     narrow = np.empty(elements.shape, dtype.numpy)
-    for start in range(0, len(elements), _ELEMENTS_AT_ONCE):
-        part = slice(start, start + _ELEMENTS_AT_ONCE)
+    for part in parts:
         with np.errstate(all="ignore"):
             narrow[part] = elements[part]
         if narrow[part].astype(np.float32).tobytes() != elements[part].tobytes():
