@@ -9,10 +9,10 @@ from typing import NamedTuple
 from dynvm.compiler.rewriting.def_use import DefUse
 from dynvm.ir import sizes
 from dynvm.ir.graph import Function, Node, Value, applies, rewrite_nodes
-from dynvm.ir.sizes import product
+from dynvm.ir.sizes import Size, product
 from dynvm.ops import elementwise as ew
 from dynvm.ops import views
-from dynvm.ops.builder import Tensor, apply
+from dynvm.ops.builder import Tensor, apply, scalar
 from dynvm.ops.composite import rebuilt
 from dynvm.ops.convolution import Conv
 from dynvm.ops.creation import positions
@@ -79,14 +79,14 @@ def _picked_planes(head: _Head, take: Node) -> Tensor:
     indices = Tensor(take.inputs[1])
     # Gathering from the planes' own numbers checks the indices, and resolves the negative ones.
     planes = apply(Take(0), positions([batch * filters], 0), views.flat(indices))
-    own_filters = ew.modulo(planes, filters)
+    own_filters = ew.modulo(planes, scalar(filters))
 
-    def by_plane(by_filter: Tensor, rows: int) -> Tensor:
+    def by_plane(by_filter: Tensor, rows: Size) -> Tensor:
         columns = views.transpose(views.with_shape(by_filter, (rows, filters)), (1, 0))
         return views.with_shape(apply(Take(0), columns, own_filters), (indices.size, 1, rows))
 
     pixels = views.with_shape(features, (batch, product(image), channels))
-    own_pixels = apply(Take(0), pixels, ew.divide(planes, filters))
+    own_pixels = apply(Take(0), pixels, ew.divide(planes, scalar(filters)))
     result = reduce("add", ew.multiply(own_pixels, by_plane(weights, channels)), [2])
 
     def operand(value: Value) -> Tensor:
