@@ -85,6 +85,10 @@ class Arithmetic(Writer):
         )
 
     def apply(self, name: str, *args: Value) -> Value:
+        key = name, args, self.width
+        return self.recall(key) or self.remember(key, self._apply(name, args))
+
+    def _apply(self, name: str, args: tuple[Value, ...]) -> Value:
         if name in _FOLDS and args[0].dtype.is_integer:
             if (simpler := self._fold(name, *args)) is not None:
                 return simpler
@@ -112,6 +116,8 @@ class Arithmetic(Writer):
 
     def _same_lanes(self, name: str, args: list[Value]) -> Value:
         a = args[0]
+        if name in _FOLDS:
+            return self.instruction("f" + name if a.dtype.is_float else name, a, args[1])
         if name == "select":
             return self.pure(f"select {', '.join(map(str, args))}", args[1].dtype, a.lanes, *args)
         if name in COMPARISONS:
@@ -132,7 +138,7 @@ class Arithmetic(Writer):
             return self._same_lanes(name, list(args))
 
         match name:
-            case "add" | "sub" | "mul" | "div" | "rem":
+            case "div" | "rem":
                 return self.instruction("f" + name, a, b)
             case "neg":
                 return self.pure(f"fneg {a}", a.dtype, a.lanes, a)

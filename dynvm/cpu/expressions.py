@@ -13,11 +13,12 @@ from dynvm.cpu.memory import Memory
 from dynvm.cpu.processor import Processor
 from dynvm.cpu.writer import Slot, Value, constant, type_of
 from dynvm.ir.dtypes import DType, bool_, float32, int64, pointer_to, uint8
-from dynvm.ir.exprs import Address, Choose, Const, Expr, ExternCall, Guard, GuardMessage, Load, Op, Var
+from dynvm.ir.exprs import Address, Choose, Const, Expr, ExternCall, Guard, GuardMessage, Load, Op, Var, size_variables
 from dynvm.ir.structs import Signature, layout
 
 CONTEXT = Value("%context", pointer_to(uint8))
 WORDS = pointer_to(int64)
+_SPECIAL = {"cast", "bitcast", "offset", *mathlib.FLOAT32}  # the operations that `apply` does not always take
 _MXCSR_DEFAULT, _MXCSR_FLAGS = 0x1F80, 0x3F  # x86's control register for floats, and the bits that only record
 
 
@@ -85,9 +86,20 @@ class Expressions(Memory):
 
     def value(self, expr: Expr, seen: dict[Expr, Value] | None = None) -> Value:
         seen = {} if seen is None else seen
-        if expr not in seen:
-            seen[expr] = self._evaluate(expr, seen)
-        return seen[expr]
+        if found := seen.get(expr):
+            return found
+        is_size = expr.size is not None and expr.args
+        value = seen[expr] = self._evaluate_size(expr, seen) if is_size else self._evaluate(expr, seen)
+        return value
+
+    def _evaluate_size(self, expr: Expr, seen: dict[Expr, Value]) -> Value:
+        """Statement after statement asks for the same sizes."""
+        variables = size_variables(expr)
+        bindings = tuple(map(self.names.__getitem__, variables or ()))
+        if variables is None or Slot in map(type, bindings):
+            return self._evaluate(expr, seen)
+        key = expr.size, bindings, self.width
+        return self.recall(key) or self.remember(key, self._evaluate(expr, seen))
 
     def _evaluate(self, expr: Expr, seen: dict[Expr, Value]) -> Value:
         if isinstance(expr, Var):
@@ -98,6 +110,8 @@ class Expressions(Memory):
         if isinstance(expr, Choose):
             return self._choose(expr, seen)
         args = [self.value(arg, seen) for arg in expr.args]
+        if isinstance(expr, Op) and expr.name not in _SPECIAL:
+            return self.apply(expr.name, *args)
         match expr:
             case Op(name="cast"):
                 return self.cast(args[0], expr.dtype)

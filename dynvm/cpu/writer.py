@@ -7,15 +7,17 @@ optimise, so kernels can skip its optimiser, which is most of the time that it w
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import attrs
 
 from dynvm.ir.dtypes import DType, bool_, int64
 
 
+@functools.cache
 def type_of(dtype: DType, lanes: int = 1) -> str:
     scalar = "ptr" if dtype.kind == "pointer" else {"float32": "float", "float64": "double"}.get(dtype.name)
     scalar = scalar or f"i{dtype.bits}"
@@ -27,7 +29,7 @@ def shuffle_mask(lanes: Sequence[int]) -> str:
     return f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False, on_setattr=attrs.setters.NO_OP)  # It never changes, but a frozen class is much slower to make.
 class Value:
     """An LLVM value. In a vectorized loop it is one of three kinds:
 
@@ -62,7 +64,7 @@ class Value:
         return self.start or self
 
     def __str__(self) -> str:
-        return f"{self.type} {self.ref}"
+        return f"{type_of(self.dtype, self.lanes)} {self.ref}"
 
 
 def linear(start: Value, stride: Value) -> Value:
@@ -70,6 +72,10 @@ def linear(start: Value, stride: Value) -> Value:
 
 
 def constant(value: float, dtype: DType = int64) -> Value:
+    return _integer_constant(value, dtype) if isinstance(value, int) else _constant(value, dtype)
+
+
+def _constant(value: float, dtype: DType) -> Value:
     value = dtype.convert(value)
     if dtype.is_float:
         ref = "0x" + struct.pack(">d", value).hex()
@@ -78,6 +84,9 @@ def constant(value: float, dtype: DType = int64) -> Value:
     else:
         ref = str(value).lower()
     return Value(ref, dtype, known=value)
+
+
+_integer_constant = functools.lru_cache(1 << 12)(_constant)  # Of floats, a cache would confuse the two zeros.
 
 
 @attrs.frozen(eq=False)
@@ -95,6 +104,7 @@ class _Region:
 
     preheader: list[str] | None = None
     numbered: dict[str, Value] = attrs.Factory(dict)
+    is_open: bool = True  # whether its values can still be used
 
 
 class Writer:
@@ -103,6 +113,7 @@ class Writer:
         self._lines: list[str | list[str]] = [self._entry]
         self._regions = [_Region()]
         self._numbers = itertools.count()
+        self._remembered: dict[Hashable, tuple[Value, _Region]] = {}
         self.loops: list[tuple[str, str]] = []  # the labels for `continue` and `break`
 
     def text(self, header: str) -> str:
@@ -133,7 +144,10 @@ class Writer:
             if instruction in region.numbered:
                 return region.numbered[instruction]
         # It goes just before the outermost loop inside which none of its operands is computed, if there is one.
-        depth = max((operand.depth for operand in operands), default=0)
+        depth = 0
+        for operand in operands:
+            if operand.depth > depth:
+                depth = operand.depth
         while depth + 1 < len(regions) and regions[depth + 1].preheader is None:
             depth += 1
         value = regions[depth].numbered[instruction] = Value(self.fresh(), dtype, lanes, depth)
@@ -142,8 +156,20 @@ class Writer:
         lines.append(f"{value.ref} = {instruction}")
         return value
 
+    def remember(self, key: Hashable, value: Value) -> Value:
+        """Keep a result of `pure` instructions, for as long as they would be found again by their numbers."""
+        depth = max(value.depth, value.stride.depth) if value.stride else value.depth
+        if depth < len(self._regions):
+            self._remembered[key] = value, self._regions[depth]
+        return value
+
+    def recall(self, key: Hashable) -> Value | None:
+        found = self._remembered.get(key)
+        return found[0] if found and found[1].is_open else None
+
     def forget_values(self) -> None:
         """Compute anew whatever is needed from here on."""
+        self._remembered.clear()
         for region in self._regions:
             region.numbered.clear()
 
@@ -173,7 +199,7 @@ class Writer:
     def _region(self, preheader: list[str] | None = None) -> Iterator[None]:
         self._regions.append(_Region(preheader))
         yield
-        self._regions.pop()
+        self._regions.pop().is_open = False
 
     def _mark(self) -> list[str]:
         """A place here, where instructions can be added later."""

@@ -84,6 +84,12 @@ def _returns(statement: ast.stmt) -> bool:
     return any(isinstance(node, ast.Return) for node in ast.walk(statement))
 
 
+@functools.cache
+def _is_quiet(node: ast.expr) -> bool:
+    """Whether it is one value, and calls nothing that could change another."""
+    return not any(isinstance(part, ast.Call | ast.Starred) for part in ast.walk(node))
+
+
 class Evaluator:
     frame: ScriptFrame
 
@@ -306,18 +312,19 @@ class Evaluator:
     # Expressions
 
     def value(self, node: ast.expr) -> Any:
+        # The commonest kinds come first, and without patterns, which are slow.
+        if isinstance(node, ast.Name):
+            names = self.frame.names
+            return names[node.id] if node.id in names else self.frame.script.outer(node.id)
+        if isinstance(node, ast.Attribute):
+            return self.get(self.value(node.value), node.attr, True)
+        if isinstance(node, ast.Constant):
+            return node.value
+        if isinstance(node, ast.BinOp):
+            return self.operate(OPERATORS[type(node.op)], *self.values([node.left, node.right]))
+        if isinstance(node, ast.Subscript):
+            return self.get(self.value(node.value), self.value(node.slice), False)
         match node:
-            case ast.Name(name):
-                names = self.frame.names
-                return names[name] if name in names else self.frame.script.outer(name)
-            case ast.Constant(constant):
-                return constant
-            case ast.Attribute(owner, name):
-                return self.get(self.value(owner), name, True)
-            case ast.Subscript(owner, key):
-                return self.get(self.value(owner), self.value(key), False)
-            case ast.BinOp(left, sign, right):
-                return self.operate(OPERATORS[type(sign)], *self.values([left, right]))
             case ast.Call(callee, args, keywords):
                 function = self.value(callee)
                 positional = self.values(args)
@@ -348,6 +355,9 @@ class Evaluator:
         return Message.of(*map(self.value, node.values))
 
     def values(self, nodes: list[ast.expr]) -> tuple[Any, ...]:
+        if all(map(_is_quiet, nodes)):
+            return tuple(map(self.value, nodes))
+
         def group(node: ast.expr) -> tuple[Any, ...]:
             return tuple(self.value(node.value)) if isinstance(node, ast.Starred) else (self.value(node),)
 

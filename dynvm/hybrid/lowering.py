@@ -115,7 +115,7 @@ class Lowering(Evaluator):
         marked = [(part(), len(self.body)) for part in parts]
         values = []
         for value, mark in reversed(marked):
-            if any(map(_writes, loops.statements(self.body[mark:]))):
+            if mark < len(self.body) and any(map(_writes, loops.statements(self.body[mark:]))):
                 self.body[mark:mark], value = self.capture(functools.partial(self.keep, "operand", value))
             values.append(value)
         return values[::-1]

@@ -53,12 +53,7 @@ class KernelTensor(ScriptTensor):
         key = key if isinstance(key, tuple) else (key,)
         if len(key) > self.ndim:
             raise IndexError(f"{len(key)} indices for a tensor of rank {self.ndim}")
-        if any(isinstance(at, float) or (isinstance(at, Expr) and at.dtype.is_float) for at in key):
-            raise TypeError("an index must be an integer")
-        return tuple(
-            at + extent if isinstance(at, int) and at < 0 else as_index(at, extent)
-            for at, extent in zip(key, self.shape)
-        )
+        return tuple(map(_position, key, self.shape))
 
     def __iter__(self) -> Iterator[Any]:
         if not self.shape or not isinstance(self.shape[0], int):
@@ -102,6 +97,16 @@ class KernelTensor(ScriptTensor):
             return tuple(at for old, new in groups for at in unravel(ravel(index[new], shape[new]), self.shape[old]))
 
         return self.view(shape, locate)
+
+
+def _position(at: Scalar, extent: Size) -> Size:
+    if isinstance(at, sizes.SizeExpr):
+        return at
+    if isinstance(at, int):
+        return at + extent if at < 0 else at
+    if isinstance(at, float) or (isinstance(at, Expr) and at.dtype.is_float):
+        raise TypeError("an index must be an integer")
+    return as_index(at, extent)
 
 
 def axis_groups(old: Shape, new: Shape) -> list[tuple[slice, slice]]:

@@ -25,7 +25,7 @@ class DType(Frozen, eq=False):
     def __repr__(self) -> str:
         return self.name
 
-    @property
+    @functools.cached_property
     def itemsize(self) -> int:
         return max(self.bits // 8, 1)
 
@@ -39,7 +39,7 @@ class DType(Frozen, eq=False):
             return np.dtype(getattr(ml_dtypes, self.name))
         return np.dtype(self.name)
 
-    @property
+    @functools.cached_property
     def is_narrow(self) -> bool:
         return self.bits < (32 if self.is_float else 8) and self.kind != "bool"
 
@@ -59,21 +59,21 @@ class DType(Frozen, eq=False):
         """The type that operators compute in, which holds every value of this one."""
         return {"float": float32, "int": int8, "uint": uint8}[self.kind] if self.is_narrow else self
 
-    @property
+    @functools.cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @functools.cached_property
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
 
-    @property
+    @functools.cached_property
     def lowest(self) -> Any:
         if self.is_float:
             return -math.inf
         return -(1 << self.bits - 1) if self.kind == "int" else 0
 
-    @property
+    @functools.cached_property
     def highest(self) -> Any:
         return math.inf if self.is_float else self.lowest + (1 << self.bits) - 1
 

@@ -250,7 +250,19 @@ def size_of(expr: Expr) -> Size | None:
 
 def is_plain(size: Size) -> bool:
     """Whether it holds no index that came from data, so that each of its symbols is a variable."""
-    return not any(isinstance(symbol, DataIndex) for symbol in sizes.symbols_of([size]))
+    return isinstance(size, int) or _variables_for(size.symbols) is not None
+
+
+def size_variables(expr: Expr) -> tuple[Var, ...] | None:
+    """The variables in `expr`, if it was made from a plain size. Its value then depends on nothing else."""
+    return None if expr.size is None else _variables_for(expr.size.symbols)
+
+
+@functools.lru_cache(1 << 10)
+def _variables_for(symbols: frozenset[Symbol]) -> tuple[Var, ...] | None:
+    if any(isinstance(symbol, DataIndex) for symbol in symbols):
+        return None
+    return tuple(map(var_of, sorted(symbols, key=sizes.order)))
 
 
 def _lower_size(size: SizeExpr) -> Expr:
@@ -270,24 +282,33 @@ def _lower_size(size: SizeExpr) -> Expr:
             total = select(total == 1, arg, total) if size.function == "broadcast" else op(size.function, total, arg)
         # As a widened bool, a stride of 0 or 1 is recognised by the back end.
         return cast(cast(total, bool_), int64) if sizes.bounds(size) == (0, 1) else total
-    terms = []
     # Older atoms belong to outer loops: adding them first leaves partial sums that can be hoisted.
-    for monomial, factor in sorted(sizes.terms_of(size).items(), key=lambda term: _age(term[0])):
-        term = as_expr(factor)
-        for atom in sorted(monomial, key=lambda atom: _age((atom,))):
-            term = term * atom
-        terms.append(term)
+    by_age = sorted(sizes.terms_of(size).items(), key=lambda term: _age(term[0]))
+    terms = [_lower_term(monomial, factor) for monomial, factor in by_age]
     while len(terms) > 1:  # in runs, so that a long sum is not a deep one
         terms = [functools.reduce(operator.add, terms[at : at + 16]) for at in range(0, len(terms), 16)]
     return terms[0]
 
 
+def _lower_term(monomial: tuple[SizeExpr, ...], factor: int) -> Expr:
+    factors = [as_expr(atom) for atom in sorted(monomial, key=lambda atom: _age((atom,)))]
+    if factor != 1 or not factors:
+        factors.insert(0, Const(factor, int64))
+    return functools.reduce(operator.mul, factors)
+
+
+@functools.lru_cache(1 << 12)
 def _age(monomial: tuple[SizeExpr, ...]) -> int:
     return max((symbol.key[1] for symbol in sizes.symbols_of(monomial)), default=-1)
 
 
 def unify(*values: Scalar) -> tuple[Expr, ...]:
     """Bring `values` to one type: the widest, with floats above integers above bool."""
+    first = values[0]
+    if isinstance(first, Expr):
+        alike = [value for value in values if isinstance(value, Expr) and value.dtype is first.dtype]
+        if len(alike) == len(values):
+            return tuple(alike)
     typed = [as_expr(value).dtype for value in values if not isinstance(value, (int, float))]
     if not typed or not any(dtype.is_float or dtype.kind == "pointer" for dtype in typed):
         literals = [as_expr(value).dtype for value in values if isinstance(value, (int, float))]
@@ -316,7 +337,7 @@ def op(name: str, *operands: Scalar) -> Expr:
     if name in ("floordiv", "mod") and args[0].dtype.is_float:
         return _float_divmod(*args)[name == "mod"]
     dtype = bool_ if name in COMPARISONS else args[0].dtype
-    if not args[0].dtype.is_float:
+    if not args[0].dtype.is_float and (isinstance(args[0], Const) or isinstance(args[-1], Const)):
         known = [arg.value if isinstance(arg, Const) else None for arg in args]
         if name in _FOLDS and None not in known:
             return Const(_FOLDS[name](*known), dtype)
@@ -393,19 +414,27 @@ def in_range(value: Scalar, stop: Scalar) -> Expr:
     return cast(cast(value, int64), uint64) < cast(cast(stop, int64), uint64)
 
 
-def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda expr: True) -> Iterator[Expr]:
+def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] | None = None) -> Iterator[Expr]:
     """Each node under `roots` once, operands first. Nodes that `enter` rejects are skipped with their operands."""
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        expr, finished = stack.pop()
-        if finished:
+    ancestors: list[tuple[Expr, Iterator[Expr]]] = []  # each with its own siblings that are still to come
+    siblings = iter(list(roots))
+    while True:
+        for expr in siblings:
+            if expr not in seen:
+                seen.add(expr)
+                if enter and not enter(expr):
+                    continue
+                if expr.args:
+                    ancestors.append((expr, siblings))
+                    siblings = iter(expr.args)
+                    break
+                yield expr
+        else:
+            if not ancestors:
+                return
+            expr, siblings = ancestors.pop()
             yield expr
-        elif expr not in seen:
-            seen.add(expr)
-            if enter(expr):
-                stack.append((expr, True))
-                stack.extend((arg, False) for arg in reversed(expr.args))
 
 
 def is_atomic(expr: Expr) -> bool:

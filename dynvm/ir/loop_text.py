@@ -11,6 +11,7 @@ INFIX = {
     **{"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>", "eq": "==", "ne": "!=", "lt": "<", "le": "<="},
 }
 _SHORT = 24  # a shared expression that prints longer than this gets a name
+_LONGEST_SETTLED = 80  # unless it is a size of up to this length that has been printed before
 
 
 def format_procedure(procedure: loops.Procedure) -> str:
@@ -24,6 +25,7 @@ class Printer:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.names = Names()
+        self._settled: dict[Expr, str] = {}  # the texts of variables and sizes, which every statement can reuse
 
     def name(self, var: Var) -> str:
         return self.names(var, var.name)
@@ -57,19 +59,26 @@ class Printer:
         self.lines.append(indent + line)
 
     def operands(self, roots: list[Expr], indent: str) -> list[str]:
-        nodes = list(walk(roots))
-        uses = Counter(id(arg) for node in nodes for arg in node.args)
+        settled = self._settled
+        nodes = list(walk(roots, lambda node: node not in settled))
+        uses = Counter([arg for node in nodes for arg in node.args])
         texts: dict[Expr, str] = {}
+        has_names = False
         for node in nodes:
-            text = self.expr(node, [texts[arg] for arg in node.args])
-            if uses[id(node)] > 1 and len(text) > _SHORT and node.args:
+            text = self.expr(node, [texts.get(arg) or settled[arg] for arg in node.args])
+            if len(text) > _SHORT and uses[node] > 1 and node.args:
+                has_names = True
                 name = self.names(object(), "shared")
                 self.lines.append(f"{indent}{name} = {bare(node, text)}")
                 text = name
             texts[node] = text
-        return [bare(root, texts[root]) for root in roots]
+            if not node.args or (node.size is not None and not has_names and len(text) <= _LONGEST_SETTLED):
+                settled[node] = text
+        return [bare(root, texts.get(root) or settled[root]) for root in roots]
 
     def expr(self, node: Expr, args: list[str]) -> str:
+        if isinstance(node, Op) and node.name in INFIX:
+            return f"({args[0]} {INFIX[node.name]} {args[1]})"
         plain = [bare(arg, text) for arg, text in zip(node.args, args)]
         match node:
             case Const():
@@ -84,8 +93,6 @@ class Printer:
                 return f"({args[1]} if {args[0]} else {args[2]})"
             case Guard():
                 return f"guard({plain[0]}, {plain[1]}, {'{}'.join(node.pieces)!r})"
-            case Op() if node.name in INFIX:
-                return f"({args[0]} {INFIX[node.name]} {args[1]})"
             case Op():
                 name = {"cast": str(node.dtype), "bitcast": f"bits_as_{node.dtype}"}.get(node.name, node.name)
                 return f"{name}({', '.join(plain)})"

@@ -8,7 +8,7 @@
 
 from dynvm.ir import loops
 from dynvm.ir.dtypes import bool_, int64
-from dynvm.ir.exprs import OPERATIONS, Choose, Expr, Guard, Load, Op, Var, walk
+from dynvm.ir.exprs import OPERATIONS, Choose, Expr, Guard, Load, Op, Var, size_variables, walk
 
 
 def verify_procedure(procedure: loops.Procedure) -> None:
@@ -20,8 +20,14 @@ def verify_procedure(procedure: loops.Procedure) -> None:
 
 def _body(body: loops.Body, outer: set[Var], loop: str | None, in_parallel: bool) -> None:
     scope = set(outer)
+
+    def needs_checking(expr: Expr) -> bool:
+        """A size is well typed by construction."""
+        variables = size_variables(expr)
+        return variables is None or not scope.issuperset(variables)
+
     for stmt in body:
-        for expr in walk(stmt.operands):
+        for expr in walk(stmt.operands, needs_checking):
             _expr(expr, scope)
         match stmt:
             case loops.Let(var, value) | loops.Assign(var, value):

@@ -25,16 +25,14 @@ LoopKind: TypeAlias = Literal["serial", "parallel", "vectorize", "unroll", "bloc
 class Stmt:
     """Fields hold expressions, bodies or plain data; `var` is a name that the statement binds or assigns."""
 
-    def _fields(self) -> list[object]:
-        return [getattr(self, field.name) for field in attrs.fields(type(self)) if field.name != "var"]
-
     @property
     def operands(self) -> list[Expr]:
-        return [value for value in self._fields() if isinstance(value, Expr)]
+        names: tuple[str, ...] = self.__match_args__
+        return [value for name in names if name != "var" and isinstance(value := getattr(self, name), Expr)]
 
     @property
     def bodies(self) -> list[Body]:
-        return [value for value in self._fields() if isinstance(value, tuple)]
+        return []
 
 
 @attrs.frozen(eq=False)
@@ -84,10 +82,18 @@ class For(Stmt):
     kind: LoopKind = "serial"
     cost: Expr | None = None
 
+    @property
+    def bodies(self) -> list[Body]:
+        return [self.body]
+
 
 @attrs.frozen(eq=False)
 class Forever(Stmt):
     body: Body
+
+    @property
+    def bodies(self) -> list[Body]:
+        return [self.body]
 
 
 @attrs.frozen(eq=False)
@@ -95,6 +101,10 @@ class If(Stmt):
     condition: Expr
     then: Body
     otherwise: Body = ()
+
+    @property
+    def bodies(self) -> list[Body]:
+        return [self.then, self.otherwise]
 
 
 @attrs.frozen(eq=False)
@@ -129,10 +139,11 @@ def barrier() -> Let:
 
 def statements(body: Iterable[Stmt]) -> Iterator[Stmt]:
     """Every statement of `body`, at any depth, in order."""
-    for stmt in body:
-        yield stmt
-        for inner in stmt.bodies:
-            yield from statements(inner)
+    pending = list(body)[::-1]
+    while pending:
+        yield (stmt := pending.pop())
+        for inner in reversed(stmt.bodies):
+            pending += reversed(inner)
 
 
 def variables_read(body: Iterable[Stmt]) -> list[Var]:
