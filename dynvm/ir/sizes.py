@@ -13,7 +13,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias, TypeGuard, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex, TypeAlias, TypeGuard, TypeVar, cast, overload
 
 F = TypeVar("F", bound=Callable[..., object])
 MAX_DIM = 1 << 48  # no axis is longer; inputs are checked against it
@@ -157,34 +157,53 @@ def terms_of(size: Size) -> Terms:
     return {(size,): 1}
 
 
-def _monomial_order(monomial: tuple[SizeExpr, ...]) -> tuple[Any, ...]:
-    return len(monomial), *(atom.key for atom in monomial)
+class _Monomial(NamedTuple):
+    """What a polynomial needs to know of one product of atoms."""
+
+    order: tuple[Any, ...]
+    lo: int
+    hi: int
+    weight: int
+    symbols: frozenset[Symbol]
 
 
-def _product_bounds(a: tuple[int, int], b: tuple[int, int]) -> tuple[int, int]:
-    corners = [x * y for x in a for y in b]
-    return min(corners), max(corners)
+@functools.lru_cache(1 << 13)
+def _describe(monomial: tuple[SizeExpr, ...]) -> _Monomial:
+    lo = hi = 1
+    for atom in monomial:
+        corners = lo * atom.lo, lo * atom.hi, hi * atom.lo, hi * atom.hi
+        lo, hi = min(corners), max(corners)
+    key = len(monomial), *(atom.key for atom in monomial)
+    return _Monomial(key, lo, hi, sum(atom.weight for atom in monomial), symbols_of(monomial))
 
 
 def _polynomial(terms: Terms) -> Size:
-    kept = tuple(sorted(((m, c) for m, c in terms.items() if c), key=lambda term: _monomial_order(term[0])))
-    if not kept:
+    # No two monomials have the same order, so the sort looks at nothing else.
+    rows = sorted([(_describe(monomial), monomial, factor) for monomial, factor in terms.items() if factor])
+    if not rows:
         return 0
-    if len(kept) == 1:
-        monomial, factor = kept[0]
+    if len(rows) == 1:
+        _, monomial, factor = rows[0]
         if not monomial:
             return factor
         if factor == 1 and len(monomial) == 1:
             return monomial[0]
+    kept = tuple([row[1:] for row in rows])
     if (known := _interned.get(kept)) is not None:
         return known
+    lo = hi = total_weight = 0
+    key: list[object] = [2]
+    symbols: frozenset[Symbol] = frozenset()
+    for (its_order, least, most, its_weight, its_symbols), _, factor in rows:
+        lo += factor * (least if factor > 0 else most)
+        hi += factor * (most if factor > 0 else least)
+        total_weight += its_weight
+        key.append((its_order, factor))
+        if not its_symbols <= symbols:
+            symbols |= its_symbols
     made = Polynomial()
-    ranges = [functools.reduce(_product_bounds, map(bounds, m), (c, c)) for m, c in kept]
-    made.terms, made.lo, made.hi = kept, sum(r[0] for r in ranges), sum(r[1] for r in ranges)
-    made.key = (2, *((_monomial_order(m), c) for m, c in kept))
-    made.symbols = symbols_of(atom for m, _ in kept for atom in m)
-    made.cached_expr = None
-    made.weight = sum(atom.weight for m, _ in kept for atom in m)
+    made.terms, made.lo, made.hi, made.weight = kept, lo, hi, total_weight
+    made.key, made.symbols, made.cached_expr = tuple(key), symbols, None
     return _interned.setdefault(kept, made)
 
 
@@ -217,6 +236,8 @@ def _combine(a: Size, b: Size, sign: int) -> Size:
 def _multiply(a: Size, b: Size) -> Size:
     if b == 1:
         return a
+    if isinstance(b, int):
+        return _polynomial({monomial: factor * b for monomial, factor in terms_of(a).items()})
     terms: Terms = {}
     for (left, x), (right, y) in itertools.product(terms_of(a).items(), terms_of(b).items()):
         monomial = tuple(sorted(left + right, key=order))
