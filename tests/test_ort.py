@@ -2,12 +2,15 @@
 
 import copy
 import inspect
+import pickle
+import queue
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 import dynvm
 from dynvm import ort
@@ -171,8 +174,8 @@ def test_enumerations(name):
 
 
 def test_every_name_and_parameter_is_onnx_runtimes():
-    assert set(ort.__all__) <= set(dir(onnxruntime)) and ort.__version__ == onnxruntime.__version__
-    for name in "SessionOptions", "RunOptions", "NodeArg", "ModelMetadata":
+    assert set(ort.__all__) - set(dir(onnxruntime)) == {"install"} and ort.__version__ == onnxruntime.__version__
+    for name in "SessionOptions", "RunOptions", "NodeArg", "ModelMetadata", "OrtValue", "IOBinding":
         assert {each for each in dir(getattr(ort, name)) if each[0] != "_"} <= set(dir(getattr(onnxruntime, name)))
     for name, method in inspect.getmembers(ort.InferenceSession, inspect.isfunction):
         if name == "__init__" or name[0] != "_":
@@ -180,8 +183,8 @@ def test_every_name_and_parameter_is_onnx_runtimes():
             assert list(ours.parameters) == list(theirs.parameters)
 
 
-def test_options_that_mean_nothing_are_accepted():
-    ort.set_default_logger_severity(3)
+def test_hints_are_accepted():
+    ort.set_default_logger_verbosity(3)
     ort.disable_telemetry_events()
     options, run_options = ort.SessionOptions(), ort.RunOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -199,7 +202,7 @@ def test_options_that_mean_nothing_are_accepted():
 @pytest.mark.parametrize(("asked", "threads"), [(0, None), (-1, None), (1, 1), (3, 3)])
 def test_intra_op_threads_are_the_vms(asked, threads, monkeypatch):
     seen = []
-    monkeypatch.setattr("dynvm.ort.session.VirtualMachine", lambda *args, threads, device: seen.append(threads))
+    monkeypatch.setattr("dynvm.ort.session.VirtualMachine", lambda *args, threads, **others: seen.append(threads))
     ort.InferenceSession(NEGATION, ort.SessionOptions(intra_op_num_threads=asked))
     assert seen == [threads]
 
@@ -229,12 +232,10 @@ def test_a_free_dimension_can_be_pinned(sessions):
 @pytest.mark.parametrize(
     "use",
     [
-        lambda session: session.io_binding(),
-        lambda session: session.run_async(None, FEED, print, None),
+        lambda session: session.get_tuning_results(),
         lambda session: session.get_session_options().register_custom_ops_library("ops.so"),
-        lambda session: ort.IOBinding(session),
-        lambda session: ort.OrtValue.ortvalue_from_numpy(noise(1)),
-        lambda session: ort.set_seed(1),
+        lambda session: ort.OrtValue.ortvalue_from_numpy(noise(1)).as_sparse_tensor(),
+        lambda session: ort.SparseTensor,
     ],
 )
 def test_what_is_lacking_is_named(sessions, use):
@@ -243,7 +244,7 @@ def test_what_is_lacking_is_named(sessions, use):
 
 
 def test_a_program_can_ask_what_is_lacking(sessions):
-    assert not hasattr(sessions[0], "io_binding") and not hasattr(ort, "OrtDevice")
+    assert not hasattr(sessions[0], "get_tuning_results") and not hasattr(ort, "LoraAdapter")
     assert not isinstance(noise(1), ort.OrtValue | None)
 
 
@@ -254,8 +255,13 @@ def test_a_program_can_ask_what_is_lacking(sessions):
         {"providers": (CPU,)},
         {"providers": [(CPU, {"arena_extend_strategy": "kSameAsRequested"})]},
         {"providers": [CPU], "provider_options": [{}]},
+        {"providers": [(CPU, {})], "provider_options": []},
+        {"providers": [CPU], "provider_options": {}},
+        {"providers": (CPU, {})},
+        {"providers": CPU},
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*provider")
 def test_providers_as_names_and_with_options(keywords):
     ours, theirs = both(NEGATION, **keywords)
     assert (ours.get_providers(), ours.get_provider_options()) == (
@@ -265,11 +271,14 @@ def test_providers_as_names_and_with_options(keywords):
 
 
 @pytest.mark.parametrize(
-    ("given", "options"), [(CPU, None), ([CPU], []), ([CPU], [1]), ([(CPU, {})], [{}]), ([1], None), ({CPU}, None)]
+    ("given", "options"), [([CPU], [{}, {}]), ([CPU], [1]), ([(CPU, {})], [{}]), ([1], None), ({CPU}, None)]
 )
-def test_malformed_providers(given, options):
-    with pytest.raises(dynvm.InputError, match=r"provider.* must be"):
-        ort.InferenceSession(NEGATION, None, given, options)
+def test_malformed_providers_leave_the_cpu_unless_that_is_forbidden(given, options):
+    with pytest.warns(UserWarning, match=r"provider.* must be.*so the CPU is used"):
+        assert ort.InferenceSession(NEGATION, None, given, options).get_providers() == [CPU]
+    with pytest.raises(ValueError, match=r"provider.* must be") as caught:
+        ort.InferenceSession(NEGATION, None, given, options, enable_fallback=0)
+    assert isinstance(caught.value, dynvm.InputError)
 
 
 def test_without_a_gpu_the_cpu_is_used_and_named(monkeypatch):
@@ -302,3 +311,64 @@ def test_with_a_gpu_it_is_used_only_if_it_comes_first(monkeypatch):
     with pytest.warns(UserWarning, match="there is no GPU number 7"):
         session.set_providers([CUDA, CPU], [{"device_id": "7"}, {}])
     assert session.get_providers() == [CPU]
+
+
+def running(graph, **feed):
+    return lambda module: module.InferenceSession(model(graph).SerializeToString()).run(None, feed)
+
+
+PAIR = "g ({0}[n] a, {1}[m] b) => ({0}[k] y) {{ y = {2}(a, b) }}".format
+FAULTS = {
+    "a missing file": lambda module: module.InferenceSession("missing.onnx"),
+    "a folder": lambda module: module.InferenceSession("."),
+    "a cut file": lambda module: module.InferenceSession(NEGATION[:-9]),
+    "no bytes": lambda module: module.InferenceSession(b""),
+    "no model": lambda module: module.InferenceSession(3),
+    "an unknown operator": running(PAIR("float", "float", "Unknown")),
+    "an undefined name": running("g (float[n] a) => (float[n] y) { y = Add(a, b) }"),
+    "types that clash": running(PAIR("float", "int64", "Add")),
+    "fixed sizes that clash": running("g (float[2] a, float[3] b) => (float[n] y) { y = Add(a, b) }"),
+    "sizes that clash": running(PAIR("float", "float", "Add"), a=noise(2), b=noise(3)),
+    "a missing input": running(PAIR("float", "float", "Add"), a=noise(2)),
+    "an unknown input": running(PAIR("float", "float", "Add"), a=noise(2), b=noise(2), c=noise(2)),
+    "a wrong rank": running(PAIR("float", "float", "Add"), a=noise(2), b=noise(2, 2)),
+    "a wrong type": running(PAIR("float", "float", "Add"), a=noise(2), b=np.ones(2)),
+    "a wrong index": running(PAIR("float", "int64", "Gather"), a=noise(2), b=np.int64([5])),
+    "a division by zero": running(PAIR("int64", "int64", "Div"), a=np.int64([5]), b=np.int64([0])),
+    "an unknown output": lambda module: module.InferenceSession(NEGATION).run(["z"], {"x": noise(1)}),
+    "an absent entry": lambda module: module.SessionOptions().get_session_config_entry("absent"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_an_error_has_onnx_runtimes_class_too(fault):
+    with pytest.raises(Exception, match=r".") as theirs:
+        FAULTS[fault](onnxruntime)
+    with pytest.raises(theirs.type) as ours:
+        FAULTS[fault](ort)
+    namesake = getattr(ort.capi.onnxruntime_pybind11_state, theirs.type.__name__, theirs.type)
+    for error in ours.value, pickle.loads(pickle.dumps(ours.value)):
+        assert isinstance(error, namesake) and isinstance(error, dynvm.DynvmError) and str(error) == str(ours.value)
+
+
+def test_a_bad_feed_is_told_apart_from_a_failure_inside():
+    for fault, wrong_class in ("a wrong rank", native.Fail), ("sizes that clash", native.InvalidArgument):
+        with pytest.raises(dynvm.ShapeError) as caught:
+            FAULTS[fault](ort)
+        assert not isinstance(caught.value, wrong_class)
+
+
+def test_every_class_of_error_can_be_imported():
+    names = {name for name, thing in vars(native).items() if inspect.isclass(thing) and issubclass(thing, Exception)}
+    assert names == set(ort.errors.BY_NAME)
+
+
+def test_run_async_answers_with_outputs_or_with_the_error(sessions):
+    answers = queue.Queue()
+    for number, feed in enumerate([FEED, FEED | {"x": noise(2)}]):
+        sessions[0].run_async(["z"], feed, lambda *answer: answers.put(answer), number)
+    good, bad = sorted((answers.get(timeout=60) for _ in range(2)), key=lambda answer: answer[1])
+    assert_same(good[0], sessions[1].run(["z"], FEED))
+    assert good[2] == "" and bad[0] == [] and "its rank must be 3" in bad[2]
+    with pytest.raises(ValueError, match="missing input x, k"):
+        sessions[0].run_async(None, {}, print, None)

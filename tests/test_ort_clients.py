@@ -1,11 +1,12 @@
-"""Packages that import `onnxruntime` themselves give the same answers on dynvm, with the models that they bundle.
+"""Packages that import `onnxruntime` themselves give the same answers on dynvm.
 
-Each side runs this file as a script, and is switched as docs/switching.md says.
+Each side runs this file as a script, and dynvm's is switched in one of the ways of docs/switching.md. A client whose
+own download is not on the Hugging Face hub as plain files is given a folder, through its public options.
 """
 
-import importlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,16 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LINES = ["Compile once, run at any size", "Invoice 2048: total 317.50", "DYNAMIC SHAPES"]
+PASSAGES = [
+    "A compiler turns a program into machine code.",
+    "Bread",
+    "The river floods every spring, when the snow melts in the mountains far to the north of the town.",
+    "Cats sleep for most of the day.",
+    "Virtual machines run bytecode, one instruction after another.",
+]
+QUERY = "Why does the river rise?"
+TOKENIZER = "config.json", "special_tokens_map.json", "tokenizer.json", "tokenizer_config.json"
+long = pytest.mark.skipif(not os.environ.get("DYNVM_TEST_LONG"), reason="`make test-clients` runs this")
 
 
 def magika():
@@ -48,27 +59,149 @@ def rapidocr():
     }
 
 
-def same_answers(client):
-    ours, theirs = (
-        json.loads(subprocess.check_output([sys.executable, "-P", __file__, client, side]))
-        for side in ("dynvm.ort", "onnxruntime")
-    )
+def ranking(scores):
+    return np.argsort(-np.asarray(scores)).tolist()
+
+
+def fastembed(folder):
+    from fastembed import TextEmbedding
+
+    client = TextEmbedding("sentence-transformers/all-MiniLM-L6-v2", specific_model_path=folder)
+    passages = np.stack(list(client.embed(PASSAGES)))
+    by_workers = np.stack(list(client.embed(PASSAGES, batch_size=2, parallel=2)))
+    (query,) = client.query_embed(QUERY)
+    return {"answers": ranking(passages @ query), "scores": np.vstack([passages, by_workers, query]).tolist()}
+
+
+def sentence_transformers(folder):
+    from sentence_transformers import SentenceTransformer
+
+    found = []
+    for use_io_binding in False, True:
+        options = {"file_name": "model.onnx", "use_io_binding": use_io_binding}
+        client = SentenceTransformer(folder, backend="onnx", model_kwargs=options)
+        found.append(client.encode([QUERY, *PASSAGES], batch_size=4, normalize_embeddings=True))
+    return {"answers": [ranking(each[1:] @ each[0]) for each in found], "scores": np.stack(found).tolist()}
+
+
+def flashrank(folder):
+    from flashrank import Ranker, RerankRequest
+
+    passages = [{"id": number, "text": text} for number, text in enumerate(PASSAGES)]
+    ranked = Ranker(Path(folder).name, cache_dir=Path(folder).parent).rerank(RerankRequest(QUERY, passages))
+    # Most scores are tiny, so they are compared as logarithms.
+    return {"answers": [each["id"] for each in ranked], "scores": [float(np.log(each["score"])) for each in ranked]}
+
+
+def optimum(folder):
+    """A small Llama with random weights, which Optimum exports, and then runs with and without IO binding."""
+    import torch
+    from optimum.onnxruntime import ORTModelForCausalLM
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = LlamaConfig(300, 64, 128, num_hidden_layers=2, initializer_range=0.2, pad_token_id=0, **heads)
+    LlamaForCausalLM(config).save_pretrained(folder)
+    client = ORTModelForCausalLM.from_pretrained(folder, export=True)
+    ids = torch.tensor([[0, 0, 1, 17, 250], [1, 9, 33, 120, 7]])
+    answers, scores = [], []
+    for client.use_io_binding in False, True:
+        for beams in 1, 3:
+            options = {"num_beams": beams, "max_new_tokens": 12, "output_logits": True, "return_dict_in_generate": True}
+            result = client.generate(ids, attention_mask=(ids != 0).long(), **options)
+            answers.append(result.sequences.tolist())
+            scores += torch.cat(result.logits).flatten().tolist()
+    return {"answers": answers, "scores": scores}
+
+
+def kokoro(model, voices):
+    """The loudness of each 25 ms is compared, since the phase of the voice follows the smallest rounding."""
+    import onnxruntime
+    from kokoro_onnx import Kokoro
+
+    client = Kokoro.from_session(onnxruntime.InferenceSession(model), voices)
+    sounds = [client.create(text, "made_up", speed, trim=False)[0] for text, speed in (("Hello.", 1), (LINES[0], 1.5))]
+    loudness = np.concatenate([sound.reshape(-1, 600).std(axis=1) for sound in sounds])
+    return {"answers": [len(sound) for sound in sounds], "scores": (loudness / loudness.max()).tolist()}
+
+
+def same_answers(client, *arguments, switch="exec", tolerance=1e-4):
+    def answers(*launcher, switch):
+        command = [*launcher, sys.executable, "-P", __file__, switch, client.__name__, *map(str, arguments)]
+        return json.loads(subprocess.check_output(command).splitlines()[-1])
+
+    ours = answers(*([sys.executable, "-m", "dynvm", "exec", "--"] if switch == "exec" else []), switch=switch)
+    theirs = answers(switch="none")
     assert (ours["native"], theirs["native"]) == (False, True)
     assert ours["answers"] == theirs["answers"]
-    np.testing.assert_allclose(ours["scores"], theirs["scores"], rtol=0, atol=1e-4)
+    np.testing.assert_allclose(ours["scores"], theirs["scores"], rtol=0, atol=tolerance)
     return ours["answers"]
 
 
+@pytest.fixture(scope="module")
+def embedder(tmp_path_factory):
+    from huggingface_hub import hf_hub_download
+
+    folder = tmp_path_factory.mktemp("embedder")
+    for name in *TOKENIZER, "onnx/model.onnx":
+        shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", name), folder / Path(name).name)
+    return folder
+
+
 def test_magika():
-    assert {"markdown", "python", "json"} <= {label for _, label in same_answers("magika")}
+    assert {"markdown", "python", "json"} <= {label for _, label in same_answers(magika, switch="sys.modules")}
 
 
-@pytest.mark.skipif(not os.environ.get("DYNVM_TEST_LONG"), reason="`make test-clients` runs this")
+@long
 def test_rapidocr():
-    assert same_answers("rapidocr")[0][0] == LINES
+    assert same_answers(rapidocr, switch="sys.modules")[0][0] == LINES
+
+
+@long
+def test_fastembed(embedder):
+    assert same_answers(fastembed, embedder, switch="install")[0] == 2
+
+
+@long
+def test_sentence_transformers(embedder):
+    assert [order[0] for order in same_answers(sentence_transformers, embedder)] == [2, 2]
+
+
+@long
+def test_flashrank(tmp_path):
+    from optimum.exporters.onnx import main_export
+
+    folder = tmp_path / "ms-marco-TinyBERT-L-2-v2"  # It takes only the names that it knows.
+    main_export("cross-encoder/ms-marco-MiniLM-L6-v2", folder, task="text-classification", do_validation=False)
+    (folder / "model.onnx").rename(folder / "flashrank-TinyBERT-L-2-v2.onnx")
+    assert same_answers(flashrank, folder)[0] == 2
+
+
+@long
+def test_optimum(tmp_path):
+    greedy, beams, *bound = same_answers(optimum, tmp_path, tolerance=1e-3)
+    assert bound == [greedy, beams] and len(set(greedy[0])) > 8
+
+
+@long
+def test_kokoro(tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    model = hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+    style = np.random.default_rng(0).normal(0, 0.1, (1, 1, 256)).astype(np.float32)
+    np.savez(tmp_path / "voices.npz", made_up=style.repeat(510, axis=0))
+    assert min(same_answers(kokoro, model, tmp_path / "voices.npz", tolerance=0.02)) > 10_000
 
 
 if __name__ == "__main__":
-    sys.modules["onnxruntime"] = importlib.import_module(sys.argv[2])
-    found = {"magika": magika, "rapidocr": rapidocr}[sys.argv[1]]()
-    print(json.dumps(found | {"native": "onnxruntime.capi" in sys.modules}))
+    _, switch, client, *arguments = sys.argv
+    if switch in ("install", "sys.modules"):
+        from dynvm import ort
+
+        if switch == "install":
+            ort.install()
+        else:
+            sys.modules["onnxruntime"] = ort
+    found = globals()[client](*arguments)
+    print(json.dumps(found | {"native": "onnxruntime_pybind11_state" in Path("/proc/self/maps").read_text()}))

@@ -2,7 +2,7 @@
 
 import click
 
-from dynvm.cli import checking, compiling, describing, running
+from dynvm.cli import checking, compiling, describing, executing, running
 from dynvm.cli.failures import Commands
 from dynvm.cli.options import TRACEBACK, examples
 
@@ -12,6 +12,7 @@ from dynvm.cli.options import TRACEBACK, examples
     commands=[
         *(compiling.compile_, running.run, running.bench, running.profile),
         *(describing.explain, compiling.graph, describing.inspect, checking.check, describing.devices),
+        executing.exec_,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     epilog=examples("compile model.onnx -o model.dvm", "run model.dvm --input feed.npz -o out.npz", "run --help"),

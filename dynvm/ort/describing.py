@@ -8,7 +8,7 @@ from dynvm.bytecode.program import Spec
 from dynvm.frontend.onnx import protos
 from dynvm.frontend.onnx.files import open_model
 from dynvm.ir import dtypes
-from dynvm.ort.descriptions import Description, ModelMetadata, NodeArg
+from dynvm.ort.descriptions import Description, ModelMetadata, NodeArg, tensor_type
 
 _Shape = list[int | str | None]
 _NO_VERSION = (1 << 63) - 1
@@ -71,7 +71,7 @@ def _merged(declared: _Shape | None, spec: Spec, names: Mapping[int | str, int |
 
 def _type(spec: Spec) -> str:
     assert spec.dtype
-    text = f"tensor({protos.TensorProto.DataType.Name(dtypes.BY_NAME[spec.dtype].code).lower()})"
+    text = tensor_type(dtypes.BY_NAME[spec.dtype])
     for container in reversed(spec.containers):
         layout = spec.map if container == "map" else None
         text = f"map({layout.key_dtype},{text})" if layout else f"{_CONTAINERS[container]}({text})"

@@ -4,6 +4,23 @@ import json
 
 import attrs
 
+from dynvm.ir.dtypes import DType
+
+VERSION = "1.32.0"  # of the ONNX Runtime whose interface this follows, since programs compare it with those
+# ONNX's other names for types are ours without the underscore.
+_TYPE_NAMES = {
+    "float32": "float",
+    "float64": "double",
+    "float8_e8m0fnu": "float8e8m0",
+    "float6_e2m3fn": "float6e2m3",
+    "float6_e3m2fn": "float6e3m2",
+    "float4_e2m1fn": "float4e2m1",
+}
+
+
+def tensor_type(dtype: DType) -> str:
+    return f"tensor({_TYPE_NAMES.get(dtype.name, dtype.name.replace('_', ''))})"
+
 
 @attrs.frozen(eq=False, repr=False)
 class NodeArg:

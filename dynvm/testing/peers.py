@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 import pickle
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from dynvm.errors import InputError, UnsupportedError
+from dynvm.ort.switching import is_switched, real_folders, unswitched
 
 TITLES = {"onnxruntime": "ONNX Runtime", "reference": "onnx.reference"}
 _PATIENCE = 120  # seconds for one answer
@@ -26,7 +28,7 @@ class Peer:
     def __init__(self, name: str) -> None:
         if name not in TITLES:
             raise InputError(f"there is no peer {name!r}\n  hint: the peers are 'onnxruntime' and 'reference'")
-        if name == "onnxruntime" and importlib.util.find_spec(name) is None:
+        if name == "onnxruntime" and not (real_folders() if is_switched() else importlib.util.find_spec(name)):
             hint = "pip install onnxruntime, or check against 'reference'"
             raise UnsupportedError(f"ONNX Runtime is not installed\n  hint: {hint}")
         self.name, self.title = name, TITLES[name]
@@ -45,7 +47,8 @@ class Peer:
         if self._process is None:
             command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), self.name]
             pipe = subprocess.PIPE
-            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+            real = unswitched(os.environ)  # or else dynvm might be compared with itself
+            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=real)
         assert self._process.stdin and self._process.stdout
         timer = threading.Timer(_PATIENCE, self._process.kill)
         timer.start()

@@ -15,7 +15,7 @@ LEGACY_STREAM = 1  # as DLPack and `__cuda_array_interface__` number the default
 PER_THREAD_STREAM = 2
 EXCHANGE_NAME, EXCHANGE_LABEL = "__dlpack_c_exchange_api__", b"dlpack_exchange_api"
 NEGATION_NAME = "is_neg"  # PyTorch's test for a negation that it has put off, and would leave out of an export
-_HOST = 1, 3  # the second is pinned for a GPU
+HOST = 1, 3  # the second is pinned for a GPU
 _KINDS = {0: "i", 1: "u", 2: "f", 6: "b"}
 BFLOAT = 4
 _NARROW = {
@@ -79,10 +79,11 @@ class Described:
         dtype: np.dtype | str,
         shape: tuple[int, ...],
         strides: tuple[int, ...] | None,
+        writable: bool = False,
     ) -> None:
         self.owner, self.dtype = owner, np.dtype(dtype)
         typestr = f"|V{self.dtype.itemsize}" if self.dtype.isbuiltin == 2 else self.dtype.str
-        data = (address if math.prod(shape) else 256, True)  # NumPy would replace a null pointer
+        data = (address if math.prod(shape) else 256, not writable)  # NumPy would replace a null pointer
         self.__array_interface__ = {"version": 3, "data": data, "typestr": typestr, "shape": shape, "strides": strides}
 
 
@@ -94,7 +95,7 @@ def readable(given: Any) -> Any:
 
 def in_host_memory(given: Any) -> np.ndarray:
     """The memory of an array that offers DLPack. NumPy's own reader lacks the narrow floats."""
-    if given.__dlpack_device__()[0] not in _HOST:
+    if given.__dlpack_device__()[0] not in HOST:
         raise TypeError("it is on a device that dynvm cannot read: copy it to the CPU")
     try:
         return np.from_dlpack(given)

@@ -19,6 +19,7 @@ from dynvm.ir import dtypes
 from dynvm.ir.messages import Message
 from dynvm.ir.objects import BoxType, reachable
 from dynvm.ir.structs import ctype
+from dynvm.system import cache
 from dynvm.system.shielding import shielded
 from dynvm.vm import devices, dlpack, feeds, limits, nested_calls, state
 from dynvm.vm.device_arrays import OnDevice, exposed, unwrapped
@@ -287,6 +288,11 @@ class VirtualMachine:
 def terminable(vm: VirtualMachine, terminate: ctypes.c_int64) -> VirtualMachine:
     """A VM like `vm` whose runs stop once any thread sets the word."""
     return vm._stopping(vm._timeout, terminate)
+
+
+def seed_randomness(vm: VirtualMachine, seed: int) -> None:
+    """Have the random operators that have no seed of their own follow this one."""
+    vm._machine.entropy = int(cache.digest(str(seed))[:14], 16)
 
 
 def on_openmp(vm: VirtualMachine, library: ctypes.CDLL) -> VirtualMachine:

@@ -11,7 +11,7 @@ from dynvm.bytecode.opcodes import Instruction, Opcode
 from dynvm.errors import DynvmError
 from dynvm.ir.structs import ctype
 from dynvm.vm import state
-from dynvm.vm.machine import VirtualMachine
+from dynvm.vm.machine import VirtualMachine, terminable
 
 _LEAVING = (opcodes.CALL, opcodes.TAIL_CALL, opcodes.RETURN)
 
@@ -56,12 +56,12 @@ class Observer:
         self._trace = ctype(state.Trace)(*(x.ctypes.data for x in (self._watch, self._registers, self._log)), words)
         self._vm = vm._tracing(ctypes.addressof(self._trace), reads_counts=opcodes.READ in rows)
 
-    def run(self, feed: Mapping[str, object]) -> Observation:
+    def run(self, feed: Mapping[str, object], terminate: ctypes.c_int64 | None = None) -> Observation:
         trace = self._trace
         outputs = error = None
         trace.length = trace.peak = trace.start = trace.end = trace.launches = trace.waits = 0
         try:
-            outputs = self._vm.run(feed)
+            outputs = (self._vm if terminate is None else terminable(self._vm, terminate)).run(feed)
         except DynvmError as caught:
             error = caught
         words = self._log[: min(trace.length, trace.capacity)].tolist()

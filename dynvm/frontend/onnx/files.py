@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import attrs
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
@@ -24,12 +25,22 @@ _OPSETS_FROM = 3  # A file of an earlier IR version names no opset, and means th
 _TYPED_FIELDS = {"float32": "float_data", "float64": "double_data", "int32": "int32_data", "int64": "int64_data"}
 
 
+@attrs.frozen(eq=False)
+class ParsedModel:
+    """A model that is in memory, perhaps to be changed, while its external data still lies beside `path`."""
+
+    model: protos.ModelProto
+    path: Path | None
+
+
 def open_model(source: object, weights_in_place: bool = False) -> tuple[protos.ModelProto, Path | None]:
     """The model, and the path of its file, which is the `owner` of any external data.
 
     `source` is what the user gave: anything but a path, bytes or a `ModelProto` is refused.
     With `weights_in_place`, the large tensors inside a file are not read, but are given as external data.
     """
+    if isinstance(source, ParsedModel):
+        return source.model, source.path
     path, label = None, "the data given"
     if isinstance(source, (str, os.PathLike)):
         path = Path(source)
@@ -125,7 +136,7 @@ def _embedded(tensor: protos.TensorProto, dtype: DType) -> np.ndarray:
 
 def _external_bytes(tensor: protos.TensorProto, owner: Path | None, bits: int) -> np.ndarray:
     """Without a `length`, as many as the shape needs at `bits` for each element. Many are mapped, and not read."""
-    fields = _external_fields(tensor)
+    fields = external_fields(tensor)
     name = fields.get("location", "")
     if owner is None:
         raise ModelError(f"tensor {tensor.name!r} is stored in the file {name!r}\n  hint: give the model's path")
@@ -145,12 +156,12 @@ def _external_bytes(tensor: protos.TensorProto, owner: Path | None, bits: int) -
         raise ModelError(f"cannot read {path}, which holds tensor {tensor.name!r}: {error.strerror}") from None
 
 
-def _external_fields(tensor: protos.TensorProto) -> dict[str, str]:
+def external_fields(tensor: protos.TensorProto) -> dict[str, str]:
     """Protobuf gives bytes for a string that is not UTF-8."""
     return {entry.key: os.fsdecode(entry.value) for entry in tensor.external_data}
 
 
-def _external_tensors(whole: Message) -> Iterator[protos.TensorProto]:
+def external_tensors(whole: Message) -> Iterator[protos.TensorProto]:
     pending = [whole]
     while pending:
         message = pending.pop()
@@ -164,13 +175,13 @@ def _external_tensors(whole: Message) -> Iterator[protos.TensorProto]:
 
 def external_files(whole: Message) -> list[str]:
     """The names of the files that hold tensors, wherever in the model or other message those are."""
-    return sorted({_external_fields(tensor).get("location", "") for tensor in _external_tensors(whole)})
+    return sorted({external_fields(tensor).get("location", "") for tensor in external_tensors(whole)})
 
 
 def embed_external_data(model: protos.ModelProto, owner: Path | None) -> None:
     from onnx.numpy_helper import from_array
 
-    for tensor in _external_tensors(model):
+    for tensor in external_tensors(model):
         if tensor.data_type == string.code:  # ONNX keeps strings in the model, whatever their tensor says.
             continue
         tensor.raw_data = from_array(_dense(tensor, owner)).raw_data

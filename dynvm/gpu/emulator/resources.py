@@ -242,6 +242,13 @@ class Resources(Library):
     def _to_host(self, target: int | None, source: int, size: int) -> None:
         self._to_host_in_order(target, source, size, None)
 
+    @export("cuMemcpyDtoDAsync_v2", c_uint64, c_uint64, c_size_t, c_void_p)
+    def _within_device(self, target: int, source: int, size: int, stream: int | None) -> None:
+        if size:
+            require(abs(target - source) >= size, "the source and the target overlap")
+            place, data = self._heap.view(target, size), self._heap.view(source, size)
+            self._enqueue(stream, functools.partial(np.copyto, place, data))
+
     @export("cuMemsetD8Async", c_uint64, c_ubyte, c_size_t, c_void_p)
     def _fill(self, target: int, byte: int, size: int, stream: int | None) -> None:
         if size:

@@ -1,0 +1,5 @@
+"""The inner modules of ONNX Runtime that programs import from. They only gather names, and define none."""
+
+from dynvm.ort.capi import _pybind_state, onnxruntime_inference_collection, onnxruntime_pybind11_state
+
+__all__ = ["_pybind_state", "onnxruntime_inference_collection", "onnxruntime_pybind11_state"]
