@@ -448,9 +448,29 @@ def sizes_given_by(block: Block, node: Node[If]) -> dict[Symbol, Size]:
 
 def rewrite_nodes(function: Function, rule: Callable[[Node], Iterable[Node]]) -> Function:
     """Replace each node, in order and at any depth, by nodes that define the same outputs."""
+    return with_body(function, _rewritten(function.body, rule))
 
-    def rewrite(block: Block) -> Block:
-        inside = (attrs.evolve(n, blocks=tuple(map(rewrite, n.blocks))) if n.blocks else n for n in block.nodes)
-        return attrs.evolve(block, nodes=tuple(new for node in inside for new in rule(node)))
 
-    return attrs.evolve(function, body=rewrite(function.body))
+def _rewritten(block: Block, rule: Callable[[Node], Iterable[Node]]) -> Block:
+    nodes: list[Node] = []
+    for node in block.nodes:
+        if node.blocks:
+            node = with_blocks(node, tuple(_rewritten(inner, rule) for inner in node.blocks))
+        nodes += rule(node)
+    return with_nodes(block, tuple(nodes))
+
+
+# These give back what they were given if nothing changes. So a pass with nothing to do returns the same function, and
+# what is known about that need not be worked out again.
+
+
+def with_body(function: Function, body: Block) -> Function:
+    return function if body is function.body else attrs.evolve(function, body=body)
+
+
+def with_nodes(block: Block, nodes: tuple[Node, ...]) -> Block:
+    return block if nodes == block.nodes else attrs.evolve(block, nodes=nodes)
+
+
+def with_blocks(node: Node, blocks: tuple[Block, ...]) -> Node:
+    return node if blocks == node.blocks else attrs.evolve(node, blocks=blocks)

@@ -65,6 +65,7 @@ T = TypeVar("T")
 # The most elements in a tensor that is held in registers. NumPy allows 64 axes, so any shape fits.
 MOST_ELEMENTS = 64
 _HEAVIEST = 4000  # a size that weighs more gets a symbol, or chains of operators would make it grow without bound
+_MISSING = object()
 ONLY_LABELS = "\n  hint: strings can be compared, mapped and moved, but nothing looks inside one or orders them"
 _active: contextvars.ContextVar[Builder] = contextvars.ContextVar("builder")
 
@@ -223,9 +224,12 @@ class Builder:
 
     def once(self, key: Hashable, build: Callable[[], T]) -> T:
         """What `build` gives, unless it was already built under this key."""
-        if key not in self._built:
-            self._built[key] = build()
-        return self._built[key]
+        # Keys are slow to hash, and `ChainMap` would do so three times.
+        for built in self._built.maps:
+            if (found := built.get(key, _MISSING)) is not _MISSING:
+                return found
+        self._built[key] = result = build()
+        return result
 
     # Conditions
 

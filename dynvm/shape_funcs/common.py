@@ -4,11 +4,17 @@ from dynvm.hybrid.script import script
 from dynvm.ir.sizes import Shape, Size, broadcast, broadcastable
 
 
+def _distinct(shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:
+    """Most operands are scalars, or have the same shape as another, and then there is nothing to work out."""
+    return tuple(dict.fromkeys(shape for shape in shapes if shape))
+
+
 @script
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """NumPy's rule. Two unknown sizes may be equal, or either may be 1."""
-    result: Shape = shapes[0] if shapes else ()
-    for shape in shapes[1:]:
+    distinct = _distinct(shapes)
+    result: Shape = distinct[0] if distinct else ()
+    for shape in distinct[1:]:
         rank = max(len(result), len(shape))
         pairs = tuple(zip((1,) * (rank - len(result)) + result, (1,) * (rank - len(shape)) + shape))
         for a, b in pairs:

@@ -39,13 +39,14 @@ def map_file(descriptor: int, offset: int, length: int) -> np.ndarray | None:
     return None if address == _FAILED else np.asarray(_FileMapping(address, skipped + length, skipped))
 
 
-def release(array: np.ndarray) -> None:
-    """Give back the memory of an array from `map_file`, or of a view of one. Any other is left as it is."""
+def release(array: np.ndarray) -> bool:
+    """Give back the memory of an array from `map_file`, or of a view of one. Tells whether it was one of those."""
     owner: object = array
     while isinstance(owner, np.ndarray):
         owner = owner.base
     if isinstance(owner, _FileMapping):
         _libc.madvise(owner.address, owner.length, mmap.MADV_DONTNEED)
+    return isinstance(owner, _FileMapping)
 
 
 def mapped_copy(array: np.ndarray) -> np.ndarray:

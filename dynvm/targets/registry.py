@@ -1,4 +1,4 @@
-"""The targets by name."""
+"""The targets by name. A GPU's is imported, with all its tuned kernels, only when it is asked for."""
 
 from collections.abc import Callable
 
@@ -6,10 +6,21 @@ from dynvm.compiler.target import Target
 from dynvm.cpu import detection
 from dynvm.errors import InputError, UnsupportedError
 from dynvm.targets.cpu.target import CpuTarget
-from dynvm.targets.cuda.target import CudaTarget
-from dynvm.targets.opencl.target import OpenCLTarget
 
-_TARGETS: dict[str, Callable[[], Target]] = {each.name: each for each in (CpuTarget, CudaTarget, OpenCLTarget)}
+
+def _cuda() -> Target:
+    from dynvm.targets.cuda.target import CudaTarget
+
+    return CudaTarget()
+
+
+def _opencl() -> Target:
+    from dynvm.targets.opencl.target import OpenCLTarget
+
+    return OpenCLTarget()
+
+
+_TARGETS: dict[str, Callable[[], Target]] = {"cpu": CpuTarget, "cuda": _cuda, "opencl": _opencl}
 
 
 def target_named(name: object, cpu: str | None = None) -> Target:

@@ -4,7 +4,9 @@ import re
 import textwrap
 
 import dynvm.frontend.onnx.importer
-import dynvm.targets.registry  # noqa: F401 (These two import every operator, which the parser finds by name.)
+import dynvm.targets.cuda.target
+import dynvm.targets.opencl.target
+import dynvm.targets.registry  # noqa: F401 (These import every operator, which the parser finds by name.)
 from dynvm.ir.graph_parser import parse_function
 from dynvm.ir.graph_text import format_function
 from dynvm.ir.graph_verifier import verify_function

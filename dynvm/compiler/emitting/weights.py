@@ -1,6 +1,7 @@
 """Lays out a program's weights, and joins them without holding them all twice."""
 
 import gc
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -41,13 +42,19 @@ class Weights:
     def drain(self) -> memoryview:
         """All the weights, in one aligned buffer. Each is freed once it is copied, if nothing else holds it."""
         self._offsets.clear()
-        if self._length >= _WORTH_COLLECTING:
-            gc.collect()  # The passes' recursive functions are cycles, which hold on to old graphs.
         room = np.zeros(self._length + ALIGNMENT, np.uint8)
         start = -room.ctypes.data % ALIGNMENT
         weights = room[start : start + self._length]
+        still_held = 0  # bytes
         while self._stored:
             _, (offset, data) = self._stored.popitem()
-            weights[offset : offset + len(data)] = data
-            mappings.release(data)
+            length = len(data)
+            weights[offset : offset + length] = data
+            is_released = mappings.release(data)
+            owner = weakref.ref(data.base)
+            del data
+            if not is_released and owner() is not None:
+                if still_held < _WORTH_COLLECTING <= still_held + length:
+                    gc.collect()  # A pass's recursive function is a cycle, which may hold on to an old graph.
+                still_held += length
         return weights.data.toreadonly()

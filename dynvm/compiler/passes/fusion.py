@@ -347,8 +347,7 @@ def _fused_node(kernel: _Kernel, leaves: Leaves, stage: bool) -> Node[Fused]:
     params: dict[Value, Value] = {}
     nodes: list[Node] = []
 
-    def copy(node: Node) -> None:
-        inputs = tuple(operand(node, position) for position in range(len(node.inputs)))
+    def copy(node: Node, inputs: tuple[Value, ...]) -> None:
         outputs = tuple(Value(output.type, output.name) for output in node.outputs)
         nodes.append(Node(node.op, inputs, outputs, origin=node.origin))
         if stage and node in kernel.staged:
@@ -361,12 +360,12 @@ def _fused_node(kernel: _Kernel, leaves: Leaves, stage: bool) -> Node[Fused]:
         value = consumer.inputs[position]
         if _access(consumer, position) is not Access.STORED:
             if value in leaves and value not in copies:
-                copy(leaves[value])
+                copy(leaves[value], ())
             if value in copies:
                 return copies[value]
         return params.setdefault(value, Value(value.type, value.name))
 
     for member in reversed(kernel.members):
-        copy(member)
+        copy(member, tuple(operand(member, position) for position in range(len(member.inputs))))
     block = Block(tuple(params.values()), tuple(nodes), nodes[-1].outputs)
     return Node(Fused(), tuple(params), kernel.root.outputs, (), (block,), kernel.root.origin)

@@ -1,32 +1,43 @@
 """Looks back from a node at those that give its inputs, for rules that recognise several nodes as one."""
 
+import weakref
 from collections import Counter
 from collections.abc import Iterable
+from typing import TypeAlias
 
 import numpy as np
 
 from dynvm.ir.dtypes import string
-from dynvm.ir.graph import Constant, Function, Node, Operator, Value, all_nodes, applies, values_used
+from dynvm.ir.graph import Block, Constant, Function, Node, Operator, Value, all_nodes, applies, values_used
 from dynvm.ops.sources import Reshape
 from dynvm.ops.views import Transpose
 
 # A value that a block captures counts as having this many readers, so that no rule moves its work into a loop.
 _CAPTURED = 1 << 20
 
+_Tables: TypeAlias = tuple[dict[Value, Node], Counter[Value]]
+# Most passes change nothing, and so the next one asks about the same body.
+_known: weakref.WeakKeyDictionary[Block, _Tables] = weakref.WeakKeyDictionary()
+
+
+def _producers_and_readers(body: Block) -> _Tables:
+    nodes = list(all_nodes(body))
+    producers = {output: node for node in nodes for output in node.outputs}
+    readers = Counter([*body.results, *(value for node in nodes for value in node.inputs)])
+    for node in nodes:
+        if node.blocks:
+            readers.update(result for block in node.blocks for result in block.results)
+            readers.update(dict.fromkeys(values_used(node), _CAPTURED))
+    return producers, readers
+
 
 class DefUse:
-    """The producer and the number of readers of each value, as they were when this was made."""
+    """The producer and the number of readers of each value of a function."""
 
     def __init__(self, function: Function) -> None:
-        self._producers: dict[Value, Node] = {}
-        self._readers = Counter(function.body.results)
-        for node in all_nodes(function.body):
-            self._producers.update(dict.fromkeys(node.outputs, node))
-            self._readers.update(node.inputs)
-            for block in node.blocks:
-                self._readers.update(block.results)
-            if node.blocks:
-                self._readers.update(dict.fromkeys(values_used(node), _CAPTURED))
+        if function.body not in _known:
+            _known[function.body] = _producers_and_readers(function.body)
+        self._producers, self._readers = _known[function.body]
 
     def producer(self, value: Value) -> Node | None:
         """The node that gives `value`, whatever else reads that."""

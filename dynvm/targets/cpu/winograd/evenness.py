@@ -52,7 +52,8 @@ def measure_filters(weights: np.ndarray, lanes: int) -> np.ndarray | None:
     channels, filters = weights.shape[-2:]
     magnitudes = np.abs(weights.reshape(-1, filters).T, order="C")
     # A filter of zeros gives zeros either way.
-    magnitudes = magnitudes[magnitudes.any(axis=1)]
+    if not (is_used := magnitudes.any(axis=1)).all():
+        magnitudes = magnitudes[is_used]
     # The comparison is negated so that NaN fails it.
     if not magnitudes.size or not magnitudes.max() < _MOST_WEIGHT or _is_hand_made(magnitudes):
         return None
@@ -82,12 +83,20 @@ def measure_filters(weights: np.ndarray, lanes: int) -> np.ndarray | None:
 
 def _is_hand_made(magnitudes: np.ndarray) -> bool:
     """Whether some filter is of whole numbers, short fractions or a few values, whose sums are expected to be exact."""
+    largest = magnitudes.max(axis=1, keepdims=True)
+    # The first few weights clear nearly every trained filter, which saves sorting them all.
+    suspects = _look_hand_made(magnitudes[:, : 4 * _FEW_VALUES], largest)
+    return bool(_look_hand_made(magnitudes[suspects], largest[suspects]).any())
+
+
+def _look_hand_made(magnitudes: np.ndarray, largest: np.ndarray) -> np.ndarray:
+    """For each filter, going by these of its weights and by the `largest` of them all."""
     ordered = np.sort(magnitudes, axis=1)
     distinct = 1 + np.count_nonzero(ordered[:, 1:] != ordered[:, :-1], axis=1)
-    _, largest_exponent = np.frexp(ordered[:, -1:])
+    _, largest_exponent = np.frexp(largest)
     shifted = np.ldexp(ordered, np.maximum(_FEW_BITS - largest_exponent, 0))
     has_few_bits = (shifted == np.rint(shifted)).all(axis=1)
-    return bool(((distinct <= _FEW_VALUES) | has_few_bits).any())
+    return (distinct <= _FEW_VALUES) | has_few_bits
 
 
 def _is_lopsided(v: np.ndarray) -> bool:
