@@ -28,14 +28,15 @@ def _test(annotation: object) -> Callable[[Any], bool]:
     if origin is tuple:
         return lambda value: type(value) is tuple and len(value) == len(args) and all(map(fits, value, args))
     if isinstance(annotation, type) and issubclass(annotation, Frozen) and annotation.__eq__ is not object.__eq__:
-        return lambda value: (
-            type(value) is annotation
-            and all(test(getattr(value, name)) for name, test in _field_tests(annotation).items())
-        )
+        return functools.partial(_is_instance, annotation)
     return lambda value: type(value) is annotation
 
 
+def _is_instance(cls: type, value: object) -> bool:
+    return type(value) is cls and all(test(getattr(value, name)) for name, test in _field_tests(cls).items())
+
+
 @functools.cache
-def _field_tests(cls: type[Frozen]) -> dict[str, Callable[[Any], bool]]:
+def _field_tests(cls: type) -> dict[str, Callable[[Any], bool]]:
     annotations = inspect.get_annotations(cls, eval_str=True)
     return {name: _test(annotation) for name, annotation in annotations.items()}

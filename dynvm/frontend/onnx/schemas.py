@@ -45,7 +45,10 @@ def _ask_onnx() -> bytes:
             each.min_input,
             each.max_input,
             [parameter.option == optional for parameter in each.inputs],
-            {name: int(attribute.type) for name, attribute in attributes.items()},
+            {
+                name: onnx.AttributeProto.AttributeType.Value(attribute.type.name)
+                for name, attribute in attributes.items()
+            },
             [name for name, attribute in attributes.items() if attribute.required],
         )
         table.setdefault(f"{each.domain}.{each.name}", []).append((each.since_version, schema))
