@@ -12,7 +12,7 @@ from dynvm.compiler import progress
 from dynvm.compiler.emitting.emit import emit_program
 from dynvm.compiler.emitting.weights import Weights
 from dynvm.compiler.lowering.table import KernelTable
-from dynvm.compiler.lowering.workers import working
+from dynvm.compiler.lowering.workers import Pending, working
 from dynvm.compiler.passes.broadcasts import decide_broadcasts
 from dynvm.compiler.passes.channels import pick_channels_early
 from dynvm.compiler.passes.counting import separate_counts
@@ -137,8 +137,9 @@ def _name_of(step: Pass) -> str:
 
 def _compile(module: Module, steps: list[Pass], target: Target, runs_once: bool = False) -> Program:
     # The graphs are gone before the weights are joined, so that each folded weight is freed as it is copied.
-    program, weights = _emit(module, steps, target, runs_once)
-    program = program.replace(weights=weights.drain())
+    program, weights, pending = _emit(module, steps, target, runs_once)
+    program = program.replace(weights=weights.drain())  # Meanwhile the workers compile.
+    program = program.replace(kernels=tuple(compiled.kernel for compiled in pending()))
     try:
         verify_program(program)
     except ValueError as fault:
@@ -146,10 +147,11 @@ def _compile(module: Module, steps: list[Pass], target: Target, runs_once: bool 
     return program
 
 
-def _emit(module: Module, steps: list[Pass], target: Target, runs_once: bool) -> tuple[Program, Weights]:
+def _emit(module: Module, steps: list[Pass], target: Target, runs_once: bool) -> tuple[Program, Weights, Pending]:
     entries = {name: optimise(function, steps) for name, function in module.entries.items()}
     with progress.reported_to(None):
         planned = {name: optimise(function, target.launch_passes()).body for name, function in entries.items()}
     table = KernelTable(list(planned.values()), target, runs_once)
     progress.report("writing bytecode")
-    return emit_program(Module(entries, module.records), planned, table)
+    program, weights = emit_program(Module(entries, module.records), planned, table)
+    return program, weights, table.pending

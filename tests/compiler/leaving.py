@@ -1,5 +1,7 @@
 """Makes a compile leave its kernels to a worker."""
 
+import math
+
 from dynvm.compiler import pipeline
 from dynvm.compiler.lowering import workers
 
@@ -18,6 +20,7 @@ def leave_to_a_worker(monkeypatch, only_assembly=False):
             self._waiting.clear()
             return None
 
+    monkeypatch.setattr(workers, "_LONG_BACKLOG", math.inf)
     monkeypatch.setattr(pipeline, "_NODES_PER_WORKER", 1)
     monkeypatch.setattr(pipeline, "processors", lambda: 2)
     monkeypatch.setattr(workers._Job, "finish_here", lambda job: here.append(job.spec) or finish(job))

@@ -131,3 +131,14 @@ def test_other_processes_make_the_same_kernels(monkeypatch, start, only_assembly
     here = leave_to_a_worker(monkeypatch, only_assembly)
     assert program_of(dynvm.compile(proto)).kernels == alone
     assert len(here) == (len(alone) if start == "pass" else 0)
+
+
+@pytest.mark.parametrize("start", [head_start._START, "pass"], ids=["working", "failing"])
+def test_a_worker_with_a_head_start_shares_the_kernels(monkeypatch, start):
+    content = ATTENTIONS["masked"].SerializeToString()
+    alone = program_of(dynvm.compile(content)).kernels
+    monkeypatch.setattr(head_start, "_FEWEST_BYTES", 0)
+    monkeypatch.setattr(head_start, "processors", lambda: 2)
+    monkeypatch.setattr(head_start, "_START", start)
+    monkeypatch.setattr("dynvm.compiler.lowering.workers._LONG_BACKLOG", 0)
+    assert program_of(dynvm.compile(content)).kernels == alone

@@ -41,7 +41,7 @@ _QUERIES = {
 
 
 def emit_program(module: Module, planned: dict[str, Block], kernels: KernelTable) -> tuple[Program, Weights]:
-    """The program, and apart from it its weights. `planned` has each entry's body once its launches are planned."""
+    """The program without its kernels, and its weights. `planned` has each entry's body with its launches planned."""
     linker = Linker()
     notes = {name: Notes(function) for name, function in module.entries.items()}
     entries = []
@@ -56,7 +56,7 @@ def emit_program(module: Module, planned: dict[str, Block], kernels: KernelTable
         tuple(entries),
         module.records,
         bytecode,
-        kernels.kernels,
+        (),
         target.identity(),
         memoryview(b""),
         target.name,

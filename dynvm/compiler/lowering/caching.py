@@ -4,25 +4,33 @@ A key is the pickle that a worker would compile, with the toolchain and dynvm's 
 that pickle as its IR. A spec that names any other code than dynvm's has no key.
 """
 
+import functools
 import pickle
 
 from dynvm.compiler.lowering import pickling
 from dynvm.compiler.lowering.launches import LaunchSpec
 from dynvm.compiler.lowering.prologues import Compiled
-from dynvm.compiler.lowering.workers import compile_all
+from dynvm.compiler.lowering.workers import Pending, submit
 from dynvm.compiler.target import Target
 from dynvm.system import cache
 
 
-def compile_cached(specs: list[LaunchSpec], target: Target) -> list[Compiled]:
+def submit_uncached(specs: list[LaunchSpec], target: Target) -> Pending:
+    """As `submit`, but the workers get only the specs that the cache lacks."""
     keys = {spec: _key_of(spec, target) for spec in specs}
     known = {spec: found for spec, key in keys.items() if key and (found := _read(key))}
     missing = [spec for spec in specs if spec not in known]
-    for spec, compiled in zip(missing, compile_all(missing, target)):
-        known[spec] = compiled
-        if key := keys[spec]:
-            cache.write(key, pickling.dumps(compiled))
-    return [known[spec] for spec in specs]
+    pending = submit(missing, target)
+
+    @functools.cache
+    def finish() -> list[Compiled]:
+        for spec, compiled in zip(missing, pending()):
+            known[spec] = compiled
+            if key := keys[spec]:
+                cache.write(key, pickling.dumps(compiled))
+        return [known[spec] for spec in specs]
+
+    return finish
 
 
 def _key_of(spec: LaunchSpec, target: Target) -> str | None:

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 import attrs
 
-from dynvm.bytecode.program import Kernel
 from dynvm.compiler.launch_nodes import Group, library_product_in, spans_of
-from dynvm.compiler.lowering.caching import compile_cached
+from dynvm.compiler.lowering.caching import submit_uncached
 from dynvm.compiler.lowering.kernel_specs import is_brief
 from dynvm.compiler.lowering.launches import Buffer, LaunchSpec, plan_launch
 from dynvm.compiler.target import Target
@@ -26,7 +25,7 @@ def _launches(block: Block) -> Iterator[Node]:
 
 
 class KernelTable:
-    """All are compiled before any bytecode is written, since a launch on a GPU needs sizes that only that tells."""
+    """The workers start on them at once. A launch on a GPU waits for them, as only compiling tells its sizes."""
 
     def __init__(self, bodies: list[Block], target: Target, runs_once: bool = False) -> None:
         self.target = target
@@ -35,16 +34,15 @@ class KernelTable:
         for launch in self._launches.values():
             self._numbers.setdefault(launch.spec, len(self._numbers))
         specs = [attrs.evolve(spec, is_cold=runs_once and is_brief(spec.kernel)) for spec in self._numbers]
-        self._compiled = compile_cached(specs, target)
-        self.kernels: tuple[Kernel, ...] = tuple(kernel for kernel, _ in self._compiled)
+        self.pending = submit_uncached(specs, target)
 
     def arguments(self, node: Node) -> tuple[int, tuple[Buffer, ...], Shape]:
         """The number of the kernel for `node`, and the buffers and sizes to pass it."""
         launch = self._launches[node]
         number = self._numbers[launch.spec]
-        kernel, blocks = self._compiled[number]
-        if not kernel.threads:
+        if self.target.is_host:
             return number, launch.buffers, launch.sizes
+        blocks = self.pending()[number].blocks
         # A GPU's kernel also takes its number of blocks. A group's takes where each member's blocks end, before that.
         grids = [spans_of(each.counts).most(sizes.substitute(blocks, each.meanings)) for each in launch.members]
         if len(grids) == 1:

@@ -1,18 +1,19 @@
 """Compiles kernels in other processes, beside this one. They only ever save time: what they fail at is done here.
 
 A kernel is first *drafted*, in Python, and then *assembled*, by LLVM. All processes take specs from one queue, the
-costliest first. This one only drafts, and leaves assembling to the workers, which spares it LLVM's time and memory.
+costliest first. This one leaves assembling to the workers unless they fall far behind, which spares it LLVM's memory.
 """
 
 import collections
 import contextlib
+import functools
 import pickle
 import subprocess
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from dynvm.compiler import progress
 from dynvm.compiler.lowering import head_start, pickling
@@ -27,6 +28,11 @@ _SLOW = 0.15  # seconds, which a kernel takes only if it was not in the cache
 _KERNELS_PER_LATE_WORKER = 6  # It takes about as long to start as to compile that many for CUDA.
 # A feeder waits for Python's lock before it can answer its worker, so it sends ahead.
 _MOST_SENT = 8
+# Drafts of this many bytes take about four times as long to assemble as LLVM takes to load.
+_LONG_BACKLOG = 350_000
+
+# Kernels that the workers have begun. Calling it joins in that work, and gives them in the order of their specs.
+Pending: TypeAlias = Callable[[], list[Compiled]]
 
 
 class _Job:
@@ -65,7 +71,8 @@ class Workers:
         self._ready: list[_Worker] = []
         self._is_closed = False
         self._processes: list[subprocess.Popen[bytes]] = []
-        for process in started:
+        self._awaited = list(started)  # These have had time to start, so they are nearly ready if they are not yet.
+        for process in list(self._awaited):
             self._adopt(process)
         self._start(early - len(self._processes))
         self._late = max(early + late - len(self._processes), 0)
@@ -79,11 +86,14 @@ class Workers:
         self._processes.append(process)
         threading.Thread(target=self._feed, args=(_Worker(process, collections.deque()),), daemon=True).start()
 
-    def compile_all(self, specs: list[LaunchSpec], target: Target) -> list[Compiled]:
+    def submit(self, specs: list[LaunchSpec], target: Target) -> Pending:
         jobs = [_Job(spec, target) for spec in specs]
         with self._changed:
             self._waiting.extend(sorted(jobs, key=lambda job: -lowering_cost(job.spec.kernel)))
             self._changed.notify_all()
+        return functools.partial(self._finish, jobs)
+
+    def _finish(self, jobs: list[_Job]) -> list[Compiled]:
         while job := self._take():
             progress.report("compiling kernels", sum(job.result is not None for job in jobs), len(jobs))
             began = time.perf_counter()
@@ -91,8 +101,11 @@ class Workers:
             if self._late and time.perf_counter() - began > _SLOW:
                 self._start(min(self._late, len(self._waiting) // _KERNELS_PER_LATE_WORKER))
                 self._late = 0
+        backlog = [(job, job.draft) for job in jobs if job.draft and not job.result]
+        if sum(len(draft.kernel.machine_code) for _, draft in backlog) > _LONG_BACKLOG:
+            self._assemble_from_the_back()
         with self._changed:
-            self._changed.wait_for(self._are_idle)
+            self._changed.wait_for(lambda: all(job.result for job in jobs) or self._are_idle())
             self._drafted.clear()
         return [job.result or job.finish_here() for job in jobs]
 
@@ -109,37 +122,51 @@ class Workers:
             self._drafted.append(job)
             self._changed.notify_all()
 
+    def _assemble_from_the_back(self) -> None:
+        """Take the drafts that the workers would reach last, until each is at the only one that it has left."""
+        while True:
+            with self._changed:
+                queued = [job for worker in self._ready for job in list(worker.sent)[1:] if not job.result]
+                if not self._drafted and not queued:
+                    return
+                job = self._drafted.pop() if self._drafted else queued[-1]
+            job.result = job.finish_here()
+
     def _are_idle(self) -> bool:
-        """Whether the workers have done all that they will. One that is still starting is not waited for."""
-        return not self._ready or not (self._drafted or any(worker.sent for worker in self._ready))
+        """Whether the workers have done all that they will."""
+        if self._drafted and (self._ready or self._awaited):
+            return False
+        return not any(worker.sent for worker in self._ready)
 
     def _feed(self, worker: _Worker) -> None:
         """Keep one worker busy, until it stops."""
         stdin, stdout = worker.process.stdin, worker.process.stdout
         assert stdin and stdout
-        with contextlib.suppress(OSError, EOFError, ValueError, pickle.UnpicklingError):
-            receive(stdout)
-            with self._changed:
-                self._ready.append(worker)
-            try:
+        try:
+            with contextlib.suppress(OSError, EOFError, ValueError, pickle.UnpicklingError):
+                receive(stdout)
+                with self._changed:
+                    self._ready.append(worker)
                 while not self._is_closed:
                     for request in self._requests_for(worker):
                         send(request, stdin)
                     if worker.sent:
                         self._record(worker, pickling.loads(receive(stdout)))
-            finally:
-                with self._changed:
-                    self._ready.remove(worker)
-                    self._changed.notify_all()
+        finally:
+            with self._changed:
+                self._ready = [other for other in self._ready if other is not worker]
+                self._awaited = [process for process in self._awaited if process is not worker.process]
+                self._changed.notify_all()
 
     def _requests_for(self, worker: _Worker) -> list[bytes]:
-        """Give it the drafts, and then one spec if it has none. This waits if it would have nothing at all."""
+        """Give it the drafts, or a spec if it is about to run out. This waits if it would have nothing at all."""
         with self._changed:
             self._changed.wait_for(lambda: worker.sent or self._drafted or self._waiting or self._is_closed)
             jobs: list[_Job] = []
             while self._drafted and len(worker.sent) + len(jobs) < _MOST_SENT:
                 jobs.append(self._drafted.popleft())
-            if self._waiting and not self._drafted and all(job.draft for job in worker.sent):
+            held = [*worker.sent, *jobs]
+            if self._waiting and (not held or (len(held) == 1 and held[0].draft)):
                 jobs.append(self._waiting.popleft())
             requests = []
             for job in jobs:
@@ -152,7 +179,8 @@ class Workers:
     def _record(self, worker: _Worker, answer: object) -> None:
         with self._changed:
             job = worker.sent.popleft()
-            job.result = answer if isinstance(answer, Compiled) else None
+            if isinstance(answer, Compiled):
+                job.result = answer
             self._changed.notify_all()
 
     def close(self) -> None:
@@ -170,7 +198,7 @@ _current: ContextVar[Workers | None] = ContextVar("workers", default=None)
 
 @contextlib.contextmanager
 def working(target: Target, early: int, late: int) -> Iterator[None]:
-    """Give workers to every `compile_all` in this block, so that they serve constant folding too.
+    """Give workers to every `submit` in this block, so that they serve constant folding too.
 
     `early` processes start at once, and get ready during the passes. Up to `late` start if kernels prove slow.
     """
@@ -182,5 +210,5 @@ def working(target: Target, early: int, late: int) -> Iterator[None]:
             _current.reset(token)
 
 
-def compile_all(specs: list[LaunchSpec], target: Target) -> list[Compiled]:
-    return (_current.get() or Workers(target)).compile_all(specs, target)
+def submit(specs: list[LaunchSpec], target: Target) -> Pending:
+    return (_current.get() or Workers(target)).submit(specs, target)
