@@ -39,25 +39,20 @@ def compile(
     `state` gives, for each input that a stream is to keep from call to call, the output that feeds it. A `*`
     stands for the same text in both names, as in {"past_key_values.*": "present.*"}.
     """
-    from dynvm.compiler import progress
-    from dynvm.compiler.lowering.head_start import worker_started_for
+    with shielded():
+        from dynvm.compiler import progress
+        from dynvm.compiler.lowering.head_start import worker_started_for
 
-    # The runtime is built beside the imports too, which take about as long.
-    with (
-        shielded(),
-        progress.shown(_PATIENCE),
-        collecting_seldom(),
-        runtime.built_meanwhile(),
-        worker_started_for(model),
-    ):
-        from dynvm.compiler.pipeline import compile_module
-        from dynvm.frontend.models import import_model
-        from dynvm.frontend.states import with_state
-        from dynvm.targets.registry import target_named
+        # The runtime is built beside the imports too, which take about as long.
+        with progress.shown(_PATIENCE), collecting_seldom(), runtime.built_meanwhile(), worker_started_for(model):
+            from dynvm.compiler.pipeline import compile_module
+            from dynvm.frontend.models import import_model
+            from dynvm.frontend.states import with_state
+            from dynvm.targets.registry import target_named
 
-        machine = target_named(target, cpu)
-        module, records = import_model(model, dims, operators, checked)
-        return Executable(compile_module(with_state(module, state), machine), records)
+            machine = target_named(target, cpu)
+            module, records = import_model(model, dims, operators, checked)
+            return Executable(compile_module(with_state(module, state), machine), records)
 
 
 @shielded()
