@@ -2,6 +2,8 @@
 
 import functools
 
+import numpy as np
+
 from dynvm.compiler.emitting.storage import plan_storage
 from dynvm.compiler.passes.counting import separate_counts
 from dynvm.compiler.passes.entry_checks import hoist_checks
@@ -14,6 +16,7 @@ from dynvm.compiler.passes.tails import sink_result_checks
 from dynvm.cpu.detection import host
 from dynvm.targets.cpu.target import RULES, evaluate_on_host
 from tests.compiler.texts import parsed, rewrites
+from tests.support import assert_same, machine, model, noise, oracle
 
 
 def test_checks_on_input_sizes_move_to_the_entry_and_settle_types():
@@ -273,6 +276,18 @@ def test_a_kernel_overwrites_only_an_operand_that_it_reads_in_place():
     assert reuses(text % ("4, 4", "Map(a, function='neg')", ", 'a': a")) == {}
     assert reuses(text % ("4, 4", "Transpose(a, order=(1, 0))", "")) == {}
     assert reuses(text % ("1, 4", "Window(a, starts=(0, 0), steps=(1, 1), extents=(1, 4))", "")) == {}
+
+
+def test_a_row_is_not_overwritten_where_each_element_reduces_it_again():
+    proto = model(
+        """g (float[5, 40] a, float[5, 40, 16] z) => (float[5, 40] y) {
+            x = CumSum(a, one)  total = ReduceSum(x, last)  rest = Sub(x, total)
+            own = ReduceSum<keepdims = 0>(z, last)  y = Add(rest, own) }""",
+        one=np.int64(1),
+        last=[-1],
+    )
+    feed = {"a": noise(5, 40), "z": noise(5, 40, 16)}
+    assert_same(machine(proto).run(feed), oracle(proto)(feed))
 
 
 def test_a_scatter_updates_in_place_only_what_nothing_else_needs():
