@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import dynvm
+from dynvm import lang as dv
 from dynvm.bytecode.executable import program_of
 from tests.support import assert_same, machine, model, noise, oracle, single_node
 
@@ -52,6 +53,24 @@ def test_alike_experts_run_as_one(activations, grouped):
         feed["total0"] = noise(tokens, WIDTH, seed=1)
         assert_same(vm.run(feed), expected(feed))
     assert_same(vm.run(feed | {"chosen": np.full_like(chosen, -1)}), [feed["total0"]], 0)
+
+
+@dv.operator
+class LessRowNumber:
+    def shape(self, x):
+        return x.shape
+
+    def compute(self, index, x):
+        return x[index] - index[0]
+
+
+def test_a_formula_that_uses_its_index_counts_the_rows_of_its_own_expert():
+    executable = dynvm.compile(mixture(["local.Less(gate#)"] * 2), operators={"local.Less": LessRowNumber})
+    spelled_out = """Sub(gate#, row#)  zeros# = Sub(gate#, gate#)  ones# = Exp(zeros#)
+        row# = CumSum<exclusive = 1>(ones#, number0)"""
+    feed = {"x": noise(9, WIDTH), "chosen": noise(9, 2, dtype=np.int64) % 2, "shares": noise(9, 2)}
+    feed["total0"] = noise(9, WIDTH, seed=1)
+    assert_same(dynvm.VirtualMachine(executable).run(feed), oracle(mixture([spelled_out] * 2))(feed))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])

@@ -19,6 +19,7 @@ from dynvm.compiler.passes.folding import constant_values
 from dynvm.compiler.passes.simplify import eliminate_common_subexpressions, remove_dead_code
 from dynvm.compiler.rewriting.def_use import DefUse
 from dynvm.compiler.rewriting.replacement import Replacement
+from dynvm.compiler.rewriting.rows import is_elementwise
 from dynvm.compiler.rewriting.views import behind_views
 from dynvm.ir import sizes
 from dynvm.ir.dtypes import int64
@@ -29,11 +30,11 @@ from dynvm.ops.elementwise import Map
 from dynvm.ops.grouped_products import GroupedMatMul
 from dynvm.ops.indexing import GatherND, Scatter, ScatterAlong, ScatterND, Take
 from dynvm.ops.matmul import MatMul
-from dynvm.ops.primitive import Access, Primitive
+from dynvm.ops.primitive import Primitive
 from dynvm.ops.quantisation import Dequantise
 from dynvm.ops.reductions import Reduce
 from dynvm.ops.sources import Reshape
-from dynvm.ops.views import Concat, Transpose, Window
+from dynvm.ops.views import Concat, Expand, Transpose, Window
 
 
 class _Branch(NamedTuple):
@@ -142,8 +143,8 @@ def _treats_rows_alone(node: Node, count: Symbol) -> bool:
             return batch == 0 and first_axis is None
         case MatMul():
             return axis == first_axis == 0 and out.ndim == 2 and not _depends_on(node.inputs[1], count)
-    types = [value.tensor_type for value in (out, *node.inputs)]
-    if any(node.op.access(position, *types) is not Access.ELEMENTWISE for position in range(len(node.inputs))):
+    # It is not enough that an operator reads its operands elementwise, since a user's formula may use its index too.
+    if not (isinstance(node.op, Map | Expand) or is_elementwise(node)):
         return False
     from_end = axis - out.ndim
     return all(x.ndim < -from_end or x.shape[from_end] in (1, count) for x in node.inputs)
