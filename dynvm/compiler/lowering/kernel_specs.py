@@ -23,7 +23,7 @@ from dynvm.ops.primitive import FormulaOp, LoweredOp, Primitive, ScriptOp
 from dynvm.ops.views import Concat, Window
 from dynvm.te.compute import compute
 
-_BRIEF_WORK = 1 << 22  # operations and elements
+_BRIEF_WORK = 1 << 20  # operations and elements
 # A script takes much longer to compile than a formula's step does, and the more operands it has the longer it is.
 _STEPS_PER_OPERAND = 20
 
