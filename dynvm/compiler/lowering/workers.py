@@ -1,7 +1,7 @@
 """Compiles kernels in other processes, beside this one. They only ever save time: what they fail at is done here.
 
-A kernel is first *drafted*, in Python, and then *assembled*, by LLVM. All processes take specs from one queue, the
-costliest first. This one leaves assembling to the workers unless they fall far behind, which spares it LLVM's memory.
+A kernel is first *drafted*, in Python, and then *assembled*, by LLVM. All processes take specs from one queue, in
+order of cost. This one leaves assembling to the workers unless they fall far behind, which spares it LLVM's memory.
 """
 
 import collections
@@ -28,8 +28,8 @@ _SLOW = 0.15  # seconds, which a kernel takes only if it was not in the cache
 _KERNELS_PER_LATE_WORKER = 6  # It takes about as long to start as to compile that many for CUDA.
 # A feeder waits for Python's lock before it can answer its worker, so it sends ahead.
 _MOST_SENT = 8
-# Drafts of this many bytes take about four times as long to assemble as LLVM takes to load.
-_LONG_BACKLOG = 350_000
+# Drafts of this many bytes take about five times as long to assemble as LLVM takes to load.
+_LONG_BACKLOG = 500_000
 
 # Kernels that the workers have begun. Calling it joins in that work, and gives them in the order of their specs.
 Pending: TypeAlias = Callable[[], list[Compiled]]
@@ -101,8 +101,8 @@ class Workers:
             if self._late and time.perf_counter() - began > _SLOW:
                 self._start(min(self._late, len(self._waiting) // _KERNELS_PER_LATE_WORKER))
                 self._late = 0
-        backlog = [(job, job.draft) for job in jobs if job.draft and not job.result]
-        if sum(len(draft.kernel.machine_code) for _, draft in backlog) > _LONG_BACKLOG:
+        backlog = sum(len(job.draft.kernel.machine_code) for job in jobs if job.draft and not job.result)
+        if backlog > _LONG_BACKLOG:
             self._assemble_from_the_back()
         with self._changed:
             self._changed.wait_for(lambda: all(job.result for job in jobs) or self._are_idle())
@@ -159,15 +159,13 @@ class Workers:
                 self._changed.notify_all()
 
     def _requests_for(self, worker: _Worker) -> list[bytes]:
-        """Give it the drafts, or a spec if it is about to run out. This waits if it would have nothing at all."""
+        """Give it the drafts, or specs if it is about to run out. This waits if it would have nothing at all."""
         with self._changed:
             self._changed.wait_for(lambda: worker.sent or self._drafted or self._waiting or self._is_closed)
             jobs: list[_Job] = []
             while self._drafted and len(worker.sent) + len(jobs) < _MOST_SENT:
                 jobs.append(self._drafted.popleft())
-            held = [*worker.sent, *jobs]
-            if self._waiting and (not held or (len(held) == 1 and held[0].draft)):
-                jobs.append(self._waiting.popleft())
+            jobs += self._specs_for(held=[*worker.sent, *jobs])
             requests = []
             for job in jobs:
                 with contextlib.suppress(pickle.PicklingError):
@@ -175,6 +173,16 @@ class Workers:
                     worker.sent.append(job)
             self._changed.notify_all()
         return requests
+
+    def _specs_for(self, held: list[_Job]) -> list[_Job]:
+        """The specs to give a worker that already has the jobs `held`."""
+        if not self._waiting:
+            return []
+        if len(self._processes) == 1 and self._waiting[0].target.assembles_apart:
+            # A lone worker has all the assembling to do. The cheapest kernels take it the least drafting besides.
+            return [self._waiting.pop() for _ in range(min(2 - len(held), len(self._waiting)))]
+        is_running_out = not held or (len(held) == 1 and held[0].draft)
+        return [self._waiting.popleft()] if is_running_out else []
 
     def _record(self, worker: _Worker, answer: object) -> None:
         with self._changed:
