@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 
 # The new objects after which it runs. So many take some tens of megabytes, which bounds the garbage that waits for it.
-_THRESHOLD = 200_000
+_THRESHOLD = 600_000
 _in_charge = threading.Lock()
 
 
