@@ -28,15 +28,6 @@ def _test(annotation: object) -> Callable[[Any], bool]:
     if origin is tuple:
         return lambda value: type(value) is tuple and len(value) == len(args) and all(map(fits, value, args))
     if isinstance(annotation, type) and issubclass(annotation, Frozen) and annotation.__eq__ is not object.__eq__:
-        return functools.partial(_is_instance, annotation)
+        tests = {name: _test(field) for name, field in inspect.get_annotations(annotation, eval_str=True).items()}
+        return lambda value: type(value) is annotation and all(test(getattr(value, n)) for n, test in tests.items())
     return lambda value: type(value) is annotation
-
-
-def _is_instance(cls: type, value: object) -> bool:
-    return type(value) is cls and all(test(getattr(value, name)) for name, test in _field_tests(cls).items())
-
-
-@functools.cache
-def _field_tests(cls: type) -> dict[str, Callable[[Any], bool]]:
-    annotations = inspect.get_annotations(cls, eval_str=True)
-    return {name: _test(annotation) for name, annotation in annotations.items()}

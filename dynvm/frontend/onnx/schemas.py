@@ -38,6 +38,7 @@ def _ask_onnx() -> bytes:
     import onnx
 
     optional = onnx.defs.OpSchema.FormalParameterOption.Optional
+    kinds = dict(onnx.AttributeProto.AttributeType.items())
     table: dict[str, list[tuple[int, Schema]]] = {}
     for each in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda each: each.since_version):
         attributes = each.attributes
@@ -45,10 +46,7 @@ def _ask_onnx() -> bytes:
             each.min_input,
             each.max_input,
             [parameter.option == optional for parameter in each.inputs],
-            {
-                name: onnx.AttributeProto.AttributeType.Value(attribute.type.name)
-                for name, attribute in attributes.items()
-            },
+            {name: kinds[str(attribute.type).rpartition(".")[2]] for name, attribute in attributes.items()},
             [name for name, attribute in attributes.items() if attribute.required],
         )
         table.setdefault(f"{each.domain}.{each.name}", []).append((each.since_version, schema))
