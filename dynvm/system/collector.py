@@ -27,3 +27,9 @@ def collecting_seldom() -> Iterator[None]:
     finally:
         gc.set_threshold(youngest, *older)
         _in_charge.release()
+
+
+def collect_while_idle() -> None:
+    """Look through the new objects now. Otherwise that falls due as the compile ends, and delays it."""
+    if gc.isenabled() and gc.get_threshold()[0]:
+        gc.collect(0)

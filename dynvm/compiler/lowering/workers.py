@@ -23,6 +23,7 @@ from dynvm.compiler.lowering.prologues import Compiled, assemble_launch, compile
 from dynvm.compiler.lowering.serving import receive, send
 from dynvm.compiler.target import Target
 from dynvm.system import processes
+from dynvm.system.collector import collect_while_idle
 
 _SLOW = 0.15  # seconds, which a kernel takes only if it was not in the cache
 _KERNELS_PER_LATE_WORKER = 6  # It takes about as long to start as to compile that many for CUDA.
@@ -104,6 +105,8 @@ class Workers:
         backlog = sum(len(job.draft.kernel.machine_code) for job in jobs if job.draft and not job.result)
         if backlog > _LONG_BACKLOG:
             self._assemble_from_the_back()
+        if any(job.draft and not job.result and not job.spec.is_cold for job in jobs):
+            collect_while_idle()
         with self._changed:
             self._changed.wait_for(lambda: all(job.result for job in jobs) or self._are_idle())
             self._drafted.clear()
