@@ -116,27 +116,32 @@ def optimum(folder):
 
 
 def kokoro(model, voices):
-    """The loudness of each 25 ms is compared, since the phase of the voice follows the smallest rounding."""
     import onnxruntime
     from kokoro_onnx import Kokoro
 
     client = Kokoro.from_session(onnxruntime.InferenceSession(model), voices)
     sounds = [client.create(text, "made_up", speed, trim=False)[0] for text, speed in (("Hello.", 1), (LINES[0], 1.5))]
-    loudness = np.concatenate([sound.reshape(-1, 600).std(axis=1) for sound in sounds])
-    return {"answers": [len(sound) for sound in sounds], "scores": (loudness / loudness.max()).tolist()}
+    return {"answers": [len(sound) for sound in sounds], "scores": np.concatenate(sounds).tolist()}
 
 
-def same_answers(client, *arguments, switch="exec", tolerance=1e-4):
-    def answers(*launcher, switch):
+def on_both(client, *arguments, switch="exec"):
+    """The answers, which must be equal, and then dynvm's scores and ONNX Runtime's."""
+
+    def found(*launcher, switch):
         command = [*launcher, sys.executable, "-P", __file__, switch, client.__name__, *map(str, arguments)]
         return json.loads(subprocess.check_output(command).splitlines()[-1])
 
-    ours = answers(*([sys.executable, "-m", "dynvm", "exec", "--"] if switch == "exec" else []), switch=switch)
-    theirs = answers(switch="none")
+    ours = found(*([sys.executable, "-m", "dynvm", "exec", "--"] if switch == "exec" else []), switch=switch)
+    theirs = found(switch="none")
     assert (ours["native"], theirs["native"]) == (False, True)
     assert ours["answers"] == theirs["answers"]
-    np.testing.assert_allclose(ours["scores"], theirs["scores"], rtol=0, atol=tolerance)
-    return ours["answers"]
+    return ours["answers"], np.array(ours["scores"]), np.array(theirs["scores"])
+
+
+def same_answers(client, *arguments, switch="exec", tolerance=1e-4):
+    answers, ours, theirs = on_both(client, *arguments, switch=switch)
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance)
+    return answers
 
 
 @pytest.fixture(scope="module")
@@ -184,14 +189,39 @@ def test_optimum(tmp_path):
     assert bound == [greedy, beams] and len(set(greedy[0])) > 8
 
 
-@long
-def test_kokoro(tmp_path):
+@pytest.fixture
+def kokoro_files(tmp_path):
     from huggingface_hub import hf_hub_download
 
-    model = hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
     style = np.random.default_rng(0).normal(0, 0.1, (1, 1, 256)).astype(np.float32)
     np.savez(tmp_path / "voices.npz", made_up=style.repeat(510, axis=0))
-    assert min(same_answers(kokoro, model, tmp_path / "voices.npz", tolerance=0.02)) > 10_000
+    return hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"), tmp_path / "voices.npz"
+
+
+@long
+def test_kokoro(kokoro_files):
+    """The model reads the angles of Fourier terms that are only rounding error, so no two runtimes give one waveform.
+
+    The lengths must be equal, and the loudness of each 25 ms must rise and fall alike.
+    """
+    lengths, *sounds = on_both(kokoro, *kokoro_files)
+    loudness = [np.log(sound.reshape(-1, 600).std(axis=1)) for sound in sounds]
+    assert min(lengths) > 10_000 and np.corrcoef(loudness)[0, 1] > 0.9
+
+
+@long
+def test_kokoro_without_its_phases(kokoro_files, tmp_path):
+    """Those angles magnify rounding, and so does the oscillator's running phase. Without both, the waveforms agree."""
+    import onnx
+
+    original, voices = kokoro_files
+    model = onnx.load(original)
+    nodes = {node.name.removeprefix("/decoder/decoder/generator/"): node for node in model.graph.node}
+    nodes["Concat_3"].input[1] = nodes["Gather_5"].output[0]  # the imaginary parts
+    nodes["m_source/l_sin_gen/Sin"].input[0] = nodes["m_source/l_sin_gen/Floor"].input[0]  # the frequencies
+    onnx.save(model, tmp_path / "continuous.onnx")
+    _, ours, theirs = on_both(kokoro, tmp_path / "continuous.onnx", voices)
+    assert np.linalg.norm(ours - theirs) < 1e-3 * np.linalg.norm(theirs)
 
 
 if __name__ == "__main__":
