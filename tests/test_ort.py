@@ -285,8 +285,8 @@ def test_without_a_gpu_the_cpu_is_used_and_named(monkeypatch):
     def absent(*args):
         raise dynvm.DeviceError("there is no NVIDIA driver")
 
-    monkeypatch.setattr(providers, "libcuda", absent)
-    monkeypatch.setattr(providers, "open_gpu", absent)
+    monkeypatch.setattr("dynvm.gpu.cuda.driver.libcuda", absent)
+    monkeypatch.setattr("dynvm.vm.cuda.loading.open_gpu", absent)
     assert (ort.get_available_providers(), ort.get_device()) == ([CPU], "CPU")
     with pytest.warns(UserWarning) as caught:
         session = ort.InferenceSession(NEGATION, providers=["TensorrtExecutionProvider", CUDA])
@@ -300,7 +300,7 @@ def test_without_a_gpu_the_cpu_is_used_and_named(monkeypatch):
 
 
 def test_with_a_gpu_it_is_used_only_if_it_comes_first(monkeypatch):
-    monkeypatch.setattr(providers, "libcuda", lambda: None)
+    monkeypatch.setattr("dynvm.gpu.cuda.driver.libcuda", lambda: None)
     monkeypatch.setitem(providers.DEVICES, CUDA, "cuda-emulated")
     assert (ort.get_available_providers(), ort.get_device()) == ([CUDA, CPU], "GPU")
     session = ort.InferenceSession(NEGATION)

@@ -59,9 +59,12 @@ from dynvm import ort
 session = ort.InferenceSession(sys.argv[1])
 print(session.get_outputs()[0].shape, session.get_modelmeta().graph_name, session.run(None, {"x": [1]})[0])
 heavy = "onnx", "google.protobuf", "numba", "dynvm.compiler", "dynvm.frontend", "dynvm.ops", "dynvm.targets"
+heavy += "attrs", "dynvm.gpu", "importlib.metadata"
 print([name for name in heavy if name in sys.modules])
 """
-    assert subprocess.check_output([sys.executable, "-c", script, path], text=True) == "['n'] g [3.]\n[]\n"
+    command = [sys.executable, "-c", script, path]
+    subprocess.run(command, check=True)  # It adds the description of the processor to this test's cache.
+    assert subprocess.check_output(command, text=True) == "['n'] g [3.]\n[]\n"
 
 
 def test_only_the_content_counts(tmp_path, compiles):

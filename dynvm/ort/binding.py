@@ -4,6 +4,8 @@ The VM reads the inputs where they lie. Outputs are copied to their buffers once
 are known to fit. So a buffer may be bound as both an input and an output, and a run that fails changes none.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 

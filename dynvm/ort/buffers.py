@@ -3,26 +3,31 @@
 Every copy is over when its function returns.
 """
 
+from __future__ import annotations
+
 import contextlib
 import math
 import operator
 import weakref
 from collections.abc import Iterable
-from typing import SupportsIndex, TypeAlias
+from typing import TYPE_CHECKING, SupportsIndex, TypeAlias
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from dynvm.errors import DynvmError, InputError, ResourceError, ShapeError, UnsupportedError
-from dynvm.gpu.cuda.driver import Driver
 from dynvm.ir import dtypes
 from dynvm.ort.providers import gpu_driver
 from dynvm.vm import dlpack
 from dynvm.vm.device_arrays import DeviceArray, OnDevice
 
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+    from dynvm.gpu.cuda.driver import Driver
+
 Buffer: TypeAlias = np.ndarray | DeviceArray
-Place: TypeAlias = Driver | None  # a GPU's driver, or None for the host
-ElementType: TypeAlias = DTypeLike | int  # NumPy's, or the number that ONNX gives it
+Place: TypeAlias = "Driver | None"  # a GPU's driver, or None for the host
+ElementType: TypeAlias = "DTypeLike | int"  # NumPy's, or the number that ONNX gives it
 
 
 def place_named(device_type: str, device_id: int) -> Place:

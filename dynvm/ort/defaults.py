@@ -2,12 +2,9 @@
 
 import operator
 
-import attrs
-
 WARNING = 2  # ONNX Runtime's level for the only messages that dynvm has
 
 
-@attrs.define
 class _Defaults:
     severity: int = WARNING
     seed: int | None = None

@@ -1,10 +1,10 @@
 """What a session tells of its model."""
 
 import json
-
-import attrs
+from types import SimpleNamespace
 
 from dynvm.ir.dtypes import DType
+from dynvm.ir.frozen import Frozen
 
 VERSION = "1.32.0"  # of the ONNX Runtime whose interface this follows, since programs compare it with those
 # ONNX's other names for types are ours without the underscore.
@@ -22,13 +22,11 @@ def tensor_type(dtype: DType) -> str:
     return f"tensor({_TYPE_NAMES.get(dtype.name, dtype.name.replace('_', ''))})"
 
 
-@attrs.frozen(eq=False, repr=False)
 class NodeArg:
     """An input or output: its `name`, a `type` such as "tensor(float)", and a `shape` of sizes, names and None."""
 
-    name: str
-    type: str
-    _shape: list[int | str | None]
+    def __init__(self, name: str, type: str, shape: list[int | str | None]) -> None:
+        self.name, self.type, self._shape = name, type, shape
 
     @property
     def shape(self) -> list[int | str | None]:
@@ -38,8 +36,7 @@ class NodeArg:
         return f"NodeArg(name={self.name!r}, type={self.type!r}, shape={self._shape})"
 
 
-@attrs.define(eq=False)
-class ModelMetadata:
+class ModelMetadata(SimpleNamespace):
     """`producer_name`, `graph_name`, `graph_description`, `domain`, `description`, `version`, `custom_metadata_map`."""
 
     producer_name: str
@@ -51,18 +48,17 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
-@attrs.frozen
-class Description:
+class Description(Frozen):
     inputs: list[NodeArg]
     initializers: list[NodeArg]  # the inputs that may be left out
     outputs: list[NodeArg]
     metadata: ModelMetadata
 
     def to_bytes(self) -> bytes:
-        return json.dumps(attrs.astuple(self)).encode()
+        return json.dumps(list(self.as_dict().values()), default=vars).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Description":
         *sides, metadata = json.loads(data)
-        inputs, initializers, outputs = ([NodeArg(*fields) for fields in side] for side in sides)
-        return cls(inputs, initializers, outputs, ModelMetadata(*metadata))
+        inputs, initializers, outputs = ([NodeArg(*fields.values()) for fields in side] for side in sides)
+        return cls(inputs, initializers, outputs, ModelMetadata(**metadata))

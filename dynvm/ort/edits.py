@@ -1,17 +1,16 @@
 """The changes to a model that a session's options ask for. `editing.py` makes them."""
 
-import attrs
 import numpy as np
 
 from dynvm.system import cache
 
 
-@attrs.frozen(eq=False)
 class Edits:
-    initializers: dict[str, np.ndarray] = attrs.Factory(dict)  # A name that the model lacks is ignored.
-    external_initializers: dict[str, np.ndarray] = attrs.Factory(dict)
-    files: dict[str, np.ndarray] = attrs.Factory(dict)  # the bytes of files of external data
-    denoted_sizes: dict[str, int] = attrs.Factory(dict)
+    def __init__(self) -> None:
+        self.initializers: dict[str, np.ndarray] = {}  # A name that the model lacks is ignored.
+        self.external_initializers: dict[str, np.ndarray] = {}
+        self.files: dict[str, np.ndarray] = {}  # the bytes of files of external data
+        self.denoted_sizes: dict[str, int] = {}
 
     def __bool__(self) -> bool:
         return bool(self.initializers or self.external_initializers or self.files or self.denoted_sizes)

@@ -7,14 +7,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import SupportsIndex
 
-import attrs
 import numpy as np
 
 from dynvm.errors import InputError
 from dynvm.ort import entries
 from dynvm.ort.edits import Edits
 from dynvm.ort.errors import restating
-from dynvm.ort.missing import Partial
+from dynvm.ort.missing import MissingError, Partial
 from dynvm.ort.providers import requested
 from dynvm.ort.values import OrtValue, need_value
 
@@ -44,12 +43,22 @@ class ExecutionOrder(enum.IntEnum):
     MEMORY_EFFICIENT = 2
 
 
-@attrs.define(eq=False, kw_only=True)
 class _Options(Partial):
+    """A class gives the attributes their defaults, and no other public one can be set."""
+
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""
-    _entries: dict[str, str] = attrs.field(factory=dict, init=False)
+
+    def __init__(self, **attributes: object) -> None:
+        self._entries: dict[str, str] = {}
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_") and not hasattr(type(self), name):
+            raise MissingError(f"{type(self).__name__}.{name}")
+        super().__setattr__(name, value)
 
     @restating(RuntimeError)
     def _add_entry(self, key: str, value: str) -> None:
@@ -63,7 +72,6 @@ class _Options(Partial):
         return self._entries[key]
 
 
-@attrs.define(eq=False, kw_only=True)
 class SessionOptions(_Options):
     """It has all of ONNX Runtime's attributes. [Switching](switching.md#options) says what each does."""
 
@@ -80,9 +88,12 @@ class SessionOptions(_Options):
     profile_file_prefix: str = "onnxruntime_profile_"
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
-    _dims: dict[str, int] = attrs.field(factory=dict, init=False)
-    _edits: Edits = attrs.field(factory=Edits, init=False, repr=False)
-    _providers: dict[str, dict[str, str]] = attrs.field(factory=dict, init=False)
+
+    def __init__(self, **attributes: object) -> None:
+        self._dims: dict[str, int] = {}
+        self._edits = Edits()
+        self._providers: dict[str, dict[str, str]] = {}
+        super().__init__(**attributes)
 
     @property
     def _data_folder(self) -> Path | None:
@@ -157,18 +168,22 @@ def _add_once(arrays: dict[str, np.ndarray], name: str, array: np.ndarray) -> No
     arrays[name] = array
 
 
-def _tell_runs(options: "RunOptions", _: object, terminate: bool) -> bool:
-    options._terminate_word.value = bool(terminate)
-    return terminate
-
-
-@attrs.define(eq=False, kw_only=True)
 class RunOptions(_Options):
     """It has all of ONNX Runtime's attributes. Setting `terminate`, from any thread, stops the runs that use these."""
 
     only_execute_path_to_fetches: bool = False
-    terminate: bool = attrs.field(default=False, on_setattr=_tell_runs)
-    _terminate_word: ctypes.c_int64 = attrs.field(factory=ctypes.c_int64, init=False, repr=False)  # which runs watch
+
+    def __init__(self, **attributes: object) -> None:
+        self._terminate_word = ctypes.c_int64()  # which runs watch
+        super().__init__(**attributes)
+
+    @property
+    def terminate(self) -> bool:
+        return bool(self._terminate_word.value)
+
+    @terminate.setter
+    def terminate(self, value: bool) -> None:
+        self._terminate_word.value = bool(value)
 
     def add_run_config_entry(self, key: str, value: str) -> None:
         """One that dynvm cannot honour is refused."""

@@ -1,16 +1,19 @@
 """ONNX Runtime's execution providers, as dynvm's devices."""
 
+from __future__ import annotations
+
 import importlib.util
 from collections.abc import Mapping, Sequence
-
-import attrs
+from typing import TYPE_CHECKING
 
 from dynvm.bytecode.executable import Executable, program_of
 from dynvm.errors import DeviceError, InputError, UnsupportedError
-from dynvm.gpu.cuda.driver import Driver, libcuda
+from dynvm.ir.frozen import Frozen
 from dynvm.ort.entries import need_supported_cuda_option
 from dynvm.ort.errors import restating
-from dynvm.vm.cuda.loading import open_gpu
+
+if TYPE_CHECKING:
+    from dynvm.gpu.cuda.driver import Driver
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 DEVICES = {CUDA: "cuda", CPU: "cpu"}
@@ -20,13 +23,12 @@ Providers = Sequence[str | tuple[str, _Options]] | None
 ProviderOptions = Sequence[_Options] | None
 
 
-@attrs.frozen
-class Provider:
+class Provider(Frozen):
     """One that is ready to run models."""
 
     name: str
     device: str
-    options: Mapping[str, str] = attrs.Factory(dict)
+    options: Mapping[str, str]
     driver: Driver | None = None
     memory_limit: int | None = None
     user_stream: int = 0  # whose work a run waits for
@@ -39,6 +41,8 @@ def get_all_providers() -> list[str]:
 
 def get_available_providers() -> list[str]:
     """The CPU's provider, after CUDA's if an NVIDIA driver and dynvm's cuda extra are installed."""
+    from dynvm.gpu.cuda.driver import libcuda
+
     try:
         libcuda()  # not started, which would take GPU memory and spoil a later fork
     except DeviceError:
@@ -83,7 +87,7 @@ def open_provider(name: str, options: Mapping[str, str]) -> Provider:
     if name not in DEVICES:
         raise UnsupportedError(f"dynvm has only {' and '.join(DEVICES)}")
     if name == CPU:
-        return Provider(CPU, DEVICES[CPU])
+        return Provider(CPU, DEVICES[CPU], {})
     for key, value in options.items():
         need_supported_cuda_option(key, value)
     ordinal = _number(options, "device_id")
@@ -104,6 +108,8 @@ def need_deterministic(executable: Executable) -> None:
 
 
 def gpu_driver(device_id: object) -> Driver:
+    from dynvm.vm.cuda.loading import open_gpu
+
     return open_gpu(f"{DEVICES[CUDA]}:{_number({'device_id': str(device_id)}, 'device_id')}").driver
 
 

@@ -1,10 +1,11 @@
 """`OrtValue`: an input or output that stays where it is, on the CPU or on a GPU."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from dynvm.errors import InputError
 from dynvm.ir import dtypes
@@ -58,7 +59,7 @@ class OrtValue(Partial):
         return buffers.on_host(self._tensor())
 
     @restating(RuntimeError)
-    def update_inplace(self, data: "np.ndarray | OrtValue") -> None:
+    def update_inplace(self, data: np.ndarray | OrtValue) -> None:
         """Copy in an array or an `OrtValue` of the same type and size. The address stays the same."""
         target = self._tensor()
         source = data._tensor() if isinstance(data, OrtValue) else _contiguous(data)
@@ -111,7 +112,7 @@ class OrtValue(Partial):
         """Always False."""
         return False
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, *, stream: int | None = None) -> Any:
