@@ -47,6 +47,12 @@ class Table(Sweep):
     __slots__ = ()
 
 
+class RowTable(Table):
+    """A table that is filled in vectors, even if its values hold loops. A `Table` of these has them end to end."""
+
+    __slots__ = ()
+
+
 def compute(shape: Shape, dtype: DType, element: Callable[..., Scalar], culprit: int | None = None) -> KernelTensor:
     """The tensor whose element at `index` is `element(*index)`. Its failed checks are blamed on `culprit`."""
 

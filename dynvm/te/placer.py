@@ -10,7 +10,7 @@ import attrs
 
 from dynvm.ir import exprs, loops, sizes
 from dynvm.ir.exprs import Choose, Const, Expr, Guard, Load, Op, Var, size_of
-from dynvm.te.compute import Reduce, Sweep
+from dynvm.te.compute import Reduce, RowTable, Sweep
 
 
 @attrs.define(eq=False)
@@ -75,18 +75,30 @@ class Placer:
         needs_test = self._repeats_checked_read(expr)
         if needs_test:
             self.levels.append(Level())
-        body, value = self.nested(expr.var, expr.args[1])
+        row = expr.args[1]
+        if isinstance(row, RowTable):
+            self.levels.append(Level(expr.var))
+            along_row, value = self.nested(row.var, row.args[1])
+            body = self.levels.pop().body
+        else:
+            body, value = self.nested(expr.var, expr.args[1])
         hoisted = self.levels.pop().body if needs_test else []
         result = Var("total" if isinstance(expr, Reduce) else "row", expr.dtype, mutable=isinstance(expr, Reduce))
         emitted = self.levels[-1].body
         if isinstance(expr, Reduce):
             emitted.append(loops.Let(result, exprs.identity(expr.combine, expr.dtype)))
             body.append(loops.Assign(result, Op(expr.combine, expr.dtype, (result, value))))
+        elif isinstance(row, RowTable):
+            width = row.args[0]
+            emitted.append(loops.Allocate(result, extent * width))
+            along_row.append(loops.Store(result, expr.var * width + row.var, value))
+            body.append(loops.For(row.var, width, tuple(along_row), "vectorize"))
         else:
             emitted.append(loops.Allocate(result, extent))
             body.append(loops.Store(result, expr.var, value))
         innermost = not any(isinstance(stmt, loops.For) for stmt in loops.statements(body))
-        loop = loops.For(expr.var, extent, tuple(body), "vectorize" if innermost else "serial")
+        in_vectors = innermost or isinstance(expr, RowTable)
+        loop = loops.For(expr.var, extent, tuple(body), "vectorize" if in_vectors else "serial")
         emitted.append(loops.If(extent > 0, (*hoisted, loop)) if needs_test else loop)
         return self.settle(result)
 

@@ -125,6 +125,12 @@ def bags(table, ids, offsets):
     return loop(maximum(offsets.size - 1, 0), [], bag).parts[0]
 
 
+def centred_peaks(x, places, updates):
+    sums = apply(ScatterND(1, "add"), x, places, updates)
+    own = apply(Take(0), sums, apply(Reshape(places.shape[:1]), places))
+    return apply(ScatterND(1, "max"), x, places, ew.subtract(updates, own))
+
+
 def pooled_voxels(x, voxels, weights):
     points = ew.cast(voxels, float32)
     return apply(ScatterND(1, "max"), x, voxels, apply(MatMul(), points, weights))
@@ -171,6 +177,7 @@ TABLE = [
     Row(Lookup(), "[m, n], int64[k, 1]<m, int64[2]<n -> [k, 2]"),
     Row(ScatterND(1), "[m, n], int64[k, 1]<m, [k, n] -> [m, n]"),
     Row(ScatterND(1, "max"), "[m, n], int64[k, 1]<m, [k, n] -> [m, n]"),
+    Row(centred_peaks, "[m, 2], int64[20, 1]<m, [20, 2] -> [m, 2]"),
     Row(pooled_voxels, "[m, 8], int64[k, 1]<m, [1, 8] -> [m, 8]"),
     Row(sparse_image, "int64[k, 1]<20, const [2, 2, 2, 3] -> [1, 3, 4, 3]"),
     Row(bags, "[m, 3], int64[k]<m, int64[n+1]<k -> [n, 3]"),

@@ -53,6 +53,7 @@ from dynvm.targets.cpu.ranges import fits_float32, tune_fit_bytes
 from dynvm.targets.cpu.regions import tune_bins
 from dynvm.targets.cpu.schedules import default_schedule
 from dynvm.targets.cpu.segments.bags import reduce_bags_at_once
+from dynvm.targets.cpu.segments.chaining import chain_segments
 from dynvm.targets.cpu.segments.choosing import select_segments
 from dynvm.targets.cpu.segments.scheduling import lower_segments
 from dynvm.targets.cpu.segments.short_products import inline_short_products
@@ -136,6 +137,8 @@ class CpuTarget(Target):
             functools.partial(narrow_exact_weights, machine=self.machine),
             keep_weights_narrow,
             eliminate_common_subexpressions,
+            remove_dead_code,
+            chain_segments,
             remove_dead_code,
             gather_from_panels,
             functools.partial(fold_constants, run=evaluate_on_host),

@@ -189,6 +189,15 @@ class _Spelling(NamedTuple):
         return self.position == expected and self.entries.source.size == product(leading)
 
 
+def have_same_entries(first: Value, second: Value, listed: Shape, graph: DefUse) -> bool:
+    """Whether two indices, both with the leading axes `listed`, repeat the same entry for each row."""
+
+    def entries(indices: Value) -> set[_Index]:
+        return {each.entries for each in _spellings(indices, graph) if each.is_in_order(listed)}
+
+    return not entries(first).isdisjoint(entries(second))
+
+
 def _spellings(indices: Value, graph: DefUse) -> list[_Spelling]:
     """One for each tensor on the way back from `indices`, the earliest first."""
     at = tuple(axis("i", extent) for extent in indices.shape)

@@ -1,7 +1,7 @@
 """The loops of a formula that folds a segment of rows for each row of its result.
 
 Vectors run along the row, and the segment is walked once for several of them, which stay in registers meanwhile. If the
-rows are single elements, vectors run along the segment instead.
+rows are single elements, vectors run along the segment instead, unless its values are kept in scratch.
 """
 
 from __future__ import annotations
@@ -11,11 +11,11 @@ import attrs
 from dynvm.cpu.processor import Processor
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs, loops, sizes
-from dynvm.ir.exprs import Var, var_of, walk
+from dynvm.ir.exprs import Const, Var, var_of, walk
 from dynvm.ir.jamming import unroll_and_jam
 from dynvm.ir.loop_rewriting import rewritten
 from dynvm.ir.sizes import Size
-from dynvm.te.compute import Sweep
+from dynvm.te.compute import Sweep, Table
 from dynvm.te.lower import lower, whole_job
 from dynvm.te.nest import Nest
 
@@ -40,7 +40,16 @@ def lower_segments(tensor: KernelTensor, output: KernelTensor, flops: Size, mach
         lanes = sizes.maximum(sizes.minimum(nest.axes[-1].extent, machine.lanes), 1)
         nest, jammed = _along_rows(nest, machine.lanes)
     body = unroll_and_jam(lower(whole_job(tensor, output, nest)), jammed)
+    if any(isinstance(node, Table) for node in walk([tensor[nest.index]])):
+        body = rewritten(body, statement=_serial_along_segment)
     return _with_cost(body, (flops + _CYCLES_PER_TOTAL * tensor.size) // lanes)
+
+
+def _serial_along_segment(stmt: loops.Stmt) -> list[loops.Stmt]:
+    """Most segments fill only part of a vector, and a load from scratch would have to wait for such a masked store."""
+    if isinstance(stmt, loops.For) and stmt.kind == "vectorize" and not isinstance(stmt.extent, Const):
+        return [attrs.evolve(stmt, kind="serial")]
+    return [stmt]
 
 
 def _along_rows(nest: Nest, lanes: int) -> tuple[Nest, list[Var]]:
