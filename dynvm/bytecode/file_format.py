@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from dynvm.bytecode.field_types import fits
-from dynvm.bytecode.program import Bytecode, Entry, Kernel, Program, Routine, Spec, Work
+from dynvm.bytecode.program import Bytecode, Entry, Kernel, Program, Routine, Spec, Subroutine, Work, subroutines_of
 from dynvm.bytecode.verifier import verify_program
 from dynvm.errors import FileError, ResourceError
 from dynvm.ir.frozen import Frozen
@@ -58,13 +58,20 @@ def _entry(fields: dict[str, Any]) -> Entry:
     return Entry(**fields).replace(inputs=inputs, outputs=outputs, state=state, nesting=nesting)
 
 
+def _with_lengths(compiled: Kernel | Subroutine) -> dict[str, object]:
+    return compiled.as_dict() | {"machine_code": len(compiled.machine_code), "bitcode": len(compiled.bitcode)}
+
+
 def _sections(program: Program) -> dict[str, bytes | memoryview]:
     bytecode = program.bytecode.as_dict()
     code, origins = bytecode.pop("code"), bytecode.pop("origins")
     kernels = [
-        kernel.as_dict() | {"machine_code": len(kernel.machine_code), "bitcode": len(kernel.bitcode)}
+        _with_lengths(kernel) | {"subroutines": [each.symbol for each in kernel.subroutines]}
         for kernel in program.kernels
     ]
+    subroutines = subroutines_of(program.kernels)
+    compiled: list[Kernel | Subroutine] = [*program.kernels, *subroutines]
+    listing = {"kernels": kernels, "subroutines": list(map(_with_lengths, subroutines))}
     records = {name: to_json(variants) for name, variants in program.records.items()}
     return {
         "signature": _json({"entries": list(map(_entry_fields, program.entries)), "records": records}),
@@ -72,9 +79,9 @@ def _sections(program: Program) -> dict[str, bytes | memoryview]:
         "tables": _json(bytecode),
         "origins": _json(origins),
         "analysis": program.analysis,
-        "kernels": _json({"target": program.target, "machine": program.machine, "kernels": kernels}),
-        "machine_code": b"".join(kernel.machine_code for kernel in program.kernels),
-        "bitcode": b"".join(kernel.bitcode for kernel in program.kernels),
+        "kernels": _json({"target": program.target, "machine": program.machine} | listing),
+        "machine_code": b"".join(each.machine_code for each in compiled),
+        "bitcode": b"".join(each.bitcode for each in compiled),
         "weights": program.weights,
     }
 
@@ -198,11 +205,14 @@ def _program(sections: dict[str, memoryview]) -> Program:
             f"the file is for the target {listing['target']!r}, which this dynvm lacks\n  hint: upgrade dynvm"
         )
     rest = {name: sections[name] for name in ("machine_code", "bitcode")}
-    kernels = []
-    for fields in listing["kernels"]:
+    for fields in *listing["kernels"], *listing.get("subroutines", ()):
         for name, blob in rest.items():
             fields[name], rest[name] = bytes(blob[: fields[name]]), blob[fields[name] :]
-        kernels.append(Kernel(**fields | {"work": Work(**fields["work"])}))
+    subroutines = {fields["symbol"]: Subroutine(**fields) for fields in listing.get("subroutines", ())}
+    kernels = []
+    for fields in listing["kernels"]:
+        called = tuple(subroutines[symbol] for symbol in fields.get("subroutines", ()))
+        kernels.append(Kernel(**fields | {"work": Work(**fields["work"]), "subroutines": called}))
     entries = tuple(map(_entry, signature["entries"]))
     records = {name: from_json(variants) for name, variants in signature["records"].items()}
     routines = tuple(Routine(**fields) for fields in tables["routines"])

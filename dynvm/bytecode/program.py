@@ -93,6 +93,14 @@ class Work(Frozen):
     scratch: tuple[tuple[str, str], ...] = ()  # at most: each allocation's bytes, and how many tasks may each make it
 
 
+class Subroutine(Frozen, hidden=("machine_code", "bitcode")):
+    """Code that CPU kernels call. Its symbol is named after it, and a program links and saves each only once."""
+
+    symbol: str
+    machine_code: bytes
+    bitcode: bytes
+
+
 class Kernel(Frozen, hidden=("machine_code", "bitcode")):
     symbol: str
     title: str  # the operators that it computes
@@ -106,11 +114,17 @@ class Kernel(Frozen, hidden=("machine_code", "bitcode")):
     threads: int = 0  # for a GPU: in a block. The last of its sizes is then the number of blocks.
     work: Work = Work()
     members: int = 1  # how many independent nodes one launch of it computes
+    subroutines: tuple[Subroutine, ...] = ()  # those that it calls
 
     def blamed(self, origins: tuple[str, ...], member: int, culprit: int | None) -> str:
         """The node that a failed check belongs to. `origins` are those of the instruction, member after member."""
         each = len(origins) // self.members
         return origins[member * each + (each - 1 if culprit is None else culprit)] if each else ""
+
+
+def subroutines_of(kernels: tuple[Kernel, ...]) -> list[Subroutine]:
+    """Those that any of `kernels` calls, each once."""
+    return list({each.symbol: each for kernel in kernels for each in kernel.subroutines}.values())
 
 
 class Routine(Frozen):

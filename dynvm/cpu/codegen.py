@@ -6,6 +6,8 @@ So any machine can generate code from it.
 
 from __future__ import annotations
 
+import functools
+
 import attrs
 
 from dynvm.cpu.expressions import CONTEXT, WORDS, Expressions, Module
@@ -15,6 +17,8 @@ from dynvm.cpu.writer import Slot, Value, constant, linear, type_of
 from dynvm.ir import exprs, loops
 from dynvm.ir.dtypes import bool_, int64, pointer_to, stored_as, uint8
 from dynvm.ir.exprs import GuardMessage, Var
+from dynvm.ir.structs import Signature
+from dynvm.system import cache
 
 _STACK_BYTES = 32 << 10  # the most scratch of a fixed size that one allocation takes from the stack
 _FRAME_BYTES = 128 << 10  # and the most that a function's larger allocations take together
@@ -24,8 +28,8 @@ _STEPS_PER_POLL = 4096
 _STEPS_PER_INNER_LOOP = 32  # an estimate of what an inner loop counts for, since it keeps no count of its own
 
 
-def kernel_module(kernel: loops.Procedure, target: Processor) -> tuple[str, list[GuardMessage]]:
-    """The module that defines `kernel` with the calling convention of `abi`, and its messages."""
+def kernel_module(kernel: loops.Procedure, target: Processor) -> tuple[str, list[GuardMessage], dict[str, str]]:
+    """The module that defines `kernel` as `abi` calls it, its messages, and the modules of its subroutines."""
     module = Module(target)
     function = _Function(module)
     arguments, position = Value("%arguments", WORDS), 0
@@ -38,7 +42,21 @@ def kernel_module(kernel: loops.Procedure, target: Processor) -> tuple[str, list
         function.names[param], position = value, position + 1
     function.block(kernel.body)
     function.finish(f"define i64 @{kernel.name}({CONTEXT}, {arguments})")
-    return _text(module), module.messages
+    return _text(module), module.messages, module.subroutines
+
+
+@functools.cache
+def _subroutine_module(procedure: loops.Procedure, target: Processor) -> tuple[str, str]:
+    """Its symbol, and the module that defines it. The symbol is named after the code, so equal subroutines are one."""
+    module = Module(target)
+    function = _Function(module, has_context=False)
+    params = [Value(f"%p{position}", param.dtype) for position, param in enumerate(procedure.params)]
+    function.names.update(zip(procedure.params, params))
+    function.block(procedure.body)
+    function.finish(f"define i64 @{procedure.name}({', '.join(map(str, params))})")
+    text = _text(module)
+    symbol = f"{procedure.name}_{cache.digest(text)[:24]}"
+    return symbol, text.replace(f"@{procedure.name}(", f"@{symbol}(")
 
 
 def runtime_module(procedures: list[loops.Procedure], exported: set[str], target: Processor) -> str:
@@ -90,6 +108,8 @@ class _Function(Expressions):
 
     def statement(self, stmt: loops.Stmt) -> None:
         match stmt:
+            case loops.Let(var, loops.Call() as call):
+                self.names[var] = self.call_subroutine(call)
             case loops.Let(var, value) if var.mutable:
                 self.names[var] = slot = self.slot(var.dtype, self.width)
                 self.set(slot, self.widen(self.value(value)))
@@ -122,6 +142,13 @@ class _Function(Expressions):
             case loops.Prefetch(pointer):
                 if (address := self.value(pointer)).lanes == 1:
                     self.do(f"call void @llvm.prefetch({address}, i32 0, i32 3, i32 1)")
+
+    def call_subroutine(self, call: loops.Call) -> Value:
+        assert self.width == 1, "a vectorized loop cannot call a subroutine"
+        symbol, text = _subroutine_module(call.procedure, self.module.target)
+        self.module.subroutines[symbol] = text
+        self._declare(symbol, Signature(tuple(arg.dtype for arg in call.args), call.dtype))
+        return self.call(f"@{symbol}", call.dtype, *map(self.value, call.args))
 
     def slot_of(self, var: Var) -> Slot:
         slot = self.names[var]

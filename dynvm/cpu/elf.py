@@ -1,6 +1,7 @@
 """Links x86-64 ELF objects into this process without LLVM, whose import would be half of a short program's time.
 
 It knows only what our own objects need: read-only sections, and the relocations of small position-independent code.
+An object may call what an earlier one defines.
 """
 
 import ctypes
@@ -74,7 +75,7 @@ class Image:
                 name = names[start : names.index(0, start)].decode()
                 if home in places:
                     self._defined[name] = places[home] + value
-                symbols.append(self._defined[name] if home in places else None if home else name)
+                symbols.append(self._defined.get(name, name) if home in places or not home else None)
         for section, content in zip(sections, contents):
             if section[1] == _RELOCATIONS and section[7] in places:
                 for offset, kind, symbol, addend in _RELOCATION.iter_unpack(content):

@@ -30,6 +30,7 @@ class Module:
     functions: list[str] = attrs.Factory(list)
     declarations: dict[str, str] = attrs.Factory(dict)
     messages: list[GuardMessage] = attrs.Factory(list)
+    subroutines: dict[str, str] = attrs.Factory(dict)  # the module of each that is called, by its symbol
 
 
 class Expressions(Memory):

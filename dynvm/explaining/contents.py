@@ -6,7 +6,7 @@ from typing import Any
 from dynvm.bytecode import opcodes
 from dynvm.bytecode.disassembler import disassemble
 from dynvm.bytecode.executable import Executable
-from dynvm.bytecode.program import Entry, Kernel, Program, Spec
+from dynvm.bytecode.program import Entry, Kernel, Program, Spec, Subroutine, subroutines_of
 from dynvm.explaining.units import in_bytes
 
 
@@ -23,6 +23,7 @@ def contents(program: Program, loops: bool = False, code: bool = False) -> dict[
     """As plain data. The `listings` of a kernel are its `loops`, and on a GPU its `code`, if those are asked for."""
     instructions = opcodes.decode(program.bytecode.code).values()
     launches = Counter(each.operands[0] for each in instructions if each.opcode is opcodes.INVOKE)
+    compiled: list[Kernel | Subroutine] = [*program.kernels, *subroutines_of(program.kernels)]
 
     def about(number: int, kernel: Kernel) -> dict[str, object]:
         listings = [kernel.loops] if loops else []
@@ -38,8 +39,8 @@ def contents(program: Program, loops: bool = False, code: bool = False) -> dict[
         "bytes": {
             "weights": len(program.weights),
             "bytecode": 4 * len(program.bytecode.code),
-            "machine_code": sum(len(kernel.machine_code) for kernel in program.kernels),
-            "bitcode": sum(len(kernel.bitcode) for kernel in program.kernels),
+            "machine_code": sum(len(each.machine_code) for each in compiled),
+            "bitcode": sum(len(each.bitcode) for each in compiled),
         },
         "instructions": len(instructions),
         "kernels": [about(*each) for each in enumerate(program.kernels)],

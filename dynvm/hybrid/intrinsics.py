@@ -15,7 +15,7 @@ from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs
 from dynvm.ir.dtypes import DTypeLike, dtype_of
 from dynvm.ir.exprs import Expr, Integer, Scalar
-from dynvm.ir.loops import LoopKind
+from dynvm.ir.loops import Call, LoopKind
 from dynvm.ir.sizes import Size, SizeExpr
 
 
@@ -94,6 +94,11 @@ def prefetch(tensor: KernelTensor, *index: Integer) -> None:
 
 def prepare_store(tensor: KernelTensor, *index: Integer) -> None:
     """Hint that an element will be stored soon: fetch its place, and what an epilogue reads for it."""
+
+
+def call(subroutine: Call) -> None:
+    """Run a subroutine here. Only the CPU's tuned kernels have any, and only when they are compiled."""
+    raise NotImplementedError
 
 
 def thread_count() -> Any:

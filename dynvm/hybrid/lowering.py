@@ -41,7 +41,9 @@ def _is_cell(value: object) -> TypeGuard[Var]:
 
 
 def _writes(stmt: loops.Stmt) -> bool:
-    return isinstance(stmt, loops.Store) or (isinstance(stmt, loops.Let) and exprs.is_atomic(stmt.value))
+    if isinstance(stmt, loops.Let):
+        return exprs.is_atomic(stmt.value) or isinstance(stmt.value, loops.Call)
+    return isinstance(stmt, loops.Store)
 
 
 def _to_int(value: Scalar) -> Integer:
@@ -59,6 +61,7 @@ class Lowering(Evaluator):
         self.special |= {intrinsics.allocate: self.allocate, intrinsics.prefetch: self.prefetch}
         self.special[intrinsics.prepare_store] = self.prepare_store
         self.special[intrinsics.thread_count] = self.thread_count
+        self.special[intrinsics.call] = functools.partial(self.let, "called")
         self.special[gpu.shared] = functools.partial(self.allocate, shared=True)
         for function in gpu.CALLS:
             self.special[function] = lambda *args, function=function: self.let("got", function.lowered(*args))

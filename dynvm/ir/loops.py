@@ -124,12 +124,29 @@ class Return(Stmt):
 
 @attrs.frozen(eq=False)
 class Procedure:
-    """A kernel, whose parameters are buffers and then sizes, or a function of the runtime, which has a `result`."""
+    """A kernel, whose parameters are buffers and then sizes, a subroutine, or a function of the runtime.
+
+    Only the last has a `result`.
+    """
 
     name: str
     params: tuple[Var, ...]
     body: Body
     result: DType | None = None
+
+
+class Call(ExternCall):
+    """A call of a *subroutine*: a procedure that CPU kernels share. It cannot fail, or allocate from the heap."""
+
+    __slots__ = ("procedure",)
+
+    def __init__(self, procedure: Procedure, args: tuple[Expr, ...]) -> None:
+        assert [arg.dtype for arg in args] == [param.dtype for param in procedure.params]
+        super().__init__(procedure.name, int64, args)
+        self.procedure = procedure
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        return Call(self.procedure, args)
 
 
 def barrier() -> Let:

@@ -6,7 +6,7 @@ import weakref
 
 import numpy as np
 
-from dynvm.bytecode.program import Program
+from dynvm.bytecode.program import Kernel, Program, Subroutine, subroutines_of
 from dynvm.cpu import machine_code
 from dynvm.cpu.detection import host
 from dynvm.cpu.processor import Processor
@@ -55,9 +55,8 @@ def install(program: Program, device: str | None) -> Installed:
 
 def _on_cpu(program: Program) -> Installed:
     native = Processor(*program.machine).runs_on(host())
-    code = {
-        k.symbol: k.machine_code if native else machine_code.cached_object(k.bitcode, host()) for k in program.kernels
-    }
+    parts: list[Subroutine | Kernel] = [*subroutines_of(program.kernels), *program.kernels]
+    code = {k.symbol: k.machine_code if native else machine_code.cached_object(k.bitcode, host()) for k in parts}
     library = machine_code.Library(code.values(), code) if code else None
     addresses = [] if library is None else [library[k.symbol] for k in program.kernels]
     weights = np.frombuffer(program.weights, np.uint8)

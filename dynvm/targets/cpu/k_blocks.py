@@ -38,6 +38,17 @@ class KBlocks:
         return self.start(block) + self.length(block)
 
 
+@attrs.frozen
+class KRange:
+    """The terms of one k-block: in each of some segments of a row, some of the elements."""
+
+    first_segment: Size
+    segments: Size
+    first_element: Size
+    elements: Size
+    segment_length: Size
+
+
 def k_blocks(extent: Size, dtype: DType, terms: Size = 1) -> KBlocks:
     """The blocks for a loop that adds so many `terms` in each iteration. Integers add exactly, and need only one."""
     if not dtype.is_float or extent == 1 or product_is_short(extent * terms):

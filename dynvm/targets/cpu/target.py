@@ -5,7 +5,7 @@ import functools
 import attrs
 import numpy as np
 
-from dynvm.bytecode.program import Kernel
+from dynvm.bytecode.program import Kernel, Subroutine
 from dynvm.compiler import pipeline
 from dynvm.compiler.padding.packing import skip_padding
 from dynvm.compiler.passes.expansion import expand_composites, expand_grouped_products
@@ -157,18 +157,26 @@ class CpuTarget(Target):
         return sum_in_blocks(body, self.machine.lanes)
 
     def build_kernel(self, procedure: loops.Procedure, title: str) -> Kernel:
-        """Until it is assembled, the kernel has LLVM IR as its machine code."""
-        module, messages = kernel_module(procedure, self.machine)
+        """Until it is assembled, the kernel and its subroutines have LLVM IR as their machine code."""
+        module, messages, called = kernel_module(procedure, self.machine)
         symbol = kernel_symbol(module)
-        return kernel_for(procedure, title, symbol, messages, module.replace(PLACEHOLDER, symbol).encode())
+        kernel = kernel_for(procedure, title, symbol, messages, module.replace(PLACEHOLDER, symbol).encode())
+        return kernel.replace(subroutines=tuple(Subroutine(name, text.encode(), b"") for name, text in called.items()))
 
     def assemble(self, kernel: Kernel, is_cold: bool) -> Kernel:
         bitcode = machine_code.to_bitcode(kernel.machine_code.decode())
         generate = machine_code.to_cold_object if is_cold else machine_code.cached_object
-        return kernel.replace(machine_code=generate(bitcode, self.machine), bitcode=bitcode)
+        called = tuple(_assemble_subroutine(each, self.machine) for each in kernel.subroutines)
+        return kernel.replace(machine_code=generate(bitcode, self.machine), bitcode=bitcode, subroutines=called)
 
     def toolchain(self) -> str:
         return machine_code.TOOLCHAIN
+
+
+@functools.cache
+def _assemble_subroutine(draft: Subroutine, machine: Processor) -> Subroutine:
+    bitcode = machine_code.to_bitcode(draft.machine_code.decode())
+    return Subroutine(draft.symbol, machine_code.cached_object(bitcode, machine), bitcode)
 
 
 def evaluate_on_host(function: Function) -> list[np.ndarray]:

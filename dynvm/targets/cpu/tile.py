@@ -23,7 +23,7 @@ A product of a single row is bound by memory and not by arithmetic. `compute_row
 
 All of this is hybrid script, which is inlined into its caller. Loops over tuples and `const_range` are unrolled, and
 scratch that has only constant indices becomes registers. In `for lane in vectorize(self.lanes)`, each statement is one
-vector instruction.
+vector instruction. Where their operands allow it, the micro-kernels are not inlined but called (see `subroutines`).
 
 Each sum is taken in the order of the inner axis, whatever the tiling or the threads. Only a product of a single row
 interleaves a few partial sums.
@@ -31,10 +31,8 @@ interleaves a few partial sums.
 
 from typing import Literal, TypeAlias
 
-import attrs
-
 from dynvm.cpu.processor import Processor
-from dynvm.hybrid.intrinsics import allocate, const_range, prefetch, prepare_store, vectorize
+from dynvm.hybrid.intrinsics import allocate, call, const_range, prefetch, prepare_store, vectorize
 from dynvm.hybrid.script import script
 from dynvm.hybrid.tensors import KernelTensor
 from dynvm.ir import exprs
@@ -42,10 +40,11 @@ from dynvm.ir.exprs import Expr
 from dynvm.ir.graph import Operator
 from dynvm.ir.sizes import Size, ceildiv
 from dynvm.ops.primitive import operator
-from dynvm.targets.cpu.k_blocks import add_block, allocate_totals, block_range, k_blocks
-from dynvm.targets.cpu.operands import LeftOperand
+from dynvm.targets.cpu.k_blocks import KRange, add_block, allocate_totals, block_range, k_blocks
+from dynvm.targets.cpu.operands import LeftOperand, Rows
 from dynvm.targets.cpu.panel_formats import AS_STORED, PanelFormat
 from dynvm.targets.cpu.streaming import SEVERAL_STREAMS, Streaming, streaming_for
+from dynvm.targets.cpu.subroutines import shared_micro_kernel, stored_address
 
 # The loop IR's operation for one step. For the dot products, an operand's element is a word of 2 or 4 integers.
 Instruction: TypeAlias = Literal["fma", "dot2", "dot4", "dot_halves"]
@@ -57,16 +56,6 @@ FEWEST_ACCUMULATORS = 8
 _PREFETCH_DISTANCE = 8
 # Up to this many tiles, unpacking a panel in the registers of each costs less than a pass of its own into scratch.
 _FEW_TILES = 3
-
-
-@attrs.frozen
-class KRange:
-    """The terms of one k-block: in each of some segments of a row, some of the elements."""
-
-    first_segment: Size
-    segments: Size
-    first_element: Size
-    elements: Size
 
 
 @operator
@@ -98,6 +87,11 @@ class Tile(Operator):
     @property
     def terms_per_step(self) -> int:
         return _TERMS_PER_STEP[self.instruction]
+
+    @property
+    def fetched_in_step(self) -> int:
+        """How many elements of the next panel each step prefetches. They take a vector's bytes as they are stored."""
+        return self.lanes * self.format.widening
 
     def cycles(self, rows: Size, depth: Size) -> Size:
         """An estimate of the time for one panel, from which the VM decides how many threads to use.
@@ -203,15 +197,27 @@ class Tile(Operator):
         blocks = groups.count * parts.count
         totals = allocate_totals((self.height, self.width), panel.dtype, blocks)
         is_tall = self.short_height == self.height or stop - start > self.short_height
+        # A block's first few tiles each prefetch a part of the next panel.
+        tiles_before = min(ceildiv(start, self.height), ceildiv(self.width, self.fetched_in_step) - 1)
+        fetch_from = tiles_before * panel.shape[0] * self.fetched_in_step
+        shared = shared_micro_kernel(self, left, panel, sums)
+        ahead = stored_address(next_panel, fetch_from)
         for block in block_range(blocks):
             group = 0 if groups.count == 1 else block // parts.count
             part = block if groups.count == 1 else block % parts.count
-            terms = KRange(groups.start(group), groups.length(group), parts.start(part), parts.length(part))
+            terms = KRange(
+                groups.start(group), groups.length(group), parts.start(part), parts.length(part), segment_length
+            )
             # A micro-kernel's height must be a constant, so each has a call of its own.
-            if is_tall:
-                self.micro_kernel(left, panel, sums, start, stop - 1, self.height, terms, next_panel)
+            if shared is not None:
+                if is_tall:
+                    call(shared.call(start, stop, self.height, terms, ahead))
+                else:
+                    call(shared.call(start, stop, self.short_height, terms, ahead))
+            elif is_tall:
+                self.micro_kernel(left, panel, sums, start, stop - 1, self.height, terms, next_panel, fetch_from)
             else:
-                self.micro_kernel(left, panel, sums, start, stop - 1, self.short_height, terms, next_panel)
+                self.micro_kernel(left, panel, sums, start, stop - 1, self.short_height, terms, next_panel, fetch_from)
             add_block(sums, self.height if is_tall else self.short_height, totals, block, blocks)
 
     @script
@@ -225,28 +231,24 @@ class Tile(Operator):
         height: int,
         terms: KRange,
         next_panel: KernelTensor | None,
+        fetch_from: Size,
     ) -> None:
         """Fill `height` rows of `sums` with the sums of one k-block.
 
         Rows beyond `last_row` repeat that one. It wastes a little work, but keeps every test out of the loop.
+        Meanwhile prefetch `next_panel`, from its element `fetch_from` on.
         """
-        depth = panel.shape[0]
-        segment_length = depth // left.segments
         accumulators = allocate((height, self.width), panel.dtype)
         registers = tuple((i, column) for i in const_range(height) for column in self.vector_columns)
-        # Each step prefetches a vector's bytes of the next panel, so a block's first few tiles fetch it all.
-        fetched_in_step = self.lanes * self.format.widening
-        tiles_before = ceildiv(first_row, self.height)
-        steps_before = min(tiles_before, ceildiv(self.width, fetched_in_step) - 1) * depth
         for lane in vectorize(self.lanes):
             for i, column in registers:
                 accumulators[i, column + lane] = 0
             for segment in range(terms.first_segment, terms.first_segment + terms.segments):
                 rows = tuple(left.segment(min(first_row + i, last_row), segment) for i in const_range(height))
                 for element in range(terms.first_element, terms.first_element + terms.elements):
-                    k = segment * segment_length + element
+                    k = segment * terms.segment_length + element
                     if next_panel is not None:
-                        prefetch(next_panel, (steps_before + k) * fetched_in_step)
+                        prefetch(next_panel, fetch_from + k * self.fetched_in_step)
                     for i, column in registers:
                         j = column + lane
                         accumulators[i, j] = self.multiply_add(rows[i][element], panel[k, j], accumulators[i, j])
@@ -264,8 +266,12 @@ class Tile(Operator):
         """
         blocks = k_blocks(panel.shape[0] // self.short_height, panel.dtype)
         totals = allocate_totals((1, self.width), panel.dtype, blocks.count)
+        shared = shared_micro_kernel(self, Rows(row.reshape(1, row.size)), panel, sums)
         for block in block_range(blocks.count):
-            self.row_micro_kernel(row, panel, sums, blocks.start(block), blocks.stop(block))
+            if shared is not None:
+                call(shared.call_for_row(panel.shape[0], blocks.start(block), blocks.stop(block)))
+            else:
+                self.row_micro_kernel(row, panel, sums, blocks.start(block), blocks.stop(block))
             add_block(sums, 1, totals, block, blocks.count)
 
     @script
