@@ -3,17 +3,19 @@ COUNT ?= 5000
 FIRST ?= 0
 GPU_EVERY ?= 75
 ITEMS ?= 0
+GPU = .venv/bin/python -m pytest -q -n auto -rs tests/gpu
 EMULATED = DYNVM_TEST_DEVICE=cuda-emulated .venv/bin/python -m pytest -q -n auto -m portable
 OPENCL = DYNVM_TEST_DEVICE=opencl DYNVM_TEST_ITEMS=$(ITEMS) .venv/bin/python -m pytest -q -n auto -rs -m portable
 CORE := .venv-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
 
-.PHONY: demo test test-core test-install test-clients test-classic test-examples test-torch test-triton test-assembly test-emulated test-opencl soak conformance fuzz lint docs benchmark benchmark-gpu clean
+.PHONY: demo test test-core test-install test-clients test-classic test-examples test-torch test-triton test-assembly test-gpu test-emulated test-opencl soak conformance fuzz lint docs benchmark benchmark-gpu clean
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/python examples/expert_gate.py
 
 test: lint
-	.venv/bin/python -m pytest -q -n auto -rs
+	.venv/bin/python -m pytest -q -n auto -rs --ignore tests/gpu
+	$(GPU) --one-in 2
 	$(EMULATED) --one-in 32
 	$(OPENCL) --one-in 16
 
@@ -46,6 +48,9 @@ test-triton: .venv-triton/.ready
 test-assembly: .venv-bench/.ready .venv/.ready
 	.venv-bench/bin/python -c 'from benchmarks import workloads; [*map(workloads.model_path, workloads.WORKLOADS)]'
 	DYNVM_TEST_LONG=1 .venv/bin/python -m pytest -q -n auto tests/gpu/test_code.py -k spills
+
+test-gpu: .venv/.ready
+	$(GPU)
 
 test-emulated: .venv/.ready
 	$(EMULATED)

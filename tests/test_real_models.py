@@ -55,8 +55,14 @@ TUNED = {
     "detect": {"mark_nonzero": 1, "filtered_top_k": 1, "non_max_suppression": 1},
     "lstm": {"packed_mat_mul": 2},  # One of them has left the loop.
     "minilm": {"attention": 6, "erf_plus_one": 6, "packed_mat_mul": 24},  # Query, key and value are merged.
-    "ocr_det": {"depthwise_conv": 17, "erf_plus_one": 13, "packed_conv|winograd_conv": 5},
-    "ocr_rec": {"depthwise_conv": 14, "erf_plus_one": 13, "attention": 2, "packed_conv|winograd_conv": 4},
+    "ocr_det": {"depthwise_conv": 17, "erf_plus_one": 13, "planar_conv": 1, "packed_conv|winograd_conv": 4},
+    "ocr_rec": {
+        "depthwise_conv": 14,
+        "erf_plus_one": 13,
+        "attention": 2,
+        "planar_conv": 1,
+        "packed_conv|winograd_conv": 3,
+    },
 }
 
 

@@ -162,9 +162,11 @@ def test_a_kill_or_a_full_disk_while_saving_leaves_a_whole_file(saved, tmp_path)
 
 def test_guard_pages_catch_an_overrun():
     code = """
+        from dynvm.compiler.lowering import caching
         from dynvm.ops.elementwise import Map
         from tests.reliability.guards import guard_pages
         from tests.support import machine, model
+        caching._key_of = lambda *_: None  # The cache knows the operator only as its source defines it.
         Map.compute = lambda self, out, x: lambda at: x[at + 1]
         with guard_pages():
             machine(model("g (float[n] x) => (float[n] y) { y = Neg(x) }"), "cpu")(np.ones(5, np.float32))"""
