@@ -6,6 +6,9 @@ Each thread has a *share* of the tasks, which it takes from the front, so it rea
 data that it last touched. Only when its share is done does it take from the back of another's. A claim is half of what
 is left, so claims are few and yet the threads end together.
 
+A loop that follows itself, as a recurrent layer's product does, goes through each share in the other direction. What a
+thread read last is then what it reads first, and is still in its cache even if the whole share does not fit.
+
 A cache line can take 0.3 µs to go from one core to another, and that is nearly all that a short loop costs. So one line
 tells a worker of its share, and tells the caller that the share is done.
 
@@ -71,7 +74,7 @@ class Share(Struct):
     call: Execution
     closure: Pointer[int]
     count: int  # This and the rest are those of the whole loop.
-    tasks: int
+    tasks: int  # Going backward, this also has the share's first task plus its end, times `_FRONT`.
     cycles: int
 
 
@@ -86,6 +89,7 @@ class Workers(Struct):
     started: int
     sleeping: int
     missed_cycles: int
+    forward_task: int  # the address of the last loop's task, or 0 if that went backward
     mutex: Annotated[Pointer[int], 16]
     wake: Annotated[Pointer[int], 16]
 
@@ -124,10 +128,15 @@ def _run_alone(call: Execution, task: Task, closure: Pointer[int], count: int, t
 
 @script
 def _run_claim(workers: Workers, share: Share, first: int, claimed: int, is_caller: bool) -> None:
-    begin = _first_iteration(first, share.count, share.tasks)
-    end = _first_iteration(first + claimed, share.count, share.tasks)
+    tasks, mirror = share.tasks & _FRONT - 1, share.tasks >> 32
     looks = is_caller or share.cycles >= _SHORT_CYCLES
-    if (looks and must_stop(share.call) != 0) or share.task(share.call, share.closure, begin, end) != 0:
+    failed = looks and must_stop(share.call) != 0
+    length = 1 if mirror else claimed
+    for step in range(claimed if mirror else 1):
+        start = mirror - 1 - first - step if mirror else first
+        begin, end = _first_iteration(start, share.count, tasks), _first_iteration(start + length, share.count, tasks)
+        failed = failed or share.task(share.call, share.closure, begin, end) != 0
+    if failed:
         workers.failed = 1
 
 
@@ -142,7 +151,7 @@ def _take_from(share: Share, is_own: bool, is_caller: bool) -> int:
         if first == end:
             break
         drops = taken > 0 and workers.failed != 0
-        longest = share.tasks // max(share.cycles // _LONGEST_TASK_CYCLES, 1)
+        longest = (share.tasks & _FRONT - 1) // max(share.cycles // _LONGEST_TASK_CYCLES, 1)
         claimed = end - first if drops else max(min((end - first + 1) // 2, longest), 1)
         prefetch_address(share.closure)
         prefetch_address(share.closure + 8)
@@ -276,11 +285,14 @@ def _share_out(call: Execution, task: Task, closure: Pointer[int], count: int, c
         workers.threads = threads
     if _CAN_MOVE and libc.sched_getcpu() != workers.processor:
         workers.processor = libc.sched_getcpu()
+    goes_backward = cycles >= _SHORT_CYCLES and workers.forward_task == reinterpret(int, task)
+    workers.forward_task = 0 if goes_backward else reinterpret(int, task)
     for number in range(threads):
         share = _share(workers, number)
         first, end = ceildiv(tasks * number, threads), ceildiv(tasks * (number + 1), threads)
         share.task, share.call, share.closure = task, call, closure
-        share.count, share.tasks, share.cycles, share.unfinished = count, tasks, cycles, end - first
+        share.count, share.cycles, share.unfinished = count, cycles, end - first
+        share.tasks = tasks + (first + end) * _FRONT if goes_backward else tasks
         atomic_store(field_address(share, "unclaimed"), first * _FRONT + end)
     if call.machine.uses_openmp:
         # It gets its usual number of threads, since it would end those that a smaller region left out.
