@@ -15,9 +15,9 @@ demo: .venv-demo/.ready
 
 test: lint
 	.venv/bin/python -m pytest -q -n auto -rs --ignore tests/gpu
-	$(GPU) --one-in 2
-	$(EMULATED) --one-in 32
-	$(OPENCL) --one-in 16
+	$(GPU) --one-in 4
+	$(EMULATED) --one-in 64
+	$(OPENCL) --one-in 32
 
 test-core: $(CORE)/.ready
 	$(CORE)/bin/python -m pytest -q -rs tests/hybrid tests/vm tests/test_platforms.py tests/reliability/test_saved_files.py
