@@ -25,6 +25,7 @@ def compiles(monkeypatch):
         return compile_module(module, target)
 
     monkeypatch.setattr(calling, "compile_module", counted)
+    torch.compiler.reset()  # Once a function has 8 graphs, Dynamo runs it eagerly and never calls the back end.
     counters.clear()
     with torch.no_grad():
         yield seen

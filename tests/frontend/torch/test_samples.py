@@ -31,6 +31,8 @@ PROMISED = {
     *("logcumsumexp", "_assert_scalar", "_assert_async", "_assert_tensor_metadata", "sym_constrain_range_for_size"),
 }
 OPEN_TIES = {"topk", "kthvalue", "sort", "argsort"}  # PyTorch does not say which of equal elements their indices name.
+# In float16, PyTorch normalises a single element to a rounding error where the result is exactly 0.
+OTHER_DTYPE_OF = {"native_layer_norm": torch.float64}
 
 
 def cases():
@@ -41,7 +43,7 @@ def cases():
         if torch.float32 in supported:
             yield pytest.param(op, torch.float32, id=op.full_name)
         if LONG and (others := [dtype for dtype in OTHER_DTYPES if dtype in supported]):
-            dtype = others[zlib.crc32(op.full_name.encode()) % len(others)]
+            dtype = OTHER_DTYPE_OF.get(op.name, others[zlib.crc32(op.full_name.encode()) % len(others)])
             yield pytest.param(op, dtype, id=f"{op.full_name}-{dtype}")
 
 
